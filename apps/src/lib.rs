@@ -1,0 +1,1 @@
+//! The gasline command and example applications.

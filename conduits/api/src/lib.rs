@@ -1,0 +1,136 @@
+//! The trait that a network implements to carry Gasline.
+//!
+//! A conduit moves bytes between ranks and knows nothing of shared memory, handlers or teams. It
+//! gives each pair of ranks one reliable, ordered stream of messages, and may offer [`Rdma`].
+//!
+//! The runtime does the rest once for every network: it packs small operations into messages,
+//! splits large ones, limits the requests in flight and emulates what [`Rdma`] lacks. It takes
+//! every message that [`Conduit::poll`] offers, so a stream never waits on client code. It calls a
+//! conduit under a lock, from any thread, and no call but `open` and `close` may block.
+
+mod rdma;
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+pub use rdma::{Atomic, AtomicOp, AtomicType, Posted, Rdma, RegionKey, Remote, Ticket};
+
+/// A process's number in the job.
+pub type Rank = u32;
+
+/// The least that [`Conduit::max_message`] may be.
+pub const MIN_MESSAGE: usize = 1024;
+
+/// A failure that a conduit cannot recover from. The text names the cause and the remedy.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Error {
+    /// A fault on this rank.
+    #[error("{0}")]
+    Local(String),
+    /// A peer is dead or cut off. The runtime adds the name of its host.
+    #[error("rank {rank} is unreachable: {cause}")]
+    Peer {
+        /// The peer.
+        rank: Rank,
+        /// What was seen.
+        cause: String,
+    },
+}
+
+/// The result of a conduit call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What a conduit needs to know of the job in order to open.
+pub struct Setup<'a> {
+    /// This rank.
+    pub rank: Rank,
+    /// For each rank, a number that ranks share if they have one kernel and network namespace.
+    pub hosts: &'a [u32],
+    /// Random bytes known to the ranks of this job alone.
+    pub secret: [u8; 16],
+    /// Whether to use the least buffering that works, so that tests reach every limit.
+    pub small_buffers: bool,
+    /// Collective: gives every rank's bytes to every rank, in rank order.
+    pub allgather: &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>>,
+}
+
+/// The entry points of one kind of conduit.
+pub struct Driver {
+    /// The name given to `--conduit`.
+    pub name: &'static str,
+    /// Looks at this host, without the other ranks. The error says why the conduit is unusable.
+    pub probe: fn() -> Result<Probe>,
+    /// Collective. If it fails on any rank, the job ends with that rank's error.
+    pub open: fn(Setup<'_>) -> Result<Box<dyn Conduit>>,
+}
+
+/// What a usable conduit found on this host.
+#[derive(Debug, Clone)]
+pub struct Probe {
+    /// Interfaces, providers or devices, for `gasline info`.
+    pub detail: String,
+    /// Whether it would drive an RDMA adapter, and so is a better default than udp.
+    pub accelerated: bool,
+}
+
+/// Receives what [`Conduit::poll`] finds.
+pub trait Sink {
+    /// The next message from `source`, at any alignment.
+    fn message(&mut self, source: Rank, bytes: &[u8]);
+    /// An [`Rdma`] operation is complete, both here and at its target.
+    fn completed(&mut self, ticket: Ticket);
+}
+
+/// The answer to [`Conduit::prepare_sleep`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Sleep {
+    /// There is work to do: poll again.
+    Busy,
+    /// Nothing needs a poll until a descriptor is readable or the time has passed.
+    Until {
+        /// Descriptors that stay open as long as the conduit does.
+        readable: Vec<RawFd>,
+        /// The time to the conduit's next timer, if it has one.
+        timeout: Option<Duration>,
+    },
+}
+
+/// An open network.
+pub trait Conduit: Send {
+    /// The largest message to `peer`: at least [`MIN_MESSAGE`], and the same for the whole job.
+    fn max_message(&self, peer: Rank) -> usize;
+
+    /// Copies `head` then `body` as one message to `peer`, or returns false if there is no room
+    /// until a later poll. The message may wait for [`flush`](Self::flush). It arrives exactly
+    /// once, after every earlier message to `peer`.
+    fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool>;
+
+    /// Starts whatever earlier calls left waiting. The runtime calls it after each batch of sends.
+    fn flush(&mut self) -> Result<()>;
+
+    /// Runs timers and gives `sink` a bounded batch of what has arrived. Returns whether anything
+    /// did, be it only an acknowledgement.
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool>;
+
+    /// Arms the conduit's descriptors. Other threads may use the conduit while one sleeps.
+    fn prepare_sleep(&mut self) -> Result<Sleep>;
+
+    /// Whether everything that was accepted has arrived, or will without this rank's help.
+    fn is_drained(&self) -> bool;
+
+    /// The network's own put, get and atomics, if it has them.
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        None
+    }
+
+    /// Named counts for `--stats`, such as `retransmits` and `drops`.
+    fn counters(&self) -> Vec<(&'static str, u64)>;
+
+    /// What the conduit is waiting for, one line for each peer, for a hang report.
+    fn waiting_for(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Releases the network in bounded time. No other call follows.
+    fn close(&mut self) {}
+}

@@ -1,0 +1,177 @@
+//! One-sided operations that a network performs itself.
+
+use crate::{Rank, Result};
+
+/// What a peer needs in order to reach a registered region. Only the conduit reads it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct RegionKey(pub [u64; 4]);
+
+/// The runtime's name for an operation, given back to [`Sink::completed`](crate::Sink::completed).
+pub type Ticket = u64;
+
+/// A place in a registered region. The runtime has checked the bounds.
+#[derive(Debug, Clone, Copy)]
+pub struct Remote {
+    /// The region's owner, which for an atomic may be this rank.
+    pub rank: Rank,
+    /// What the owner's [`Rdma::register`] returned.
+    pub key: RegionKey,
+    /// Bytes from the start of the region.
+    pub offset: usize,
+}
+
+/// How an operation was taken. Unless it is `Retry`, its ticket comes back exactly once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Posted {
+    /// No room: nothing was done. Poll and try again.
+    Retry,
+    /// Started, and the local buffer is in use until the ticket comes back.
+    Borrowed,
+    /// Started, and the source may be reused now.
+    Copied,
+}
+
+/// The type of a word that atomics act on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+#[expect(missing_docs, reason = "the names are Rust's own")]
+pub enum AtomicType {
+    I32,
+    U32,
+    I64,
+    U64,
+    F32,
+    F64,
+}
+
+impl AtomicType {
+    /// Every type, in the order of the discriminants.
+    pub const ALL: [Self; 6] = [Self::I32, Self::U32, Self::I64, Self::U64, Self::F32, Self::F64];
+
+    /// The word's size in bytes.
+    #[inline]
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+}
+
+/// What an atomic does to its word. Each can also fetch the old value.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum AtomicOp {
+    /// Leaves the word as it is.
+    Get,
+    /// Stores the operand.
+    Set,
+    /// Stores the operand if the word equals the comparand.
+    CompareSwap,
+    /// Adds the operand, wrapping.
+    Add,
+    /// Subtracts the operand, wrapping.
+    Sub,
+    /// Multiplies by the operand, wrapping.
+    Mul,
+    /// Keeps the lesser of word and operand.
+    Min,
+    /// Keeps the greater of word and operand.
+    Max,
+    /// Bitwise and; integers only.
+    And,
+    /// Bitwise or; integers only.
+    Or,
+    /// Bitwise exclusive or; integers only.
+    Xor,
+}
+
+impl AtomicOp {
+    /// Every operation, in the order of the discriminants.
+    pub const ALL: [Self; 11] = [
+        Self::Get,
+        Self::Set,
+        Self::CompareSwap,
+        Self::Add,
+        Self::Sub,
+        Self::Mul,
+        Self::Min,
+        Self::Max,
+        Self::And,
+        Self::Or,
+        Self::Xor,
+    ];
+}
+
+/// One atomic operation. Values are bit patterns; a 32-bit one is in the low half.
+#[derive(Debug, Clone, Copy)]
+pub struct Atomic {
+    /// The word's type.
+    pub ty: AtomicType,
+    /// What to do.
+    pub op: AtomicOp,
+    /// The value to combine or store.
+    pub operand: u64,
+    /// The value that [`AtomicOp::CompareSwap`] expects.
+    pub comparand: u64,
+}
+
+/// Put, get and atomics by the network. Any of them may wait for `Conduit::flush`.
+///
+/// Transfers have any non-zero length. A local buffer may be anywhere, and a source may be
+/// read-only: the conduit copies, bounces or registers it. Completion means that the data is
+/// visible to any reader by any path.
+pub trait Rdma {
+    /// Opens memory to peers, and to local use without a bounce.
+    ///
+    /// # Safety
+    /// The range stays mapped and writable until [`deregister`](Self::deregister).
+    unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey>;
+
+    /// Closes a region that no operation is using.
+    fn deregister(&mut self, key: RegionKey);
+
+    /// Writes `len` bytes at `to`.
+    ///
+    /// # Safety
+    /// `source` is readable for as long as the returned [`Posted`] says.
+    unsafe fn try_put(
+        &mut self,
+        to: Remote,
+        source: *const u8,
+        len: usize,
+        ticket: Ticket,
+    ) -> Result<Posted>;
+
+    /// Reads `len` bytes at `from`.
+    ///
+    /// # Safety
+    /// `destination` is writable until the ticket comes back.
+    unsafe fn try_get(
+        &mut self,
+        from: Remote,
+        destination: *mut u8,
+        len: usize,
+        ticket: Ticket,
+    ) -> Result<Posted>;
+
+    /// Whether a message sent after a put of `len` bytes was accepted always arrives after the
+    /// put's data is visible. If not, the runtime holds such a notice until the put completes.
+    fn orders_message_after_put(&self, len: usize) -> bool;
+
+    /// Whether [`try_atomic`](Self::try_atomic) does `op` on `ty`, atomically with respect to the
+    /// same call on every other rank.
+    fn has_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool;
+
+    /// Applies `atomic` at `at`, and stores the old value at `fetched` unless that is null.
+    ///
+    /// # Safety
+    /// `fetched` is null, or writable for the type's size until the ticket comes back.
+    unsafe fn try_atomic(
+        &mut self,
+        at: Remote,
+        atomic: Atomic,
+        fetched: *mut u8,
+        ticket: Ticket,
+    ) -> Result<Posted>;
+}

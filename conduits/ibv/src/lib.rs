@@ -1,0 +1,1 @@
+//! The Gasline conduit over InfiniBand and RoCE verbs.

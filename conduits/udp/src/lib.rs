@@ -1,0 +1,1 @@
+//! The Gasline conduit over UDP.

@@ -1,0 +1,1 @@
+//! The GASNet-EX C API on Gasline.

@@ -1,0 +1,1 @@
+//! Shared memory between the Gasline ranks of one host.

@@ -1,0 +1,1 @@
+//! Start-up, settings and ending of Gasline jobs.

@@ -1,0 +1,1 @@
+//! A PGAS communication runtime in the style of GASNet-EX.
