@@ -8,11 +8,14 @@
 //! every message that [`Conduit::poll`] offers, so a stream never waits on client code. It calls a
 //! conduit under a lock, from any thread, and no call but `open` and `close` may block.
 
+pub mod memlock;
+mod pool;
 mod rdma;
 
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+pub use pool::Pool;
 pub use rdma::{Atomic, AtomicOp, AtomicType, Posted, Rdma, RegionKey, Remote, Ticket};
 
 /// A process's number in the job.
