@@ -1,0 +1,160 @@
+//! The open device, and memory registered with it.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use gasline_conduit::{Error, Result, memlock};
+use gasline_libfabric_sys::*;
+
+use crate::info::Info;
+
+/// An open libfabric object, closed on drop. Every such type starts with a `fid`.
+///
+/// An object must be dropped before those that it was made from or bound to.
+pub struct Fid<T>(*mut T);
+
+impl<T> Fid<T> {
+    /// Takes the object that `open` stores, or gives the status that it returns.
+    ///
+    /// # Safety
+    /// If `open` returns 0, it has stored a new libfabric object.
+    pub unsafe fn new(open: impl FnOnce(*mut *mut T) -> isize) -> std::result::Result<Self, isize> {
+        let mut object = null_mut();
+        match open(&mut object) {
+            0 => Ok(Self(object)),
+            status => Err(status),
+        }
+    }
+
+    #[inline]
+    pub fn get(&self) -> *mut T {
+        self.0
+    }
+
+    pub fn fid(&self) -> *mut fid {
+        self.0.cast()
+    }
+
+    /// `fi_ep_bind` or `fi_mr_bind`.
+    pub fn bind<U>(&self, other: &Fid<U>, flags: u64) -> isize {
+        // SAFETY: both objects are open.
+        unsafe { call!(self.fid(), ops.bind(self.fid(), other.fid(), flags)) }
+    }
+
+    /// `fi_enable` or `fi_mr_enable`.
+    pub fn enable(&self) -> isize {
+        // SAFETY: the object is open, and the command takes no argument.
+        unsafe { call!(self.fid(), ops.control(self.fid(), FI_ENABLE as i32, null_mut())) }
+    }
+}
+
+impl<T> Drop for Fid<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is open, and is not used again.
+        unsafe { call!(self.fid(), ops.close(self.fid())) };
+    }
+}
+
+/// A provider's device.
+pub struct Domain {
+    pub domain: Fid<fid_domain>,
+    pub fabric: Fid<fid_fabric>,
+    pub info: Info,
+    /// The last key asked for. It starts from the job's secret, so strangers cannot guess it.
+    key: Cell<u64>,
+}
+
+impl Domain {
+    pub fn open(info: Info, first_key: u64) -> Result<Self> {
+        // SAFETY: the attributes are libfabric's own, and each call stores an object or fails.
+        unsafe {
+            let attributes = (*info.as_ptr()).fabric_attr;
+            let fabric =
+                Fid::new(|out| (info.library.calls.fabric)(attributes, out, null_mut()) as _)
+                    .map_err(|status| failure(&info, "open the fabric", status))?;
+            let parent = fabric.get();
+            let domain =
+                Fid::new(|out| call!(parent, ops.domain(parent, info.as_ptr(), out, null_mut())))
+                    .map_err(|status| failure(&info, "open the device", status))?;
+            Ok(Self { domain, fabric, info, key: Cell::new(first_key) })
+        }
+    }
+
+    /// The error for a call that was to `action` and returned `status`.
+    pub fn failure(&self, action: &str, status: isize) -> Error {
+        failure(&self.info, action, status)
+    }
+
+    /// Turns a status other than 0 into an error.
+    pub fn check(&self, action: &str, status: isize) -> Result<()> {
+        if status == 0 { Ok(()) } else { Err(self.failure(action, status)) }
+    }
+
+    /// Registers `what`, for use through `endpoint`.
+    ///
+    /// # Safety
+    /// The range stays mapped until the region is dropped.
+    pub unsafe fn register(
+        &self,
+        what: &str,
+        (base, len): (*mut u8, usize),
+        access: u64,
+        endpoint: &Fid<fid_ep>,
+    ) -> Result<Region> {
+        self.key.set(self.key.get().wrapping_add(1));
+        // One bit is spare, because all ones means "no key".
+        let key =
+            self.key.get() & u64::MAX >> (65 - 8 * self.info.domain().mr_key_size.clamp(1, 8));
+        let (domain, start) = (self.domain.get(), base.cast_const().cast());
+        // SAFETY: the caller's promise; the call stores an object or fails.
+        let mr = unsafe {
+            Fid::new(|out| {
+                call!(domain, mr.reg(domain.cast(), start, len, access, 0, key, 0, out, null_mut()))
+            })
+        };
+        let action = format!("register {what}");
+        let mr = mr.map_err(|it| memlock::explain(&action, len, self.info.library.describe(it)))?;
+        if self.info.demands(FI_MR_ENDPOINT) {
+            self.check(&action, mr.bind(endpoint, 0))?;
+            self.check(&action, mr.enable())?;
+        }
+        // SAFETY: the region is open, and enabled, so it has its key.
+        let fid_mr { mem_desc, key, .. } = unsafe { *mr.get() };
+        let address = if self.info.demands(FI_MR_VIRT_ADDR) { base.addr() as u64 } else { 0 };
+        Ok(Region { _mr: mr, descriptor: mem_desc, key, address, start: base.addr(), len })
+    }
+}
+
+fn failure(info: &Info, action: &str, status: isize) -> Error {
+    let remedy = match (-status as i32, memlock::limit()) {
+        (libc::EMFILE, _) => "raise the limit on open files (ulimit -n)".into(),
+        (libc::ENOMEM | libc::EPERM, Some(limit)) => format!(
+            "the locked-memory limit is {} KiB, which may be too low for the provider's own \
+             buffers; raise it (ulimit -l)",
+            limit / 1024
+        ),
+        _ => "FI_LOG_LEVEL=warn says more, and FI_PROVIDER chooses another provider".to_owned(),
+    };
+    let (provider, device, cause) = (info.provider(), info.device(), info.library.describe(status));
+    Error::Local(format!("libfabric ({provider} on {device}) cannot {action}: {cause}; {remedy}"))
+}
+
+/// Registered memory.
+pub struct Region {
+    _mr: Fid<fid_mr>,
+    /// What local operations quote.
+    pub descriptor: *mut c_void,
+    /// What peers quote.
+    pub key: u64,
+    /// What peers call the first byte.
+    pub address: u64,
+    start: usize,
+    len: usize,
+}
+
+impl Region {
+    pub fn holds(&self, start: *const u8, len: usize) -> bool {
+        start.addr() >= self.start && start.addr() + len <= self.start + self.len
+    }
+}

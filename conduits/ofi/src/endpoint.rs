@@ -1,0 +1,217 @@
+//! An endpoint with its own completion queue and table of peers.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+use gasline_conduit::{Error, Rank, Result, Setup};
+use gasline_libfabric_sys::*;
+
+use crate::domain::{Domain, Fid};
+use crate::info::Info;
+use crate::library::text;
+
+const AGAIN: isize = -libc::EAGAIN as isize;
+const NOT_IMPLEMENTED: isize = -libc::ENOSYS as isize;
+
+/// Room for the completions of one poll.
+pub type Batch = [MaybeUninit<fi_cq_tagged_entry>; 32];
+
+/// What [`Endpoint::arm`] found.
+pub enum Armed {
+    /// There is something to read.
+    Busy,
+    /// The descriptor will become readable when there is.
+    Wait(RawFd),
+    /// The provider cannot say.
+    Blind,
+}
+
+pub struct Endpoint {
+    pub ep: Fid<fid_ep>,
+    cq: Fid<fid_cq>,
+    av: Fid<fid_av>,
+    wait: Option<RawFd>,
+    addresses: Vec<fi_addr_t>,
+    /// Scratch space that the provider owns while an operation is posted, one for each.
+    contexts: Box<[UnsafeCell<fi_context2>]>,
+    pub domain: Rc<Domain>,
+}
+
+impl Endpoint {
+    /// Collective: opens an endpoint for up to `depth` operations at once.
+    pub fn open(domain: &Rc<Domain>, info: &Info, depth: u32, setup: &mut Setup) -> Result<Self> {
+        let parent = domain.domain.get();
+        let open_cq = |wait_obj| {
+            let (size, format) = (2 * depth as usize, FI_CQ_FORMAT_TAGGED);
+            let mut attributes = fi_cq_attr { size, format, wait_obj, ..Default::default() };
+            // SAFETY: the domain is open, and the call stores an object or fails.
+            unsafe {
+                Fid::new(|out| call!(parent, ops.cq_open(parent, &mut attributes, out, null_mut())))
+            }
+        };
+        let cq = open_cq(FI_WAIT_FD).or_else(|_| open_cq(FI_WAIT_NONE));
+        let cq = cq.map_err(|status| domain.failure("open a completion queue", status))?;
+        let (type_, count) = (info.domain().av_type, setup.hosts.len());
+        let mut attributes = fi_av_attr { type_, count, ..Default::default() };
+        // SAFETY: as above.
+        let av = unsafe {
+            Fid::new(|out| call!(parent, ops.av_open(parent, &mut attributes, out, null_mut())))
+        };
+        let av = av.map_err(|status| domain.failure("open an address vector", status))?;
+        // SAFETY: as above.
+        let ep = unsafe {
+            Fid::new(|out| call!(parent, ops.endpoint(parent, info.as_ptr(), out, null_mut())))
+        };
+        let ep = ep.map_err(|status| domain.failure("open an endpoint", status))?;
+        domain.check("bind an address vector", ep.bind(&av, 0))?;
+        domain.check("bind a completion queue", ep.bind(&cq, FI_TRANSMIT | FI_RECV))?;
+        domain.check("enable an endpoint", ep.enable())?;
+
+        let mut fd: RawFd = -1;
+        // SAFETY: for a queue with a descriptor this stores an `int`, and for any other it fails.
+        let status = unsafe {
+            call!(cq.fid(), ops.control(cq.fid(), FI_GETWAIT as i32, (&raw mut fd).cast()))
+        };
+        let wait = (status == 0 && fd >= 0).then_some(fd);
+        let contexts = (0..depth).map(|_| UnsafeCell::default()).collect();
+        let domain = domain.clone();
+        let mut endpoint = Self { ep, cq, av, wait, addresses: Vec::new(), contexts, domain };
+        endpoint.exchange_addresses(setup)?;
+        Ok(endpoint)
+    }
+
+    fn exchange_addresses(&mut self, setup: &mut Setup) -> Result<()> {
+        // Words, because providers read an address as an aligned structure.
+        let mut name = [0u64; 64];
+        let (ep, av, mut len) = (self.ep.get(), self.av.get(), size_of_val(&name));
+        // SAFETY: the call writes at most `len` bytes.
+        let status =
+            unsafe { call!(ep, cm.getname(ep.cast(), name.as_mut_ptr().cast(), &mut len)) };
+        self.domain.check("name an endpoint", status)?;
+        let names = (setup.allgather)(&bytemuck::bytes_of(&name)[..len])?;
+        for (rank, theirs) in names.iter().enumerate() {
+            name.fill(0);
+            bytemuck::bytes_of_mut(&mut name)[..theirs.len()].copy_from_slice(theirs);
+            let mut address = 0;
+            // SAFETY: `name` holds one address from the same provider.
+            let added = unsafe {
+                call!(av, ops.insert(av, name.as_ptr().cast(), 1, &mut address, 0, null_mut()))
+            };
+            if added != 1 {
+                let status = if added < 0 { added } else { -libc::EADDRNOTAVAIL as isize };
+                return Err(self
+                    .domain
+                    .failure(&format!("use the address of rank {rank}"), status));
+            }
+            self.addresses.push(address);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn address(&self, peer: Rank) -> fi_addr_t {
+        self.addresses[peer as usize]
+    }
+
+    /// The context to post operation number `index` with.
+    #[inline]
+    pub fn context(&self, index: u32) -> *mut c_void {
+        self.contexts[index as usize].get().cast()
+    }
+
+    /// The number of the operation that was posted with `context`, if one was.
+    #[inline]
+    pub fn index(&self, context: *mut c_void) -> Option<u32> {
+        let index = context.addr().checked_sub(self.contexts.as_ptr().addr())?;
+        let index = index / size_of::<fi_context2>();
+        (index < self.contexts.len()).then_some(index as u32)
+    }
+
+    /// Whether the provider took an operation for `peer`, given the status of the call.
+    #[inline]
+    pub fn accepted(&self, peer: Option<Rank>, status: isize) -> Result<bool> {
+        match status {
+            0 => Ok(true),
+            AGAIN => Ok(false),
+            _ => Err(self.failure(peer, status, "")),
+        }
+    }
+
+    /// Drives the provider and reads completions. `peer_of` names an operation's target.
+    #[inline]
+    pub fn poll<'a>(
+        &self,
+        batch: &'a mut Batch,
+        peer_of: impl FnOnce(u32) -> Option<Rank>,
+    ) -> Result<&'a [fi_cq_tagged_entry]> {
+        let cq = self.cq.get();
+        // SAFETY: the queue has the batch's format, and writes as many entries as it reports.
+        unsafe {
+            match call!(cq, ops.read(cq, batch.as_mut_ptr().cast(), batch.len())) {
+                AGAIN => Ok(&[]),
+                count @ 0.. => {
+                    Ok(std::slice::from_raw_parts(batch.as_ptr().cast(), count as usize))
+                }
+                status if status == -(FI_EAVAIL as isize) => Err(self.read_error(peer_of)),
+                status => Err(self.domain.failure("read a completion queue", status)),
+            }
+        }
+    }
+
+    #[cold]
+    fn read_error(&self, peer_of: impl FnOnce(u32) -> Option<Rank>) -> Error {
+        // Later releases have a longer entry, and not every provider checks which one it is given.
+        let mut entries = [fi_cq_err_entry::default(); 2];
+        let (cq, mut buffer) = (self.cq.get(), [0; 256]);
+        // SAFETY: the entry is zeroed, so the provider lends its own error data, which lasts until
+        // the next read. `strerror` returns a C string, in the buffer or static.
+        let detail = unsafe {
+            call!(cq, ops.readerr(cq, entries.as_mut_ptr(), 0));
+            let fi_cq_err_entry { prov_errno, err_data, .. } = entries[0];
+            let strerror = (*(*cq).ops).strerror.filter(|_| prov_errno != 0);
+            strerror.map(|it| text(it(cq, prov_errno, err_data, buffer.as_mut_ptr(), buffer.len())))
+        };
+        let peer = self.index(entries[0].op_context).and_then(peer_of);
+        self.failure(peer, -entries[0].err.abs() as isize, &detail.unwrap_or_default())
+    }
+
+    #[cold]
+    fn failure(&self, peer: Option<Rank>, status: isize, detail: &str) -> Error {
+        let info = &self.domain.info;
+        let own_fault = [libc::ENOMEM, libc::EMFILE, libc::EINVAL].contains(&(-status as i32));
+        let mut cause = info.library.describe(status);
+        if !detail.is_empty() && detail != cause {
+            cause = format!("{cause} ({detail})");
+        }
+        match peer {
+            _ if own_fault => self.domain.failure("start a transfer", status),
+            Some(rank) => {
+                Error::Peer { rank, cause: format!("{} reports: {cause}", info.provider()) }
+            }
+            None => Error::Local(format!(
+                "libfabric ({}) lost a message: {cause}; a peer has died or the network has failed",
+                info.provider()
+            )),
+        }
+    }
+
+    /// Prepares the queue's descriptor for a wait.
+    pub fn arm(&self) -> Armed {
+        let Some(fd) = self.wait else { return Armed::Blind };
+        let (fabric, mut queue) = (self.domain.fabric.get(), self.cq.fid());
+        // SAFETY: the queue is open and belongs to the fabric.
+        match unsafe { call!(fabric, ops.trywait(fabric, &mut queue, 1)) } {
+            0 => Armed::Wait(fd),
+            AGAIN => Armed::Busy,
+            // A provider with a thread of its own, as sockets has, signals without being asked.
+            NOT_IMPLEMENTED if self.domain.info.domain().data_progress == FI_PROGRESS_AUTO => {
+                Armed::Wait(fd)
+            }
+            _ => Armed::Blind,
+        }
+    }
+}

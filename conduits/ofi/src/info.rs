@@ -1,0 +1,176 @@
+//! Asks libfabric what it can offer.
+
+use std::ffi::CString;
+use std::net::IpAddr;
+use std::ptr::{null, null_mut};
+
+use gasline_libfabric_sys::*;
+
+use crate::library::{Libfabric, text};
+
+/// What an endpoint needs in order to carry messages.
+pub const MESSAGES: u64 = FI_TAGGED | FI_SEND | FI_RECV;
+/// What an endpoint needs in order to put and get.
+pub const RMA: u64 = FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+/// The registration modes that the conduit can obey.
+const MR_MODES: u64 =
+    FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+
+/// One way to open a reliable-datagram endpoint: an owned `fi_info`.
+pub struct Info {
+    pub library: &'static Libfabric,
+    raw: *mut fi_info,
+}
+
+impl Info {
+    /// Every offer with the capabilities `caps`, in libfabric's order of preference.
+    pub fn list(library: &'static Libfabric, caps: u64) -> Vec<Self> {
+        Self::query(library, caps, 0, None)
+    }
+
+    /// The offer on the same provider, device and address that has `caps` and can inject
+    /// `inject` bytes.
+    pub fn variant(&self, caps: u64, inject: usize) -> Option<Self> {
+        let offers = Self::query(self.library, caps, inject, CString::new(self.provider()).ok());
+        let place = |info: &Self| (info.provider(), info.device(), info.network(), info.ip());
+        offers.into_iter().find(|offer| place(offer) == place(self))
+    }
+
+    fn query(
+        library: &'static Libfabric,
+        caps: u64,
+        inject: usize,
+        provider: Option<CString>,
+    ) -> Vec<Self> {
+        let calls = &library.calls;
+        // SAFETY: libfabric allocates the hints with all their parts, and frees them and the
+        // provider's name with `free`.
+        unsafe {
+            let Some(hints) = (calls.dupinfo)(null()).as_mut() else { return Vec::new() };
+            hints.caps = caps;
+            // Every operation has a context of the larger size.
+            hints.mode = FI_CONTEXT | FI_CONTEXT2;
+            (*hints.ep_attr).type_ = FI_EP_RDM;
+            (*hints.tx_attr).inject_size = inject;
+            let domain = &mut *hints.domain_attr;
+            domain.mr_mode = MR_MODES as i32;
+            domain.threading = FI_THREAD_DOMAIN;
+            domain.resource_mgmt = FI_RM_ENABLED;
+            if let Some(provider) = provider {
+                (*hints.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
+            }
+            let offers = Self::get(library, 0, hints);
+            (calls.freeinfo)(hints);
+            offers
+        }
+    }
+
+    /// The providers that the library was built with, whatever `FI_PROVIDER` says.
+    pub fn provider_names(library: &'static Libfabric) -> impl Iterator<Item = String> {
+        // SAFETY: there are no hints.
+        let all = unsafe { Self::get(library, FI_PROV_ATTR_ONLY, null()) };
+        all.into_iter().map(|info| info.provider()).filter(|name| !name.starts_with("ofi_"))
+    }
+
+    /// # Safety
+    /// `hints` is null or valid.
+    unsafe fn get(library: &'static Libfabric, flags: u64, hints: *const fi_info) -> Vec<Self> {
+        let (mut offers, mut next) = (Vec::new(), null_mut());
+        // SAFETY: the caller's promise. Each entry of the list may be cut off and freed by itself.
+        unsafe {
+            let version = library.interface();
+            if (library.calls.getinfo)(version, null(), null(), flags, hints, &mut next) == 0 {
+                while !next.is_null() {
+                    offers.push(Self { library, raw: next });
+                    next = std::mem::replace(&mut (*next).next, null_mut());
+                }
+            }
+        }
+        offers
+    }
+
+    pub fn as_ptr(&self) -> *mut fi_info {
+        self.raw
+    }
+
+    fn whole(&self) -> &fi_info {
+        // SAFETY: `raw` is this value's own.
+        unsafe { &*self.raw }
+    }
+
+    pub fn fabric(&self) -> &fi_fabric_attr {
+        // SAFETY: an offer has all its attributes.
+        unsafe { &*self.whole().fabric_attr }
+    }
+
+    pub fn domain(&self) -> &fi_domain_attr {
+        // SAFETY: an offer has all its attributes.
+        unsafe { &*self.whole().domain_attr }
+    }
+
+    pub fn transmit(&self) -> &fi_tx_attr {
+        // SAFETY: an offer has all its attributes.
+        unsafe { &*self.whole().tx_attr }
+    }
+
+    /// How many receives may be posted.
+    pub fn receive_depth(&self) -> usize {
+        // SAFETY: an offer has all its attributes.
+        unsafe { (*self.whole().rx_attr).size }
+    }
+
+    /// The most bytes in one operation.
+    pub fn max_size(&self) -> usize {
+        // SAFETY: an offer has all its attributes.
+        unsafe { (*self.whole().ep_attr).max_msg_size }
+    }
+
+    pub fn has(&self, caps: u64) -> bool {
+        self.whole().caps & caps == caps
+    }
+
+    /// Whether the provider demands the registration mode `mode`.
+    pub fn demands(&self, mode: u64) -> bool {
+        self.domain().mr_mode as u64 & mode != 0
+    }
+
+    /// The provider with its layers, as in `tcp;ofi_rxm`.
+    pub fn provider(&self) -> String {
+        // SAFETY: libfabric's names are C strings.
+        unsafe { text(self.fabric().prov_name) }
+    }
+
+    /// The interface or adapter.
+    pub fn device(&self) -> String {
+        // SAFETY: libfabric's names are C strings.
+        unsafe { text(self.domain().name) }
+    }
+
+    /// The fabric's name, which for an IP provider is the subnet.
+    pub fn network(&self) -> String {
+        // SAFETY: libfabric's names are C strings.
+        unsafe { text(self.fabric().name) }
+    }
+
+    /// The local address, if the provider's addresses are IP ones.
+    pub fn ip(&self) -> Option<IpAddr> {
+        let (address, format) = (self.whole().src_addr, self.whole().addr_format);
+        // SAFETY: the format says which structure the address is.
+        unsafe {
+            match format {
+                FI_SOCKADDR_IN => (address.cast::<libc::sockaddr_in>().as_ref())
+                    .map(|v4| v4.sin_addr.s_addr.to_ne_bytes().into()),
+                FI_SOCKADDR_IN6 => (address.cast::<libc::sockaddr_in6>().as_ref())
+                    .map(|v6| v6.sin6_addr.s6_addr.into()),
+                _ => None,
+            }
+        }
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: `raw` came from `fi_getinfo`.
+        unsafe { (self.library.calls.freeinfo)(self.raw) }
+    }
+}

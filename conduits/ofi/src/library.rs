@@ -1,0 +1,150 @@
+//! Loads libfabric at first use, and undoes what loading it does to the process.
+
+use std::ffi::{CStr, CString, c_char};
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use gasline_conduit::{Error, Result, memlock};
+use gasline_libfabric_sys::{FI_MAJOR_VERSION, FI_MINOR_VERSION, Library, SONAME};
+use nix::sched::{sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// The interface that the bindings describe, as `FI_VERSION` encodes it.
+const BINDINGS: u32 = (FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION) as u32;
+/// The oldest release whose structures have every field that the conduit touches.
+const OLDEST: u32 = 1 << 16 | 9;
+
+/// The loaded library.
+pub struct Libfabric {
+    pub calls: Library,
+    release: u32,
+}
+
+impl Libfabric {
+    /// Loads the library, if this is the first call. `ranks` is the job's size, if it is known.
+    pub fn get(ranks: Option<usize>) -> Result<&'static Self> {
+        static LOADED: OnceLock<Result<Libfabric>> = OnceLock::new();
+        LOADED.get_or_init(|| Self::load(ranks)).as_ref().map_err(Error::clone)
+    }
+
+    fn load(ranks: Option<usize>) -> Result<Self> {
+        memlock::raise_limit();
+        set_defaults(ranks);
+        undisturbed(|| {
+            // SAFETY: what the initialisers are known to disturb is put back.
+            let calls = unsafe { Library::load() }.map_err(|cause| {
+                Error::Local(format!(
+                    "cannot load {SONAME}: {cause}; install libfabric (Debian: libfabric1), add \
+                     its directory to LD_LIBRARY_PATH, or choose another conduit"
+                ))
+            })?;
+            // SAFETY: `fi_version` has no preconditions.
+            let library = Self { release: unsafe { (calls.version)() }, calls };
+            if library.release < OLDEST {
+                let found = library.release();
+                return Err(Error::Local(format!(
+                    "libfabric {found} is too old; install 1.17 or later"
+                )));
+            }
+            Ok(library)
+        })
+    }
+
+    /// The interface version to ask for.
+    pub fn interface(&self) -> u32 {
+        self.release.min(BINDINGS)
+    }
+
+    /// The release, as in `1.17`.
+    pub fn release(&self) -> String {
+        format!("{}.{}", self.release >> 16, self.release & 0xffff)
+    }
+
+    /// The text for a status of either sign.
+    pub fn describe(&self, status: isize) -> String {
+        // SAFETY: `fi_strerror` returns a static string for any number.
+        unsafe { text((self.calls.strerror)(status.abs() as i32)) }
+    }
+}
+
+/// Copies a C string. Null gives the empty string.
+///
+/// # Safety
+/// `string` is null or ends in a zero.
+pub unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+}
+
+/// Runs `work`, then puts back the signal handlers and this thread's CPU set. The PSM libraries
+/// change both as they load, whichever provider is wanted, and some providers do so as they open.
+pub fn undisturbed<T>(work: impl FnOnce() -> T) -> T {
+    let action = |signal| {
+        // SAFETY: all zeros is a valid `sigaction`, and the call only writes to it.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, null(), &mut action);
+            action
+        }
+    };
+    let this_thread = Pid::from_raw(0);
+    let cpus = sched_getaffinity(this_thread);
+    let before: Vec<_> = (1..=libc::SIGSYS).map(|signal| (signal, action(signal))).collect();
+    let outcome = work();
+    for (signal, old) in before {
+        if action(signal).sa_sigaction != old.sa_sigaction {
+            // SAFETY: this is the action that the process had chosen.
+            unsafe { libc::sigaction(signal, &old, null_mut()) };
+        }
+    }
+    if let Ok(cpus) = cpus {
+        // It fails only if those CPUs have been taken away meanwhile.
+        let _ = sched_setaffinity(this_thread, &cpus);
+    }
+    outcome
+}
+
+/// Gives values to settings that libfabric takes only from the environment, unless the user has.
+fn set_defaults(ranks: Option<usize>) {
+    let universe = ranks.map(|ranks| ranks.to_string());
+    let defaults = [
+        // Completion queues are sized by it: too few peers overrun them, too many cannot open.
+        ("FI_UNIVERSE_SIZE", universe.as_deref()),
+        // Only long-lived memory is registered, so a cache could only go stale.
+        ("FI_MR_CACHE_MAX_COUNT", Some("0")),
+        // The provider's thread would otherwise spin on the core that the rank is bound to.
+        ("FI_SOCKETS_PE_WAITTIME", Some("0")),
+        // Over tcp the default is 4096 buffers of 16 KiB for each endpoint.
+        ("FI_OFI_RXM_MSG_RX_SIZE", Some("128")),
+        // Stops a PSM library from installing handlers, and from resetting them at exit.
+        ("IPATH_NO_BACKTRACE", Some("1")),
+    ];
+    let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    extend_environment(
+        unset.filter_map(|(name, value)| CString::new(format!("{name}={}", value?)).ok()),
+    );
+}
+
+/// Publishes a longer copy of the environment. Unlike `setenv` this frees nothing, so it cannot
+/// harm a thread that is in `getenv`.
+fn extend_environment(entries: impl Iterator<Item = CString>) {
+    unsafe extern "C" {
+        static environ: AtomicPtr<*mut c_char>;
+    }
+    let mut list = Vec::new();
+    // SAFETY: `environ` is null or a null-ended array, which may change only while the process
+    // has one thread. POSIX lets a program point it at another.
+    unsafe {
+        let mut next = environ.load(Ordering::Acquire);
+        while !next.is_null() && !(*next).is_null() {
+            list.push(*next);
+            next = next.add(1);
+        }
+        list.extend(entries.map(CString::into_raw).chain([null_mut()]));
+        environ.store(list.leak().as_mut_ptr(), Ordering::Release);
+    }
+}

@@ -1,0 +1,214 @@
+//! Chooses the provider and the device.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use gasline_conduit::{Error, Probe, Result, Setup};
+
+use crate::info::{Info, MESSAGES, RMA};
+use crate::library::{Libfabric, undisturbed};
+
+/// Providers that need no adapter, best first.
+const SOFTWARE: [&str; 5] = ["tcp", "net", "sockets", "udp", "shm"];
+
+/// Whether this host has an RDMA adapter, as opposed to none or a software one. It does not load
+/// libfabric, which can take 0.3 s; if it is false, so is [`Probe::accelerated`].
+pub fn adapter_present() -> bool {
+    let devices = |class| std::fs::read_dir(class).into_iter().flatten().flatten();
+    // Soft-RoCE and soft-iWARP have no bus device, or else name the interface under them.
+    let real = |device: std::fs::DirEntry| {
+        device.path().join("device").exists() && !device.path().join("parent").exists()
+    };
+    devices("/sys/class/infiniband").chain(devices("/sys/class/cxi")).any(real)
+}
+
+/// The provider without its layers: `tcp` for `tcp;ofi_rxm`.
+pub fn core(provider: &str) -> &str {
+    provider.split(';').next().unwrap_or(provider)
+}
+
+/// Lower is better, and 0 is RDMA hardware.
+fn preference(provider: &str, adapter: bool) -> usize {
+    match SOFTWARE.iter().position(|name| *name == core(provider)) {
+        None if adapter => 0,
+        None => SOFTWARE.len(),
+        Some(place) if SOFTWARE[place] == "shm" => SOFTWARE.len() + 1,
+        Some(place) => place + 1,
+    }
+}
+
+/// What the providers allowed by `FI_PROVIDER` offer, best first. Never empty.
+fn offers(ranks: Option<usize>) -> Result<Vec<Info>> {
+    let library = Libfabric::get(ranks)?;
+    let mut offers = undisturbed(|| Info::list(library, MESSAGES | RMA));
+    if offers.is_empty() {
+        return Err(no_provider(library));
+    }
+    let adapter = adapter_present();
+    offers.sort_by_cached_key(|offer| preference(&offer.provider(), adapter));
+    Ok(offers)
+}
+
+fn distinct(names: impl Iterator<Item = String>) -> String {
+    let mut seen = Vec::new();
+    for name in names {
+        if !seen.contains(&name) {
+            seen.push(name);
+        }
+    }
+    seen.join(", ")
+}
+
+fn no_provider(library: &'static Libfabric) -> Error {
+    let release = library.release();
+    Error::Local(match std::env::var("FI_PROVIDER") {
+        Ok(wanted) => format!(
+            "libfabric {release} has no usable provider for FI_PROVIDER={wanted} (unknown name, no \
+             device, or port down); unset it, or choose among those built in: {}",
+            distinct(Info::provider_names(library)),
+        ),
+        Err(_) => format!(
+            "libfabric {release} has no provider of reliable messages and RMA here; check that an \
+             interface or port is up (FI_LOG_LEVEL=info says more), or choose another conduit"
+        ),
+    })
+}
+
+/// Lists the providers, the default one first.
+pub fn probe() -> Result<Probe> {
+    let offers = offers(None)?;
+    let (best, all) = (&offers[0], distinct(offers.iter().map(Info::provider)));
+    Ok(Probe {
+        detail: format!("libfabric {}; providers: {all}", best.library.release()),
+        accelerated: preference(&best.provider(), adapter_present()) == 0,
+    })
+}
+
+/// Collective: the offer that this rank is to use.
+pub fn choose(setup: &mut Setup<'_>) -> Result<Info> {
+    let mut offers = offers(Some(setup.hosts.len()))?;
+    let provider = offers[0].provider();
+    offers.retain(|offer| offer.provider() == provider);
+    let one_host = setup.hosts.iter().all(|host| *host == setup.hosts[0]);
+    if !one_host {
+        keep_named(&mut offers)?;
+    }
+    let mine: Vec<_> =
+        offers.iter().map(|it| Port { network: it.network(), ip: it.ip() }).collect();
+    let lines = mine.iter().map(Port::encode);
+    let card = std::iter::once(provider.clone()).chain(lines).collect::<Vec<_>>().join("\n");
+    let mut ports = Vec::new();
+    for (rank, card) in (setup.allgather)(card.as_bytes())?.iter().enumerate() {
+        let card = String::from_utf8_lossy(card);
+        let mut lines = card.lines();
+        let theirs = lines.next().unwrap_or_default();
+        if theirs != provider {
+            return Err(Error::Local(format!(
+                "rank {} would use the libfabric provider {provider} and rank {rank} {theirs}; \
+                 set FI_PROVIDER to one that every host has",
+                setup.rank
+            )));
+        }
+        ports.push((setup.hosts[rank], lines.map(Port::decode).collect()));
+    }
+    let chosen = match one_host {
+        true => Some(mine.iter().position(Port::is_loopback).unwrap_or(0)),
+        false if core(&provider) == "shm" => None,
+        false => best_port(setup.hosts[setup.rank as usize], &mine, &ports),
+    };
+    match chosen {
+        Some(index) => Ok(offers.swap_remove(index)),
+        None => Err(Error::Local(format!(
+            "the libfabric provider {provider} cannot reach other hosts through {}; bring up an \
+             interface, or choose another provider with FI_PROVIDER",
+            distinct(offers.iter().map(Info::device)),
+        ))),
+    }
+}
+
+/// Keeps the offers that `GASLINE_IFACE` names, if it is set.
+fn keep_named(offers: &mut Vec<Info>) -> Result<()> {
+    let Ok(wanted) = std::env::var("GASLINE_IFACE") else { return Ok(()) };
+    let devices = distinct(offers.iter().map(Info::device));
+    offers.retain(|offer| offer.device() == wanted || offer.network() == wanted);
+    match offers.is_empty() {
+        true => Err(Error::Local(format!(
+            "GASLINE_IFACE={wanted} matches none of the provider's devices, which are: {devices}"
+        ))),
+        false => Ok(()),
+    }
+}
+
+/// A rank's place on one network.
+#[derive(Debug, PartialEq)]
+struct Port {
+    network: String,
+    ip: Option<IpAddr>,
+}
+
+impl Port {
+    fn encode(&self) -> String {
+        format!("{} {}", self.ip.map(|ip| ip.to_string()).unwrap_or_default(), self.network)
+    }
+
+    fn decode(line: &str) -> Self {
+        let (ip, network) = line.split_once(' ').unwrap_or_default();
+        Self { network: network.into(), ip: ip.parse().ok() }
+    }
+
+    fn is_loopback(&self) -> bool {
+        self.ip.is_some_and(|ip| ip.is_loopback())
+    }
+}
+
+/// The best of `mine` for reaching other hosts, given each rank's host and ports. An address that
+/// another host has too, as container bridges do, comes last, and a widely shared network first.
+fn best_port(my_host: u32, mine: &[Port], all: &[(u32, Vec<Port>)]) -> Option<usize> {
+    let hosts: HashMap<u32, &[Port]> =
+        all.iter().map(|(host, ports)| (*host, &ports[..])).collect();
+    let others_with = |test: &dyn Fn(&Port) -> bool| {
+        hosts.iter().filter(|(host, ports)| **host != my_host && ports.iter().any(test)).count()
+    };
+    let usable = mine.iter().enumerate().filter(|(_, port)| !port.is_loopback());
+    let best = usable.min_by_key(|(_, port)| {
+        let repeated = port.ip.is_some() && others_with(&|other| other.ip == port.ip) > 0;
+        let link_local = matches!(port.ip, Some(IpAddr::V6(ip)) if ip.is_unicast_link_local());
+        let shared = others_with(&|other| other.network == port.network);
+        // The subnet breaks ties, so that hosts which list theirs in another order still agree.
+        let subnet = port.ip.map(|ip| (ip.is_ipv6(), &port.network));
+        (repeated, link_local, std::cmp::Reverse(shared), subnet)
+    });
+    best.map(|(index, _)| index)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ports(lines: &[&str]) -> Vec<Port> {
+        lines.iter().map(|line| Port::decode(line)).collect()
+    }
+
+    #[test]
+    fn hosts_meet_on_the_network_that_they_share() {
+        let (bridge, loopback) = ("172.17.0.1 172.17.0.0/16", "127.0.0.1 127.0.0.1/32");
+        let a = [bridge, loopback, "10.0.0.1 10.0.0.0/24", "192.0.2.1 192.0.2.0/24"];
+        let b = ["fe80::2 fe80::/64", "192.0.2.2 192.0.2.0/24", bridge, loopback];
+        let all = [(0, ports(&a)), (0, ports(&a)), (1, ports(&b))];
+        assert_eq!(best_port(0, &ports(&a), &all), Some(3));
+        assert_eq!(best_port(1, &ports(&b), &all), Some(1));
+        assert_eq!(best_port(0, &ports(&[loopback]), &all), None);
+        assert_eq!(best_port(0, &ports(&[" cxi", " cxi"]), &all), Some(0));
+    }
+
+    #[test]
+    fn only_an_adapter_outranks_tcp() {
+        let ranked = |adapter| {
+            let mut names = ["shm", "verbs;ofi_rxm", "udp;ofi_rxd", "tcp;ofi_rxm"];
+            names.sort_by_key(|name| preference(name, adapter));
+            names
+        };
+        assert_eq!(ranked(true), ["verbs;ofi_rxm", "tcp;ofi_rxm", "udp;ofi_rxd", "shm"]);
+        assert_eq!(ranked(false), ["tcp;ofi_rxm", "udp;ofi_rxd", "verbs;ofi_rxm", "shm"]);
+    }
+}

@@ -1,0 +1,179 @@
+//! Ranks as threads on a real provider, so that a test can look straight into a peer's memory.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Barrier, Mutex};
+use std::time::{Duration, Instant};
+
+use gasline_conduit::{Conduit, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Sleep, Ticket};
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+pub const SEGMENT: usize = 1 << 20;
+
+/// Runs the calling test again in a process of its own, since libfabric reads its settings once.
+pub fn with_environment(settings: &[(&str, &str)], body: impl FnOnce()) {
+    if std::env::var_os("OFI_TEST_CHILD").is_some() {
+        return body();
+    }
+    let name = std::thread::current().name().expect("tests have names").to_owned();
+    let mut child = Command::new("timeout");
+    child.args(["-k", "5", "300"]).arg(std::env::current_exe().unwrap());
+    child.args(["--exact", &name, "--nocapture"]).env("OFI_TEST_CHILD", "1");
+    let output = child.envs(settings.iter().copied()).output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && text.contains("1 passed"), "{}: {text}", output.status);
+}
+
+#[derive(Default)]
+pub struct Seen {
+    pub messages: VecDeque<(Rank, Vec<u8>)>,
+    pub tickets: Vec<Ticket>,
+}
+
+impl Sink for Seen {
+    fn message(&mut self, source: Rank, bytes: &[u8]) {
+        self.messages.push_back((source, bytes.to_vec()));
+    }
+
+    fn completed(&mut self, ticket: Ticket) {
+        self.tickets.push(ticket);
+    }
+}
+
+pub struct Node<'a> {
+    pub rank: Rank,
+    pub conduit: Box<dyn Conduit>,
+    pub seen: Seen,
+    /// Each rank's segment, for the network and for the CPU.
+    segments: Vec<(Remote, usize)>,
+    arrivals: &'a AtomicUsize,
+    meetings: usize,
+}
+
+impl Node<'_> {
+    pub fn rdma(&mut self) -> &mut dyn Rdma {
+        self.conduit.rdma().unwrap()
+    }
+
+    pub fn remote(&self, rank: Rank, offset: usize) -> Remote {
+        Remote { offset, ..self.segments[rank as usize].0 }
+    }
+
+    pub fn pointer(&self, rank: Rank, offset: usize) -> *mut u8 {
+        (self.segments[rank as usize].1 + offset) as *mut u8
+    }
+
+    /// What a CPU sees in a rank's segment.
+    pub fn peek(&self, rank: Rank, offset: usize, len: usize) -> Vec<u8> {
+        assert!(offset + len <= SEGMENT);
+        // SAFETY: segments are never freed, and tests read only what is not being written.
+        unsafe { std::slice::from_raw_parts(self.pointer(rank, offset), len) }.to_vec()
+    }
+
+    pub fn counter(&self, name: &str) -> u64 {
+        self.conduit.counters().into_iter().find(|(key, _)| *key == name).unwrap().1
+    }
+
+    /// Polls once, and sleeps as the runtime would if that finds nothing.
+    pub fn step(&mut self) -> Result<()> {
+        self.conduit.flush()?;
+        if !self.conduit.poll(&mut self.seen)?
+            && let Sleep::Until { readable, timeout } = self.conduit.prepare_sleep()?
+        {
+            // SAFETY: the descriptors last as long as the conduit.
+            let watch =
+                |fd: &_| PollFd::new(unsafe { BorrowedFd::borrow_raw(*fd) }, PollFlags::POLLIN);
+            let mut fds: Vec<_> = readable.iter().map(watch).collect();
+            let _ = ppoll(&mut fds, timeout.map(Into::into), None);
+        }
+        Ok(())
+    }
+
+    pub fn until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        let start = Instant::now();
+        while !done(self) {
+            assert!(start.elapsed() < PATIENCE, "stuck: {:?}", self.conduit.waiting_for());
+            self.step().unwrap();
+        }
+    }
+
+    pub fn send(&mut self, peer: Rank, bytes: &[u8]) {
+        let (head, body) = bytes.split_at(bytes.len() / 3);
+        self.until(|node| node.conduit.try_send(peer, head, body).unwrap());
+    }
+
+    /// Repeats `post` until it is taken.
+    pub fn post(&mut self, mut post: impl FnMut(&mut dyn Rdma) -> Result<Posted>) -> Posted {
+        let mut posted = Posted::Retry;
+        self.until(|node| {
+            posted = post(node.rdma()).unwrap();
+            posted != Posted::Retry
+        });
+        posted
+    }
+
+    /// Waits for the tickets below `count`, each exactly once.
+    pub fn complete(&mut self, count: u64) {
+        self.until(|node| node.seen.tickets.len() as u64 >= count);
+        self.seen.tickets.sort();
+        assert!(self.seen.tickets.drain(..).eq(0..count));
+    }
+
+    /// A barrier that keeps serving peers.
+    pub fn meet(&mut self) {
+        self.meetings += self.segments.len();
+        self.arrivals.fetch_add(1, Ordering::SeqCst);
+        self.until(|node| node.arrivals.load(Ordering::SeqCst) >= node.meetings);
+    }
+}
+
+/// Runs `body` on each of `ranks` ranks, each with a registered segment.
+pub fn run(ranks: usize, small_buffers: bool, body: impl Fn(Node) + Sync) {
+    let (barrier, board) = (Barrier::new(ranks), Mutex::new(vec![Vec::new(); ranks]));
+    let arrivals = AtomicUsize::new(0);
+    let rank_main = |rank: usize| {
+        let mut allgather = |mine: &[u8]| {
+            board.lock().unwrap()[rank] = mine.to_vec();
+            barrier.wait();
+            let all = board.lock().unwrap().clone();
+            barrier.wait();
+            Ok(all)
+        };
+        let (rank, hosts, secret) = (rank as Rank, &vec![0; ranks], [0xff; 16]);
+        let setup = Setup { rank, hosts, secret, small_buffers, allgather: &mut allgather };
+        let mut conduit = (gasline_conduit_ofi::DRIVER.open)(setup).unwrap();
+        let base = vec![0u64; SEGMENT / 8].leak().as_mut_ptr();
+        // SAFETY: the segment is never freed.
+        let key = unsafe { conduit.rdma().unwrap().register(base.cast(), SEGMENT) }.unwrap();
+        let cards = allgather(bytemuck::cast_slice(&[key.0, [base as u64; 4]])).unwrap();
+        let segment = |(rank, card): (usize, &Vec<u8>)| {
+            let [key, [base, ..]]: [[u64; 4]; 2] = bytemuck::pod_read_unaligned(card);
+            let key = gasline_conduit::RegionKey(key);
+            (Remote { rank: rank as Rank, key, offset: 0 }, base as usize)
+        };
+        let segments = cards.iter().enumerate().map(segment).collect();
+        body(Node {
+            rank,
+            conduit,
+            seen: Seen::default(),
+            segments,
+            arrivals: &arrivals,
+            meetings: 0,
+        });
+    };
+    // The other ranks would wait for one that has failed.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |info| {
+        report(info);
+        // SAFETY: `_exit` has no preconditions.
+        unsafe { libc::_exit(1) }
+    }));
+    std::thread::scope(|scope| {
+        for rank in 0..ranks {
+            scope.spawn(move || rank_main(rank));
+        }
+    });
+}

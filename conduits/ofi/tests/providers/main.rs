@@ -1,0 +1,92 @@
+//! The conduit by itself, on libfabric's software providers.
+
+mod job;
+mod traffic;
+
+use gasline_conduit::Error;
+use gasline_conduit_ofi::DRIVER;
+use job::with_environment;
+
+/// For each provider: traffic, and a peer that is lost before and after first contact.
+macro_rules! providers {
+    ($($name:ident: $provider:literal, atomics $atomics:literal;)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn carries_traffic() {
+                with_environment(&[("FI_PROVIDER", $provider)], || traffic::check(Some($atomics)));
+            }
+
+            #[test]
+            fn names_a_lost_peer() {
+                let settings = [("FI_PROVIDER", $provider), ("GASLINE_PEER_TIMEOUT", "2")];
+                with_environment(&settings, || [false, true].into_iter().for_each(lose_a_peer));
+            }
+        }
+    )*};
+}
+
+providers! {
+    rxm: "tcp;ofi_rxm", atomics false;
+    rxd: "udp;ofi_rxd", atomics false;
+    sockets: "sockets", atomics true;
+    net: "net", atomics false;
+}
+
+fn lose_a_peer(after_contact: bool) {
+    job::run(2, false, |mut node| {
+        if after_contact {
+            node.send(1 - node.rank, b"hello");
+            node.until(|node| node.conduit.is_drained());
+        }
+        node.meet();
+        if node.rank == 0 {
+            let error = loop {
+                if let Err(error) =
+                    node.conduit.try_send(1, b"anyone?", &[]).and_then(|_| node.step())
+                {
+                    break error;
+                }
+            };
+            assert!(matches!(error, Error::Peer { rank: 1, .. }), "{error}");
+        }
+    });
+}
+
+#[test]
+fn traffic_needs_no_injection() {
+    let settings = [("FI_PROVIDER", "tcp;ofi_rxm"), ("GASLINE_OFI_INJECT", "0")];
+    with_environment(&settings, || traffic::check(Some(false)));
+}
+
+#[test]
+fn loading_leaves_signals_and_affinity_alone() {
+    with_environment(&[], || {
+        let state = || {
+            let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+            let kept = ["SigCgt", "SigIgn", "Cpus_allowed:"];
+            let lines = status.lines().filter(|line| kept.iter().any(|key| line.starts_with(key)));
+            lines.map(str::to_owned).collect::<Vec<_>>()
+        };
+        let before = state();
+        let probe = (DRIVER.probe)().unwrap();
+        assert_eq!((before.len(), state()), (3, before));
+        assert!(probe.detail.contains("tcp") && probe.detail.contains("sockets"), "{probe:?}");
+        assert!(gasline_conduit_ofi::adapter_present() || !probe.accelerated);
+    });
+}
+
+#[test]
+fn an_unknown_provider_is_answered_with_the_known_ones() {
+    with_environment(&[("FI_PROVIDER", "pigeon")], || {
+        let error = (DRIVER.probe)().unwrap_err().to_string();
+        assert!(error.contains("FI_PROVIDER=pigeon") && error.contains("sockets"), "{error}");
+    });
+}
+
+/// Takes the provider from `FI_PROVIDER`, so that it can be run on any device.
+#[test]
+fn the_chosen_provider_carries_traffic() {
+    with_environment(&[], || traffic::check(None));
+}
