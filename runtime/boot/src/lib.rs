@@ -1,1 +1,64 @@
 //! Start-up, settings and ending of Gasline jobs.
+//!
+//! A rank calls [`Job::join`], which finds the launcher that started it. [`launch`] is Gasline's own.
+
+mod job;
+pub mod launch;
+mod limits;
+mod link;
+mod message;
+mod settings;
+mod size;
+mod stdio;
+mod wire;
+
+pub use job::{Job, Order};
+pub use limits::{cpu_quota, max_segment_bytes, memory_bytes, raise_descriptor_limit};
+pub use settings::{Progress, Settings, VARIABLES, Variable};
+pub use size::{SegmentLimit, parse_size};
+pub use stdio::{flush_and_exit, flush_stdio};
+
+/// A failure to start or end a job. The text names the cause and the remedy.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Error(String);
+
+/// The result of a call in this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Makes an [`Error`] as `format!` makes a string.
+macro_rules! error {
+    ($($text:tt)*) => { $crate::Error(format!($($text)*)) };
+}
+pub(crate) use error;
+
+/// Quotes input for a message, cut short so that a huge value cannot flood it.
+fn quoted(text: &str) -> String {
+    let shown: String = text.chars().take(60).collect();
+    format!("{shown:?}{}", if shown.len() < text.len() { "..." } else { "" })
+}
+
+/// The name of this host.
+fn local_host_name() -> String {
+    nix::unistd::gethostname().map_or("localhost".into(), |name| name.to_string_lossy().into())
+}
+
+/// Draws a job's secret.
+fn new_secret() -> Result<[u8; 16]> {
+    let mut secret = [0; 16];
+    // SAFETY: the buffer is writable for the length given. So short a request is never cut short.
+    while unsafe { libc::getrandom(secret.as_mut_ptr().cast(), secret.len(), 0) } < 0 {
+        let cause = std::io::Error::last_os_error();
+        if cause.kind() != std::io::ErrorKind::Interrupted {
+            return Err(error!("cannot draw the job's secret: getrandom: {cause}"));
+        }
+    }
+    Ok(secret)
+}

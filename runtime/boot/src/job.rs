@@ -1,0 +1,236 @@
+//! A rank's side of start-up and ending.
+
+mod native;
+
+use std::os::fd::{BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use crate::limits::allowed_cpus;
+use crate::message::{Identity, JOB_VARIABLE, JOINED_VARIABLE, MAX_CONTRIBUTION};
+use crate::settings::{Source, count, own_variable};
+use crate::stdio::say;
+use crate::{Result, Settings, error};
+
+/// What the launcher wants of a rank.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// The job is over, or the launcher is gone: call [`flush_and_exit`](crate::flush_and_exit).
+    End(i32),
+    /// Say what this rank is waiting for, with [`Job::report`].
+    Report,
+}
+
+/// One way of starting ranks. The defaults suit a launcher that only starts processes.
+trait Launcher: Send + Sync {
+    fn allgather(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>>;
+    fn exit(&self, me: &Identity, status: i32, reason: Option<&str>, progress: &mut dyn FnMut());
+    fn finish(&self, progress: &mut dyn FnMut()) -> Result<()>;
+    fn control_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+    fn poll_control(&self) -> Option<Order> {
+        None
+    }
+    fn report(&self, _lines: &[String]) {}
+    fn warn(&self, text: &str) {
+        say(&format!("warning: {text}"));
+    }
+    /// Returns whether the launcher collects the timeline.
+    fn trace(&self, _events: &[u8]) -> bool {
+        false
+    }
+    fn ends_ranks(&self) -> bool {
+        true
+    }
+}
+
+/// This process's membership of a job.
+pub struct Job {
+    identity: Identity,
+    launcher: Box<dyn Launcher>,
+}
+
+impl Job {
+    /// Joins the job that this process was started for; with no launcher, a job of one rank.
+    ///
+    /// It starts no thread and installs no signal handler. It sets `GASLINE_JOINED`, so that a
+    /// program which this rank starts does not take itself for this rank.
+    pub fn join() -> Result<Self> {
+        let job = Self::find_launcher()?;
+        if job.rank() == 0 {
+            Settings::warnings().iter().for_each(|warning| job.warn(warning));
+        }
+        Ok(job)
+    }
+
+    fn find_launcher() -> Result<Self> {
+        if !claim_launcher_variables() {
+            return Self::alone();
+        }
+        match own_variable(JOB_VARIABLE) {
+            Some(door) => native::join(native::inherited_door(&door)?),
+            None => match Source(&own_variable).get("GASNET_PSHM_NODES", count)? {
+                Some(ranks @ 2..) => native::join(crate::launch::fork_ranks(ranks)?),
+                _ => Self::alone(),
+            },
+        }
+    }
+
+    fn alone() -> Result<Self> {
+        Ok(Self { identity: local_identity(0, 1)?, launcher: Box::new(Alone) })
+    }
+
+    /// This process's number in the job.
+    pub fn rank(&self) -> u32 {
+        self.identity.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.identity.size
+    }
+
+    /// This host's name, as the user gave it to the launcher.
+    pub fn host_name(&self) -> &str {
+        &self.identity.host
+    }
+
+    /// Random bytes known to the ranks of this job alone.
+    pub fn secret(&self) -> [u8; 16] {
+        self.identity.secret
+    }
+
+    /// The CPUs that the job may use on this host, whichever of them this rank is bound to.
+    pub fn cpus(&self) -> Vec<usize> {
+        self.identity.cpus.iter().map(|&cpu| cpu as usize).collect()
+    }
+
+    /// Gives every rank's bytes, at most 1 MiB each, to every rank. Blocks, so it is for start-up
+    /// only. If the job ends meanwhile, so does this process.
+    pub fn allgather(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        if mine.len() > MAX_CONTRIBUTION {
+            let length = mine.len();
+            return Err(error!("{length} bytes exceed start-up's limit of {MAX_CONTRIBUTION}"));
+        }
+        self.launcher.allgather(mine)
+    }
+
+    /// A descriptor that is readable when [`poll_control`](Self::poll_control) has work.
+    pub fn control_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.launcher.control_fd()
+    }
+
+    /// The launcher's next order, if there is one. Never blocks.
+    pub fn poll_control(&self) -> Option<Order> {
+        self.launcher.poll_control()
+    }
+
+    /// Answers [`Order::Report`]. The launcher merges lines that are equal across ranks.
+    pub fn report(&self, lines: &[String]) {
+        self.launcher.report(lines);
+    }
+
+    /// Prints a warning. `gasline run` prints it once, however many ranks give it.
+    pub fn warn(&self, text: &str) {
+        self.launcher.warn(text);
+    }
+
+    /// Gives the launcher events for the timeline: JSON objects, each followed by a comma. Returns
+    /// false if this launcher does not collect them.
+    pub fn trace(&self, events: &[u8]) -> bool {
+        self.launcher.trace(events)
+    }
+
+    /// Whether [`exit`](Self::exit) brings [`Order::End`] to the other ranks. If not, they are
+    /// killed unless the caller tells them to exit too.
+    pub fn ends_ranks(&self) -> bool {
+        self.launcher.ends_ranks()
+    }
+
+    /// Ends the job, and returns the status with which this process should exit.
+    ///
+    /// `reason` is printed with the rank and host, once however many ranks fail together. The call
+    /// waits briefly for ranks that are about to end by themselves, calling `progress` meanwhile.
+    pub fn exit(&self, status: i32, reason: Option<&str>, progress: &mut dyn FnMut()) -> i32 {
+        self.launcher.exit(&self.identity, status, reason, progress);
+        status
+    }
+
+    /// Collective: leaves the job, calling `progress` until every rank has. Afterwards this
+    /// process may carry on, and its exit does not end the others.
+    pub fn finish(&self, progress: &mut dyn FnMut()) -> Result<()> {
+        self.launcher.finish(progress)
+    }
+}
+
+/// The variables by which launchers address a process.
+const LAUNCHER_VARIABLES: &[&str] = &[
+    JOB_VARIABLE,
+    "PMI_FD",
+    "PMI_PORT",
+    "PMI_ID",
+    "PMI_RANK",
+    "PMI_SIZE",
+    "PMIX_NAMESPACE",
+    "PMIX_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "SLURM_STEP_ID",
+    "SLURM_STEP_NUM_TASKS",
+    "GASNET_PSHM_NODES",
+];
+
+/// Records that the launcher's variables have been used. Returns false if there are none, or if
+/// they were meant for an ancestor of this process.
+fn claim_launcher_variables() -> bool {
+    let values: Vec<_> = LAUNCHER_VARIABLES.iter().map(|name| own_variable(name)).collect();
+    if values.iter().all(Option::is_none) {
+        return false;
+    }
+    let mark = values.into_iter().map(Option::unwrap_or_default).collect::<Vec<_>>().join(",");
+    if own_variable(JOINED_VARIABLE).as_ref() == Some(&mark) {
+        return false;
+    }
+    // SAFETY: Rust's readers of the environment take the same lock. As with any launcher's client
+    // library, C threads must not read it during start-up.
+    unsafe { std::env::set_var(JOINED_VARIABLE, mark) };
+    true
+}
+
+/// What a rank knows before it hears from any other.
+fn local_identity(rank: u32, size: u32) -> Result<Identity> {
+    let cpus = allowed_cpus().into_iter().map(|cpu| cpu as u32).collect();
+    Ok(Identity { rank, size, host: crate::local_host_name(), secret: crate::new_secret()?, cpus })
+}
+
+/// The inode of `fd`, if it is an open socket.
+pub(crate) fn socket_inode(fd: RawFd) -> Option<u64> {
+    let mut status = std::mem::MaybeUninit::uninit();
+    // SAFETY: `fstat` accepts any number, and fills `status` when it succeeds.
+    let status =
+        unsafe { (libc::fstat(fd, status.as_mut_ptr()) == 0).then(|| status.assume_init()) };
+    status.filter(|s| s.st_mode & libc::S_IFMT == libc::S_IFSOCK).map(|s| s.st_ino)
+}
+
+/// How long a rank that has been waiting since `started` sleeps between calls for progress.
+fn nap(started: Instant) -> Duration {
+    (started.elapsed() / 16).clamp(Duration::from_micros(100), Duration::from_millis(10))
+}
+
+/// A program started bare.
+struct Alone;
+
+impl Launcher for Alone {
+    fn allgather(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![mine.to_vec()])
+    }
+
+    fn exit(&self, me: &Identity, _: i32, reason: Option<&str>, _: &mut dyn FnMut()) {
+        if let Some(reason) = reason {
+            say(&format!("rank 0 on {}: {reason}", me.host));
+        }
+    }
+
+    fn finish(&self, _: &mut dyn FnMut()) -> Result<()> {
+        Ok(())
+    }
+}

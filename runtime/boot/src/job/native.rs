@@ -1,0 +1,211 @@
+//! A rank of `gasline run`.
+//!
+//! Any thread may read the control socket. Whichever does stores what it finds in [`State`], where
+//! the thread that wants it looks.
+
+use std::io::IoSlice;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::PollFlags;
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+
+use super::{Job, Launcher, Order};
+use crate::link::{Inbox, Outbox, wait_for};
+use crate::message::{Identity, JOB_VARIABLE, Notice, Request, VERSION};
+use crate::{Result, error, flush_and_exit, quoted};
+
+/// The status of a rank whose launcher has gone.
+const ORPHANED: i32 = 1;
+
+/// How long an exiting rank waits for a launcher that does not answer.
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Takes the door that `variable` names, if this process really holds it.
+pub fn inherited_door(variable: &str) -> Result<OwnedFd> {
+    let fields: Option<Vec<u64>> = variable.split(':').map(|field| field.parse().ok()).collect();
+    let Some(&[fd, inode, version]) = fields.as_deref() else {
+        return Err(error!(
+            "{JOB_VARIABLE} is {}; only `gasline run` may set it",
+            quoted(variable)
+        ));
+    };
+    if version != u64::from(VERSION) {
+        return Err(error!("this program and `gasline run` are of different Gasline versions"));
+    }
+    let held = i32::try_from(fd).ok().filter(|&fd| super::socket_inode(fd) == Some(inode));
+    // SAFETY: the descriptor is the socket that the launcher left for this call alone.
+    held.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).ok_or_else(|| {
+        error!(
+            "descriptor {fd}, which leads to `gasline run`, was closed before this program \
+             started; a wrapper must leave it open"
+        )
+    })
+}
+
+pub fn join(door: OwnedFd) -> Result<Job> {
+    let (mine, theirs) = UnixStream::pair()
+        .map_err(|cause| error!("cannot make a socket to reach `gasline run`: {cause}"))?;
+    let rights = [ControlMessage::ScmRights(&[theirs.as_raw_fd()])];
+    let knock = [IoSlice::new(&[0])];
+    let refused = || error!("`gasline run` has gone, or another program has joined as this rank");
+    loop {
+        match sendmsg::<()>(door.as_raw_fd(), &knock, &rights, MsgFlags::MSG_NOSIGNAL, None) {
+            Ok(_) => break,
+            Err(Errno::EINTR) => {}
+            Err(Errno::EPIPE | Errno::ECONNRESET) => return Err(refused()),
+            Err(cause) => return Err(error!("cannot reach `gasline run`: {cause}")),
+        }
+    }
+    drop((door, theirs));
+
+    let socket = Arc::new(OwnedFd::from(mine));
+    let mut inbox = Inbox::new(socket.clone());
+    let identity = loop {
+        match inbox.message() {
+            Ok(Some(Notice::Welcome { identity })) => break identity,
+            Ok(None) if !inbox.is_closed() => {
+                wait_for(socket.as_fd(), PollFlags::POLLIN, None);
+                inbox.fill();
+            }
+            _ => return Err(refused()),
+        }
+    };
+    let state =
+        State { inbox, gathered: None, finished: false, end: None, report: false, exiting: false };
+    let outbox = Mutex::new(Outbox::new(socket.clone()));
+    Ok(Job { identity, launcher: Box::new(Native { socket, outbox, state: Mutex::new(state) }) })
+}
+
+struct Native {
+    socket: Arc<OwnedFd>,
+    outbox: Mutex<Outbox>,
+    state: Mutex<State>,
+}
+
+struct State {
+    inbox: Inbox,
+    gathered: Option<Vec<Vec<u8>>>,
+    finished: bool,
+    end: Option<i32>,
+    report: bool,
+    /// This rank is on its own way out, and must be left to run its exit handlers.
+    exiting: bool,
+}
+
+impl State {
+    fn read(&mut self) {
+        while self.inbox.fill() {}
+        loop {
+            match self.inbox.message() {
+                Ok(Some(Notice::Gathered { all })) => self.gathered = Some(all),
+                Ok(Some(Notice::Finished)) => self.finished = true,
+                Ok(Some(Notice::End { status })) => self.end = Some(status),
+                Ok(Some(Notice::Report)) => self.report = true,
+                Ok(None) if !self.inbox.is_closed() => return,
+                _ => return self.end = self.end.or(Some(ORPHANED)),
+            }
+        }
+    }
+}
+
+impl Native {
+    fn send(&self, request: &Request) {
+        let mut outbox = self.outbox.lock().unwrap_or_else(PoisonError::into_inner);
+        outbox.send(request);
+        outbox.drain();
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Calls `progress` until `done`, with naps that grow so that many waiting ranks cost little.
+    fn wait(&self, progress: &mut dyn FnMut(), done: impl Fn(&mut State) -> bool) {
+        let started = Instant::now();
+        loop {
+            progress();
+            let mut state = self.state();
+            state.read();
+            if done(&mut state) {
+                return;
+            }
+            drop(state);
+            wait_for(self.socket.as_fd(), PollFlags::POLLIN, Some(super::nap(started)));
+        }
+    }
+}
+
+impl Launcher for Native {
+    fn allgather(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        // The lock is held throughout, so that no other thread takes the wake-up.
+        let mut state = self.state();
+        self.send(&Request::Gather { bytes: mine.to_vec() });
+        loop {
+            state.read();
+            if let Some(all) = state.gathered.take() {
+                return Ok(all);
+            }
+            if let Some(status) = state.end {
+                flush_and_exit(status);
+            }
+            if std::mem::take(&mut state.report) {
+                self.report(&["waiting for other ranks at start-up".into()]);
+            }
+            wait_for(self.socket.as_fd(), PollFlags::POLLIN, None);
+        }
+    }
+
+    fn exit(&self, _: &Identity, status: i32, reason: Option<&str>, progress: &mut dyn FnMut()) {
+        let finished = {
+            let mut state = self.state();
+            state.exiting = true;
+            state.finished
+        };
+        self.send(&Request::Exit { status, reason: reason.map(String::from) });
+        if !finished {
+            let deadline = Instant::now() + EXIT_PATIENCE;
+            self.wait(progress, |state| state.end.is_some() || Instant::now() > deadline);
+        }
+    }
+
+    fn finish(&self, progress: &mut dyn FnMut()) -> Result<()> {
+        self.send(&Request::Finish);
+        self.wait(progress, |state| {
+            if let (false, false, Some(status)) = (state.finished, state.exiting, state.end) {
+                flush_and_exit(status);
+            }
+            state.finished
+        });
+        Ok(())
+    }
+
+    fn control_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn poll_control(&self) -> Option<Order> {
+        let mut state = self.state.try_lock().ok()?;
+        state.read();
+        match state.end {
+            Some(status) if !state.exiting || state.inbox.is_closed() => Some(Order::End(status)),
+            _ => std::mem::take(&mut state.report).then_some(Order::Report),
+        }
+    }
+
+    fn report(&self, lines: &[String]) {
+        self.send(&Request::Report { lines: lines.to_vec() });
+    }
+
+    fn warn(&self, text: &str) {
+        self.send(&Request::Warn { text: text.into() });
+    }
+
+    fn trace(&self, events: &[u8]) -> bool {
+        self.send(&Request::Trace { events: events.to_vec() });
+        true
+    }
+}

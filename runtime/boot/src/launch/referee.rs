@@ -1,0 +1,375 @@
+//! Decides when a job is over and why. It does no I/O: news and the time go in, actions come out.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::process::{expire, signal_name};
+use super::protocol::{Death, Down, LAST_OUTPUT};
+use super::report::{Report, name_ranks};
+use crate::message::{Notice, Request};
+
+/// The status of a job that ran out of time, as `timeout` gives.
+const TIMED_OUT: i32 = 124;
+
+/// How long after one rank's exit the others may take to end by themselves.
+const GRACE_AFTER_SUCCESS: Duration = Duration::from_millis(500);
+const GRACE_AFTER_FAILURE: Duration = Duration::from_millis(200);
+
+/// How long ranks may go without one of them answering a request for a report.
+const REPORT_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Send this to every host.
+    Broadcast(Down),
+    Say(String),
+    Trace(Vec<u8>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum State {
+    Starting,
+    Running,
+    Finishing,
+    Finished,
+    Exiting,
+    Gone,
+}
+
+/// Why the job ended.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Verdict {
+    pub status: i32,
+    pub line: Option<String>,
+    /// A rank's own complaint, which may be only the effect of another's death.
+    hearsay: bool,
+}
+
+impl Verdict {
+    pub fn new(status: i32, line: impl Into<Option<String>>) -> Self {
+        Self { status, line: line.into(), hearsay: false }
+    }
+}
+
+pub struct Referee {
+    pub actions: Vec<Action>,
+    /// Each host's first rank and name.
+    hosts: Vec<(u32, String)>,
+    states: Vec<State>,
+    /// How many ranks are in each state.
+    counts: [usize; State::Gone as usize + 1],
+    any_joined: bool,
+    /// A rank that exited without joining, which is fine unless another joins.
+    absentee: Option<u32>,
+    contributions: Vec<Option<Vec<u8>>>,
+    contributed: usize,
+    warnings: HashSet<String>,
+    verdict: Option<Verdict>,
+    /// Whether the end has been ordered, and if so whether patiently.
+    ended: Option<bool>,
+    end_at: Option<Instant>,
+    start_timeout: Duration,
+    start_by: Option<Instant>,
+    /// The time limit, and when it is reached.
+    timeout: Option<(Duration, Instant)>,
+    timeout_at: Option<Instant>,
+    /// The report being collected, and the verdict that follows it.
+    report: Option<(Report, Option<Verdict>)>,
+    report_by: Option<Instant>,
+}
+
+impl Referee {
+    pub fn new(
+        size: u32,
+        hosts: Vec<(u32, String)>,
+        start_timeout: Duration,
+        timeout: Option<Duration>,
+        now: Instant,
+    ) -> Self {
+        Self {
+            actions: Vec::new(),
+            hosts,
+            states: vec![State::Starting; size as usize],
+            counts: [size as usize, 0, 0, 0, 0, 0],
+            any_joined: false,
+            absentee: None,
+            contributions: vec![None; size as usize],
+            contributed: 0,
+            warnings: HashSet::new(),
+            verdict: None,
+            ended: None,
+            end_at: None,
+            start_timeout,
+            start_by: None,
+            timeout: timeout.map(|limit| (limit, now + limit)),
+            timeout_at: timeout.map(|limit| now + limit),
+            report: None,
+            report_by: None,
+        }
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        self.verdict.clone().unwrap_or(Verdict::new(0, None))
+    }
+
+    /// Whether ranks that linger are now being killed.
+    pub fn is_killing(&self) -> bool {
+        self.ended == Some(false)
+    }
+
+    /// When the job's time limit is reached.
+    pub fn due(&self) -> Option<Instant> {
+        self.timeout.map(|(_, due)| due)
+    }
+
+    fn name(&self, rank: u32) -> String {
+        format!("rank {rank} on {}", self.host_of(rank))
+    }
+
+    fn host_of(&self, rank: u32) -> &str {
+        &self.hosts[self.hosts.partition_point(|&(first, _)| first <= rank) - 1].1
+    }
+
+    fn count(&self, state: State) -> usize {
+        self.counts[state as usize]
+    }
+
+    fn set(&mut self, rank: u32, state: State) -> State {
+        let old = std::mem::replace(&mut self.states[rank as usize], state);
+        self.counts[old as usize] -= 1;
+        self.counts[state as usize] += 1;
+        old
+    }
+
+    fn tell(&mut self, notice: Notice) {
+        self.actions.push(Action::Broadcast(Down::Tell { notice }));
+    }
+
+    pub fn joined(&mut self, rank: u32, now: Instant) {
+        self.set(rank, State::Running);
+        self.any_joined = true;
+        self.start_by = (self.count(State::Starting) > 0).then(|| now + self.start_timeout);
+        self.check_absentee();
+    }
+
+    fn check_absentee(&mut self) {
+        if let Some(rank) = self.absentee.filter(|_| self.any_joined && self.ended.is_none()) {
+            let line = format!(
+                "{} exited without joining the job; every rank must run a Gasline program",
+                self.name(rank)
+            );
+            self.abort(Verdict::new(1, line));
+        }
+    }
+
+    pub fn asked(&mut self, rank: u32, request: Request, now: Instant) {
+        match request {
+            Request::Gather { bytes } => self.contribute(rank, bytes),
+            Request::Finish if self.states[rank as usize] == State::Running => self.finish(rank, now),
+            Request::Finish => {}
+            Request::Exit { status, reason } => {
+                let verdict = match reason {
+                    // Ranks that have been told to end complain of each other's going.
+                    Some(_) if self.ended.is_some() => Verdict::new(0, None),
+                    Some(reason) => {
+                        let line = Some(format!("{}: {reason}", self.name(rank)));
+                        Verdict { status: status & 0xff, line, hearsay: true }
+                    }
+                    None => self.exit_verdict(rank, status & 0xff),
+                };
+                self.judge(verdict);
+                if self.states[rank as usize] != State::Finished {
+                    self.set(rank, State::Exiting);
+                    self.wind_down(now);
+                }
+            }
+            Request::Report { lines } => self.answer(rank, &lines, now),
+            Request::Warn { text } => self.warn(text),
+            Request::Trace { events } => self.actions.push(Action::Trace(events)),
+        }
+    }
+
+    pub fn warn(&mut self, text: String) {
+        if self.warnings.insert(text.clone()) {
+            self.actions.push(Action::Say(format!("warning: {text}")));
+        }
+    }
+
+    fn contribute(&mut self, rank: u32, bytes: Vec<u8>) {
+        self.contributed += usize::from(self.contributions[rank as usize].replace(bytes).is_none());
+        if self.contributed == self.states.len() {
+            self.contributed = 0;
+            let all = self.contributions.iter_mut().filter_map(Option::take).collect();
+            self.tell(Notice::Gathered { all });
+        }
+    }
+
+    fn finish(&mut self, rank: u32, now: Instant) {
+        self.set(rank, State::Finishing);
+        if self.count(State::Finishing) == self.states.len() {
+            (0..self.states.len() as u32).for_each(|rank| _ = self.set(rank, State::Finished));
+            self.tell(Notice::Finished);
+        } else if self.end_at.is_some() {
+            self.wind_down(now);
+        }
+    }
+
+    fn exit_verdict(&self, rank: u32, status: i32) -> Verdict {
+        let line = || format!("{} exited with status {status}", self.name(rank));
+        Verdict::new(status, (status != 0).then(line))
+    }
+
+    pub fn died(&mut self, rank: u32, death: Death, now: Instant) {
+        let name = self.name(rank);
+        let verdict = match death {
+            Death::Exited { status } => self.exit_verdict(rank, status),
+            Death::Killed { signal } => {
+                Verdict::new(128 + signal, format!("{name} killed by {}", signal_name(signal)))
+            }
+            Death::Vanished => {
+                Verdict::new(1, format!("{name} ended abruptly, and its wrapper did not say how"))
+            }
+        };
+        match (self.set(rank, State::Gone), death) {
+            (State::Finished, _) => self.judge(verdict),
+            (State::Starting, Death::Exited { status: 0 }) => {
+                self.absentee.get_or_insert(rank);
+                self.check_absentee();
+            }
+            (State::Exiting, Death::Exited { .. }) => self.judge(verdict),
+            (_, Death::Exited { .. }) => {
+                self.judge(verdict);
+                self.wind_down(now);
+            }
+            _ => self.abort(verdict),
+        }
+    }
+
+    /// The first failure stands, unless it was hearsay and the cause has now come to light.
+    fn judge(&mut self, new: Verdict) {
+        let stands = self.verdict.as_ref().is_some_and(|old| {
+            old.status != 0 || new.status == 0 && (old.line.is_some() || new.line.is_none())
+        });
+        if !stands {
+            self.verdict = Some(new);
+        }
+    }
+
+    /// Ends the job now.
+    pub fn abort(&mut self, verdict: Verdict) {
+        if self.ended.is_none() {
+            self.verdict.take_if(|old| old.hearsay);
+        }
+        self.judge(verdict);
+        self.end(false);
+    }
+
+    /// A rank has left: ends the job once the others have too, or have had time to.
+    fn wind_down(&mut self, now: Instant) {
+        if self.ended.is_some() {
+            return;
+        }
+        let succeeded = self.verdict().status == 0;
+        if self.count(State::Starting) + self.count(State::Running) == 0 {
+            return self.end(succeeded);
+        }
+        let grace = if succeeded { GRACE_AFTER_SUCCESS } else { GRACE_AFTER_FAILURE };
+        self.end_at = Some(match self.end_at {
+            // While ranks keep arriving the job is ending well, only slowly.
+            Some(end_at) if succeeded => end_at.max(now + GRACE_AFTER_FAILURE),
+            Some(end_at) => end_at.min(now + grace),
+            None => {
+                self.actions.push(Action::Broadcast(Down::Credit { bytes: LAST_OUTPUT }));
+                now + grace
+            }
+        });
+    }
+
+    fn end(&mut self, patient: bool) {
+        if self.ended.is_none_or(|was_patient| was_patient && !patient) {
+            self.ended = Some(patient);
+            (self.end_at, self.start_by) = (None, None);
+            let status = self.verdict().status;
+            self.actions.push(Action::Broadcast(Down::Credit { bytes: LAST_OUTPUT }));
+            self.actions.push(Action::Broadcast(Down::End { status, patient }));
+        }
+    }
+
+    /// Asks every rank what it is waiting for, prints the answers, and then ends the job if there
+    /// is a verdict.
+    pub fn ask_for_report(&mut self, then: Option<Verdict>, now: Instant) {
+        if let Some(verdict) = &then {
+            self.judge(verdict.clone());
+        }
+        if let Some((_, pending)) = &mut self.report {
+            return *pending = pending.take().or(then);
+        }
+        let mut report = Report::default();
+        for (rank, state) in (0..).zip(&self.states) {
+            match state {
+                State::Running => _ = report.awaited.insert(rank),
+                State::Starting => report.add(rank, "has not joined the job"),
+                State::Finishing => report.add(rank, "at its end, waiting for the other ranks"),
+                State::Finished => report.add(rank, "has left the job and is still running"),
+                State::Exiting => report.add(rank, "exiting"),
+                State::Gone => report.add(rank, "has exited"),
+            }
+        }
+        self.report_by = Some(if report.awaited.is_empty() { now } else { now + REPORT_PATIENCE });
+        self.report = Some((report, then));
+        self.tell(Notice::Report);
+    }
+
+    fn answer(&mut self, rank: u32, lines: &[String], now: Instant) {
+        let Some((report, _)) = &mut self.report else { return };
+        if report.awaited.remove(&rank) {
+            lines.iter().for_each(|line| report.add(rank, line));
+            if lines.is_empty() {
+                report.add(rank, "not waiting in Gasline");
+            }
+            self.report_by = Some(if report.awaited.is_empty() { now } else { now + REPORT_PATIENCE });
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        [self.end_at, self.start_by, self.timeout_at, self.report_by].into_iter().flatten().min()
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        if expire(&mut self.end_at, now) {
+            self.end(false);
+        }
+        if expire(&mut self.start_by, now) {
+            self.abort(self.late_verdict());
+        }
+        if expire(&mut self.timeout_at, now) && !self.is_killing() {
+            let limit = self.timeout.map_or(0.0, |(limit, _)| limit.as_secs_f64());
+            let line = format!("the job timed out after {limit} s (--timeout)");
+            self.ask_for_report(Some(Verdict::new(TIMED_OUT, line)), now);
+        }
+        if expire(&mut self.report_by, now)
+            && let Some((report, then)) = self.report.take()
+        {
+            let lines = report.merge().join("\n  ");
+            self.actions.push(Action::Say(format!("what the ranks are waiting for:\n  {lines}")));
+            then.into_iter().for_each(|verdict| self.abort(verdict));
+        }
+    }
+
+    fn late_verdict(&self) -> Verdict {
+        let late = || (0..).zip(&self.states).filter(|(_, s)| **s == State::Starting).map(|(r, _)| r);
+        let mut hosts: Vec<_> = late().map(|rank| self.host_of(rank)).collect();
+        hosts.dedup();
+        let line = format!(
+            "{} on {}{} did not join the job within {} s of the others; GASLINE_START_TIMEOUT allows longer",
+            name_ranks(late()),
+            hosts[..hosts.len().min(4)].join(", "),
+            if hosts.len() > 4 { " and other hosts" } else { "" },
+            self.start_timeout.as_secs_f64(),
+        );
+        Verdict::new(1, line)
+    }
+}

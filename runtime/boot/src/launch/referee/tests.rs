@@ -1,0 +1,1 @@
+//! Endings and the cost of start-up, on a simulated clock.

@@ -1,0 +1,69 @@
+//! Merging what ranks are waiting for into a few lines.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+const MAX_LINES: usize = 24;
+const MAX_RANGES: usize = 8;
+
+/// Names ascending ranks, as in `rank 2` or `ranks 0-3, 7`.
+pub fn name_ranks(ranks: impl IntoIterator<Item = u32>) -> String {
+    let mut ranges: Vec<(u32, u32)> = Vec::new();
+    for rank in ranks {
+        match ranges.last_mut() {
+            Some((_, last)) if *last + 1 == rank => *last = rank,
+            _ => ranges.push((rank, rank)),
+        }
+    }
+    if let [(first, last)] = ranges[..]
+        && first == last
+    {
+        return format!("rank {first}");
+    }
+    let name = |&(first, last): &(u32, u32)| {
+        if first == last { first.to_string() } else { format!("{first}-{last}") }
+    };
+    let list = ranges.iter().take(MAX_RANGES).map(name).collect::<Vec<_>>().join(", ");
+    match ranges.iter().skip(MAX_RANGES).map(|(first, last)| last - first + 1).sum() {
+        0u32 => format!("ranks {list}"),
+        more => format!("ranks {list} and {more} more"),
+    }
+}
+
+/// The answers so far to one request for a report.
+#[derive(Default)]
+pub struct Report {
+    lines: BTreeMap<String, BTreeSet<u32>>,
+    pub awaited: BTreeSet<u32>,
+}
+
+impl Report {
+    pub fn add(&mut self, rank: u32, line: &str) {
+        self.lines.entry(line.into()).or_default().insert(rank);
+    }
+
+    /// One line for each distinct answer, in the order of the ranks.
+    pub fn merge(mut self) -> Vec<String> {
+        if !self.awaited.is_empty() {
+            let silent = "no answer (stopped, or computing with no progress thread)";
+            self.lines.insert(silent.into(), self.awaited.clone());
+        }
+        let mut groups: Vec<_> = self.lines.into_iter().collect();
+        // If some must go, keep the ranks that are silent, and then the commonest answers.
+        groups.sort_by_key(|(_, ranks)| (*ranks != self.awaited, usize::MAX - ranks.len()));
+        let dropped = groups.split_off(groups.len().min(MAX_LINES)).len();
+        groups.sort_by_key(|(_, ranks)| ranks.first().copied());
+        let lines = groups.into_iter().map(|(line, ranks)| format!("{}: {line}", name_ranks(ranks)));
+        lines.chain((dropped > 0).then(|| format!("and {dropped} more lines"))).collect()
+    }
+}
+
+#[test]
+fn equal_answers_share_a_line() {
+    let mut report = Report { awaited: [4].into(), ..Report::default() };
+    [0, 1, 2, 5].into_iter().for_each(|rank| report.add(rank, "barrier"));
+    report.add(3, "get");
+    let lines = report.merge();
+    assert_eq!(lines[..2], ["ranks 0-2, 5: barrier", "rank 3: get"]);
+    assert!(lines[2].starts_with("rank 4: no answer"));
+    assert!(name_ranks((0..1000).step_by(2)).ends_with("12, 14 and 492 more"));
+}

@@ -1,0 +1,171 @@
+//! Starting one rank's process.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{self, ForkResult, Pid};
+
+use super::bind::{self, Bind};
+use super::protocol::Plan;
+use crate::job::socket_inode;
+use crate::limits::{allowed_cpus, raise_descriptor_limit};
+use crate::message::{JOB_VARIABLE, VERSION};
+
+/// An agent holds a control socket and two pipes for each rank.
+const DESCRIPTORS_PER_RANK: u64 = 3;
+const SPARE_DESCRIPTORS: u64 = 16;
+
+/// What a rank gets back of the state that its agent changed for itself.
+#[derive(Clone, Copy)]
+pub struct Heritage {
+    pub mask: SigSet,
+    /// The launcher's process group, which has the terminal.
+    pub group: Option<Pid>,
+}
+
+/// Why a rank could not be started.
+pub struct Refusal {
+    pub status: i32,
+    pub reason: String,
+}
+
+/// The agent's ends of a new rank's connections.
+pub struct Child {
+    pub pid: Pid,
+    pub door: OwnedFd,
+    pub output: [OwnedFd; 2],
+}
+
+pub enum Spawned {
+    Parent(Child),
+    /// This process is now the rank, and here is its door.
+    Rank(OwnedFd),
+}
+
+pub struct Spawner {
+    pub cpus: Vec<usize>,
+    cores: Vec<Vec<usize>>,
+    heritage: Heritage,
+    descriptor_limit: (u64, u64),
+}
+
+impl Spawner {
+    pub fn new(plan: &Plan, heritage: Heritage) -> Result<Self, Refusal> {
+        let refuse = |reason| Refusal { status: 1, reason };
+        let (host, count) = (&plan.host, plan.rank_count);
+        let descriptor_limit = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+        let needed = u64::from(count) * DESCRIPTORS_PER_RANK + SPARE_DESCRIPTORS;
+        let limit = raise_descriptor_limit(u64::MAX);
+        if limit < needed {
+            return Err(refuse(format!(
+                "{count} ranks on {host} need {needed} open files and the limit is {limit}; \
+                 raise it with `ulimit -n`"
+            )));
+        }
+        if let Some(directory) = &plan.directory {
+            std::env::set_current_dir(directory).map_err(|cause| {
+                refuse(format!("cannot enter {} on {host}: {cause}", directory.display()))
+            })?;
+        }
+        let cpus = allowed_cpus();
+        let cores = if plan.bind == Bind::None { Vec::new() } else { bind::cores(&cpus) };
+        Ok(Self { cpus, cores, heritage, descriptor_limit })
+    }
+
+    /// Starts `rank`, which reads `input`, or else nothing.
+    pub fn spawn(&self, plan: &Plan, rank: u32, input: Option<OwnedFd>) -> Result<Spawned, Refusal> {
+        self.try_spawn(plan, rank, input).map_err(|cause| {
+            let program = plan.command.first().map_or("a rank".into(), |p| p.to_string_lossy());
+            let (status, advice) = match cause.kind() {
+                ErrorKind::NotFound if !program.contains('/') => {
+                    (127, format!("; it is not on PATH, so give its path, as in ./{program}"))
+                }
+                ErrorKind::NotFound => (127, String::new()),
+                ErrorKind::WouldBlock => (1, "; raise the limit on processes (`ulimit -u`)".into()),
+                _ if cause.raw_os_error() == Some(libc::EMFILE) => {
+                    (1, "; raise the limit on open files (`ulimit -n`)".into())
+                }
+                _ => (126, String::new()),
+            };
+            let host = &plan.host;
+            Refusal { status, reason: format!("rank {rank} on {host} cannot run {program}: {cause}{advice}") }
+        })
+    }
+
+    fn try_spawn(&self, plan: &Plan, rank: u32, input: Option<OwnedFd>) -> io::Result<Spawned> {
+        let (door, rank_door) = UnixStream::pair()?;
+        let ((out, rank_out), (err, rank_err)) = (io::pipe()?, io::pipe()?);
+        let input = input.map_or_else(|| std::fs::File::open("/dev/null").map(Into::into), Ok)?;
+        let settle = self.settler(plan, rank)?;
+        let identity = [("GASLINE_RANK", rank.to_string()), ("GASLINE_SIZE", plan.size.to_string())];
+
+        let pid = if let Some((program, arguments)) = plan.command.split_first() {
+            let fd = rank_door.as_raw_fd();
+            let inode = socket_inode(fd).unwrap_or(0);
+            let mut command = Command::new(program);
+            command.args(arguments).stdin(input).stdout(rank_out).stderr(rank_err);
+            if !plan.is_remote() {
+                command.env_clear();
+            }
+            command.envs(plan.env.iter().map(|(name, value)| (name, value))).envs(identity);
+            command.env(JOB_VARIABLE, format!("{fd}:{inode}:{VERSION}"));
+            // SAFETY: the closure makes only system calls, and `rank_door` outlives the spawn.
+            unsafe {
+                command.pre_exec(move || {
+                    fcntl(BorrowedFd::borrow_raw(fd), FcntlArg::F_SETFD(FdFlag::empty()))?;
+                    settle()
+                });
+            }
+            Pid::from_raw(command.spawn()?.id() as i32)
+        // SAFETY: an agent has one thread, so its child may do anything.
+        } else if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
+            child
+        } else {
+            let redirected = unistd::dup2_stdin(input)
+                .and(unistd::dup2_stdout(rank_out))
+                .and(unistd::dup2_stderr(rank_err));
+            if redirected.is_err() || settle().is_err() {
+                // SAFETY: ends the process, which the agent reports.
+                unsafe { libc::_exit(1) };
+            }
+            for (name, value) in identity {
+                // SAFETY: this process has one thread.
+                unsafe { std::env::set_var(name, value) };
+            }
+            return Ok(Spawned::Rank(rank_door.into()));
+        };
+        Ok(Spawned::Parent(Child { pid, door: door.into(), output: [out.into(), err.into()] }))
+    }
+
+    /// What the new process does before it becomes the rank. It makes only system calls.
+    fn settler(&self, plan: &Plan, rank: u32) -> io::Result<impl Fn() -> io::Result<()> + use<>> {
+        let index = (rank - plan.first_rank) as usize;
+        let cpus = plan.bind.cpus(&self.cores, index, plan.rank_count as usize);
+        let mut set = CpuSet::new();
+        cpus.iter().flatten().try_for_each(|&cpu| set.set(cpu))?;
+        let (heritage, (soft, hard), agent) = (self.heritage, self.descriptor_limit, unistd::getpid());
+        Ok(move || {
+            set_pdeathsig(Signal::SIGKILL)?;
+            if unistd::getppid() != agent {
+                return Err(ErrorKind::BrokenPipe.into());
+            }
+            // The rank can run without these, as in a sandbox that refuses them.
+            if let Some(group) = heritage.group {
+                let _ = unistd::setpgid(Pid::from_raw(0), group);
+            }
+            if cpus.is_some() {
+                let _ = sched_setaffinity(Pid::from_raw(0), &set);
+            }
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+            Ok(heritage.mask.thread_set_mask()?)
+        })
+    }
+}

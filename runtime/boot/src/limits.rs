@@ -1,0 +1,122 @@
+//! What this host and this process's control group allow.
+
+use std::fs::read_to_string;
+use std::path::{Path, PathBuf};
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::{Pid, SysconfVar, sysconf};
+
+use crate::Settings;
+
+/// The share of memory that segments may take by default. Programs need the rest.
+const SEGMENT_SHARE: f64 = 0.8;
+
+/// The largest segment that each of `ranks_on_host` ranks can attach at once, in whole pages.
+pub fn max_segment_bytes(settings: &Settings, ranks_on_host: usize) -> usize {
+    let ranks = ranks_on_host.max(1) as u64;
+    let memory = memory_bytes();
+    let wanted = match settings.max_segment {
+        Some(limit) => limit.bytes_per_rank(memory, ranks).min(memory / ranks),
+        None => (memory as f64 * SEGMENT_SHARE) as u64 / ranks,
+    };
+    let soft = |resource| getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft);
+    // A rank maps the segments of all its neighbours, and each segment is a file in memory.
+    let mappable = (soft(Resource::RLIMIT_AS) / 2 / ranks).min(soft(Resource::RLIMIT_FSIZE));
+    (wanted.min(mappable) / page_bytes()).max(1) as usize * page_bytes() as usize
+}
+
+fn page_bytes() -> u64 {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as u64
+}
+
+/// The memory that this process's job may use on this host: RAM, or a lower cgroup limit.
+pub fn memory_bytes() -> u64 {
+    let pages = sysconf(SysconfVar::_PHYS_PAGES).ok().flatten().unwrap_or(0) as u64;
+    own_cgroups("memory")
+        .iter()
+        .flat_map(|group| [group.join("memory.max"), group.join("memory.limit_in_bytes")])
+        .filter_map(|file| read_to_string(file).ok()?.trim().parse().ok())
+        .fold(pages * page_bytes(), u64::min)
+}
+
+/// How many CPUs' worth of time a cgroup allows this process's job, if one limits it.
+pub fn cpu_quota() -> Option<f64> {
+    let quota_of = |group: &PathBuf| {
+        let read = |name| read_to_string(group.join(name)).ok();
+        let text = read("cpu.max")
+            .or_else(|| Some(read("cpu.cfs_quota_us")? + &read("cpu.cfs_period_us")?))?;
+        let mut numbers = text.split_whitespace().map(|word| word.parse::<u64>().ok());
+        Some(numbers.next()?? as f64 / numbers.next()?? as f64)
+    };
+    own_cgroups("cpu").iter().filter_map(quota_of).reduce(f64::min)
+}
+
+fn own_cgroups(controller: &str) -> Vec<PathBuf> {
+    let read = |file| read_to_string(file).unwrap_or_default();
+    cgroups(controller, &read("/proc/self/cgroup"), &read("/proc/self/mountinfo"))
+}
+
+/// The directories of a process's groups and their visible ancestors, in cgroup v1 and v2.
+fn cgroups(controller: &str, memberships: &str, mounts: &str) -> Vec<PathBuf> {
+    let names = |list: &str| list.split(',').any(|name| name == controller);
+    let groups_under = |mount: &str| {
+        let (place, filesystem) = mount.split_once(" - ")?;
+        let mut place = place.split(' ').skip(3);
+        let (root, point) = (place.next()?, Path::new(place.next()?));
+        let unified = match filesystem.split(' ').collect::<Vec<_>>()[..] {
+            ["cgroup2", ..] => true,
+            ["cgroup", _, options] if names(options) => false,
+            _ => return None,
+        };
+        let path = memberships.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            (if unified { controllers.is_empty() } else { names(controllers) }).then_some(path)
+        })?;
+        let inside = Path::new(path).strip_prefix(root).unwrap_or(Path::new(""));
+        Some(inside.ancestors().map(|group| point.join(group)).collect::<Vec<_>>())
+    };
+    mounts.lines().filter_map(groups_under).flatten().collect()
+}
+
+/// Raises the soft limit on open descriptors to `wanted`, or as near as the hard limit allows.
+/// Returns the limit now in force.
+pub fn raise_descriptor_limit(wanted: u64) -> u64 {
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return wanted };
+    let raised = wanted.min(hard);
+    let done = raised > soft && setrlimit(Resource::RLIMIT_NOFILE, raised, hard).is_ok();
+    if done { raised } else { soft }
+}
+
+/// The CPUs that the calling thread may run on.
+pub(crate) fn allowed_cpus() -> Vec<usize> {
+    match sched_getaffinity(Pid::from_raw(0)) {
+        Ok(set) => (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect(),
+        Err(_) => (0..std::thread::available_parallelism().map_or(1, usize::from)).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_are_found_in_both_versions_and_in_containers() {
+        let v2 = "30 23 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw";
+        assert_eq!(cgroups("memory", "0::/a/b", v2), ["/cg/a/b", "/cg/a", "/cg"].map(Path::new));
+        let v1 = "1 2 0:3 /box /cg/cpu rw - cgroup cgroup rw,cpu,cpuacct\n\
+                  1 2 0:4 /box /cg/mem rw - cgroup cgroup rw,memory";
+        let own = "5:cpu,cpuacct:/box\n4:memory:/box/job";
+        assert_eq!(cgroups("memory", own, v1), ["/cg/mem/job", "/cg/mem"].map(Path::new));
+        assert_eq!(cgroups("cpu", own, v1), [Path::new("/cg/cpu")]);
+    }
+
+    #[test]
+    fn segments_fit_in_memory_together() {
+        let huge = Settings { max_segment: "900T".parse().ok(), ..Settings::default() };
+        for settings in [Settings::default(), huge] {
+            let bytes = max_segment_bytes(&settings, 3) as u64;
+            assert!(bytes.is_multiple_of(page_bytes()) && 3 * bytes <= memory_bytes());
+        }
+    }
+}

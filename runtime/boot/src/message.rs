@@ -1,0 +1,54 @@
+//! What a rank and its launcher say to each other.
+//!
+//! A rank inherits one end of a socket pair, its door, which [`JOB_VARIABLE`] names. It joins by
+//! passing a socket of its own through the door. No wrapper script shares that socket, so its
+//! closing means that the rank itself is gone.
+
+use crate::wire::wire;
+
+/// Holds `DESCRIPTOR:INODE:VERSION` of the door.
+pub const JOB_VARIABLE: &str = "GASLINE_JOB";
+
+/// Marks the environment of a process that has joined, so that its children do not try to.
+pub const JOINED_VARIABLE: &str = "GASLINE_JOINED";
+
+/// Changes whenever a message does.
+pub const VERSION: u32 = 1;
+
+/// The most that one rank may give to an allgather.
+pub const MAX_CONTRIBUTION: usize = 1 << 20;
+
+wire! {
+    /// A rank's place in the job.
+    struct Identity {
+        rank: u32,
+        size: u32,
+        host: String,
+        secret: [u8; 16],
+        cpus: Vec<u32>,
+    }
+}
+
+wire! {
+    /// From a rank.
+    enum Request {
+        0 Gather { bytes: Vec<u8> },
+        1 Exit { status: i32, reason: Option<String> },
+        2 Finish,
+        3 Report { lines: Vec<String> },
+        4 Warn { text: String },
+        /// Events for the timeline: JSON objects, each followed by a comma.
+        5 Trace { events: Vec<u8> },
+    }
+}
+
+wire! {
+    /// To a rank.
+    enum Notice {
+        0 Welcome { identity: Identity },
+        1 Gathered { all: Vec<Vec<u8>> },
+        2 Finished,
+        3 End { status: i32 },
+        4 Report,
+    }
+}

@@ -1,0 +1,236 @@
+//! The environment variables that Gasline reads.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::{Error, Result, SegmentLimit, error, quoted};
+
+/// What the progress thread does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Progress {
+    /// It runs the client's handlers as well as the runtime's own traffic.
+    Handlers,
+    /// It serves the runtime's own traffic alone.
+    Runtime,
+    /// There is no thread.
+    Off,
+}
+
+impl FromStr for Progress {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "handlers" => Ok(Self::Handlers),
+            "runtime" => Ok(Self::Runtime),
+            "off" => Ok(Self::Off),
+            _ => Err(error!("{} is not one of handlers, runtime and off", quoted(text))),
+        }
+    }
+}
+
+/// One of Gasline's environment variables.
+#[derive(Debug, Clone, Copy)]
+pub struct Variable {
+    /// Its name.
+    pub name: &'static str,
+    /// What it does, in a few words.
+    pub meaning: &'static str,
+}
+
+const fn variable(name: &'static str, meaning: &'static str) -> Variable {
+    Variable { name, meaning }
+}
+
+/// Every variable that a user may set. Any other `GASLINE_*` name draws a warning.
+pub const VARIABLES: &[Variable] = &[
+    variable("GASLINE_CONDUIT", "the conduit between neighbourhoods (--conduit)"),
+    variable("GASLINE_PROGRESS", "handlers, runtime or off (--progress)"),
+    variable("GASLINE_PROGRESS_CORE", "the CPU of the progress thread (--progress-core)"),
+    variable("GASLINE_NO_PSHM", "1 sends all traffic through the conduit (--no-pshm)"),
+    variable("GASLINE_PSHM_SIZE", "the most ranks in a neighbourhood (--pshm-size)"),
+    variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
+    variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
+    variable("GASLINE_STATS", "1 prints each path's counters at the end (--stats)"),
+    variable("GASLINE_LOG", "what to log, as in debug or gasline::progress=trace"),
+    variable("GASLINE_TRACE", "a file for a timeline that opens in Perfetto (--trace)"),
+    variable("GASLINE_SMALL_BUFFERS", "1 uses the least buffering that works, for tests"),
+    variable("GASLINE_BIND", "auto, core or none (--bind)"),
+    variable("GASLINE_TIMEOUT", "seconds after which the job is ended (--timeout)"),
+    variable("GASLINE_RSH", "the remote shell (--rsh)"),
+    variable("GASLINE_HOST_TIMEOUT", "seconds that a host may stay silent; 30 by default"),
+    variable("GASLINE_START_TIMEOUT", "seconds that a rank may lag at start-up; 90 by default"),
+];
+
+/// Names that Gasline sets, or that its build and tests read.
+const OTHER_NAMES: &[&str] =
+    &["GASLINE_JOB", "GASLINE_JOINED", "GASLINE_RANK", "GASLINE_SIZE", "GASLINE_SOAK_SECONDS"];
+const TEST_PREFIX: &str = "GASLINE_TEST_";
+
+/// The settings of one rank. `None` leaves the choice to the runtime.
+#[derive(Debug, Clone, Default)]
+pub struct Settings {
+    /// The name of the conduit.
+    pub conduit: Option<String>,
+    /// What the progress thread does.
+    pub progress: Option<Progress>,
+    /// The CPU to which the progress thread is pinned.
+    pub progress_core: Option<usize>,
+    /// The most ranks in a neighbourhood.
+    pub pshm_size: Option<u32>,
+    /// Whether to print counters at the end.
+    pub stats: bool,
+    /// Whether to use the least buffering that works.
+    pub small_buffers: bool,
+    /// A cap on the size of segments.
+    pub max_segment: Option<SegmentLimit>,
+    /// The filter for log lines.
+    pub log: Option<String>,
+    /// The file for a timeline.
+    pub trace: Option<PathBuf>,
+}
+
+impl Settings {
+    /// Reads the environment as it is now. A `GASLINE_*` variable beats its `GASNET_*` twin.
+    pub fn from_env() -> Result<Self> {
+        Self::read(&Source(&own_variable))
+    }
+
+    pub(crate) fn read(source: &Source<'_>) -> Result<Self> {
+        let no_pshm = source.get("GASLINE_NO_PSHM", switch)? == Some(true);
+        let pshm_size = match source.get("GASLINE_PSHM_SIZE", count)? {
+            None => source.get("GASNET_SUPERNODE_MAXSIZE", number)?.filter(|&size| size > 0),
+            size => size,
+        };
+        let receive_thread = source.get("GASNET_RCV_THREAD", switch)? == Some(true);
+        let progress = source.get("GASLINE_PROGRESS", str::parse)?;
+        Ok(Self {
+            conduit: source.get("GASLINE_CONDUIT", |name| Ok(name.to_ascii_lowercase()))?,
+            progress: progress.or(receive_thread.then_some(Progress::Handlers)),
+            progress_core: source.get("GASLINE_PROGRESS_CORE", number)?,
+            pshm_size: if no_pshm { Some(1) } else { pshm_size },
+            stats: source.get("GASLINE_STATS", switch)? == Some(true),
+            small_buffers: source.get("GASLINE_SMALL_BUFFERS", switch)? == Some(true),
+            max_segment: match source.get("GASLINE_MAX_SEGSIZE", str::parse)? {
+                None => source.get("GASNET_MAX_SEGSIZE", str::parse)?,
+                limit => limit,
+            },
+            log: source.get("GASLINE_LOG", |filter| Ok(filter.into()))?,
+            trace: source.get("GASLINE_TRACE", |path| Ok(path.into()))?,
+        })
+    }
+
+    /// A warning for each `GASLINE_*` variable in the environment that Gasline does not know.
+    pub fn warnings() -> Vec<String> {
+        std::env::vars_os().filter_map(|(name, _)| misspelling(name.to_str()?)).collect()
+    }
+}
+
+pub(crate) fn own_variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+/// Where variables are looked up.
+pub(crate) struct Source<'a>(pub &'a dyn Fn(&str) -> Option<String>);
+
+impl Source<'_> {
+    /// Reads a variable. An empty one counts as unset.
+    pub fn get<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+        let value = self.0(name).filter(|value| !value.trim().is_empty());
+        value.map(|value| parse(value.trim()).map_err(|why| error!("{name}: {why}"))).transpose()
+    }
+}
+
+pub(crate) fn switch(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "y" | "yes" | "true" | "on" => Ok(true),
+        "0" | "n" | "no" | "false" | "off" => Ok(false),
+        _ => Err(error!("{} is neither 1 nor 0", quoted(text))),
+    }
+}
+
+pub(crate) fn number<T: FromStr>(text: &str) -> Result<T> {
+    text.parse().map_err(|_| error!("{} is not a whole number in range", quoted(text)))
+}
+
+pub(crate) fn count(text: &str) -> Result<u32> {
+    let count = text.parse().ok().filter(|&count| count > 0);
+    count.ok_or_else(|| error!("{} is not a count of 1 or more", quoted(text)))
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Duration> {
+    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds < 1e9);
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| error!("{} is not a number of seconds above 0", quoted(text)))
+}
+
+/// The warning that `name` deserves, if any.
+pub(crate) fn misspelling(name: &str) -> Option<String> {
+    let mut known = VARIABLES.iter().map(|variable| variable.name);
+    if !name.starts_with("GASLINE_")
+        || name.starts_with(TEST_PREFIX)
+        || OTHER_NAMES.contains(&name)
+        || known.clone().any(|known| known == name)
+    {
+        return None;
+    }
+    let advice = match (1..=3).find_map(|most| known.clone().find(|k| distance(k, name) == most)) {
+        Some(near) => format!("did you mean {near}?"),
+        None => match known.find(|known| name.starts_with(known)) {
+            Some(stem) => format!("did you mean {stem}?"),
+            None => "`gasline info` lists the settings".into(),
+        },
+    };
+    Some(format!("{name} is not a Gasline setting and is ignored; {advice}"))
+}
+
+/// The number of insertions, deletions and changes that turn `a` into `b`.
+fn distance(a: &str, b: &str) -> usize {
+    let mut row: Vec<usize> = (0..=b.len()).collect();
+    for x in a.bytes() {
+        let mut diagonal = row[0];
+        row[0] += 1;
+        for (j, y) in b.bytes().enumerate() {
+            let best = (diagonal + usize::from(x != y)).min(row[j] + 1).min(row[j + 1] + 1);
+            diagonal = std::mem::replace(&mut row[j + 1], best);
+        }
+    }
+    row[b.len()]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(pairs: &[(&str, &str)]) -> Result<Settings> {
+        Settings::read(&Source(&|name| pairs.iter().find(|p| p.0 == name).map(|p| p.1.into())))
+    }
+
+    #[test]
+    fn our_variables_beat_gasnets() {
+        let gasnet = [("GASNET_RCV_THREAD", "1"), ("GASNET_SUPERNODE_MAXSIZE", "2")];
+        let settings = read(&gasnet).unwrap();
+        assert_eq!((settings.progress, settings.pshm_size), (Some(Progress::Handlers), Some(2)));
+        let both = [gasnet, [("GASLINE_PROGRESS", "off"), ("GASLINE_NO_PSHM", "yes")]].concat();
+        let settings = read(&both).unwrap();
+        assert_eq!((settings.progress, settings.pshm_size), (Some(Progress::Off), Some(1)));
+        assert_eq!(read(&[("GASNET_SUPERNODE_MAXSIZE", "0")]).unwrap().pshm_size, None);
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable() {
+        for name in ["GASLINE_PROGRESS", "GASLINE_PSHM_SIZE", "GASNET_MAX_SEGSIZE"] {
+            let text = read(&[(name, "lots")]).unwrap_err().to_string();
+            assert!(text.contains(name) && text.contains("lots"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_misspelling_gets_the_nearest_name() {
+        assert!(misspelling("GASLINE_CONDIUT").unwrap().ends_with("GASLINE_CONDUIT?"));
+        assert!(misspelling("GASLINE_WHATEVER").unwrap().contains("gasline info"));
+        assert_eq!(misspelling("GASLINE_CONDUIT").or(misspelling("PATH")), None);
+    }
+}
