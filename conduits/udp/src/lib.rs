@@ -1,1 +1,20 @@
-//! The Gasline conduit over UDP.
+//! The conduit over UDP, for any IPv4 or IPv6 network.
+//!
+//! `proto` is the reliable protocol, free of I/O. `nic` and `directory` work out which routes may
+//! lead to a peer, `socket` moves datagrams, and `liveness` judges a peer's silence.
+
+mod conduit;
+mod directory;
+mod link;
+mod liveness;
+mod nic;
+mod open;
+mod proto;
+mod socket;
+mod sys;
+mod watch;
+
+use gasline_conduit::Driver;
+
+/// The udp conduit.
+pub const DRIVER: Driver = Driver { name: "udp", probe: open::probe, open: open::open };

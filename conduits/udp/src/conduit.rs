@@ -1,0 +1,137 @@
+//! Drives the protocol with the socket and the clock.
+
+use std::time::{Duration, Instant};
+
+use gasline_conduit::{Conduit, Error, Rank, Result, Sink, Sleep};
+
+use crate::link::Link;
+use crate::liveness::Liveness;
+use crate::proto::{Endpoint, NEVER, Time};
+
+/// Holds any datagram, and any run of them that the kernel merges.
+const BUFFER: usize = 64 << 10;
+/// Bounds on one poll.
+const BATCH_READS: usize = 32;
+const BATCH_BYTES: usize = 256 << 10;
+
+/// An open udp conduit.
+pub struct Udp {
+    endpoint: Endpoint<Link>,
+    liveness: Liveness,
+    ranks: Rank,
+    start: Instant,
+    buffer: Box<[u8]>,
+    /// How many polls in a row have stopped before the socket was empty.
+    streak: u32,
+}
+
+impl Udp {
+    pub fn new(endpoint: Endpoint<Link>, liveness: Liveness, ranks: Rank) -> Self {
+        let buffer = vec![0; BUFFER].into();
+        Self { endpoint, liveness, ranks, start: Instant::now(), buffer, streak: 0 }
+    }
+
+    fn now(&self) -> Time {
+        since(self.start)
+    }
+}
+
+fn since(start: Instant) -> Time {
+    start.elapsed().as_nanos() as Time
+}
+
+impl Conduit for Udp {
+    fn max_message(&self, peer: Rank) -> usize {
+        self.endpoint.network.max_message(peer)
+    }
+
+    fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+        let len = head.len() + body.len();
+        if peer >= self.ranks || len > self.max_message(peer) {
+            return Err(Error::Local(format!("udp cannot send {len} bytes to rank {peer}")));
+        }
+        Ok(self.endpoint.send(peer, head, body, || since(self.start)))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        if self.endpoint.needs_flush() {
+            self.endpoint.flush(self.now());
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        // A datagram after a lull is likely to be alone, and someone is waiting for it: looking
+        // for a second would add a system call to every round trip.
+        let limit = if self.streak < 2 { 1 } else { BATCH_READS };
+        let (mut reads, mut bytes) = (0, 0);
+        let now = self.now();
+        self.streak = self.streak.saturating_add(1);
+        while reads < limit && bytes < BATCH_BYTES {
+            let received = self.endpoint.network.socket.receive(&mut self.buffer);
+            let failed = |cause| Error::Local(format!("cannot read the udp socket: {cause}"));
+            let Some((len, origin)) = received.map_err(failed)? else {
+                self.streak = 0;
+                break;
+            };
+            self.endpoint.network.origin = origin;
+            let deliver = |source, message: &[u8]| sink.message(source, message);
+            self.endpoint.receive(&self.buffer[..len], now, deliver);
+            (reads, bytes) = (reads + 1, bytes + len);
+        }
+        self.endpoint.flush(now);
+        // After a pause the answers may be waiting in the socket, so read on before timing out.
+        if self.streak == 0 || self.streak > 2 {
+            self.endpoint.expire(now);
+            self.liveness.run(&mut self.endpoint, now)?;
+        }
+        Ok(reads > 0)
+    }
+
+    fn prepare_sleep(&mut self) -> Result<Sleep> {
+        let now = self.now();
+        let deadline = self.endpoint.settle(now).min(self.liveness.deadline(&self.endpoint));
+        if deadline <= now {
+            return Ok(Sleep::Busy);
+        }
+        let socket = self.endpoint.network.socket.fd();
+        Ok(Sleep::Until {
+            readable: [socket].into_iter().chain(self.liveness.beacon.fd()).collect(),
+            timeout: (deadline != NEVER).then(|| Duration::from_nanos(deadline - now)),
+        })
+    }
+
+    fn is_drained(&self) -> bool {
+        self.endpoint.is_drained()
+    }
+
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        let counters = self.endpoint.counters;
+        vec![
+            ("datagrams", counters.datagrams),
+            ("retransmits", counters.retransmits),
+            ("drops", counters.drops),
+            ("acks", counters.acks),
+            ("pings", counters.pings),
+            ("splits", counters.splits),
+        ]
+    }
+
+    fn waiting_for(&self) -> Vec<String> {
+        let line = |rank| {
+            let backlog = Some(self.endpoint.backlog(rank)).filter(|backlog| *backlog > 0)?;
+            let silence = self.endpoint.silent_since(rank).map_or(0, |since| self.now() - since);
+            let (silence, remark) = (Duration::from_nanos(silence), self.liveness.remark(rank));
+            Some(format!(
+                "rank {rank} to acknowledge {backlog} udp messages (silent for {:.1} s{remark})",
+                silence.as_secs_f64()
+            ))
+        };
+        (0..self.ranks).filter_map(line).collect()
+    }
+
+    fn close(&mut self) {
+        // Peers may be waiting for the last acknowledgements in order to drain.
+        self.endpoint.settle(self.now());
+    }
+}

@@ -1,0 +1,60 @@
+//! The real network, as the protocol sees it.
+
+use std::io::IoSlice;
+use std::net::SocketAddr;
+
+use gasline_conduit::Rank;
+
+use crate::directory::{Directory, Route};
+use crate::proto::{Network, Profile};
+use crate::socket::Socket;
+
+/// The socket, and where to aim it.
+pub struct Link {
+    pub socket: Socket,
+    pub directory: Directory,
+    /// Where the datagram being received came from.
+    pub origin: SocketAddr,
+    /// A cap on every peer's messages.
+    pub largest: usize,
+}
+
+impl Link {
+    pub fn max_message(&self, peer: Rank) -> usize {
+        self.directory.max_message(peer).min(self.largest)
+    }
+}
+
+impl Network for Link {
+    type Route = Route;
+
+    fn profile(&self, peer: Rank) -> Profile<Route> {
+        Profile {
+            max_message: self.max_message(peer),
+            window: self.directory.card(peer).window as usize,
+            certain: self.directory.loopback(peer),
+        }
+    }
+
+    fn routes(&self, peer: Rank) -> Vec<Route> {
+        self.directory.routes(peer)
+    }
+
+    fn datagram_size(&self, route: &Route) -> usize {
+        let size = route.datagram_size();
+        tracing::debug!(to = %route.to, from = ?route.from.map(|from| from.ip()), size, "route");
+        size
+    }
+
+    fn transmit(&mut self, to: &Route, parts: &[IoSlice<'_>], segment: Option<usize>) -> bool {
+        self.socket.send(to, parts, segment)
+    }
+
+    fn answer(&mut self, datagram: &[u8]) {
+        let mut to = self.origin;
+        to.set_ip(to.ip().to_canonical());
+        for route in self.directory.routes_back(to) {
+            self.socket.send(&route, &[IoSlice::new(datagram)], None);
+        }
+    }
+}

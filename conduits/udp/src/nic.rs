@@ -1,0 +1,219 @@
+//! This host's network interfaces, and the user's choice among them.
+
+use std::cmp::Reverse;
+use std::net::{IpAddr, Ipv6Addr};
+
+use bytemuck::{Pod, Zeroable};
+use gasline_conduit::{Error, Result};
+use nix::net::if_::{InterfaceFlags, if_nametoindex};
+use nix::sys::socket::SockaddrStorage;
+
+use crate::sys;
+
+/// The most addresses that a rank offers.
+pub const MAX_ADDRESSES: usize = 16;
+
+/// An address of an interface, as ranks tell each other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Address {
+    /// IPv4 is mapped into IPv6, and `prefix` counts the bits of that form.
+    bits: [u8; 16],
+    prefix: u16,
+    pub mtu: u16,
+    /// The kernel's number for the interface.
+    pub interface: u32,
+    /// Megabits a second, or zero if unknown.
+    pub speed: u32,
+}
+
+impl Address {
+    pub fn new(ip: IpAddr, prefix: u32, interface: u32, mtu: u32, speed: u32) -> Self {
+        let prefix = if ip.is_ipv4() { prefix + 96 } else { prefix } as u16;
+        let mtu = mtu.try_into().unwrap_or(u16::MAX);
+        Self { bits: widen(ip).octets(), prefix, mtu, interface, speed }
+    }
+
+    pub fn ip(&self) -> IpAddr {
+        Ipv6Addr::from(self.bits).to_canonical()
+    }
+
+    /// Whether `ip` is on this address's subnet.
+    pub fn is_beside(&self, ip: IpAddr) -> bool {
+        let differing = u128::from_be_bytes(self.bits) ^ widen(ip).to_bits();
+        ip.is_ipv4() == self.ip().is_ipv4() && differing.leading_zeros() >= self.prefix.into()
+    }
+
+    /// Whether it is an IPv6 address that has a meaning only together with an interface.
+    pub fn is_link_local(&self) -> bool {
+        Ipv6Addr::from(self.bits).is_unicast_link_local()
+    }
+}
+
+/// `ip` as a socket of both families sees it.
+pub fn widen(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+/// An address of this host.
+#[derive(Debug, Clone)]
+pub struct Nic {
+    pub name: String,
+    pub address: Address,
+    /// Whether the link has a carrier.
+    pub running: bool,
+}
+
+/// Every address of an interface that is up.
+pub fn list() -> Result<Vec<Nic>> {
+    let failed = |cause| Error::Local(format!("cannot list the network interfaces: {cause}"));
+    let socket = sys::any_socket().map_err(failed)?;
+    let entries = nix::ifaddrs::getifaddrs().map_err(|errno| failed(errno.into()))?;
+    let up = entries.filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP));
+    let nics = up.filter_map(|entry| {
+        let ip = ip_of(&entry.address?)?;
+        let prefix = match ip_of(&entry.netmask?)? {
+            IpAddr::V4(mask) => mask.to_bits().count_ones(),
+            IpAddr::V6(mask) => mask.to_bits().count_ones(),
+        };
+        // An alias such as `eth0:1` is no interface of its own.
+        let device = entry.interface_name.split(':').next()?;
+        let (mtu, speed) = (sys::mtu(&socket, device)?, sys::speed(&socket, device).unwrap_or(0));
+        let address = Address::new(ip, prefix, if_nametoindex(device).ok()?, mtu, speed);
+        let running = entry.flags.contains(InterfaceFlags::IFF_RUNNING);
+        Some(Nic { name: entry.interface_name, address, running })
+    });
+    Ok(nics.collect())
+}
+
+fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+    v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().into()))
+}
+
+/// The addresses to offer to other hosts, fastest first. `choice` is `GASLINE_IFACE`.
+pub fn offer(all: &[Nic], choice: Option<&str>) -> Result<Vec<Nic>> {
+    let mut nics = all.to_vec();
+    if let Some(choice) = choice {
+        let patterns = choice.split(',').map(Pattern::parse).collect::<Result<Vec<_>>>()?;
+        nics.retain(|nic| patterns.iter().any(|pattern| pattern.matches(nic)));
+        if nics.is_empty() {
+            return Err(Error::Local(format!(
+                "GASLINE_IFACE={choice} matches no interface that is up; this host has {}",
+                describe(all)
+            )));
+        }
+    }
+    nics.retain(|nic| !nic.address.ip().is_loopback());
+    if !nics.iter().all(|nic| nic.address.is_link_local()) {
+        nics.retain(|nic| !nic.address.is_link_local());
+    }
+    // A link that has only just come up may not be reported as running yet, so keep them all.
+    nics.sort_by_key(|nic| Reverse((nic.running, nic.address.speed)));
+    nics.truncate(MAX_ADDRESSES);
+    Ok(nics)
+}
+
+/// A list for people to read.
+pub fn describe(nics: &[Nic]) -> String {
+    let each = nics.iter().map(|nic| format!("{} {}", nic.name, nic.address.ip()));
+    if nics.is_empty() { "none".into() } else { each.collect::<Vec<_>>().join(", ") }
+}
+
+/// One item of `GASLINE_IFACE`.
+enum Pattern<'a> {
+    Name(&'a str),
+    Stem(&'a str),
+    Subnet(Address),
+}
+
+impl<'a> Pattern<'a> {
+    fn parse(text: &'a str) -> Result<Self> {
+        let text = text.trim();
+        let subnet = |ip: IpAddr, prefix: Option<u32>| {
+            let bits = if ip.is_ipv4() { 32 } else { 128 };
+            let prefix = Some(prefix.unwrap_or(bits)).filter(|prefix| *prefix <= bits)?;
+            Some(Self::Subnet(Address::new(ip, prefix, 0, 0, 0)))
+        };
+        let parsed = match (text.split_once('/'), text.parse()) {
+            (Some((ip, prefix)), _) => (ip.parse().ok().zip(prefix.parse().ok()))
+                .and_then(|(ip, prefix)| subnet(ip, Some(prefix))),
+            (None, Ok(ip)) => subnet(ip, None),
+            (None, _) if text.is_empty() => None,
+            (None, _) => Some(text.strip_suffix('*').map_or(Self::Name(text), Self::Stem)),
+        };
+        parsed.ok_or_else(|| {
+            Error::Local(format!(
+                "GASLINE_IFACE has {text:?}, which is neither an interface such as eth0 nor a \
+                 subnet such as 10.1.0.0/16"
+            ))
+        })
+    }
+
+    fn matches(&self, nic: &Nic) -> bool {
+        match self {
+            Self::Name(name) => nic.name == *name,
+            Self::Stem(stem) => nic.name.starts_with(stem),
+            Self::Subnet(subnet) => subnet.is_beside(nic.address.ip()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn offered(choice: Option<&str>) -> Result<String> {
+        let nic = |name: &str, ip: &str, speed| {
+            let address = Address::new(ip.parse().unwrap(), 24, 1, 1500, speed);
+            Nic { name: name.into(), address, running: true }
+        };
+        let all = [
+            nic("lo", "127.0.0.1", 0),
+            nic("eth0", "10.0.0.1", 1000),
+            nic("eth0", "fe80::1", 1000),
+            nic("eth1", "fd00::1", 1000),
+            nic("ib0", "10.1.0.1", 100_000),
+        ];
+        offer(&all, choice).map(|nics| describe(&nics))
+    }
+
+    #[test]
+    fn the_choice_is_by_name_or_subnet() {
+        for (choice, expected) in [
+            (None, "ib0 10.1.0.1, eth0 10.0.0.1, eth1 fd00::1"),
+            (Some("eth0"), "eth0 10.0.0.1"),
+            (Some("eth*"), "eth0 10.0.0.1, eth1 fd00::1"),
+            (Some("10.1.0.0/16"), "ib0 10.1.0.1"),
+            (Some("0.0.0.0/0"), "ib0 10.1.0.1, eth0 10.0.0.1"),
+            (Some("10.0.0.1, fd00::/8"), "eth0 10.0.0.1, eth1 fd00::1"),
+            (Some("fe80::/10"), "eth0 fe80::1"),
+            (Some("lo"), "none"),
+        ] {
+            assert_eq!(offered(choice).unwrap(), expected, "{choice:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_choice_is_explained() {
+        let error = |choice| offered(Some(choice)).unwrap_err().to_string();
+        assert!(error("eth9").contains("this host has lo 127.0.0.1, eth0 10.0.0.1"));
+        for malformed in ["10.0.0.0/33", "10.0/8", "eth0,", "::/x"] {
+            assert!(error(malformed).contains("neither an interface"), "{malformed}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn any_choice_gives_addresses_or_names_the_setting(choice in "[0-9a-f:./,* é]{0,24}") {
+            if let Err(error) = offered(Some(&choice)) {
+                prop_assert!(error.to_string().starts_with("GASLINE_IFACE"));
+            }
+        }
+    }
+}

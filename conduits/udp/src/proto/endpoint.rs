@@ -1,0 +1,245 @@
+//! One rank's end of every stream: routes frames to peers and runs their timers.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use gasline_conduit::Rank;
+
+use super::peer::Peer;
+use super::pool::Pool;
+use super::sender::Sender;
+use super::wire::{Codec, Frame, HEADER, Header, Kind};
+use super::{Counters, NEVER, Network, Output, SECOND, Time};
+
+/// The silence after which a peer is handed to [`Endpoint::take_suspects`].
+const SUSPICION: Time = 2 * SECOND;
+
+/// The protocol's state on one rank. No call costs more for having more idle peers.
+pub struct Endpoint<N: Network> {
+    pub network: N,
+    pub counters: Counters,
+    codec: Codec,
+    /// Made on first contact.
+    peers: Vec<Option<Box<Peer<N::Route>>>>,
+    /// Peers that may have something to send.
+    listed: Vec<Rank>,
+    /// An entry may be early, and is dead unless it matches the peer's `scheduled`.
+    timers: BinaryHeap<Reverse<(Time, Rank)>>,
+    suspects: Vec<Rank>,
+    /// Separate, so that unacknowledged messages and early arrivals cannot starve each other.
+    pub(super) outgoing: Pool,
+    pub(super) incoming: Pool,
+}
+
+impl<N: Network> Endpoint<N> {
+    /// `budget` bounds the bytes buffered in each direction, beyond one message for each peer.
+    pub fn new(rank: Rank, ranks: usize, secret: &[u8; 16], budget: usize, network: N) -> Self {
+        Self {
+            network,
+            counters: Counters::default(),
+            codec: Codec::new(rank, secret),
+            peers: std::iter::repeat_with(|| None).take(ranks).collect(),
+            listed: Vec::new(),
+            timers: BinaryHeap::new(),
+            suspects: Vec::new(),
+            outgoing: Pool::new(budget),
+            incoming: Pool::new(budget),
+        }
+    }
+
+    /// Makes sure that `rank` has state, and that the next flush serves it.
+    fn touch(&mut self, rank: Rank) {
+        let peer = self.peers[rank as usize].get_or_insert_with(|| meet(&self.network, rank));
+        if !std::mem::replace(&mut peer.listed, true) {
+            self.listed.push(rank);
+        }
+    }
+
+    fn peer(&self, rank: Rank) -> Option<&Peer<N::Route>> {
+        self.peers[rank as usize].as_deref()
+    }
+
+    /// Queues a message, or returns false if there is no room. `clock` is read only when enough
+    /// has been queued to fill a system call, which then need not wait for the flush.
+    pub fn send(&mut self, to: Rank, head: &[u8], body: &[u8], clock: impl Fn() -> Time) -> bool {
+        self.touch(to);
+        let Some(peer) = &mut self.peers[to as usize] else { return false };
+        let accepted = peer.sender.push(head, body, &mut self.outgoing);
+        if accepted && peer.sender.has_burst(HEADER + head.len() + body.len()) {
+            let now = clock();
+            self.serve(to, now, now);
+        }
+        accepted
+    }
+
+    /// Asks `rank` for a sign of life, so that its silence is noticed.
+    pub fn hail(&mut self, rank: Rank) {
+        self.touch(rank);
+        self.peers[rank as usize].iter_mut().for_each(|peer| peer.hailed = true);
+    }
+
+    /// Stops hailing and acknowledging `rank`, which has left.
+    pub fn forget(&mut self, rank: Rank) {
+        if let Some(peer) = &mut self.peers[rank as usize] {
+            (peer.hailed, peer.silent_since) = (false, None);
+            peer.receiver.take_ack();
+        }
+    }
+
+    /// Takes one datagram, or several that the kernel merged. A flush should follow.
+    pub fn receive(&mut self, mut bytes: &[u8], now: Time, mut deliver: impl FnMut(Rank, &[u8])) {
+        loop {
+            let opened = self.codec.open(bytes);
+            let known = |(frame, _): &(Frame, _)| (frame.header.source as usize) < self.peers.len();
+            let Some((frame, rest)) = opened.filter(known) else {
+                self.counters.drops += 1;
+                return;
+            };
+            self.counters.drops += u64::from(!self.take(&frame, now, &mut deliver));
+            if rest.is_empty() {
+                return;
+            }
+            bytes = rest;
+        }
+    }
+
+    /// Acts on a frame, and returns whether it was of use.
+    fn take(&mut self, frame: &Frame<'_>, now: Time, mut deliver: impl FnMut(Rank, &[u8])) -> bool {
+        let Header { source, number, .. } = frame.header;
+        self.touch(source);
+        let Some(peer) = &mut self.peers[source as usize] else { return false };
+        // Only an answer shows that the path works in both directions.
+        if matches!(frame.kind, Kind::Data | Kind::Ack | Kind::Welcome) {
+            (peer.hailed, peer.silent_since) = (false, None);
+        }
+        let mut answer = |kind| {
+            self.network.answer(&self.codec.seal(source, Header::new(kind, number), &[]));
+            self.counters.datagrams += 1;
+        };
+        match frame.kind {
+            Kind::Data => {
+                let deliver = |message: &[u8]| deliver(source, message);
+                return peer.acknowledge(frame, None, now, &mut self.outgoing)
+                    && peer.receiver.data(frame, now, &mut self.incoming, deliver);
+            }
+            Kind::Ack => return peer.acknowledge(frame, Some(frame.body), now, &mut self.outgoing),
+            Kind::Ping => peer.receiver.ping(frame.header.serial),
+            Kind::Hello => answer(Kind::Welcome),
+            Kind::Welcome if peer.path.is_improved_by(number as usize) => {
+                let routes = self.network.routes(source);
+                let Some(route) = routes.get(number as usize) else { return false };
+                peer.path.adopt(number as usize, *route, self.network.datagram_size(route));
+            }
+            Kind::Welcome => {}
+            Kind::Measure => answer(Kind::Measured),
+            Kind::Measured => peer.path.measured(number as usize),
+        }
+        true
+    }
+
+    /// Whether [`flush`](Self::flush) has anything to look at.
+    pub fn needs_flush(&self) -> bool {
+        !self.listed.is_empty()
+    }
+
+    /// Sends what earlier calls made ready.
+    pub fn flush(&mut self, now: Time) {
+        for at in 0..self.listed.len() {
+            let rank = self.listed[at];
+            self.peers[rank as usize].iter_mut().for_each(|peer| peer.listed = false);
+            self.serve(rank, now, now);
+        }
+        self.listed.clear();
+    }
+
+    /// Runs the timers that have expired.
+    pub fn expire(&mut self, now: Time) {
+        self.run_timers(now, now);
+    }
+
+    /// Sends the acknowledgements that are waiting for a ride, since waking for them would cost
+    /// more, and returns when [`expire`](Self::expire) next has work.
+    pub fn settle(&mut self, now: Time) -> Time {
+        self.flush(now);
+        self.run_timers(now, now + super::ACK_DELAY);
+        self.next_timer()
+    }
+
+    pub(super) fn next_timer(&self) -> Time {
+        self.timers.peek().map_or(NEVER, |Reverse((at, _))| *at)
+    }
+
+    /// Serves each peer that has a timer up to `horizon`, once.
+    fn run_timers(&mut self, now: Time, horizon: Time) {
+        let mut due = Vec::new();
+        while let Some(&Reverse((at, rank))) = self.timers.peek() {
+            let Some(peer) = &mut self.peers[rank as usize] else { break };
+            let live = peer.scheduled == at;
+            // Looking ahead, also drop timers that were cancelled, to save a wake-up.
+            if at > horizon && (horizon == now || live && peer.deadline() <= at) {
+                break;
+            }
+            self.timers.pop();
+            if live {
+                peer.scheduled = NEVER;
+                peer.sender.rest();
+                let silent = peer.silent_since.is_some_and(|since| now - since >= SUSPICION);
+                if silent && !self.suspects.contains(&rank) {
+                    self.suspects.push(rank);
+                }
+                due.push(rank);
+            }
+        }
+        due.into_iter().for_each(|rank| self.serve(rank, now, horizon));
+    }
+
+    fn serve(&mut self, rank: Rank, now: Time, ack_by: Time) {
+        let Self { codec, network, counters, peers, .. } = self;
+        let Some(peer) = &mut peers[rank as usize] else { return };
+        peer.serve(ack_by, &mut Output { peer: rank, now, codec, network, counters });
+        let deadline = peer.deadline();
+        if deadline < peer.scheduled {
+            peer.scheduled = deadline;
+            self.timers.push(Reverse((deadline, rank)));
+        }
+    }
+
+    /// Peers that have not answered for a while. One that stays silent is returned again.
+    pub fn take_suspects(&mut self) -> Vec<Rank> {
+        std::mem::take(&mut self.suspects)
+    }
+
+    pub fn has_suspects(&self) -> bool {
+        !self.suspects.is_empty()
+    }
+
+    /// Since when `rank` has owed an answer and said nothing.
+    pub fn silent_since(&self, rank: Rank) -> Option<Time> {
+        self.peer(rank)?.silent_since
+    }
+
+    /// The route that is known to lead to `rank`.
+    pub fn route(&self, rank: Rank) -> Option<N::Route> {
+        self.peer(rank)?.path.route()
+    }
+
+    /// The messages to `rank` that are not known to have arrived.
+    pub fn backlog(&self, rank: Rank) -> usize {
+        self.peer(rank).map_or(0, |peer| peer.sender.backlog())
+    }
+
+    /// Whether every message is known to have arrived.
+    pub fn is_drained(&self) -> bool {
+        self.outgoing.lent() == 0
+    }
+}
+
+#[cold]
+fn meet<N: Network>(network: &N, rank: Rank) -> Box<Peer<N::Route>> {
+    let profile = network.profile(rank);
+    let mut peer = Box::new(Peer::new(Sender::new(profile.max_message, profile.window)));
+    if let Some(route) = profile.certain {
+        peer.path.adopt(0, route, network.datagram_size(&route));
+    }
+    peer
+}

@@ -1,0 +1,90 @@
+//! The protocol: a reliable, ordered stream of messages to each peer.
+//!
+//! Nothing here touches a socket or a clock. Datagrams and the time come in as arguments, and
+//! datagrams leave through a [`Network`], so a simulator can stand in for both.
+
+mod congestion;
+mod endpoint;
+mod output;
+mod path;
+mod peer;
+mod pool;
+mod receiver;
+mod sender;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::io::IoSlice;
+
+pub use endpoint::Endpoint;
+use gasline_conduit::Rank;
+use output::Output;
+pub use wire::HEADER;
+
+/// Nanoseconds, since some moment or between two.
+pub type Time = u64;
+pub const MICROSECOND: Time = 1000;
+pub const MILLISECOND: Time = 1000 * MICROSECOND;
+pub const SECOND: Time = 1000 * MILLISECOND;
+pub const NEVER: Time = Time::MAX;
+
+/// The UDP payload that every IPv4 path carries.
+pub const SMALLEST_DATAGRAM: usize = 548;
+/// How long an acknowledgement waits for a message to ride on.
+const ACK_DELAY: Time = 100 * MICROSECOND;
+/// The most messages outstanding to a peer. Their bitmap fits the smallest datagram.
+const MAX_QUEUE: usize = 4096;
+/// The most bytes and datagrams that every kernel takes in one segmented send.
+const MAX_BURST: usize = 65_000;
+const MAX_SEGMENTS: usize = 64;
+/// Counters start just short of wrapping, so that every job and test crosses that point.
+const FIRST_NUMBER: u32 = u32::MAX - 100;
+
+/// What is known of a peer before any contact.
+pub struct Profile<R> {
+    pub max_message: usize,
+    /// The bytes that may be in flight to it.
+    pub window: usize,
+    /// A route that needs no handshake.
+    pub certain: Option<R>,
+}
+
+/// Carries datagrams, or loses them.
+pub trait Network {
+    /// One way that may lead to a peer.
+    type Route: Copy;
+
+    fn profile(&self, peer: Rank) -> Profile<Self::Route>;
+
+    /// The routes to try, best first and always the same.
+    fn routes(&self, peer: Rank) -> Vec<Self::Route>;
+
+    /// The largest UDP payload for `route`, as far as this host knows.
+    fn datagram_size(&self, route: &Self::Route) -> usize;
+
+    /// Sends `parts` as one datagram or, given their common length, as one each; the last may be
+    /// shorter. False if there is no room at present.
+    fn transmit(&mut self, to: &Self::Route, parts: &[IoSlice<'_>], segment: Option<usize>)
+    -> bool;
+
+    /// Sends `datagram` to wherever the one being received came from.
+    fn answer(&mut self, datagram: &[u8]);
+}
+
+/// Events since the start.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Counters {
+    /// Datagrams sent, of every kind.
+    pub datagrams: u64,
+    /// Messages sent again.
+    pub retransmits: u64,
+    /// Frames that were truncated, foreign, malformed, stale or without room.
+    pub drops: u64,
+    /// Acknowledgements that found no message to ride on.
+    pub acks: u64,
+    /// Timeouts.
+    pub pings: u64,
+    /// Messages sent in pieces, because the path is narrower than the interfaces.
+    pub splits: u64,
+}

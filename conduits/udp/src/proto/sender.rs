@@ -1,0 +1,344 @@
+//! Keeps one peer's messages until they have arrived, and decides what to transmit.
+//!
+//! A message is sent again only on evidence: an acknowledgement that lacks it although later
+//! transmissions arrived. A timeout merely asks for such evidence, so a peer that is slow to poll
+//! costs a few small pings and no retransmission.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::mem;
+
+use super::congestion::{RoundTrip, Window};
+use super::pool::Pool;
+use super::wire::{HEADER, Header, Kind, ahead};
+use super::{FIRST_NUMBER, MAX_BURST, MAX_QUEUE, MAX_SEGMENTS, Network, Output, Time};
+
+/// Roughly what a frame takes in the peer's socket buffer beyond its bytes.
+const OVERHEAD: usize = 512;
+/// Losses of one message after which the size of datagrams is suspected.
+const LOSSES_TO_SHRINK: u8 = 5;
+const MAX_REORDERING: u32 = 192;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    New,
+    Flying,
+    Lost,
+    Arrived,
+}
+
+struct Slot {
+    /// Room for a header, then the message. Given back on arrival.
+    frame: Vec<u8>,
+    cost: usize,
+    state: State,
+    /// Of the latest transmission.
+    serial: u32,
+    sent_at: Time,
+    resent: bool,
+    losses: u8,
+}
+
+/// What an acknowledgement showed.
+#[derive(Default)]
+pub struct News {
+    /// Something arrived or was lost.
+    pub progress: bool,
+    /// A message keeps getting lost, so the path may be narrower than believed.
+    pub too_large: bool,
+}
+
+/// The messages that an acknowledgement was the first to report.
+#[derive(Default)]
+struct Arrivals {
+    cost: usize,
+    serial: u32,
+    sent_at: Option<Time>,
+}
+
+/// The sending half of a stream.
+pub struct Sender {
+    queue: VecDeque<Slot>,
+    /// The number of the first message in the queue.
+    base: u32,
+    /// How many at the front are not `New`, and how many of those are `Lost`.
+    sent: usize,
+    lost: usize,
+    /// The bytes of the `New` frames.
+    unsent: usize,
+    /// The cost of the whole queue, of what is `Flying`, and of what flew since an urgent frame.
+    queued: usize,
+    flying: usize,
+    unasked: usize,
+    /// The latest transmission.
+    serial: u32,
+    /// By how many transmissions a frame may be overtaken before it counts as lost.
+    reordering: u32,
+    window: Window,
+    pub round_trip: RoundTrip,
+}
+
+impl Sender {
+    pub fn new(max_message: usize, window: usize) -> Self {
+        Self {
+            queue: VecDeque::new(),
+            base: FIRST_NUMBER,
+            sent: 0,
+            lost: 0,
+            unsent: 0,
+            queued: 0,
+            flying: 0,
+            unasked: 0,
+            serial: FIRST_NUMBER,
+            reordering: 3,
+            window: Window::new(HEADER + max_message + OVERHEAD, window),
+            round_trip: RoundTrip::default(),
+        }
+    }
+
+    /// The messages not yet known to have arrived in order.
+    pub fn backlog(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.lost > 0 || self.sent < self.queue.len()
+    }
+
+    /// Whether one more frame of `len` bytes would not fit the system call that the rest need.
+    pub fn has_burst(&self, len: usize) -> bool {
+        self.unsent + len > MAX_BURST || self.queue.len() - self.sent >= MAX_SEGMENTS
+    }
+
+    /// Queues a message if there is room. An empty queue always has room, so that peers which
+    /// are slow cannot starve the others of buffers.
+    pub fn push(&mut self, head: &[u8], body: &[u8], pool: &mut Pool) -> bool {
+        let full = self.has_burst(0)
+            || self.queue.len() == MAX_QUEUE
+            || self.queued >= 2 * self.window.limit()
+            || pool.is_spent();
+        if full && !self.queue.is_empty() {
+            return false;
+        }
+        let len = HEADER + head.len() + body.len();
+        let mut frame = pool.take(len);
+        frame.extend_from_slice(&[0; HEADER]);
+        frame.extend_from_slice(head);
+        frame.extend_from_slice(body);
+        let (cost, state) = (len + OVERHEAD, State::New);
+        self.unsent += len;
+        self.queued += cost;
+        let slot = Slot { frame, cost, state, serial: 0, sent_at: 0, resent: false, losses: 0 };
+        self.queue.push_back(slot);
+        true
+    }
+
+    /// Gives back the memory of a queue that a burst made long.
+    pub fn rest(&mut self) {
+        if self.queue.is_empty() {
+            self.queue.shrink_to(4);
+        }
+    }
+
+    /// A `Ping` whose answer condemns every earlier transmission that it does not report.
+    pub fn ping(&mut self) -> Header {
+        self.serial = self.serial.wrapping_add(MAX_REORDERING);
+        Header { serial: self.serial, ..Header::new(Kind::Ping, 0) }
+    }
+
+    /// Transmits what the window allows, lost messages first, in datagrams of up to `size` bytes
+    /// that acknowledge `ack`. Returns whether any left, and whether the socket refused more.
+    pub fn transmit<N: Network>(
+        &mut self,
+        (route, size): (&N::Route, usize),
+        ack: u32,
+        out: &mut Output<'_, N>,
+    ) -> (bool, bool) {
+        let mut from = if self.lost > 0 { 0 } else { self.sent };
+        let mut any = false;
+        loop {
+            let mut places = [0; MAX_SEGMENTS];
+            let count = self.pick(from, size, &mut places);
+            let places = &places[..count];
+            let Some(&last) = places.last() else { return (any, false) };
+            let Some(unasked) = self.emit(places, (route, size), ack, out) else {
+                return (any, true);
+            };
+            self.unasked = unasked;
+            for &place in places {
+                out.counters.retransmits += u64::from(self.take_off(place.into(), out.now));
+            }
+            (from, any) = (usize::from(last) + 1, true);
+            if !self.has_work() {
+                return (true, false);
+            }
+        }
+    }
+
+    /// Chooses frames for one system call: any that fit one datagram together, or a run of one
+    /// length (the last may be shorter) for the kernel to cut apart, or one that needs splitting.
+    fn pick(&self, from: usize, size: usize, places: &mut [u16; MAX_SEGMENTS]) -> usize {
+        let (mut count, mut bytes, mut first, mut flying) = (0, 0, 0, self.flying);
+        for (slot, place) in self.queue.range(from..).zip(from..) {
+            if matches!(slot.state, State::Flying | State::Arrived) {
+                continue;
+            }
+            let len = slot.frame.len();
+            let regular = first <= size && bytes == count * first && len <= first;
+            let joins = count == 0 || bytes + len <= size || regular && bytes + len <= MAX_BURST;
+            let allowed = flying == 0 || flying + slot.cost <= self.window.size();
+            if !joins || !allowed || count == MAX_SEGMENTS {
+                break;
+            }
+            // Once lengths differ, `first` is zero and only the first rule applies.
+            first = if count == 0 || (regular && len == first) { len } else { 0 };
+            places[count] = place as u16;
+            (count, bytes, flying) = (count + 1, bytes + len, flying + slot.cost);
+        }
+        count
+    }
+
+    /// Signs and sends the frames at `places`. Returns the new `unasked`, unless refused.
+    fn emit<N: Network>(
+        &mut self,
+        places: &[u16],
+        (route, size): (&N::Route, usize),
+        ack: u32,
+        out: &mut Output<'_, N>,
+    ) -> Option<usize> {
+        let (mut unasked, mut bytes) = (self.unasked, 0);
+        for (&place, nth) in places.iter().zip(1..) {
+            let slot = &mut self.queue[place.into()];
+            unasked += slot.cost;
+            // Four acknowledgements for each window keep it moving; the rest can wait for a ride.
+            let due = unasked >= self.window.size() / 4 || slot.state == State::Lost;
+            let urgent = due && nth as usize == places.len();
+            let header = Header {
+                ack,
+                serial: self.serial.wrapping_add(nth),
+                total: (slot.frame.len() - HEADER) as u16,
+                urgent: urgent.into(),
+                ..Header::new(Kind::Data, self.base.wrapping_add(place.into()))
+            };
+            if urgent {
+                unasked = 0;
+            }
+            bytes += slot.frame.len();
+            let (room, message) = slot.frame.split_at_mut(HEADER);
+            if HEADER + message.len() > size {
+                return out.pieces(route, header, message, size).then_some(unasked);
+            }
+            room.copy_from_slice(&out.codec.seal(out.peer, header, message));
+        }
+        let frame = |place: u16| IoSlice::new(&self.queue[place.into()].frame);
+        let accepted = if let [only] = places {
+            out.datagrams(route, &[frame(*only)], None)
+        } else {
+            let mut parts = [IoSlice::new(&[]); MAX_SEGMENTS];
+            parts.iter_mut().zip(places).for_each(|(part, place)| *part = frame(*place));
+            out.datagrams(route, &parts[..places.len()], (bytes > size).then(|| parts[0].len()))
+        };
+        accepted.then_some(unasked)
+    }
+
+    /// Records a transmission, and returns whether it was a repeat.
+    fn take_off(&mut self, place: usize, now: Time) -> bool {
+        let slot = &mut self.queue[place];
+        slot.resent = slot.state == State::Lost;
+        if slot.resent {
+            self.lost -= 1;
+        } else {
+            self.sent += 1;
+            self.unsent -= slot.frame.len();
+        }
+        self.serial = self.serial.wrapping_add(1);
+        (slot.state, slot.serial, slot.sent_at) = (State::Flying, self.serial, now);
+        self.flying += slot.cost;
+        slot.resent
+    }
+
+    /// Takes the acknowledgement in `header`, and for an `Ack` frame its `bitmap`. Returns `None`
+    /// if it claims something that was never sent.
+    pub fn acknowledge(
+        &mut self,
+        header: &Header,
+        bitmap: Option<&[u8]>,
+        now: Time,
+        pool: &mut Pool,
+    ) -> Option<News> {
+        let covered = ahead(header.ack, self.base);
+        let echo = bitmap.map(|_| header.serial);
+        if covered > self.sent as i32 || echo.is_some_and(|echo| ahead(echo, self.serial) > 0) {
+            return None;
+        }
+        // A newer acknowledgement has overtaken this one.
+        let Ok(covered) = usize::try_from(covered) else { return Some(News::default()) };
+        let (flying, mut arrivals) = (self.flying, Arrivals::default());
+        for _ in 0..covered {
+            self.land(0, echo, &mut arrivals, pool);
+            self.queued -= self.queue.pop_front().map_or(0, |slot| slot.cost);
+        }
+        self.base = header.ack;
+        self.sent -= covered;
+        let bits = bitmap.unwrap_or_default();
+        // The first is missing by definition, and must stay so for the timer to keep running.
+        for place in 1..self.sent.min(bits.len() * 8) {
+            if bits[place / 8] >> (place % 8) & 1 != 0 {
+                self.land(place, echo, &mut arrivals, pool);
+            }
+        }
+        if arrivals.cost > 0 {
+            self.window.arrived(arrivals.cost, flying, arrivals.serial);
+            arrivals.sent_at.into_iter().for_each(|at| self.round_trip.sample(now - at));
+        }
+        let mut news = News { progress: arrivals.cost > 0, too_large: false };
+        if let Some(echo) = echo {
+            self.find_losses(echo, &mut news);
+        }
+        self.unasked = self.unasked.min(self.flying);
+        Some(news)
+    }
+
+    fn land(&mut self, place: usize, echo: Option<u32>, arrivals: &mut Arrivals, pool: &mut Pool) {
+        let slot = &mut self.queue[place];
+        let state = mem::replace(&mut slot.state, State::Arrived);
+        match state {
+            State::Flying => self.flying -= slot.cost,
+            State::Lost => self.lost -= 1,
+            State::New | State::Arrived => return,
+        }
+        let before_repeat = slot.resent && echo.is_some_and(|echo| ahead(slot.serial, echo) > 0);
+        if state == State::Lost || before_repeat {
+            // It was only late, so be slower to call the next one lost.
+            self.reordering = (self.reordering + 1).min(MAX_REORDERING);
+        }
+        pool.give(mem::take(&mut slot.frame));
+        if arrivals.cost == 0 || ahead(slot.serial, arrivals.serial) > 0 {
+            arrivals.serial = slot.serial;
+            arrivals.sent_at = (!slot.resent).then_some(slot.sent_at);
+        }
+        arrivals.cost += slot.cost;
+    }
+
+    fn find_losses(&mut self, echo: u32, news: &mut News) {
+        for slot in self.queue.range_mut(..self.sent).filter(|slot| slot.state == State::Flying) {
+            if ahead(echo, slot.serial) < self.reordering as i32 {
+                if slot.resent {
+                    continue;
+                }
+                break; // All that follow left later still.
+            }
+            slot.state = State::Lost;
+            slot.losses = slot.losses.saturating_add(1);
+            self.lost += 1;
+            self.flying -= slot.cost;
+            self.window.lost(slot.serial, self.serial);
+            news.progress = true;
+            // Small messages count too, as they may have shared a large datagram.
+            news.too_large |= slot.losses >= LOSSES_TO_SHRINK;
+        }
+        if news.too_large {
+            self.queue.iter_mut().for_each(|slot| slot.losses = 0);
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The protocol on a simulated network. Times here are simulated, so limits on them are exact.
+
+mod simulator;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use simulator::{FAIR, Job, SECRET, Weather};
+
+use super::peer::Peer;
+use super::wire::{Codec, Header, Kind};
+use super::*;
+
+const FULL: usize = FAIR.interface - HEADER;
+
+/// Two ranks that have shaken hands and measured their round trip.
+fn acquainted(weather: Weather) -> Job {
+    let mut job = Job::new(2, weather, 1);
+    for turn in 0..60 {
+        job.plan(turn % 2, 1 - turn % 2, [8]);
+        job.run(SECOND, Job::is_delivered);
+    }
+    job.finish();
+    job.ranks.iter_mut().for_each(|rank| rank.counters = Counters::default());
+    job
+}
+
+#[test]
+fn every_message_arrives_once_and_in_order_in_any_weather() {
+    let seeds = std::env::var("SIMULATOR_SEEDS").map_or(60, |seeds| seeds.parse().unwrap());
+    for seed in 0..seeds {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut pick = |choices: &[usize]| choices[rng.usize(..choices.len())];
+        let weather = Weather {
+            loss: pick(&[0, 1, 5, 20, 40]) as u32,
+            duplication: pick(&[0, 10]) as u32,
+            refusal: pick(&[0, 20]) as u32,
+            delay: pick(&[5, 200, 30_000]) as Time * MICROSECOND,
+            jitter: pick(&[0, 20, 3000]) as Time * MICROSECOND,
+            interface: pick(&[1232, 1472, 8972, 65_507]),
+            path: pick(&[usize::MAX, usize::MAX, 1252, 600]),
+            first_route: pick(&[0, 2]),
+            window: pick(&[4 << 10, 1 << 20]),
+            pool: pick(&[8 << 10, 4 << 20]),
+            ..FAIR
+        };
+        let (mut job, full) = (Job::new(3, weather, seed), weather.interface - HEADER);
+        for (from, to) in [(0, 1), (1, 0), (2, 0), (2, 2)] {
+            // Enough to take the numbers past their wrap.
+            let lengths = (0..150).map(|_| match rng.usize(..full / 500 + 2) {
+                0 | 1 => full,
+                2 => rng.usize(..=full),
+                _ => rng.usize(..100),
+            });
+            job.plan(from, to, lengths);
+        }
+        job.finish();
+        job.run(10 * SECOND, |_| false);
+        for rank in &mut job.ranks {
+            assert_eq!(rank.incoming.lent(), 0, "seed {seed}");
+            assert_eq!(rank.settle(job.now), NEVER, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_round_trip_is_two_datagrams() {
+    let mut job = acquainted(FAIR);
+    for turn in 0..200 {
+        job.plan(turn % 2, 1 - turn % 2, [32]);
+        job.run(SECOND, Job::is_delivered);
+    }
+    assert_eq!(job.total(|counters| counters.datagrams), 200);
+}
+
+#[test]
+fn a_clean_network_is_filled_without_a_retransmission() {
+    let mut job = acquainted(Weather { byte_time: 1, ..FAIR });
+    job.plan(0, 1, [FULL; 5000]);
+    assert!(job.finish() < 5000 * 1472 * 105 / 100);
+    assert_eq!(job.total(|counters| counters.retransmits + counters.drops + counters.splits), 0);
+    assert!(job.total(|counters| counters.acks) < 100);
+}
+
+#[test]
+fn only_what_was_lost_is_sent_again() {
+    let mut job = acquainted(Weather { loss: 5, ..FAIR });
+    job.plan(0, 1, [FULL; 4000]);
+    job.finish();
+    assert!((150..270).contains(&job.total(|counters| counters.retransmits)));
+    assert_eq!(job.total(|counters| counters.drops), 0);
+}
+
+#[test]
+fn a_lost_last_message_costs_a_measured_timeout() {
+    let mut job = acquainted(FAIR);
+    job.weather.loss = 100;
+    job.plan(0, 1, [8]);
+    job.run(MICROSECOND, |_| false);
+    job.weather.loss = 0;
+    assert!(job.finish() < 500 * MICROSECOND);
+}
+
+#[test]
+fn eight_senders_share_a_bottleneck() {
+    let weather = Weather { byte_time: 1, longest_queue: 300 * MICROSECOND, ..FAIR };
+    let mut job = Job::new(9, weather, 1);
+    (1..9).for_each(|from| job.plan(from, 0, [FULL; 2000]));
+    let (time, retransmits) = (job.finish(), job.total(|counters| counters.retransmits));
+    assert!(time < 16_000 * 1472 * 13 / 10, "{time} ns");
+    assert!((1..1600).contains(&retransmits), "{retransmits}");
+}
+
+#[test]
+fn the_best_route_that_answers_is_chosen() {
+    for seed in 0..20 {
+        let weather = Weather { first_route: 2, loss: 10, jitter: MILLISECOND, ..FAIR };
+        let mut job = Job::new(2, weather, seed);
+        job.plan(0, 1, [8]);
+        job.run(SECOND, |_| false);
+        assert_eq!(job.ranks[0].route(1), Some((1, 2)));
+        assert!(job.ranks[0].counters.drops > 0, "its own greeting came back and was refused");
+    }
+}
+
+#[test]
+fn a_narrow_path_is_measured_and_so_is_its_recovery() {
+    let mut job = acquainted(Weather { interface: 8972, path: 1472, ..FAIR });
+    job.plan(0, 1, [8940; 200]);
+    assert!(job.finish() < 20 * MILLISECOND);
+    assert!(job.ranks[0].counters.datagrams < 200 * 8, "seven pieces to a message");
+
+    job.weather.path = usize::MAX;
+    job.run(20 * SECOND, |_| false);
+    job.plan(0, 1, [8]);
+    job.finish();
+    let splits = job.ranks[0].counters.splits;
+    job.plan(0, 1, [8940; 20]);
+    job.finish();
+    assert_eq!(job.ranks[0].counters.splits, splits);
+}
+
+#[test]
+fn silence_is_reported_cheaply_and_survived() {
+    let mut job = acquainted(FAIR);
+    job.weather.loss = 100;
+    job.plan(0, 1, [FULL; 10]);
+    job.ranks[1].hail(0);
+    job.run(SECOND, |_| false);
+    assert!(!job.ranks[0].has_suspects());
+    job.run(59 * SECOND, |_| false);
+    assert_eq!([job.ranks[0].take_suspects(), job.ranks[1].take_suspects()], [[1], [0]]);
+    assert!(job.ranks[0].counters.datagrams < 150);
+    job.weather.loss = 0;
+    assert!(job.finish() < SECOND);
+    assert_eq!([job.ranks[0].silent_since(1), job.ranks[1].silent_since(0)], [None; 2]);
+}
+
+#[test]
+fn a_silent_peer_does_not_starve_the_others() {
+    let mut job = Job::new(3, Weather { pool: 8 << 10, ..FAIR }, 1);
+    while job.ranks[0].send(1, &[], &[0; FULL], || 0) {}
+    assert!(job.ranks[0].outgoing.is_spent());
+    assert!(job.ranks[0].send(2, &[], &[0; FULL], || 0));
+}
+
+#[test]
+fn a_replayed_datagram_is_dropped_and_counted() {
+    let mut job = acquainted(FAIR);
+    let header = Header { total: 1, ack: FIRST_NUMBER, ..Header::new(Kind::Data, FIRST_NUMBER) };
+    job.arrive(0, 1, &[&Codec::new(0, &SECRET).seal(1, header, &[0])[..], &[0]].concat());
+    job.arrive(0, 1, &[]);
+    assert_eq!(job.ranks[1].counters.drops, 2);
+}
+
+#[test]
+fn an_idle_peer_is_small() {
+    // The rest of the kibibyte allows for an emptied queue and the directory's entry.
+    assert!(size_of::<Peer<crate::directory::Route>>() <= 512);
+}
+
+proptest! {
+    /// Even a rank that holds the secret cannot make another panic or hoard memory.
+    #[test]
+    fn signed_nonsense_is_survived(frames in vec(
+        (0..8u8, 0..3u32, [-3..70i32, -3..70i32, -3..300i32], 0..40u16, 0..60u16, vec(any::<u8>(), 0..40)),
+        1..60,
+    )) {
+        let mut job = acquainted(FAIR);
+        let endpoint = &mut job.ranks[0];
+        while endpoint.send(1, &[], &[0; FULL], || job.now) {}
+        for (kind, source, [number, ack, serial], offset, total, body) in frames {
+            let near = |by| (FIRST_NUMBER + 30).wrapping_add_signed(by);
+            let number = if kind == Kind::Data as u8 { near(number) } else { number as u32 };
+            let (ack, serial) = (near(ack), near(serial));
+            let header = Header { kind, number, ack, serial, offset, total, ..Header::default() };
+            let frame = [&Codec::new(source, &SECRET).seal(0, header, &body)[..], &body].concat();
+            job.now += 100 * MICROSECOND;
+            endpoint.receive(&frame, job.now, |source, got| assert!(source < 2 && got.len() < 60));
+            endpoint.settle(job.now);
+        }
+        prop_assert!(endpoint.incoming.lent() <= 60 * 128);
+    }
+}
