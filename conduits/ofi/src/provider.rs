@@ -9,7 +9,10 @@ use crate::info::{Info, MESSAGES, RMA};
 use crate::library::{Libfabric, undisturbed};
 
 /// Providers that need no adapter, best first.
-const SOFTWARE: [&str; 5] = ["tcp", "net", "sockets", "udp", "shm"];
+const SOFTWARE: [&str; 4] = ["tcp", "net", "sockets", "udp"];
+/// Providers that are never used. They reach only neighbours, which share memory anyway, and leave
+/// files behind when a rank is killed.
+const REFUSED: [&str; 2] = ["shm", "sm2"];
 
 /// Whether this host has an RDMA adapter, as opposed to none or a software one. It does not load
 /// libfabric, which can take 0.3 s; if it is false, so is [`Probe::accelerated`].
@@ -31,8 +34,7 @@ pub fn core(provider: &str) -> &str {
 fn preference(provider: &str, adapter: bool) -> usize {
     match SOFTWARE.iter().position(|name| *name == core(provider)) {
         None if adapter => 0,
-        None => SOFTWARE.len(),
-        Some(place) if SOFTWARE[place] == "shm" => SOFTWARE.len() + 1,
+        None => SOFTWARE.len() + 1,
         Some(place) => place + 1,
     }
 }
@@ -41,6 +43,7 @@ fn preference(provider: &str, adapter: bool) -> usize {
 fn offers(ranks: Option<usize>) -> Result<Vec<Info>> {
     let library = Libfabric::get(ranks)?;
     let mut offers = undisturbed(|| Info::list(library, MESSAGES | RMA));
+    offers.retain(|offer| !REFUSED.contains(&core(&offer.provider())));
     if offers.is_empty() {
         return Err(no_provider(library));
     }
@@ -61,11 +64,16 @@ fn distinct(names: impl Iterator<Item = String>) -> String {
 
 fn no_provider(library: &'static Libfabric) -> Error {
     let release = library.release();
+    let usable = |name: &String| !REFUSED.contains(&name.as_str());
     Error::Local(match std::env::var("FI_PROVIDER") {
+        Ok(wanted) if !usable(&wanted) => format!(
+            "the ofi conduit does not use FI_PROVIDER={wanted}; for shared memory choose the smp \
+             conduit, or else unset it"
+        ),
         Ok(wanted) => format!(
             "libfabric {release} has no usable provider for FI_PROVIDER={wanted} (unknown name, no \
              device, or port down); unset it, or choose among those built in: {}",
-            distinct(Info::provider_names(library)),
+            distinct(Info::provider_names(library).filter(usable)),
         ),
         Err(_) => format!(
             "libfabric {release} has no provider of reliable messages and RMA here; check that an \
@@ -113,7 +121,6 @@ pub fn choose(setup: &mut Setup<'_>) -> Result<Info> {
     }
     let chosen = match one_host {
         true => Some(mine.iter().position(Port::is_loopback).unwrap_or(0)),
-        false if core(&provider) == "shm" => None,
         false => best_port(setup.hosts[setup.rank as usize], &mine, &ports),
     };
     match chosen {
@@ -204,11 +211,11 @@ mod tests {
     #[test]
     fn only_an_adapter_outranks_tcp() {
         let ranked = |adapter| {
-            let mut names = ["shm", "verbs;ofi_rxm", "udp;ofi_rxd", "tcp;ofi_rxm"];
+            let mut names = ["verbs;ofi_rxm", "udp;ofi_rxd", "tcp;ofi_rxm"];
             names.sort_by_key(|name| preference(name, adapter));
             names
         };
-        assert_eq!(ranked(true), ["verbs;ofi_rxm", "tcp;ofi_rxm", "udp;ofi_rxd", "shm"]);
-        assert_eq!(ranked(false), ["tcp;ofi_rxm", "udp;ofi_rxd", "verbs;ofi_rxm", "shm"]);
+        assert_eq!(ranked(true), ["verbs;ofi_rxm", "tcp;ofi_rxm", "udp;ofi_rxd"]);
+        assert_eq!(ranked(false), ["tcp;ofi_rxm", "udp;ofi_rxd", "verbs;ofi_rxm"]);
     }
 }
