@@ -52,6 +52,9 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_PSHM_SIZE", "the most ranks in a neighbourhood (--pshm-size)"),
     variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
+    variable("GASLINE_IBV_PORTS", "the verbs ports to use, as in mlx5_0,mlx5_2:1"),
+    variable("GASLINE_IBV_GID_INDEX", "the GID to use on each verbs port"),
+    variable("GASLINE_IBV_FENCED_PUTS", "1 reads each verbs put back before it completes"),
     variable("GASLINE_STATS", "1 prints each path's counters at the end (--stats)"),
     variable("GASLINE_LOG", "what to log, as in debug or gasline::progress=trace"),
     variable("GASLINE_TRACE", "a file for a timeline that opens in Perfetto (--trace)"),
@@ -60,6 +63,7 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_TIMEOUT", "seconds after which the job is ended (--timeout)"),
     variable("GASLINE_RSH", "the remote shell (--rsh)"),
     variable("GASLINE_HOST_TIMEOUT", "seconds that a host may stay silent; 30 by default"),
+    variable("GASLINE_PEER_TIMEOUT", "seconds that a peer may leave a conduit unanswered"),
     variable("GASLINE_START_TIMEOUT", "seconds that a rank may lag at start-up; 90 by default"),
 ];
 

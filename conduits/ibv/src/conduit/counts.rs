@@ -1,0 +1,53 @@
+//! What the conduit has done, for `--stats`.
+
+macro_rules! counts {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// The counters that are not kept by rail.
+        #[derive(Default)]
+        pub struct Counts {
+            $($(#[$doc])* pub $name: u64,)*
+        }
+
+        impl Counts {
+            /// Each counter under the name of its field.
+            pub fn list(&self) -> Vec<(&'static str, u64)> {
+                vec![$((stringify!($name), self.$name)),*]
+            }
+        }
+    };
+}
+
+counts! {
+    /// Queue pairs joined to a peer's.
+    connections,
+    /// Work requests on connections.
+    work_requests,
+    /// Those that held their own bytes.
+    inline,
+    /// Those that asked for a completion: one for each call that posted any.
+    signalled,
+    /// Messages.
+    sends,
+    /// Pieces of puts.
+    writes,
+    /// Pieces of gets.
+    reads,
+    /// Atomics.
+    atomics,
+    /// Reads that confirmed a write.
+    fences,
+    /// Pieces that were copied through a buffer.
+    bounced,
+    /// Transfers spread over the rails.
+    striped,
+    /// Regions registered for the runtime.
+    registrations,
+    /// Messages that only returned credits.
+    credit_messages,
+    /// Sends refused for want of a credit.
+    credit_stalls,
+    /// Requests to connect that were sent again.
+    retransmits,
+    /// Datagrams and messages that were not of this job.
+    drops,
+}

@@ -1,0 +1,148 @@
+//! Messages, and the credits that keep the shared receive queue from running out.
+//!
+//! A message spends one of the sender's credits. The receiver owes the credit once it has reposted
+//! the buffer, and pays with its next message, or with an empty one when it owes half the window.
+
+use gasline_conduit::{Rank, Result, Sink};
+
+use super::Ibv;
+use super::batch::{Local, gather};
+use super::link::{Outcome, Pending, State};
+use super::verbs::sys;
+
+/// A message's header. It travels as the immediate word, so the payload is all the runtime's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Header {
+    source: Rank,
+    credits: u8,
+    only_credits: bool,
+}
+
+impl Header {
+    #[inline]
+    fn request(self) -> sys::ibv_send_wr {
+        let word = self.source << 8 | u32::from(self.credits) << 1 | u32::from(self.only_credits);
+        let mut request =
+            sys::ibv_send_wr { opcode: sys::IBV_WR_SEND_WITH_IMM, ..Default::default() };
+        request.__bindgen_anon_1.imm_data = word.to_be();
+        request
+    }
+
+    #[inline]
+    fn of(completion: &sys::ibv_wc) -> Self {
+        // SAFETY: both members of the union are plain words.
+        let word = u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data });
+        Self { source: word >> 8, credits: word as u8 >> 1, only_credits: word & 1 != 0 }
+    }
+}
+
+impl Ibv {
+    /// Starts a message, or returns false if there is no room.
+    #[inline]
+    pub(super) fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+        let len = head.len() + body.len();
+        assert!(len <= self.sizes.message, "a message of {len} bytes is too large");
+        let rail = self.peers[peer as usize].primary();
+        if !self.has_room(peer, rail, 1)? || self.put_holds_messages(peer) {
+            return Ok(false);
+        }
+        if self.peers[peer as usize].credits == 0 {
+            self.counts.credit_stalls += 1;
+            return Ok(false);
+        }
+        let runs = [head, body].map(|bytes| (bytes.as_ptr(), bytes.len()));
+        let mut pending = Pending::new(Outcome::Arrived);
+        let local = if len <= self.rails[rail].inline {
+            Local::Inline(runs)
+        } else {
+            let Some(buffer) = self.bounce.take(len) else { return Ok(false) };
+            // SAFETY: the runs are slices, and the buffer is ours and large enough.
+            unsafe { gather(runs, self.bounce.start(buffer)) };
+            pending.buffer = Some(buffer);
+            Local::Registered(self.bounce.part(rail, buffer, len))
+        };
+        let to = &mut self.peers[peer as usize];
+        to.credits -= 1;
+        let credits = std::mem::take(&mut to.owed);
+        let request = Header { source: self.rank, credits, only_credits: false }.request();
+        self.counts.sends += 1;
+        // SAFETY: inline bytes are slices within the limit; a buffer is kept until completion.
+        unsafe { self.start((peer, rail), request, local, pending) }?;
+        Ok(true)
+    }
+
+    /// Delivers the message that `completion` reports in buffer `index`.
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        rail: usize,
+        index: u32,
+        completion: &sys::ibv_wc,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
+        let Header { source, credits, only_credits } = Header::of(completion);
+        let from = self.peers.get_mut(source as usize).filter(|from| {
+            let link = from.links[rail].as_deref();
+            link.is_some_and(|link| link.queue_pair.number() == completion.qp_num)
+        });
+        let Some(from) = from else {
+            self.counts.drops += 1;
+            return self.rails[rail].repost(index);
+        };
+        from.credits += credits;
+        if !only_credits {
+            // SAFETY: this is the buffer's completion, and it is reposted below.
+            sink.message(source, unsafe { self.rails[rail].message(index, completion.byte_len) });
+            from.owed += 1;
+            if u32::from(from.owed) >= self.sizes.window / 2 && !from.is_creditor {
+                from.is_creditor = true;
+                self.creditors.push(source);
+            }
+        }
+        self.confirm(source, rail);
+        self.rails[rail].repost(index)
+    }
+
+    /// Pays the peers that are owed half a window, as far as there is room.
+    pub(super) fn return_credits(&mut self) -> Result<()> {
+        for at in (0..self.creditors.len()).rev() {
+            let peer = self.creditors[at];
+            let to = &mut self.peers[peer as usize];
+            let (rail, credits) = (to.primary(), to.owed);
+            let alive = matches!(to.link(rail).state, State::Ready);
+            if alive && u32::from(credits) >= self.sizes.window / 2 {
+                if !self.has_room(peer, rail, 1)? {
+                    continue;
+                }
+                // The peer may have left. Work that matters must not wait for this completion.
+                self.post_batch()?;
+                self.peers[peer as usize].owed = 0;
+                self.counts.credit_messages += 1;
+                let request = Header { source: self.rank, credits, only_credits: true }.request();
+                let (nothing, pending) = (Default::default(), Pending::new(Outcome::Credited));
+                // SAFETY: the request names no memory.
+                unsafe { self.start((peer, rail), request, Local::Registered(nothing), pending) }?;
+            }
+            self.peers[peer as usize].is_creditor = false;
+            self.creditors.swap_remove(at);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_header_holds_the_largest_rank_and_window() {
+        for (source, credits, only_credits) in [((1 << 24) - 1, 0, false), (0, 32, true)] {
+            let header = Header { source, credits, only_credits };
+            let mut completion = sys::ibv_wc::default();
+            // SAFETY: `request` wrote this member.
+            let word = unsafe { header.request().__bindgen_anon_1.imm_data };
+            completion.__bindgen_anon_1.imm_data = word;
+            assert_eq!(Header::of(&completion), header);
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! libibverbs, loaded at first use, and its objects as values that destroy themselves.
+
+mod adapter;
+#[allow(clippy::all, clippy::undocumented_unsafe_blocks, unsafe_op_in_unsafe_fn)]
+#[allow(dead_code, nonstandard_style)]
+#[path = "bindings.rs"]
+pub mod sys;
+
+use std::ffi::{CStr, c_char, c_int};
+use std::io;
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::ptr::NonNull;
+
+use gasline_conduit::{Error, Result};
+use once_cell::sync::OnceCell;
+
+pub use adapter::{Adapter, AddressHandle, MemoryRegion, QueuePair, SharedQueue};
+
+const LIBRARY: &str = "libibverbs.so.1";
+
+/// The loaded library.
+pub fn library() -> Result<&'static sys::Library> {
+    static LOADED: OnceCell<sys::Library> = OnceCell::new();
+    LOADED.get_or_try_init(|| {
+        // SAFETY: the library of this name has the interface that the bindings describe.
+        let library = unsafe { sys::Library::new(LIBRARY) }.map_err(|cause| {
+            Error::Local(format!(
+                "cannot load {LIBRARY}: {cause}; install rdma-core 32 or later (on Debian, \
+                 libibverbs1 and ibverbs-providers)"
+            ))
+        })?;
+        // Kernels before 5.12 need this so that a fork does not move registered pages. It fails
+        // if the client has registered memory already; then only our pools are private pages,
+        // and a fork is as safe as the client made it.
+        // SAFETY: the call has no precondition.
+        unsafe { library.ibv_fork_init() };
+        Ok(library)
+    })
+}
+
+/// The result of a call that returns zero or an error number.
+fn check(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        // Some providers return -1 and set errno.
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code)),
+    }
+}
+
+fn text(chars: &[c_char]) -> String {
+    let bytes: &[u8] = bytemuck::cast_slice(chars);
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The library's words for the status of a completion.
+pub fn status_text(status: sys::ibv_wc_status) -> Result<String> {
+    // SAFETY: the call returns a static string for any value.
+    Ok(unsafe { CStr::from_ptr(library()?.ibv_wc_status_str(status)) }.to_string_lossy().into())
+}
+
+/// An object of the library's.
+struct Owned<T> {
+    object: NonNull<T>,
+    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    creator: u32,
+}
+
+// SAFETY: libibverbs lets any thread use any object.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: libibverbs locks its objects itself.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// Takes what a creating call returned: null and errno, or an object.
+    ///
+    /// # Safety
+    /// `destroy` is the call that frees `object`, and the objects it was made from outlive it.
+    unsafe fn new(
+        object: *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> io::Result<Self> {
+        let object = NonNull::new(object).ok_or_else(io::Error::last_os_error)?;
+        Ok(Self { object, destroy, creator: std::process::id() })
+    }
+
+    fn raw(&self) -> *mut T {
+        self.object.as_ptr()
+    }
+}
+
+impl<T> Deref for Owned<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the object lives until `drop`, and changes only in calls that we make, during
+        // which no reference is held.
+        unsafe { self.object.as_ref() }
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // A forked child shares the device's descriptor, and would destroy its parent's object.
+        if std::process::id() == self.creator {
+            // SAFETY: as promised to `new`.
+            unsafe { (self.destroy)(self.raw()) };
+        }
+    }
+}
+
+/// An open device.
+pub struct Device {
+    /// Its name, such as `mlx5_0`.
+    pub name: String,
+    /// Its directory in sysfs.
+    pub path: PathBuf,
+    /// Its limits.
+    pub limits: sys::ibv_device_attr,
+    library: &'static sys::Library,
+    context: Owned<sys::ibv_context>,
+}
+
+impl Device {
+    /// Opens every device. Each that cannot be used gives its name and the reason.
+    pub fn open_all() -> Result<Vec<std::result::Result<Self, String>>> {
+        let library = library()?;
+        let mut count = 0;
+        // SAFETY: `count` is writable.
+        let list = unsafe { library.ibv_get_device_list(&mut count) };
+        if list.is_null() {
+            // The kernel has no verbs support loaded, which is to say no device.
+            return Ok(Vec::new());
+        }
+        // SAFETY: the list has `count` devices, and an open device outlives the list.
+        unsafe {
+            let devices = (0..count as usize).map(|i| Self::open(library, *list.add(i))).collect();
+            library.ibv_free_device_list(list);
+            Ok(devices)
+        }
+    }
+
+    /// # Safety
+    /// `device` is in a list that has not been freed.
+    unsafe fn open(
+        library: &'static sys::Library,
+        device: *mut sys::ibv_device,
+    ) -> std::result::Result<Self, String> {
+        // SAFETY: the caller's promise.
+        let listed = unsafe { *device };
+        let name = text(&listed.name);
+        if listed.transport_type != sys::IBV_TRANSPORT_IB {
+            return Err(format!("{name} is neither InfiniBand nor RoCE (try the ofi conduit)"));
+        }
+        let fail = |cause| {
+            let node = text(&listed.dev_name);
+            format!("{name} cannot be opened: {cause} (check access to /dev/infiniband/{node})")
+        };
+        // SAFETY: the caller's promise.
+        let context =
+            unsafe { Owned::new(library.ibv_open_device(device), library.ibv_close_device) };
+        let context = context.map_err(fail)?;
+        let mut limits = sys::ibv_device_attr::default();
+        // SAFETY: the context is open and `limits` is writable.
+        check(unsafe { library.ibv_query_device(context.raw(), &mut limits) }).map_err(fail)?;
+        Ok(Self { name, path: text(&listed.ibdev_path).into(), limits, library, context })
+    }
+
+    /// The present state of a port. Ports count from 1.
+    pub fn port(&self, number: u8) -> io::Result<sys::ibv_port_attr> {
+        let mut state = sys::ibv_port_attr::default();
+        let out = (&raw mut state).cast();
+        // SAFETY: the exported call fills the leading fields of the structure.
+        check(unsafe { self.library.ibv_query_port(self.context.raw(), number, out) })?;
+        Ok(state)
+    }
+
+    /// An entry of a port's address table: its `ibv_gid_type` and the GID, unless it is empty.
+    pub fn gid(&self, port: u8, index: u8) -> Option<(sys::ibv_gid_type, [u8; 16])> {
+        let mut entry = sys::ibv_gid_entry::default();
+        let (context, size) = (self.context.raw(), size_of_val(&entry));
+        // SAFETY: `entry` is writable for `size` bytes, and any bytes are a GID.
+        unsafe {
+            let query = self.library._ibv_query_gid_ex;
+            check(query(context, port.into(), index.into(), &mut entry, 0, size)).ok()?;
+            Some((entry.gid_type, entry.gid.raw))
+        }
+    }
+}
