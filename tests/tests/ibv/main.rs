@@ -1,0 +1,4 @@
+//! The ibv conduit on soft-RoCE, in the virtual machine that `tests/rdma-vm` boots.
+
+mod conduit;
+mod vm;
