@@ -5,6 +5,7 @@
 
 mod conduit;
 mod directory;
+mod express;
 mod link;
 mod liveness;
 mod nic;

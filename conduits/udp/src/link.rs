@@ -50,9 +50,10 @@ impl Network for Link {
         self.socket.send(to, parts, segment)
     }
 
-    fn answer(&mut self, datagram: &[u8]) {
+    fn answer(&mut self, peer: Rank, datagram: &[u8]) {
         let mut to = self.origin;
         to.set_ip(to.ip().to_canonical());
+        to.set_port(self.directory.card(peer).udp_port);
         for route in self.directory.routes_back(to) {
             self.socket.send(&route, &[IoSlice::new(datagram)], None);
         }

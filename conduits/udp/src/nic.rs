@@ -6,7 +6,6 @@ use std::net::{IpAddr, Ipv6Addr};
 use bytemuck::{Pod, Zeroable};
 use gasline_conduit::{Error, Result};
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
-use nix::sys::socket::SockaddrStorage;
 
 use crate::sys;
 
@@ -74,8 +73,8 @@ pub fn list() -> Result<Vec<Nic>> {
     let entries = nix::ifaddrs::getifaddrs().map_err(|errno| failed(errno.into()))?;
     let up = entries.filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP));
     let nics = up.filter_map(|entry| {
-        let ip = ip_of(&entry.address?)?;
-        let prefix = match ip_of(&entry.netmask?)? {
+        let ip = sys::address(&entry.address?)?.ip();
+        let prefix = match sys::address(&entry.netmask?)?.ip() {
             IpAddr::V4(mask) => mask.to_bits().count_ones(),
             IpAddr::V6(mask) => mask.to_bits().count_ones(),
         };
@@ -87,11 +86,6 @@ pub fn list() -> Result<Vec<Nic>> {
         Some(Nic { name: entry.interface_name, address, running })
     });
     Ok(nics.collect())
-}
-
-fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
-    let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
-    v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().into()))
 }
 
 /// The addresses to offer to other hosts, fastest first. `choice` is `GASLINE_IFACE`.

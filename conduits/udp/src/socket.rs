@@ -1,14 +1,17 @@
-//! The rank's one UDP socket.
+//! The rank's UDP socket.
 
 use std::io::{self, IoSlice};
-use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use nix::errno::Errno;
-use nix::sys::socket::{ControlMessage, MsgFlags, SockType, SockaddrStorage, bind, sendmsg};
+use nix::sys::socket::{
+    ControlMessage, MsgFlags, SockType, SockaddrStorage, bind, connect, getsockname, sendmsg,
+};
 
 use crate::directory::Route;
+use crate::express::Express;
 use crate::nic::widen;
 use crate::sys;
 
@@ -22,9 +25,43 @@ pub fn bound(ip: IpAddr, kind: SockType) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
+/// Asks for a kernel buffer as near to `bytes` as this process is allowed.
+fn set_buffer(socket: &OwnedFd, [privileged, capped]: [i32; 2], bytes: usize) -> io::Result<()> {
+    let set = |name| sys::set(socket, SOL_SOCKET, name, bytes as libc::c_int);
+    set(privileged).or_else(|_| set(capped))
+}
+
+fn sender(ip: IpAddr, buffer: usize) -> io::Result<OwnedFd> {
+    let socket = bound(ip, SockType::Datagram)?;
+    set_buffer(&socket, [libc::SO_SNDBUFFORCE, libc::SO_SNDBUF], buffer)?;
+    // Never fragment, and leave the path's MTU to the protocol, which needs no ICMP.
+    sys::set(&socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
+    if ip.is_ipv6() {
+        sys::set(&socket, IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
+        sys::set(&socket, IPPROTO_IPV6, libc::IPV6_DONTFRAG, 1)?;
+    }
+    Ok(socket)
+}
+
+fn connected(route: &Route, buffer: usize) -> io::Result<OwnedFd> {
+    let ip = match route.to.ip() {
+        ip if ip.is_loopback() => ip,
+        IpAddr::V4(_) => route.from.map_or([0; 4].into(), |from| from.ip()),
+        IpAddr::V6(_) => [0; 8].into(),
+    };
+    let socket = sender(ip, buffer)?;
+    if let Some(from) = route.from {
+        sys::set(&socket, SOL_SOCKET, libc::SO_BINDTOIFINDEX, from.interface as libc::c_int)?;
+    }
+    connect(socket.as_raw_fd(), &SockaddrStorage::from(route.to))?;
+    Ok(socket)
+}
+
 /// Sends and receives without blocking, in bursts where the kernel can.
 pub struct Socket {
-    socket: UdpSocket,
+    socket: OwnedFd,
+    express: Express,
+    buffer: usize,
     ipv6: bool,
     /// Whether the kernel cuts one send into datagrams (GSO).
     segments: bool,
@@ -33,29 +70,19 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Opens a socket on `ip`, with kernel buffers as near to `buffer` bytes as is allowed.
+    /// Opens a socket on `ip`, asking for kernel buffers of `buffer` bytes.
     pub fn open(ip: IpAddr, buffer: usize) -> io::Result<Self> {
-        let socket = bound(ip, SockType::Datagram)?;
-        let sizes =
-            [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)];
-        for (privileged, capped) in sizes {
-            let set = |name| sys::set(&socket, SOL_SOCKET, name, buffer as libc::c_int);
-            set(privileged).or_else(|_| set(capped))?;
-        }
-        // Never fragment, and leave the path's MTU to the protocol, which needs no ICMP.
-        sys::set(&socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
-        if ip.is_ipv6() {
-            sys::set(&socket, IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
-            sys::set(&socket, IPPROTO_IPV6, libc::IPV6_DONTFRAG, 1)?;
-        }
+        let socket = sender(ip, buffer)?;
+        set_buffer(&socket, [libc::SO_RCVBUFFORCE, libc::SO_RCVBUF], buffer)?;
         let merges = sys::set(&socket, SOL_UDP, libc::UDP_GRO, 1).is_ok();
         let segments = sys::get(&socket, SOL_UDP, libc::UDP_SEGMENT).is_some();
         tracing::debug!(gro = merges, gso = segments, "opened the udp socket");
-        Ok(Self { socket: socket.into(), ipv6: ip.is_ipv6(), segments, last_error: None })
+        let (express, ipv6) = (Express::default(), ip.is_ipv6());
+        Ok(Self { socket, express, buffer, ipv6, segments, last_error: None })
     }
 
     pub fn port(&self) -> io::Result<u16> {
-        Ok(self.socket.local_addr()?.port())
+        Ok(sys::address(&getsockname(self.fd())?).map_or(0, |address| address.port()))
     }
 
     pub fn fd(&self) -> RawFd {
@@ -68,24 +95,34 @@ impl Socket {
     }
 
     /// The length and origin of the next datagram, or of several that the kernel merged.
-    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<Option<(usize, SocketAddr)>> {
-        use io::ErrorKind::{Interrupted, WouldBlock};
-        match self.socket.recv_from(buffer) {
-            Ok(received) => Ok(Some(received)),
-            Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => Ok(None),
-            Err(error) => Err(error),
+    pub fn receive(&self, buffer: &mut [u8]) -> nix::Result<Option<(usize, SocketAddr)>> {
+        match sys::receive(self.socket.as_fd(), buffer) {
+            Err(Errno::EAGAIN | Errno::EINTR) => Ok(None),
+            other => other.map(Some),
         }
     }
 
     /// As [`Network::transmit`](crate::proto::Network::transmit). Any failure but a full buffer
     /// counts as loss: routes and filters come and go, and lasting silence is noticed anyway.
     pub fn send(&mut self, route: &Route, parts: &[IoSlice<'_>], segment: Option<usize>) -> bool {
+        let express = self.express.socket(route, || connected(route, self.buffer).ok());
+        let send = |parts: &[IoSlice<'_>], segment: Option<usize>| match (express, parts) {
+            (Some(socket), [only]) if segment.is_none() => sys::send(socket, only),
+            (Some(socket), _) => send_parts(socket, None, parts, segment),
+            (None, _) => {
+                let mut route = *route;
+                if self.ipv6 {
+                    route.to.set_ip(widen(route.to.ip()).into());
+                }
+                send_parts(self.socket.as_fd(), Some(&route), parts, segment)
+            }
+        };
         let mut result = match segment {
             Some(_) if !self.segments => Err(Errno::EIO),
-            _ => self.send_once(route, parts, segment),
+            _ => send(parts, segment),
         };
         if segment.is_some() && matches!(result, Err(Errno::EIO | Errno::EINVAL)) {
-            let mut each = parts.chunks(1).map(|part| self.send_once(route, part, None));
+            let mut each = parts.chunks(1).map(|part| send(part, None));
             result = each.next().unwrap_or(Ok(()));
             if result.is_ok() {
                 each.take_while(Result::is_ok).for_each(drop);
@@ -100,45 +137,38 @@ impl Socket {
         }
         true
     }
+}
 
-    fn send_once(
-        &self,
-        route: &Route,
-        parts: &[IoSlice<'_>],
-        segment: Option<usize>,
-    ) -> nix::Result<()> {
-        let to = match route.to {
-            SocketAddr::V4(to) if self.ipv6 => SocketAddr::from((widen(route.to.ip()), to.port())),
-            to => to,
-        };
-        if let ([only], None, None) = (parts, segment, route.from) {
-            let errno = |error: io::Error| Errno::from_raw(error.raw_os_error().unwrap_or(0));
-            return self.socket.send_to(only, to).map(drop).map_err(errno);
+/// One `sendmsg`. A connected socket needs no `route`.
+fn send_parts(
+    socket: BorrowedFd<'_>,
+    route: Option<&Route>,
+    parts: &[IoSlice<'_>],
+    segment: Option<usize>,
+) -> nix::Result<()> {
+    let (v4, v6);
+    let pin = match route.and_then(|route| route.from).map(|from| (from.ip(), from.interface)) {
+        Some((IpAddr::V4(ip), interface)) => {
+            let [ipi_spec_dst, ipi_addr] =
+                [ip.to_bits().to_be(), 0].map(|s_addr| libc::in_addr { s_addr });
+            v4 = libc::in_pktinfo { ipi_ifindex: interface as _, ipi_spec_dst, ipi_addr };
+            Some(ControlMessage::Ipv4PacketInfo(&v4))
         }
-        let (v4, v6);
-        let pin = match route.from.map(|from| (from.ip(), from.interface)) {
-            Some((IpAddr::V4(ip), interface)) => {
-                let [ipi_spec_dst, ipi_addr] =
-                    [ip.to_bits().to_be(), 0].map(|s_addr| libc::in_addr { s_addr });
-                v4 = libc::in_pktinfo { ipi_ifindex: interface as _, ipi_spec_dst, ipi_addr };
-                Some(ControlMessage::Ipv4PacketInfo(&v4))
-            }
-            // Given a source address, IPv6 would take the interface as a mere hint.
-            Some((IpAddr::V6(_), interface)) => {
-                let ipi6_addr = libc::in6_addr { s6_addr: [0; 16] };
-                v6 = libc::in6_pktinfo { ipi6_addr, ipi6_ifindex: interface };
-                Some(ControlMessage::Ipv6PacketInfo(&v6))
-            }
-            None => None,
-        };
-        let segment = segment.map(|size| size as u16);
-        let cut = segment.as_ref().map(ControlMessage::UdpGsoSegments);
-        let control: &[_] = match (pin, cut) {
-            (Some(pin), Some(cut)) => &[pin, cut],
-            (Some(one), None) | (None, Some(one)) => &[one],
-            (None, None) => &[],
-        };
-        let to = SockaddrStorage::from(to);
-        sendmsg(self.fd(), parts, control, MsgFlags::empty(), Some(&to)).map(drop)
-    }
+        // Given a source address, IPv6 would take the interface as a mere hint.
+        Some((IpAddr::V6(_), interface)) => {
+            let ipi6_addr = libc::in6_addr { s6_addr: [0; 16] };
+            v6 = libc::in6_pktinfo { ipi6_addr, ipi6_ifindex: interface };
+            Some(ControlMessage::Ipv6PacketInfo(&v6))
+        }
+        None => None,
+    };
+    let segment = segment.map(|size| size as u16);
+    let cut = segment.as_ref().map(ControlMessage::UdpGsoSegments);
+    let control: &[_] = match (pin, cut) {
+        (Some(pin), Some(cut)) => &[pin, cut],
+        (Some(one), None) | (None, Some(one)) => &[one],
+        (None, None) => &[],
+    };
+    let to = route.map(|route| SockaddrStorage::from(route.to));
+    sendmsg(socket.as_raw_fd(), parts, control, MsgFlags::empty(), to.as_ref()).map(drop)
 }

@@ -1,10 +1,11 @@
 //! The Linux calls that neither `std` nor `nix` wraps. All of the crate's `unsafe` is here.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use libc::c_int;
+use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
 
 /// A socket of the family of `ip` that never blocks and that `exec` closes.
@@ -35,6 +36,44 @@ pub fn get(socket: &impl AsFd, level: c_int, name: c_int) -> Option<usize> {
     usize::try_from(value).ok().filter(|_| status == 0)
 }
 
+/// An Internet address in the standard library's form.
+pub fn address(address: &SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| SocketAddr::V4((*address).into()));
+    v4.or_else(|| address.as_sockaddr_in6().map(|address| SocketAddr::V6((*address).into())))
+}
+
+// The next two are every round trip's calls. In a process with threads the C library's wrappers
+// add two locked instructions to each, to allow for `pthread_cancel`, which must not strike here.
+
+/// `send`, on a connected socket.
+pub fn send(socket: BorrowedFd<'_>, bytes: &[u8]) -> nix::Result<()> {
+    let (fd, zero) = (socket.as_raw_fd() as usize, 0usize);
+    // SAFETY: the kernel only reads `bytes`, and is given no address.
+    let sent = unsafe {
+        libc::syscall(libc::SYS_sendto, fd, bytes.as_ptr(), bytes.len(), zero, zero, zero)
+    };
+    Errno::result(sent).map(drop)
+}
+
+/// `recvfrom`, on an Internet socket.
+pub fn receive(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> nix::Result<(usize, SocketAddr)> {
+    let (fd, start, room) = (socket.as_raw_fd() as usize, buffer.as_mut_ptr(), buffer.len());
+    // A `sockaddr_in6`, or a `sockaddr_in` at its start.
+    let mut from = [0u8; 28];
+    let mut size = from.len() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `room` bytes to `buffer` and `size` bytes to `from`.
+    let len = Errno::result(unsafe {
+        libc::syscall(libc::SYS_recvfrom, fd, start, room, 0usize, &raw mut from, &raw mut size)
+    })?;
+    let [_, _, high, low, a, b, c, d, v6 @ .., s0, s1, s2, s3] = from;
+    let (port, scope) = (u16::from_be_bytes([high, low]), u32::from_ne_bytes([s0, s1, s2, s3]));
+    let origin = match size as usize == from.len() {
+        true => SocketAddrV6::new(v6.into(), port, 0, scope).into(),
+        false => ([a, b, c, d], port).into(),
+    };
+    Ok((len as usize, origin))
+}
+
 /// The MTU of the routing table's way to `to`. Nothing is sent.
 pub fn route_mtu(to: SocketAddr) -> Option<usize> {
     let socket = socket_for(to.ip(), SockType::Datagram).ok()?;
@@ -59,7 +98,7 @@ pub fn mtu(socket: &OwnedFd, interface: &str) -> Option<u32> {
     // SAFETY: this request takes an `ifreq`, and on success has set `ifru_mtu`.
     unsafe {
         let status = libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request);
-        (status == 0).then(|| request.ifr_ifru.ifru_mtu as u32)
+        (status == 0).then_some(request.ifr_ifru.ifru_mtu as u32)
     }
 }
 

@@ -113,7 +113,7 @@ impl<N: Network> Endpoint<N> {
             (peer.hailed, peer.silent_since) = (false, None);
         }
         let mut answer = |kind| {
-            self.network.answer(&self.codec.seal(source, Header::new(kind, number), &[]));
+            self.network.answer(source, &self.codec.seal(source, Header::new(kind, number), &[]));
             self.counters.datagrams += 1;
         };
         match frame.kind {
@@ -154,7 +154,9 @@ impl<N: Network> Endpoint<N> {
 
     /// Runs the timers that have expired.
     pub fn expire(&mut self, now: Time) {
-        self.run_timers(now, now);
+        if self.next_timer() <= now {
+            self.run_timers(now, now);
+        }
     }
 
     /// Sends the acknowledgements that are waiting for a ride, since waking for them would cost

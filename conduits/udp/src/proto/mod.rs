@@ -68,8 +68,8 @@ pub trait Network {
     fn transmit(&mut self, to: &Self::Route, parts: &[IoSlice<'_>], segment: Option<usize>)
     -> bool;
 
-    /// Sends `datagram` to wherever the one being received came from.
-    fn answer(&mut self, datagram: &[u8]);
+    /// Sends `datagram` to `peer`, at the address that the one being received came from.
+    fn answer(&mut self, peer: Rank, datagram: &[u8]);
 }
 
 /// Events since the start.

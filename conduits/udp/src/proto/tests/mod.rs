@@ -167,8 +167,8 @@ fn a_silent_peer_does_not_starve_the_others() {
 fn a_replayed_datagram_is_dropped_and_counted() {
     let mut job = acquainted(FAIR);
     let header = Header { total: 1, ack: FIRST_NUMBER, ..Header::new(Kind::Data, FIRST_NUMBER) };
-    job.arrive(0, 1, &[&Codec::new(0, &SECRET).seal(1, header, &[0])[..], &[0]].concat());
-    job.arrive(0, 1, &[]);
+    job.arrive(1, &[&Codec::new(0, &SECRET).seal(1, header, &[0])[..], &[0]].concat());
+    job.arrive(1, &[]);
     assert_eq!(job.ranks[1].counters.drops, 2);
 }
 

@@ -55,7 +55,6 @@ pub const FAIR: Weather = Weather {
 pub struct Port {
     weather: Weather,
     rng: Rng,
-    origin: Rank,
     pub sent: Vec<((Rank, usize), Vec<u8>)>,
 }
 
@@ -90,13 +89,13 @@ impl Network for Port {
         accepted
     }
 
-    fn answer(&mut self, datagram: &[u8]) {
-        self.sent.push(((self.origin, usize::MAX), datagram.to_vec()));
+    fn answer(&mut self, peer: Rank, datagram: &[u8]) {
+        self.sent.push(((peer, usize::MAX), datagram.to_vec()));
     }
 }
 
-/// Arrival time, a tie-breaker, source, destination and bytes.
-type Flight = Reverse<(Time, u64, Rank, Rank, Vec<u8>)>;
+/// Arrival time, a tie-breaker, destination and bytes.
+type Flight = Reverse<(Time, u64, Rank, Vec<u8>)>;
 
 /// A job whose ranks check every message that they are given.
 pub struct Job {
@@ -122,7 +121,7 @@ impl Job {
     pub fn new(ranks: usize, weather: Weather, seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let endpoint = |rank| {
-            let port = Port { weather, rng: rng.fork(), origin: 0, sent: Vec::new() };
+            let port = Port { weather, rng: rng.fork(), sent: Vec::new() };
             Endpoint::new(rank as Rank, ranks, &SECRET, weather.pool, port)
         };
         Self {
@@ -168,14 +167,13 @@ impl Job {
             assert!(timers > self.now, "a timer that has run is still due");
             self.now = timers.min(arrival).min(end);
             while self.air.peek().is_some_and(|Reverse(flight)| flight.0 <= self.now) {
-                let Reverse((_, _, from, to, bytes)) = self.air.pop().unwrap();
-                self.arrive(from, to as usize, &bytes);
+                let Reverse((_, _, to, bytes)) = self.air.pop().unwrap();
+                self.arrive(to as usize, &bytes);
             }
         }
     }
 
-    pub fn arrive(&mut self, from: Rank, to: usize, bytes: &[u8]) {
-        self.ranks[to].network.origin = from;
+    pub fn arrive(&mut self, to: usize, bytes: &[u8]) {
         self.ranks[to].receive(bytes, self.now, |source, got| {
             let (planned, _, received) = &mut self.streams[source as usize][to];
             assert!(got == message(source as usize, *received, planned[*received]), "corrupt");
@@ -224,7 +222,7 @@ impl Job {
         for _ in 0..1 + u32::from(self.rng.u32(..100) < weather.duplication) {
             let at = *free_at + weather.delay + self.rng.u64(..=weather.jitter);
             self.launched += 1;
-            self.air.push(Reverse((at, self.launched, from, to, bytes.clone())));
+            self.air.push(Reverse((at, self.launched, to, bytes.clone())));
         }
     }
 
