@@ -26,7 +26,8 @@ fn acquainted(weather: Weather) -> Job {
 
 #[test]
 fn every_message_arrives_once_and_in_order_in_any_weather() {
-    let seeds = std::env::var("SIMULATOR_SEEDS").map_or(60, |seeds| seeds.parse().unwrap());
+    let seeds =
+        std::env::var("GASLINE_SOAK_SECONDS").map_or(60, |time| 30 * time.parse::<u64>().unwrap());
     for seed in 0..seeds {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut pick = |choices: &[usize]| choices[rng.usize(..choices.len())];
