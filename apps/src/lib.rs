@@ -1,1 +1,49 @@
 //! The gasline command and example applications.
+
+mod run;
+
+use std::error::Error;
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+use gasline_boot::launch::{AGENT_ARGUMENT, serve_as_agent};
+
+/// The exit status of a subcommand, or why it could not run.
+type Outcome = Result<i32, Box<dyn Error>>;
+
+/// Gasline, a PGAS communication runtime.
+#[derive(Parser)]
+#[command(name = "gasline", version)]
+enum Command {
+    /// Run a program as a job of several ranks
+    Run(run::Arguments),
+}
+
+/// Runs the `gasline` command, or the GASNet launcher by whose name it was called.
+pub fn main() -> ExitCode {
+    match dispatch() {
+        Ok(status) => ExitCode::from(status as u8),
+        Err(cause) => {
+            let _ = writeln!(std::io::stderr(), "gasline: {cause}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn dispatch() -> Outcome {
+    let mut arguments = std::env::args_os();
+    let called = arguments.next().unwrap_or_default();
+    if arguments.next().is_some_and(|first| first == AGENT_ARGUMENT) {
+        serve_as_agent()?;
+        return Ok(0);
+    }
+    let name = Path::new(&called).file_name().unwrap_or_default().to_string_lossy();
+    if name == "amudprun" || name.starts_with("gasnetrun_") {
+        return run::gasnet::main(&name);
+    }
+    match Command::parse() {
+        Command::Run(arguments) => run::main(arguments),
+    }
+}

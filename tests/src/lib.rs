@@ -1,1 +1,12 @@
 //! Multi-process tests of Gasline.
+//!
+//! ```no_run
+//! use gasline_tests::{Job, program};
+//!
+//! let ended = Job::new(4, program("launch-ranks")).flags(["--no-pshm"]).arg("hello").run();
+//! assert_eq!(ended.succeeded().stdout.lines().count(), 4);
+//! ```
+
+mod harness;
+
+pub use harness::{Ended, Job, Running, Scratch, launcher, program, soak_time};

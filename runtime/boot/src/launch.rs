@@ -90,7 +90,8 @@ struct Options {
 
 impl Options {
     fn read(source: &Source<'_>) -> Result<Self> {
-        let limit = |name, usual| Ok(source.get(name, seconds)?.unwrap_or(Duration::from_secs(usual)));
+        let limit =
+            |name, usual| Ok(source.get(name, seconds)?.unwrap_or(Duration::from_secs(usual)));
         Ok(Self {
             bind: source.get("GASLINE_BIND", str::parse)?.unwrap_or(Bind::Auto),
             timeout: source.get("GASLINE_TIMEOUT", seconds)?,

@@ -139,7 +139,9 @@ impl Outbox {
     }
 
     /// Whether the reader has gone.
- pub fn is_broken(&self) -> bool { self.broken }
+    pub fn is_broken(&self) -> bool {
+        self.broken
+    }
 
     pub fn send(&mut self, message: &impl Wire) {
         self.push(frame(message));
@@ -164,7 +166,7 @@ impl Outbox {
                 Err(Errno::EINTR) => {}
                 Err(Errno::EAGAIN) => return,
                 _ => {
- self.broken |= outcome.is_err();
+                    self.broken |= outcome.is_err();
                     self.queue.pop_front();
                     self.written = 0;
                 }

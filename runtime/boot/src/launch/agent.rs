@@ -51,7 +51,11 @@ pub fn serve_as_agent() -> Result<()> {
                 wait_for(link.inbox.fd(), PollFlags::POLLIN, None);
                 link.inbox.fill();
             }
-            _ => return Err(error!("the launcher did not speak; the remote shell must pass on standard input")),
+            _ => {
+                return Err(error!(
+                    "the launcher did not speak; the remote shell must pass on standard input"
+                ));
+            }
         }
     };
     serve(link, plan, Heritage { mask: SigSet::empty(), group: None }).map(drop)

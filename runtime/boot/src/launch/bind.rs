@@ -56,7 +56,12 @@ pub fn cores(cpus: &[usize]) -> Vec<Vec<usize>> {
 
 impl Bind {
     /// The CPUs of rank `index` of the `count` on a host, or `None` to leave it unbound.
-    pub(super) fn cpus(self, cores: &[Vec<usize>], index: usize, count: usize) -> Option<Vec<usize>> {
+    pub(super) fn cpus(
+        self,
+        cores: &[Vec<usize>],
+        index: usize,
+        count: usize,
+    ) -> Option<Vec<usize>> {
         let share = |total: usize| index * total / count..(index + 1) * total / count;
         let threads = cores.concat();
         match self {

@@ -62,7 +62,10 @@ impl Hosts {
         Self::merge(entries, name)
     }
 
-    fn merge<'a>(entries: impl Iterator<Item = Result<(&'a str, u32)>>, name: &str) -> Result<Self> {
+    fn merge<'a>(
+        entries: impl Iterator<Item = Result<(&'a str, u32)>>,
+        name: &str,
+    ) -> Result<Self> {
         let (mut hosts, mut places) = (Vec::<(String, u32)>::new(), HashMap::new());
         for entry in entries {
             let (host, slots) = entry?;
@@ -87,11 +90,15 @@ impl Hosts {
         if let Some(count) = host_count {
             if count == 0 || count as usize > hosts.len() {
                 let known = hosts.len();
-                return Err(error!("-N {count} is not within the {known} known; list the hosts with --hosts or --hostfile"));
+                return Err(error!(
+                    "-N {count} is not within the {known} known; list the hosts with --hosts or --hostfile"
+                ));
             }
             hosts.truncate(count as usize);
             if let Some(ranks) = ranks.filter(|&ranks| ranks < count) {
-                return Err(error!("-N {count} asks for more hosts than the {ranks} ranks can use"));
+                return Err(error!(
+                    "-N {count} asks for more hosts than the {ranks} ranks can use"
+                ));
             }
             if ranks.is_some() {
                 hosts.iter_mut().for_each(|(_, slots)| *slots = 1);
@@ -126,7 +133,8 @@ fn decode(bytes: &[u8]) -> String {
 
 fn entry(text: &str) -> Result<(&str, u32)> {
     let bad = || error!("{} is not HOST, HOST:SLOTS or HOST slots=SLOTS", quoted(text));
-    let is_ipv6 = |name: &str| name.split('%').next().is_some_and(|a| a.parse::<Ipv6Addr>().is_ok());
+    let is_ipv6 =
+        |name: &str| name.split('%').next().is_some_and(|a| a.parse::<Ipv6Addr>().is_ok());
     let with_keyword = text.split_once('=').and_then(|(front, slots)| {
         let (name, keyword) = front.trim_end().rsplit_once(char::is_whitespace)?;
         keyword.eq_ignore_ascii_case("slots").then_some((name, slots))
@@ -138,9 +146,14 @@ fn entry(text: &str) -> Result<(&str, u32)> {
     let name = name.trim_end();
     let name = name.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(name);
     let colons = is_ipv6(name);
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-@".contains(c) || colons && ":%".contains(c);
+    let allowed =
+        |c: char| c.is_ascii_alphanumeric() || "._-@".contains(c) || colons && ":%".contains(c);
     // A leading dash would be an option to the remote shell.
-    if name.is_empty() || name.len() > MAX_NAME || name.starts_with('-') || !name.chars().all(allowed) {
+    if name.is_empty()
+        || name.len() > MAX_NAME
+        || name.starts_with('-')
+        || !name.chars().all(allowed)
+    {
         return Err(bad());
     }
     match slots.trim().parse() {
@@ -173,7 +186,8 @@ mod tests {
 
     #[test]
     fn a_bad_line_is_named() {
-        for line in ["a b", "a:0", "a:x", "a:", ":4", "a slots=", "a cpus=2", "-oX", "a;b", "a:2:2"] {
+        for line in ["a b", "a:0", "a:x", "a:", ":4", "a slots=", "a cpus=2", "-oX", "a;b", "a:2:2"]
+        {
             let refusal = Hosts::from_text(&format!("ok\r\n\n{line}\n"), "f").unwrap_err();
             assert!(refusal.to_string().starts_with("f, line 3: "), "{refusal}");
         }

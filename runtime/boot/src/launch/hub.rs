@@ -63,14 +63,21 @@ impl Hub {
         let output = Output::new(launch.output)
             .map_err(|cause| error!("cannot prepare the job's output: {cause}"))?;
         let trace = options.trace.as_ref().map(|path| {
-            let opened = File::create(path).and_then(|mut file| file.write_all(b"[\n").map(|()| file));
+            let opened =
+                File::create(path).and_then(|mut file| file.write_all(b"[\n").map(|()| file));
             opened.map_err(|cause| error!("cannot write the trace {}: {cause}", path.display()))
         });
         let any_remote = plans.iter().any(Plan::is_remote);
         let hosts = plans.iter().map(|plan| (plan.first_rank, plan.host.clone())).collect();
         let now = Instant::now();
         let mut hub = Self {
-            referee: Referee::new(plans[0].size, hosts, options.start_timeout, options.timeout, now),
+            referee: Referee::new(
+                plans[0].size,
+                hosts,
+                options.start_timeout,
+                options.timeout,
+                now,
+            ),
             peers: Vec::new(),
             output,
             trace: trace.transpose()?,
@@ -87,13 +94,15 @@ impl Hub {
             raise_descriptor_limit(3 * plans.len() as u64 + 64);
         }
         for plan in plans {
-            let plan = Plan { input: launch.owns_process, prompts: hub.output.is_terminal(), ..plan };
+            let plan =
+                Plan { input: launch.owns_process, prompts: hub.output.is_terminal(), ..plan };
             let host = plan.host.clone();
             match hub.connect(plan, options.rsh.as_deref().unwrap_or("ssh")) {
                 Ok(None) => {}
                 Ok(Some(door)) => return Ok(Outcome::Rank(door)),
                 Err(cause) => {
-                    hub.referee.abort(Verdict::new(1, format!("cannot start ranks on {host}: {cause}")));
+                    hub.referee
+                        .abort(Verdict::new(1, format!("cannot start ranks on {host}: {cause}")));
                     break;
                 }
             }
@@ -311,7 +320,8 @@ impl Hub {
             let limit = if self.referee.is_killing() { LAST_BEATS } else { peer.plan.silent_beats };
             if peer.silent_beats >= limit {
                 let seconds = (BEAT * (peer.silent_beats - 1)).as_secs_f64();
-                let cause = format!("no answer from the host for {seconds} s (GASLINE_HOST_TIMEOUT)");
+                let cause =
+                    format!("no answer from the host for {seconds} s (GASLINE_HOST_TIMEOUT)");
                 self.lose(index, 1, &cause);
             }
         }
@@ -355,7 +365,8 @@ impl Hub {
     fn flush_output(&mut self) {
         let mut give_up_at = None;
         while !self.output.is_flushed() && !expire(&mut give_up_at, Instant::now()) {
-            if self.interruptions > 0 || self.referee.due().is_some_and(|due| due <= Instant::now()) {
+            if self.interruptions > 0 || self.referee.due().is_some_and(|due| due <= Instant::now())
+            {
                 give_up_at.get_or_insert(Instant::now() + PARTING / 2);
             }
             let mut set = PollSet::new();

@@ -44,7 +44,10 @@ impl Output {
     pub fn new(chosen: Option<[OwnedFd; 2]>) -> io::Result<Self> {
         let [out, err] = match chosen {
             Some(fds) => fds,
-            None => [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?],
+            None => [
+                io::stdout().as_fd().try_clone_to_owned()?,
+                io::stderr().as_fd().try_clone_to_owned()?,
+            ],
         };
         let identity = |fd: &OwnedFd| fstat(fd).map(|status| (status.st_dev, status.st_ino));
         let fds = if identity(&out)? == identity(&err)? { vec![out] } else { vec![out, err] };

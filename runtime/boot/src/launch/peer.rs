@@ -72,7 +72,11 @@ impl Peer {
         let inbox = Inbox::new(OwnedFd::from(output));
         let link = Link { inbox, outbox: Outbox::new(OwnedFd::from(input)) };
         let errors = Some(Inbox::new(OwnedFd::from(errors)));
-        Ok(Self { errors, greeted: false, ..Self::local(plan, Pid::from_raw(child.id() as i32), link) })
+        Ok(Self {
+            errors,
+            greeted: false,
+            ..Self::local(plan, Pid::from_raw(child.id() as i32), link)
+        })
     }
 
     /// The host and its ranks, for messages.
@@ -92,7 +96,11 @@ impl Peer {
         while !self.greeted {
             let Some(line) = link.inbox.line() else {
                 let endless = link.inbox.unread().len() > MAX_NOISE;
-                return if endless { Err("the remote shell sent no agent's greeting".into()) } else { Ok(()) };
+                return if endless {
+                    Err("the remote shell sent no agent's greeting".into())
+                } else {
+                    Ok(())
+                };
             };
             match line.strip_prefix(GREETING.as_bytes()) {
                 None if line.trim_ascii().is_empty() => {}
@@ -160,7 +168,8 @@ impl Peer {
 
 /// Runs this very program if the host has it at the same path, and otherwise the one on its PATH.
 fn agent_command() -> io::Result<OsString> {
-    let script = format!(r#"test -x "$0" && exec "$0" {AGENT_ARGUMENT}; exec gasline {AGENT_ARGUMENT}"#);
+    let script =
+        format!(r#"test -x "$0" && exec "$0" {AGENT_ARGUMENT}; exec gasline {AGENT_ARGUMENT}"#);
     let mut command = format!("exec /bin/sh -c '{script}' '").into_bytes();
     for &byte in std::env::current_exe()?.as_os_str().as_bytes() {
         match byte {

@@ -68,7 +68,9 @@ pub fn reap(child: Option<Pid>) -> Reaped {
         pid if libc::WIFSIGNALED(status) => {
             Reaped::Child(Pid::from_raw(pid), Death::Killed { signal: libc::WTERMSIG(status) })
         }
-        pid => Reaped::Child(Pid::from_raw(pid), Death::Exited { status: libc::WEXITSTATUS(status) }),
+        pid => {
+            Reaped::Child(Pid::from_raw(pid), Death::Exited { status: libc::WEXITSTATUS(status) })
+        }
     }
 }
 

@@ -168,7 +168,9 @@ impl Referee {
     pub fn asked(&mut self, rank: u32, request: Request, now: Instant) {
         match request {
             Request::Gather { bytes } => self.contribute(rank, bytes),
-            Request::Finish if self.states[rank as usize] == State::Running => self.finish(rank, now),
+            Request::Finish if self.states[rank as usize] == State::Running => {
+                self.finish(rank, now)
+            }
             Request::Finish => {}
             Request::Exit { status, reason } => {
                 let verdict = match reason {
@@ -330,7 +332,8 @@ impl Referee {
             if lines.is_empty() {
                 report.add(rank, "not waiting in Gasline");
             }
-            self.report_by = Some(if report.awaited.is_empty() { now } else { now + REPORT_PATIENCE });
+            self.report_by =
+                Some(if report.awaited.is_empty() { now } else { now + REPORT_PATIENCE });
         }
     }
 
@@ -360,7 +363,8 @@ impl Referee {
     }
 
     fn late_verdict(&self) -> Verdict {
-        let late = || (0..).zip(&self.states).filter(|(_, s)| **s == State::Starting).map(|(r, _)| r);
+        let late =
+            || (0..).zip(&self.states).filter(|(_, s)| **s == State::Starting).map(|(r, _)| r);
         let mut hosts: Vec<_> = late().map(|rank| self.host_of(rank)).collect();
         hosts.dedup();
         let line = format!(

@@ -52,7 +52,8 @@ impl Report {
         groups.sort_by_key(|(_, ranks)| (*ranks != self.awaited, usize::MAX - ranks.len()));
         let dropped = groups.split_off(groups.len().min(MAX_LINES)).len();
         groups.sort_by_key(|(_, ranks)| ranks.first().copied());
-        let lines = groups.into_iter().map(|(line, ranks)| format!("{}: {line}", name_ranks(ranks)));
+        let lines =
+            groups.into_iter().map(|(line, ranks)| format!("{}: {line}", name_ranks(ranks)));
         lines.chain((dropped > 0).then(|| format!("and {dropped} more lines"))).collect()
     }
 }

@@ -81,7 +81,12 @@ impl Spawner {
     }
 
     /// Starts `rank`, which reads `input`, or else nothing.
-    pub fn spawn(&self, plan: &Plan, rank: u32, input: Option<OwnedFd>) -> Result<Spawned, Refusal> {
+    pub fn spawn(
+        &self,
+        plan: &Plan,
+        rank: u32,
+        input: Option<OwnedFd>,
+    ) -> Result<Spawned, Refusal> {
         self.try_spawn(plan, rank, input).map_err(|cause| {
             let program = plan.command.first().map_or("a rank".into(), |p| p.to_string_lossy());
             let (status, advice) = match cause.kind() {
@@ -96,7 +101,10 @@ impl Spawner {
                 _ => (126, String::new()),
             };
             let host = &plan.host;
-            Refusal { status, reason: format!("rank {rank} on {host} cannot run {program}: {cause}{advice}") }
+            Refusal {
+                status,
+                reason: format!("rank {rank} on {host} cannot run {program}: {cause}{advice}"),
+            }
         })
     }
 
@@ -105,7 +113,8 @@ impl Spawner {
         let ((out, rank_out), (err, rank_err)) = (io::pipe()?, io::pipe()?);
         let input = input.map_or_else(|| std::fs::File::open("/dev/null").map(Into::into), Ok)?;
         let settle = self.settler(plan, rank)?;
-        let identity = [("GASLINE_RANK", rank.to_string()), ("GASLINE_SIZE", plan.size.to_string())];
+        let identity =
+            [("GASLINE_RANK", rank.to_string()), ("GASLINE_SIZE", plan.size.to_string())];
 
         let pid = if let Some((program, arguments)) = plan.command.split_first() {
             let fd = rank_door.as_raw_fd();
@@ -151,7 +160,8 @@ impl Spawner {
         let cpus = plan.bind.cpus(&self.cores, index, plan.rank_count as usize);
         let mut set = CpuSet::new();
         cpus.iter().flatten().try_for_each(|&cpu| set.set(cpu))?;
-        let (heritage, (soft, hard), agent) = (self.heritage, self.descriptor_limit, unistd::getpid());
+        let (heritage, (soft, hard), agent) =
+            (self.heritage, self.descriptor_limit, unistd::getpid());
         Ok(move || {
             set_pdeathsig(Signal::SIGKILL)?;
             if unistd::getppid() != agent {

@@ -64,7 +64,9 @@ impl Rank {
             _ => None,
         });
         // SAFETY: the kernel has just made this descriptor for us.
-        let Some(socket) = passed.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }) else { return false };
+        let Some(socket) = passed.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }) else {
+            return false;
+        };
         let maker = getsockopt(&socket, sockopt::PeerCredentials).ok();
         self.wrapped = maker.map(|maker| Pid::from_raw(maker.pid())) != self.pid;
         self.control = Some(Link::new(socket));

@@ -1,0 +1,5 @@
+//! The `gasline` command.
+
+fn main() -> std::process::ExitCode {
+    gasline_cli::main()
+}

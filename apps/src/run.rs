@@ -1,0 +1,129 @@
+//! `gasline run`.
+
+pub mod gasnet;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use gasline_boot::launch::{Hosts, Launch};
+
+use crate::Outcome;
+
+/// What to run.
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The number of ranks [default: one for each slot of the hosts]
+    #[arg(short = 'n', long, alias = "np", value_name = "N")]
+    ranks: Option<u32>,
+    #[command(flatten)]
+    flags: Flags,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+/// Where and how to run a job. Flags that have a variable are passed on as that variable.
+#[derive(clap::Args, Clone, Default)]
+pub struct Flags {
+    /// Hosts, as in a,b or a:4,b:4
+    #[arg(long, alias = "host", value_name = "LIST", conflicts_with = "hostfile")]
+    pub hosts: Option<String>,
+    /// A file with one `host`, `host:4` or `host slots=4` on each line
+    #[arg(long, value_name = "FILE")]
+    pub hostfile: Option<PathBuf>,
+    /// Spread the ranks evenly over this many of the hosts
+    #[arg(short = 'N', value_name = "HOSTS")]
+    pub host_count: Option<u32>,
+    /// The remote shell, called as CMD HOST 'shell command' [default: ssh]
+    #[arg(long, value_name = "CMD")]
+    pub rsh: Option<String>,
+    /// Give a variable to every rank
+    #[arg(short = 'x', value_name = "VAR[=VALUE]")]
+    pub export: Vec<OsString>,
+    /// The conduit between neighbourhoods [default: the best usable one]
+    #[arg(long, value_name = "NAME")]
+    pub conduit: Option<String>,
+    /// What the progress thread does [default: handlers in Rust, runtime in C]
+    #[arg(long, value_name = "MODE", value_parser = ["handlers", "runtime", "off"])]
+    pub progress: Option<String>,
+    /// Pin the progress thread to this CPU
+    #[arg(long, value_name = "CPU")]
+    pub progress_core: Option<usize>,
+    /// Send all traffic through the conduit
+    #[arg(long, conflicts_with = "pshm_size")]
+    pub no_pshm: bool,
+    /// The most ranks that share memory with each other
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..))]
+    pub pshm_size: Option<u32>,
+    /// auto (an equal share of the cores, if there are enough), core or none [default: auto]
+    #[arg(long, value_name = "HOW")]
+    pub bind: Option<String>,
+    /// After this many seconds, report what each rank is waiting for and end the job
+    #[arg(long, value_name = "S")]
+    pub timeout: Option<String>,
+    /// Print each path's counters at the end
+    #[arg(long)]
+    pub stats: bool,
+    /// Write a timeline that opens in Perfetto
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Say where each rank is started
+    #[arg(short, long)]
+    pub verbose: bool,
+}
+
+impl Flags {
+    /// The job that runs `command` as these flags say.
+    pub fn launch(
+        &self,
+        ranks: Option<u32>,
+        command: Vec<OsString>,
+    ) -> gasline_boot::Result<Launch> {
+        let hosts = match (&self.hosts, &self.hostfile) {
+            (Some(list), _) => Hosts::from_list(list)?,
+            (None, Some(file)) => Hosts::from_file(file)?,
+            (None, None) => Hosts::default(),
+        };
+        let exported = self.export.iter().filter_map(|export| exported(export));
+        Ok(Launch {
+            command,
+            ranks,
+            hosts,
+            host_count: self.host_count,
+            env: exported.chain(self.variables()).collect(),
+            output: None,
+            verbose: self.verbose,
+            owns_process: true,
+        })
+    }
+
+    fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        let text = |value: &Option<String>| value.as_ref().map(OsString::from);
+        let on = |flag: bool| flag.then(|| "1".into());
+        let variables = [
+            ("GASLINE_RSH", text(&self.rsh)),
+            ("GASLINE_CONDUIT", text(&self.conduit)),
+            ("GASLINE_PROGRESS", text(&self.progress)),
+            ("GASLINE_PROGRESS_CORE", self.progress_core.map(|cpu| cpu.to_string().into())),
+            ("GASLINE_NO_PSHM", on(self.no_pshm).or(self.pshm_size.map(|_| "0".into()))),
+            ("GASLINE_PSHM_SIZE", self.pshm_size.map(|size| size.to_string().into())),
+            ("GASLINE_BIND", text(&self.bind)),
+            ("GASLINE_TIMEOUT", text(&self.timeout)),
+            ("GASLINE_STATS", on(self.stats)),
+            ("GASLINE_TRACE", self.trace.clone().map(Into::into)),
+        ];
+        variables.into_iter().filter_map(|(name, value)| Some((name.into(), value?)))
+    }
+}
+
+/// The variable that `NAME` or `NAME=VALUE` stands for, unless it is not set.
+fn exported(export: &OsStr) -> Option<(OsString, OsString)> {
+    let mut parts = export.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    let name = parts.next().filter(|name| !name.is_empty())?;
+    Some((name.into(), parts.next().map(Into::into).or_else(|| std::env::var_os(name))?))
+}
+
+pub fn main(arguments: Arguments) -> Outcome {
+    Ok(arguments.flags.launch(arguments.ranks, arguments.command)?.run()?)
+}
