@@ -1,15 +1,22 @@
 //! A rank's side of start-up and ending.
 
+mod detect;
+mod foreign;
 mod native;
+mod pmi;
+mod pmix;
 
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use crate::limits::allowed_cpus;
-use crate::message::{Identity, JOB_VARIABLE, JOINED_VARIABLE, MAX_CONTRIBUTION};
-use crate::settings::{Source, count, own_variable};
+use crate::message::{Identity, MAX_CONTRIBUTION};
+
 use crate::stdio::say;
 use crate::{Result, Settings, error};
+
+/// The status of a rank whose launcher has gone.
+const ORPHANED: i32 = 1;
 
 /// What the launcher wants of a rank.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,7 +30,13 @@ pub enum Order {
 /// One way of starting ranks. The defaults suit a launcher that only starts processes.
 trait Launcher: Send + Sync {
     fn allgather(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>>;
-    fn exit(&self, me: &Identity, status: i32, reason: Option<&str>, progress: &mut dyn FnMut());
+    fn exit(
+        &self,
+        me: &Identity,
+        status: i32,
+        reason: Option<&str>,
+        progress: &mut dyn FnMut(),
+    ) -> i32;
     fn finish(&self, progress: &mut dyn FnMut()) -> Result<()>;
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
         None
@@ -53,31 +66,18 @@ pub struct Job {
 impl Job {
     /// Joins the job that this process was started for; with no launcher, a job of one rank.
     ///
-    /// It starts no thread and installs no signal handler. It sets `GASLINE_JOINED`, so that a
-    /// program which this rank starts does not take itself for this rank.
+    /// It installs no signal handler and starts no thread, though the PMIx library has one. It
+    /// sets `GASLINE_JOINED`, so that a program which this rank starts does not take itself for
+    /// this rank.
     pub fn join() -> Result<Self> {
-        let job = Self::find_launcher()?;
+        let job = match detect::join()? {
+            Some(job) => job,
+            None => Self { identity: local_identity(0, 1)?, launcher: Box::new(Alone) },
+        };
         if job.rank() == 0 {
             Settings::warnings().iter().for_each(|warning| job.warn(warning));
         }
         Ok(job)
-    }
-
-    fn find_launcher() -> Result<Self> {
-        if !claim_launcher_variables() {
-            return Self::alone();
-        }
-        match own_variable(JOB_VARIABLE) {
-            Some(door) => native::join(native::inherited_door(&door)?),
-            None => match Source(&own_variable).get("GASNET_PSHM_NODES", count)? {
-                Some(ranks @ 2..) => native::join(crate::launch::fork_ranks(ranks)?),
-                _ => Self::alone(),
-            },
-        }
-    }
-
-    fn alone() -> Result<Self> {
-        Ok(Self { identity: local_identity(0, 1)?, launcher: Box::new(Alone) })
     }
 
     /// This process's number in the job.
@@ -152,8 +152,7 @@ impl Job {
     /// `reason` is printed with the rank and host, once however many ranks fail together. The call
     /// waits briefly for ranks that are about to end by themselves, calling `progress` meanwhile.
     pub fn exit(&self, status: i32, reason: Option<&str>, progress: &mut dyn FnMut()) -> i32 {
-        self.launcher.exit(&self.identity, status, reason, progress);
-        status
+        self.launcher.exit(&self.identity, status, reason, progress)
     }
 
     /// Collective: leaves the job, calling `progress` until every rank has. Afterwards this
@@ -161,39 +160,6 @@ impl Job {
     pub fn finish(&self, progress: &mut dyn FnMut()) -> Result<()> {
         self.launcher.finish(progress)
     }
-}
-
-/// The variables by which launchers address a process.
-const LAUNCHER_VARIABLES: &[&str] = &[
-    JOB_VARIABLE,
-    "PMI_FD",
-    "PMI_PORT",
-    "PMI_ID",
-    "PMI_RANK",
-    "PMI_SIZE",
-    "PMIX_NAMESPACE",
-    "PMIX_RANK",
-    "OMPI_COMM_WORLD_SIZE",
-    "SLURM_STEP_ID",
-    "SLURM_STEP_NUM_TASKS",
-    "GASNET_PSHM_NODES",
-];
-
-/// Records that the launcher's variables have been used. Returns false if there are none, or if
-/// they were meant for an ancestor of this process.
-fn claim_launcher_variables() -> bool {
-    let values: Vec<_> = LAUNCHER_VARIABLES.iter().map(|name| own_variable(name)).collect();
-    if values.iter().all(Option::is_none) {
-        return false;
-    }
-    let mark = values.into_iter().map(Option::unwrap_or_default).collect::<Vec<_>>().join(",");
-    if own_variable(JOINED_VARIABLE).as_ref() == Some(&mark) {
-        return false;
-    }
-    // SAFETY: Rust's readers of the environment take the same lock. As with any launcher's client
-    // library, C threads must not read it during start-up.
-    unsafe { std::env::set_var(JOINED_VARIABLE, mark) };
-    true
 }
 
 /// What a rank knows before it hears from any other.
@@ -224,10 +190,11 @@ impl Launcher for Alone {
         Ok(vec![mine.to_vec()])
     }
 
-    fn exit(&self, me: &Identity, _: i32, reason: Option<&str>, _: &mut dyn FnMut()) {
+    fn exit(&self, me: &Identity, status: i32, reason: Option<&str>, _: &mut dyn FnMut()) -> i32 {
         if let Some(reason) = reason {
             say(&format!("rank 0 on {}: {reason}", me.host));
         }
+        status
     }
 
     fn finish(&self, _: &mut dyn FnMut()) -> Result<()> {

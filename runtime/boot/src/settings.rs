@@ -63,6 +63,7 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_BIND", "auto, core or none (--bind)"),
     variable("GASLINE_TIMEOUT", "seconds after which the job is ended (--timeout)"),
     variable("GASLINE_RSH", "the remote shell (--rsh)"),
+    variable("GASLINE_PMIX_LIBRARY", "the PMIx library; libpmix.so.2 by default"),
     variable("GASLINE_HOST_TIMEOUT", "seconds that a host may stay silent; 30 by default"),
     variable("GASLINE_PEER_TIMEOUT", "seconds that a peer may leave a conduit unanswered"),
     variable("GASLINE_START_TIMEOUT", "seconds that a rank may lag at start-up; 90 by default"),

@@ -16,7 +16,6 @@ pub trait Wire: Sized {
         (0..count).map(|_| Self::take(input)).collect()
     }
 
-    #[cfg(test)]
     fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         self.put(&mut out);

@@ -13,13 +13,10 @@ use nix::errno::Errno;
 use nix::poll::PollFlags;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
-use super::{Job, Launcher, Order};
+use super::{Job, Launcher, ORPHANED, Order};
 use crate::link::{Inbox, Outbox, wait_for};
 use crate::message::{Identity, JOB_VARIABLE, Notice, Request, VERSION};
 use crate::{Result, error, flush_and_exit, quoted};
-
-/// The status of a rank whose launcher has gone.
-const ORPHANED: i32 = 1;
 
 /// How long an exiting rank waits for a launcher that does not answer.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
@@ -159,7 +156,13 @@ impl Launcher for Native {
         }
     }
 
-    fn exit(&self, _: &Identity, status: i32, reason: Option<&str>, progress: &mut dyn FnMut()) {
+    fn exit(
+        &self,
+        _: &Identity,
+        status: i32,
+        reason: Option<&str>,
+        progress: &mut dyn FnMut(),
+    ) -> i32 {
         let finished = {
             let mut state = self.state();
             state.exiting = true;
@@ -170,6 +173,7 @@ impl Launcher for Native {
             let deadline = Instant::now() + EXIT_PATIENCE;
             self.wait(progress, |state| state.end.is_some() || Instant::now() > deadline);
         }
+        status
     }
 
     fn finish(&self, progress: &mut dyn FnMut()) -> Result<()> {

@@ -36,6 +36,8 @@ enum State {
     Finishing,
     Finished,
     Exiting,
+    /// It failed only after the end was ordered, so its status means nothing.
+    Dismissed,
     Gone,
 }
 
@@ -93,7 +95,7 @@ impl Referee {
             actions: Vec::new(),
             hosts,
             states: vec![State::Starting; size as usize],
-            counts: [size as usize, 0, 0, 0, 0, 0],
+            counts: [size as usize, 0, 0, 0, 0, 0, 0],
             any_joined: false,
             absentee: None,
             contributions: vec![None; size as usize],
@@ -175,7 +177,12 @@ impl Referee {
             Request::Exit { status, reason } => {
                 let verdict = match reason {
                     // Ranks that have been told to end complain of each other's going.
-                    Some(_) if self.ended.is_some() => Verdict::new(0, None),
+                    Some(_)
+                        if self.ended.is_some() && self.states[rank as usize] == State::Running =>
+                    {
+                        self.set(rank, State::Dismissed);
+                        return;
+                    }
                     Some(reason) => {
                         let line = Some(format!("{}: {reason}", self.name(rank)));
                         Verdict { status: status & 0xff, line, hearsay: true }
@@ -236,6 +243,7 @@ impl Referee {
             }
         };
         match (self.set(rank, State::Gone), death) {
+            (State::Dismissed, _) => {}
             (State::Finished, _) => self.judge(verdict),
             (State::Starting, Death::Exited { status: 0 }) => {
                 self.absentee.get_or_insert(rank);
@@ -316,7 +324,7 @@ impl Referee {
                 State::Starting => report.add(rank, "has not joined the job"),
                 State::Finishing => report.add(rank, "at its end, waiting for the other ranks"),
                 State::Finished => report.add(rank, "has left the job and is still running"),
-                State::Exiting => report.add(rank, "exiting"),
+                State::Exiting | State::Dismissed => report.add(rank, "exiting"),
                 State::Gone => report.add(rank, "has exited"),
             }
         }
