@@ -1,0 +1,141 @@
+//! Starting on other hosts.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use gasline_tests::{Job, Scratch, launcher, program};
+use nix::sys::signal::{Signal, kill};
+
+use crate::start::all_said_hello;
+use crate::{LOCAL_RSH, offline, on_two_hosts, ranks, script, shell};
+
+const AWKWARD: &str = "a b 'c' \"d\" $e `f` \\ *\n;g\t";
+
+#[test]
+fn a_host_file_places_ranks_with_one_connection_to_each_host() {
+    let scratch = Scratch::default();
+    let file = scratch.file("hosts", "\u{feff}a slots=2\r\n# spare\r\nb:2\r\na\r\n");
+    let rsh = r#"sh -c 'echo Welcome to $0; printf "no newline"; exec sh -c "$1"'"#;
+    let ended = ranks(5, "hello").flags(["--rsh", rsh, "--hostfile"]).flags([&file]).run();
+    all_said_hello(&ended, 5);
+    ended.printed("2 of 5 on a", 1).printed("on a", 3).printed("on b", 2);
+    ended.said(&["Welcome to a"]).said(&["Welcome to b"]);
+
+    let spread = ranks(4, "hello").flags(["--rsh", LOCAL_RSH, "--hosts", "a:9,b:9,c", "-N", "2"]);
+    spread.run().succeeded().printed("on a", 2).printed("on b", 2);
+    let file = scratch.file("hosts", "a\nb cpus=2\n");
+    ranks(2, "hello").flags(["--hostfile"]).flags([file]).run().exited(2).said_only(&["line 2"]);
+}
+
+#[test]
+fn arguments_variables_and_directory_arrive_intact() {
+    let scratch = Scratch::default();
+    let directory = scratch.path().join(AWKWARD);
+    std::fs::create_dir(&directory).unwrap();
+    let check = r#"printf '%s|' "$1" "$2" "$INHERITED" "$GIVEN" "$DISPLAY" "${SSH_TTY-none}" "$(pwd -P)" \
+        "$(printf %s "$3" | od -An -tx1)" | tr '\n' N"#;
+    let job =
+        script(2, check).args([AWKWARD, ""]).arg(OsStr::from_bytes(b"\xff")).directory(&directory);
+    let job = job.env("INHERITED", AWKWARD).env("DISPLAY", ":7").env("SSH_TTY", "/dev/pts/9");
+    let ended =
+        on_two_hosts(job).flags(["-x", &format!("GIVEN=={AWKWARD}"), "-x", "DISPLAY"]).run();
+    let wanted = format!("{AWKWARD}||{AWKWARD}|={AWKWARD}|:7|none|{}| ff|", directory.display());
+    ended.succeeded().printed(&wanted.replace('\n', "N"), 2);
+}
+
+#[test]
+fn a_host_that_does_not_start_is_named() {
+    let with = |fault: &str| {
+        let rsh = format!(r#"sh -c 'test $0 = b && {{ {fault}; }}; exec sh -c "$1"'"#);
+        ranks(4, "hello").flags(["--hosts", "a,b", "--rsh", &rsh])
+    };
+    let refused = with("echo refused >&2; exit 255").run();
+    refused.exited(1).said(&["refused"]).said(&["ranks 2-3 on b", "255"]);
+    with("exec </dev/null").run().exited(1).said(&["ranks 2-3 on b"]).said(&["standard input"]);
+    with("cat /dev/zero").run().exited(1).said(&["ranks 2-3 on b", "greeting"]);
+    let hung = with("sleep 1000").env("GASLINE_HOST_TIMEOUT", "3").run();
+    hung.exited(1).said_only(&["ranks 2-3 on b", "no answer"]);
+}
+
+#[test]
+fn a_suspended_launcher_and_busy_ranks_are_not_taken_for_lost() {
+    let job = on_two_hosts(script(2, r#"echo up; sleep 5; exec "$0" hello"#));
+    let mut job = job.env("GASLINE_HOST_TIMEOUT", "3").start();
+    job.wait_for_output("up", 2);
+    kill(job.pid(), Signal::SIGTSTP).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(4500));
+    kill(job.pid(), Signal::SIGCONT).unwrap();
+    all_said_hello(&job.wait(), 2);
+}
+
+/// Runs `commands` beside an sshd on 127.0.0.x, which `$ssh` reaches, in namespaces of their own.
+fn with_sshd(scratch: &Scratch, commands: &str) -> Job {
+    let setup = r#"set -e
+        mount -t tmpfs none /run; mkdir /run/sshd
+        ssh-keygen -q -t ed25519 -N '' -f key
+        /usr/sbin/sshd -D -f /dev/null -h $PWD/key -o PidFile=none -o StrictModes=no \
+            -o AuthorizedKeysFile=$PWD/key.pub -o AcceptEnv=GASLINE_TEST_JOB &
+        trap "kill $!" EXIT
+        ssh="ssh -F none -i key -o BatchMode=yes -o StrictHostKeyChecking=no -o LogLevel=error \
+            -o UserKnownHostsFile=/dev/null -o SendEnv=GASLINE_TEST_JOB"
+        until ss -Hltn | grep -q :22; do sleep 0.02; done
+        "#;
+    offline(shell(&format!("{setup}{commands}")).under(["unshare", "-m"])).directory(scratch.path())
+}
+
+#[test]
+fn a_real_sshd_starts_ranks() {
+    let run = r#"$gasline run -n 4 --hosts 127.0.0.2,127.0.0.3 --rsh "$ssh" \
+        sh -c 'test "$1" = "$AWKWARD" -a -n "$SSH_CONNECTION" -a -f key && $ranks hello' sh "$AWKWARD""#;
+    let ended = with_sshd(&Scratch::default(), run).env("AWKWARD", AWKWARD).run();
+    all_said_hello(ended.printed("on 127.0.0.3", 2), 4);
+}
+
+#[test]
+fn a_host_that_is_cut_off_is_named_and_cleans_up_after_itself() {
+    let run = r#"GASLINE_HOST_TIMEOUT=6 $gasline run -n 2 --hosts localhost,127.0.0.3 --rsh "$ssh" \
+            sh -c 'echo $$ >pid$GASLINE_RANK; exec sleep 1000' & job=$!
+        until test -s pid0 -a -s pid1 || ! kill -0 $job; do sleep 0.02; done
+        nft 'table inet cut { chain in { type filter hook input priority 0; ip daddr 127.0.0.3 drop; ip saddr 127.0.0.3 drop; }; }'
+        wait $job || status=$?
+        while kill -0 $(cat pid1) 2>/dev/null; do sleep 0.1; done
+        # The server's own process would wait on the dead connection.
+        nft flush ruleset
+        exit $status"#;
+    with_sshd(&Scratch::default(), run).run().exited(1).said(&["lost rank 1 on 127.0.0.3"]);
+}
+
+#[test]
+fn gasnets_launchers_start_jobs() {
+    let scratch = Scratch::default();
+    let called = |name: &str, flags: &str| {
+        let link = scratch.path().join(name);
+        let _ = std::os::unix::fs::symlink(launcher(), &link);
+        Job::bare(link).args(flags.split(' ')).arg(program("launch-ranks")).arg("hello")
+    };
+    let with_hosts =
+        |job: Job| job.env("GASNET_SSH_SERVERS", "a b,c").env("GASNET_SSH_CMD", LOCAL_RSH);
+    all_said_hello(&called("amudprun", "-np 3").run(), 3);
+    all_said_hello(&called("gasnetrun_smp", "-n2 --").run(), 2);
+    with_hosts(called("amudprun", "-n 3"))
+        .env("GASNET_SPAWNFN", "S")
+        .run()
+        .succeeded()
+        .printed("on c\n", 1);
+    with_hosts(called("amudprun", "-n 3"))
+        .env("GASNET_SPAWNFN", "L")
+        .run()
+        .succeeded()
+        .printed("on c\n", 0);
+    let ended = with_hosts(called("gasnetrun_ibv", "-n 4 -N 2 -c 0 -E HOME,UNSET -v")).run();
+    ended.succeeded().printed("on b\n", 2).said(&["ranks 2-3 on b"]);
+    let by_mpi =
+        called("gasnetrun_ofi", "-n 2 -spawner=mpi").env("MPIRUN_CMD", "mpiexec.hydra -n %N %C");
+    all_said_hello(&offline(by_mpi).run(), 2);
+    called("amudprun", "-n 2")
+        .env("GASNET_SPAWNFN", "S")
+        .run()
+        .exited(2)
+        .said(&["GASNET_SSH_SERVERS"]);
+    called("amudprun", "-np two").run().exited(2).said(&["needs a number"]);
+}
