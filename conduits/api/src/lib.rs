@@ -11,6 +11,7 @@
 pub mod memlock;
 mod pool;
 mod rdma;
+pub mod settings;
 
 use std::os::fd::RawFd;
 use std::time::Duration;

@@ -14,17 +14,20 @@ use gasline_libfabric_sys::*;
 use crate::domain::{Domain, Region};
 use crate::endpoint::{Batch, Endpoint};
 use crate::info::{Info, MESSAGES};
+use crate::library::TCP_EAGER;
 use crate::order::{Kind, Number, Sequencer, TAG_BITS, Tag};
+use crate::provider;
 use crate::watch::Watch;
 
 /// The inject space that this endpoint asks for.
 const INJECT_WANTED: usize = 64;
 /// The most that is injected. Above this a second copy costs more than a completion.
 const INJECT_MOST: usize = 256;
-/// The largest message that `ofi_rxm` sends without a rendezvous.
+/// The largest message that `ofi_rxm` ordinarily sends without a rendezvous.
 const MAX_MESSAGE: usize = 16 << 10;
-/// The number of buffers in each direction.
-const BUFFERS: usize = 64;
+/// The bytes of buffers in each direction, and the least number of them.
+const BUDGET: usize = 1 << 20;
+const FEWEST_BUFFERS: usize = 16;
 const ANY_SOURCE: fi_addr_t = u64::MAX;
 
 /// The stream to one peer.
@@ -76,8 +79,12 @@ impl Control {
         let info = Self::offer(&domain.info).ok_or_else(|| {
             domain.failure("find an endpoint for messages", -libc::ENODATA as isize)
         })?;
-        let (buffers, size) =
-            if setup.small_buffers { (2, MIN_MESSAGE) } else { (BUFFERS, MAX_MESSAGE) };
+        // Over tcp each message is a system call, so bulk data needs large ones.
+        let size = if provider::core(&info.provider()) == "tcp" { TCP_EAGER } else { MAX_MESSAGE };
+        let (buffers, size) = match setup.small_buffers {
+            true => (2, MIN_MESSAGE),
+            false => ((BUDGET / size).max(FEWEST_BUFFERS), size),
+        };
         if info.max_size() < MIN_MESSAGE {
             return Err(domain.failure("send a message of 1 KiB", -libc::EMSGSIZE as isize));
         }

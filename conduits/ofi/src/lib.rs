@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Conduit, Driver, Error, Rank, Rdma, Result, Setup, Sink, Sleep};
+use gasline_conduit::{Conduit, Driver, Error, Rank, Rdma, Result, Setup, Sink, Sleep, settings};
 use gasline_libfabric_sys::FI_ATOMIC;
 
 use crate::control::Control;
@@ -27,7 +27,6 @@ use crate::data::Data;
 use crate::domain::Domain;
 use crate::endpoint::Armed;
 use crate::info::{MESSAGES, RMA};
-pub use crate::provider::adapter_present;
 use crate::watch::{TICK, Watch};
 
 /// The ofi conduit.
@@ -45,15 +44,8 @@ fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         let most = order::MAX_RANKS;
         return Err(Error::Local(format!("the ofi conduit takes {most} ranks, not {ranks}")));
     }
-    let inject = match std::env::var("GASLINE_OFI_INJECT").as_deref() {
-        Ok("0") => false,
-        Ok("1") | Err(_) => true,
-        Ok(other) => return Err(Error::Local(format!("GASLINE_OFI_INJECT={other}: use 0 or 1"))),
-    };
-    let patience = std::env::var("GASLINE_PEER_TIMEOUT")
-        .ok()
-        .and_then(|it| it.parse().ok())
-        .map_or(Duration::from_secs(30), Duration::from_secs_f64);
+    let inject = settings::switch("GASLINE_OFI_INJECT")?.unwrap_or(true);
+    let patience = settings::peer_timeout()?;
     let offer = provider::choose(&mut setup)?;
     library::undisturbed(|| {
         // A layer such as `ofi_rxm` does atomics by messages of its own, as the runtime would.

@@ -15,6 +15,9 @@ const BINDINGS: u32 = (FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION) as u32;
 /// The oldest release whose structures have every field that the conduit touches.
 const OLDEST: u32 = 1 << 16 | 9;
 
+/// The largest message that a tuned `tcp;ofi_rxm` sends without a rendezvous.
+pub const TCP_EAGER: usize = 128 << 10;
+
 /// The loaded library.
 pub struct Libfabric {
     pub calls: Library,
@@ -30,7 +33,8 @@ impl Libfabric {
 
     fn load(ranks: Option<usize>) -> Result<Self> {
         memlock::raise_limit();
-        set_defaults(ranks);
+        // Stops a PSM library from installing handlers, and from resetting them at exit.
+        suggest(vec![("IPATH_NO_BACKTRACE", "1".into())]);
         undisturbed(|| {
             // SAFETY: what the initialisers are known to disturb is put back.
             let calls = unsafe { Library::load() }.map_err(|cause| {
@@ -47,6 +51,7 @@ impl Libfabric {
                     "libfabric {found} is too old; install 1.17 or later"
                 )));
             }
+            suggest(tuning(ranks, library.release));
             Ok(library)
         })
     }
@@ -108,24 +113,46 @@ pub fn undisturbed<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Gives values to settings that libfabric takes only from the environment, unless the user has.
-fn set_defaults(ranks: Option<usize>) {
-    let universe = ranks.map(|ranks| ranks.to_string());
-    let defaults = [
-        // Completion queues are sized by it: too few peers overrun them, too many cannot open.
-        ("FI_UNIVERSE_SIZE", universe.as_deref()),
+/// Whether this host has an RDMA adapter, as opposed to none or a software one.
+pub fn adapter_present() -> bool {
+    let devices = |class| std::fs::read_dir(class).into_iter().flatten().flatten();
+    // Soft-RoCE and soft-iWARP have no bus device, or else name the interface under them.
+    let real = |device: std::fs::DirEntry| {
+        device.path().join("device").exists() && !device.path().join("parent").exists()
+    };
+    devices("/sys/class/infiniband").chain(devices("/sys/class/cxi")).any(real)
+}
+
+/// The settings to suggest to libfabric before its first query.
+fn tuning(ranks: Option<usize>, release: u32) -> Vec<(&'static str, String)> {
+    let mut settings = vec![
         // Only long-lived memory is registered, so a cache could only go stale.
-        ("FI_MR_CACHE_MAX_COUNT", Some("0")),
+        ("FI_MR_CACHE_MAX_COUNT", 0),
         // The provider's thread would otherwise spin on the core that the rank is bound to.
-        ("FI_SOCKETS_PE_WAITTIME", Some("0")),
-        // Over tcp the default is 4096 buffers of 16 KiB for each endpoint.
-        ("FI_OFI_RXM_MSG_RX_SIZE", Some("128")),
-        // Stops a PSM library from installing handlers, and from resetting them at exit.
-        ("IPATH_NO_BACKTRACE", Some("1")),
+        ("FI_SOCKETS_PE_WAITTIME", 0),
     ];
-    let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    // A probe is not told the job's size, but most launchers announce it.
+    let announced = ["GASLINE_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
+    let announced = || announced.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+    // Completion queues are sized by it: too few peers overrun them, too many cannot open.
+    settings.extend(ranks.or_else(announced).map(|ranks| ("FI_UNIVERSE_SIZE", ranks)));
+    // This release's `ofi_rxm` moves tcp messages straight to and from the conduit's buffers. It
+    // then needs no rendezvous, and next to none of its own buffers, which come to 60 MiB.
+    if release == BINDINGS {
+        settings.push(("FI_OFI_RXM_EAGER_LIMIT", TCP_EAGER));
+        let provider = std::env::var("FI_PROVIDER");
+        if provider.map_or_else(|_| !adapter_present(), |wanted| wanted.starts_with("tcp")) {
+            settings.extend([("FI_OFI_RXM_BUFFER_SIZE", 1024), ("FI_OFI_RXM_MSG_RX_SIZE", 128)]);
+        }
+    }
+    settings.into_iter().map(|(name, value)| (name, value.to_string())).collect()
+}
+
+/// Gives values to variables, unless the user has. libfabric has no other way to take them.
+fn suggest(settings: Vec<(&str, String)>) {
+    let unset = settings.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
     extend_environment(
-        unset.filter_map(|(name, value)| CString::new(format!("{name}={}", value?)).ok()),
+        unset.filter_map(|(name, value)| CString::new(format!("{name}={value}")).ok()),
     );
 }
 

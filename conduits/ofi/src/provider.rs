@@ -3,27 +3,17 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
+use gasline_conduit::settings::{self, Interfaces};
 use gasline_conduit::{Error, Probe, Result, Setup};
 
 use crate::info::{Info, MESSAGES, RMA};
-use crate::library::{Libfabric, undisturbed};
+use crate::library::{Libfabric, adapter_present, undisturbed};
 
 /// Providers that need no adapter, best first.
 const SOFTWARE: [&str; 4] = ["tcp", "net", "sockets", "udp"];
 /// Providers that are never used. They reach only neighbours, which share memory anyway, and leave
 /// files behind when a rank is killed.
 const REFUSED: [&str; 2] = ["shm", "sm2"];
-
-/// Whether this host has an RDMA adapter, as opposed to none or a software one. It does not load
-/// libfabric, which can take 0.3 s; if it is false, so is [`Probe::accelerated`].
-pub fn adapter_present() -> bool {
-    let devices = |class| std::fs::read_dir(class).into_iter().flatten().flatten();
-    // Soft-RoCE and soft-iWARP have no bus device, or else name the interface under them.
-    let real = |device: std::fs::DirEntry| {
-        device.path().join("device").exists() && !device.path().join("parent").exists()
-    };
-    devices("/sys/class/infiniband").chain(devices("/sys/class/cxi")).any(real)
-}
 
 /// The provider without its layers: `tcp` for `tcp;ofi_rxm`.
 pub fn core(provider: &str) -> &str {
@@ -135,9 +125,12 @@ pub fn choose(setup: &mut Setup<'_>) -> Result<Info> {
 
 /// Keeps the offers that `GASLINE_IFACE` names, if it is set.
 fn keep_named(offers: &mut Vec<Info>) -> Result<()> {
-    let Ok(wanted) = std::env::var("GASLINE_IFACE") else { return Ok(()) };
+    let Some(wanted) = settings::variable::<String>("GASLINE_IFACE", "text")? else {
+        return Ok(());
+    };
+    let interfaces = Interfaces::parse(&wanted)?;
     let devices = distinct(offers.iter().map(Info::device));
-    offers.retain(|offer| offer.device() == wanted || offer.network() == wanted);
+    offers.retain(|offer| interfaces.include(&offer.device(), offer.ip()));
     match offers.is_empty() {
         true => Err(Error::Local(format!(
             "GASLINE_IFACE={wanted} matches none of the provider's devices, which are: {devices}"

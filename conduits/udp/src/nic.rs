@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 
 use bytemuck::{Pod, Zeroable};
+use gasline_conduit::settings::Interfaces;
 use gasline_conduit::{Error, Result};
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
@@ -92,8 +93,8 @@ pub fn list() -> Result<Vec<Nic>> {
 pub fn offer(all: &[Nic], choice: Option<&str>) -> Result<Vec<Nic>> {
     let mut nics = all.to_vec();
     if let Some(choice) = choice {
-        let patterns = choice.split(',').map(Pattern::parse).collect::<Result<Vec<_>>>()?;
-        nics.retain(|nic| patterns.iter().any(|pattern| pattern.matches(nic)));
+        let wanted = Interfaces::parse(choice)?;
+        nics.retain(|nic| wanted.include(&nic.name, Some(nic.address.ip())));
         if nics.is_empty() {
             return Err(Error::Local(format!(
                 "GASLINE_IFACE={choice} matches no interface that is up; this host has {}",
@@ -115,45 +116,6 @@ pub fn offer(all: &[Nic], choice: Option<&str>) -> Result<Vec<Nic>> {
 pub fn describe(nics: &[Nic]) -> String {
     let each = nics.iter().map(|nic| format!("{} {}", nic.name, nic.address.ip()));
     if nics.is_empty() { "none".into() } else { each.collect::<Vec<_>>().join(", ") }
-}
-
-/// One item of `GASLINE_IFACE`.
-enum Pattern<'a> {
-    Name(&'a str),
-    Stem(&'a str),
-    Subnet(Address),
-}
-
-impl<'a> Pattern<'a> {
-    fn parse(text: &'a str) -> Result<Self> {
-        let text = text.trim();
-        let subnet = |ip: IpAddr, prefix: Option<u32>| {
-            let bits = if ip.is_ipv4() { 32 } else { 128 };
-            let prefix = Some(prefix.unwrap_or(bits)).filter(|prefix| *prefix <= bits)?;
-            Some(Self::Subnet(Address::new(ip, prefix, 0, 0, 0)))
-        };
-        let parsed = match (text.split_once('/'), text.parse()) {
-            (Some((ip, prefix)), _) => (ip.parse().ok().zip(prefix.parse().ok()))
-                .and_then(|(ip, prefix)| subnet(ip, Some(prefix))),
-            (None, Ok(ip)) => subnet(ip, None),
-            (None, _) if text.is_empty() => None,
-            (None, _) => Some(text.strip_suffix('*').map_or(Self::Name(text), Self::Stem)),
-        };
-        parsed.ok_or_else(|| {
-            Error::Local(format!(
-                "GASLINE_IFACE has {text:?}, which is neither an interface such as eth0 nor a \
-                 subnet such as 10.1.0.0/16"
-            ))
-        })
-    }
-
-    fn matches(&self, nic: &Nic) -> bool {
-        match self {
-            Self::Name(name) => nic.name == *name,
-            Self::Stem(stem) => nic.name.starts_with(stem),
-            Self::Subnet(subnet) => subnet.is_beside(nic.address.ip()),
-        }
-    }
 }
 
 #[cfg(test)]

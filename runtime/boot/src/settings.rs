@@ -53,6 +53,7 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
     variable("GASLINE_UDP_TIMEOUT", "seconds for which udp lets a rank be unreachable (15)"),
+    variable("GASLINE_OFI_INJECT", "0 sends small ofi messages from registered memory too"),
     variable("GASLINE_IBV_PORTS", "the verbs ports to use, as in mlx5_0,mlx5_2:1"),
     variable("GASLINE_IBV_GID_INDEX", "the GID to use on each verbs port"),
     variable("GASLINE_IBV_FENCED_PUTS", "1 reads each verbs put back before it completes"),

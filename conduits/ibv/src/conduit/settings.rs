@@ -1,12 +1,9 @@
 //! What the environment may override.
 
-use std::str::FromStr;
 use std::time::Duration;
 
-use gasline_conduit::{Error, Result};
-
-/// Long enough for a peer that is stopped in a debugger for a minute.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
+use gasline_conduit::Result;
+use gasline_conduit::settings::{peer_timeout, switch, variable};
 
 /// The conduit's settings.
 pub struct Settings {
@@ -24,44 +21,11 @@ impl Settings {
     /// Reads the environment.
     pub fn read() -> Result<Self> {
         let ports = variable("GASLINE_IBV_PORTS", "a list")?.unwrap_or_else(String::new);
-        let fenced: Option<Switch> = variable("GASLINE_IBV_FENCED_PUTS", "0 or 1")?;
-        let timeout: Option<Seconds> = variable("GASLINE_PEER_TIMEOUT", "seconds above 0")?;
         Ok(Self {
             ports: ports.split_terminator(',').map(|name| name.trim().to_owned()).collect(),
             gid_index: variable("GASLINE_IBV_GID_INDEX", "a number from 0 to 255")?,
-            fenced_puts: fenced.map(|switch| switch.0),
-            connect_timeout: timeout.map_or(CONNECT_TIMEOUT, |seconds| seconds.0),
+            fenced_puts: switch("GASLINE_IBV_FENCED_PUTS")?,
+            connect_timeout: peer_timeout()?,
         })
     }
-}
-
-struct Switch(bool);
-
-impl FromStr for Switch {
-    type Err = ();
-
-    fn from_str(text: &str) -> std::result::Result<Self, ()> {
-        ["0", "1"].contains(&text).then_some(Self(text == "1")).ok_or(())
-    }
-}
-
-struct Seconds(Duration);
-
-impl FromStr for Seconds {
-    type Err = ();
-
-    fn from_str(text: &str) -> std::result::Result<Self, ()> {
-        let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        time.filter(|time| !time.is_zero()).map(Self).ok_or(())
-    }
-}
-
-fn variable<T: FromStr>(name: &str, expected: &str) -> Result<Option<T>> {
-    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
-        return Ok(None);
-    };
-    let parsed = value.to_str().and_then(|text| text.parse().ok());
-    parsed
-        .map(Some)
-        .ok_or_else(|| Error::Local(format!("{name} is {value:?}; expected {expected}")))
 }

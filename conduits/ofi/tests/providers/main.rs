@@ -73,7 +73,7 @@ fn loading_leaves_signals_and_affinity_alone() {
         let probe = (DRIVER.probe)().unwrap();
         assert_eq!((before.len(), state()), (3, before));
         assert!(probe.detail.contains("tcp") && probe.detail.contains("sockets"), "{probe:?}");
-        assert!(gasline_conduit_ofi::adapter_present() || !probe.accelerated);
+        assert!(std::fs::exists("/sys/class/infiniband").unwrap() || !probe.accelerated);
     });
 }
 

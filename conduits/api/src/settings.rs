@@ -1,0 +1,93 @@
+//! Settings that more than one conduit obeys, and the reading of a conduit's own.
+
+use std::net::IpAddr;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// The variable `name`, unless it is unset or empty. `expected` describes a good value.
+pub fn variable<T: FromStr>(name: &str, expected: &str) -> Result<Option<T>> {
+    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
+        return Ok(None);
+    };
+    let parsed = value.to_str().and_then(|text| text.parse().ok());
+    parsed.map(Some).ok_or_else(|| bad_value(name, value.display(), expected))
+}
+
+fn bad_value(name: &str, value: impl std::fmt::Display, expected: &str) -> Error {
+    Error::Local(format!("{name} is \"{value}\"; expected {expected}"))
+}
+
+/// The variable `name`, which is 0 or 1.
+pub fn switch(name: &str) -> Result<Option<bool>> {
+    match variable::<u8>(name, "0 or 1")? {
+        Some(value @ 2..) => Err(bad_value(name, value, "0 or 1")),
+        value => Ok(value.map(|value| value == 1)),
+    }
+}
+
+/// How long an RDMA conduit waits for a silent peer. The default allows a pause in a debugger.
+pub fn peer_timeout() -> Result<Duration> {
+    let (name, expected) = ("GASLINE_PEER_TIMEOUT", "seconds above 0");
+    let seconds = variable(name, expected)?.unwrap_or(120.0);
+    let time = Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
+    time.ok_or_else(|| bad_value(name, seconds, expected))
+}
+
+/// A value of `GASLINE_IFACE`: names, stems such as `eth*`, addresses and subnets, with commas.
+#[derive(Debug)]
+pub struct Interfaces<'a>(Vec<Pattern<'a>>);
+
+impl<'a> Interfaces<'a> {
+    /// Reads the list.
+    pub fn parse(text: &'a str) -> Result<Self> {
+        text.split(',').map(Pattern::parse).collect::<Result<_>>().map(Self)
+    }
+
+    /// Whether the list takes in the interface `name` with the address `ip`.
+    pub fn include(&self, name: &str, ip: Option<IpAddr>) -> bool {
+        self.0.iter().any(|pattern| match (*pattern, ip) {
+            (Pattern::Name(wanted), _) => name == wanted,
+            (Pattern::Stem(stem), _) => name.starts_with(stem),
+            (Pattern::Subnet(IpAddr::V4(net), prefix), Some(IpAddr::V4(ip))) => {
+                (net.to_bits() ^ ip.to_bits()).leading_zeros() >= prefix
+            }
+            (Pattern::Subnet(IpAddr::V6(net), prefix), Some(IpAddr::V6(ip))) => {
+                (net.to_bits() ^ ip.to_bits()).leading_zeros() >= prefix
+            }
+            (Pattern::Subnet(..), _) => false,
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Pattern<'a> {
+    Name(&'a str),
+    Stem(&'a str),
+    Subnet(IpAddr, u32),
+}
+
+impl<'a> Pattern<'a> {
+    fn parse(text: &'a str) -> Result<Self> {
+        let text = text.trim();
+        let subnet = |ip: IpAddr, prefix: Option<u32>| {
+            let bits = if ip.is_ipv4() { 32 } else { 128 };
+            let prefix = Some(prefix.unwrap_or(bits)).filter(|prefix| *prefix <= bits)?;
+            Some(Self::Subnet(ip, prefix))
+        };
+        let parsed = match (text.split_once('/'), text.parse()) {
+            (Some((ip, prefix)), _) => (ip.parse().ok().zip(prefix.parse().ok()))
+                .and_then(|(ip, prefix)| subnet(ip, Some(prefix))),
+            (None, Ok(ip)) => subnet(ip, None),
+            (None, _) if text.is_empty() => None,
+            (None, _) => Some(text.strip_suffix('*').map_or(Self::Name(text), Self::Stem)),
+        };
+        parsed.ok_or_else(|| {
+            Error::Local(format!(
+                "GASLINE_IFACE has {text:?}, which is neither an interface such as eth0 nor a \
+                 subnet such as 10.1.0.0/16"
+            ))
+        })
+    }
+}
