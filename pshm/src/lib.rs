@@ -1,1 +1,34 @@
 //! Shared memory between the Gasline ranks of one host.
+//!
+//! Each rank has a mailbox that its neighbours map. For each [`Class`] of traffic it holds a few
+//! single-producer lanes, which go to the threads that ask first, and one multi-producer inbox for
+//! everyone else and for large records. Its size and the cost of polling it are therefore the same
+//! however many neighbours there are.
+
+mod copy;
+mod doorbell;
+mod inbox;
+mod lane;
+mod line;
+mod mailbox;
+mod memory;
+#[cfg(test)]
+mod models;
+mod neighbourhood;
+mod sender;
+
+pub use copy::{copy, copy_strided};
+pub use doorbell::Reasons;
+pub use line::Record;
+pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD};
+pub use memory::{Mapping, page_size};
+pub use neighbourhood::{Address, Invitation, Neighbourhood};
+pub use sender::{Sender, Slot};
+
+/// The unit tests are loom models, so there the atomics are loom's.
+mod sync {
+    #[cfg(test)]
+    pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+    #[cfg(not(test))]
+    pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+}

@@ -1,0 +1,65 @@
+//! Copying memory that another rank may be using.
+
+use std::hint::black_box;
+
+/// Copies `len` bytes as if each were a relaxed atomic: a race mixes values and does no other harm.
+/// The ranges may overlap.
+///
+/// # Safety
+/// `source` is readable and `destination` writable for `len` bytes.
+#[inline(always)]
+pub unsafe fn copy(destination: *mut u8, source: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        macro_rules! move_word {
+            ($load:literal, $store:literal) => {
+                // SAFETY: the caller vouches for both ranges, and `mov` takes any alignment.
+                unsafe {
+                    std::arch::asm!(
+                        $load,
+                        $store,
+                        word = out(reg) _,
+                        from = in(reg) source,
+                        to = in(reg) destination,
+                        options(nostack, preserves_flags),
+                    )
+                }
+            };
+        }
+        match len {
+            8 => return move_word!("mov {word}, [{from}]", "mov [{to}], {word}"),
+            4 => return move_word!("mov {word:e}, [{from}]", "mov [{to}], {word:e}"),
+            _ => {}
+        }
+    }
+    if len != 0 {
+        // Hidden from the compiler, which would otherwise assume that nothing races with it.
+        let opaque: unsafe extern "C" fn(_, _, _) -> _ = black_box(libc::memmove);
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { opaque(destination.cast(), source.cast(), len) };
+    }
+}
+
+/// Like [`copy`], for `count` elements of `len` bytes, each a stride past the one before.
+///
+/// # Safety
+/// Every source element is readable and every destination element writable.
+pub unsafe fn copy_strided(
+    (destination, destination_stride): (*mut u8, isize),
+    (source, source_stride): (*const u8, isize),
+    len: usize,
+    count: usize,
+) {
+    let each = |index: usize, len| {
+        let to = destination.wrapping_offset(destination_stride.wrapping_mul(index as isize));
+        let from = source.wrapping_offset(source_stride.wrapping_mul(index as isize));
+        // SAFETY: the caller vouches for each element.
+        unsafe { copy(to, from, len) }
+    };
+    // With a constant length, the copy of an element is two instructions.
+    match len {
+        4 => (0..count).for_each(|index| each(index, 4)),
+        8 => (0..count).for_each(|index| each(index, 8)),
+        _ => (0..count).for_each(|index| each(index, len)),
+    }
+}

@@ -1,0 +1,104 @@
+//! Waking a rank that sleeps.
+//!
+//! A sleeper arms a word in its mailbox, rescans, and waits on a datagram socket. A sender
+//! publishes and then reads that word, which is rarely written and so costs it a cache hit. The
+//! sender does not fence, so for the moment that its record sits in a store buffer each side can
+//! miss the other. A sleeper therefore rescans after a short time, and then ever more rarely.
+//!
+//! A socket serves better than an eventfd here: one descriptor rings any number of neighbours.
+
+use std::io;
+use std::ops::BitOr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use crate::mailbox::Class;
+use crate::neighbourhood::Address;
+use crate::sync::{AtomicU32, fence};
+
+/// A set of reasons to wake a rank.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Reasons(u32);
+
+impl Reasons {
+    /// No reason at all.
+    pub const NONE: Self = Self(0);
+    /// A flag in its segment has changed.
+    pub const SIGNAL: Self = Self(1 << 3);
+
+    /// A record of this class has arrived.
+    #[inline(always)]
+    pub const fn of(class: Class) -> Self {
+        Self(1 << class as u32)
+    }
+}
+
+impl BitOr for Reasons {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// The reasons for which a rank wants to be woken.
+#[cfg_attr(test, derive(Default))]
+pub struct Armed(AtomicU32);
+
+impl Armed {
+    /// Returns whether that changed anything. The caller rescans afterwards.
+    pub fn set(&self, reasons: Reasons) -> bool {
+        let changed = self.0.load(Relaxed) != reasons.0;
+        if changed {
+            self.0.swap(reasons.0, Relaxed);
+        }
+        fence(SeqCst);
+        changed
+    }
+
+    /// Whether the caller, having published, must ring. Only one of several callers is told to.
+    #[inline(always)]
+    pub fn take(&self, reason: Reasons) -> bool {
+        compiler_fence(SeqCst);
+        self.0.load(Relaxed) & reason.0 != 0 && self.0.swap(0, Relaxed) != 0
+    }
+}
+
+pub struct Doorbell(UnixDatagram);
+
+fn name(address: Address) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("gasline-bell-{address:016x}"))
+}
+
+impl Doorbell {
+    pub fn bind(address: Address) -> io::Result<Self> {
+        let socket = UnixDatagram::bind_addr(&name(address)?)?;
+        socket.set_nonblocking(true)?;
+        Ok(Self(socket))
+    }
+
+    #[cold]
+    pub fn ring(&self, address: Address) {
+        let Ok(name) = name(address) else { return };
+        // Rings that are not yet heard count against the sending socket, so a full one proves
+        // nothing about this neighbour. Any other failure means that the neighbour has ended.
+        if self.0.send_to_addr(&[0], &name).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock)
+            && let Ok(fresh) = UnixDatagram::unbound()
+            && fresh.set_nonblocking(true).is_ok()
+        {
+            let _ = fresh.send_to_addr(&[0], &name);
+        }
+    }
+
+    /// Takes one ring. If there are more, the descriptor stays readable.
+    pub fn hear(&self) {
+        let _ = self.0.recv(&mut [0]);
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,47 @@
+//! The unit that rings are made of.
+
+use std::cell::UnsafeCell;
+
+use crate::sync::AtomicU64;
+
+const LINE: usize = 64;
+const HEADER: usize = 8;
+
+/// A cache line. A record starts after the header of one line and runs on over whole lines.
+#[repr(C, align(64))]
+pub struct Line {
+    pub header: AtomicU64,
+    body: UnsafeCell<[u8; LINE - HEADER]>,
+}
+
+// SAFETY: the rings give each body to one thread at a time, by release and acquire.
+unsafe impl Sync for Line {}
+
+#[cfg(test)]
+impl Default for Line {
+    fn default() -> Self {
+        Self { header: AtomicU64::new(0), body: UnsafeCell::new([0; LINE - HEADER]) }
+    }
+}
+
+/// The lines that a record of `len` bytes takes.
+#[inline(always)]
+pub const fn lines_for(len: usize) -> u64 {
+    (HEADER + len).div_ceil(LINE) as u64
+}
+
+/// The first byte of the record that starts at line `index`.
+#[inline(always)]
+pub fn body(lines: &[Line], index: usize) -> *mut u8 {
+    // Derived from the whole slice, since the record may run on past its first line.
+    lines.as_ptr().wrapping_add(index).cast::<u8>().wrapping_add(HEADER).cast_mut()
+}
+
+/// A received record, which the receiver may read and write until it returns.
+#[derive(Debug, Clone, Copy)]
+pub struct Record {
+    /// Its first byte, 8 bytes past the start of a cache line.
+    pub bytes: *mut u8,
+    /// Its length.
+    pub len: usize,
+}

@@ -1,0 +1,143 @@
+//! The layout of one rank's shared memory, and the reading of it.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use crossbeam_utils::CachePadded;
+
+use crate::doorbell::Armed;
+use crate::inbox::Inbox;
+use crate::lane::{Lane, LaneWriter};
+use crate::line::Record;
+
+pub use crate::inbox::MAX_RECORD;
+
+const LANES: usize = 8;
+
+/// The records taken from one ring before the next gets its turn.
+const BATCH: usize = 64;
+
+/// The shared memory that one rank's queues take, if all of it is used.
+pub const MAILBOX_BYTES: usize = size_of::<Mailbox>();
+const _: () = assert!(MAILBOX_BYTES <= 4 << 20);
+
+/// Kinds of traffic that share no ring, so that none can block another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Class {
+    /// A client's requests.
+    Request,
+    /// A client's replies.
+    Reply,
+    /// The runtime's own messages.
+    System,
+}
+
+impl Class {
+    /// Every class, in the order of the discriminants.
+    pub const ALL: [Self; 3] = [Self::Request, Self::Reply, Self::System];
+}
+
+/// Valid when all zero.
+#[repr(C)]
+pub struct Mailbox {
+    pub armed: CachePadded<Armed>,
+    lanes_claimed: CachePadded<[AtomicU32; 3]>,
+    queues: [Queue; 3],
+}
+
+#[repr(C)]
+struct Queue {
+    inbox: Inbox,
+    lanes: [Lane; LANES],
+}
+
+impl Mailbox {
+    #[inline(always)]
+    pub fn inbox(&self, class: Class) -> &Inbox {
+        &self.queues[class as usize].inbox
+    }
+
+    #[inline(always)]
+    fn lanes(&self, class: Class) -> &[Lane] {
+        let claimed = self.lanes_claimed[class as usize].load(Relaxed) as usize;
+        &self.queues[class as usize].lanes[..claimed.min(LANES)]
+    }
+
+    /// Takes a lane for good, if one is left.
+    pub fn claim_lane(&'static self, class: Class) -> Option<LaneWriter> {
+        let next = |claimed| (claimed < LANES as u32).then_some(claimed + 1);
+        let index = self.lanes_claimed[class as usize].fetch_update(Relaxed, Relaxed, next).ok()?;
+        Some(LaneWriter::new(&self.queues[class as usize].lanes[index as usize]))
+    }
+}
+
+/// The owner's private state for one class. Only the holder of `busy` writes the other fields.
+#[derive(Default)]
+pub struct Reader {
+    busy: AtomicBool,
+    inbox: AtomicU64,
+    lanes: [AtomicU64; LANES],
+    records: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Reader {
+    #[inline(always)]
+    pub fn has_records(&self, mailbox: &Mailbox, class: Class) -> bool {
+        let mut lanes = mailbox.lanes(class).iter().zip(&self.lanes);
+        lanes.any(|(lane, next)| lane.peek(next.load(Relaxed)).is_some())
+            || mailbox.inbox(class).peek(self.inbox.load(Relaxed)).is_some()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.busy.load(Acquire)
+    }
+
+    pub fn totals(&self) -> (u64, u64) {
+        (self.records.load(Relaxed), self.bytes.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn receive(
+        &self,
+        mailbox: &Mailbox,
+        class: Class,
+        mut take: impl FnMut(Record) -> bool,
+    ) -> bool {
+        if self.busy.swap(true, Acquire) {
+            return false;
+        }
+        let before = self.records.load(Relaxed);
+        for (lane, next) in mailbox.lanes(class).iter().zip(&self.lanes) {
+            self.drain(next, |at| lane.peek(at), |at, len| lane.consume(at, len), &mut take);
+        }
+        let inbox = mailbox.inbox(class);
+        self.drain(&self.inbox, |at| inbox.peek(at), |at, len| inbox.consume(at, len), &mut take);
+        let took = self.records.load(Relaxed) != before;
+        self.busy.store(false, Release);
+        took
+    }
+
+    #[inline(always)]
+    fn drain(
+        &self,
+        next: &AtomicU64,
+        peek: impl Fn(u64) -> Option<Record>,
+        consume: impl Fn(u64, usize) -> u64,
+        take: &mut impl FnMut(Record) -> bool,
+    ) {
+        let mut position = next.load(Relaxed);
+        for _ in 0..BATCH {
+            let Some(record) = peek(position) else { return };
+            let go_on = take(record);
+            position = consume(position, record.len);
+            next.store(position, Relaxed);
+            self.records.store(self.records.load(Relaxed) + 1, Relaxed);
+            self.bytes.store(self.bytes.load(Relaxed) + record.len as u64, Relaxed);
+            if !go_on {
+                return;
+            }
+        }
+    }
+}

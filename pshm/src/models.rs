@@ -1,0 +1,133 @@
+//! Loom models of the rings and of going to sleep. Here a ring has four lines.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use loom::cell::UnsafeCell;
+use loom::thread::{spawn, yield_now};
+
+use crate::doorbell::{Armed, Reasons};
+use crate::inbox::Inbox;
+use crate::lane::{self, Lane, LaneWriter};
+use crate::line::lines_for;
+use crate::mailbox::Class;
+use crate::sync::fence;
+
+/// Stands for the bytes of each line, so that loom sees every access to them.
+#[derive(Default)]
+struct Bodies([UnsafeCell<u64>; lane::LINES as usize]);
+
+// SAFETY: loom checks that the accesses are ordered; that is the point of the models.
+unsafe impl Sync for Bodies {}
+
+impl Bodies {
+    fn cells(&self, position: u64, len: usize) -> impl Iterator<Item = &UnsafeCell<u64>> {
+        (position..position + lines_for(len)).map(|line| &self.0[(line % lane::LINES) as usize])
+    }
+
+    fn write(&self, position: u64, len: usize, value: u64) {
+        // SAFETY: loom fails the model if this races.
+        self.cells(position, len).for_each(|cell| cell.with_mut(|body| unsafe { *body = value }));
+    }
+
+    fn read(&self, position: u64, len: usize) -> Vec<u64> {
+        // SAFETY: loom fails the model if this races.
+        self.cells(position, len).map(|cell| cell.with(|body| unsafe { *body })).collect()
+    }
+}
+
+fn shared<T: Default>() -> &'static T {
+    Box::leak(Box::default())
+}
+
+fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    loop {
+        match attempt() {
+            Some(value) => return value,
+            None => yield_now(),
+        }
+    }
+}
+
+fn model(body: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(body);
+}
+
+#[test]
+fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
+    const LENS: [usize; 5] = [100, 8, 9, 10, 11];
+    model(|| {
+        let (lane, bodies) = (shared::<Lane>(), shared::<Bodies>());
+        let writer = spawn(move || {
+            let (mut writer, mut position) = (LaneWriter::new(lane), 0);
+            for len in LENS {
+                until(|| writer.reserve(len));
+                bodies.write(position, len, len as u64);
+                if lines_for(len) > 1 {
+                    lane.forge(position + 1);
+                }
+                writer.commit(len);
+                position += lines_for(len);
+            }
+        });
+        let mut position = 0;
+        for len in LENS {
+            assert_eq!(until(|| lane.peek(position)).len, len);
+            assert!(bodies.read(position, len).iter().all(|value| *value == len as u64));
+            position = lane.consume(position, len);
+        }
+        writer.join().unwrap();
+        assert!(lane.peek(position).is_none());
+    });
+}
+
+#[test]
+fn an_inbox_gives_each_record_of_two_writers_once_and_in_order() {
+    model(|| {
+        let (inbox, bodies) = (shared::<Inbox>(), shared::<Bodies>());
+        let send = move |len: usize| {
+            let Some((position, _)) = inbox.reserve(len) else { return false };
+            bodies.write(position, len, len as u64);
+            inbox.commit(position, len);
+            true
+        };
+        // Five lines in all: the last claim succeeds only if the reader has released some.
+        let first = spawn(move || [90, 91].into_iter().filter(|len| send(*len)).collect());
+        let second = spawn(move || [8].into_iter().filter(|len| send(*len)).collect::<Vec<_>>());
+        let (mut position, mut seen) = (0, Vec::new());
+        let mut drain = || {
+            while let Some(record) = inbox.peek(position) {
+                assert!(bodies.read(position, record.len).iter().all(|v| *v == record.len as u64));
+                seen.push(record.len);
+                position = inbox.consume(position, record.len);
+            }
+        };
+        yield_now();
+        drain();
+        let sent: [Vec<usize>; 2] = [first.join().unwrap(), second.join().unwrap()];
+        drain();
+        let (long, short): (Vec<usize>, _) = seen.iter().partition(|len| **len > 8);
+        assert_eq!([long, short], sent);
+    });
+}
+
+/// The sender's fence stands for the time that passes before the sleeper's first timed rescan.
+#[test]
+fn a_sleeper_sees_the_record_or_is_rung_once() {
+    model(|| {
+        let (inbox, armed) = (shared::<Inbox>(), shared::<Armed>());
+        let reason = Reasons::of(Class::Request);
+        let senders = [(); 2].map(|()| {
+            spawn(move || {
+                inbox.commit(inbox.reserve(8).unwrap().0, 8);
+                fence(SeqCst);
+                armed.take(reason)
+            })
+        });
+        armed.set(reason);
+        let saw_both = inbox.peek(0).is_some() && inbox.peek(1).is_some();
+        let rings = senders.map(|sender| sender.join().unwrap()).iter().filter(|r| **r).count();
+        assert!(rings == 1 || (saw_both && rings == 0));
+    });
+}
