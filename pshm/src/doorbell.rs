@@ -8,7 +8,6 @@
 //! A socket serves better than an eventfd here: one descriptor rings any number of neighbours.
 
 use std::io;
-use std::ops::BitOr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -34,12 +33,9 @@ impl Reasons {
     pub const fn of(class: Class) -> Self {
         Self(1 << class as u32)
     }
-}
 
-impl BitOr for Reasons {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
+    /// Either set of reasons.
+    pub const fn or(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
 }

@@ -55,8 +55,11 @@ pub struct Setup<'a> {
     /// Whether to use the least buffering that works, so that tests reach every limit.
     pub small_buffers: bool,
     /// Collective: gives every rank's bytes to every rank, in rank order.
-    pub allgather: &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>>,
+    pub allgather: &'a mut Allgather<'a>,
 }
+
+/// See [`Setup::allgather`].
+pub type Allgather<'a> = dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>> + 'a;
 
 /// The entry points of one kind of conduit.
 pub struct Driver {

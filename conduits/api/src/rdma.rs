@@ -104,7 +104,7 @@ impl AtomicOp {
 }
 
 /// One atomic operation. Values are bit patterns; a 32-bit one is in the low half.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Atomic {
     /// The word's type.
     pub ty: AtomicType,

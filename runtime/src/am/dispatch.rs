@@ -1,0 +1,153 @@
+//! Running handlers.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use gasline_pshm::Record;
+
+use super::record::{Header, Kind};
+use crate::runtime::Runtime;
+use crate::{Error, Rank, Result};
+
+/// Handles one message. For a Short, `payload` is not to be read.
+pub type HandlerFn =
+    unsafe fn(context: *const (), token: &mut Token, args: &[u32], payload: *mut u8, len: usize);
+
+/// A function, and the first argument that it is given.
+#[derive(Debug, Clone, Copy)]
+pub struct Handler {
+    /// The function. If it panics, the job ends.
+    pub run: HandlerFn,
+    /// Its own data.
+    pub context: *const (),
+}
+
+/// The message that a handler is handling.
+#[derive(Debug)]
+pub struct Token {
+    source: Rank,
+    handler: u8,
+    kind: Kind,
+    is_request: bool,
+    pub(super) replied: bool,
+}
+
+impl Token {
+    /// The sender.
+    #[inline]
+    pub fn source(&self) -> Rank {
+        self.source
+    }
+
+    /// The handler's index.
+    #[inline]
+    pub fn handler(&self) -> u8 {
+        self.handler
+    }
+
+    /// The message's kind.
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Whether it is a request, not a reply.
+    #[inline]
+    pub fn is_request(&self) -> bool {
+        self.is_request
+    }
+
+    #[inline(always)]
+    pub(super) fn check_may_reply(&self) -> Result<()> {
+        let (handler, rank) = (self.handler, self.source);
+        match (self.is_request, self.replied) {
+            (true, false) => Ok(()),
+            (true, true) => Err(Error::SecondReply { handler, rank }),
+            (false, _) => Err(Error::ReplyToReply { handler }),
+        }
+    }
+}
+
+/// Entries are set once and never freed.
+pub(crate) struct Handlers([AtomicPtr<Handler>; 256]);
+
+impl Handlers {
+    pub fn new() -> Self {
+        Self([const { AtomicPtr::new(std::ptr::null_mut()) }; 256])
+    }
+}
+
+impl Runtime {
+    /// Registers a handler on this rank. No message may name it before that: follow with a barrier.
+    ///
+    /// # Safety
+    /// For the rest of the process, any threads may call it at once, with what any rank sends it.
+    pub unsafe fn register(&self, index: u8, handler: Handler) -> Result<()> {
+        let entry = Box::into_raw(Box::new(handler));
+        let slot = &self.handlers.0[usize::from(index)];
+        slot.compare_exchange(std::ptr::null_mut(), entry, AcqRel, Acquire).map(drop).map_err(
+            |_| {
+                // SAFETY: the entry was never shared.
+                drop(unsafe { Box::from_raw(entry) });
+                Error::Invalid(format!("register: handler {index} is taken; choose another index"))
+            },
+        )
+    }
+
+    /// Whether this rank has a handler at `index`.
+    pub fn is_registered(&self, index: u8) -> bool {
+        !self.handlers.0[usize::from(index)].load(Acquire).is_null()
+    }
+
+    /// Runs the handler of a record that a neighbour wrote or that `accept_record` has passed.
+    #[inline(always)]
+    pub(crate) fn dispatch(&'static self, record: Record, is_request: bool) {
+        // SAFETY: the record is whole and aligned, and ours until this returns. Table entries live
+        // for ever, and `register`'s caller vouched for the function.
+        unsafe {
+            let header = record.bytes.cast::<Header>().read();
+            let Some(handler) = self.handlers.0[usize::from(header.handler)].load(Acquire).as_ref()
+            else {
+                self.unregistered(header, is_request)
+            };
+            let args = record.bytes.add(size_of::<Header>()).cast();
+            let args = std::slice::from_raw_parts(args, header.args.into());
+            let offset = usize::from(header.payload_offset);
+            let (mut payload, mut len) = (record.bytes.add(offset), record.len - offset);
+            let kind = match header.kind {
+                kind if kind == Kind::Short as u8 => Kind::Short,
+                kind if kind == Kind::Medium as u8 => Kind::Medium,
+                _ => {
+                    let place = payload.cast::<[u64; 2]>().read();
+                    (payload, len) = (place[0] as *mut u8, place[1] as usize);
+                    Kind::Long
+                }
+            };
+            let Header { source, handler: index, .. } = header;
+            let mut token = Token { source, handler: index, kind, is_request, replied: false };
+            let run = || (handler.run)(handler.context, &mut token, args, payload, len);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
+                self.handler_panicked(source, &*panic);
+            }
+        }
+    }
+
+    #[cold]
+    fn unregistered(&'static self, header: Header, is_request: bool) -> ! {
+        self.fatal(&format!(
+            "{} from rank {} names unregistered handler {}; register it on every rank, with a \
+             barrier, before the first message",
+            if is_request { "a request" } else { "a reply" },
+            header.source,
+            header.handler,
+        ))
+    }
+
+    #[cold]
+    fn handler_panicked(&'static self, source: Rank, panic: &(dyn std::any::Any + Send)) -> ! {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        self.fatal(&format!("the handler of a message from rank {source} panicked: {text}"))
+    }
+}

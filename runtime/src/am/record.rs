@@ -1,0 +1,180 @@
+//! The bytes of an active message, which are the same in shared memory and on a network.
+//!
+//! A record is a [`Header`], the arguments, padding and the payload. It always starts 8 bytes past
+//! a multiple of 16, so that the payload is aligned to 16. A Long's payload is its address and length.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Error, Rank, Result};
+
+/// The most arguments that a message takes.
+pub const MAX_ARGS: usize = 16;
+/// The largest payload of a Medium.
+pub const MAX_MEDIUM: usize = 64 << 10;
+/// The largest payload of a Long.
+pub const MAX_LONG: usize = 1 << 30;
+
+const HEADER: usize = size_of::<Header>();
+
+/// What a message carries besides its arguments.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// Nothing.
+    Short,
+    /// A payload in the runtime's memory, aligned to 16 bytes, that lasts until the handler returns.
+    Medium,
+    /// A payload in the target's segment.
+    Long,
+}
+
+/// An active message.
+#[derive(Debug, Clone, Copy)]
+pub struct Message<'a> {
+    /// The index of the handler on the target.
+    pub handler: u8,
+    /// At most [`MAX_ARGS`].
+    pub args: &'a [u32],
+    /// None for a Short.
+    pub payload: Option<&'a [u8]>,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Header {
+    pub source: Rank,
+    pub handler: u8,
+    pub kind: u8,
+    pub args: u8,
+    pub payload_offset: u8,
+}
+
+/// A message that is ready to be copied.
+#[derive(Clone, Copy)]
+pub(crate) struct Encoded<'a> {
+    pub header: Header,
+    pub args: &'a [u32],
+    pub payload: &'a [u8],
+}
+
+/// A large payload starts on a cache line, where it copies faster.
+#[inline(always)]
+pub(crate) fn payload_offset(args: usize, len: usize) -> usize {
+    let end = 8 + HEADER + 4 * args;
+    (if len >= 256 { end.next_multiple_of(64) } else { end.next_multiple_of(16) }) - 8
+}
+
+impl<'a> Message<'a> {
+    #[inline(always)]
+    pub(crate) fn check(&self, call: &'static str, limit: usize) -> Result<()> {
+        check_sizes(call, self.args.len(), self.payload.map_or(0, <[u8]>::len), limit)
+    }
+
+    #[inline(always)]
+    pub(crate) fn encode(&self, source: Rank) -> Encoded<'a> {
+        let kind = if self.payload.is_some() { Kind::Medium } else { Kind::Short };
+        let (payload, args) = (self.payload.unwrap_or_default(), self.args);
+        let header = Header {
+            source,
+            handler: self.handler,
+            kind: kind as u8,
+            args: args.len() as u8,
+            payload_offset: payload_offset(args.len(), payload.len()) as u8,
+        };
+        Encoded { header, args, payload }
+    }
+
+    /// The record that announces a Long whose payload is at `place`: an address and a length.
+    pub(crate) fn encode_long(&self, source: Rank, place: &'a [u64; 2]) -> Encoded<'a> {
+        let mut encoded = Self { payload: Some(bytemuck::bytes_of(place)), ..*self }.encode(source);
+        encoded.header.kind = Kind::Long as u8;
+        encoded
+    }
+}
+
+#[inline(always)]
+pub(crate) fn check_sizes(call: &'static str, args: usize, len: usize, limit: usize) -> Result<()> {
+    if args > MAX_ARGS {
+        return Err(Error::TooManyArguments { call, count: args, limit: MAX_ARGS });
+    }
+    if len > limit {
+        return Err(Error::PayloadTooLarge { call, len, limit });
+    }
+    Ok(())
+}
+
+impl Encoded<'_> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        usize::from(self.header.payload_offset) + self.payload.len()
+    }
+
+    /// # Safety
+    /// `record` is writable for [`len`](Self::len) bytes.
+    #[inline(always)]
+    pub unsafe fn write(&self, record: *mut u8) {
+        // SAFETY: all three parts lie within `len`.
+        unsafe {
+            // The receiver is polling the first line, so that is written last and all at once.
+            let payload = record.add(self.header.payload_offset.into());
+            copy_short(payload, self.payload);
+            copy_short(record.add(HEADER), bytemuck::cast_slice(self.args));
+            record.cast::<Header>().write_unaligned(self.header);
+        }
+    }
+
+    /// Gives `body` everything before the payload.
+    #[inline]
+    pub fn with_head<T>(&self, body: impl FnOnce(&[u8]) -> T) -> T {
+        let mut head = [0; 128];
+        // SAFETY: without its payload, a record is at most 120 bytes.
+        unsafe { Self { payload: &[], ..*self }.write(head.as_mut_ptr()) };
+        body(&head[..self.header.payload_offset.into()])
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        self.with_head(|head| [head, self.payload].concat())
+    }
+}
+
+/// Spares a short copy the call to `memcpy`, by two moves that may overlap.
+#[inline(always)]
+unsafe fn copy_short(to: *mut u8, from: &[u8]) {
+    let len = from.len();
+    // SAFETY: the caller gives room for `len` bytes, and each arm's `width` is at most that.
+    let ends = |width: usize| unsafe {
+        to.copy_from_nonoverlapping(from.as_ptr(), width);
+        to.add(len - width).copy_from_nonoverlapping(from.as_ptr().add(len - width), width);
+    };
+    match len {
+        0 => {}
+        4..=8 => ends(4),
+        9..=16 => ends(8),
+        17..=32 => ends(16),
+        // SAFETY: as above.
+        _ => unsafe { to.copy_from_nonoverlapping(from.as_ptr(), len) },
+    }
+}
+
+/// Whether a record from the network is whole, is `source`'s, and if a Long lies in `segment`.
+pub(crate) fn accept_record(record: &[u8], source: Rank, segment: (usize, usize)) -> bool {
+    let Some(header) = record.get(..HEADER).map(bytemuck::pod_read_unaligned::<Header>) else {
+        return false;
+    };
+    let (args, offset) = (usize::from(header.args), usize::from(header.payload_offset));
+    let Some(payload) = record.get(offset..) else { return false };
+    let fits = match header.kind {
+        kind if kind == Kind::Short as u8 => payload.is_empty(),
+        kind if kind == Kind::Medium as u8 => payload.len() <= MAX_MEDIUM,
+        kind if kind == Kind::Long as u8 => bytemuck::try_pod_read_unaligned::<[u64; 2]>(payload)
+            .is_ok_and(|[address, len]| {
+                let offset = (address as usize).wrapping_sub(segment.0);
+                len == 0 || segment.1.checked_sub(offset).is_some_and(|room| len as usize <= room)
+            }),
+        _ => false,
+    };
+    fits && header.source == source
+        && args <= MAX_ARGS
+        && offset >= HEADER + 4 * args
+        && offset % 16 == 8
+}

@@ -1,0 +1,98 @@
+//! What the members of a team must agree on. Every message of a collective carries it.
+
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Reduction, check_root, total_bytes};
+use crate::team::Team;
+use crate::{Rank, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Name {
+    Barrier,
+    Allreduce,
+    Allgather,
+    AllToAll,
+    Scan,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+}
+
+const NAMES: [&str; 9] = [
+    "barrier",
+    "allreduce",
+    "allgather",
+    "all-to-all",
+    "scan",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+];
+
+impl Name {
+    #[inline]
+    pub fn as_str(self) -> &'static str {
+        NAMES[self as usize]
+    }
+}
+
+#[repr(C)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+pub struct Call {
+    name: u16,
+    /// See [`Reduction::code`].
+    operator: u16,
+    root: Rank,
+    bytes: u64,
+}
+
+impl Call {
+    #[inline]
+    pub fn new(name: Name, root: Rank, bytes: usize) -> Self {
+        Self { name: name as u16, operator: 0, root, bytes: bytes as u64 }
+    }
+
+    #[inline]
+    pub fn reducing(name: Name, root: Rank, count: usize, reduction: &Reduction) -> Result<Self> {
+        let bytes = total_bytes(name, reduction.size(), count)?;
+        Ok(Self { operator: reduction.code(), ..Self::new(name, root, bytes) })
+    }
+
+    pub fn of_blocks(name: Name, team: &Team, root: Rank, block: usize) -> Result<Self> {
+        check_root(name, team, root)?;
+        total_bytes(name, block, team.size() as usize)?;
+        Ok(Self::new(name, root, block))
+    }
+
+    #[inline]
+    pub fn name(&self) -> &'static str {
+        NAMES.get(usize::from(self.name)).unwrap_or(&"an unknown collective")
+    }
+
+    /// Whether some member can finish before another has started.
+    #[inline]
+    pub fn lets_members_run_ahead(&self) -> bool {
+        self.name >= Name::Scan as u16
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.name())?;
+        if self.bytes > 0 {
+            write!(out, " of {} bytes", self.bytes)?;
+        }
+        if self.operator != 0 {
+            write!(out, " by {}", Reduction::describe(self.operator))?;
+        }
+        if self.name >= Name::Broadcast as u16 {
+            write!(out, " with root {}", self.root)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,188 @@
+//! The collectives in flight on this rank. One lock covers them, and nothing waits under it.
+
+use std::collections::hash_map::{Entry, OccupiedEntry};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
+
+use rustc_hash::FxHashMap;
+
+use super::call::Call;
+use super::operation::{Header, Key, Mismatch, Operation, State};
+use super::plan::{Plan, Step};
+use super::reduction::Reduction;
+use crate::Result;
+use crate::event::Event;
+use crate::runtime::Runtime;
+use crate::sync::{lock, try_lock};
+use crate::team::Team;
+use crate::thread::Thread;
+
+/// A barrier ends every so many collectives that need none, or a root could run ahead until its
+/// messages had filled the others' memory.
+const MAX_RUN_AHEAD: u32 = 64;
+
+const MAX_SPARE: usize = 4;
+
+#[derive(Default)]
+struct Table {
+    /// Those that this rank has started, and those of which it has only had messages.
+    operations: FxHashMap<Key, Box<Operation>>,
+    rest: Rest,
+}
+
+#[derive(Default)]
+struct Rest {
+    stalled: Vec<Key>,
+    #[expect(clippy::vec_box, reason = "they move to and from the map without a copy")]
+    spare: Vec<Box<Operation>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Engine {
+    is_stalled: AtomicBool,
+    table: Mutex<Table>,
+}
+
+type Slot<'a> = OccupiedEntry<'a, Key, Box<Operation>>;
+
+impl Engine {
+    /// Whether one needs a retry from every poll.
+    #[inline(always)]
+    pub fn is_stalled(&self) -> bool {
+        self.is_stalled.load(Relaxed)
+    }
+
+    /// The oldest unfinished collective of each team.
+    pub fn waiting_for(&self) -> Vec<String> {
+        let Some(table) = try_lock(&self.table) else { return Vec::new() };
+        let mut operations: Vec<_> = table.operations.iter().collect();
+        operations.sort_unstable_by_key(|(key, _)| **key);
+        operations.dedup_by_key(|((team, _), _)| *team);
+        operations.into_iter().filter_map(|(_, operation)| operation.waiting_for()).collect()
+    }
+}
+
+impl Table {
+    #[inline]
+    fn slot(&mut self, key: Key) -> (Slot<'_>, &mut Rest) {
+        let slot = match self.operations.entry(key) {
+            Entry::Occupied(slot) => slot,
+            Entry::Vacant(slot) => slot.insert_entry(self.rest.spare.pop().unwrap_or_default()),
+        };
+        (slot, &mut self.rest)
+    }
+}
+
+impl Rest {
+    /// Advances an operation and files it. If it is left unfinished, it holds `done`.
+    #[inline]
+    fn advance(
+        &mut self,
+        runtime: &'static Runtime,
+        mut slot: Slot<'_>,
+        done: Option<&mut Event>,
+    ) -> std::result::Result<(), Mismatch> {
+        let state = slot.get_mut().advance(runtime, Thread::current())?;
+        if state == State::Finished {
+            let mut operation = slot.remove();
+            operation.retire(runtime);
+            if self.spare.len() < MAX_SPARE {
+                self.spare.push(operation);
+            }
+            return Ok(());
+        }
+        if let Some(done) = done {
+            slot.get_mut().done = Some(done.hold());
+        }
+        if state == State::Stalled && !self.stalled.contains(slot.key()) {
+            self.stalled.push(*slot.key());
+            runtime.collectives.is_stalled.store(true, Relaxed);
+            runtime.rouse_progress_thread();
+        }
+        Ok(())
+    }
+}
+
+impl Runtime {
+    /// The job ends only once the lock is free, since ending makes progress.
+    #[inline]
+    fn unlock(
+        &'static self,
+        table: MutexGuard<'_, Table>,
+        result: std::result::Result<(), Mismatch>,
+    ) {
+        drop(table);
+        if let Err(mismatch) = result {
+            self.fatal(&mismatch);
+        }
+    }
+
+    /// # Safety
+    /// The buffers in the steps that `build` plans are valid until `done` is done.
+    #[inline]
+    pub(super) unsafe fn start_collective(
+        &'static self,
+        team: &Team,
+        call: Call,
+        reduction: Option<Reduction>,
+        done: &mut Event,
+        build: impl FnOnce(&mut Plan<'_>),
+    ) -> Result<()> {
+        let thread = Thread::client(call.name())?;
+        let mut table = lock(&self.collectives.table);
+        let sequence = team.sequence.load(Relaxed);
+        team.sequence.store(sequence.wrapping_add(1), Relaxed);
+        let (mut slot, rest) = table.slot((team.id, sequence));
+        let operation = &mut **slot.get_mut();
+
+        let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
+        let mut plan = Plan { place: &team.place, steps, scratch, tag: 0 };
+        build(&mut plan);
+        if call.lets_members_run_ahead() && sequence % MAX_RUN_AHEAD == MAX_RUN_AHEAD - 1 {
+            plan.tag = u32::MAX;
+            plan.barrier();
+        }
+        for step in operation.steps.iter_mut().filter(|_| team.id != 0) {
+            if let Step::Send { peer, .. } | Step::Receive { peer, .. } = step {
+                *peer = team.job_rank(*peer).expect("a plan names members only");
+            }
+        }
+
+        let result = (operation.start(self.rank, (team.id, sequence), call, reduction))
+            .and_then(|()| thread.as_handler(|| rest.advance(self, slot, Some(done))));
+        self.unlock(table, result);
+        Ok(())
+    }
+
+    /// Takes a system record, which starts 8 bytes past a multiple of 16.
+    #[inline]
+    pub(crate) fn deliver_to_collective(&'static self, record: &[u8]) {
+        let Some((header, payload)) = record.split_at_checked(size_of::<Header>()) else {
+            self.fatal("a collective's message is cut short; do all ranks run the same version?")
+        };
+        let header: Header = bytemuck::pod_read_unaligned(header);
+        let mut table = lock(&self.collectives.table);
+        let (mut slot, rest) = table.slot(header.key());
+        let result = slot.get_mut().deliver(self, header, payload);
+        let result = result.and_then(|()| rest.advance(self, slot, None));
+        self.unlock(table, result);
+    }
+
+    /// Returns whether any stalled operation got further.
+    pub(crate) fn retry_collectives(&'static self) -> bool {
+        let Some(mut table) = try_lock(&self.collectives.table) else { return false };
+        let (mut moved, mut result) = (false, Ok(()));
+        for _ in 0..table.rest.stalled.len() {
+            let Table { operations, rest } = &mut *table;
+            let key = rest.stalled.remove(0);
+            let Entry::Occupied(slot) = operations.entry(key) else { continue };
+            let before = slot.get().steps_done();
+            result = result.and(rest.advance(self, slot, None));
+            moved |= operations.get(&key).is_none_or(|operation| operation.steps_done() != before);
+        }
+        self.collectives.is_stalled.store(!table.rest.stalled.is_empty(), Relaxed);
+        self.unlock(table, result);
+        moved
+    }
+}

@@ -1,0 +1,193 @@
+//! The operators of reductions.
+
+use std::ffi::c_void;
+
+use gasline_conduit::{AtomicOp, AtomicType};
+
+use crate::{Error, Result};
+
+/// Sets each of the `count` elements of `right` to the one of `left` combined with it.
+pub type UserOperator = unsafe extern "C" fn(
+    left: *const c_void,
+    right: *mut c_void,
+    count: usize,
+    data: *const c_void,
+);
+
+/// Takes the output, the two inputs and a count.
+type Kernel = unsafe fn(*mut u8, *const u8, *const u8, usize);
+
+#[derive(Debug, Clone, Copy)]
+enum Operator {
+    BuiltIn(Kernel),
+    User(UserOperator, usize),
+}
+
+/// An associative operator, which need not commute, on elements of one size.
+#[derive(Debug, Clone, Copy)]
+pub struct Reduction {
+    operator: Operator,
+    size: usize,
+    code: u16,
+}
+
+const USER: u16 = u16::MAX;
+
+/// A block of a user operator's work, which stays in the first-level cache.
+const USER_BLOCK: usize = 8 << 10;
+
+/// The output may be either input. Whole blocks are read before they are written, so the compiler
+/// can use vectors even so.
+#[inline(always)]
+unsafe fn each<T: Copy>(
+    out: *mut T,
+    left: *const T,
+    right: *const T,
+    count: usize,
+    op: impl Fn(T, T) -> T,
+) {
+    const BLOCK: usize = 8;
+    let whole = count - count % BLOCK;
+    // SAFETY: every index is below `count`, and the caller vouches for that many elements.
+    unsafe {
+        for at in (0..whole).step_by(BLOCK) {
+            let [left, right] =
+                [left, right].map(|side| side.add(at).cast::<[T; BLOCK]>().read_unaligned());
+            let block: [T; BLOCK] = std::array::from_fn(|index| op(left[index], right[index]));
+            out.add(at).cast::<[T; BLOCK]>().write_unaligned(block);
+        }
+        for at in whole..count {
+            out.add(at)
+                .write_unaligned(op(left.add(at).read_unaligned(), right.add(at).read_unaligned()));
+        }
+    }
+}
+
+macro_rules! kernel {
+    ($ty:ty, $op:expr) => {
+        // SAFETY: `Reduction::combine` passes on its caller's promise.
+        Some(|out, left, right, count| unsafe {
+            each::<$ty>(out.cast(), left.cast(), right.cast(), count, $op)
+        })
+    };
+}
+
+macro_rules! integer_kernel {
+    ($ty:ty, $op:expr) => {
+        match $op {
+            AtomicOp::Add => kernel!($ty, <$ty>::wrapping_add),
+            AtomicOp::Mul => kernel!($ty, <$ty>::wrapping_mul),
+            AtomicOp::Min => kernel!($ty, <$ty>::min),
+            AtomicOp::Max => kernel!($ty, <$ty>::max),
+            AtomicOp::And => kernel!($ty, |a, b| a & b),
+            AtomicOp::Or => kernel!($ty, |a, b| a | b),
+            AtomicOp::Xor => kernel!($ty, |a, b| a ^ b),
+            _ => None,
+        }
+    };
+}
+
+macro_rules! float_kernel {
+    ($ty:ty, $op:expr) => {
+        match $op {
+            AtomicOp::Add => kernel!($ty, |a, b| a + b),
+            AtomicOp::Mul => kernel!($ty, |a, b| a * b),
+            AtomicOp::Min => kernel!($ty, |a, b| if b < a { b } else { a }),
+            AtomicOp::Max => kernel!($ty, |a, b| if b > a { b } else { a }),
+            _ => None,
+        }
+    };
+}
+
+impl Reduction {
+    /// `Add`, `Mul`, `Min` or `Max`; or on integers `And`, `Or` or `Xor`.
+    #[inline]
+    pub fn built_in(ty: AtomicType, op: AtomicOp) -> Result<Self> {
+        let kernel: Option<Kernel> = match ty {
+            AtomicType::I32 => integer_kernel!(i32, op),
+            AtomicType::U32 => integer_kernel!(u32, op),
+            AtomicType::I64 => integer_kernel!(i64, op),
+            AtomicType::U64 => integer_kernel!(u64, op),
+            AtomicType::F32 => float_kernel!(f32, op),
+            AtomicType::F64 => float_kernel!(f64, op),
+        };
+        let kernel =
+            kernel.ok_or_else(|| Error::Invalid(format!("{op:?} is no reduction on {ty:?}")))?;
+        let code = (op as u16) << 8 | ty as u16;
+        Ok(Self { operator: Operator::BuiltIn(kernel), size: ty.size(), code })
+    }
+
+    /// An operator of the caller's on elements of `size` bytes. It counts as a handler.
+    ///
+    /// # Safety
+    /// Until each reduction that uses it is done, any thread may call `operator` with `data`, on
+    /// the caller's buffers or on copies that are aligned to 16 bytes.
+    pub unsafe fn user(size: usize, operator: UserOperator, data: *const c_void) -> Result<Self> {
+        if size == 0 {
+            return Err(Error::Invalid(
+                "the elements of a reduction need at least one byte".into(),
+            ));
+        }
+        Ok(Self { operator: Operator::User(operator, data as usize), size, code: USER })
+    }
+
+    #[inline]
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Not zero, and equal for operators that members may use together.
+    #[inline]
+    pub(super) fn code(&self) -> u16 {
+        self.code
+    }
+
+    pub(super) fn describe(code: u16) -> String {
+        match (
+            AtomicOp::ALL.get(usize::from(code >> 8)),
+            AtomicType::ALL.get(usize::from(code as u8)),
+        ) {
+            (Some(op), Some(ty)) => format!("{op:?} on {ty:?}"),
+            _ => "a user operator".into(),
+        }
+    }
+
+    /// Sets `out` to `left` combined with `right`.
+    ///
+    /// # Safety
+    /// Each has `len` bytes of whole elements. `out` is one of the inputs or apart from both.
+    #[inline]
+    pub(super) unsafe fn combine(
+        &self,
+        out: *mut u8,
+        left: *const u8,
+        right: *const u8,
+        len: usize,
+    ) {
+        let (operator, data) = match self.operator {
+            Operator::BuiltIn(kernel) => {
+                // SAFETY: the caller's promise. A built-in element is 4 or 8 bytes.
+                return unsafe { kernel(out, left, right, len >> self.size.ilog2()) };
+            }
+            Operator::User(operator, data) => (operator, data as *const c_void),
+        };
+        // The operator overwrites its right input, so that must first be copied.
+        let block = (USER_BLOCK / self.size).max(1) * self.size;
+        let mut spare =
+            vec![0u128; if out.cast_const() == left { block.min(len).div_ceil(16) } else { 0 }];
+        for at in (0..len).step_by(block) {
+            let len = block.min(len - at);
+            // SAFETY: the caller's promise, and `user`'s caller's.
+            unsafe {
+                let work = if spare.is_empty() { out.add(at) } else { spare.as_mut_ptr().cast() };
+                if work.cast_const() != right.add(at) {
+                    work.copy_from(right.add(at), len);
+                }
+                operator(left.add(at).cast(), work.cast(), len / self.size, data);
+                if !spare.is_empty() {
+                    out.add(at).copy_from(work, len);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What can go wrong.
+
+use crate::Rank;
+
+/// The result of a call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A call was refused, and did nothing. A fault that no call can answer for ends the job instead.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message explains its variant and fields")]
+pub enum Error {
+    #[error("there is no room to send without blocking; poll and try again")]
+    WouldBlock,
+    #[error("{call}: rank {rank} is out of range; there are {size} ranks, numbered from 0")]
+    RankOutOfRange { call: &'static str, rank: Rank, size: Rank },
+    #[error(
+        "{call}: {len} bytes at address {address:#x} are outside the segment of rank {rank}, \
+         which has {size} bytes at {base:#x}"
+    )]
+    OutsideSegment {
+        call: &'static str,
+        rank: Rank,
+        address: usize,
+        len: usize,
+        base: usize,
+        size: usize,
+    },
+    #[error(
+        "{call}: no segment is known for endpoint {endpoint} of rank {rank}; \
+         attach one, or bind and publish one, first"
+    )]
+    NoSegment { call: &'static str, rank: Rank, endpoint: u16 },
+    #[error("{call}: a payload of {len} bytes is over the limit of {limit}; split it")]
+    PayloadTooLarge { call: &'static str, len: usize, limit: usize },
+    #[error("{call}: {count} arguments are over the limit of {limit}; move some to the payload")]
+    TooManyArguments { call: &'static str, count: usize, limit: usize },
+    #[error(
+        "second reply from handler {handler} to rank {rank}; a request takes at most one reply"
+    )]
+    SecondReply { handler: u8, rank: Rank },
+    #[error(
+        "reply from handler {handler}, which is handling a reply; only a request takes a reply"
+    )]
+    ReplyToReply { handler: u8 },
+    #[error("{call}: not allowed inside a handler, which may only reply; defer the call")]
+    InHandler { call: &'static str },
+    #[error("{call}: not allowed while a message is prepared; commit or cancel it first")]
+    WhilePrepared { call: &'static str },
+    /// Any other misuse.
+    #[error("{0}")]
+    Invalid(String),
+    /// The job could not start, or the system refused a resource.
+    #[error("{0}")]
+    Resource(String),
+}
+
+impl From<gasline_boot::Error> for Error {
+    fn from(error: gasline_boot::Error) -> Self {
+        Self::Resource(error.to_string())
+    }
+}

@@ -1,0 +1,101 @@
+//! Which ranks share a host and which share memory: the one place that decides between them.
+
+use std::collections::HashMap;
+
+use crate::{Error, Rank, Result};
+
+const FAR: u32 = u32::MAX;
+
+/// The way to a rank.
+#[derive(Debug, Clone, Copy)]
+pub enum Route {
+    /// Through shared memory, to this place in the neighbourhood.
+    Neighbour(usize),
+    Network,
+}
+
+pub struct Topology {
+    /// For each rank, its host. Hosts are numbered in order of their first ranks.
+    pub hosts: Vec<u32>,
+    /// For each rank, its neighbourhood, numbered likewise.
+    pub neighbourhoods: Vec<u32>,
+    pub neighbourhood_count: u32,
+    pub host_ranks: Vec<Rank>,
+    pub neighbours: Vec<Rank>,
+    /// For each rank, its place in `neighbours`, or `FAR`.
+    places: Box<[u32]>,
+}
+
+impl Topology {
+    /// Groups the ranks that have equal `identities`, at most `limit` to a neighbourhood.
+    pub fn new(rank: Rank, identities: &[&str], limit: u32) -> Self {
+        struct Host {
+            number: u32,
+            ranks: u32,
+            neighbourhood: u32,
+        }
+        let mut seen = HashMap::new();
+        let (mut hosts, mut neighbourhoods, mut neighbourhood_count) = (Vec::new(), Vec::new(), 0);
+        for identity in identities {
+            let number = seen.len() as u32;
+            let host = seen.entry(identity).or_insert(Host { number, ranks: 0, neighbourhood: 0 });
+            if host.ranks.is_multiple_of(limit) {
+                host.neighbourhood = neighbourhood_count;
+                neighbourhood_count += 1;
+            }
+            host.ranks += 1;
+            hosts.push(host.number);
+            neighbourhoods.push(host.neighbourhood);
+        }
+        let sharing = |groups: &[u32]| -> Vec<Rank> {
+            let ranks = 0..groups.len() as Rank;
+            ranks.filter(|other| groups[*other as usize] == groups[rank as usize]).collect()
+        };
+        let (host_ranks, neighbours) = (sharing(&hosts), sharing(&neighbourhoods));
+        let mut places = vec![FAR; identities.len()].into_boxed_slice();
+        for (place, neighbour) in neighbours.iter().enumerate() {
+            places[*neighbour as usize] = place as u32;
+        }
+        Self { hosts, neighbourhoods, neighbourhood_count, host_ranks, neighbours, places }
+    }
+
+    #[inline(always)]
+    pub fn route(&self, call: &'static str, rank: Rank) -> Result<Route> {
+        match self.places.get(rank as usize) {
+            Some(&FAR) => Ok(Route::Network),
+            Some(&place) => Ok(Route::Neighbour(place as usize)),
+            None => Err(Error::RankOutOfRange { call, rank, size: self.places.len() as Rank }),
+        }
+    }
+
+    /// The place of `rank` in this neighbourhood, if it has one.
+    #[inline(always)]
+    pub fn neighbour(&self, rank: Rank) -> Option<usize> {
+        self.places.get(rank as usize).filter(|place| **place != FAR).map(|place| *place as usize)
+    }
+}
+
+/// Equal for processes that can reach each other's abstract sockets. A host's name proves nothing:
+/// containers share names, and one kernel can have many.
+pub fn host_identity(host_name: &str) -> String {
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    match (kernel, std::fs::read_link("/proc/self/ns/net")) {
+        (Ok(kernel), Ok(network)) => format!("{} {}", kernel.trim(), network.display()),
+        _ => host_name.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neighbourhoods_are_cut_from_hosts_in_rank_order() {
+        let topology = Topology::new(4, &["a", "b", "a", "b", "a", "a"], 2);
+        assert_eq!(topology.hosts, [0, 1, 0, 1, 0, 0]);
+        assert_eq!(topology.neighbourhoods, [0, 1, 0, 1, 2, 2]);
+        assert_eq!(topology.host_ranks, [0, 2, 4, 5]);
+        assert_eq!((topology.neighbour(5), topology.neighbour(2)), (Some(1), None));
+        assert!(topology.route("put", 6).is_err());
+    }
+}
