@@ -86,6 +86,9 @@ pub trait Sink {
     fn message(&mut self, source: Rank, bytes: &[u8]);
     /// An [`Rdma`] operation is complete, both here and at its target.
     fn completed(&mut self, ticket: Ticket);
+    /// The poll served a peer's [`Rdma`] operation in software. More are likely, and they are
+    /// served sooner by a thread that stays awake.
+    fn served(&mut self) {}
 }
 
 /// The answer to [`Conduit::prepare_sleep`].

@@ -199,6 +199,15 @@ impl Endpoint {
         }
     }
 
+    /// Whether the queue's descriptor is readable.
+    pub fn is_signalled(&self) -> bool {
+        self.wait.is_some_and(|fd| {
+            let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+            // SAFETY: there is one entry.
+            unsafe { libc::poll(&mut entry, 1, 0) == 1 }
+        })
+    }
+
     /// Prepares the queue's descriptor for a wait.
     pub fn arm(&self) -> Armed {
         let Some(fd) = self.wait else { return Armed::Blind };

@@ -10,102 +10,50 @@ mod domain;
 mod endpoint;
 mod info;
 mod library;
+mod network;
 mod order;
 mod provider;
 mod watch;
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Conduit, Driver, Error, Rank, Rdma, Result, Setup, Sink, Sleep, settings};
-use gasline_libfabric_sys::FI_ATOMIC;
+use gasline_conduit::{Conduit, Driver, Error, Rank, Rdma, Result, Setup, Sink, Sleep};
 
-use crate::control::Control;
-use crate::data::Data;
-use crate::domain::Domain;
-use crate::endpoint::Armed;
-use crate::info::{MESSAGES, RMA};
-use crate::watch::{TICK, Watch};
+use crate::network::Network;
 
 /// The ofi conduit.
 pub const DRIVER: Driver = Driver { name: "ofi", probe: provider::probe, open };
 
-/// The shortest sleep. Providers connect and retransmit only when driven, and do not say when they
-/// next need to be, so sleeps start at this after any activity and grow to a [`TICK`].
-const FIRST_NAP: Duration = Duration::from_millis(1);
-/// The longest sleep when the provider has no descriptor to wait on.
-const BLIND_NAP: Duration = Duration::from_millis(4);
+/// How long a failure is kept back. A peer that ends, normally or not, breaks its connections
+/// before the launcher can say why, and the launcher's account is the better one.
+const GRACE: Duration = Duration::from_secs(1);
 
-fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
-    let ranks = setup.hosts.len();
-    if ranks > order::MAX_RANKS {
-        let most = order::MAX_RANKS;
-        return Err(Error::Local(format!("the ofi conduit takes {most} ranks, not {ranks}")));
-    }
-    let inject = settings::switch("GASLINE_OFI_INJECT")?.unwrap_or(true);
-    let patience = settings::peer_timeout()?;
-    let offer = provider::choose(&mut setup)?;
-    library::undisturbed(|| {
-        // A layer such as `ofi_rxm` does atomics by messages of its own, as the runtime would.
-        let layered = offer.provider().contains(';');
-        let with_atomics = (!layered).then(|| offer.variant(MESSAGES | RMA | FI_ATOMIC, 0));
-        let info = with_atomics.flatten().unwrap_or(offer);
-        tracing::info!(provider = info.provider(), device = info.device(), "opening libfabric");
-        let first_key = bytemuck::pod_read_unaligned(&setup.secret[..8]);
-        let domain = Rc::new(Domain::open(info, first_key)?);
-        let control = Control::open(&domain, inject, &mut setup)?;
-        let data = Data::open(&domain, &mut setup)?;
-        // This exchange also keeps any rank from sending before every other can receive.
-        let limits = (setup.allgather)(&control.max_message.to_le_bytes())?;
-        let limits = limits.iter().filter_map(|bytes| bytes[..].try_into().ok());
-        let max_message = limits.map(usize::from_le_bytes).fold(control.max_message, usize::min);
-        let now = Instant::now();
-        Ok(Box::new(Ofi {
-            control,
-            data,
-            max_message,
-            watch: Watch::new(ranks, patience, now),
-            draining: Cell::new(false),
-            active: false,
-            last_active: now,
-            streak: 0,
-        }) as _)
-    })
+fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
+    let network = Network::open(setup)?;
+    Ok(Box::new(Ofi { max_message: network.max_message, network: Some(network), failure: None }))
 }
 
 struct Ofi {
-    control: Control,
-    data: Data,
     max_message: usize,
-    watch: Watch,
-    /// Whether the runtime is waiting to be drained, so that receipts are wanted at once.
-    draining: Cell<bool>,
-    /// Whether anything was sent or found since `last_active` was set.
-    active: bool,
-    last_active: Instant,
-    /// Polls in a row that stopped at the control endpoint.
-    streak: u8,
+    /// `None` once closed.
+    network: Option<Network>,
+    /// The first failure, and when to report it.
+    failure: Option<(Error, Instant)>,
 }
 
-// SAFETY: libfabric's objects may move between threads if calls on one domain never overlap, which
-// `&mut self` ensures. Every clone of the `Rc` is inside this value.
-unsafe impl Send for Ofi {}
-
 impl Ofi {
-    fn run_timers(&mut self) -> Result<()> {
-        let now = Instant::now();
-        let due = self.watch.is_due(now);
-        if self.draining.take() || due {
-            self.active |= !self.control.is_drained();
-            self.control.query()?;
+    /// Runs `work`, or gives `idle` if the network has closed or has only just failed.
+    #[inline]
+    fn attempt<T>(&mut self, idle: T, work: impl FnOnce(&mut Network) -> Result<T>) -> Result<T> {
+        match (&self.failure, &mut self.network) {
+            (None, Some(network)) => match work(network) {
+                Ok(outcome) => return Ok(outcome),
+                Err(error) => self.failure = Some((error, Instant::now() + GRACE)),
+            },
+            (Some((error, due)), _) if Instant::now() >= *due => return Err(error.clone()),
+            _ => {}
         }
-        if due {
-            let awaited = self.control.unconfirmed().iter().copied().chain(self.data.awaited());
-            self.watch.tick(now, awaited)?;
-        }
-        Ok(())
+        Ok(idle)
     }
 }
 
@@ -115,73 +63,39 @@ impl Conduit for Ofi {
     }
 
     fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
-        self.active = true;
-        self.control.try_send(peer, head, body)
+        self.attempt(false, |network| network.try_send(peer, head, body))
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.data.flush()
+        self.attempt((), |network| network.data.flush())
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let mut found = self.control.poll(sink, &mut self.watch)?;
-        // Over tcp a poll is a system call, which a message that has arrived should not wait for.
-        if found && self.streak < 3 {
-            self.streak += 1;
-        } else {
-            self.streak = 0;
-            found |= self.data.poll(sink, &mut self.watch)?;
-            self.run_timers()?;
-        }
-        self.active |= found;
-        Ok(found)
+        self.attempt(false, |network| network.poll(sink))
     }
 
     fn prepare_sleep(&mut self) -> Result<Sleep> {
-        self.data.flush()?;
-        self.run_timers()?;
-        let now = Instant::now();
-        if std::mem::take(&mut self.active) || !self.data.is_drained() {
-            self.last_active = now;
-        }
-        let mut timeout = (now - self.last_active).clamp(FIRST_NAP, TICK);
-        let mut readable = Vec::new();
-        for endpoint in [&self.control.endpoint, &self.data.endpoint] {
-            match endpoint.arm() {
-                Armed::Busy => return Ok(Sleep::Busy),
-                Armed::Wait(fd) => readable.push(fd),
-                Armed::Blind => timeout = timeout.min(BLIND_NAP),
-            }
-        }
-        Ok(Sleep::Until { readable, timeout: Some(timeout) })
+        let nap = Sleep::Until { readable: Vec::new(), timeout: Some(watch::TICK) };
+        self.attempt(nap, Network::prepare_sleep)
     }
 
     fn is_drained(&self) -> bool {
-        let drained = self.control.is_drained();
-        self.draining.set(!drained);
-        drained && self.data.is_drained()
+        self.network.as_ref().is_none_or(Network::is_drained)
     }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
-        Some(&mut self.data)
+        Some(&mut self.network.as_mut()?.data)
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        [self.control.counters(), self.data.counters()].concat()
+        self.network.as_ref().map(Network::counters).unwrap_or_default()
     }
 
     fn waiting_for(&self) -> Vec<String> {
-        let mut peers: BTreeMap<_, _> =
-            self.control.unconfirmed().iter().map(|peer| (*peer, ("unconfirmed", 0))).collect();
-        for peer in self.data.awaited() {
-            peers.entry(peer).or_insert(("confirmed", 0)).1 += 1;
-        }
-        let line = |(peer, (messages, transfers))| {
-            let silence = self.watch.silence(peer);
-            format!(
-                "rank {peer}: messages {messages}, {transfers} transfers open, silent {silence:.1?}"
-            )
-        };
-        peers.into_iter().map(line).collect()
+        self.network.as_ref().map(Network::waiting_for).unwrap_or_default()
+    }
+
+    fn close(&mut self) {
+        self.network = None;
     }
 }

@@ -63,6 +63,10 @@ impl Sink for Receiver<'_> {
         self.worked = true;
         self.streams.complete(ticket);
     }
+
+    fn served(&mut self) {
+        self.worked = true;
+    }
 }
 
 pub fn refused(source: Rank, refusal: Refusal) -> Error {
