@@ -1,1 +1,33 @@
-//! The GASNet-EX C API on Gasline.
+//! The GASNet-EX C API, translated onto [`gasline::raw`].
+//!
+//! The headers in `include` declare every function here, and the GASNet-EX specification says what
+//! their callers owe. A pointer from C arrives as a reference where it must be valid, as an
+//! `Option` of one where null gets an error, or as one of the wrappers in `abi`. A panic cannot
+//! leave an `extern "C"` function: it ends the process.
+
+#[macro_use]
+mod abi;
+
+mod am;
+mod atomic;
+mod barrier;
+mod client;
+mod collective;
+mod endpoint;
+mod error;
+mod event;
+mod handler;
+mod job;
+mod kind;
+mod legacy;
+mod prepared;
+mod rma;
+mod segment;
+mod team;
+mod vis;
+
+/// The integer constants of the headers.
+#[allow(dead_code, reason = "the build takes them all")]
+mod c {
+    include!(concat!(env!("OUT_DIR"), "/constants.rs"));
+}

@@ -120,6 +120,13 @@ impl Prepared<'_> {
         }
     }
 
+    /// Whether a commit would find room at once.
+    pub fn has_room(&self) -> bool {
+        let class = if self.token.is_some() { Class::Reply } else { Class::Request };
+        let len = payload_offset(self.args, self.size) + self.size;
+        matches!(self.buffer, Buffer::Ring(..)) || self.runtime.has_room(self.rank, class, len)
+    }
+
     /// Sends the first `len` bytes. It waits for room only if it was prepared with [`Mode::Wait`].
     pub fn commit(self, handler: u8, args: &[u32], len: usize) -> Result<()> {
         let Self { runtime, rank, token, size, mode, buffer, restore, .. } = self;

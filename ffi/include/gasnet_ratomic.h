@@ -1,0 +1,127 @@
+/* Remote atomics. Where the domain uses the processor's atomics, an operation on a neighbour's
+ * segment is done here. Anything else, every error included, goes to the library. */
+#ifndef GASLINEI_RATOMIC_H
+#define GASLINEI_RATOMIC_H
+
+#include "gasnetex.h"
+
+GASNETT_BEGIN_EXTERNC
+
+void gex_AD_Create(gex_AD_t *ad_p, gex_TM_t tm, gex_DT_t dt, gex_OP_t ops, gex_Flags_t flags);
+void gex_AD_Destroy(gex_AD_t ad);
+gex_Flags_t gex_AD_QueryFlags(gex_AD_t ad);
+gex_TM_t gex_AD_QueryTM(gex_AD_t ad);
+gex_DT_t gex_AD_QueryDT(gex_AD_t ad);
+gex_OP_t gex_AD_QueryOps(gex_AD_t ad);
+void gex_AD_SetCData(gex_AD_t ad, const void *data);
+void *gex_AD_QueryCData(gex_AD_t ad);
+
+/* How a domain begins. The rest is private to the library. */
+struct gaslinei_domain_head {
+  struct gaslinei_reach by_rank, by_job_rank;
+  gex_DT_t dt;
+  gex_OP_t ops;
+};
+
+gex_Event_t gaslinei_atomic_far(gex_AD_t, gex_DT_t, void *result, gex_Rank_t, void *, gex_OP_t,
+                                uint64_t operand1, uint64_t operand2, gex_Flags_t, int mode,
+                                const char *call);
+
+GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t rank, void *address,
+                                         size_t size, gex_OP_t op, gex_Flags_t flags,
+                                         char **local_p) {
+  const struct gaslinei_domain_head *head = (const struct gaslinei_domain_head *)ad;
+  return head->dt == dt && (head->ops & op) && !(op & (op - 1)) && (uintptr_t)address % size == 0 &&
+         gaslinei_mapped(flags & GEX_FLAG_RANK_IS_JOBRANK ? &head->by_job_rank : &head->by_rank,
+                         rank, address, size, local_p);
+}
+
+#define GASLINEI_EITHER(op) \
+  case op:                  \
+  case GEX_OP_TO_FETCHING(op)
+
+/* The operations that the processor has for integers. */
+#define GASLINEI_INTEGER_CASES                                                                  \
+  GASLINEI_EITHER(GEX_OP_ADD): return __atomic_fetch_add(word, a.bits, __ATOMIC_RELAXED);       \
+  GASLINEI_EITHER(GEX_OP_SUB): return __atomic_fetch_sub(word, a.bits, __ATOMIC_RELAXED);       \
+  GASLINEI_EITHER(GEX_OP_INC): return __atomic_fetch_add(word, 1, __ATOMIC_RELAXED);            \
+  GASLINEI_EITHER(GEX_OP_DEC): return __atomic_fetch_sub(word, 1, __ATOMIC_RELAXED);            \
+  GASLINEI_EITHER(GEX_OP_AND): return __atomic_fetch_and(word, a.bits, __ATOMIC_RELAXED);       \
+  GASLINEI_EITHER(GEX_OP_OR): return __atomic_fetch_or(word, a.bits, __ATOMIC_RELAXED);         \
+  GASLINEI_EITHER(GEX_OP_XOR): return __atomic_fetch_xor(word, a.bits, __ATOMIC_RELAXED);
+#define GASLINEI_FLOAT_CASES
+
+/* gex_AD_Op{NB,NBI}_D on the type T, whose bits are a U. Arithmetic is done on the member `math`,
+ * which for integers is the unsigned one so that it wraps. */
+#define GASLINEI_ATOMIC(D, T, U, math, CASES)                                                      \
+  typedef union {                                                                                  \
+    T value;                                                                                       \
+    U bits;                                                                                        \
+  } gaslinei_##D;                                                                                  \
+  GASLINEI_INLINE U gaslinei_apply_##D(U *word, gex_OP_t op, gaslinei_##D a, gaslinei_##D b) {     \
+    gaslinei_##D old, next;                                                                        \
+    switch (op) {                                                                                  \
+      CASES                                                                                        \
+      case GEX_OP_GET: return __atomic_load_n(word, __ATOMIC_RELAXED);                             \
+      case GEX_OP_SET: __atomic_store_n(word, a.bits, __ATOMIC_RELAXED); return 0;                 \
+      case GEX_OP_SWAP: return __atomic_exchange_n(word, a.bits, __ATOMIC_RELAXED);                \
+      GASLINEI_EITHER(GEX_OP_CAS):                                                                 \
+        __atomic_compare_exchange_n(word, &a.bits, b.bits, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED); \
+        return a.bits;                                                                             \
+      default: break;                                                                              \
+    }                                                                                              \
+    old.bits = __atomic_load_n(word, __ATOMIC_RELAXED);                                            \
+    do {                                                                                           \
+      switch (op) {                                                                                \
+        GASLINEI_EITHER(GEX_OP_ADD): next.math = old.math + a.math; break;                         \
+        GASLINEI_EITHER(GEX_OP_SUB): next.math = old.math - a.math; break;                         \
+        GASLINEI_EITHER(GEX_OP_INC): next.math = old.math + 1; break;                              \
+        GASLINEI_EITHER(GEX_OP_DEC): next.math = old.math - 1; break;                              \
+        GASLINEI_EITHER(GEX_OP_MULT): next.math = old.math * a.math; break;                        \
+        GASLINEI_EITHER(GEX_OP_MIN): next = old.value < a.value ? old : a; break;                  \
+        default: next = old.value > a.value ? old : a; break;                                      \
+      }                                                                                            \
+    } while (!__atomic_compare_exchange_n(word, &old.bits, next.bits, 1, __ATOMIC_RELAXED,         \
+                                          __ATOMIC_RELAXED));                                      \
+    return old.bits;                                                                               \
+  }                                                                                                \
+  GASLINEI_INLINE gex_Event_t gaslinei_atomic_##D(gex_AD_t ad, T *result, gex_Rank_t rank,         \
+                                                  void *address, gex_OP_t op, T operand1,          \
+                                                  T operand2, gex_Flags_t flags, int mode,         \
+                                                  const char *call) {                              \
+    gaslinei_##D a, b, old;                                                                        \
+    char *near;                                                                                    \
+    a.value = operand1;                                                                            \
+    b.value = operand2;                                                                            \
+    if (flags & GEX_FLAG_AD_REL) __atomic_thread_fence(__ATOMIC_RELEASE);                          \
+    if (GASNETT_PREDICT_FALSE(                                                                     \
+            !gaslinei_atomic_near(ad, GEX_DT_##D, rank, address, sizeof(T), op, flags, &near)))    \
+      return gaslinei_atomic_far(ad, GEX_DT_##D, result, rank, address, op, a.bits, b.bits, flags, \
+                                 mode, call);                                                      \
+    old.bits = gaslinei_apply_##D((U *)(void *)near, op, a, b);                                    \
+    if (op > GEX_OP_CAS && result) *result = old.value;                                            \
+    if (flags & GEX_FLAG_AD_ACQ) __atomic_thread_fence(__ATOMIC_ACQUIRE);                          \
+    return GEX_EVENT_INVALID;                                                                      \
+  }                                                                                                \
+  GASLINEI_INLINE gex_Event_t gex_AD_OpNB_##D(gex_AD_t ad, T *result, gex_Rank_t rank,             \
+                                              void *address, gex_OP_t op, T operand1, T operand2,  \
+                                              gex_Flags_t flags) {                                 \
+    return gaslinei_atomic_##D(ad, result, rank, address, op, operand1, operand2, flags,           \
+                               GASLINEI_NB, __func__);                                             \
+  }                                                                                                \
+  GASLINEI_INLINE int gex_AD_OpNBI_##D(gex_AD_t ad, T *result, gex_Rank_t rank, void *address,     \
+                                       gex_OP_t op, T operand1, T operand2, gex_Flags_t flags) {   \
+    return GASLINEI_AS_int(gaslinei_atomic_##D(ad, result, rank, address, op, operand1, operand2,  \
+                                               flags, GASLINEI_NBI, __func__));                    \
+  }
+
+GASLINEI_ATOMIC(I32, int32_t, uint32_t, bits, GASLINEI_INTEGER_CASES)
+GASLINEI_ATOMIC(U32, uint32_t, uint32_t, bits, GASLINEI_INTEGER_CASES)
+GASLINEI_ATOMIC(I64, int64_t, uint64_t, bits, GASLINEI_INTEGER_CASES)
+GASLINEI_ATOMIC(U64, uint64_t, uint64_t, bits, GASLINEI_INTEGER_CASES)
+GASLINEI_ATOMIC(FLT, float, uint32_t, value, GASLINEI_FLOAT_CASES)
+GASLINEI_ATOMIC(DBL, double, uint64_t, value, GASLINEI_FLOAT_CASES)
+
+GASNETT_END_EXTERNC
+
+#endif

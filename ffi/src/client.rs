@@ -1,0 +1,165 @@
+//! `gex_Client_t`: there is one, and making it starts the job.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Release;
+
+use gasline::raw::{Config, Runtime};
+use gasline::{Progress, Rank};
+
+use crate::abi::{ClientData, Flags, Out, Text};
+use crate::endpoint::Endpoint;
+use crate::error::{Call, Refusal, Status, bad_argument, fail, no_flags, status};
+use crate::segment::Window;
+use crate::team::Tm;
+use crate::{c, collective, vis};
+
+static CLIENT: OnceLock<Client> = OnceLock::new();
+
+/// Until the job starts this is a team of no ranks, so that a call on it gets an error.
+#[unsafe(export_name = "gaslinei_world")]
+static WORLD: AtomicPtr<Tm> = AtomicPtr::new((&raw const NO_TEAM).cast_mut());
+static NO_TEAM: Tm = Tm::empty();
+
+unsafe extern "C" {
+    safe fn gaslinei_debug_init();
+    safe fn gaslinei_set_reporting(on: c_int);
+}
+
+pub struct Client {
+    pub runtime: &'static Runtime,
+    pub world: Tm,
+    /// By job rank.
+    pub windows: &'static [Window],
+    /// Every job rank, in order.
+    pub ranks: &'static [Rank],
+    pub endpoints: [OnceLock<Endpoint>; c::GASNET_MAXEPS as usize],
+    /// The largest segment here, and the least such size on any rank.
+    pub max_segment: (usize, usize),
+    pub conduit: CString,
+    name: CString,
+    flags: Flags,
+    data: ClientData,
+}
+
+impl Client {
+    /// The client; or else the process ends, since the job has not started.
+    pub fn get(call: impl Call) -> &'static Self {
+        CLIENT.get().unwrap_or_else(|| fail(call, "call gex_Client_Init or gasnet_init first"))
+    }
+
+    /// The endpoint that the client began with.
+    pub fn endpoint(&self) -> &Endpoint {
+        self.endpoints[0].get().expect("a client is made with its first endpoint")
+    }
+
+    fn start(name: Text, flags: Flags, conduit: Text) -> gasline::Result<Self> {
+        let mut config = Config::default();
+        config.progress = Progress::Runtime;
+        config.conduit = Some(conduit.to_string().to_lowercase()).filter(|name| name != "auto");
+        config.defer_progress_thread = flags & c::GEX_FLAG_DEFER_THREADS != 0;
+        let runtime = Runtime::init(&config)?;
+        gaslinei_set_reporting((runtime.rank() == 0).into());
+        gaslinei_debug_init();
+        vis::register_peer_completion(runtime)?;
+
+        let page = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
+        let here = runtime.max_segment_size() / page * page;
+        let least = collective::least(runtime, here as u64)?;
+
+        let ranks = Vec::leak((0..runtime.size()).collect());
+        let windows = Vec::leak(ranks.iter().map(|_| Window::default()).collect());
+        let endpoints = [const { OnceLock::new() }; _];
+        endpoints[0].get_or_init(|| Endpoint::new(0, 0, windows, ranks));
+        Ok(Self {
+            runtime,
+            world: Tm::world(runtime, windows, ranks, flags),
+            windows,
+            ranks,
+            endpoints,
+            max_segment: (here, least as usize),
+            conduit: CString::new(runtime.conduit()).unwrap_or_default(),
+            name: name.get().into(),
+            flags,
+            data: ClientData::new(),
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_init(
+    client_out: Out<&'static Client>,
+    endpoint_out: Out<&'static Endpoint>,
+    team_out: Out<&'static Tm>,
+    name: Text,
+    flags: Flags,
+    conduit: Text,
+    _ident: Text,
+) -> Status {
+    status("gex_Client_Init", || {
+        if Runtime::current().is_some() {
+            let cause = "the job has started already; a process has one client";
+            return Err(Refusal(c::GASNET_ERR_NOT_INIT, cause.into()));
+        }
+        let client = Client::start(name, flags, conduit)?;
+        let client = CLIENT.get_or_init(|| client);
+        WORLD.store(std::ptr::from_ref(&client.world).cast_mut(), Release);
+        client_out.set(client);
+        endpoint_out.set(client.endpoint());
+        team_out.set(&client.world);
+        Ok(())
+    })
+}
+
+queries! { client: Client;
+    gex_Client_QueryFlags -> Flags = client.flags;
+    gex_Client_QueryName -> *const c_char = client.name.as_ptr();
+}
+client_data!(Client, gex_Client_SetCData, gex_Client_QueryCData);
+
+#[repr(C)]
+struct ProgressThreadInfo {
+    devices: *const c_char,
+    roles: u32,
+    function: extern "C" fn(&'static Client) -> *mut c_void,
+    argument: &'static Client,
+}
+layout!(ProgressThreadInfo = 32, roles @ 8, function @ 16, argument @ 24);
+
+extern "C" fn run_progress(client: &'static Client) -> *mut c_void {
+    client.runtime.run_progress_thread();
+    // The specification says that this never returns.
+    loop {
+        std::thread::park();
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_System_QueryProgressThreads(
+    client: Option<&'static Client>,
+    count_out: Out<u32>,
+    info_out: Out<&'static ProgressThreadInfo>,
+    flags: Flags,
+) -> Status {
+    status("gex_System_QueryProgressThreads", || {
+        no_flags(flags)?;
+        let Some(client) = client.filter(|_| count_out.is_wanted() && info_out.is_wanted()) else {
+            return Err(bad_argument("an argument is null"));
+        };
+        if client.flags & c::GEX_FLAG_DEFER_THREADS == 0 {
+            let cause = "gex_Client_Init was not given GEX_FLAG_DEFER_THREADS";
+            return Err(Refusal(c::GASNET_ERR_RESOURCE, cause.into()));
+        }
+        let mode = client.runtime.progress_mode();
+        let receives = if mode == Progress::Handlers { c::GEX_THREAD_ROLE_RCV } else { 0 };
+        count_out.set((mode != Progress::Off).into());
+        info_out.set(Box::leak(Box::new(ProgressThreadInfo {
+            devices: client.conduit.as_ptr(),
+            roles: c::GEX_THREAD_ROLE_SND | receives,
+            function: run_progress,
+            argument: client,
+        })));
+        Ok(())
+    })
+}

@@ -1,0 +1,147 @@
+//! Questions about the job, polling, and ending it.
+
+use std::ffi::{c_char, c_int};
+
+use gasline::raw::{Piece, Runtime, Wait};
+use gasline::{Progress, Rank};
+
+use crate::abi::Out;
+use crate::c;
+use crate::client::Client;
+use crate::error::{OrFail, Refusal, Status, bad_argument, runtime, status};
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_exit(code: c_int) -> ! {
+    match Runtime::current() {
+        Some(runtime) => runtime.exit(code),
+        None => std::process::exit(code),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_AMPoll() -> Status {
+    const CALL: &str = "gasnet_AMPoll";
+    runtime(CALL).poll().or_fail(CALL);
+    c::GASNET_OK
+}
+
+layout!(Wait = 16);
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_wait_step(wait: &mut Wait) {
+    const CALL: &str = "GASNET_BLOCKUNTIL";
+    runtime(CALL).wait_step(wait).or_fail(CALL);
+}
+
+/// Clients print their rank in messages about a failed start, so this has an answer even then.
+#[unsafe(no_mangle)]
+extern "C" fn gex_System_QueryJobRank() -> Rank {
+    Runtime::current().map_or(c::GEX_RANK_INVALID, Runtime::rank)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_System_QueryJobSize() -> Rank {
+    Runtime::current().map_or(0, Runtime::size)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_System_QueryHiddenAMConcurrencyLevel() -> c_int {
+    let runtime = runtime("gex_System_QueryHiddenAMConcurrencyLevel");
+    (runtime.progress_mode() == Progress::Handlers).into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasline_conduit() -> *const c_char {
+    Client::get("gasline_conduit").conduit.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_getMaxLocalSegmentSize() -> usize {
+    Client::get("gasnet_getMaxLocalSegmentSize").max_segment.0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_getMaxGlobalSegmentSize() -> usize {
+    Client::get("gasnet_getMaxGlobalSegmentSize").max_segment.1
+}
+
+/// A `gex_RankInfo_t` is just a rank.
+fn describe_group(ranks: &[Rank], rank: Rank, outs: (Out<*const Rank>, Out<Rank>, Out<Rank>)) {
+    outs.0.set(ranks.as_ptr());
+    outs.1.set(ranks.len() as Rank);
+    outs.2.set(ranks.partition_point(|other| *other < rank) as Rank);
+}
+layout!(Rank = 4);
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_System_QueryNbrhdInfo(info: Out<*const Rank>, count: Out<Rank>, mine: Out<Rank>) {
+    let runtime = runtime("gex_System_QueryNbrhdInfo");
+    describe_group(runtime.neighbours(), runtime.rank(), (info, count, mine));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_System_QueryHostInfo(info: Out<*const Rank>, count: Out<Rank>, mine: Out<Rank>) {
+    let runtime = runtime("gex_System_QueryHostInfo");
+    describe_group(runtime.host_ranks(), runtime.rank(), (info, count, mine));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_System_QueryMyPosition(
+    neighbourhood_count: Out<Rank>,
+    neighbourhood: Out<Rank>,
+    host_count: Out<Rank>,
+    host: Out<Rank>,
+) {
+    let runtime = runtime("gex_System_QueryMyPosition");
+    for (groups, count, mine) in [
+        (runtime.neighbourhoods(), neighbourhood_count, neighbourhood),
+        (runtime.hosts(), host_count, host),
+    ] {
+        count.set(groups.iter().max().map_or(0, |last| last + 1));
+        mine.set(groups[runtime.rank() as usize]);
+    }
+}
+
+/// Fills a table with an entry for each rank, as far as it has room.
+fn describe_ranks<T>(
+    call: &str,
+    (table, room): (Out<T>, c_int),
+    entry: impl Fn(&Runtime, Rank) -> T,
+) -> Status {
+    status(call, || {
+        let runtime = runtime(call);
+        let room: Result<usize, Refusal> =
+            room.try_into().map_err(|_| bad_argument(format!("the count is {room}")));
+        table.set_all(room?, (0..runtime.size()).map(|rank| entry(runtime, rank)));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_getSegmentInfo(table: Out<Piece>, room: c_int) -> Status {
+    describe_ranks("gasnet_getSegmentInfo", (table, room), |runtime, rank| {
+        let view = runtime.segment(rank.into());
+        let (address, len) = view.map_or((0, 0), |view| (view.base, view.len));
+        Piece { address, len }
+    })
+}
+
+#[repr(C)]
+struct NodeInfo {
+    host: u32,
+    neighbourhood: u32,
+    offset: usize,
+}
+layout!(NodeInfo = 16, neighbourhood @ 4, offset @ 8);
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_getNodeInfo(table: Out<NodeInfo>, room: c_int) -> Status {
+    describe_ranks("gasnet_getNodeInfo", (table, room), |runtime, rank| {
+        let mapped = runtime.segment(rank.into()).filter(|view| view.local != 0);
+        NodeInfo {
+            host: runtime.hosts()[rank as usize],
+            neighbourhood: runtime.neighbourhoods()[rank as usize],
+            offset: mapped.map_or(0, |view| view.local.wrapping_sub(view.base)),
+        }
+    })
+}

@@ -1,0 +1,147 @@
+//! `gex_Segment_t`.
+
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+
+use gasline::raw::{self, Runtime};
+
+use crate::abi::{ClientData, Flags, Out};
+use crate::c;
+use crate::client::Client;
+use crate::error::{Refusal, Status, bad_argument, fail, no_flags, status, valid};
+use crate::kind::Kind;
+use crate::team::Tm;
+
+/// A rank's attached segment, for the inline calls. Its size is 0 unless it is mapped here.
+#[repr(C)]
+#[derive(Default)]
+pub struct Window {
+    base: AtomicUsize,
+    size: AtomicUsize,
+    local: AtomicUsize,
+}
+layout!(Window = 24, size @ 8, local @ 16);
+
+type AttachHook = extern "C" fn(usize, usize);
+
+#[unsafe(export_name = "gasnet_client_attach_hook")]
+static ATTACH_HOOK: AtomicPtr<()> = AtomicPtr::new(null_mut());
+
+pub struct Segment {
+    base: usize,
+    size: usize,
+    attached: bool,
+    /// The attached segment has one only once it is bound to a second endpoint.
+    bindable: OnceLock<raw::Segment>,
+    data: ClientData,
+}
+
+impl Segment {
+    pub fn bindable(&self, runtime: &Runtime) -> gasline::Result<&raw::Segment> {
+        if let Some(segment) = self.bindable.get() {
+            return Ok(segment);
+        }
+        // SAFETY: this is the attached segment, which stays for good.
+        let adopted = unsafe { runtime.adopt_segment(self.base as *mut u8, self.size) }?;
+        Ok(self.bindable.get_or_init(|| adopted))
+    }
+}
+
+/// Collective over the job.
+pub fn attach(client: &'static Client, size: usize) -> Result<&'static Segment, Refusal> {
+    if !client.endpoint().segment.load(Acquire).is_null() {
+        let cause = "this rank has a segment already; make more with gex_Segment_Create";
+        return Err(Refusal(c::GASNET_ERR_NOT_INIT, cause.into()));
+    }
+    let runtime = client.runtime;
+    let own = runtime.attach(size.max(1))?;
+    for (window, view) in client.windows.iter().zip(runtime.attached_segments()) {
+        window.base.store(view.base, Relaxed);
+        window.local.store(view.local, Relaxed);
+        window.size.store(if view.local == 0 { 0 } else { view.len }, Release);
+    }
+    let segment = Box::leak(Box::new(Segment {
+        base: own.base,
+        size: own.len,
+        attached: true,
+        bindable: OnceLock::new(),
+        data: ClientData::new(),
+    }));
+    client.endpoint().set_segment(segment);
+    // SAFETY: C declares the variable as a pointer to such a function, or null.
+    if let Some(hook) =
+        unsafe { std::mem::transmute::<*mut (), Option<AttachHook>>(ATTACH_HOOK.load(Acquire)) }
+    {
+        hook(own.base, own.len);
+    }
+    runtime.barrier_blocking(runtime.world())?;
+    Ok(segment)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_Segment_Attach(out: Out<&Segment>, tm: Option<&Tm>, size: usize) -> Status {
+    const CALL: &str = "gex_Segment_Attach";
+    status(CALL, || {
+        let client = Client::get(CALL);
+        if !std::ptr::eq(valid::<&Tm>(CALL, tm), &client.world) {
+            return Err(bad_argument("give the team that gex_Client_Init made"));
+        }
+        out.set(attach(client, size)?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_Segment_Create(
+    out: Out<Box<Segment>>,
+    client: Option<&Client>,
+    address: *mut u8,
+    size: usize,
+    kind: Kind,
+    flags: Flags,
+) -> Status {
+    const CALL: &str = "gex_Segment_Create";
+    status(CALL, || {
+        no_flags(flags)?;
+        if size == 0 {
+            return Err(bad_argument("a segment cannot have 0 bytes"));
+        }
+        // SAFETY: the client lends the memory at `address` until it destroys the segment.
+        let made = unsafe { kind.create_segment(valid(CALL, client).runtime, address, size) }?;
+        out.set(Box::new(Segment {
+            base: made.base() as usize,
+            size: made.size(),
+            attached: false,
+            bindable: made.into(),
+            data: ClientData::new(),
+        }));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gex_Segment_Destroy(segment: Option<Box<Segment>>, _flags: Flags) {
+    const CALL: &str = "gex_Segment_Destroy";
+    let (client, mut segment) = (Client::get(CALL), valid(CALL, segment));
+    if segment.attached {
+        fail(CALL, "the attached segment lasts as long as the job");
+    }
+    for endpoint in client.endpoints.iter().filter_map(OnceLock::get) {
+        // An endpoint that is bound to another segment stays so.
+        let _ = endpoint.segment.compare_exchange(&raw mut *segment, null_mut(), AcqRel, Relaxed);
+    }
+    if let Some(made) = segment.bindable.take() {
+        // SAFETY: the specification has the client finish all use of it first.
+        unsafe { client.runtime.destroy_segment(made) }
+    }
+}
+
+queries! { segment: Segment;
+    gex_Segment_QueryClient -> &'static Client = Client::get("gex_Segment_QueryClient");
+    gex_Segment_QueryFlags -> Flags = 0;
+    gex_Segment_QueryAddr -> usize = segment.base;
+    gex_Segment_QuerySize -> usize = segment.size;
+}
+client_data!(Segment, gex_Segment_SetCData, gex_Segment_QueryCData);
