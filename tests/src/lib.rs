@@ -7,6 +7,7 @@
 //! assert_eq!(ended.succeeded().stdout.lines().count(), 4);
 //! ```
 
+mod conformance;
 mod harness;
 
 pub use harness::{Ended, Job, Running, Scratch, launcher, program, soak_time};

@@ -1,0 +1,85 @@
+//! The rank program of the conformance suite, which every conduit must pass.
+//!
+//! With no arguments it runs every case of [`SUITE`]; otherwise those named. Rank 0 prints
+//! `ok NAME` after each. Any failure ends the job.
+
+mod atomics;
+mod collectives;
+mod flood;
+mod messages;
+mod misuse;
+mod progress;
+mod support;
+mod transfers;
+
+use gasline::raw::{Config, Runtime};
+
+use support::Job;
+
+type Case = (&'static str, fn(&Job));
+
+const SUITE: &[Case] = &[
+    ("messages", messages::every_shape),
+    ("longs", messages::longs),
+    ("prepared", messages::prepared),
+    ("try-send", messages::try_send),
+    ("put-get", transfers::put_and_get),
+    ("many-puts", transfers::many_in_flight),
+    ("signal", transfers::signal),
+    ("visibility", transfers::visibility),
+    ("strided", transfers::strided),
+    ("vector", transfers::vector),
+    ("endpoints", transfers::endpoints),
+    ("atomic-ops", atomics::every_operation),
+    ("atomic-race", atomics::race),
+    ("collectives", collectives::every_kind),
+    ("in-flight", collectives::many_in_flight),
+    ("teams", collectives::teams),
+    ("flood", flood::flood),
+    ("refusals", misuse::refusals),
+    ("one-sided", progress::one_sided),
+];
+
+/// Cases that end the job, or that only some settings pass.
+const OTHERS: &[Case] = &[
+    ("computing", progress::answers_while_computing),
+    ("held", progress::held_messages_leave),
+    ("handlers-wait", progress::handlers_wait_for_a_poll),
+    ("idle", progress::idle),
+    ("threads", progress::count_threads),
+    ("exchange", flood::exchange),
+    ("soak", flood::soak),
+    ("unregistered", misuse::unregistered_handler),
+    ("mismatch", misuse::mismatched_collectives),
+    ("panic", misuse::panicking_handler),
+];
+
+fn main() {
+    let runtime = Runtime::init(&Config::default()).unwrap_or_else(|error| {
+        eprintln!("conformance: {error}");
+        std::process::exit(1)
+    });
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        if !panic.to_string().contains(misuse::EXPECTED_PANIC) {
+            runtime.fatal("a check failed");
+        }
+    }));
+    let job = Job::new(runtime);
+    let find =
+        |name: String| *SUITE.iter().chain(OTHERS).find(|case| case.0 == name).expect("a case");
+    let named: Vec<Case> = std::env::args().skip(1).map(find).collect();
+    for (name, case) in if named.is_empty() { SUITE } else { &named } {
+        job.quiesce();
+        case(&job);
+        job.quiesce();
+        if job.rank == 0 {
+            println!("ok {name}");
+        }
+    }
+    runtime.finish().unwrap();
+    if job.rank == 0 {
+        println!("conformed");
+    }
+}

@@ -1,0 +1,156 @@
+//! Active messages.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use gasline::Error;
+use gasline::raw::{Event, Kind, Local, MAX_ARGS, MAX_MEDIUM, Message, Mode};
+
+use crate::support::{Job, LENGTHS, SEGMENT, assert_same, counter, pattern, short};
+
+fn args_of(rank: u32, count: usize) -> Vec<u32> {
+    (0..count as u32).map(|index| (rank + 1).wrapping_mul(0x9E37_79B9) ^ index).collect()
+}
+
+/// Each number of arguments with each length, there and back.
+pub fn every_shape(job: &Job) {
+    let (runtime, rank, replies) = (job.runtime, job.rank, counter());
+    let check = |origin, args: &[u32], payload: &[u8]| {
+        assert_eq!(args, args_of(origin, args.len()));
+        assert_same(payload, &pattern(origin, payload.len()));
+        assert!(payload.is_empty() || payload.as_ptr().addr().is_multiple_of(16));
+    };
+    let on_reply = job.handler(move |token, args, payload| {
+        assert!(!token.is_request());
+        check(rank, args, payload);
+        replies.fetch_add(1 + args.len() as u64 + payload.len() as u64, SeqCst);
+    });
+    let on_request = job.handler(move |token, args, payload| {
+        check(token.source(), args, payload);
+        let payload = (token.kind() == Kind::Medium).then_some(payload);
+        runtime.reply(token, Message { handler: on_reply, args, payload }, Mode::Wait).unwrap();
+    });
+    let mut expected = 0;
+    for (to, _) in job.pairings() {
+        let mediums = LENGTHS.into_iter().filter(|len| *len <= MAX_MEDIUM).map(Some);
+        for len in mediums.chain([None]) {
+            let payload = len.map(|len| pattern(rank, len));
+            for count in 0..=MAX_ARGS {
+                let (args, payload) = (&args_of(rank, count), payload.as_deref());
+                runtime
+                    .request(to, Message { handler: on_request, args, payload }, Mode::Wait)
+                    .unwrap();
+                expected += (1 + count + len.unwrap_or(0)) as u64;
+            }
+        }
+    }
+    job.quiesce();
+    assert_eq!(replies.load(SeqCst), expected);
+}
+
+/// The payload is in place when the handler runs, and the source is free when the call says so.
+pub fn longs(job: &Job) {
+    const BACK: usize = SEGMENT / 2 + 1;
+    let (runtime, rank, replies) = (job.runtime, job.rank, counter());
+    let home = job.address(rank, 0);
+    let on_reply = job.handler(move |token, args, payload| {
+        assert_eq!(token.kind(), Kind::Long);
+        assert!(payload.is_empty() || payload.as_ptr().addr() == home + BACK);
+        assert_same(payload, &pattern(args[0], args[1] as usize));
+        replies.fetch_add(1, SeqCst);
+    });
+    let on_request = job.handler(move |token, args, payload| {
+        assert_same(payload, &pattern(args[0], args[1] as usize));
+        let address = runtime.attached_segments()[token.source() as usize].base + BACK;
+        let mut copy = payload.to_vec();
+        let message = Message { handler: on_reply, args, payload: Some(&copy) };
+        // SAFETY: the requester keeps that range for this reply.
+        unsafe { runtime.reply_long(token, message, address, Local::Now, Mode::Wait) }.unwrap();
+        copy.fill(0);
+        std::hint::black_box(copy);
+    });
+    let mut sent = 0;
+    for (to, _) in job.pairings() {
+        for (turn, len) in LENGTHS.into_iter().enumerate() {
+            sent += 1;
+            let (mut payload, mut read) = (pattern(sent + rank, len), Event::new());
+            let args = &[sent + rank, len as u32];
+            let message = Message { handler: on_request, args, payload: Some(&payload) };
+            let local = if turn % 2 == 0 { Local::Now } else { Local::Event(&mut read) };
+            // SAFETY: the payload lasts until the wait ends, and no other rank writes that range.
+            unsafe { runtime.request_long(to, message, job.address(to, 3), local, Mode::Wait) }
+                .unwrap();
+            runtime.wait(&read).unwrap();
+            payload.fill(0);
+            job.wait_for(replies, sent.into());
+            std::hint::black_box(payload);
+        }
+        job.barrier();
+    }
+}
+
+/// Prepare, then commit less or cancel, for requests and replies.
+pub fn prepared(job: &Job) {
+    let (runtime, replies) = (job.runtime, counter());
+    let on_reply = job.handler(move |_, args, payload| {
+        assert_same(payload, &pattern(args[0], args[1] as usize));
+        replies.fetch_add(1, SeqCst);
+    });
+    let on_request = job.handler(move |token, args, payload| {
+        drop(runtime.prepare_reply(token, 2, (1, 100), Mode::Wait).unwrap());
+        let mut reply =
+            runtime.prepare_reply(token, 2, (payload.len(), MAX_MEDIUM), Mode::Wait).unwrap();
+        reply.payload()[..payload.len()].copy_from_slice(payload);
+        reply.commit(on_reply, args, payload.len()).unwrap();
+    });
+    let mut sent = 0;
+    for (to, _) in job.pairings() {
+        for len in LENGTHS.into_iter().filter(|len| *len <= MAX_MEDIUM).cycle().take(60) {
+            let mut cancelled = runtime.prepare_request(to, 0, (500, 500), Mode::Wait).unwrap();
+            cancelled.payload().fill(0xFF);
+            assert!(matches!(runtime.poll(), Err(Error::WhilePrepared { .. })));
+            drop(cancelled);
+
+            sent += 1;
+            let mode = if sent % 2 == 0 { Mode::Wait } else { Mode::Immediate };
+            let mut request = loop {
+                match runtime.prepare_request(to, 2, (len, len + 99), mode) {
+                    Err(Error::WouldBlock) => _ = runtime.poll().unwrap(),
+                    other => break other.unwrap(),
+                }
+            };
+            assert!((len..=len + 99).contains(&request.payload().len()));
+            request.payload()[..len].copy_from_slice(&pattern(sent, len));
+            request.commit(on_request, &[sent, len as u32], len).unwrap();
+        }
+    }
+    job.quiesce();
+    assert_eq!(replies.load(SeqCst), sent.into());
+}
+
+/// While the target's handler is stuck, a try-send is soon refused, and nothing is lost.
+pub fn try_send(job: &Job) {
+    const GO: usize = 0;
+    if job.size == 1 {
+        return;
+    }
+    let (runtime, last, received, go) = (job.runtime, job.size - 1, counter(), job.word(GO));
+    go.store(0, SeqCst);
+    let stuck_until = std::time::Instant::now() + std::time::Duration::from_millis(200);
+    let on_request = job.handler(move |_, _, _| {
+        std::thread::sleep(stuck_until.saturating_duration_since(std::time::Instant::now()));
+        received.fetch_add(1, SeqCst);
+    });
+    let mut sent = 0u64;
+    while job.rank == 0 {
+        match runtime.request(last, short(on_request, &[0; 16]), Mode::Immediate) {
+            Ok(()) => sent += 1,
+            Err(error) => {
+                assert_eq!(error, Error::WouldBlock);
+                job.put(last, GO, &sent.to_ne_bytes());
+                break;
+            }
+        }
+    }
+    job.quiesce();
+    assert_eq!(received.load(SeqCst), go.load(SeqCst));
+}

@@ -1,0 +1,32 @@
+use gasline_tests::Job;
+
+use crate::{MIXED, UDP};
+
+#[test]
+fn a_rank_that_never_polls_answers_neighbours_and_the_network() {
+    Job::conformance(4).flags(MIXED).arg("computing").run().conformed();
+}
+
+#[test]
+fn a_packed_message_leaves_with_no_further_call() {
+    Job::conformance(2).flags(UDP).arg("held").run().conformed();
+}
+
+#[test]
+fn only_the_handlers_mode_runs_handlers_on_the_thread() {
+    for (mode, threads) in [("runtime", "threads 2"), ("off", "threads 1")] {
+        let job = Job::conformance(4).flags(MIXED).flags(["--progress", mode]);
+        job.args(["handlers-wait", "threads"]).run().conformed().printed(threads, 4);
+    }
+}
+
+/// The bound tells sleeping from spinning. The figure itself is a benchmark's business.
+#[test]
+fn an_idle_or_waiting_rank_sleeps() {
+    for mode in ["handlers", "runtime", "off"] {
+        let ended = Job::conformance(3).flags(MIXED).flags(["--progress", mode]).arg("idle").run();
+        let lines = ended.conformed().printed("%", 3).stdout.lines();
+        let mut shares = lines.filter_map(|line| line.strip_prefix("idle ")?.strip_suffix('%'));
+        ended.check(shares.all(|share| share.parse::<f64>().unwrap() < 15.0), "a rank spun");
+    }
+}
