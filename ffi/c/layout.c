@@ -1,4 +1,5 @@
 /* The layouts that C and Rust share. Each has a twin, `layout!`, beside its Rust type. */
+#include <fenv.h>
 #include <gasnet.h>
 #include <gasnet_mk.h>
 #include <gasnet_ratomic.h>
@@ -60,3 +61,5 @@ AT(gex_ProgressThreadInfo_t, gex_progress_arg, 24);
 SIZE(gex_MK_Create_args_t, 40);
 AT(gex_MK_Create_args_t, gex_class, 8);
 AT(gex_MK_Create_args_t, gex_args, 16);
+
+_Static_assert(sizeof(fenv_t) <= 64, "QuietFloats has no room");

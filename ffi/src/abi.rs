@@ -1,6 +1,6 @@
 //! Pointers that come from C. Only a C caller can make these wrappers, and it vouches for them.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -59,6 +59,29 @@ impl ClientData {
 
     pub fn set(&self, data: *mut c_void) {
         self.0.store(data, Release);
+    }
+}
+
+/// Keeps floating-point flags and traps from the client until it is dropped. Start-up works out
+/// sizes in floating point, and some clients trap even on an inexact result.
+pub struct QuietFloats([u64; 8]);
+
+unsafe extern "C" {
+    safe fn feholdexcept(environment: &mut [u64; 8]) -> c_int;
+    safe fn fesetenv(environment: &[u64; 8]) -> c_int;
+}
+
+impl QuietFloats {
+    pub fn begin() -> Self {
+        let mut saved = Self([0; _]);
+        feholdexcept(&mut saved.0);
+        saved
+    }
+}
+
+impl Drop for QuietFloats {
+    fn drop(&mut self) {
+        fesetenv(&self.0);
     }
 }
 

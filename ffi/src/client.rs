@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Release;
 use gasline::raw::{Config, Runtime};
 use gasline::{Progress, Rank};
 
-use crate::abi::{ClientData, Flags, Out, Text};
+use crate::abi::{ClientData, Flags, Out, QuietFloats, Text};
 use crate::endpoint::Endpoint;
 use crate::error::{Call, Refusal, Status, bad_argument, fail, no_flags, status};
 use crate::segment::Window;
@@ -55,6 +55,7 @@ impl Client {
     }
 
     fn start(name: Text, flags: Flags, conduit: Text) -> gasline::Result<Self> {
+        let _quiet = QuietFloats::begin();
         let mut config = Config::default();
         config.progress = Progress::Runtime;
         config.conduit = Some(conduit.to_string().to_lowercase()).filter(|name| name != "auto");
@@ -120,7 +121,7 @@ client_data!(Client, gex_Client_SetCData, gex_Client_QueryCData);
 
 #[repr(C)]
 struct ProgressThreadInfo {
-    devices: *const c_char,
+    devices: &'static u8,
     roles: u32,
     function: extern "C" fn(&'static Client) -> *mut c_void,
     argument: &'static Client,
@@ -154,12 +155,13 @@ extern "C" fn gex_System_QueryProgressThreads(
         let mode = client.runtime.progress_mode();
         let receives = if mode == Progress::Handlers { c::GEX_THREAD_ROLE_RCV } else { 0 };
         count_out.set((mode != Progress::Off).into());
-        info_out.set(Box::leak(Box::new(ProgressThreadInfo {
-            devices: client.conduit.as_ptr(),
+        static INFO: OnceLock<ProgressThreadInfo> = OnceLock::new();
+        info_out.set(INFO.get_or_init(|| ProgressThreadInfo {
+            devices: &client.conduit.as_bytes_with_nul()[0],
             roles: c::GEX_THREAD_ROLE_SND | receives,
             function: run_progress,
             argument: client,
-        })));
+        }));
         Ok(())
     })
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use gasline::raw::{self, Runtime};
 
-use crate::abi::{ClientData, Flags, Out};
+use crate::abi::{ClientData, Flags, Out, QuietFloats};
 use crate::c;
 use crate::client::Client;
 use crate::error::{Refusal, Status, bad_argument, fail, no_flags, status, valid};
@@ -56,7 +56,10 @@ pub fn attach(client: &'static Client, size: usize) -> Result<&'static Segment, 
         return Err(Refusal(c::GASNET_ERR_NOT_INIT, cause.into()));
     }
     let runtime = client.runtime;
-    let own = runtime.attach(size.max(1))?;
+    let own = {
+        let _quiet = QuietFloats::begin();
+        runtime.attach(size.max(1))?
+    };
     for (window, view) in client.windows.iter().zip(runtime.attached_segments()) {
         window.base.store(view.base, Relaxed);
         window.local.store(view.local, Relaxed);

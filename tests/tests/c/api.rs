@@ -1,0 +1,78 @@
+//! The cases of the C client that check their own results.
+
+use gasline_tests::{Ended, Job};
+
+use crate::install::{CLIENT, PATHS, SANITIZED_CLIENT, build, job, source};
+
+#[track_caller]
+fn passes(job: Job, case: &str) -> Ended {
+    let ended = job.arg(case).run();
+    ended.succeeded().printed(&format!("{case} passed"), 1);
+    ended
+}
+
+/// Runs a case on every path, and under the sanitizers with neighbours and a network at once.
+fn passes_everywhere(case: &str) {
+    for path in PATHS {
+        passes(job(3, path, &CLIENT), case);
+    }
+    passes(job(3, PATHS[2], &SANITIZED_CLIENT), case);
+}
+
+macro_rules! cases {
+    ($($case:ident)*) => {$(
+        #[test]
+        fn $case() {
+            passes_everywhere(stringify!($case));
+            passes(Job::bare(&*CLIENT), stringify!($case));
+        }
+    )*};
+}
+
+cases! {
+    put_and_get values events put_with_signal
+    am_arguments am_payloads am_negotiated am_from_threads floating_point_flags
+    atomic_operations atomic_contention
+    collectives teams teams_on_threads named_barriers
+    vis_strided vis_lists
+    endpoints client_segment neighbourhood
+    legacy
+}
+
+#[test]
+fn an_immediate_send_is_refused_rather_than_blocking() {
+    passes(job(2, PATHS[0], &CLIENT), "am_immediate");
+}
+
+#[test]
+fn a_deferred_thread_runs_handlers() {
+    passes_everywhere("deferred_threads");
+}
+
+#[test]
+fn refusals_return_codes_and_say_why_unless_silenced() {
+    passes(job(2, PATHS[0], &SANITIZED_CLIENT), "refusals")
+        .said(&["gex_EP_RegisterHandlers", "127", "128"])
+        .said(&["gex_EP_RegisterHandlers", "200", "already"])
+        .said(&["gex_EP_Create", "33 endpoints"])
+        .said(&["gex_MK_Create", "GEX_MK_CLASS_HIP"]);
+}
+
+#[test]
+fn tools_need_no_job() {
+    let job = Job::bare(&*SANITIZED_CLIENT).env("GASNET_VERBOSEENV", "1");
+    passes(job, "tools").said(&["TOOLS_TEST = 0.375"]);
+    for bad in ["lots", "12 furlongs", "9999999999TB"] {
+        let job = Job::bare(&*CLIENT).arg("bad_variable").env("HEAP", bad);
+        job.run().exited(-6).said_only(&["HEAP", bad, "512KB"]);
+    }
+}
+
+#[test]
+fn the_chapel_like_example_runs_with_nobody_polling() {
+    let files = ["smooth.c", "locales.c"].map(|file| source("ffi/examples/locales").join(file));
+    let smooth = build("smooth", "gasline", &files);
+    for path in PATHS {
+        job(4, path, &smooth).run().succeeded().printed("the result is right", 1);
+    }
+}
