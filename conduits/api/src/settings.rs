@@ -29,8 +29,13 @@ pub fn switch(name: &str) -> Result<Option<bool>> {
 
 /// How long an RDMA conduit waits for a silent peer. The default allows a pause in a debugger.
 pub fn peer_timeout() -> Result<Duration> {
+    peer_timeout_or(120.0)
+}
+
+/// The same setting, for a conduit that can tell a pause from a fault and so wait fewer `seconds`.
+pub fn peer_timeout_or(seconds: f64) -> Result<Duration> {
     let (name, expected) = ("GASLINE_PEER_TIMEOUT", "seconds above 0");
-    let seconds = variable(name, expected)?.unwrap_or(120.0);
+    let seconds = variable(name, expected)?.unwrap_or(seconds);
     let time = Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
     time.ok_or_else(|| bad_value(name, seconds, expected))
 }

@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 use std::net::SocketAddr;
 
-use gasline_conduit::Rank;
+use gasline_conduit::{MIN_MESSAGE, Rank};
 
 use crate::directory::{Directory, Route};
 use crate::proto::{Network, Profile};
@@ -31,7 +31,7 @@ impl Network for Link {
     fn profile(&self, peer: Rank) -> Profile<Route> {
         Profile {
             max_message: self.max_message(peer),
-            window: self.directory.card(peer).window as usize,
+            window: (self.directory.card(peer).window as usize).max(MIN_MESSAGE),
             certain: self.directory.loopback(peer),
         }
     }

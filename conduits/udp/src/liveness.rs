@@ -25,7 +25,7 @@ struct Case {
 /// Watches silent peers, and lets others watch this rank.
 pub struct Liveness {
     pub beacon: Beacon,
-    /// How long a peer may be unreachable; zero for ever.
+    /// How long a peer may be unreachable.
     patience: Time,
     /// The next rank, if it is on another host. Any partition cuts the ring that these form, so
     /// it is noticed even if no message is outstanding.
@@ -82,7 +82,7 @@ impl Liveness {
                 endpoint.forget(case.rank);
                 self.successor.take_if(|rank| *rank == case.rank);
             } else if ended && endpoint.route(case.rank).is_some()
-                || self.patience != 0 && case.unexcused >= self.patience
+                || case.unexcused >= self.patience
             {
                 return Err(Error::Peer { rank: case.rank, cause: case.explain(endpoint, now) });
             }
@@ -140,7 +140,7 @@ impl Case {
             Finding::Ended => "its process has ended",
             Finding::Polling => "it is running and TCP reaches it, so look for a firewall on UDP",
             Finding::CutOff | Finding::Paused => {
-                "check the network and GASLINE_IFACE, or raise GASLINE_UDP_TIMEOUT"
+                "check the network and GASLINE_IFACE, or raise GASLINE_PEER_TIMEOUT"
             }
         };
         let seconds = (now - self.since) / SECOND;

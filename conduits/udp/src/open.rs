@@ -4,6 +4,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use gasline_conduit::settings::{peer_timeout_or, variable};
 use gasline_conduit::{Conduit, Error, MIN_MESSAGE, Probe, Rank, Result, Setup};
 
 use crate::conduit::Udp;
@@ -11,11 +12,12 @@ use crate::directory::{Card, Directory, Local};
 use crate::link::Link;
 use crate::liveness::Liveness;
 use crate::nic::{self, Nic};
-use crate::proto::{Endpoint, SECOND, Time};
+use crate::proto::{Endpoint, NEVER};
 use crate::socket::Socket;
 use crate::watch::Beacon;
 
-const DEFAULT_PATIENCE: Time = 15 * SECOND;
+/// Seconds for which a peer may be cut off.
+const DEFAULT_PATIENCE: f64 = 15.0;
 
 /// Sizes in bytes.
 struct Limits {
@@ -33,23 +35,8 @@ const USUAL: Limits =
 const SMALL: Limits =
     Limits { message: MIN_MESSAGE, window: 4 << 10, socket: 16 << 10, pool: 8 << 10 };
 
-fn setting(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
-}
-
-fn patience() -> Result<Time> {
-    let Some(text) = setting("GASLINE_UDP_TIMEOUT") else { return Ok(DEFAULT_PATIENCE) };
-    match text.parse::<f64>() {
-        Ok(seconds) if seconds >= 0.0 => Ok((seconds * SECOND as f64).ceil() as Time),
-        _ => Err(Error::Local(format!(
-            "GASLINE_UDP_TIMEOUT={text} is not a number of seconds; 0 waits for ever"
-        ))),
-    }
-}
-
 fn offered(all: &[Nic]) -> Result<Vec<Nic>> {
-    nic::offer(all, setting("GASLINE_IFACE").as_deref())
+    nic::offer(all, variable::<String>("GASLINE_IFACE", "interfaces or subnets")?.as_deref())
 }
 
 fn loopback(all: &[Nic]) -> Result<&Nic> {
@@ -83,7 +70,7 @@ pub fn probe() -> Result<Probe> {
 pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let Setup { rank, hosts, secret, small_buffers, allgather } = setup;
     let limits = if small_buffers { SMALL } else { USUAL };
-    let patience = patience()?;
+    let patience = peer_timeout_or(DEFAULT_PATIENCE)?.as_nanos().try_into().unwrap_or(NEVER);
     let all = nic::list()?;
     let mut local = Local {
         loopback: loopback(&all)?.address,

@@ -52,7 +52,6 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_PSHM_SIZE", "the most ranks in a neighbourhood (--pshm-size)"),
     variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
-    variable("GASLINE_UDP_TIMEOUT", "seconds for which udp lets a rank be unreachable (15)"),
     variable("GASLINE_OFI_INJECT", "0 sends small ofi messages from registered memory too"),
     variable("GASLINE_IBV_PORTS", "the verbs ports to use, as in mlx5_0,mlx5_2:1"),
     variable("GASLINE_IBV_GID_INDEX", "the GID to use on each verbs port"),

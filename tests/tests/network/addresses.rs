@@ -1,0 +1,122 @@
+//! Finding the way between hosts with no settings, and obeying `GASLINE_IFACE`.
+
+use crate::cluster::{Cluster, total};
+
+/// Less than any rank sends in an exchange, and far more than handshakes take.
+const BULK: u64 = 200_000;
+
+#[test]
+fn ipv6_alone_is_enough() {
+    for network in ["fd00", "fe80"] {
+        let cluster = Cluster::with(2, |host| format!("{network}::{}/64 nodad", host + 1));
+        cluster.everywhere("ip link set eth0 mtu 1280");
+        assert_eq!(total(&cluster.exchange(2), "splits"), 0);
+        assert!(!cluster.hosts.iter().any(|host| host.saw_fragments()));
+    }
+}
+
+#[test]
+fn a_host_with_both_families_reaches_one_with_ipv4() {
+    let cluster = Cluster::new(2);
+    cluster.hosts[0].sh("ip address add fd00::1/64 dev eth0 nodad");
+    cluster.job(2, "exchange").flags(["--no-pshm"]).run().succeeded();
+}
+
+#[test]
+fn hosts_on_different_subnets_use_the_router() {
+    let cluster = Cluster::with(2, |host| format!("10.0.{host}.2/24"));
+    cluster
+        .switch
+        .sh("ip address add 10.0.0.1/24 dev switch; ip address add 10.0.1.1/24 dev switch
+                       echo 1 >/proc/sys/net/ipv4/ip_forward");
+    for (number, host) in cluster.hosts.iter().enumerate() {
+        host.sh(&format!("ip route add 10.0.0.0/16 via 10.0.{number}.1"));
+    }
+    cluster.exchange(1);
+}
+
+#[test]
+fn names_that_resolve_to_loopback_or_not_at_all_do_no_harm() {
+    let cluster = Cluster::new(2);
+    let names = cluster.scratch.file("hosts", "127.0.0.1 localhost\n127.0.1.1 host0\n");
+    cluster.everywhere(&format!("mount --bind {} /etc/hosts", names.display()));
+    assert!(cluster.hosts[0].sh("getent hosts $(hostname)").starts_with("127.0.1.1"));
+    cluster.exchange(1);
+}
+
+#[test]
+fn container_bridges_that_lead_nowhere_are_passed_over() {
+    let cluster = Cluster::new(2);
+    for (number, host) in cluster.hosts.iter().enumerate() {
+        // The larger MTU makes both bridges look better than the real network.
+        for (bridge, address) in [(0, "172.17.0.1".into()), (1, format!("172.18.0.{}", number + 1))]
+        {
+            host.sh(&format!(
+                "ip link add docker{bridge} up mtu 9000 type bridge
+                 ip link add port{bridge} up mtu 9000 master docker{bridge} type veth \
+                     peer name inner{bridge} mtu 9000
+                 ip link set inner{bridge} up; ip address add {address}/16 dev docker{bridge}"
+            ));
+        }
+    }
+    cluster.exchange(2);
+    assert!(cluster.hosts.iter().all(|host| host.sent("eth0") > BULK));
+}
+
+#[test]
+fn ranks_spread_over_interfaces_on_one_subnet_or_two() {
+    for (first, second) in [
+        ("10.0.0.1#/24", "10.0.0.2#/24"),
+        ("10.0.0.1#/24", "10.0.1.1#/24"),
+        ("fd00::1#/64 nodad", "fd00::2#/64 nodad"),
+    ] {
+        let cluster = Cluster::with(2, |host| first.replace('#', &host.to_string()));
+        cluster.plug("eth1", |host| second.replace('#', &host.to_string()));
+        cluster.exchange(2);
+        for host in &cluster.hosts {
+            let sent = ["eth0", "eth1"].map(|interface| host.sent(interface));
+            assert!(
+                sent[0].min(sent[1]) > BULK.max(sent[0].max(sent[1]) / 2),
+                "{second}: {sent:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_user_may_choose_an_interface() {
+    for choice in ["eth1", "10.0.0.128/25"] {
+        let cluster = Cluster::new(2);
+        cluster.plug("eth1", |host| format!("10.0.0.{}/24", host + 201));
+        cluster.job(2, "exchange").env("GASLINE_IFACE", choice).run().succeeded();
+        for host in &cluster.hosts {
+            assert!(host.sent("eth1") > BULK && host.sent("eth0") < BULK / 10, "{choice}");
+        }
+    }
+}
+
+#[test]
+fn a_choice_that_cannot_work_is_explained() {
+    let cluster = Cluster::new(2);
+    for (choice, explanation) in
+        [("eth7", "matches no interface that is up; this host has"), ("lo", "network in common")]
+    {
+        let ended = cluster.job(1, "exchange").env("GASLINE_IFACE", choice).run();
+        let explained =
+            ended.stderr.contains("GASLINE_IFACE") && ended.stderr.contains(explanation);
+        ended.exited(1).check(explained, "did not explain");
+    }
+}
+
+#[test]
+fn a_job_on_one_host_keeps_to_loopback() {
+    let cluster = Cluster::new(1);
+    let job = cluster.job(2, "steady").arg(cluster.scratch.path().join("finish"));
+    let mut running = job.flags(["--conduit", "udp", "--no-pshm"]).start();
+    running.wait_for_output("ready", 2);
+    let sockets = cluster.hosts[0].sh("ss -Htuan");
+    let local = |line: &str| line.split_whitespace().nth(4).unwrap().starts_with("127.0.0.1:");
+    assert!(sockets.lines().count() >= 4 && sockets.lines().all(local), "{sockets}");
+    cluster.scratch.file("finish", "");
+    running.wait().succeeded();
+}
