@@ -3,7 +3,7 @@
 //! | Workload | What the ranks do |
 //! |---|---|
 //! | `exchange` | each puts to, gets from and sends numbered requests to every other |
-//! | `greet` | the same, with one request and a few bytes |
+//! | `greet` | each sends every other one request |
 //! | `flood` | the same, but all to rank 0 |
 //! | `steady` | small exchanges until FILE exists |
 //! | `idle` | one small exchange, then nothing |
@@ -60,14 +60,14 @@ fn exchange(job: &'static Runtime, peers: &[Rank], len: usize, requests: u32) ->
     }
     job.wait(&done)?;
     let mut copies = vec![0; len * peers.len()];
-    for (&peer, copy) in peers.iter().zip(copies.chunks_mut(len)) {
+    for (&peer, copy) in peers.iter().zip(copies.chunks_mut(len.max(1))) {
         // SAFETY: `copies` is left alone until the wait for `done` ends.
         unsafe {
             job.get(copy.as_mut_ptr(), peer.into(), place(peer), len, Completion::new(&mut done))
         }?;
     }
     job.wait(&done)?;
-    assert!(copies.chunks(len).all(|copy| copy == data), "a put or get is wrong");
+    assert!(copies.chunks(len.max(1)).all(|copy| copy == data), "a put or get is wrong");
     job.wait_until(|| REPLIES.load(SeqCst) >= expected)?;
     job.barrier_blocking(job.world())?;
     assert_eq!(REPLIES.load(SeqCst), expected, "a message came twice");
@@ -89,7 +89,7 @@ fn main() -> Result<()> {
     let (len, requests) = match workload {
         "exchange" | "flood" => (1 << 20, 200),
         "steady" | "idle" => (10_000, 10),
-        "greet" => (8, 1),
+        "greet" => (0, 1),
         other => panic!("no workload {other}"),
     };
     let job = Runtime::init(&Config::default())?;
@@ -97,7 +97,7 @@ fn main() -> Result<()> {
         // SAFETY: the handler uses no context and keeps its state in an atomic.
         unsafe { job.register(index, Handler { run: on_message, context: std::ptr::null() }) }?;
     }
-    job.attach((job.size() as usize * len).next_multiple_of(gasline::raw::page_size()))?;
+    job.attach((job.size() as usize * len.max(1)).next_multiple_of(gasline::raw::page_size()))?;
     let others = (1..job.size()).map(|step| (job.rank() + step) % job.size());
     let peers: Vec<Rank> = others.filter(|peer| workload != "flood" || *peer == 0).collect();
 

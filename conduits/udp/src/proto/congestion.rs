@@ -94,3 +94,33 @@ impl Window {
         self.cut_at.is_some_and(|cut| ahead(serial, cut) <= 0)
     }
 }
+
+/// Rations one rank's pings. When many peers are merely slow, as on a crowded host, pinging them
+/// all would take the very time that they need in order to answer.
+#[derive(Default)]
+pub struct Ration {
+    /// When the allowance will be whole again.
+    whole_at: Time,
+}
+
+impl Ration {
+    /// The time that earns one ping, and the most that can be saved up.
+    const PRICE: Time = 50 * MILLISECOND;
+    const SAVINGS: Time = 32 * Self::PRICE;
+
+    /// Spends one ping if there is one. Half are kept for peers that have been answering.
+    pub fn take(&mut self, now: Time, unanswered: u8) -> bool {
+        let spent = self.whole_at.saturating_sub(now) + Self::PRICE;
+        let allowed = spent <= if unanswered < 2 { Self::SAVINGS } else { Self::SAVINGS / 2 };
+        if allowed {
+            self.whole_at = now + spent;
+        }
+        allowed
+    }
+
+    /// Progress earns a fraction of a ping. A loss shows that pings are needed, and earns several.
+    pub fn earn(&mut self, by_loss: bool) {
+        let earned = if by_loss { 8 * Self::PRICE } else { Self::PRICE / 16 };
+        self.whole_at = self.whole_at.saturating_sub(earned);
+    }
+}

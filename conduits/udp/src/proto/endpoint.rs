@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 
 use gasline_conduit::Rank;
 
+use super::congestion::Ration;
 use super::peer::Peer;
 use super::pool::Pool;
 use super::sender::Sender;
@@ -26,6 +27,7 @@ pub struct Endpoint<N: Network> {
     /// An entry may be early, and is dead unless it matches the peer's `scheduled`.
     timers: BinaryHeap<Reverse<(Time, Rank)>>,
     suspects: Vec<Rank>,
+    ration: Ration,
     /// Separate, so that unacknowledged messages and early arrivals cannot starve each other.
     pub(super) outgoing: Pool,
     pub(super) incoming: Pool,
@@ -42,6 +44,7 @@ impl<N: Network> Endpoint<N> {
             listed: Vec::new(),
             timers: BinaryHeap::new(),
             suspects: Vec::new(),
+            ration: Ration::default(),
             outgoing: Pool::new(budget),
             incoming: Pool::new(budget),
         }
@@ -116,13 +119,14 @@ impl<N: Network> Endpoint<N> {
             self.network.answer(source, &self.codec.seal(source, Header::new(kind, number), &[]));
             self.counters.datagrams += 1;
         };
+        let shared = (&mut self.outgoing, &mut self.ration);
         match frame.kind {
             Kind::Data => {
                 let deliver = |message: &[u8]| deliver(source, message);
-                return peer.acknowledge(frame, None, now, &mut self.outgoing)
+                return peer.acknowledge(frame, None, now, shared)
                     && peer.receiver.data(frame, now, &mut self.incoming, deliver);
             }
-            Kind::Ack => return peer.acknowledge(frame, Some(frame.body), now, &mut self.outgoing),
+            Kind::Ack => return peer.acknowledge(frame, Some(frame.body), now, shared),
             Kind::Ping => peer.receiver.ping(frame.header.serial),
             Kind::Hello => answer(Kind::Welcome),
             Kind::Welcome if peer.path.is_improved_by(number as usize) => {
@@ -196,9 +200,9 @@ impl<N: Network> Endpoint<N> {
     }
 
     fn serve(&mut self, rank: Rank, now: Time, ack_by: Time) {
-        let Self { codec, network, counters, peers, .. } = self;
+        let Self { codec, network, counters, ration, peers, .. } = self;
         let Some(peer) = &mut peers[rank as usize] else { return };
-        peer.serve(ack_by, &mut Output { peer: rank, now, codec, network, counters });
+        peer.serve(ack_by, &mut Output { peer: rank, now, codec, network, counters, ration });
         let deadline = peer.deadline();
         if deadline < peer.scheduled {
             peer.scheduled = deadline;

@@ -4,7 +4,7 @@ use super::wire::{Header, Kind};
 use super::{MILLISECOND, NEVER, Network, Output, SECOND, SMALLEST_DATAGRAM, Time};
 
 /// Rounds in which a better route than the first to answer may still take over.
-const ROUNDS_TO_IMPROVE: u8 = 6;
+const ROUNDS_TO_IMPROVE: u8 = 5;
 /// UDP payloads that fit the usual MTUs over IPv6: 9000, 4092, 2044, 1500, 1450, 1400 and 1280.
 const USUAL_SIZES: [usize; 7] = [8952, 4044, 1996, 1452, 1402, 1352, 1232];
 
@@ -73,7 +73,7 @@ impl<R: Copy> Path<R> {
             for (place, route) in out.network.routes(out.peer).iter().take(count).enumerate() {
                 out.control(route, Header::new(Kind::Hello, place as u32), &[]);
             }
-            self.hello_at = out.now + ((4 * MILLISECOND) << self.hello_rounds.min(6));
+            self.hello_at = out.now + ((4 * MILLISECOND) << (2 * self.hello_rounds.min(4)));
             self.hello_rounds = self.hello_rounds.saturating_add(1);
         }
     }

@@ -1,14 +1,17 @@
 //! All that is kept about one peer, and its timers.
 
+use super::congestion::Ration;
 use super::path::Path;
 use super::pool::Pool;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::wire::Frame;
-use super::{MICROSECOND, NEVER, Network, Output, Time};
+use super::{MICROSECOND, NEVER, Network, Output, SECOND, Time};
 
 /// The wait after the socket had no room.
 const SOCKET_RETRY: Time = 50 * MICROSECOND;
+/// An awaited peer is pinged this often, whatever the ration, so that its silence has a meaning.
+const LONGEST_UNASKED: Time = 3 * SECOND / 2;
 
 /// A stream in each direction, and the path that the outgoing one takes.
 pub struct Peer<R> {
@@ -20,6 +23,9 @@ pub struct Peer<R> {
     /// Since when an answer has been awaited and nothing at all has come.
     pub silent_since: Option<Time>,
     ping_at: Time,
+    /// When a ping is due even if the ration is spent.
+    overdue_at: Time,
+    /// Timeouts since the last progress.
     unanswered: u8,
     retry_at: Time,
     /// Whether the peer is in the endpoint's list of those to serve.
@@ -37,6 +43,7 @@ impl<R: Copy> Peer<R> {
             hailed: false,
             silent_since: None,
             ping_at: NEVER,
+            overdue_at: NEVER,
             unanswered: 0,
             retry_at: NEVER,
             listed: false,
@@ -61,13 +68,16 @@ impl<R: Copy> Peer<R> {
         frame: &Frame<'_>,
         bitmap: Option<&[u8]>,
         now: Time,
-        pool: &mut Pool,
+        (pool, ration): (&mut Pool, &mut Ration),
     ) -> bool {
         let Some(news) = self.sender.acknowledge(&frame.header, bitmap, now, pool) else {
             return false;
         };
         if news.progress || self.sender.backlog() == 0 {
-            (self.ping_at, self.unanswered) = (NEVER, 0);
+            (self.ping_at, self.overdue_at, self.unanswered) = (NEVER, NEVER, 0);
+        }
+        if news.progress {
+            ration.earn(news.loss);
         }
         if news.too_large {
             self.path.shrink();
@@ -98,13 +108,17 @@ impl<R: Copy> Peer<R> {
             self.send_ack(out);
         }
         if awaited && self.ping_at <= out.now {
-            out.control(&route, self.sender.ping(), &[]);
-            out.counters.pings += 1;
+            if self.overdue_at <= out.now || out.ration.take(out.now, self.unanswered) {
+                out.control(&route, self.sender.ping(), &[]);
+                out.counters.pings += 1;
+                self.overdue_at = NEVER;
+            }
             (self.ping_at, self.unanswered) = (NEVER, self.unanswered.saturating_add(1));
         }
         if !awaited {
-            self.ping_at = NEVER;
+            (self.ping_at, self.overdue_at) = (NEVER, NEVER);
         } else if self.ping_at == NEVER {
+            self.overdue_at = self.overdue_at.min(out.now + LONGEST_UNASKED);
             self.ping_at = out.now + self.sender.round_trip.timeout(self.unanswered);
         }
     }

@@ -44,6 +44,7 @@ struct Slot {
 pub struct News {
     /// Something arrived or was lost.
     pub progress: bool,
+    pub loss: bool,
     /// A message keeps getting lost, so the path may be narrower than believed.
     pub too_large: bool,
 }
@@ -291,7 +292,7 @@ impl Sender {
             self.window.arrived(arrivals.cost, flying, arrivals.serial);
             arrivals.sent_at.into_iter().for_each(|at| self.round_trip.sample(now - at));
         }
-        let mut news = News { progress: arrivals.cost > 0, too_large: false };
+        let mut news = News { progress: arrivals.cost > 0, ..News::default() };
         if let Some(echo) = echo {
             self.find_losses(echo, &mut news);
         }
@@ -333,7 +334,7 @@ impl Sender {
             self.lost += 1;
             self.flying -= slot.cost;
             self.window.lost(slot.serial, self.serial);
-            news.progress = true;
+            (news.progress, news.loss) = (true, true);
             // Small messages count too, as they may have shared a large datagram.
             news.too_large |= slot.losses >= LOSSES_TO_SHRINK;
         }

@@ -117,7 +117,7 @@ fn the_best_route_that_answers_is_chosen() {
         let weather = Weather { first_route: 2, loss: 10, jitter: MILLISECOND, ..FAIR };
         let mut job = Job::new(2, weather, seed);
         job.plan(0, 1, [8]);
-        job.run(SECOND, |_| false);
+        job.run(2 * SECOND, |_| false);
         assert_eq!(job.ranks[0].route(1), Some((1, 2)));
         assert!(job.ranks[0].counters.drops > 0, "its own greeting came back and was refused");
     }
@@ -154,6 +154,19 @@ fn silence_is_reported_cheaply_and_survived() {
     job.weather.loss = 0;
     assert!(job.finish() < SECOND);
     assert_eq!([job.ranks[0].silent_since(1), job.ranks[1].silent_since(0)], [None; 2]);
+}
+
+#[test]
+fn many_slow_peers_draw_few_pings() {
+    let mut job = Job::new(101, FAIR, 1);
+    for loss in [0, 100] {
+        job.weather.loss = loss;
+        (1..101).for_each(|to| job.plan(0, to, [8]));
+        job.run(SECOND, |_| false);
+    }
+    assert!(job.ranks[0].counters.pings <= 32 + 20);
+    job.weather.loss = 0;
+    assert!(job.finish() < 2 * SECOND);
 }
 
 #[test]
