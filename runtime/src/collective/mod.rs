@@ -9,6 +9,8 @@ mod engine;
 mod operation;
 mod plan;
 mod reduction;
+#[cfg(test)]
+mod simulation;
 mod tree;
 
 use bytemuck::Pod;

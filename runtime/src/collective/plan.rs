@@ -287,20 +287,42 @@ impl<'a> Plan<'a> {
         });
     }
 
-    /// Recursive doubling: after each round, a member has twice as many ranks' worth.
+    /// Totals go up the tree, and each member is then sent the total of the ranks before it.
     pub fn scan(&mut self, destination: *mut u8, source: *const u8, len: usize) {
-        let (&Place { rank, size, .. }, outgoing) = (self.place, self.scratch(len));
-        self.copy(destination, source, len);
-        for distance in (0..size.next_power_of_two().ilog2()).map(|round| 1 << round) {
-            if distance < size - rank {
-                self.copy(outgoing, destination, len);
-                self.send(rank + distance, outgoing, len);
-            }
-            if distance <= rank {
-                self.receive(rank - distance, destination, len, With::Right(destination));
-            }
-            self.steps.push(Step::Fence);
+        let place = self.place;
+        let (stride, children) = (len.next_multiple_of(16), place.children.len());
+        let scratch = self.scratch((children + 1) * stride);
+        // Slot `n` holds the total of this member and its first `n` children.
+        let slot = |index: usize| scratch.wrapping_add(index * stride);
+        self.copy(slot(0), source, len);
+        for (index, child) in place.children.iter().enumerate() {
+            self.receive(child.start, slot(index + 1), len, With::Left(slot(index)));
         }
+
+        // Until the end, the destination holds the total of the ranks before this one.
+        if let Some(parent) = place.parent {
+            self.send(parent, slot(children), len);
+            self.receive(parent, destination, len, With::Nothing);
+        } else {
+            let is_later = |span: &&Span| span.start > place.rank;
+            self.top_peers()
+                .filter(is_later)
+                .for_each(|peer| self.send(peer.start, slot(children), len));
+            for peer in self.top_peers().filter(|peer| !is_later(peer)) {
+                let with = if peer.start == 0 { With::Nothing } else { With::Left(destination) };
+                self.receive(peer.start, destination, len, with);
+            }
+        }
+        for (index, child) in place.children.iter().enumerate() {
+            if place.rank > 0 {
+                let (from, to) = (slot(index), slot(index));
+                self.steps.push(Step::Take { from, to, len, with: With::Left(destination) });
+            }
+            self.send(child.start, slot(index), len);
+        }
+        let with =
+            if place.rank > 0 && children == 0 { With::Left(destination) } else { With::Nothing };
+        self.steps.push(Step::Take { from: slot(0), to: destination, len, with });
     }
 
     /// Collects this member's span at `to`. Returns its length.

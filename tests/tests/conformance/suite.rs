@@ -72,5 +72,5 @@ fn the_network_stays_closed_among_neighbours() {
 #[test]
 fn an_explicit_conduit_never_falls_back() {
     let ended = Job::conformance(2).flags(["--conduit", "smp", "--no-pshm"]).run();
-    ended.exited(1).said(&["smp conduit", "--no-pshm"]);
+    ended.exited(1).check(ended.stderr.contains("leave out --no-pshm"), "it gave no remedy");
 }

@@ -1,0 +1,131 @@
+//! Runs the plans of a whole team against each other, with no memory and no network, to see that
+//! every message meets its receive and to count what each collective costs at scale.
+
+use std::collections::HashMap;
+
+use super::plan::{Plan, Step};
+use super::tree::Tree;
+use crate::Rank;
+use crate::vis::Piece;
+
+type Algorithm = fn(&mut Plan<'_>, Rank);
+
+const TO: *mut u8 = std::ptr::without_provenance_mut(1 << 40);
+const FROM: *const u8 = std::ptr::without_provenance(1 << 41);
+
+/// Each with 8 bytes a member, and a root where it has one.
+const ALGORITHMS: [(&str, Algorithm); 8] = [
+    ("barrier", |plan, _| plan.barrier()),
+    ("broadcast", |plan, root| plan.broadcast(root, TO, FROM, 8)),
+    ("reduce", |plan, root| plan.reduce(root, TO, FROM, 8, 1)),
+    ("allreduce", |plan, _| plan.allreduce(TO, FROM, 8, 1)),
+    ("gather", |plan, root| plan.gather(root, TO, FROM, 8)),
+    ("scatter", |plan, root| plan.scatter(root, TO, FROM, 8)),
+    ("allgather", |plan, _| plan.allgather(TO, FROM, 8)),
+    ("scan", |plan, _| plan.scan(TO, FROM, 8)),
+];
+
+const ALL_TO_ALL: Algorithm = |plan, _| {
+    let pieces = vec![Piece { address: 0, len: 8 }; plan.place.size as usize];
+    plan.all_to_all(&pieces, &pieces);
+};
+
+#[derive(Debug, Default)]
+struct Cost {
+    messages: usize,
+    bytes: usize,
+    /// The longest chain of messages, each of which waits for the one before.
+    rounds: u32,
+    /// The most messages that one member sends and receives.
+    busiest: usize,
+}
+
+#[derive(Default)]
+struct Member {
+    steps: Vec<Step>,
+    next: usize,
+    round: u32,
+    unread: usize,
+}
+
+/// Every send is treated as an offer, the case in which a fence has to wait.
+fn simulate(neighbourhoods: &[u32], root: Rank, algorithm: Algorithm) -> Cost {
+    let (tree, mut scratch, mut cost) = (Tree::new(neighbourhoods), Vec::new(), Cost::default());
+    let mut members: Vec<Member> = neighbourhoods.iter().map(|_| Member::default()).collect();
+    for (rank, Member { steps, .. }) in (0..).zip(&mut members) {
+        algorithm(
+            &mut Plan { place: &tree.place(rank), steps, scratch: &mut scratch, tag: 0 },
+            root,
+        );
+        let is_message = |step: &&Step| matches!(step, Step::Send { .. } | Step::Receive { .. });
+        cost.busiest = cost.busiest.max(steps.iter().filter(is_message).count());
+    }
+    let mut in_flight = HashMap::new();
+    let mut ready: Vec<Rank> = (0..members.len() as Rank).collect();
+    while let Some(rank) = ready.pop() {
+        let me = rank as usize;
+        while let Some(&step) = members[me].steps.get(members[me].next) {
+            match step {
+                Step::Send { peer, tag, len, .. } => {
+                    let twin = in_flight.insert((rank, peer, tag), (len, members[me].round + 1));
+                    assert!(twin.is_none() && peer != rank, "{rank} to {peer} cannot be matched");
+                    (cost.messages, cost.bytes) = (cost.messages + 1, cost.bytes + len);
+                    members[me].unread += 1;
+                    ready.push(peer);
+                }
+                Step::Receive { peer, tag, len, .. } => {
+                    let Some((sent, round)) = in_flight.remove(&(peer, rank, tag)) else { break };
+                    assert_eq!(sent, len);
+                    members[me].round = members[me].round.max(round);
+                    cost.rounds = cost.rounds.max(round);
+                    members[peer as usize].unread -= 1;
+                    ready.push(peer);
+                }
+                Step::Fence if members[me].unread > 0 => break,
+                Step::Fence | Step::Take { .. } => {}
+            }
+            members[me].next += 1;
+        }
+    }
+    assert!(in_flight.is_empty() && members.iter().all(|member| member.next == member.steps.len()));
+    cost
+}
+
+#[test]
+fn every_plan_finishes_on_every_small_team() {
+    let in_pieces: [Algorithm; 3] = [
+        |plan, root| plan.broadcast(root, TO, FROM, 3 << 20),
+        |plan, root| plan.reduce(root, TO, TO, 24, 100_000),
+        |plan, _| plan.allreduce(TO, TO, 24, 87_400),
+    ];
+    let all = ALGORITHMS.map(|(_, algorithm)| algorithm).into_iter().chain(in_pieces);
+    for algorithm in all.chain([ALL_TO_ALL]) {
+        for size in (1..=20).chain([65]) {
+            let layouts: [fn(u32) -> u32; 5] = [|_| 0, |r| r, |r| r / 3, |r| r / 9, |r| r % 2];
+            for layout in layouts {
+                let neighbourhoods: Vec<u32> = (0..size).map(layout).collect();
+                for root in [0, size / 2, size - 1] {
+                    simulate(&neighbourhoods, root, algorithm);
+                }
+            }
+        }
+    }
+}
+
+/// Prints the table of docs/scaling.md.
+#[test]
+fn costs_grow_no_faster_than_they_must() {
+    for size in [1000u32, 100_000] {
+        let neighbourhoods: Vec<u32> = (0..size).map(|rank| rank / 16).collect();
+        let depth = size.ilog2() + 1;
+        for (name, algorithm) in ALGORITHMS {
+            let cost = simulate(&neighbourhoods, size - 1, algorithm);
+            println!("{name} on {size}: {cost:?}");
+            assert!(cost.rounds <= depth + 2 && cost.busiest <= 4 * depth as usize, "{name}");
+            assert!(cost.messages <= 2 * size as usize + 12, "{name}");
+        }
+    }
+    let cost = simulate(&(0..1000).map(|rank| rank / 16).collect::<Vec<_>>(), 0, ALL_TO_ALL);
+    println!("all-to-all on 1000: {cost:?}");
+    assert_eq!((cost.messages, cost.rounds), (999_000, 1));
+}
