@@ -1,0 +1,281 @@
+//! Collectives on plain data.
+
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::slice::from_mut;
+
+use bytemuck::{Pod, zeroed_vec};
+use gasline_conduit::AtomicOp;
+
+use super::atomic::Number;
+use super::check_length;
+use super::team::Team;
+use super::transfer::Transfer;
+use super::world::panic_text;
+use crate::collective::Reduction;
+use crate::event::Event;
+use crate::runtime::Runtime;
+use crate::vis::Piece;
+use crate::{Error, Rank, Result};
+
+/// Applies a closure as a reduction operator.
+unsafe extern "C" fn combine<T: Pod, F: Fn(T, T) -> T>(
+    left: *const c_void,
+    right: *mut c_void,
+    count: usize,
+    op: *const c_void,
+) {
+    // SAFETY: the runtime gives `count` elements a side, and the closure that `reducing` lent it.
+    let all = || unsafe {
+        let (left, right, op) = (left.cast::<T>(), right.cast::<T>(), &*op.cast::<F>());
+        for index in 0..count {
+            let (left, right) = (left.add(index), right.add(index));
+            right.write_unaligned(op(left.read_unaligned(), right.read_unaligned()));
+        }
+    };
+    if let (Err(panic), Some(runtime)) = (catch_unwind(AssertUnwindSafe(all)), Runtime::current()) {
+        runtime.fatal(&format!("a reduction's operator panicked: {}", panic_text(&*panic)));
+    }
+}
+
+fn piece<T>(start: *const T, len: usize) -> Piece {
+    Piece { address: start as usize, len: len * size_of::<T>() }
+}
+
+/// # Collectives
+///
+/// Data is plain data ([`Pod`]). Unless a name ends in `_varying`, all members give the same number
+/// of elements. An operator must be associative but need not commute: values are combined in rank
+/// order. It may run on another thread, and like a handler it may not communicate.
+///
+/// ```
+/// gasline::run(|world| {
+///     let last = world.allreduce(world.rank(), u32::max)?;
+///     assert_eq!(world.allgather(&[world.rank()])?, Vec::from_iter(0..=last));
+///     Ok(())
+/// });
+/// ```
+impl Team {
+    /// Returns when every member has reached it. What a member wrote before, all can read after.
+    #[inline]
+    pub fn barrier(&self) -> Result<()> {
+        self.runtime.barrier_blocking(self.raw())
+    }
+
+    /// Starts a [`barrier`](Self::barrier).
+    pub fn barrier_async(&self) -> Result<Transfer<()>> {
+        let mut done = Event::new();
+        self.runtime.barrier(self.raw(), &mut done)?;
+        Ok(Transfer::new(self.runtime, done, ()))
+    }
+
+    /// Copies the root's `values` over every member's.
+    pub fn broadcast<T: Pod>(&self, root: Rank, values: &mut [T]) -> Result<()> {
+        let (bytes, at) = (size_of_val(values), values.as_mut_ptr().cast());
+        // SAFETY: the buffer has this size.
+        self.complete(|done| unsafe {
+            self.runtime.broadcast(self.raw(), root, (at, at), bytes, done)
+        })
+    }
+
+    /// The sum of the members' values. Integers wrap.
+    #[inline]
+    pub fn sum<T: Number>(&self, value: T) -> Result<T> {
+        self.built_in(value, AtomicOp::Add)
+    }
+
+    /// The least of the members' values.
+    pub fn min<T: Number>(&self, value: T) -> Result<T> {
+        self.built_in(value, AtomicOp::Min)
+    }
+
+    /// The greatest of the members' values.
+    pub fn max<T: Number>(&self, value: T) -> Result<T> {
+        self.built_in(value, AtomicOp::Max)
+    }
+
+    /// Combines the members' values. All get the very same result.
+    pub fn allreduce<T: Pod>(&self, mut value: T, op: impl Fn(T, T) -> T + Sync) -> Result<T> {
+        self.allreduce_slice(from_mut(&mut value), op).map(|()| value)
+    }
+
+    /// Combines the members' values. Only the root gets the result.
+    pub fn reduce<T: Pod>(
+        &self,
+        root: Rank,
+        mut value: T,
+        op: impl Fn(T, T) -> T + Sync,
+    ) -> Result<Option<T>> {
+        self.reduce_slice(root, from_mut(&mut value), op)?;
+        Ok((self.rank() == root).then_some(value))
+    }
+
+    /// Combines the values of the members up to and including this one.
+    pub fn scan<T: Pod>(&self, mut value: T, op: impl Fn(T, T) -> T + Sync) -> Result<T> {
+        self.scan_slice(from_mut(&mut value), op).map(|()| value)
+    }
+
+    /// An [`allreduce`](Self::allreduce) of each element, in place.
+    pub fn allreduce_slice<T: Pod>(
+        &self,
+        values: &mut [T],
+        op: impl Fn(T, T) -> T + Sync,
+    ) -> Result<()> {
+        // SAFETY: `reducing` gives a buffer of `count` elements.
+        self.reducing(values, op, |at, count, reduction, done| unsafe {
+            self.runtime.allreduce(self.raw(), (at, at), count, reduction, done)
+        })
+    }
+
+    /// A [`reduce`](Self::reduce) of each element, in place on the root.
+    pub fn reduce_slice<T: Pod>(
+        &self,
+        root: Rank,
+        values: &mut [T],
+        op: impl Fn(T, T) -> T + Sync,
+    ) -> Result<()> {
+        // SAFETY: as for `allreduce_slice`.
+        self.reducing(values, op, |at, count, reduction, done| unsafe {
+            self.runtime.reduce(self.raw(), root, (at, at), count, reduction, done)
+        })
+    }
+
+    /// A [`scan`](Self::scan) of each element, in place.
+    pub fn scan_slice<T: Pod>(
+        &self,
+        values: &mut [T],
+        op: impl Fn(T, T) -> T + Sync,
+    ) -> Result<()> {
+        // SAFETY: as for `allreduce_slice`.
+        self.reducing(values, op, |at, count, reduction, done| unsafe {
+            self.runtime.scan(self.raw(), (at, at), count, reduction, done)
+        })
+    }
+
+    /// Gives the root all members' values, in rank order.
+    pub fn gather<T: Pod>(&self, root: Rank, values: &[T]) -> Result<Option<Vec<T>>> {
+        let blocks = if self.rank() == root { self.size() as usize } else { 0 };
+        let mut all: Vec<T> = zeroed_vec(values.len().saturating_mul(blocks));
+        let buffers = (all.as_mut_ptr().cast(), values.as_ptr().cast());
+        // SAFETY: on the root, the destination has a block for each member.
+        self.complete(|done| unsafe {
+            self.runtime.gather(self.raw(), root, buffers, size_of_val(values), done)
+        })?;
+        Ok((self.rank() == root).then_some(all))
+    }
+
+    /// Gives every member all members' values, in rank order.
+    pub fn allgather<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
+        self.runtime.allgather_values(self.raw(), values)
+    }
+
+    /// Fills each member's `mine` with its block of the root's `all`, which the others may leave
+    /// empty.
+    pub fn scatter<T: Pod>(&self, root: Rank, all: &[T], mine: &mut [T]) -> Result<()> {
+        if self.rank() == root {
+            check_length("scatter", all.len(), mine.len().saturating_mul(self.size() as usize))?;
+        }
+        let (block, buffers) = (size_of_val(mine), (mine.as_mut_ptr().cast(), all.as_ptr().cast()));
+        // SAFETY: on the root, the source has a block for each member.
+        self.complete(|done| unsafe {
+            self.runtime.scatter(self.raw(), root, buffers, block, done)
+        })
+    }
+
+    /// Cuts `values` into equal blocks and sends block `i` to member `i`. Returns the blocks
+    /// received, in rank order.
+    pub fn all_to_all<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
+        let size = self.size() as usize;
+        if !values.len().is_multiple_of(size) {
+            return Err(Error::Invalid(format!(
+                "all-to-all: {} elements do not divide among {size} members; use \
+                 all_to_all_varying",
+                values.len()
+            )));
+        }
+        let (block, mut received) = (values.len() / size, zeroed_vec::<T>(values.len()));
+        let cut = |all: *const T| -> Vec<Piece> {
+            (0..size).map(|rank| piece(all.wrapping_add(rank * block), block)).collect()
+        };
+        let (to, from) = (cut(received.as_mut_ptr()), cut(values.as_ptr()));
+        // SAFETY: the pieces are the blocks of two separate buffers.
+        self.complete(|done| unsafe { self.runtime.all_to_all(self.raw(), (&to, &from), done) })?;
+        Ok(received)
+    }
+
+    /// Sends `blocks[i]` to member `i`. Returns the block from each member.
+    pub fn all_to_all_varying<T: Pod>(&self, blocks: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
+        check_length("all-to-all", blocks.len(), self.size() as usize)?;
+        // Asked once, since a second call of `as_ref` could give another slice.
+        let blocks: Vec<&[T]> = blocks.iter().map(AsRef::as_ref).collect();
+        let lengths: Vec<usize> = blocks.iter().map(|block| block.len()).collect();
+        let mut received: Vec<Vec<T>> =
+            self.all_to_all(&lengths)?.into_iter().map(zeroed_vec).collect();
+        let from: Vec<Piece> = blocks.iter().map(|it| piece(it.as_ptr(), it.len())).collect();
+        let to: Vec<Piece> = received.iter_mut().map(|it| piece(it.as_mut_ptr(), it.len())).collect();
+        // SAFETY: each destination is a vector of its own.
+        self.complete(|done| unsafe { self.runtime.all_to_all(self.raw(), (&to, &from), done) })?;
+        Ok(received)
+    }
+
+    /// Gives the root each member's values.
+    pub fn gather_varying<T: Pod>(&self, root: Rank, values: &[T]) -> Result<Option<Vec<Vec<T>>>> {
+        self.check_rank("gather", root)?;
+        let mut blocks = vec![&[][..]; self.size() as usize];
+        blocks[root as usize] = values;
+        Ok(Some(self.all_to_all_varying(&blocks)?).filter(|_| self.rank() == root))
+    }
+
+    /// Gives every member each member's values.
+    pub fn allgather_varying<T: Pod>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
+        self.all_to_all_varying(&vec![values; self.size() as usize])
+    }
+
+    /// Gives member `i` the root's `blocks[i]`. The others' `blocks` are ignored.
+    pub fn scatter_varying<T: Pod>(
+        &self,
+        root: Rank,
+        blocks: &[impl AsRef<[T]>],
+    ) -> Result<Vec<T>> {
+        self.check_rank("scatter", root)?;
+        let mut received = if self.rank() == root {
+            check_length("scatter", blocks.len(), self.size() as usize)?;
+            self.all_to_all_varying(blocks)
+        } else {
+            self.all_to_all_varying(&vec![[T::zeroed(); 0]; self.size() as usize])
+        }?;
+        Ok(received.swap_remove(root as usize))
+    }
+
+    /// Starts a collective and waits for it. The wait is never refused if the start was not, so
+    /// buffers that outlive this call outlive the collective.
+    #[inline]
+    fn complete(&self, start: impl FnOnce(&mut Event) -> Result<()>) -> Result<()> {
+        let mut done = Event::new();
+        start(&mut done)?;
+        self.runtime.wait(&done)
+    }
+
+    #[inline]
+    fn built_in<T: Number>(&self, value: T, op: AtomicOp) -> Result<T> {
+        let (reduction, mut result) = (Reduction::built_in(T::TYPE, op)?, T::zeroed());
+        let buffers = ((&raw mut result).cast(), (&raw const value).cast());
+        // SAFETY: each buffer is one element.
+        self.complete(|done| unsafe {
+            self.runtime.allreduce(self.raw(), buffers, 1, reduction, done)
+        })?;
+        Ok(result)
+    }
+
+    fn reducing<T: Pod, F: Fn(T, T) -> T + Sync>(
+        &self,
+        values: &mut [T],
+        op: F,
+        start: impl FnOnce(*mut u8, usize, Reduction, &mut Event) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: `op` is `Sync` and outlives the reduction, and `combine` takes any alignment.
+        let reduction =
+            unsafe { Reduction::user(size_of::<T>(), combine::<T, F>, (&raw const op).cast()) }?;
+        self.complete(|done| start(values.as_mut_ptr().cast(), values.len(), reduction, done))
+    }
+}

@@ -1,0 +1,184 @@
+//! Starting and ending a program.
+
+use std::any::Any;
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use gasline_boot::Progress;
+
+use super::aggregate::Outbox;
+use super::allocation::Memory;
+use super::post::Post;
+use super::team::{Common, Team};
+use crate::runtime::{Config, Runtime};
+use crate::segment::SegmentView;
+use crate::Result;
+
+/// The default segment where the conduit registers memory, which may pin all of it at start-up.
+const REGISTERED_SEGMENT: usize = 1 << 30;
+const SMALLEST_SEGMENT: usize = 1 << 20;
+
+/// What a program's body returns. Any error converts to it with `?`.
+pub type MainResult<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Joins the job, runs `body`, waits for the other ranks and for everything in flight, and returns
+/// the body's value. A process does this once. With no launcher, it is a job of one rank.
+///
+/// If `body` fails or panics, the whole job ends with a line that names this rank and the cause.
+///
+/// ```
+/// gasline::run(|world| {
+///     println!("hello from rank {} of {}", world.rank(), world.size());
+///     Ok(())
+/// });
+/// ```
+pub fn run<T>(body: impl FnOnce(&World) -> MainResult<T>) -> T {
+    Builder::new().run(body)
+}
+
+/// A [`run`] with other defaults. The user's flags and variables override them.
+///
+/// ```
+/// let size = gasline::Builder::new().segment_size(1 << 20).run(|world| Ok(world.size()));
+/// assert!(size > 0);
+/// ```
+#[derive(Debug, Default, Clone)]
+#[must_use]
+pub struct Builder {
+    config: Config,
+    segment_size: Option<usize>,
+}
+
+impl Builder {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the bytes that this rank has for all its allocations.
+    ///
+    /// The default is its share of the host's memory, which costs nothing until it is used. On a
+    /// conduit that registers memory it is at most 1 GiB, unless `GASLINE_MAX_SEGSIZE` is set.
+    pub fn segment_size(self, bytes: usize) -> Self {
+        Self { segment_size: Some(bytes), ..self }
+    }
+
+    /// Sets what the progress thread does. By default it runs handlers too.
+    pub fn progress(mut self, mode: Progress) -> Self {
+        self.config.progress = mode;
+        self
+    }
+
+    /// Does what [`run`] does.
+    pub fn run<T>(self, body: impl FnOnce(&World) -> MainResult<T>) -> T {
+        let world = self.start().unwrap_or_else(|error| fail(&error.to_string()));
+        match catch_unwind(AssertUnwindSafe(|| body(&world))) {
+            Ok(Ok(value)) => {
+                let ended = Outbox::flush_all().and_then(|()| world.runtime.finish());
+                ended.map_or_else(|error| fail(&error.to_string()), |()| value)
+            }
+            Ok(Err(error)) => {
+                let causes = std::iter::successors(Some(&*error), |error| error.source());
+                fail(&causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+            }
+            Err(panic) => fail(&format!("panicked: {}", panic_text(&*panic))),
+        }
+    }
+
+    fn start(&self) -> Result<World> {
+        let runtime = Runtime::init(&self.config)?;
+        let SegmentView { base, len, .. } = self.attach(runtime)?;
+        let common = Common { memory: Memory::new(base..base + len), post: Post::new(runtime) };
+        let common = Box::leak(Box::new(common));
+        // The first registration is collective, so nothing is sent before every rank is here.
+        common.post.open()?;
+        Ok(World(Team::world(runtime, common)))
+    }
+
+    /// Halves a default size that the limits on address space or locked memory refuse.
+    fn attach(&self, runtime: &'static Runtime) -> Result<SegmentView> {
+        let mut default = runtime.max_segment_size();
+        if runtime.net.registers_memory() && runtime.settings.max_segment.is_none() {
+            default = (default / 4).min(REGISTERED_SEGMENT);
+        }
+        loop {
+            let error = match runtime.attach(self.segment_size.unwrap_or(default).max(1)) {
+                Ok(segment) => return Ok(segment),
+                Err(error) => error,
+            };
+            default /= 2;
+            let can_shrink = self.segment_size.is_none() && default >= SMALLEST_SEGMENT;
+            if !runtime.allgather_values(runtime.world(), &[u8::from(can_shrink)])?.contains(&1) {
+                return Err(error);
+            }
+        }
+    }
+}
+
+fn fail(reason: &str) -> ! {
+    if let Some(runtime) = Runtime::current() {
+        runtime.fatal(reason);
+    }
+    eprintln!("gasline: {reason}");
+    std::process::exit(1)
+}
+
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+/// The job, as one rank sees it. It is also the [`Team`] of all ranks. Any thread may use it.
+#[derive(Debug, Clone)]
+pub struct World(Team);
+
+impl Deref for World {
+    type Target = Team;
+
+    #[inline]
+    fn deref(&self) -> &Team {
+        &self.0
+    }
+}
+
+impl World {
+    /// Collective: flushes this thread's batches, and returns when every transfer, message and reply
+    /// that any rank started before its own call is complete.
+    pub fn quiesce(&self) -> Result<()> {
+        Outbox::flush_all()?;
+        self.runtime.quiesce()
+    }
+
+    /// Runs the handlers of what has arrived, and returns whether there was anything to do. With the
+    /// default progress thread, no program needs to.
+    #[inline]
+    pub fn poll(&self) -> Result<bool> {
+        self.runtime.poll()
+    }
+
+    /// Makes progress until `condition` holds, as when a handler has set a flag.
+    #[inline]
+    pub fn wait_until(&self, condition: impl FnMut() -> bool) -> Result<()> {
+        self.runtime.wait_until(condition)
+    }
+
+    /// The name of the job's conduit.
+    pub fn conduit(&self) -> &'static str {
+        self.runtime.conduit()
+    }
+
+    /// The name of this rank's host.
+    pub fn host_name(&self) -> &'static str {
+        self.runtime.host_name(self.rank()).unwrap_or_default()
+    }
+
+    /// Ends the whole job with `status`, at once, from any rank, thread or handler.
+    pub fn exit(&self, status: i32) -> ! {
+        self.runtime.exit(status)
+    }
+
+    /// The layer underneath. The attached segment, and raw handlers 253 to 255, are in use.
+    pub fn raw_runtime(&self) -> &'static Runtime {
+        self.runtime
+    }
+}
