@@ -10,7 +10,7 @@ const LOOK_EVERY: Time = 500 * MILLISECOND;
 const ANSWER_EVERY: Time = 10 * MILLISECOND;
 const HAIL_EVERY: Time = 3 * SECOND;
 /// Bounds the descriptors in use. Other silent peers wait their turn.
-const MAX_CASES: usize = 8;
+const MAX_CASES: usize = 4;
 
 /// A peer that has been silent for a while.
 struct Case {
@@ -52,7 +52,11 @@ impl Liveness {
     /// Does what is due. Fails if a peer is dead or has been unreachable for too long.
     #[inline]
     pub fn run(&mut self, endpoint: &mut Endpoint<Link>, now: Time) -> Result<()> {
-        if now < self.answer_at { Ok(()) } else { self.run_due(endpoint, now) }
+        if now >= self.answer_at {
+            self.run_due(endpoint, now)?;
+            endpoint.flush(now);
+        }
+        Ok(())
     }
 
     #[cold]
@@ -62,7 +66,6 @@ impl Liveness {
         if now >= self.hail_at {
             self.hail_at = self.successor.map_or(NEVER, |_| now + HAIL_EVERY);
             self.successor.into_iter().for_each(|rank| endpoint.hail(rank));
-            endpoint.flush(now);
         }
         if now < self.look_at {
             return Ok(());
@@ -76,6 +79,9 @@ impl Liveness {
         }
         for case in &mut self.cases {
             case.look();
+            if case.finding != Finding::Paused {
+                endpoint.hail(case.rank);
+            }
             let ended = case.finding == Finding::Ended;
             if ended && endpoint.backlog(case.rank) == 0 {
                 // It owes this rank nothing, so whether it ended well is for the launcher to say.

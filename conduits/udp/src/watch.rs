@@ -12,10 +12,11 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{Backlog, SockType, SockaddrStorage, connect, listen};
 
 use crate::{socket, sys};
@@ -48,6 +49,11 @@ impl Beacon {
 
     /// Shows a bounded number of callers that this rank is polling.
     pub fn answer(&mut self) {
+        // A fruitless `accept` makes and destroys a socket, so look first.
+        let mut watched = [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)];
+        if poll(&mut watched, PollTimeout::ZERO) == Ok(0) {
+            return;
+        }
         let error = self.listener.incoming().take(64).find_map(Result::err);
         self.stuck = error.is_some_and(|error| error.kind() != ErrorKind::WouldBlock);
     }

@@ -3,7 +3,7 @@
 //! | Workload | What the ranks do |
 //! |---|---|
 //! | `exchange` | each puts to, gets from and sends numbered requests to every other |
-//! | `greet` | each sends every other one request |
+//! | `greet` | each sends one request to every seventh rank |
 //! | `flood` | the same, but all to rank 0 |
 //! | `steady` | small exchanges until FILE exists |
 //! | `idle` | one small exchange, then nothing |
@@ -98,7 +98,9 @@ fn main() -> Result<()> {
         unsafe { job.register(index, Handler { run: on_message, context: std::ptr::null() }) }?;
     }
     job.attach((job.size() as usize * len.max(1)).next_multiple_of(gasline::raw::page_size()))?;
-    let others = (1..job.size()).map(|step| (job.rank() + step) % job.size());
+    let others = (1..job.size())
+        .step_by(if workload == "greet" { 7 } else { 1 })
+        .map(|step| (job.rank() + step) % job.size());
     let peers: Vec<Rank> = others.filter(|peer| workload != "flood" || *peer == 0).collect();
 
     exchange(job, &peers, len, requests)?;

@@ -105,7 +105,7 @@ pub struct Ration {
 
 impl Ration {
     /// The time that earns one ping, and the most that can be saved up.
-    const PRICE: Time = 50 * MILLISECOND;
+    const PRICE: Time = 100 * MILLISECOND;
     const SAVINGS: Time = 32 * Self::PRICE;
 
     /// Spends one ping if there is one. Half are kept for peers that have been answering.

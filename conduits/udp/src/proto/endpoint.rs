@@ -75,10 +75,12 @@ impl<N: Network> Endpoint<N> {
         accepted
     }
 
-    /// Asks `rank` for a sign of life, so that its silence is noticed.
+    /// Asks `rank` for a sign of life, even if pings are scarce, so that its silence has a meaning.
     pub fn hail(&mut self, rank: Rank) {
         self.touch(rank);
-        self.peers[rank as usize].iter_mut().for_each(|peer| peer.hailed = true);
+        self.peers[rank as usize]
+            .iter_mut()
+            .for_each(|peer| (peer.hailed, peer.insist) = (true, true));
     }
 
     /// Stops hailing and acknowledging `rank`, which has left.

@@ -6,12 +6,10 @@ use super::pool::Pool;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::wire::Frame;
-use super::{MICROSECOND, NEVER, Network, Output, SECOND, Time};
+use super::{MICROSECOND, NEVER, Network, Output, Time};
 
 /// The wait after the socket had no room.
 const SOCKET_RETRY: Time = 50 * MICROSECOND;
-/// An awaited peer is pinged this often, whatever the ration, so that its silence has a meaning.
-const LONGEST_UNASKED: Time = 3 * SECOND / 2;
 
 /// A stream in each direction, and the path that the outgoing one takes.
 pub struct Peer<R> {
@@ -23,8 +21,8 @@ pub struct Peer<R> {
     /// Since when an answer has been awaited and nothing at all has come.
     pub silent_since: Option<Time>,
     ping_at: Time,
-    /// When a ping is due even if the ration is spent.
-    overdue_at: Time,
+    /// Whether the next ping leaves even if the ration is spent.
+    pub insist: bool,
     /// Timeouts since the last progress.
     unanswered: u8,
     retry_at: Time,
@@ -43,7 +41,7 @@ impl<R: Copy> Peer<R> {
             hailed: false,
             silent_since: None,
             ping_at: NEVER,
-            overdue_at: NEVER,
+            insist: false,
             unanswered: 0,
             retry_at: NEVER,
             listed: false,
@@ -74,7 +72,7 @@ impl<R: Copy> Peer<R> {
             return false;
         };
         if news.progress || self.sender.backlog() == 0 {
-            (self.ping_at, self.overdue_at, self.unanswered) = (NEVER, NEVER, 0);
+            (self.ping_at, self.unanswered) = (NEVER, 0);
         }
         if news.progress {
             ration.earn(news.loss);
@@ -108,18 +106,18 @@ impl<R: Copy> Peer<R> {
             self.send_ack(out);
         }
         if awaited && self.ping_at <= out.now {
-            if self.overdue_at <= out.now || out.ration.take(out.now, self.unanswered) {
+            if std::mem::take(&mut self.insist) || out.ration.take(out.now, self.unanswered) {
                 out.control(&route, self.sender.ping(), &[]);
                 out.counters.pings += 1;
-                self.overdue_at = NEVER;
             }
             (self.ping_at, self.unanswered) = (NEVER, self.unanswered.saturating_add(1));
         }
         if !awaited {
-            (self.ping_at, self.overdue_at) = (NEVER, NEVER);
+            self.ping_at = NEVER;
         } else if self.ping_at == NEVER {
-            self.overdue_at = self.overdue_at.min(out.now + LONGEST_UNASKED);
-            self.ping_at = out.now + self.sender.round_trip.timeout(self.unanswered);
+            // Rounded, so that one waking serves the timers of many peers.
+            let timeout = self.sender.round_trip.timeout(self.unanswered);
+            self.ping_at = (out.now + timeout) | ((1 << (timeout / 4).ilog2()) - 1);
         }
     }
 

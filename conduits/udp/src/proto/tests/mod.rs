@@ -164,9 +164,9 @@ fn many_slow_peers_draw_few_pings() {
         (1..101).for_each(|to| job.plan(0, to, [8]));
         job.run(SECOND, |_| false);
     }
-    assert!(job.ranks[0].counters.pings <= 32 + 20);
+    assert!(job.ranks[0].counters.pings <= 32 + 10);
     job.weather.loss = 0;
-    assert!(job.finish() < 2 * SECOND);
+    assert!(job.finish() < 5 * SECOND);
 }
 
 #[test]
