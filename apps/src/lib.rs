@@ -1,5 +1,6 @@
 //! The gasline command and example applications.
 
+mod info;
 mod run;
 
 use std::error::Error;
@@ -19,6 +20,8 @@ type Outcome = Result<i32, Box<dyn Error>>;
 enum Command {
     /// Run a program as a job of several ranks
     Run(run::Arguments),
+    /// Show conduits, limits, settings and likely causes of trouble
+    Info,
 }
 
 /// Runs the `gasline` command, or the GASNet launcher by whose name it was called.
@@ -45,5 +48,6 @@ fn dispatch() -> Outcome {
     }
     match Command::parse() {
         Command::Run(arguments) => run::main(arguments),
+        Command::Info => info::main(),
     }
 }

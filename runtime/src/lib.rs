@@ -6,6 +6,7 @@ mod am;
 mod atomic;
 mod collective;
 mod conduits;
+mod diagnostics;
 mod error;
 mod event;
 mod exit;

@@ -13,7 +13,7 @@ use crate::segment::Segments;
 use crate::sync::lock;
 use crate::team::Team;
 use crate::topology::{Topology, host_identity};
-use crate::{Error, Rank, Result, conduits};
+use crate::{Error, Rank, Result, conduits, diagnostics};
 
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
@@ -48,7 +48,7 @@ pub struct Runtime {
     pub(crate) backlog: Backlog,
     pub(crate) idle_senders: Mutex<Vec<Sender>>,
     pub(crate) world: Team,
-    pub(crate) job: Job,
+    pub(crate) job: &'static Job,
     pub(crate) settings: Settings,
     pub(crate) conduit: &'static str,
     /// For each host, its name.
@@ -82,14 +82,20 @@ impl<'a> Card<'a> {
 }
 
 impl Runtime {
-    /// Collective: joins the job. A process does so once.
+    /// Collective: joins the job. A process does so once. In a job of several ranks, a failure
+    /// after the launcher has been found ends the job with the error.
     pub fn init(config: &Config) -> Result<&'static Self> {
         static TRIED: Mutex<bool> = Mutex::new(false);
         if std::mem::replace(&mut *lock(&TRIED), true) {
             return Err(Error::Invalid("Gasline was started before in this process".into()));
         }
-        let job = Job::join()?;
-        let runtime = Self::connect(job, config)?;
+        let job: &Job = Box::leak(Box::new(Job::join()?));
+        let runtime = Self::connect(job, config).inspect_err(|error| {
+            // The others cannot start without this rank, and may all be failing in the same way.
+            if job.size() > 1 {
+                gasline_boot::flush_and_exit(job.exit(1, Some(&error.to_string()), &mut || {}));
+            }
+        })?;
         let runtime = RUNTIME.get_or_init(|| runtime);
         runtime.watch_for_exit();
         if runtime.progress.mode != Progress::Off && !config.defer_progress_thread {
@@ -104,8 +110,10 @@ impl Runtime {
         Ok(runtime)
     }
 
-    fn connect(job: Job, config: &Config) -> Result<Self> {
+    fn connect(job: &'static Job, config: &Config) -> Result<Self> {
         let settings = Settings::from_env()?;
+        diagnostics::start(job, &settings)?;
+        let _scope = diagnostics::scope(|| tracing::trace_span!("start"));
         let wanted = settings.conduit.as_deref().or(config.conduit.as_deref());
         let driver = wanted.map(conduits::named).transpose()?;
         let no_sharing =
@@ -148,11 +156,11 @@ impl Runtime {
         let place = topology.neighbour(rank).expect("a rank is its own neighbour");
         let pshm = invitation.meet(addresses.collect(), place).map_err(no_sharing)?;
 
-        let (name, conduit) = conduits::open(driver, &job, &settings, &topology)?;
+        let (name, conduit) = conduits::open(driver, job, &settings, &topology)?;
         let mode = settings.progress.unwrap_or(config.progress);
         Ok(Self {
             rank,
-            net: Net::new(conduit, &job, &settings, &topology)?,
+            net: Net::new(conduit, job, &settings, &topology)?,
             progress: Shared::new(mode, topology.host_ranks.len(), job.cpus()),
             world: Team::world(rank, &topology),
             handlers: Handlers::new(),

@@ -136,6 +136,7 @@ impl Runtime {
     /// neighbours map. Sizes may differ, and are rounded up to whole pages. If any rank fails, all do.
     pub fn attach(&'static self, len: usize) -> Result<SegmentView> {
         Thread::client("attach")?;
+        let _scope = crate::diagnostics::scope(|| tracing::trace_span!("attach", len));
         let own = Location::from(self.rank);
         if self.segment(own).is_some() || self.segments.attaching.swap(true, Relaxed) {
             return Err(Error::Invalid("attach: this rank has a segment already".into()));

@@ -7,12 +7,15 @@ mod pmi;
 mod pmix;
 
 use std::os::fd::{BorrowedFd, RawFd};
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::limits::allowed_cpus;
 use crate::message::{Identity, MAX_CONTRIBUTION};
 
 use crate::stdio::say;
+use crate::trace::TraceFile;
 use crate::{Result, Settings, error};
 
 /// The status of a rank whose launcher has gone.
@@ -48,8 +51,8 @@ trait Launcher: Send + Sync {
     fn warn(&self, text: &str) {
         say(&format!("warning: {text}"));
     }
-    /// Returns whether the launcher collects the timeline.
-    fn trace(&self, _events: &[u8]) -> bool {
+    fn trace(&self, _events: &[u8]) {}
+    fn collects_trace(&self) -> bool {
         false
     }
     fn ends_ranks(&self) -> bool {
@@ -61,9 +64,14 @@ trait Launcher: Send + Sync {
 pub struct Job {
     identity: Identity,
     launcher: Box<dyn Launcher>,
+    trace: Mutex<Option<TraceFile>>,
 }
 
 impl Job {
+    fn new(identity: Identity, launcher: impl Launcher + 'static) -> Self {
+        Self { identity, launcher: Box::new(launcher), trace: Mutex::default() }
+    }
+
     /// Joins the job that this process was started for; with no launcher, a job of one rank.
     ///
     /// It installs no signal handler and starts no thread, though the PMIx library has one. It
@@ -72,7 +80,7 @@ impl Job {
     pub fn join() -> Result<Self> {
         let job = match detect::join()? {
             Some(job) => job,
-            None => Self { identity: local_identity(0, 1)?, launcher: Box::new(Alone) },
+            None => Self::new(local_identity(0, 1)?, Alone),
         };
         if job.rank() == 0 {
             Settings::warnings().iter().for_each(|warning| job.warn(warning));
@@ -135,10 +143,32 @@ impl Job {
         self.launcher.warn(text);
     }
 
-    /// Gives the launcher events for the timeline: JSON objects, each followed by a comma. Returns
-    /// false if this launcher does not collect them.
-    pub fn trace(&self, events: &[u8]) -> bool {
-        self.launcher.trace(events)
+    /// Prepares for [`trace`](Self::trace). `gasline run` writes the whole job's timeline itself;
+    /// under another launcher each of several ranks writes its own, with its number after `path`.
+    pub fn start_trace(&self, path: &Path) -> Result<()> {
+        if !self.launcher.collects_trace() {
+            let own = if self.size() > 1 {
+                path.with_added_extension(self.rank().to_string())
+            } else {
+                path.into()
+            };
+            *self.own_trace() = Some(TraceFile::create(&own)?);
+        }
+        Ok(())
+    }
+
+    /// Adds events to the timeline: JSON objects, each followed by a comma.
+    pub fn trace(&self, events: &[u8]) {
+        self.launcher.trace(events);
+        let mut file = self.own_trace();
+        if let Some(Err(cause)) = file.as_mut().map(|file| file.add(events)) {
+            *file = None;
+            self.warn(&cause.to_string());
+        }
+    }
+
+    fn own_trace(&self) -> MutexGuard<'_, Option<TraceFile>> {
+        self.trace.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Whether [`exit`](Self::exit) brings [`Order::End`] to the other ranks. If not, they are

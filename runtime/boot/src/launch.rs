@@ -27,8 +27,9 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 pub use agent::{AGENT_ARGUMENT, serve_as_agent};
-pub use bind::Bind;
+use bind::Bind;
 pub use hosts::Hosts;
+pub use spawn::descriptors_for;
 
 use crate::message::{JOB_VARIABLE, JOINED_VARIABLE};
 use crate::settings::{Source, misspelling, seconds};
@@ -160,9 +161,9 @@ impl Launch {
 /// Turns this process into the launcher of `ranks` copies of itself. Returns in each copy, with its
 /// door to the launcher; the original exits with the job's status.
 pub(crate) fn fork_ranks(ranks: u32) -> Result<OwnedFd> {
-    // SAFETY: flushing every stream is always allowed. Otherwise each copy would repeat the text.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
-    crate::flush_stdio();
+    // Otherwise each copy would repeat what is buffered.
+    crate::flush_c_streams();
+    let _ = std::io::Write::flush(&mut std::io::stdout());
     match (Launch { ranks: Some(ranks), owns_process: true, ..Launch::default() }).start()? {
         Outcome::Rank(door) => Ok(door),
         // SAFETY: ends the process. The program's exit handlers have run in the ranks.

@@ -10,13 +10,16 @@ mod message;
 mod settings;
 mod size;
 mod stdio;
+mod trace;
 mod wire;
 
 pub use job::{Job, Order};
-pub use limits::{cpu_quota, max_segment_bytes, memory_bytes, raise_descriptor_limit};
+pub use limits::{
+    allowed_cpus, cpu_quota, max_segment_bytes, memory_bytes, raise_descriptor_limit,
+};
 pub use settings::{Progress, Settings, VARIABLES, Variable};
 pub use size::{SegmentLimit, parse_size};
-pub use stdio::{flush_and_exit, flush_stdio};
+pub use stdio::{flush_and_exit, flush_c_streams, limit_stdout_buffering};
 
 /// A failure to start or end a job. The text names the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq)]

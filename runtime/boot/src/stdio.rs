@@ -1,46 +1,88 @@
 //! Flushing the C and Rust streams of a process whose other threads may be anywhere.
 
+use std::ffi::{CStr, c_void};
 use std::io::Write;
 use std::time::Duration;
 
+use libc::FILE;
+
 unsafe extern "C" {
-    static stdout: *mut libc::FILE;
-    fn flockfile(stream: *mut libc::FILE);
-    #[cfg(target_env = "gnu")]
-    fn fcloseall() -> libc::c_int;
+    static stdout: *mut FILE;
+    fn flockfile(stream: *mut FILE);
+    fn __fpending(stream: *mut FILE) -> usize;
 }
 
-/// Flushes the standard output of C and of Rust.
-pub fn flush_stdio() {
-    // SAFETY: `stdout` is valid for the life of the process, and `fflush` locks it.
-    unsafe { libc::fflush(stdout) };
-    let _ = std::io::stdout().flush();
+/// How long a thread may keep Rust's standard output locked when the process has to end.
+const LOCK_PATIENCE: Duration = Duration::from_millis(200);
+
+/// Makes C's standard output line-buffered, or else unbuffered. It is a pipe to the launcher, so
+/// otherwise a rank that is killed would take pages of output with it.
+pub fn limit_stdout_buffering(by_line: bool) {
+    let mode = if by_line { libc::_IOLBF } else { libc::_IONBF };
+    // SAFETY: `stdout` is valid for the life of the process, and may change its mode when flushed.
+    unsafe {
+        libc::fflush(stdout);
+        libc::setvbuf(stdout, std::ptr::null_mut(), mode, 0);
+    }
+}
+
+/// Flushes every C stream that holds output.
+pub fn flush_c_streams() {
+    if flush_pending_streams().is_none() {
+        // SAFETY: a null stream asks for every open one.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+    }
+}
+
+/// `fflush(NULL)` locks every stream, and so waits for ever on a thread that is reading one. With
+/// glibc we can walk the list ourselves.
+fn flush_pending_streams() -> Option<()> {
+    type Step = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
+    type Lock = unsafe extern "C" fn();
+    unsafe fn find<F>(name: &CStr) -> Option<F> {
+        // SAFETY: the caller gives the function's type.
+        unsafe {
+            let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+            (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+        }
+    }
+    // SAFETY: these are glibc's types, and its lock keeps the streams on the list open.
+    unsafe {
+        let begin: unsafe extern "C" fn() -> *mut c_void = find(c"_IO_iter_begin")?;
+        let (next, file): (Step, Step) = (find(c"_IO_iter_next")?, find(c"_IO_iter_file")?);
+        let (lock, unlock): (Lock, Lock) = (find(c"_IO_list_lock")?, find(c"_IO_list_unlock")?);
+        lock();
+        let mut place = begin();
+        while !place.is_null() {
+            let stream = file(place).cast();
+            if __fpending(stream) > 0 {
+                libc::fflush(stream);
+            }
+            place = next(place);
+        }
+        unlock();
+    }
+    Some(())
 }
 
 /// Flushes every C stream and Rust's standard output, then ends the process without running exit
 /// handlers, which would pull data from under the threads that are still running.
 pub fn flush_and_exit(status: i32) -> ! {
+    flush_c_streams();
     // SAFETY: `stdout` is valid for the life of the process. Its lock is never released, so that
     // no other thread starts a line that it cannot finish.
     unsafe {
         flockfile(stdout);
         libc::fflush(stdout);
     }
-    // Another thread may hold a stream's lock for ever, as one that reads stdin does.
-    let (done, wait) = std::sync::mpsc::channel();
-    let flusher = std::thread::Builder::new().spawn(move || done.send(std::io::stdout().flush()));
-    if flusher.is_ok() {
-        let _ = wait.recv_timeout(Duration::from_millis(150));
-    }
-    // SAFETY: glibc's `fcloseall` is the flush that `exit` does: it frees and closes nothing, and
-    // unlike `fflush(NULL)` is meant to run beside a thread that is blocked on a stream.
-    unsafe {
-        #[cfg(target_env = "gnu")]
-        fcloseall();
-        #[cfg(not(target_env = "gnu"))]
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(status)
-    }
+    // SAFETY: it ends the process.
+    let end = move || unsafe { libc::_exit(status) };
+    let _ = std::thread::Builder::new().spawn(move || {
+        std::thread::sleep(LOCK_PATIENCE);
+        end()
+    });
+    let _ = std::io::stdout().flush();
+    end()
 }
 
 /// Writes `gasline: TEXT` to standard error in one piece.

@@ -8,7 +8,7 @@ use gasline_pshm::Record;
 
 use super::record::{Header, Kind};
 use crate::runtime::Runtime;
-use crate::{Error, Rank, Result};
+use crate::{Error, Rank, Result, diagnostics};
 
 /// Handles one message. For a Short, `payload` is not to be read.
 pub type HandlerFn =
@@ -21,6 +21,29 @@ pub struct Handler {
     pub run: HandlerFn,
     /// Its own data.
     pub context: *const (),
+}
+
+impl Handler {
+    /// The same handler inside a span. It is chosen at registration, so dispatch tests nothing.
+    fn timed(self) -> Self {
+        unsafe fn run(
+            inner: *const (),
+            token: &mut Token,
+            args: &[u32],
+            payload: *mut u8,
+            len: usize,
+        ) {
+            let (handler, source) = (token.handler, token.source);
+            let message = if token.is_request { "request" } else { "reply" };
+            let _scope = tracing::trace_span!("handler", message, handler, source, len).entered();
+            // SAFETY: the context is the handler that is leaked below.
+            unsafe {
+                let inner = inner.cast::<Handler>().read();
+                (inner.run)(inner.context, token, args, payload, len);
+            }
+        }
+        Self { run, context: Box::into_raw(Box::new(self)).cast_const().cast() }
+    }
 }
 
 /// The message that a handler is handling.
@@ -84,6 +107,7 @@ impl Runtime {
     /// # Safety
     /// For the rest of the process, any threads may call it at once, with what any rank sends it.
     pub unsafe fn register(&self, index: u8, handler: Handler) -> Result<()> {
+        let handler = if diagnostics::is_tracing() { handler.timed() } else { handler };
         let entry = Box::into_raw(Box::new(handler));
         let slot = &self.handlers.0[usize::from(index)];
         slot.compare_exchange(std::ptr::null_mut(), entry, AcqRel, Acquire).map(drop).map_err(

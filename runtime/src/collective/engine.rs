@@ -135,6 +135,9 @@ impl Runtime {
         team.sequence.store(sequence.wrapping_add(1), Relaxed);
         let (mut slot, rest) = table.slot((team.id, sequence));
         let operation = &mut **slot.get_mut();
+        operation.flight = crate::diagnostics::flight(|| {
+            tracing::trace_span!("collective", message = call.name(), team = team.id, sequence)
+        });
 
         let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
         let mut plan = Plan { place: &team.place, steps, scratch, tag: 0 };
@@ -159,7 +162,7 @@ impl Runtime {
     #[inline]
     pub(crate) fn deliver_to_collective(&'static self, record: &[u8]) {
         let Some((header, payload)) = record.split_at_checked(size_of::<Header>()) else {
-            self.fatal("a collective's message is cut short; do all ranks run the same version?")
+            return self.hear_end(record);
         };
         let header: Header = bytemuck::pod_read_unaligned(header);
         let mut table = lock(&self.collectives.table);

@@ -91,6 +91,8 @@ pub struct Operation {
     readers: Vec<Rank>,
     windows: Vec<Region>,
     pub done: Option<Pending>,
+    /// Its place on the timeline.
+    pub flight: Option<Box<tracing::Span>>,
 }
 
 // SAFETY: the caller gave up the buffers to any thread until the collective is done.
@@ -355,6 +357,7 @@ impl Operation {
     pub fn retire(&mut self, runtime: &Runtime) {
         self.windows.drain(..).for_each(|window| runtime.net.close_region(window));
         (self.is_started, self.next, self.done) = (false, 0, None);
+        self.flight = None;
         self.steps.clear();
         self.early.clear();
         self.early_payloads.clear();

@@ -167,4 +167,11 @@ impl Net {
     pub fn close(&self) {
         lock(&self.link).close();
     }
+
+    /// The same, unless a thread is in the network.
+    pub fn try_close(&self) {
+        if let Some(mut link) = try_lock(&self.link) {
+            link.close();
+        }
+    }
 }

@@ -121,10 +121,11 @@ impl Runtime {
         shared.has_thread.store(false, SeqCst);
     }
 
-    /// Returns when the progress thread has stopped.
-    pub(crate) fn stop_progress_thread(&self) {
+    /// Returns when the progress thread has stopped, or after `limit`.
+    pub(crate) fn stop_progress_thread(&self, limit: Duration) {
+        let started = Instant::now();
         self.progress.stop.store(true, SeqCst);
-        while self.progress.has_thread() {
+        while self.progress.has_thread() && started.elapsed() < limit {
             self.pshm.ring(self.pshm.index());
             std::thread::sleep(Duration::from_micros(100));
         }

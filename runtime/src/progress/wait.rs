@@ -54,6 +54,7 @@ impl Runtime {
 
     #[inline(never)]
     fn wait_for_pending(&'static self, event: &Event) -> Result<()> {
+        let _scope = crate::diagnostics::scope(|| tracing::trace_span!("wait"));
         self.wait_until(|| event.is_done())
     }
 

@@ -1,5 +1,8 @@
 //! Starting and ending jobs. Needs root, and Debian's mpich, openmpi-bin and openssh-server.
 
+mod diagnostics;
+mod endings;
+mod faults;
 mod foreign;
 mod hosts;
 mod output;
@@ -10,6 +13,8 @@ use gasline_tests::{Job, launcher, program};
 /// A remote shell whose every host is this one, and which passes on nothing but the command.
 const LOCAL_RSH: &str =
     r#"sh -c 'cd / && exec env -i GASLINE_TEST_JOB=$GASLINE_TEST_JOB sh -c "$1"'"#;
+
+const UDP: &[&str] = &["--conduit", "udp", "--no-pshm"];
 
 fn ranks(count: u32, action: &str) -> Job {
     Job::new(count, program("launch-ranks")).args(action.split(' '))

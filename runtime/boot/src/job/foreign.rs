@@ -83,7 +83,7 @@ pub fn join(Session { store, rank, size, watch }: Session) -> Result<Job> {
     }
     identity.cpus.sort_unstable();
     identity.cpus.dedup();
-    Ok(Job { identity, launcher: Box::new(launcher) })
+    Ok(Job::new(identity, launcher))
 }
 
 struct Foreign {
@@ -198,8 +198,6 @@ impl Launcher for Foreign {
             say(&format!("rank {} on {}: {reason}", me.rank, me.host));
         }
         if !matches!(ending, Ok(Some(_))) {
-            // SAFETY: flushing every stream is always allowed. The abort may kill this process.
-            unsafe { libc::fflush(std::ptr::null_mut()) };
             self.state().store.abort(status);
         }
         // Launchers combine statuses in different ways, so all ranks give the same one.

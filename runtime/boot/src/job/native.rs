@@ -74,7 +74,7 @@ pub fn join(door: OwnedFd) -> Result<Job> {
     let state =
         State { inbox, gathered: None, finished: false, end: None, report: false, exiting: false };
     let outbox = Mutex::new(Outbox::new(socket.clone()));
-    Ok(Job { identity, launcher: Box::new(Native { socket, outbox, state: Mutex::new(state) }) })
+    Ok(Job::new(identity, Native { socket, outbox, state: Mutex::new(state) }))
 }
 
 struct Native {
@@ -208,8 +208,11 @@ impl Launcher for Native {
         self.send(&Request::Warn { text: text.into() });
     }
 
-    fn trace(&self, events: &[u8]) -> bool {
+    fn trace(&self, events: &[u8]) {
         self.send(&Request::Trace { events: events.to_vec() });
+    }
+
+    fn collects_trace(&self) -> bool {
         true
     }
 }

@@ -1,7 +1,6 @@
 //! The launcher's loop, which connects hosts, signals and output to the [`Referee`].
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -17,6 +16,7 @@ use super::protocol::{BEAT, Down, OUTPUT_WINDOW, Plan, Up};
 use super::referee::{Action, Referee, Verdict};
 use super::{Launch, Options};
 use crate::link::frame;
+use crate::trace::TraceFile;
 use crate::{Result, error, raise_descriptor_limit};
 
 /// The silence after which a host is given up once the job is ending anyway.
@@ -36,7 +36,7 @@ pub struct Hub {
     peers: Vec<Peer>,
     output: Output,
     signals: Signals,
-    trace: Option<File>,
+    trace: Option<TraceFile>,
     beat_at: Option<Instant>,
     /// Whether a remote rank 0 has room for more standard input.
     input_wanted: bool,
@@ -62,11 +62,7 @@ impl Hub {
     ) -> Result<Outcome> {
         let output = Output::new(launch.output)
             .map_err(|cause| error!("cannot prepare the job's output: {cause}"))?;
-        let trace = options.trace.as_ref().map(|path| {
-            let opened =
-                File::create(path).and_then(|mut file| file.write_all(b"[\n").map(|()| file));
-            opened.map_err(|cause| error!("cannot write the trace {}: {cause}", path.display()))
-        });
+        let trace = options.trace.as_deref().map(TraceFile::create);
         let any_remote = plans.iter().any(Plan::is_remote);
         let hosts = plans.iter().map(|plan| (plan.first_rank, plan.host.clone())).collect();
         let now = Instant::now();
@@ -200,9 +196,9 @@ impl Hub {
     }
 
     fn write_trace(&mut self, bytes: &[u8]) {
-        if let Some(Err(cause)) = self.trace.as_mut().map(|file| file.write_all(bytes)) {
+        if let Some(Err(cause)) = self.trace.as_mut().map(|file| file.add(bytes)) {
             self.trace = None;
-            self.output.say(&format!("warning: the trace is cut short: {cause}"));
+            self.output.say(&format!("warning: {cause}"));
         }
     }
 
@@ -351,7 +347,7 @@ impl Hub {
         if self.any_lost && owns_process {
             process::kill_descendants();
         }
-        self.write_trace(b"{}\n]\n");
+
         self.flush_output();
         let verdict = self.referee.verdict();
         if let Some(line) = &verdict.line {

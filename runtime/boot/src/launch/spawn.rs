@@ -19,9 +19,10 @@ use crate::job::socket_inode;
 use crate::limits::{allowed_cpus, raise_descriptor_limit};
 use crate::message::{JOB_VARIABLE, VERSION};
 
-/// An agent holds a control socket and two pipes for each rank.
-const DESCRIPTORS_PER_RANK: u64 = 3;
-const SPARE_DESCRIPTORS: u64 = 16;
+/// The open files that launching `ranks` on one host takes: a socket and two pipes for each.
+pub fn descriptors_for(ranks: u32) -> u64 {
+    3 * u64::from(ranks) + 16
+}
 
 /// What a rank gets back of the state that its agent changed for itself.
 #[derive(Clone, Copy)]
@@ -62,7 +63,7 @@ impl Spawner {
         let refuse = |reason| Refusal { status: 1, reason };
         let (host, count) = (&plan.host, plan.rank_count);
         let descriptor_limit = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
-        let needed = u64::from(count) * DESCRIPTORS_PER_RANK + SPARE_DESCRIPTORS;
+        let needed = descriptors_for(count);
         let limit = raise_descriptor_limit(u64::MAX);
         if limit < needed {
             return Err(refuse(format!(

@@ -1,5 +1,6 @@
 //! The ranks of the launch tests. The first argument says what they do.
 
+mod end;
 mod start;
 
 fn main() {
@@ -9,6 +10,16 @@ fn main() {
         ["parent"] => start::parent(),
         ["refuse"] => start::refuse(),
         ["cpus"] => start::cpus(),
+        ["end", how, status, meanwhile] => end::end(how, status.parse().unwrap(), meanwhile),
+        ["hurry", seed] => end::hurry(seed.parse().unwrap(), false),
+        ["finish", seed] => end::hurry(seed.parse().unwrap(), true),
+        ["straggle"] => end::straggle(),
+        ["outlive"] => end::outlive(),
+        ["children"] => end::children(),
+        ["footprint"] => end::footprint(),
+        ["churn"] => end::churn(),
+        ["hang"] => end::hang(),
+        ["attach", size] => end::attach(size),
         _ => panic!("unknown arguments {arguments:?}"),
     }
 }
