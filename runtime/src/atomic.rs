@@ -21,6 +21,11 @@ pub struct AtomicDomain {
 }
 
 impl AtomicDomain {
+    /// Every operation, done by the processor of the word's owner or of a neighbour.
+    pub(crate) fn by_processor(ty: AtomicType) -> Self {
+        Self { ty, ops: u16::MAX, native: false }
+    }
+
     /// Whether the adapter does the work. If not, [`apply_atomic`] on a mapped word is equivalent.
     #[inline]
     pub fn is_native(&self) -> bool {

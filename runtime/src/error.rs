@@ -47,6 +47,25 @@ pub enum Error {
     InHandler { call: &'static str },
     #[error("{call}: not allowed while a message is prepared; commit or cancel it first")]
     WhilePrepared { call: &'static str },
+    #[error("{call}: index {index} is out of bounds; there are {len} elements")]
+    OutOfBounds { call: &'static str, index: usize, len: usize },
+    #[error("{call}: {start}..{end} is not a range of the {len} elements")]
+    BadRange { call: &'static str, start: usize, end: usize, len: usize },
+    #[error("{call}: {given} elements were given where {expected} are needed")]
+    WrongLength { call: &'static str, given: usize, expected: usize },
+    #[error("{call}: rank {rank} {theirs}; all members must make the same calls in the same order")]
+    Mismatch { call: &'static str, rank: Rank, theirs: String },
+    #[error(
+        "alloc: rank {rank} asked for {bytes} bytes, but its largest free block has {largest}; \
+         free something, or raise GASLINE_MAX_SEGSIZE or the program's segment size"
+    )]
+    SegmentFull { rank: Rank, bytes: usize, largest: usize },
+    #[error("resolve: the address is null, or from another allocation, which may have been freed")]
+    StaleAddress,
+    #[error("{call}: a member may still be in local mode, since the change back did not finish")]
+    StillLocal { call: &'static str },
+    #[error("cannot encode or decode a message of type {name}: {cause}")]
+    Encoding { name: &'static str, cause: String },
     /// Any other misuse.
     #[error("{0}")]
     Invalid(String),
@@ -59,4 +78,10 @@ impl From<gasline_boot::Error> for Error {
     fn from(error: gasline_boot::Error) -> Self {
         Self::Resource(error.to_string())
     }
+}
+
+/// The message of a caught panic.
+pub(crate) fn panic_text(panic: &(dyn std::any::Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

@@ -2,15 +2,17 @@
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
+use std::panic::catch_unwind;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use atomic_waker::AtomicWaker;
 
 use crate::runtime::Runtime;
+use crate::thread::Thread;
 
 #[derive(Debug, Default)]
 struct Counter {
@@ -100,9 +102,20 @@ fn recycle(counter: Arc<Counter>) {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if self.0.pending.fetch_sub(1, AcqRel) == 1 {
-            self.0.waker.wake();
+        if self.0.pending.fetch_sub(1, AcqRel) == 1
+            && let Some(waker) = self.0.waker.take()
+        {
+            wake(waker);
         }
+    }
+}
+
+/// A waker is the client's code, run beneath the runtime's locks while buffers are lent out. So it
+/// may no more communicate than a handler may, and must not unwind.
+#[cold]
+fn wake(waker: Waker) {
+    if Thread::current().as_handler(|| catch_unwind(|| waker.wake())).is_err() {
+        std::process::abort();
     }
 }
 

@@ -1,4 +1,31 @@
 //! A PGAS communication runtime in the style of GASNet-EX.
+//!
+//! A job is several copies of one program, called ranks. Each owns a segment of memory that the
+//! others read and write without its help, and runs handlers for the messages that they send it.
+//!
+//! ```
+#![doc = include_str!("../examples/ring.rs")]
+//! ```
+//!
+//! Run that with `gasline run -n 4 PROGRAM`, or by itself as a job of one rank.
+//!
+//! | To | Use |
+//! |---|---|
+//! | start and end | [`run`], [`Builder`], [`World`] |
+//! | share memory | [`Team::alloc`], [`Shared`], [`Atomic`] |
+//! | read and write it | [`GlobalPtr`], [`GlobalSlice`]; without blocking, [`scope`] and [`Transfer`] |
+//! | compute on it in place | [`Shared::with_local`], [`Local`] |
+//! | run code on another rank | [`Team::handler`], [`Handler`], [`Serde`] |
+//! | send many small messages | [`Batch`], [`Aggregator`], [`Updater`], [`World::quiesce`] |
+//! | synchronise and reduce | [`Team`] |
+//! | spread an array over the ranks | [`Team::array`], [`DistArray`] |
+//! | test on several ranks | [`test()`], [`Test`] |
+//!
+//! Safe code never holds a reference to memory that another rank may write. Shared data is plain
+//! data ([`bytemuck::Pod`]) and is copied in and out, so a race gives stale or mixed values, never
+//! undefined behaviour. [`raw`] is the unsafe layer underneath.
+
+#![allow(clippy::needless_doctest_main, reason = "the example is a whole program")]
 
 pub mod raw;
 
@@ -11,6 +38,7 @@ mod error;
 mod event;
 mod exit;
 mod net;
+mod pgas;
 mod progress;
 mod report;
 mod rma;
@@ -25,3 +53,8 @@ mod vis;
 pub use error::{Error, Result};
 pub use gasline_boot::Progress;
 pub use gasline_conduit::Rank;
+pub use pgas::{
+    Aggregator, Atomic, Batch, Builder, DistArray, Distribution, Element, GlobalAddress, GlobalPtr,
+    GlobalSlice, Handler, Integer, Local, MainResult, Message, Number, Reply, Scope, Serde, Shared,
+    Team, Test, Transfer, Updater, World, run, scope, test,
+};

@@ -56,6 +56,12 @@ pub struct Runtime {
     process: u32,
 }
 
+impl std::fmt::Debug for Runtime {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Runtime").field("rank", &self.rank).finish_non_exhaustive()
+    }
+}
+
 /// What each rank tells the others at start-up.
 struct Card<'a> {
     address: Address,

@@ -170,8 +170,7 @@ impl Runtime {
 
     #[cold]
     fn handler_panicked(&'static self, source: Rank, panic: &(dyn std::any::Any + Send)) -> ! {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        let text = crate::error::panic_text(panic);
         self.fatal(&format!("the handler of a message from rank {source} panicked: {text}"))
     }
 }

@@ -15,6 +15,8 @@ pub enum Name {
     Allreduce,
     Allgather,
     AllToAll,
+    /// An allgather that only the safe layer can start, so that its votes cannot be forged.
+    Agreement,
     Scan,
     Broadcast,
     Reduce,
@@ -22,11 +24,12 @@ pub enum Name {
     Scatter,
 }
 
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "barrier",
     "allreduce",
     "allgather",
     "all-to-all",
+    "an allocation, free, registration or change of mode",
     "scan",
     "broadcast",
     "reduce",
@@ -84,7 +87,7 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.name())?;
-        if self.bytes > 0 {
+        if self.bytes > 0 && self.name != Name::Agreement as u16 {
             write!(out, " of {} bytes", self.bytes)?;
         }
         if self.operator != 0 {

@@ -244,12 +244,24 @@ impl Runtime {
 
     /// A blocking allgather of as many values from each member.
     pub fn allgather_values<T: Pod>(&'static self, team: &Team, mine: &[T]) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); mine.len() * team.size() as usize];
-        let mut done = Event::new();
-        let buffers = (all.as_mut_ptr().cast(), mine.as_ptr().cast());
+        self.allgather_as(Name::Allgather, team, mine)
+    }
+
+    /// An allgather that matches no call but itself.
+    pub(crate) fn exchange_votes<T: Pod>(&'static self, team: &Team, mine: &[T]) -> Result<Vec<T>> {
+        self.allgather_as(Name::Agreement, team, mine)
+    }
+
+    fn allgather_as<T: Pod>(&'static self, name: Name, team: &Team, mine: &[T]) -> Result<Vec<T>> {
+        let (call, mut done) = (Call::of_blocks(name, team, 0, size_of_val(mine))?, Event::new());
+        let mut all = vec![T::zeroed(); mine.len().saturating_mul(team.size() as usize)];
         // SAFETY: the buffers have these sizes and outlast the wait, which cannot be refused if the
         // start was not.
-        unsafe { self.allgather(team, buffers, size_of_val(mine), &mut done) }?;
+        unsafe {
+            self.start_collective(team, call, None, &mut done, |plan| {
+                plan.allgather(all.as_mut_ptr().cast(), mine.as_ptr().cast(), size_of_val(mine))
+            })
+        }?;
         self.wait(&done)?;
         Ok(all)
     }

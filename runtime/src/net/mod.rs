@@ -121,6 +121,10 @@ impl Net {
         try_lock(&self.handling[class as usize]).is_none()
     }
 
+    pub fn registers_memory(&self) -> bool {
+        lock(&self.link).conduit.rdma().is_some()
+    }
+
     /// Registers memory with the conduit, if that has RDMA.
     ///
     /// # Safety

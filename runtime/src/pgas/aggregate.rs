@@ -219,14 +219,15 @@ impl Team {
     {
         let state = Arc::new(Mutex::new(Some(state)));
         let (team, shared) = (self.clone(), state.clone());
-        let outbox = Outbox::open::<F, M>(self, 0, move |request: &mut Request<'_>, batch: &[u8]| {
-            let (from, mut guard) = (sender(&team, request)?, lock(&shared));
-            let finished = || Error::Invalid(format!("{} is finished", type_name::<F>()));
-            let state = guard.as_mut().ok_or_else(finished)?;
-            for_each(batch, |message| body(state, from, message))?;
-            drop(guard);
-            request.reply(&[])
-        })?;
+        let outbox =
+            Outbox::open::<F, M>(self, 0, move |request: &mut Request<'_>, batch: &[u8]| {
+                let (from, mut guard) = (sender(&team, request)?, lock(&shared));
+                let finished = || Error::Invalid(format!("{} is finished", type_name::<F>()));
+                let state = guard.as_mut().ok_or_else(finished)?;
+                for_each(batch, |message| body(state, from, message))?;
+                drop(guard);
+                request.reply(&[])
+            })?;
         Ok(Aggregator { batch: Batch { outbox, message: PhantomData }, state })
     }
 }

@@ -7,6 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use bytemuck::{Pod, Zeroable};
 
 use super::team::Team;
+use crate::thread::Thread;
 use crate::{Error, Rank, Result};
 
 #[derive(Debug, Clone, Copy)]
@@ -63,10 +64,11 @@ impl Team {
         remarks: &[Remark],
     ) -> Result<Vec<Remark>> {
         let (call, noun) = NAMES[motion as usize];
+        Thread::client(call)?;
         let (job_rank, members) = (self.runtime.rank(), self.members);
         let vote = |&remark| Vote { motion: motion as u32, job_rank, members, subject, remark };
         let mine: Vec<Vote> = remarks.iter().map(vote).collect();
-        let votes = self.runtime.exchange_votes(call, self.raw(), &mine)?;
+        let votes = self.runtime.exchange_votes(self.raw(), &mine)?;
         for (index, vote) in votes.iter().enumerate() {
             let rank = (index / mine.len()) as Rank;
             let theirs = if vote.motion != motion as u32 {

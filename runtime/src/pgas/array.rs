@@ -112,7 +112,7 @@ impl<T: Element> DistArray<T> {
     }
 }
 
-impl<T: Pod + Send + Sync> DistArray<T> {
+impl<T: Pod> DistArray<T> {
     /// Reads an element.
     #[inline]
     pub fn get(&self, index: usize) -> Result<T> {
@@ -277,8 +277,9 @@ impl<T: Pod + Send + Sync> DistArray<T> {
         done: &mut Event,
     ) -> Result<()> {
         let part = self.shared.on(rank)?.start;
-        let side =
-            |side: usize| pairs.iter().map(move |at| Piece { address: at[side], len: size_of::<T>() });
+        let side = |side: usize| {
+            pairs.iter().map(move |at| Piece { address: at[side], len: size_of::<T>() })
+        };
         let (runtime, at, done) = (part.runtime(), part.owner.into(), Completion::new(done));
         // SAFETY: the caller's promise.
         unsafe {

@@ -159,7 +159,13 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
             let Some(word) = self.direct() else {
                 let (domain, at) =
                     (AtomicDomain::by_processor(T::TYPE), (self.owner.into(), self.address));
-                return self.runtime().atomic(domain, at, atomic, old.cast(), Completion::new(done));
+                return self.runtime().atomic(
+                    domain,
+                    at,
+                    atomic,
+                    old.cast(),
+                    Completion::new(done),
+                );
             };
             let value = T::from_word(apply_atomic(word, atomic));
             if !old.is_null() {

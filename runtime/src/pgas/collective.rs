@@ -11,8 +11,8 @@ use super::atomic::Number;
 use super::check_length;
 use super::team::Team;
 use super::transfer::Transfer;
-use super::world::panic_text;
 use crate::collective::Reduction;
+use crate::error::panic_text;
 use crate::event::Event;
 use crate::runtime::Runtime;
 use crate::vis::Piece;
@@ -212,7 +212,8 @@ impl Team {
         let mut received: Vec<Vec<T>> =
             self.all_to_all(&lengths)?.into_iter().map(zeroed_vec).collect();
         let from: Vec<Piece> = blocks.iter().map(|it| piece(it.as_ptr(), it.len())).collect();
-        let to: Vec<Piece> = received.iter_mut().map(|it| piece(it.as_mut_ptr(), it.len())).collect();
+        let to: Vec<Piece> =
+            received.iter_mut().map(|it| piece(it.as_mut_ptr(), it.len())).collect();
         // SAFETY: each destination is a vector of its own.
         self.complete(|done| unsafe { self.runtime.all_to_all(self.raw(), (&to, &from), done) })?;
         Ok(received)
@@ -242,7 +243,7 @@ impl Team {
             check_length("scatter", blocks.len(), self.size() as usize)?;
             self.all_to_all_varying(blocks)
         } else {
-            self.all_to_all_varying(&vec![[T::zeroed(); 0]; self.size() as usize])
+            self.all_to_all_varying(&vec![&[] as &[T]; self.size() as usize])
         }?;
         Ok(received.swap_remove(root as usize))
     }

@@ -5,8 +5,8 @@
 //! no member has a pointer or a transfer left. Nothing here trusts a destructor to run, the ranks
 //! to make the same calls, or a message to be well formed.
 
-mod agreement;
 mod aggregate;
+mod agreement;
 mod allocation;
 mod array;
 mod atomic;

@@ -56,8 +56,19 @@ pub struct GlobalSlice<'a, T> {
 /// A [`GlobalPtr`] as plain data, to store in shared memory or send in a message. Any member turns
 /// it back with [`Shared::resolve`](crate::Shared::resolve). The default is all zero, and null.
 #[repr(C)]
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(
+    Debug,
+    Default,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    Pod,
+    Zeroable,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub struct GlobalAddress {
     allocation: u64,
     rank: u64,

@@ -50,9 +50,12 @@ pub struct Post {
     waiters: Mutex<Slab<Waiter>>,
     /// Numbers the messages that go in pieces.
     serial: AtomicU32,
-    /// By sender and number: the bytes so far, and how many are missing.
-    partial: Mutex<FxHashMap<(Rank, u32), (Vec<u8>, usize)>>,
+    /// By sender and number: the messages whose pieces are arriving.
+    partial: Mutex<FxHashMap<(Rank, u32), Partial>>,
 }
+
+/// The bytes of a message so far, and how many are missing.
+type Partial = (Vec<u8>, usize);
 
 /// Where a thread gets the replies to its blocking calls, of which it makes one at a time.
 struct Slot {
@@ -161,7 +164,8 @@ impl Post {
         ];
         let context = std::ptr::from_ref(self).cast();
         // SAFETY: `self` is `Sync` and lasts for ever, and each method checks what it is sent.
-        let register = |(index, run)| unsafe { self.runtime.register(index, Handler { run, context }) };
+        let register =
+            |(index, run)| unsafe { self.runtime.register(index, Handler { run, context }) };
         handlers.into_iter().try_for_each(register)
     }
 
@@ -298,7 +302,8 @@ impl Post {
 
     #[cold]
     fn fail(&self, token: &Token, error: &Error) -> ! {
-        self.runtime.fatal(&format!("cannot handle a message from rank {}: {error}", token.source()))
+        self.runtime
+            .fatal(&format!("cannot handle a message from rank {}: {error}", token.source()))
     }
 }
 

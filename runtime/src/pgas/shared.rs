@@ -17,7 +17,7 @@ use crate::{Error, Rank, Result};
 #[diagnostic::on_unimplemented(
     note = "shared data is plain data, in which any bit pattern is valid: derive `Pod` for it"
 )]
-pub trait Element: sealed::Sealed + Send + Sync + 'static {
+pub trait Element: sealed::Sealed + 'static {
     /// What it is in local mode.
     type Value: Pod;
 }
@@ -28,7 +28,7 @@ mod sealed {
     impl<T: super::Number> Sealed for super::Atomic<T> {}
 }
 
-impl<T: Pod + Send + Sync> Element for T {
+impl<T: Pod> Element for T {
     type Value = T;
 }
 

@@ -1,6 +1,5 @@
 //! Starting and ending a program.
 
-use std::any::Any;
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -10,9 +9,10 @@ use super::aggregate::Outbox;
 use super::allocation::Memory;
 use super::post::Post;
 use super::team::{Common, Team};
+use crate::Result;
+use crate::error::panic_text;
 use crate::runtime::{Config, Runtime};
 use crate::segment::SegmentView;
-use crate::Result;
 
 /// The default segment where the conduit registers memory, which may pin all of it at start-up.
 const REGISTERED_SEGMENT: usize = 1 << 30;
@@ -121,11 +121,6 @@ fn fail(reason: &str) -> ! {
     }
     eprintln!("gasline: {reason}");
     std::process::exit(1)
-}
-
-pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 /// The job, as one rank sees it. It is also the [`Team`] of all ranks. Any thread may use it.

@@ -42,7 +42,7 @@ pub struct Updater<'a, T, U> {
     operand: PhantomData<fn(U)>,
 }
 
-impl<T: Pod + Send + Sync> DistArray<T> {
+impl<T: Pod> DistArray<T> {
     /// Collective: makes an updater, in which the owner of an element gives it and an operand to
     /// `apply`. That runs as a [`Handler`](crate::Handler) does.
     #[track_caller]
