@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
-use crate::line::{Line, Record, body, lines_for};
+use crate::line::{Line, Record, body, lines_for, prefetch_for_write};
 use crate::sync::AtomicU64;
 
 pub const LINES: u64 = if cfg!(test) { 4 } else { 1024 };
@@ -102,6 +102,10 @@ impl LaneWriter {
             self.lane.header(self.next).store(0, Relaxed);
         }
         self.lane.header(position).store((len as u64) << 32 | u64::from(stamp(position)), Release);
+        // The reader will poll the next line, but the one after can be won ahead of need.
+        if self.next + 1 < self.limit {
+            prefetch_for_write(self.lane.header(self.next + 1));
+        }
     }
 }
 

@@ -37,6 +37,17 @@ pub fn body(lines: &[Line], index: usize) -> *mut u8 {
     lines.as_ptr().wrapping_add(index).cast::<u8>().wrapping_add(HEADER).cast_mut()
 }
 
+#[inline(always)]
+pub fn prefetch_for_write(word: &AtomicU64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a hint, which changes no memory and which older processors ignore.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = word;
+}
+
 /// A received record, which the receiver may read and write until it returns.
 #[derive(Debug, Clone, Copy)]
 pub struct Record {

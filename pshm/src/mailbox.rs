@@ -85,9 +85,10 @@ pub struct Reader {
 impl Reader {
     #[inline(always)]
     pub fn has_records(&self, mailbox: &Mailbox, class: Class) -> bool {
-        let mut lanes = mailbox.lanes(class).iter().zip(&self.lanes);
-        lanes.any(|(lane, next)| lane.peek(next.load(Relaxed)).is_some())
-            || mailbox.inbox(class).peek(self.inbox.load(Relaxed)).is_some()
+        // Every ring is looked at, so that the cache misses of several arrivals overlap.
+        let in_inbox = mailbox.inbox(class).peek(self.inbox.load(Relaxed)).is_some();
+        let lanes = mailbox.lanes(class).iter().zip(&self.lanes);
+        lanes.fold(in_inbox, |any, (lane, next)| any | lane.peek(next.load(Relaxed)).is_some())
     }
 
     pub fn is_busy(&self) -> bool {

@@ -16,9 +16,13 @@ use crate::thread::Thread;
 
 #[derive(Debug, Default)]
 struct Counter {
+    /// The number of operations, and [`AWAITED`].
     pending: AtomicUsize,
     waker: AtomicWaker,
 }
+
+/// Set once a waker has been registered, so that other events never touch theirs.
+const AWAITED: usize = 1 << (usize::BITS - 1);
 
 const MAX_SPARE: usize = 16;
 
@@ -46,7 +50,7 @@ impl Event {
     /// Whether it is done. This makes no progress.
     #[inline]
     pub fn is_done(&self) -> bool {
-        self.0.as_ref().is_none_or(|counter| counter.pending.load(Acquire) == 0)
+        self.0.as_ref().is_none_or(|counter| counter.pending.load(Acquire) & !AWAITED == 0)
     }
 
     /// A pointer, aligned to 8, that owns the event. It is null if nothing was ever pending.
@@ -89,7 +93,7 @@ impl Drop for Event {
 }
 
 fn recycle(counter: Arc<Counter>) {
-    if Arc::strong_count(&counter) == 1 {
+    if Arc::strong_count(&counter) == 1 && counter.pending.load(Relaxed) == 0 {
         // This fails only in a thread that is ending.
         let _ = SPARE.try_with(|spare| {
             let mut spare = spare.borrow_mut();
@@ -102,7 +106,7 @@ fn recycle(counter: Arc<Counter>) {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if self.0.pending.fetch_sub(1, AcqRel) == 1
+        if self.0.pending.fetch_sub(1, AcqRel) == AWAITED | 1
             && let Some(waker) = self.0.waker.take()
         {
             wake(waker);
@@ -127,6 +131,7 @@ impl Future for Event {
             return Poll::Ready(());
         };
         counter.waker.register(context.waker());
+        counter.pending.fetch_or(AWAITED, AcqRel);
         if !self.is_done() && !runtime.hand_over_progress() {
             // Nobody else will drive the network. In a handler the poll is refused, harmlessly.
             let _ = runtime.poll();

@@ -23,6 +23,9 @@ pub(crate) enum Scope {
     All,
     /// All but cutting short the packing of a burst.
     Sending,
+    /// All, for a caller that will come straight back unless a reply or a collective's message ends
+    /// its wait. It takes one of those from a ring, since to look for a second is a cache miss.
+    Waiting,
 }
 
 impl Scope {
@@ -55,7 +58,7 @@ impl Runtime {
     /// Roughly what an empty poll takes, in polls of shared memory alone.
     #[inline(always)]
     pub(super) fn poll_cost(&self) -> u32 {
-        if self.net.is_open && !self.net.is_quiet.load(Relaxed) { 32 } else { 1 }
+        if self.net.is_open && !self.net.is_quiet.load(Relaxed) { 16 } else { 1 }
     }
 
     #[inline(always)]
@@ -93,10 +96,13 @@ impl Runtime {
     /// Everything but a poll of the conduit.
     #[inline(always)]
     pub(crate) fn serve(&'static self, thread: &Thread, scope: Scope) -> bool {
-        let mut worked = self.pshm.has_records(Class::System) && self.receive_system(thread);
+        let in_batches = scope != Scope::Waiting;
+        let mut worked =
+            self.pshm.has_records(Class::System) && self.receive_system(thread, in_batches);
         if scope != Scope::Runtime {
             worked |= self.pshm.has_records(Class::Request) && self.receive_requests(thread);
-            worked |= self.pshm.has_records(Class::Reply) && self.receive_replies(thread);
+            worked |=
+                self.pshm.has_records(Class::Reply) && self.receive_replies(thread, in_batches);
         }
         if self.net.has_chores() | self.collectives.is_stalled() | !self.backlog.is_empty() {
             worked |= self.do_chores(thread, scope);
@@ -118,16 +124,16 @@ impl Runtime {
     }
 
     #[inline(never)]
-    fn receive_replies(&'static self, thread: &Thread) -> bool {
+    fn receive_replies(&'static self, thread: &Thread, in_batches: bool) -> bool {
         let take = |record| {
             self.dispatch(record, false);
-            true
+            in_batches
         };
         thread.as_handler(|| self.pshm.receive(Class::Reply, take))
     }
 
     #[inline(never)]
-    fn receive_system(&'static self, thread: &Thread) -> bool {
+    fn receive_system(&'static self, thread: &Thread, in_batches: bool) -> bool {
         let take = |record: Record| {
             // SAFETY: a neighbour wrote the record, which begins with two aligned words.
             let ([kind, source], bytes) = unsafe {
@@ -138,7 +144,7 @@ impl Runtime {
                 FRAME => self.receive_frame(source, &bytes[8..]),
                 _ => self.deliver_to_collective(bytes),
             }
-            true
+            in_batches
         };
         thread.as_handler(|| self.pshm.receive(Class::System, take))
     }
@@ -169,7 +175,8 @@ impl Runtime {
         worked |= !self.backlog.is_empty() && self.flush_backlog(thread);
         // With no thread to send them later, replies must leave before this poll returns.
         while !has_thread && scope != Scope::Runtime && self.backlog.holds(Class::Reply) {
-            let moved = self.make_progress(thread, Scope::Runtime) | self.receive_replies(thread);
+            let moved =
+                self.make_progress(thread, Scope::Runtime) | self.receive_replies(thread, true);
             if !moved {
                 std::thread::yield_now();
             }

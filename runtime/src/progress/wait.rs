@@ -13,7 +13,7 @@ use crate::thread::Thread;
 use crate::{Rank, Result};
 
 /// Empty polls before the first yield: a few microseconds.
-pub(super) const SPINS: u32 = 512;
+pub(super) const SPINS: u32 = 256;
 
 /// A wait this long, in nanoseconds, goes to sleep.
 const PATIENCE: u64 = 2_000_000;
@@ -63,7 +63,7 @@ impl Runtime {
     pub fn wait_until(&'static self, mut condition: impl FnMut() -> bool) -> Result<()> {
         let (thread, mut wait) = (Thread::client("wait")?, Wait::default());
         while !condition() {
-            self.pause(thread, Scope::All, &mut wait);
+            self.pause(thread, Scope::Waiting, &mut wait);
         }
         Ok(())
     }
@@ -71,7 +71,7 @@ impl Runtime {
     /// One step of a wait, for a caller that tests its own condition between steps.
     #[inline]
     pub fn wait_step(&'static self, wait: &mut Wait) -> Result<()> {
-        self.pause(Thread::client("wait")?, Scope::All, wait);
+        self.pause(Thread::client("wait")?, Scope::Waiting, wait);
         Ok(())
     }
 
@@ -99,6 +99,10 @@ impl Runtime {
             *wait = Wait::default();
         } else if wait.spins < SPINS && !self.progress.crowded {
             wait.spins += self.poll_cost();
+            // A pause would delay an answer that is on its way, but later it spares a sibling thread.
+            if wait.spins > SPINS / 2 {
+                std::hint::spin_loop();
+            }
         } else {
             self.give_way(thread, scope, wait);
         }
