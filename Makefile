@@ -2,10 +2,28 @@ PREFIX ?= /usr/local
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 
-.PHONY: all install
+# Each seeded fault test runs for this long, which makes about 20 minutes in all.
+SOAK_SECONDS ?= 360
+
+.PHONY: all install packages lint test soak
 
 all:
 	$(CARGO) build --release --locked -p gasline-cli -p gasline-ffi
 
 install: all
 	ffi/install '$(PREFIX)' '$(CARGO_TARGET_DIR)/release/gasline' '$(CARGO_TARGET_DIR)/release/libgasline_ffi.a'
+
+packages:
+	tests/install-packages
+
+lint:
+	$(CARGO) fmt --all --check
+	$(CARGO) check --workspace --locked
+	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+
+test: packages lint
+	$(CARGO) test --workspace --locked --no-fail-fast
+
+soak: packages
+	GASLINE_SOAK_SECONDS=$(SOAK_SECONDS) $(CARGO) test --workspace --locked \
+		--test conformance --test launch --test network faults::
