@@ -1,5 +1,6 @@
 //! The gasline command and example applications.
 
+mod bench;
 mod info;
 mod run;
 
@@ -19,9 +20,11 @@ type Outcome = Result<i32, Box<dyn Error>>;
 #[command(name = "gasline", version)]
 enum Command {
     /// Run a program as a job of several ranks
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     /// Show conduits, limits, settings and likely causes of trouble
     Info,
+    /// Measure and compare the conduits
+    Bench(Box<bench::Arguments>),
 }
 
 /// Runs the `gasline` command, or the GASNet launcher by whose name it was called.
@@ -47,7 +50,8 @@ fn dispatch() -> Outcome {
         return run::gasnet::main(&name);
     }
     match Command::parse() {
-        Command::Run(arguments) => run::main(arguments),
+        Command::Run(arguments) => run::main(*arguments),
         Command::Info => info::main(),
+        Command::Bench(arguments) => bench::main(*arguments),
     }
 }

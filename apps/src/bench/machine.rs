@@ -1,0 +1,60 @@
+//! The survey, a job in which each host describes itself.
+
+use gasline_boot::Job;
+
+use super::Result;
+use super::results::{Conduit, Host};
+use super::task::News;
+
+pub fn survey() -> Result<()> {
+    let job = Job::join()?;
+    let name = job.host_name();
+    let names = job.allgather(name.as_bytes())?;
+    let here: Vec<u32> =
+        (0..job.size()).filter(|rank| names[*rank as usize] == name.as_bytes()).collect();
+    if here[0] == job.rank() {
+        let kernel = |file| read(&format!("/proc/sys/kernel/{file}")).trim().to_owned();
+        let load = read("/proc/loadavg").split(' ').next().and_then(|load| load.parse().ok());
+        let host = Host {
+            name: name.into(),
+            ranks: here.len() as u32,
+            cpu: cpu().unwrap_or_else(|| std::env::consts::ARCH.into()),
+            cpus: job.cpus().len() as u32,
+            memory_bytes: gasline_boot::memory_bytes(),
+            system: [&kernel("ostype"), &kernel("osrelease"), std::env::consts::ARCH].join(" "),
+            load: load.unwrap_or_default(),
+            conduits: gasline::raw::conduits().into_iter().map(conduit).collect(),
+        };
+        News::Host(job.rank(), host).tell();
+    }
+    Ok(job.finish(&mut || {})?)
+}
+
+fn conduit(status: gasline::raw::ConduitStatus) -> Conduit {
+    let usable = status.usable.is_ok();
+    let (Ok(detail) | Err(detail)) = status.usable;
+    Conduit { name: status.name.into(), usable, detail }
+}
+
+fn read(path: &str) -> String {
+    std::fs::read_to_string(path).unwrap_or_default()
+}
+
+fn cpu() -> Option<String> {
+    let text = read("/proc/cpuinfo");
+    let line = text.lines().find(|line| line.starts_with("model name"))?;
+    Some(line.split_once(':')?.1.trim().into())
+}
+
+/// The time in UTC, as in RFC 3339.
+pub fn now() -> String {
+    // SAFETY: `tm` is plain data, and `gmtime_r` writes only to it.
+    let utc = unsafe {
+        let mut utc: libc::tm = std::mem::zeroed();
+        libc::gmtime_r(&libc::time(std::ptr::null_mut()), &mut utc);
+        utc
+    };
+    let (year, month) = (utc.tm_year + 1900, utc.tm_mon + 1);
+    let libc::tm { tm_mday, tm_hour, tm_min, tm_sec, .. } = utc;
+    format!("{year}-{month:02}-{tm_mday:02}T{tm_hour:02}:{tm_min:02}:{tm_sec:02}Z")
+}

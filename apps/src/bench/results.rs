@@ -1,0 +1,227 @@
+//! The results of a run, which are also the JSON format.
+//!
+//! Every later release must open these files. So a new field needs a default, no field may go or
+//! change its meaning, and unknown fields are ignored. Only a break of that rule raises [`FORMAT`].
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::Read;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::Result;
+
+pub const FORMAT: u32 = 1;
+
+const MAX_FILE: u64 = 16 << 20;
+const MAX_RUNS: usize = 64;
+const MAX_ROWS: usize = 2000;
+const MAX_NAME: usize = 64;
+const TIMES: std::ops::RangeInclusive<f64> = 1e-3..=1e15;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Results {
+    pub format: u32,
+    /// The release that measured.
+    pub version: String,
+    /// False for a debug build.
+    pub optimised: bool,
+    /// In UTC, as in RFC 3339.
+    pub started: String,
+    pub elapsed_seconds: f64,
+    pub machine: Machine,
+    pub settings: Settings,
+    pub runs: Vec<Run>,
+    pub skipped: Vec<Omission>,
+    pub failed: Vec<Omission>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    /// In the order of their ranks.
+    pub hosts: Vec<Host>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    pub name: String,
+    pub ranks: u32,
+    pub cpu: String,
+    /// How many the job may use.
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    pub system: String,
+    /// The load average over the minute before the run.
+    pub load: f64,
+    pub conduits: Vec<Conduit>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Conduit {
+    pub name: String,
+    pub usable: bool,
+    /// What it found, or why it is unusable.
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub ranks: u32,
+    pub seconds: u32,
+    /// What followed `gasline bench`.
+    pub arguments: Vec<String>,
+    /// Those of Gasline, GASNet and libfabric.
+    pub variables: BTreeMap<String, String>,
+}
+
+/// What differs between the jobs of a run.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Setup {
+    pub conduit: String,
+    pub pshm: bool,
+    pub progress: String,
+}
+
+impl std::fmt::Display for Setup {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let pshm = if self.pshm { "on" } else { "off" };
+        write!(f, "{}, PSHM {pshm}, progress {}", self.conduit, self.progress)
+    }
+}
+
+/// One job.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    #[serde(flatten)]
+    pub setup: Setup,
+    /// Whether it took on every chosen row, or only the headline ones.
+    pub full: bool,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Each operation completes before the next starts.
+    Latency,
+    /// Operations overlap.
+    Rate,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    pub suite: String,
+    pub name: String,
+    /// What one operation carries.
+    pub bytes: u64,
+    pub kind: Kind,
+    /// For one operation, as is `p99_ns`.
+    pub median_ns: f64,
+    pub p99_ns: f64,
+    pub samples: u64,
+    /// The operations in one sample.
+    pub batch: u64,
+}
+
+/// What makes rows of different runs the same measurement.
+pub type Key<'a> = (&'a str, u64);
+
+impl Row {
+    pub fn key(&self) -> Key<'_> {
+        (&self.name, self.bytes)
+    }
+
+    pub fn per_second(&self) -> f64 {
+        1e9 / self.median_ns
+    }
+
+    pub fn bytes_per_second(&self) -> f64 {
+        self.per_second() * self.bytes as f64
+    }
+}
+
+/// Something that was not measured.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Omission {
+    pub what: String,
+    pub why: String,
+}
+
+impl Results {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("every key is a string") + "\n"
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
+            .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
+        Ok(Self::parse(&bytes).map_err(|why| format!("{} {why}", path.display()))?)
+    }
+
+    /// The error completes a sentence that starts with the file's name.
+    pub fn parse(bytes: &[u8]) -> std::result::Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        if bytes.len() as u64 > MAX_FILE {
+            return Err(format!("is over the limit of {} MiB", MAX_FILE >> 20));
+        }
+        if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+            return Err("is UTF-16; save it as UTF-8".into());
+        }
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let Versioned { format } = serde_json::from_slice(bytes).map_err(malformed)?;
+        if format != FORMAT {
+            return Err(format!(
+                "has format {format}, but this release reads format {FORMAT}; use a newer gasline"
+            ));
+        }
+        let results: Self = serde_json::from_slice(bytes).map_err(malformed)?;
+        results.check()?;
+        Ok(results)
+    }
+
+    /// Refuses whatever would make a table huge, ambiguous or meaningless.
+    fn check(&self) -> std::result::Result<(), String> {
+        if self.runs.len() > MAX_RUNS {
+            return Err(format!("has {} runs, over the limit of {MAX_RUNS}", self.runs.len()));
+        }
+        let (mut setups, mut all_keys) = (HashSet::new(), HashSet::new());
+        for (index, Run { setup, rows, .. }) in self.runs.iter().enumerate() {
+            let names = rows.iter().flat_map(|row| [&row.suite, &row.name]);
+            if names.chain([&setup.conduit, &setup.progress]).any(|name| name.len() > MAX_NAME) {
+                return Err(format!("has a name over {MAX_NAME} bytes long in runs[{index}]"));
+            }
+            if !setups.insert(setup) {
+                return Err(format!("repeats an earlier setup in runs[{index}]"));
+            }
+            let mut keys = HashSet::new();
+            for (place, row) in rows.iter().enumerate() {
+                let place = || format!("runs[{index}].rows[{place}]");
+                if !TIMES.contains(&row.median_ns) || !TIMES.contains(&row.p99_ns) {
+                    return Err(format!("has a time outside {TIMES:?} ns in {}", place()));
+                }
+                if !keys.insert(row.key()) {
+                    return Err(format!("repeats an earlier name and size in {}", place()));
+                }
+                if all_keys.insert(row.key()) && all_keys.len() > MAX_ROWS {
+                    return Err(format!("is over the limit of {MAX_ROWS} different rows"));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn malformed(cause: serde_json::Error) -> String {
+    // The message may quote a value of any length.
+    let mut text = cause.to_string();
+    if text.len() > 200 {
+        text.truncate(text.floor_char_boundary(100));
+        text += &format!("... at line {} column {}", cause.line(), cause.column());
+    }
+    format!("is not a file that `gasline bench --json` wrote: {text}")
+}

@@ -1,0 +1,268 @@
+//! Plots, as SVG. Every axis is logarithmic, since conduits differ by factors of thousands.
+
+use super::printable;
+
+pub const WIDTH: f64 = 480.0;
+pub const HEIGHT: f64 = 320.0;
+
+const INK: &str = "#1f2933";
+const FAINT: &str = "#5f6b7a";
+const GRID: &str = "#e2e6eb";
+const FONT: &str = "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif";
+
+/// From Okabe and Ito's palette, which colour-blind readers can tell apart.
+const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
+
+/// A circle, a square, a diamond and a triangle, around the current point.
+const MARKS: [&str; 4] = [
+    "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0",
+    "m-3.5-3.5h7v7h-7z",
+    "m0-5l5 5-5 5-5-5z",
+    "m0-5l5 8.5h-10z",
+];
+
+/// Writes a value with its unit.
+pub type Unit = fn(f64) -> String;
+
+/// Text for HTML or SVG, between tags or in quotes.
+pub fn escape(text: &str) -> String {
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;"), ('\'', "&#39;")];
+    entities.iter().fold(printable(text), |text, (plain, entity)| text.replace(*plain, entity))
+}
+
+/// How a series is drawn.
+#[derive(Clone, Copy)]
+pub struct Pen {
+    pub colour: usize,
+    pub mark: usize,
+}
+
+impl Pen {
+    fn colour(self) -> &'static str {
+        COLOURS[self.colour % COLOURS.len()]
+    }
+}
+
+/// A value, and the 99th percentile if it is a time.
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub value: f64,
+    pub tail: Option<f64>,
+}
+
+impl Point {
+    fn extent(self) -> impl Iterator<Item = f64> {
+        std::iter::once(self.value).chain(self.tail)
+    }
+
+    fn describe(self, unit: Unit) -> String {
+        unit(self.value) + &self.tail.map_or(String::new(), |tail| format!(", p99 {}", unit(tail)))
+    }
+}
+
+/// Points by size in bytes.
+pub struct Series {
+    pub label: String,
+    pub pen: Pen,
+    pub points: Vec<(u64, Point)>,
+}
+
+/// Maps values to coordinates.
+struct Axis {
+    logs: (f64, f64),
+    ends: (f64, f64),
+}
+
+impl Axis {
+    fn new(values: impl Iterator<Item = f64>, ends: (f64, f64)) -> Self {
+        let logs = values.map(f64::log10);
+        let (low, high) =
+            logs.fold((f64::MAX, f64::MIN), |(low, high), log| (low.min(log), high.max(log)));
+        Self { logs: if low <= high { (low, high.max(low + 0.01)) } else { (0.0, 1.0) }, ends }
+    }
+
+    /// Widens it to powers of ten.
+    fn decades(self) -> Self {
+        Self { logs: (self.logs.0.floor(), self.logs.1.ceil()), ..self }
+    }
+
+    fn at(&self, value: f64) -> f64 {
+        let share = (value.log10() - self.logs.0) / (self.logs.1 - self.logs.0);
+        self.ends.0 + share * (self.ends.1 - self.ends.0)
+    }
+
+    /// The powers of ten, thinned to be `apart`.
+    fn ticks(&self, apart: f64) -> Vec<f64> {
+        let step = (apart / (self.at(10.0) - self.at(1.0)).abs()).ceil().max(1.0) as usize;
+        (self.logs.0 as i32..=self.logs.1 as i32).step_by(step).map(|log| 10f64.powi(log)).collect()
+    }
+}
+
+/// A picture under construction.
+pub struct Svg {
+    title: String,
+    size: (f64, f64),
+    body: String,
+}
+
+impl Svg {
+    pub fn new(title: &str, size: (f64, f64)) -> Self {
+        Self { title: title.into(), size, body: String::new() }
+    }
+
+    fn titled(title: &str, subtitle: &str, height: f64) -> Self {
+        let mut svg = Self::new(&format!("{title}: {subtitle}"), (WIDTH, height));
+        svg.text((12.0, 22.0), &format!("font-size='15' font-weight='600' fill='{INK}'"), title);
+        svg.text((12.0, 39.0), "", subtitle);
+        svg
+    }
+
+    pub fn text(&mut self, (x, y): (f64, f64), attributes: &str, text: &str) {
+        self.body += &format!("<text x='{x:.1}' y='{y:.1}' {attributes}>{}</text>\n", escape(text));
+    }
+
+    fn line(&mut self, points: &[(f64, f64)], colour: &str, attributes: &str) {
+        let points: Vec<_> = points.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
+        let points = points.join(" ");
+        self.body +=
+            &format!("<polyline points='{points}' fill='none' stroke='{colour}' {attributes}/>\n");
+    }
+
+    fn mark(&mut self, (x, y): (f64, f64), pen: Pen, tip: &str) {
+        let (shape, colour, tip) = (MARKS[pen.mark % MARKS.len()], pen.colour(), escape(tip));
+        self.body += &format!(
+            "<path d='M{x:.1} {y:.1}{shape}' fill='{colour}'><title>{tip}</title></path>\n"
+        );
+    }
+
+    /// Puts another picture at `x`.
+    pub fn place(&mut self, x: f64, other: &Self) {
+        self.body += &format!("<g transform='translate({x} 0)'>\n{}</g>\n", other.body);
+    }
+
+    pub fn finish(&self) -> String {
+        let ((width, height), title) = (self.size, escape(&self.title));
+        format!(
+            "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' \
+             height='{height}' role='img' aria-label='{title}' font-family=\"{FONT}\" \
+             font-size='12' fill='{FAINT}'>\n\
+             <rect width='100%' height='100%' rx='6' fill='#fff'/>\n{}</svg>\n",
+            self.body
+        )
+    }
+
+    pub fn height(&self) -> f64 {
+        self.size.1
+    }
+}
+
+/// A round value, with no needless zeros.
+fn tick_label(unit: Unit, value: f64) -> String {
+    unit(value).replace(".00 ", " ").replace(".0 ", " ")
+}
+
+/// Cuts a label to the room for it.
+fn shorten(label: &str, most: usize) -> String {
+    match label.char_indices().nth(most) {
+        Some((cut, _)) => format!("{}…", &label[..cut]),
+        None => label.into(),
+    }
+}
+
+/// Values against size, with a line for each series and a legend below.
+pub fn by_size(title: &str, subtitle: &str, unit: Unit, all: &[Series]) -> Svg {
+    let (left, right, top, bottom) = (72.0, WIDTH - 16.0, 56.0, HEIGHT - 66.0);
+    let mut svg = Svg::titled(title, subtitle, HEIGHT);
+    let points = || all.iter().flat_map(|series| &series.points);
+    let across = Axis::new(points().map(|point| point.0 as f64), (left + 14.0, right - 18.0));
+    let up = Axis::new(points().flat_map(|point| point.1.extent()), (bottom, top)).decades();
+    for value in up.ticks(22.0) {
+        let y = up.at(value);
+        svg.line(&[(left, y), (right, y)], GRID, "");
+        svg.text((left - 8.0, y + 4.0), "text-anchor='end'", &tick_label(unit, value));
+    }
+    let mut sizes: Vec<u64> = points().map(|point| point.0).collect();
+    sizes.sort_unstable();
+    let mut free_from = 0.0;
+    for bytes in sizes {
+        let x = across.at(bytes as f64);
+        if x >= free_from {
+            svg.line(&[(x, top), (x, bottom + 4.0)], GRID, "");
+            svg.text(
+                (x, bottom + 18.0),
+                "text-anchor='middle' font-size='11'",
+                &super::units::size(bytes),
+            );
+            free_from = x + 42.0;
+        }
+    }
+    svg.line(&[(left, top), (left, bottom), (right, bottom)], FAINT, "");
+    svg.text(((left + right) / 2.0, bottom + 34.0), "text-anchor='middle'", "message size");
+
+    let (mut x, mut y) = (left, HEIGHT - 12.0);
+    for Series { label, pen, points } in all {
+        let place = |bytes: u64, value| (across.at(bytes as f64), up.at(value));
+        let tails: Vec<_> = points.iter().filter_map(|it| Some(place(it.0, it.1.tail?))).collect();
+        if !tails.is_empty() {
+            svg.line(&tails, pen.colour(), "stroke-dasharray='4 3' opacity='0.6'");
+        }
+        let values: Vec<_> = points.iter().map(|it| place(it.0, it.1.value)).collect();
+        svg.line(&values, pen.colour(), "stroke-width='2' stroke-linejoin='round'");
+        for (at, (bytes, point)) in values.into_iter().zip(points) {
+            svg.mark(
+                at,
+                *pen,
+                &format!("{label}, {}: {}", super::units::size(*bytes), point.describe(unit)),
+            );
+        }
+
+        let label = shorten(label, 24);
+        let room = 46.0 + 7.0 * label.chars().count() as f64;
+        if x + room > WIDTH {
+            (x, y) = (left, y + 18.0);
+        }
+        svg.line(&[(x, y - 4.0), (x + 24.0, y - 4.0)], pen.colour(), "stroke-width='2'");
+        svg.mark((x + 12.0, y - 4.0), *pen, &label);
+        svg.text((x + 30.0, y), &format!("fill='{INK}'"), &label);
+        x += room;
+    }
+    svg.size.1 = y + 12.0;
+    svg
+}
+
+/// One value on each line, with a whisker to its tail.
+pub fn dots(title: &str, subtitle: &str, unit: Unit, all: &[(String, Pen, Point)]) -> Svg {
+    const PITCH: f64 = 19.0;
+    const LONGEST: usize = 26;
+    let longest = all.iter().map(|it| it.0.chars().count().min(LONGEST)).max().unwrap_or(0);
+    let (left, right, top) = (30.0 + 6.8 * longest as f64, WIDTH - 92.0, 50.0);
+    let bottom = top + PITCH * all.len() as f64 + 4.0;
+    let mut svg = Svg::titled(title, subtitle, bottom + 28.0);
+    let across = Axis::new(all.iter().flat_map(|it| it.2.extent()), (left, right)).decades();
+    for value in across.ticks(54.0) {
+        let x = across.at(value);
+        svg.line(&[(x, top), (x, bottom + 4.0)], GRID, "");
+        svg.text(
+            (x, bottom + 18.0),
+            "text-anchor='middle' font-size='11'",
+            &tick_label(unit, value),
+        );
+    }
+    svg.line(&[(left, bottom), (right, bottom)], FAINT, "");
+    for ((label, pen, point), line) in all.iter().zip(0..) {
+        let (x, y) = (across.at(point.value), top + PITCH * (f64::from(line) + 0.6));
+        svg.line(&[(left, y), (right, y)], GRID, "stroke-dasharray='1 3'");
+        if let Some(tail) = point.tail.map(|tail| across.at(tail)) {
+            let whisker = [(x, y), (tail, y), (tail, y - 3.0), (tail, y + 3.0)];
+            svg.line(&whisker, pen.colour(), "stroke-width='1.5' opacity='0.6'");
+        }
+        svg.mark((x, y), *pen, &format!("{label}: {}", point.describe(unit)));
+        svg.text((12.0, y + 4.0), &format!("fill='{INK}'"), &shorten(label, LONGEST));
+        svg.text(
+            (WIDTH - 12.0, y + 4.0),
+            &format!("text-anchor='end' fill='{INK}'"),
+            &unit(point.value),
+        );
+    }
+    svg
+}

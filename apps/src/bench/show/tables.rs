@@ -1,0 +1,208 @@
+//! The tables and facts that the terminal and the page both show.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+
+use super::units::{self, row_label};
+use crate::bench::results::{Host, Key, Kind, Results, Row, Run, Setup};
+use crate::bench::suites::SUITES;
+
+/// The most hosts that are described.
+const HOSTS_SHOWN: usize = 4;
+
+/// Cells, of which the first `labels` on each line are names and the rest figures.
+pub struct Table {
+    /// Names over pairs of columns of figures, if they come in pairs.
+    pub pairs: Vec<String>,
+    pub labels: usize,
+    pub head: Vec<String>,
+    pub lines: Vec<Vec<String>>,
+}
+
+/// `items` without repeats, in their order.
+pub fn distinct<T: Eq + Hash + Copy>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = HashSet::new();
+    items.into_iter().filter(|item| seen.insert(*item)).collect()
+}
+
+/// Runs side by side.
+pub struct Columns<'a> {
+    pub runs: Vec<(&'a Setup, HashMap<Key<'a>, &'a Row>)>,
+    /// One row for each key that any run has.
+    pub rows: Vec<&'a Row>,
+}
+
+impl<'a> Columns<'a> {
+    pub fn new(runs: impl IntoIterator<Item = &'a Run>) -> Self {
+        let mut runs: Vec<_> = runs.into_iter().collect();
+        let index =
+            |run: &&'a Run| (&run.setup, run.rows.iter().map(|row| (row.key(), row)).collect());
+        let indexed = runs.iter().map(index).collect();
+        // A run that was cut short has gaps, so the longest gives the order.
+        runs.sort_by_key(|run| std::cmp::Reverse(run.rows.len()));
+        let mut seen = HashSet::new();
+        let rows = runs.iter().flat_map(|run| &run.rows).filter(|row| seen.insert(row.key()));
+        Self { runs: indexed, rows: rows.collect() }
+    }
+
+    /// The runs that took on every row.
+    pub fn full(results: &'a Results) -> Self {
+        Self::new(results.runs.iter().filter(|run| run.full))
+    }
+
+    /// Every run, with only the rows that were measured in every setup.
+    pub fn headlines(results: &'a Results) -> Self {
+        let rows = Self::new(results.runs.iter().filter(|run| !run.full)).rows;
+        Self { rows, ..Self::new(&results.runs) }
+    }
+
+    pub fn suites(&self) -> Vec<&'a str> {
+        distinct(self.rows.iter().map(|row| row.suite.as_str()))
+    }
+
+    /// A short name for a run: its conduit, and what sets it apart from others of that conduit.
+    pub fn label(&self, setup: &Setup) -> String {
+        let others = || self.runs.iter().map(|run| run.0).filter(|it| it.conduit == setup.conduit);
+        let mut label = setup.conduit.clone();
+        if others().any(|other| other.pshm != setup.pshm) && setup.pshm {
+            label += "+PSHM";
+        }
+        if others().any(|other| other.progress != setup.progress) {
+            label = format!("{label} {}", setup.progress);
+        }
+        label
+    }
+
+    /// The tables of one suite, with up to `width` runs in each.
+    pub fn by_row(&self, suite: &str, width: usize) -> Vec<Table> {
+        let in_suite = || self.rows.iter().filter(|row| row.suite == suite);
+        let mut tables = Vec::new();
+        for kind in distinct(in_suite().map(|row| row.kind)) {
+            let figures =
+                if kind == Kind::Rate { ["rate", "bandwidth"] } else { ["median", "p99"] };
+            for runs in self.runs.chunks(width) {
+                let head = ["", "size"].into_iter().chain(figures.repeat(runs.len()));
+                let line = |row: &&Row| {
+                    let cells = runs.iter().flat_map(|run| pair(run.1.get(&row.key()).copied()));
+                    let size = if row.bytes == 0 { String::new() } else { units::size(row.bytes) };
+                    [row.name.clone(), size].into_iter().chain(cells).collect()
+                };
+                tables.push(Table {
+                    pairs: runs.iter().map(|run| self.label(run.0)).collect(),
+                    labels: 1,
+                    head: head.map(String::from).collect(),
+                    lines: in_suite().filter(|row| row.kind == kind).map(line).collect(),
+                });
+            }
+        }
+        tables
+    }
+
+    /// Tables with a line for each run, and up to `width` rows in each.
+    pub fn by_run(&self, width: usize) -> Vec<Table> {
+        let table = |rows: &[&Row]| {
+            let head = ["conduit", "PSHM", "progress"].map(String::from).into_iter();
+            let line = |(setup, found): &(&Setup, HashMap<_, &Row>)| {
+                let pshm = if setup.pshm { "on" } else { "off" };
+                let cell = |row: &&Row| found.get(&row.key()).map_or("-".into(), |row| figure(row));
+                let labels = [&setup.conduit, pshm, &setup.progress].map(String::from);
+                labels.into_iter().chain(rows.iter().map(cell)).collect()
+            };
+            Table {
+                pairs: Vec::new(),
+                labels: 3,
+                head: head.chain(rows.iter().map(|row| row_label(row.key()))).collect(),
+                lines: self.runs.iter().map(line).collect(),
+            }
+        };
+        self.rows.chunks(width).map(table).collect()
+    }
+}
+
+fn pair(row: Option<&Row>) -> [String; 2] {
+    match row {
+        None => ["-".into(), "-".into()],
+        Some(row) if row.kind == Kind::Latency => [row.median_ns, row.p99_ns].map(units::time),
+        Some(row) if row.bytes == 0 => [units::rate(row.per_second()), String::new()],
+        Some(row) => [units::rate(row.per_second()), units::bandwidth(row.bytes_per_second())],
+    }
+}
+
+/// The one figure that says most about a row, and the way to write it.
+pub fn main_figure(row: &Row) -> (f64, fn(f64) -> String) {
+    match row.kind {
+        Kind::Latency => (row.median_ns, units::time),
+        Kind::Rate if row.bytes < 1024 => (row.per_second(), units::rate),
+        Kind::Rate => (row.bytes_per_second(), units::bandwidth),
+    }
+}
+
+pub fn figure(row: &Row) -> String {
+    let (value, write) = main_figure(row);
+    write(value)
+}
+
+/// The title of a suite and what to say about it. It may be one of another release's.
+pub fn introduce(suite: &str) -> (&str, &str) {
+    SUITES.iter().find(|it| it.name == suite).map_or((suite, ""), |it| (it.title, it.about))
+}
+
+fn count(number: impl Into<u64>, noun: &str) -> String {
+    let number = number.into();
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The release, the size of the job and the date.
+pub fn summary(results: &Results) -> String {
+    let Results { version, started, settings, machine, .. } = results;
+    let (ranks, hosts) = (count(settings.ranks, "rank"), count(machine.hosts.len() as u64, "host"));
+    format!("Gasline {version}, {ranks} on {hosts}, {started}")
+}
+
+pub fn describe(host: &Host) -> String {
+    let Host { name, cpu, system, .. } = host;
+    let memory = host.memory_bytes as f64 / f64::from(1 << 30);
+    format!("{name}: {cpu}, {}, {memory:.1} GiB, {system}", count(host.cpus, "CPU"))
+}
+
+/// Where and how the results were measured, each with a label.
+pub fn facts(results: &Results) -> Vec<(&str, String)> {
+    let (hosts, settings) = (&results.machine.hosts, &results.settings);
+    let mut facts: Vec<_> =
+        hosts.iter().take(HOSTS_SHOWN).map(|it| ("host", describe(it))).collect();
+    if hosts.len() > HOSTS_SHOWN {
+        facts.push(("host", format!("and {} more", hosts.len() - HOSTS_SHOWN)));
+    }
+    for conduit in distinct(results.runs.iter().map(|run| run.setup.conduit.as_str())) {
+        let found =
+            hosts.first().and_then(|host| host.conduits.iter().find(|it| it.name == conduit));
+        facts.extend(found.map(|found| (conduit, found.detail.clone())));
+    }
+    let variables = settings.variables.iter().map(|(name, value)| format!("{name}={value}"));
+    let words = variables.chain(["gasline bench".into()]).chain(settings.arguments.iter().cloned());
+    facts.push(("command", words.collect::<Vec<_>>().join(" ")));
+    facts
+}
+
+/// Reasons to doubt the figures.
+pub fn warnings(results: &Results) -> Vec<String> {
+    let hosts = || results.machine.hosts.iter();
+    let crowded = hosts().find(|host| host.ranks > host.cpus).map(|host| {
+        format!("{} ranks shared {} on {}", host.ranks, count(host.cpus, "CPU"), host.name)
+    });
+    let busy =
+        hosts().find(|host| host.load > f64::from(host.cpus.saturating_sub(host.ranks)) + 1.0);
+    let busy = busy.map(|host| format!("{} was busy, with a load of {:.1}", host.name, host.load));
+    let debug = (!results.optimised).then(|| "this is a debug build; build with --release".into());
+    [debug, crowded, busy].into_iter().flatten().collect()
+}
+
+/// What was measured badly or not at all, under headings.
+pub fn caveats(results: &Results) -> impl Iterator<Item = (&'static str, Vec<String>)> {
+    let [skipped, failed] = [&results.skipped, &results.failed]
+        .map(|all| all.iter().map(|it| format!("{}: {}", it.what, it.why)).collect());
+    let all = [("Warnings", warnings(results)), ("Skipped", skipped), ("Failed", failed)];
+    all.into_iter().filter(|(_, lines)| !lines.is_empty())
+}
+
+pub const HEADLINES: &str = "Medians in each setup";
