@@ -32,6 +32,8 @@ pub struct Thread {
     pub last_network_poll: Cell<u64>,
     /// Whether polls come so far apart that each can afford a system call.
     pub polls_rarely: Cell<bool>,
+    /// Whether spinning would keep another rank from running.
+    pub shares_processor: Cell<bool>,
     pub is_progress_thread: Cell<bool>,
     /// Dropped by [`Farewell`]: a thread-local with a destructor costs a check on every use.
     sender: UnsafeCell<std::mem::ManuallyDrop<Option<Box<Sender>>>>,
@@ -51,6 +53,7 @@ thread_local! {
             last_tick: Cell::new(0),
             last_network_poll: Cell::new(0),
             polls_rarely: Cell::new(true),
+            shares_processor: Cell::new(false),
             is_progress_thread: Cell::new(false),
             sender: UnsafeCell::new(std::mem::ManuallyDrop::new(None)),
             not_sync: PhantomData,

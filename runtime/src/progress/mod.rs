@@ -23,7 +23,7 @@ pub(crate) struct Shared {
     pub mode: Progress,
     /// The processors that the job has on this host.
     cpus: Vec<usize>,
-    /// Whether ranks outnumber those, so that spinning keeps another rank from running.
+    /// Whether ranks outnumber those, so that spinning may keep another rank from running.
     crowded: bool,
     /// Whether there is a processor for each progress thread as well.
     roomy: bool,

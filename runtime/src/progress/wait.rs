@@ -15,6 +15,9 @@ use crate::{Rank, Result};
 /// Empty polls before the first yield: a few microseconds.
 pub(super) const SPINS: u32 = 256;
 
+/// A yield that takes longer than this, in nanoseconds, has let another thread run.
+const SWITCH: u64 = 1000;
+
 /// A wait this long, in nanoseconds, goes to sleep.
 const PATIENCE: u64 = 2_000_000;
 
@@ -97,7 +100,7 @@ impl Runtime {
         }
         if self.make_progress(thread, scope) {
             *wait = Wait::default();
-        } else if wait.spins < SPINS && !self.progress.crowded {
+        } else if wait.spins < SPINS && !thread.shares_processor.get() {
             wait.spins += self.poll_cost();
             // A pause would delay an answer that is on its way, but later it spares a sibling thread.
             if wait.spins > SPINS / 2 {
@@ -108,6 +111,13 @@ impl Runtime {
         }
     }
 
+    /// Where ranks outnumber processors, most may still be asleep. A yield that comes straight back
+    /// shows that nobody wants this one, so that the next wait may spin.
+    pub(super) fn yield_processor(&self, thread: &Thread, now: u64) {
+        std::thread::yield_now();
+        thread.shares_processor.set(self.progress.crowded && self.progress.now() - now > SWITCH);
+    }
+
     #[inline(never)]
     fn give_way(&'static self, thread: &Thread, scope: Scope, wait: &mut Wait) {
         let now = self.progress.now();
@@ -116,7 +126,7 @@ impl Runtime {
         }
         let waited = now - wait.since;
         if waited < PATIENCE {
-            return std::thread::yield_now();
+            return self.yield_processor(thread, now);
         }
         let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP);
         if scope == Scope::Runtime {
