@@ -2,29 +2,27 @@
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{Conduit, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Sleep, Ticket};
+use gasline_tests::Job;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const CHILD: &str = "GASLINE_TEST_OFI_CHILD";
+const PATIENCE: Duration = Duration::from_secs(100);
 pub const SEGMENT: usize = 1 << 20;
 
 /// Runs the calling test again in a process of its own, since libfabric reads its settings once.
 pub fn with_environment(settings: &[(&str, &str)], body: impl FnOnce()) {
-    if std::env::var_os("OFI_TEST_CHILD").is_some() {
+    if std::env::var_os(CHILD).is_some() {
         return body();
     }
     let name = std::thread::current().name().expect("tests have names").to_owned();
-    let mut child = Command::new("timeout");
-    child.args(["-k", "5", "300"]).arg(std::env::current_exe().unwrap());
-    child.args(["--exact", &name, "--nocapture"]).env("OFI_TEST_CHILD", "1");
-    let output = child.envs(settings.iter().copied()).output().unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && text.contains("1 passed"), "{}: {text}", output.status);
+    let child = Job::bare(std::env::current_exe().unwrap()).args(["--exact", &name, "--nocapture"]);
+    let child = settings.iter().fold(child, |job, (name, value)| job.env(name, value));
+    child.env(CHILD, "1").run().succeeded().printed(" 1 passed", 1);
 }
 
 #[derive(Default)]
@@ -169,7 +167,7 @@ pub fn run(ranks: usize, small_buffers: bool, body: impl Fn(Node) + Sync) {
     std::panic::set_hook(Box::new(move |info| {
         report(info);
         // SAFETY: `_exit` has no preconditions.
-        unsafe { libc::_exit(1) }
+        unsafe { nix::libc::_exit(1) }
     }));
     std::thread::scope(|scope| {
         for rank in 0..ranks {

@@ -2,7 +2,7 @@
 
 use gasline_conduit::{Atomic, AtomicOp, AtomicType, Posted};
 
-use crate::job::{self, Node, SEGMENT};
+use super::job::{self, Node, SEGMENT};
 
 const RANKS: u32 = 3;
 /// Either side of the stage, a small bounce buffer, and all the lanes of large ones.

@@ -1,0 +1,132 @@
+//! Whole jobs on the ofi conduit.
+
+use std::time::Duration;
+
+use gasline_tests::{Job, Running, Scratch, launcher, program};
+use nix::sys::signal::{Signal, kill};
+
+use crate::cluster::{Cluster, total};
+
+const PROVIDERS: [&str; 3] = ["tcp;ofi_rxm", "sockets", "udp;ofi_rxd"];
+
+fn on(provider: &str, job: Job) -> Job {
+    job.flags(["--conduit", "ofi"]).env("FI_PROVIDER", provider)
+}
+
+fn pair(provider: &str, workload: &str) -> Job {
+    on(provider, Job::new(2, program("network-ranks"))).flags(["--no-pshm"]).arg(workload)
+}
+
+fn started(job: Job) -> Running {
+    let mut running = job.start();
+    running.wait_for_output("ready", 2);
+    running
+}
+
+#[test]
+fn transfers_are_rdma_and_small_messages_are_injected_unless_forbidden() {
+    for inject in ["1", "0"] {
+        let job = pair(PROVIDERS[0], "greet").flags(["--stats"]);
+        let ended = job.env("GASLINE_OFI_INJECT", inject).run();
+        ended.succeeded().printed("done over ofi", 2);
+        assert_eq!(["rdma_writes", "rdma_reads"].map(|name| total(&ended, name)), [2, 2]);
+        assert_eq!(total(&ended, "injected_sends") > 0, inject == "1");
+    }
+}
+
+#[test]
+fn an_idle_rank_sleeps() {
+    let jobs = PROVIDERS.map(|provider| started(pair(provider, "idle")));
+    let nanoseconds = |job: &Running| -> u64 {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", job.rank_pid(0).unwrap()));
+        let on_cpu = |thread: std::fs::DirEntry| {
+            let figures = std::fs::read_to_string(thread.path().join("schedstat")).unwrap();
+            figures.split(' ').next().unwrap().parse::<u64>().unwrap()
+        };
+        threads.unwrap().flatten().map(on_cpu).sum()
+    };
+    std::thread::sleep(Duration::from_millis(500));
+    let before = jobs.each_ref().map(nanoseconds);
+    std::thread::sleep(Duration::from_secs(2));
+    for ((provider, job), before) in PROVIDERS.iter().zip(&jobs).zip(before) {
+        let used = Duration::from_nanos(nanoseconds(job) - before);
+        assert!(used < Duration::from_millis(20), "{provider} used {used:?} in 2 s");
+    }
+}
+
+#[test]
+fn a_killed_rank_is_named_once() {
+    for provider in PROVIDERS {
+        let job = started(pair(provider, "steady").arg("/nonexistent"));
+        kill(job.rank_pid(1).unwrap(), Signal::SIGKILL).unwrap();
+        job.wait().exited(137).said_only(&["rank 1 on ", "killed by SIGKILL"]);
+    }
+}
+
+#[test]
+fn a_job_on_one_host_keeps_to_loopback() {
+    let cluster = Cluster::new(1);
+    for provider in PROVIDERS {
+        let job = started(on(provider, cluster.job(2, "idle")).flags(["--no-pshm"]));
+        let sockets = cluster.hosts[0].sh("ss -Htuan | awk '{ print $5 }'");
+        let on_loopback = sockets.lines().all(|local| local.starts_with("127.0.0.1:"));
+        assert!(on_loopback && !sockets.is_empty(), "{provider}:\n{sockets}");
+        drop(job);
+    }
+}
+
+#[test]
+fn hosts_pass_over_a_container_bridge_and_obey_the_named_interface() {
+    let cluster = Cluster::new(2);
+    cluster.plug("eth1", |host| format!("10.1.0.{}/24", host + 1));
+    cluster.everywhere(
+        "ip link add aaa0 up type veth peer name aaa1; ip link set aaa1 up
+         ip address add 10.0.0.129/32 dev aaa0",
+    );
+    let sent = || ["eth0", "eth1"].map(|interface| cluster.hosts[0].sent(interface) >> 20);
+    let exchange = |job: Job| drop(job.run().succeeded().printed("done over ofi", 4));
+    for provider in PROVIDERS {
+        exchange(on(provider, cluster.job(2, "exchange")));
+    }
+    let [first, second] = sent();
+    assert!(first > 0 && second == 0, "{first} and {second} MiB");
+    let job = || on(PROVIDERS[0], cluster.job(2, "exchange"));
+    exchange(job().env("GASLINE_IFACE", "10.1.0.0/16"));
+    assert!(sent()[1] > 0);
+    job().env("GASLINE_IFACE", "eth7").run().exited(1).said(&["GASLINE_IFACE=eth7", "eth1"]);
+}
+
+#[test]
+fn a_host_that_is_cut_off_ends_the_job() {
+    let cluster = Cluster::new(2);
+    let job = on(PROVIDERS[0], cluster.job(1, "steady")).arg("/nonexistent");
+    let job = started(job.env("GASLINE_PEER_TIMEOUT", "2"));
+    cluster.switch.sh("ip link set eth0-1 nomaster");
+    job.wait().exited(1).said(&["is unreachable over ofi", "GASLINE_PEER_TIMEOUT"]);
+}
+
+#[test]
+fn libfabric_is_needed_only_by_a_job_that_asks_for_it() {
+    let scratch = Scratch::default();
+    scratch.file("libfabric.so.1", "");
+    let run = |conduit| {
+        let job = Job::new(2, program("network-ranks")).flags(["--no-pshm", "--conduit", conduit]);
+        job.arg("greet").env("LD_LIBRARY_PATH", scratch.path()).run()
+    };
+    run("udp").succeeded();
+    run("ofi").exited(1).said_only(&["cannot load libfabric.so.1", "install libfabric"]);
+}
+
+#[test]
+fn bad_settings_are_explained() {
+    pair("pigeon", "greet").run().exited(1).said_only(&["FI_PROVIDER=pigeon", "tcp", "sockets"]);
+    pair("shm", "greet").run().exited(1).said_only(&["FI_PROVIDER=shm", "smp conduit"]);
+    for (name, value) in [("GASLINE_OFI_INJECT", "2"), ("GASLINE_PEER_TIMEOUT", "-1")] {
+        pair(PROVIDERS[0], "greet").env(name, value).run().exited(1).said_only(&[name, "expected"]);
+    }
+}
+
+#[test]
+fn info_lists_the_providers() {
+    Job::bare(launcher()).arg("info").run().succeeded().printed("udp;ofi_rxd", 1);
+}
