@@ -22,6 +22,10 @@ const FIRST_NAP: Duration = Duration::from_millis(1);
 /// The longest sleep when the provider has no descriptor to wait on.
 const BLIND_NAP: Duration = Duration::from_millis(4);
 
+/// The span, after a peer's put or get was seen, in which the next is watched for.
+const WATCH_FROM: Duration = Duration::from_micros(700);
+const WATCH_UNTIL: Duration = Duration::from_millis(2);
+
 pub struct Network {
     control: Control,
     pub data: Data,
@@ -32,8 +36,10 @@ pub struct Network {
     /// Whether anything was sent or found since `last_active` was set.
     active: bool,
     last_active: Instant,
-    /// Whether the descriptors were armed after the data endpoint's last poll.
+    /// Whether the data endpoint's descriptor was armed after its last poll.
     armed: bool,
+    /// When a peer's put or get was last seen.
+    last_served: Instant,
     /// Polls in a row that stopped at the control endpoint.
     streak: u8,
 }
@@ -78,6 +84,7 @@ impl Network {
                 active: false,
                 last_active: now,
                 armed: false,
+                last_served: now,
                 streak: 0,
             })
         })
@@ -97,20 +104,34 @@ impl Network {
             self.streak += 1;
         } else {
             self.streak = 0;
-            // A peer's put or get leaves no completion here: only the waking shows it.
-            if std::mem::take(&mut self.armed) && self.data.endpoint.is_signalled() {
-                sink.served();
-                found = true;
-            }
-            found |= self.data.poll(sink, &mut self.watch)?;
-            self.run_timers()?;
+            let now = Instant::now();
+            found |= self.poll_data(sink, now)?;
+            self.run_timers(now)?;
         }
         self.active |= found;
         Ok(found)
     }
 
-    fn run_timers(&mut self) -> Result<()> {
-        let now = Instant::now();
+    /// A peer's put or get that the provider serves in software leaves no completion here, so this
+    /// rank would seem idle and fall asleep between two of them. Only an armed descriptor shows
+    /// one. While they keep coming, it is armed now and then, and watched in place of the queue.
+    #[inline]
+    fn poll_data(&mut self, sink: &mut dyn Sink, now: Instant) -> Result<bool> {
+        let since = now - self.last_served;
+        let watching = (WATCH_FROM..WATCH_UNTIL).contains(&since) && self.data.is_drained();
+        let served = self.armed && self.data.endpoint.is_signalled();
+        if served {
+            self.last_served = now;
+            sink.served();
+        } else if self.armed && watching {
+            return Ok(false);
+        }
+        let found = self.data.poll(sink, &mut self.watch)?;
+        self.armed = watching && !served && matches!(self.data.endpoint.arm(), Armed::Wait(_));
+        Ok(found | served)
+    }
+
+    fn run_timers(&mut self, now: Instant) -> Result<()> {
         let due = self.watch.is_due(now);
         if self.draining.take() || due {
             self.active |= !self.control.is_drained();
@@ -125,8 +146,8 @@ impl Network {
 
     pub fn prepare_sleep(&mut self) -> Result<Sleep> {
         self.data.flush()?;
-        self.run_timers()?;
         let now = Instant::now();
+        self.run_timers(now)?;
         if std::mem::take(&mut self.active) || !self.data.is_drained() {
             self.last_active = now;
         }
