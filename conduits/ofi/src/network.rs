@@ -181,9 +181,9 @@ impl Network {
             peers.entry(peer).or_insert(("confirmed", 0)).1 += 1;
         }
         let line = |(peer, (messages, transfers))| {
-            let silence = self.watch.silence(peer);
+            let silence = self.watch.silence(peer).as_secs();
             format!(
-                "rank {peer}: messages {messages}, {transfers} transfers open, silent {silence:.1?}"
+                "rank {peer}: messages {messages}, {transfers} transfers open, silent for {silence} s"
             )
         };
         peers.into_iter().map(line).collect()

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use gasline_tests::{Job, Running, Scratch, launcher, program};
+use gasline_tests::{Ended, Job, Running, Scratch, launcher, program};
 use nix::sys::signal::{Signal, kill};
 
-use crate::cluster::{Cluster, total};
-
-const PROVIDERS: [&str; 3] = ["tcp;ofi_rxm", "sockets", "udp;ofi_rxd"];
+use crate::PROVIDERS;
+use crate::cluster::Cluster;
 
 fn on(provider: &str, job: Job) -> Job {
     job.flags(["--conduit", "ofi"]).env("FI_PROVIDER", provider)
@@ -15,6 +14,13 @@ fn on(provider: &str, job: Job) -> Job {
 
 fn pair(provider: &str, workload: &str) -> Job {
     on(provider, Job::new(2, program("network-ranks"))).flags(["--no-pshm"]).arg(workload)
+}
+
+/// Each rank of this program prints its own error.
+#[track_caller]
+fn refused(ended: Ended, parts: &[&str]) {
+    let says_all = |line: &str| parts.iter().all(|part| line.contains(part));
+    ended.exited(1).check(ended.stderr.lines().any(says_all), &format!("did not say {parts:?}"));
 }
 
 fn started(job: Job) -> Running {
@@ -26,11 +32,11 @@ fn started(job: Job) -> Running {
 #[test]
 fn transfers_are_rdma_and_small_messages_are_injected_unless_forbidden() {
     for inject in ["1", "0"] {
-        let job = pair(PROVIDERS[0], "greet").flags(["--stats"]);
+        let job = pair(PROVIDERS[0], "exchange").flags(["--stats"]);
         let ended = job.env("GASLINE_OFI_INJECT", inject).run();
         ended.succeeded().printed("done over ofi", 2);
-        assert_eq!(["rdma_writes", "rdma_reads"].map(|name| total(&ended, name)), [2, 2]);
-        assert_eq!(total(&ended, "injected_sends") > 0, inject == "1");
+        assert_eq!(["rdma_writes", "rdma_reads"].map(|name| ended.counted("ofi", name)), [2, 2]);
+        assert_eq!(ended.counted("ofi", "injected_sends") > 0, inject == "1");
     }
 }
 
@@ -84,7 +90,9 @@ fn hosts_pass_over_a_container_bridge_and_obey_the_named_interface() {
          ip address add 10.0.0.129/32 dev aaa0",
     );
     let sent = || ["eth0", "eth1"].map(|interface| cluster.hosts[0].sent(interface) >> 20);
-    let exchange = |job: Job| drop(job.run().succeeded().printed("done over ofi", 4));
+    let exchange = |job: Job| {
+        job.run().succeeded().printed("done over ofi", 4);
+    };
     for provider in PROVIDERS {
         exchange(on(provider, cluster.job(2, "exchange")));
     }
@@ -93,7 +101,7 @@ fn hosts_pass_over_a_container_bridge_and_obey_the_named_interface() {
     let job = || on(PROVIDERS[0], cluster.job(2, "exchange"));
     exchange(job().env("GASLINE_IFACE", "10.1.0.0/16"));
     assert!(sent()[1] > 0);
-    job().env("GASLINE_IFACE", "eth7").run().exited(1).said(&["GASLINE_IFACE=eth7", "eth1"]);
+    refused(job().env("GASLINE_IFACE", "eth7").run(), &["GASLINE_IFACE=eth7", "eth1"]);
 }
 
 #[test]
@@ -114,15 +122,15 @@ fn libfabric_is_needed_only_by_a_job_that_asks_for_it() {
         job.arg("greet").env("LD_LIBRARY_PATH", scratch.path()).run()
     };
     run("udp").succeeded();
-    run("ofi").exited(1).said_only(&["cannot load libfabric.so.1", "install libfabric"]);
+    refused(run("ofi"), &["cannot load libfabric.so.1", "install libfabric"]);
 }
 
 #[test]
 fn bad_settings_are_explained() {
-    pair("pigeon", "greet").run().exited(1).said_only(&["FI_PROVIDER=pigeon", "tcp", "sockets"]);
-    pair("shm", "greet").run().exited(1).said_only(&["FI_PROVIDER=shm", "smp conduit"]);
+    refused(pair("pigeon", "greet").run(), &["FI_PROVIDER=pigeon", "tcp", "sockets"]);
+    refused(pair("shm", "greet").run(), &["FI_PROVIDER=shm", "smp conduit"]);
     for (name, value) in [("GASLINE_OFI_INJECT", "2"), ("GASLINE_PEER_TIMEOUT", "-1")] {
-        pair(PROVIDERS[0], "greet").env(name, value).run().exited(1).said_only(&[name, "expected"]);
+        refused(pair(PROVIDERS[0], "greet").env(name, value).run(), &[name, "expected"]);
     }
 }
 

@@ -21,7 +21,12 @@ macro_rules! providers {
             #[test]
             fn names_a_lost_peer() {
                 let settings = [("FI_PROVIDER", $provider), ("GASLINE_PEER_TIMEOUT", "2")];
-                with_environment(&settings, || [false, true].into_iter().for_each(lose_a_peer));
+                with_environment(&settings, || {
+                    std::thread::scope(|scope| {
+                        scope.spawn(|| lose_a_peer(false));
+                        lose_a_peer(true);
+                    })
+                });
             }
         }
     )*};
