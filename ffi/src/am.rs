@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 
 use gasline::Rank;
-use gasline::raw::{Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Token};
+use gasline::raw::{Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Mode, Token};
 
 use crate::abi::{Array, Flags};
 use crate::c;
-use crate::error::{Call, OrFail, fail, runtime, valid};
+use crate::error::{Call, OrFail, runtime, valid};
 use crate::event::{Handle, LocalOption, mode, with_implicit};
 use crate::team::Tm;
 
@@ -17,20 +17,34 @@ const _: () = assert!(
         && MAX_LONG == c::GASLINEI_MAX_LONG as usize
 );
 
-/// The job rank that a request goes to; or else the job ends.
+/// The job rank that a request goes to, whichever of its endpoints `tm` names.
 #[inline(always)]
 pub fn target(call: impl Call, tm: Option<&Tm>, rank: Rank) -> Rank {
-    let tm = valid(call, tm);
-    if tm.local | tm.remote != 0 {
-        fail(call, "active messages go only from endpoint 0 to endpoint 0");
-    }
-    tm.locate(call, rank).rank
+    runtime(call);
+    valid(call, tm).locate(call, rank).rank
 }
 
 /// The C result: not 0 if nothing was sent, for lack of room.
 #[inline(always)]
 pub fn outcome(call: impl Call, sent: gasline::Result<()>) -> c_int {
     sent.unless_blocked(call).is_none().into()
+}
+
+/// Runs a request that a rank has sent to itself. GASNet does so at once, and clients then wait for
+/// its effect without polling.
+#[inline(always)]
+pub fn after_request(call: impl Call, rank: Rank, mode: Mode) {
+    let runtime = runtime(call);
+    if rank == runtime.rank() && mode == Mode::Wait {
+        runtime.poll().or_fail(call);
+    }
+}
+
+#[inline(always)]
+fn request(call: &str, rank: Rank, message: Message<'_>, mode: Mode) -> c_int {
+    let refused = outcome(call, runtime(call).request(rank, message, mode));
+    after_request(call, rank, mode);
+    refused
 }
 
 /// Sends a Long, and reports its local completion as `option` asks.
@@ -63,7 +77,7 @@ extern "C" fn gaslinei_request_short(
 ) -> c_int {
     const CALL: &str = "gex_AM_RequestShort";
     let message = Message { handler, args: args.get(count), payload: None };
-    outcome(CALL, runtime(CALL).request(target(CALL, tm, rank), message, mode(flags)))
+    request(CALL, target(CALL, tm, rank), message, mode(flags))
 }
 
 #[unsafe(no_mangle)]
@@ -94,7 +108,7 @@ extern "C" fn gaslinei_request_medium(
     const CALL: &str = "gex_AM_RequestMedium";
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
     local.report(Handle::DONE);
-    outcome(CALL, runtime(CALL).request(target(CALL, tm, rank), message, mode(flags)))
+    request(CALL, target(CALL, tm, rank), message, mode(flags))
 }
 
 #[unsafe(no_mangle)]
@@ -131,9 +145,11 @@ extern "C" fn gaslinei_request_long(
     let (runtime, rank) = (runtime(CALL), target(CALL, tm, rank));
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
     // SAFETY: the client keeps the payload until local completion.
-    send_long(CALL, local, |local| unsafe {
+    let refused = send_long(CALL, local, |local| unsafe {
         runtime.request_long(rank, message, address, local, mode(flags))
-    })
+    });
+    after_request(CALL, rank, mode(flags));
+    refused
 }
 
 #[unsafe(no_mangle)]

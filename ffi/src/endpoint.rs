@@ -55,11 +55,11 @@ extern "C" fn gex_EP_Create(
     const CALL: &str = "gex_EP_Create";
     status(CALL, || {
         let client = valid(CALL, client);
-        let offered = c::GEX_EP_CAPABILITY_RMA | c::GEX_EP_CAPABILITY_VIS;
+        let offered = c::GEX_EP_CAPABILITY_RMA | c::GEX_EP_CAPABILITY_VIS | c::GEX_EP_CAPABILITY_AM;
         if capabilities == 0 || capabilities & !offered != 0 {
             return Err(bad_argument(format!(
                 "capabilities {capabilities:#x} are not available: an extra endpoint can have \
-                 GEX_EP_CAPABILITY_RMA and GEX_EP_CAPABILITY_VIS"
+                 GEX_EP_CAPABILITY_{{RMA,VIS,AM}}"
             )));
         }
         let index = client.runtime.create_endpoint()?;

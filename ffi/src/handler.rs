@@ -138,9 +138,9 @@ extern "C" fn gex_EP_RegisterHandlers(
     const CALL: &str = "gex_EP_RegisterHandlers";
     status(CALL, || match valid(CALL, endpoint).index {
         0 => register(runtime(CALL), table.get_mut(count)),
-        index => {
-            Err(bad_argument(format!("endpoint {index} takes no active messages; only 0 does")))
-        }
+        index => Err(bad_argument(format!(
+            "endpoint {index} runs the handlers of endpoint 0; register them there"
+        ))),
     })
 }
 

@@ -8,7 +8,7 @@ use gasline::raw::{MAX_LONG, MAX_MEDIUM, Message, Mode, Prepared, Token};
 use gasline::{Error, Rank};
 
 use crate::abi::{Array, Flags};
-use crate::am::{outcome, send_long, target};
+use crate::am::{after_request, send_long, target};
 use crate::error::{OrFail, Status, fail, no_flags, runtime, status, valid};
 use crate::event::{Handle, LocalOption, mode};
 use crate::team::Tm;
@@ -28,6 +28,8 @@ enum Plan {
 
 struct Draft {
     plan: Plan,
+    /// Where it goes, if it is a request.
+    target: Option<Rank>,
     is_long: bool,
     args: usize,
     local: LocalOption,
@@ -81,6 +83,7 @@ impl Wish {
     fn prepare(self, [call, commit]: [&'static str; 2], to: To, is_long: bool) -> *const Source {
         let Self { buffer, least, most, local, flags, args } = self;
         let (runtime, args, mode) = (runtime(call), args as usize, mode(flags));
+        let target = if let To::Rank(rank) = to { Some(rank) } else { None };
         let (plan, ours, size) = if !is_long && (buffer.is_null() || mode == Mode::Immediate) {
             let prepared = match to {
                 To::Rank(rank) => runtime.prepare_request(rank, args, (least, most), mode),
@@ -108,7 +111,8 @@ impl Wish {
             source.address.set(if buffer.is_null() { ours } else { buffer });
             source.size.set(size);
             let local = if buffer.is_null() { LocalOption::NOW } else { local };
-            if source.replace(Some(Draft { plan, is_long, args, local, commit })).is_some() {
+            if source.replace(Some(Draft { plan, target, is_long, args, local, commit })).is_some()
+            {
                 Err(Error::WhilePrepared { call }).or_fail(call)
             }
             std::ptr::from_ref(source)
@@ -195,7 +199,9 @@ extern "C" fn gaslinei_commit(
                 unsafe { room.copy_from_nonoverlapping(from, len) };
             }
             draft.local.report(Handle::DONE);
-            return outcome(call, prepared.commit(handler, args, len));
+            prepared.commit(handler, args, len).or_fail(call);
+            draft.target.inspect(|rank| after_request(call, *rank, mode));
+            return 0;
         }
         Plan::Later { ref mut to, .. } => {
             // SAFETY: the buffer has `size` bytes.
@@ -220,6 +226,8 @@ extern "C" fn gaslinei_commit(
         source.address.set(from);
         source.size.set(size);
         source.replace(Some(draft));
+    } else if let Some(rank) = draft.target {
+        after_request(call, rank, mode);
     }
     refused
 }

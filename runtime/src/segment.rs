@@ -16,7 +16,7 @@ use crate::team::Team;
 use crate::thread::Thread;
 use crate::{Error, Rank, Result};
 
-/// One of a rank's endpoints. Every rank has endpoint 0, the only one that takes active messages.
+/// One of a rank's endpoints. Every rank has endpoint 0. They share the rank's handlers.
 pub type Endpoint = u16;
 
 /// An endpoint of some rank.
@@ -222,6 +222,17 @@ impl Runtime {
 
     fn bound_segment(&self, at: Location) -> Option<Notice> {
         self.segments.bound.read().unwrap_or_else(PoisonError::into_inner).get(&at).copied()
+    }
+
+    /// An endpoint of `rank` whose segment has `address`; failing that, endpoint 0.
+    pub(crate) fn endpoint_holding(&self, rank: Rank, address: usize) -> Location {
+        let holds = |view: SegmentView| view.offset_of(address, 1).is_some();
+        if self.segment(rank.into()).is_some_and(holds) {
+            return rank.into();
+        }
+        let bound = self.segments.bound.read().unwrap_or_else(PoisonError::into_inner);
+        let found = bound.iter().find(|(at, notice)| at.rank == rank && holds(notice.view(0)));
+        found.map_or(rank.into(), |(at, _)| *at)
     }
 
     fn change_bound<T>(&self, change: impl FnOnce(&mut FxHashMap<Location, Notice>) -> T) -> T {

@@ -156,8 +156,12 @@ unsafe fn copy_short(to: *mut u8, from: &[u8]) {
     }
 }
 
-/// Whether a record from the network is whole, is `source`'s, and if a Long lies in `segment`.
-pub(crate) fn accept_record(record: &[u8], source: Rank, segment: (usize, usize)) -> bool {
+/// Whether a record from the network is whole, is `source`'s, and if a Long lies in a segment.
+pub(crate) fn accept_record(
+    record: &[u8],
+    source: Rank,
+    in_segment: impl Fn(u64, u64) -> bool,
+) -> bool {
     let Some(header) = record.get(..HEADER).map(bytemuck::pod_read_unaligned::<Header>) else {
         return false;
     };
@@ -167,10 +171,7 @@ pub(crate) fn accept_record(record: &[u8], source: Rank, segment: (usize, usize)
         kind if kind == Kind::Short as u8 => payload.is_empty(),
         kind if kind == Kind::Medium as u8 => payload.len() <= MAX_MEDIUM,
         kind if kind == Kind::Long as u8 => bytemuck::try_pod_read_unaligned::<[u64; 2]>(payload)
-            .is_ok_and(|[address, len]| {
-                let offset = (address as usize).wrapping_sub(segment.0);
-                len == 0 || segment.1.checked_sub(offset).is_some_and(|room| len as usize <= room)
-            }),
+            .is_ok_and(|[address, len]| len == 0 || in_segment(address, len)),
         _ => false,
     };
     fits && header.source == source

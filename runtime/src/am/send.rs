@@ -42,7 +42,7 @@ impl Runtime {
         Ok(())
     }
 
-    /// Sends a request whose payload goes to `address` in the segment of `rank`.
+    /// Sends a request whose payload goes to `address` in any segment of `rank`.
     ///
     /// # Safety
     /// The payload is readable until local completion, and the owner of the target range expects
@@ -197,7 +197,7 @@ impl Runtime {
         if payload.is_empty() {
             return self.send(Thread::current(), (rank, route), class, notice, mode);
         }
-        match self.place(call, rank.into(), address, payload.len())? {
+        match self.place(call, self.endpoint_holding(rank, address), address, payload.len())? {
             Place::Mapped(destination) => {
                 // A call that is refused must leave the target's memory as it was.
                 if mode == Mode::Immediate && !self.has_room(rank, class, notice.len()) {

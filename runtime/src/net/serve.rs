@@ -51,6 +51,14 @@ impl Regions {
         self.ranges.remove(&region);
     }
 
+    /// Whether a range lies in the segment of some endpoint.
+    fn in_segment(&self, address: u64, len: u64) -> bool {
+        let holds = |region, base: usize| {
+            self.writable(At { region, offset: address.wrapping_sub(base as u64) }, len).is_ok()
+        };
+        self.ranges.iter().any(|(region, (base, _))| holds(*region, *base))
+    }
+
     #[inline]
     fn readable(&self, at: At, len: u64) -> Result<*mut u8, Refusal> {
         let (base, size) = *self.ranges.get(&at.region).ok_or(OUTSIDE)?;
@@ -147,8 +155,8 @@ impl Streams {
                     partial.extend_from_slice(data);
                     &partial
                 };
-                let segment = self.regions.ranges.get(&0).copied().unwrap_or_default();
-                if class != Class::System && !accept_record(record, source, segment) {
+                let in_segment = |address, len| self.regions.in_segment(address, len);
+                if class != Class::System && !accept_record(record, source, in_segment) {
                     return Err(MALFORMED);
                 }
                 self.arrivals[class as usize].push(record);

@@ -181,6 +181,11 @@ static void on_increment(gex_Token_t token) {
   arrive();
 }
 
+static void on_increment_with_payload(gex_Token_t token, void *data, size_t n) {
+  GASNETT_UNUSED_ARGS2(data, n);
+  on_increment(token);
+}
+
 static void *send_increments(void *unused) {
   for (int i = 0; i < EACH; i++) {
     gex_AM_RequestShort0(world, i % ranks, echo, 0);
@@ -198,6 +203,20 @@ CASE(am_from_threads) {
   OK(gex_HSL_Trylock(&lock));
   CHECK(gex_HSL_Trylock(&lock) == GASNET_ERR_NOT_READY);
   CHECK(guarded == THREADS * (EACH + (EACH - me + ranks - 1) / ranks * ranks));
+}
+
+/* As in GASNet, a request to oneself has run when the call returns. */
+CASE(am_loopback) {
+  gex_AM_Index_t with_payload;
+  HANDLER(echo, on_increment, SHORT, 0);
+  HANDLER(with_payload, on_increment_with_payload, MEDLONG, 0);
+  gex_AM_RequestShort0(world, me, echo, 0);
+  CHECK(guarded == 1);
+  gex_AM_RequestLong0(world, me, with_payload, &me, sizeof me, here, GEX_EVENT_NOW, 0);
+  CHECK(guarded == 2);
+  gex_AM_CommitRequestMedium0(gex_AM_PrepareRequestMedium(world, me, NULL, 8, 8, NULL, 0, 0),
+                              with_payload, 0);
+  CHECK(guarded == 3);
 }
 
 /* Some clients trap on these flags, even on the one for an inexact result. */

@@ -1,13 +1,21 @@
 /* Endpoints, segments, kinds and questions about the job. */
 #include "client.h"
 
+enum { SIZE = 300001 };
+
+static void on_long(gex_Token_t token, void *data, size_t n) {
+  CHECK(n == SIZE && holds(data, n, source_of(token) + 100));
+  arrive();
+}
+
 CASE(endpoints) {
-  enum { SIZE = 300001 };
+  gex_AM_Index_t check;
+  HANDLER(check, on_long, LONG, 0);
   gex_EP_t eps[2];
   gex_Segment_t segments[2];
   char *own = calloc(1, SIZE + 3), *buffer = malloc(SIZE);
   for (int i = 0; i < 2; i++) {
-    OK(gex_EP_Create(&eps[i], client, GEX_EP_CAPABILITY_RMA, 0));
+    OK(gex_EP_Create(&eps[i], client, GEX_EP_CAPABILITY_RMA | GEX_EP_CAPABILITY_AM, 0));
     CHECK(gex_EP_QueryIndex(eps[i]) == i + 1 && !gex_EP_QuerySegment(eps[i]));
     OK(gex_Segment_Create(&segments[i], client, i ? own + 3 : NULL, SIZE, GEX_MK_HOST, 0));
     OK(gex_EP_BindSegment(eps[i], segments[i], 0));
@@ -26,6 +34,10 @@ CASE(endpoints) {
     barrier();
     CHECK(holds(mine, SIZE, previous + i));
     CHECK(gex_RMA_GetBlockingVal(pair, next, theirs + SIZE - 1, 1, 0) == (uint8_t)buffer[SIZE - 1]);
+    barrier();
+    fill(buffer, SIZE, me + 100);
+    OK(gex_AM_RequestLong0(pair, next, check, buffer, SIZE, theirs, GEX_EVENT_NOW, 0));
+    await(1);
   }
   barrier();
   for (int i = 0; i < 2; i++) gex_Segment_Destroy(segments[i], 0);
@@ -74,7 +86,7 @@ CASE(refusals) {
   CHECK(gex_Segment_Create(&other, client, NULL, MIB, GEX_MK_INVALID, 0) == GASNET_ERR_BAD_ARG);
   CHECK(gex_Segment_Create(&other, client, NULL, (size_t)1 << 60, GEX_MK_HOST, 0) != GASNET_OK);
   CHECK(gex_EP_BindSegment(endpoint, segment, 0) == GASNET_ERR_BAD_ARG);
-  CHECK(gex_EP_Create(&ep, client, GEX_EP_CAPABILITY_AM, 0) == GASNET_ERR_BAD_ARG);
+  CHECK(gex_EP_Create(&ep, client, GEX_EP_CAPABILITY_COLL, 0) == GASNET_ERR_BAD_ARG);
   for (int i = 1; i < GASNET_MAXEPS; i++) OK(gex_EP_Create(&ep, client, GEX_EP_CAPABILITY_RMA, 0));
   CHECK(gex_EP_Create(&ep, client, GEX_EP_CAPABILITY_RMA, 0) == GASNET_ERR_RESOURCE);
 
