@@ -34,6 +34,7 @@ mod atomic;
 mod collective;
 mod conduits;
 mod diagnostics;
+mod device;
 mod error;
 mod event;
 mod exit;
@@ -50,6 +51,7 @@ mod thread;
 mod topology;
 mod vis;
 
+pub use device::{Device, DeviceClass};
 pub use error::{Error, Result};
 pub use gasline_boot::Progress;
 pub use gasline_conduit::Rank;

@@ -18,6 +18,7 @@ impl Runtime {
         ];
         let mut paths = vec![("pshm", pshm)];
         paths.extend(self.net.is_open.then(|| (self.conduit, self.net.counters())));
+        paths.extend(self.devices.is_used().then(|| ("cuda", self.devices.counters())));
         paths
     }
 
@@ -34,6 +35,7 @@ impl Runtime {
     pub(crate) fn waiting_for(&self) -> Vec<String> {
         let mut lines = self.collectives.waiting_for();
         lines.extend(self.net.waiting_for());
+        lines.extend(self.devices.waiting_for());
         let mut notes =
             try_lock(&self.progress.notes).map(|notes| notes.clone()).unwrap_or_default();
         let neighbour = |place: usize| ("room for a message", self.topology.neighbours[place]);

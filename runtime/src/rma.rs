@@ -3,18 +3,21 @@
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
 use gasline_pshm::{Reasons, copy};
 
-use crate::Result;
 use crate::atomic::{apply_atomic, check_alignment};
+use crate::device::Direction;
 use crate::event::{Completion, Event, Mode};
 use crate::net::{Notice, Run};
 use crate::runtime::Runtime;
 use crate::segment::{Location, Place};
 use crate::thread::Thread;
+use crate::vis::Piece;
+use crate::{Rank, Result};
 
 /// A change to an aligned 64-bit flag in the target's segment, made after a put's data is there.
 #[derive(Debug, Clone, Copy)]
 pub struct Signal {
-    /// The flag's address. The target reads it with an acquire load.
+    /// The flag's address. The target reads it with an acquire load. The flag of a put to a device
+    /// segment is in that segment or in the target's attached one.
     pub address: usize,
     /// What to do to it, usually `Set` or `Add`.
     pub op: AtomicOp,
@@ -22,8 +25,14 @@ pub struct Signal {
     pub value: u64,
 }
 
+/// A contiguous transfer as an extent and its runs.
+fn whole(local: *mut u8, address: usize, len: usize) -> (Piece, impl Iterator<Item = Run>) {
+    (Piece { address, len }, std::iter::once(Run::contiguous(local, 0, len)))
+}
+
 impl Runtime {
-    /// Starts to copy `len` bytes from `source` to `address` in the segment of `to`.
+    /// Starts to copy `len` bytes from `source` to `address` in the segment of `to`. The source is
+    /// host memory.
     ///
     /// # Safety
     /// `source` is readable until local completion, and the owner of the target range expects it
@@ -48,6 +57,23 @@ impl Runtime {
         Ok(())
     }
 
+    /// Like [`put`](Self::put), from host memory or a device segment of this rank.
+    ///
+    /// # Safety
+    /// As for `put`.
+    pub unsafe fn put_from_any(
+        &'static self,
+        to: Location,
+        address: usize,
+        source: *const u8,
+        len: usize,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        Thread::client("put")?;
+        // SAFETY: the caller's promise.
+        unsafe { self.put_far(to, address, source, len, completion) }
+    }
+
     #[inline(never)]
     unsafe fn put_far(
         &'static self,
@@ -62,6 +88,10 @@ impl Runtime {
         }
         // SAFETY: as for `put`.
         unsafe {
+            if let Some(ends) = self.device_ends("put", to, || source) {
+                let data = whole(source.cast_mut(), address, len);
+                return self.device_transfer((Direction::Put, ends), data, None, completion);
+            }
             match self.place("put", to, address, len)? {
                 Place::Mapped(destination) => copy(destination, source, len),
                 Place::Far(target, offset) => {
@@ -73,7 +103,7 @@ impl Runtime {
         Ok(())
     }
 
-    /// Like [`put`](Self::put), and then changes a flag. The flag never precedes the data.
+    /// Like [`put_from_any`](Self::put_from_any), and then changes a flag. The flag never precedes the data.
     ///
     /// # Safety
     /// As for `put`; and the flag is changed by signals and the processor's atomics only.
@@ -89,18 +119,20 @@ impl Runtime {
         Thread::client(CALL)?;
         let ty = AtomicType::U64;
         let atomic = Atomic { ty, op: signal.op, operand: signal.value, comparand: 0 };
-        let flag = self.place(CALL, to, signal.address, ty.size())?;
         check_alignment(CALL, signal.address, ty)?;
+        if let Some(ends) = self.device_ends(CALL, to, || source) {
+            let (data, flag) = ((Piece { address, len }, source), (signal.address, atomic));
+            // SAFETY: the caller's promise.
+            return unsafe { self.device_put_signal(ends, data, flag, completion) };
+        }
+        let flag = self.place(CALL, to, signal.address, ty.size())?;
         let data = self.place(CALL, to, if len == 0 { signal.address } else { address }, len)?;
         // SAFETY: both remote ranges are checked, and the caller vouches for the rest.
         unsafe {
             match (data, flag) {
                 (Place::Mapped(destination), Place::Mapped(flag)) => {
                     copy(destination, source, len);
-                    apply_atomic(flag, atomic);
-                    if let Some(neighbour) = self.topology.neighbour(to.rank) {
-                        self.pshm.wake(neighbour, Reasons::SIGNAL);
-                    }
+                    self.signal_mapped(to.rank, flag, atomic);
                     Ok(())
                 }
                 (Place::Far(target, offset), Place::Far(_, flag)) => {
@@ -113,7 +145,19 @@ impl Runtime {
         }
     }
 
-    /// Starts to copy `len` bytes from `address` in the segment of `from` to `destination`.
+    /// # Safety
+    /// `flag` is an aligned flag of `rank`, mapped here.
+    #[inline(always)]
+    pub(crate) unsafe fn signal_mapped(&self, rank: Rank, flag: *mut u8, atomic: Atomic) {
+        // SAFETY: the caller's promise.
+        unsafe { apply_atomic(flag, atomic) };
+        if let Some(neighbour) = self.topology.neighbour(rank) {
+            self.pshm.wake(neighbour, Reasons::SIGNAL);
+        }
+    }
+
+    /// Starts to copy `len` bytes from `address` in the segment of `from` to `destination`, which
+    /// is host memory.
     ///
     /// # Safety
     /// `destination` is writable, and otherwise unused, until completion.
@@ -140,6 +184,23 @@ impl Runtime {
         Ok(())
     }
 
+    /// Like [`get`](Self::get), into host memory or a device segment of this rank.
+    ///
+    /// # Safety
+    /// As for `get`.
+    pub unsafe fn get_into_any(
+        &'static self,
+        destination: *mut u8,
+        from: Location,
+        address: usize,
+        len: usize,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        Thread::client("get")?;
+        // SAFETY: the caller's promise.
+        unsafe { self.get_far(destination, from, address, len, completion.done, completion.mode) }
+    }
+
     #[inline(never)]
     unsafe fn get_far(
         &'static self,
@@ -155,6 +216,11 @@ impl Runtime {
         }
         // SAFETY: as for `get`.
         unsafe {
+            if let Some(ends) = self.device_ends("get", from, || destination) {
+                let data = whole(destination, address, len);
+                let completion = Completion { mode, ..Completion::new(done) };
+                return self.device_transfer((Direction::Get, ends), data, None, completion);
+            }
             match self.place("get", from, address, len)? {
                 Place::Mapped(source) => copy(destination, source, len),
                 Place::Far(target, offset) => {

@@ -7,6 +7,7 @@ use gasline_pshm::{Address, Invitation, Neighbourhood, Sender};
 
 use crate::am::{Backlog, Handlers};
 use crate::collective::Engine;
+use crate::device::Devices;
 use crate::net::Net;
 use crate::progress::Shared;
 use crate::segment::Segments;
@@ -43,6 +44,7 @@ pub struct Runtime {
     pub(crate) progress: Shared,
     pub(crate) handlers: Handlers,
     pub(crate) segments: Segments,
+    pub(crate) devices: Devices,
     pub(crate) net: Net,
     pub(crate) collectives: Engine,
     pub(crate) backlog: Backlog,
@@ -171,6 +173,7 @@ impl Runtime {
             world: Team::world(rank, &topology),
             handlers: Handlers::new(),
             segments: Segments::default(),
+            devices: Devices::default(),
             collectives: Engine::default(),
             backlog: Backlog::default(),
             idle_senders: Mutex::default(),

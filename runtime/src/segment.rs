@@ -2,16 +2,17 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use bytemuck::{Pod, Zeroable};
 use gasline_conduit::RegionKey;
 use gasline_pshm::{Mapping, page_size};
 use rustc_hash::FxHashMap;
 
+use crate::device::{DeviceMemory, Export};
 use crate::net::Target;
 use crate::runtime::Runtime;
-use crate::sync::lock;
+use crate::sync::{lock, read, write};
 use crate::team::Team;
 use crate::thread::Thread;
 use crate::{Error, Rank, Result};
@@ -43,7 +44,8 @@ pub struct SegmentView {
     pub base: usize,
     /// Its size in bytes.
     pub len: usize,
-    /// Its first address in this process, or 0 if it is not mapped here.
+    /// Its first address in this process, or 0 if it is not mapped here. For this rank's own device
+    /// segment it is the device's address.
     pub local: usize,
 }
 
@@ -55,9 +57,20 @@ pub struct Segment {
     key: Option<RegionKey>,
     /// Leaked unless the segment is destroyed, since peers may still write to it.
     mapping: std::mem::ManuallyDrop<Option<Mapping>>,
+    device: Option<Arc<DeviceMemory>>,
 }
 
 impl Segment {
+    pub(crate) fn on_device(view: SegmentView, memory: Arc<DeviceMemory>) -> Self {
+        let SegmentView { base, len, .. } = view;
+        Self { base, len, key: None, mapping: Default::default(), device: Some(memory) }
+    }
+
+    /// Whether it is in device memory, which the host cannot dereference.
+    pub fn is_on_device(&self) -> bool {
+        self.device.is_some()
+    }
+
     /// Its first byte.
     pub fn base(&self) -> *mut u8 {
         self.base as *mut u8
@@ -69,14 +82,18 @@ impl Segment {
     }
 }
 
+const NO_MEMORY: u8 = 0;
+const HOST_MEMORY: u8 = 1;
+const DEVICE_MEMORY: u8 = 2;
+
 /// What a rank tells others about a segment.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 struct Notice {
     rank: Rank,
     endpoint: Endpoint,
-    /// Whether there is a segment to tell of.
-    valid: u8,
+    /// [`NO_MEMORY`], [`HOST_MEMORY`] or [`DEVICE_MEMORY`].
+    memory: u8,
     has_key: u8,
     base: u64,
     len: u64,
@@ -88,12 +105,16 @@ impl Notice {
         Self {
             rank: at.rank,
             endpoint: at.endpoint,
-            valid: 1,
+            memory: HOST_MEMORY,
             has_key: key.is_some().into(),
             base: base as u64,
             len: len as u64,
             key: key.unwrap_or_default().0,
         }
+    }
+
+    fn at(&self) -> Location {
+        Location { rank: self.rank, endpoint: self.endpoint }
     }
 
     fn key(&self) -> Option<RegionKey> {
@@ -176,7 +197,7 @@ impl Runtime {
         let notice = mine.as_ref().map_or(Notice::default(), |(_, notice)| *notice);
         let notices = self.allgather_values(&self.world, &[notice])?;
         let (mapping, _) = mine.map_err(|error| Error::Resource(format!("attach: {error}")))?;
-        if let Some(rank) = notices.iter().position(|notice| notice.valid == 0) {
+        if let Some(rank) = notices.iter().position(|notice| notice.memory == NO_MEMORY) {
             self.net.close_region(0);
             self.net.deregister(notice.key());
             return Err(Error::Resource(format!(
@@ -192,6 +213,10 @@ impl Runtime {
             views: notices.iter().map(|notice| notice.view(local(notice.rank))).collect(),
             keys: notices.iter().map(Notice::key).collect(),
         });
+        for view in attached.views.iter().filter(|view| view.local != 0) {
+            // SAFETY: the mapping is kept for good.
+            unsafe { self.devices.host.add(view.local, view.len) };
+        }
         // No rank may send a request whose handler needs a table that is not there yet.
         self.barrier_blocking(&self.world)?;
         Ok(attached.views[self.rank as usize])
@@ -221,7 +246,7 @@ impl Runtime {
     }
 
     fn bound_segment(&self, at: Location) -> Option<Notice> {
-        self.segments.bound.read().unwrap_or_else(PoisonError::into_inner).get(&at).copied()
+        read(&self.segments.bound).get(&at).copied()
     }
 
     /// An endpoint of `rank` whose segment has `address`; failing that, endpoint 0.
@@ -236,7 +261,7 @@ impl Runtime {
     }
 
     fn change_bound<T>(&self, change: impl FnOnce(&mut FxHashMap<Location, Notice>) -> T) -> T {
-        change(&mut self.segments.bound.write().unwrap_or_else(PoisonError::into_inner))
+        change(&mut write(&self.segments.bound))
     }
 
     /// This process's address for a range of an attached segment, if it is mapped and in bounds.
@@ -247,7 +272,36 @@ impl Runtime {
         Some((view.local + offset) as *mut u8)
     }
 
-    /// Checks a range, and says how messages or the network reach it and where it is mapped.
+    /// Checks a range of any kind of memory, and gives its segment and its offset there.
+    pub(crate) fn check_range(
+        &self,
+        call: &'static str,
+        at: Location,
+        address: usize,
+        len: usize,
+    ) -> Result<(SegmentView, usize)> {
+        self.find_range(call, at, address, len).map(|(view, offset, _)| (view, offset))
+    }
+
+    #[inline]
+    fn find_range(
+        &self,
+        call: &'static str,
+        at: Location,
+        address: usize,
+        len: usize,
+    ) -> Result<(SegmentView, usize, Option<RegionKey>)> {
+        let Location { rank, endpoint } = at;
+        self.topology.route(call, rank)?;
+        let (view, key) = self.find_segment(at).ok_or(Error::NoSegment { call, rank, endpoint })?;
+        let Some(offset) = view.offset_of(address, len) else {
+            let (base, size) = (view.base, view.len);
+            return Err(Error::OutsideSegment { call, rank, address, len, base, size });
+        };
+        Ok((view, offset, key))
+    }
+
+    /// Checks a range of host memory, and says how messages or the network reach it and where it is mapped.
     pub(crate) fn locate(
         &self,
         call: &'static str,
@@ -256,12 +310,13 @@ impl Runtime {
         len: usize,
     ) -> Result<(Target, usize, Option<*mut u8>)> {
         let Location { rank, endpoint } = at;
-        self.topology.route(call, rank)?;
-        let (view, key) = self.find_segment(at).ok_or(Error::NoSegment { call, rank, endpoint })?;
-        let Some(offset) = view.offset_of(address, len) else {
-            let (base, size) = (view.base, view.len);
-            return Err(Error::OutsideSegment { call, rank, address, len, base, size });
-        };
+        let (view, offset, key) = self.find_range(call, at, address, len)?;
+        if endpoint != 0 && self.devices.bound(at).is_some() {
+            return Err(Error::Invalid(format!(
+                "{call}: endpoint {endpoint} of rank {rank} is in device memory, which takes only \
+                 puts and gets; use a host segment"
+            )));
+        }
         let mapped = (view.local != 0).then(|| (view.local + offset) as *mut u8);
         Ok((Target { rank, region: endpoint.into(), key, packed: false }, offset, mapped))
     }
@@ -315,7 +370,9 @@ impl Runtime {
     pub unsafe fn adopt_segment(&self, base: *mut u8, len: usize) -> Result<Segment> {
         // SAFETY: the caller keeps the range until `destroy_segment` deregisters it.
         let key = unsafe { self.net.register(base, len) }?;
-        Ok(Segment { base: base as usize, len, key, mapping: Default::default() })
+        // SAFETY: likewise.
+        unsafe { self.devices.host.add(base as usize, len) };
+        Ok(Segment { base: base as usize, len, key, mapping: Default::default(), device: None })
     }
 
     /// Binds a segment to an endpoint that has none. Peers learn of it by [`publish`](Self::publish).
@@ -328,8 +385,21 @@ impl Runtime {
         if self.segment(at).is_some() {
             return Err(Error::Invalid(format!("bind: endpoint {endpoint} has a segment already")));
         }
-        self.net.open_region(endpoint.into(), segment.base, segment.len);
-        let notice = Notice::new(at, segment.base, segment.len, segment.key);
+        let mut notice = Notice::new(at, segment.base, segment.len, segment.key);
+        match &segment.device {
+            None => self.net.open_region(endpoint.into(), segment.base, segment.len),
+            Some(_) if endpoint == 0 => {
+                return Err(Error::Invalid(
+                    "bind: endpoint 0 takes active messages, and so only host memory; create \
+                     another endpoint for the device segment"
+                        .into(),
+                ));
+            }
+            Some(memory) => {
+                notice.memory = DEVICE_MEMORY;
+                self.devices.bind(at, Some(Arc::clone(memory)));
+            }
+        }
         self.change_bound(|bound| bound.insert(at, notice));
         Ok(())
     }
@@ -343,14 +413,30 @@ impl Runtime {
         let mut mine: Vec<Notice> = endpoints.iter().filter_map(notice).collect();
         mine.resize(most, Notice::default());
         let all = self.allgather_values(team, &mine)?;
-        let published = all.into_iter().filter(|notice| notice.valid != 0);
-        let keyed =
-            |notice: Notice| (Location { rank: notice.rank, endpoint: notice.endpoint }, notice);
-        self.change_bound(|bound| bound.extend(published.map(keyed)));
+        let mut exports = Vec::new();
+        if all.iter().any(|notice| notice.memory == DEVICE_MEMORY) {
+            let export = |notice: &Notice| self.export(notice.at(), team);
+            exports = self.allgather_values(team, &Vec::from_iter(mine.iter().map(export)))?;
+        }
+        for (index, notice) in all.into_iter().enumerate() {
+            if notice.memory != NO_MEMORY && notice.rank != self.rank {
+                let export: Option<Export> =
+                    (notice.memory == DEVICE_MEMORY).then(|| exports[index]);
+                self.learn_of_segment(notice.at(), notice.view(0), export);
+                self.change_bound(|bound| bound.insert(notice.at(), notice));
+            }
+        }
         self.barrier_blocking(team)
     }
 
-    /// Unbinds a segment and frees it if the runtime made it.
+    /// Forgets the segment of an endpoint.
+    pub(crate) fn forget_segment(&self, at: Location) {
+        self.change_bound(|bound| bound.remove(&at));
+        self.devices.bind(at, None);
+    }
+
+    /// Unbinds a segment and frees it if the runtime made it. For a device segment, it first waits
+    /// until the neighbours that were told of it have unmapped it, which any poll of theirs does.
     ///
     /// # Safety
     /// No operation of any rank is using it, and none will.
@@ -365,7 +451,14 @@ impl Runtime {
                 !unbind
             });
         });
-        endpoints.into_iter().for_each(|endpoint| self.net.close_region(endpoint.into()));
+        for endpoint in endpoints {
+            self.net.close_region(endpoint.into());
+            self.devices.bind(Location { rank: self.rank, endpoint }, None);
+        }
+        match segment.device {
+            Some(memory) => self.release_device_memory(memory),
+            None => self.devices.host.remove(segment.base, segment.len),
+        }
         self.net.deregister(segment.key);
         drop(std::mem::ManuallyDrop::into_inner(segment.mapping));
     }

@@ -1,8 +1,11 @@
 //! Strided and vector transfers. Both come down to runs of equal, evenly spaced elements.
+//!
+//! The local side is all in host memory, or all in one device segment of this rank.
 
 use gasline_pshm::{Class, copy_strided};
 
 use crate::am::{MAX_MEDIUM, Message};
+use crate::device::Direction;
 use crate::event::{Completion, Mode};
 use crate::net::{MAX_PACKED_ELEMENT, Notice, Run, Target};
 use crate::runtime::Runtime;
@@ -113,6 +116,10 @@ fn vector_runs(
     })
 }
 
+fn first_local(mut runs: impl Iterator<Item = Run>) -> *const u8 {
+    runs.next().map_or(std::ptr::null(), |run| run.local)
+}
+
 /// The least range that holds a block's remote elements, or `None` if it has none.
 fn strided_extent(call: &str, block: &Strided<'_>) -> Result<Option<Piece>> {
     let levels = block.counts.len();
@@ -212,7 +219,7 @@ impl Runtime {
     ) -> Result<()> {
         const CALL: &str = "vector put";
         let extent = vector_extent(CALL, local.clone(), remote.clone())?;
-        let runs = |start| vector_runs(local, remote, start);
+        let runs = |start| vector_runs(local.clone(), remote.clone(), start);
         // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
         unsafe { self.put_runs(CALL, (to, extent), runs, notice, completion) }
     }
@@ -230,7 +237,7 @@ impl Runtime {
     ) -> Result<()> {
         const CALL: &str = "vector get";
         let extent = vector_extent(CALL, local.clone(), remote.clone())?;
-        let runs = |start| vector_runs(local, remote, start);
+        let runs = |start| vector_runs(local.clone(), remote.clone(), start);
         // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
         unsafe { self.get_runs(CALL, (from, extent), runs, completion) }
     }
@@ -240,7 +247,7 @@ impl Runtime {
         &'static self,
         call: &'static str,
         (to, extent): (Location, Option<Piece>),
-        runs: impl FnOnce(usize) -> R,
+        runs: impl Fn(usize) -> R,
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
@@ -248,7 +255,14 @@ impl Runtime {
         self.topology.route(call, to.rank)?;
         notice.map(|message| message.check(call, MAX_MEDIUM)).transpose()?;
         if let Some(extent) = extent {
+            let ends = self.device_ends(call, to, || first_local(runs(extent.address)));
             let runs = runs(extent.address);
+            if let Some(ends) = ends {
+                // SAFETY: the caller vouches for the local side.
+                return unsafe {
+                    self.device_transfer((Direction::Put, ends), (extent, runs), notice, completion)
+                };
+            }
             match self.place(call, to, extent.address, extent.len)? {
                 Place::Mapped(start) => runs.for_each(|run| {
                     let remote = (start.wrapping_add(run.offset), run.remote_stride);
@@ -284,12 +298,19 @@ impl Runtime {
         &'static self,
         call: &'static str,
         (from, extent): (Location, Option<Piece>),
-        runs: impl FnOnce(usize) -> R,
+        runs: impl Fn(usize) -> R,
         completion: Completion<'_>,
     ) -> Result<()> {
         Thread::client(call)?;
         let Some(extent) = extent else { return self.topology.route(call, from.rank).map(drop) };
+        let ends = self.device_ends(call, from, || first_local(runs(extent.address)));
         let runs = runs(extent.address);
+        if let Some(ends) = ends {
+            // SAFETY: the caller vouches for the local side.
+            return unsafe {
+                self.device_transfer((Direction::Get, ends), (extent, runs), None, completion)
+            };
+        }
         match self.place(call, from, extent.address, extent.len)? {
             Place::Mapped(start) => runs.for_each(|run| {
                 let remote = (start.wrapping_add(run.offset).cast_const(), run.remote_stride);

@@ -66,6 +66,10 @@ impl Shared {
         self.has_thread.load(Relaxed)
     }
 
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
     #[inline(always)]
     pub fn note_poll(&self) {
         // A load first, so that threads which all poll do not fight over the line.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use gasline_pshm::{Class, Record};
 
 use crate::Result;
+use crate::device::is_letter;
 use crate::net::FRAME;
 use crate::runtime::Runtime;
 use crate::thread::{Context, Thread};
@@ -106,7 +107,8 @@ impl Runtime {
             worked |=
                 self.pshm.has_records(Class::Reply) && self.receive_replies(thread, in_batches);
         }
-        if self.net.has_chores() | self.collectives.is_stalled() | !self.backlog.is_empty() {
+        let is_stalled = self.collectives.is_stalled() | self.devices.is_busy();
+        if self.net.has_chores() | is_stalled | !self.backlog.is_empty() {
             worked |= self.do_chores(thread, scope);
         }
         if worked {
@@ -160,15 +162,17 @@ impl Runtime {
             };
             take(Class::System, &|record| {
                 // SAFETY: the record is ours until this returns.
-                self.deliver_to_collective(unsafe {
-                    std::slice::from_raw_parts(record.bytes, record.len)
-                });
+                match unsafe { std::slice::from_raw_parts(record.bytes, record.len) } {
+                    bytes if is_letter(bytes) => self.deliver_letter(bytes),
+                    bytes => self.deliver_to_collective(bytes),
+                }
             });
             if scope != Scope::Runtime {
                 take(Class::Reply, &|record| self.dispatch(record, false));
                 take(Class::Request, &|record| self.dispatch(record, true));
             }
             worked |= self.collectives.is_stalled() && self.retry_collectives();
+            worked |= self.devices.is_busy() && self.advance_devices(thread);
         });
         let has_thread = self.progress.has_thread();
         if self.net.has_unsent() && !(scope == Scope::Sending && has_thread) {
@@ -197,7 +201,7 @@ impl Runtime {
     /// starts another.
     pub fn quiesce(&'static self) -> Result<()> {
         for class in [Class::Request, Class::Reply] {
-            self.wait_until(|| self.backlog.is_empty())?;
+            self.wait_until(|| self.backlog.is_empty() && !self.devices.is_busy())?;
             self.net_fence()?;
             // After this, every message of the class is in its target's memory.
             self.barrier_blocking(&self.world)?;

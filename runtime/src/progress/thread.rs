@@ -92,6 +92,7 @@ impl Runtime {
             // These end when a neighbour makes room or another thread lets go, which rings no bell.
             let is_stalled = self.net.has_unsent()
                 || self.collectives.is_stalled()
+                || self.devices.is_busy()
                 || !self.backlog.is_empty()
                 || self.pshm.has_records(Class::System)
                 || (scope == Scope::All && self.has_client_messages());
