@@ -32,6 +32,10 @@
 #define GASNET_MAXNODES 0x7FFFFFFF
 #define GASNET_MAXEPS 33
 
+/* The CUDA driver is loaded on first use. Without it, gex_MK_Create returns an error. */
+#define GASNET_HAVE_MK_CLASS_CUDA_UVA 1
+#define GASNET_HAVE_MK_CLASS_MULTIPLE 1
+
 /* The progress thread can run client handlers. */
 #define GASNET_HIDDEN_AM_CONCURRENCY_LEVEL 1
 #define GASNET_RCV_THREAD 1

@@ -1,8 +1,11 @@
 //! `gex_MK_t`: the kinds of memory that a segment can be in.
 
-use gasline::raw::{Runtime, Segment};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::abi::{Flags, Out};
+use gasline::raw::{Runtime, Segment};
+use gasline::{Device, DeviceClass};
+
+use crate::abi::{Flags, Out, QuietFloats};
 use crate::client::Client;
 use crate::error::{Refusal, Status, bad_argument, fail, no_flags, status, valid};
 
@@ -10,6 +13,9 @@ use crate::error::{Refusal, Status, bad_argument, fail, no_flags, status, valid}
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Kind(usize);
+
+/// The handle of the first kind that is made.
+const FIRST_DEVICE: usize = 2;
 
 impl Kind {
     const HOST: Self = Self(1);
@@ -24,29 +30,51 @@ impl Kind {
         address: *mut u8,
         size: usize,
     ) -> Result<Segment, Refusal> {
-        match self {
-            Self::HOST if address.is_null() => Ok(runtime.create_segment(size)?),
-            // SAFETY: the caller's promise.
-            Self::HOST => Ok(unsafe { runtime.adopt_segment(address, size) }?),
-            _ => Err(bad_argument("the kind is not GEX_MK_HOST, nor one from gex_MK_Create")),
+        let _quiet = QuietFloats::begin();
+        let device = self.with_slot(|slot| *slot);
+        if self != Self::HOST && device.is_none() {
+            return Err(bad_argument("the kind is not GEX_MK_HOST, nor one from gex_MK_Create"));
         }
+        // SAFETY: the caller's promise.
+        Ok(unsafe {
+            match (device, address.is_null()) {
+                (None, true) => runtime.create_segment(size),
+                (None, false) => runtime.adopt_segment(address, size),
+                (Some(device), true) => runtime.create_device_segment(device, size),
+                (Some(device), false) => runtime.adopt_device_segment(device, address, size),
+            }
+        }?)
     }
+
+    fn with_slot(self, act: impl FnOnce(&mut Option<Device>) -> Option<Device>) -> Option<Device> {
+        devices().get_mut(self.0.checked_sub(FIRST_DEVICE)?).and_then(act)
+    }
+}
+
+/// The device of each kind that has been made, until it is destroyed.
+fn devices() -> MutexGuard<'static, Vec<Option<Device>>> {
+    static DEVICES: Mutex<Vec<Option<Device>>> = Mutex::new(Vec::new());
+    DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[repr(C)]
 struct CreateArgs {
     flags: u64,
     class: u32,
-    /// A union of each class's arguments.
-    arguments: [u64; 3],
+    arguments: Arguments,
 }
 layout!(CreateArgs = 40, class @ 8, arguments @ 16);
 
-const CLASSES: [&str; 4] = ["HOST", "CUDA_UVA", "HIP", "ZE"];
+/// A union of each class's arguments, of which the client sets only its own class's.
+#[repr(C)]
+struct Arguments {
+    device: i32,
+    rest: std::mem::MaybeUninit<[u64; 2]>,
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_MK_Create(
-    _out: Out<Kind>,
+    out: Out<Kind>,
     client: Option<&Client>,
     args: Option<&CreateArgs>,
     flags: Flags,
@@ -59,15 +87,28 @@ extern "C" fn gex_MK_Create(
         if args.flags != 0 {
             return Err(bad_argument(format!("gex_flags is {:#x}; give 0", args.flags)));
         }
-        Err(bad_argument(match CLASSES.get(args.class as usize) {
-            Some(&"HOST") => "host memory needs no new kind: use GEX_MK_HOST".into(),
-            Some(class) => format!("GEX_MK_CLASS_{class} is not supported; use host memory"),
-            None => format!("{} is not a class of memory", args.class),
-        }))
+        let (name, class) = match args.class {
+            0 => return Err(bad_argument("host memory needs no new kind: use GEX_MK_HOST")),
+            1 => ("CUDA_UVA", DeviceClass::Cuda),
+            2 => ("HIP", DeviceClass::Hip),
+            3 => ("ZE", DeviceClass::LevelZero),
+            class => return Err(bad_argument(format!("{class} is not a class of memory"))),
+        };
+        let _quiet = QuietFloats::begin();
+        let device = Device::open(class, args.arguments.device).map_err(|error| {
+            let Refusal(status, cause) = error.into();
+            Refusal(status, format!("GEX_MK_CLASS_{name}: {cause}"))
+        })?;
+        let mut devices = devices();
+        out.set(Kind(FIRST_DEVICE + devices.len()));
+        devices.push(Some(device));
+        Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn gex_MK_Destroy(_kind: Kind, _flags: Flags) {
-    fail("gex_MK_Destroy", "the kind is not one from gex_MK_Create")
+extern "C" fn gex_MK_Destroy(kind: Kind, _flags: Flags) {
+    if kind.with_slot(Option::take).is_none() {
+        fail("gex_MK_Destroy", "the kind is not one from gex_MK_Create, or is destroyed already");
+    }
 }

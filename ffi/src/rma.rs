@@ -24,7 +24,12 @@ extern "C" fn gaslinei_put_far(
     let (runtime, to) = (runtime(call), tm.locate(call, rank));
     Request { form, category: c::GEX_EC_PUT, local, flags }.start(call, |completion| {
         // SAFETY: the client keeps the source until local completion.
-        unsafe { runtime.put(to, address, source, len, completion) }
+        unsafe {
+            match tm.local {
+                0 => runtime.put(to, address, source, len, completion),
+                _ => runtime.put_from_any(to, address, source, len, completion),
+            }
+        }
     })
 }
 
@@ -42,7 +47,10 @@ pub unsafe fn get(
     let request = Request { form, category: c::GEX_EC_GET, local: LocalOption::DEFER, flags };
     // SAFETY: the caller's promise.
     request.start(call, |completion| unsafe {
-        runtime.get(destination, from, address, len, completion)
+        match tm.local {
+            0 => runtime.get(destination, from, address, len, completion),
+            _ => runtime.get_into_any(destination, from, address, len, completion),
+        }
     })
 }
 

@@ -272,15 +272,15 @@ impl Runtime {
         Some((view.local + offset) as *mut u8)
     }
 
-    /// Checks a range of any kind of memory, and gives its segment and its offset there.
+    /// Checks a range of any kind of memory, and gives its segment.
     pub(crate) fn check_range(
         &self,
         call: &'static str,
         at: Location,
         address: usize,
         len: usize,
-    ) -> Result<(SegmentView, usize)> {
-        self.find_range(call, at, address, len).map(|(view, offset, _)| (view, offset))
+    ) -> Result<SegmentView> {
+        self.find_range(call, at, address, len).map(|(view, ..)| view)
     }
 
     #[inline]

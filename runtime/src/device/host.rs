@@ -1,49 +1,86 @@
-//! The host segments that are mapped here, each page-locked when a device first copies to or from it.
+//! The host segments that are mapped here, page-locked when a device first copies to or from them.
 
 use std::sync::{Arc, OnceLock, RwLock};
 
 use super::gpu::{Device, Gpu};
-use crate::segment::SegmentView;
+use super::span::Span;
 use crate::sync::{read, write};
 
-/// Locking a segment backs all of it with memory, which a larger one may be counting on to avoid.
-/// It is locked whole because the driver refuses a copy that spans two locked ranges.
-const MAX_PINNED: usize = 16 << 30;
+/// A segment up to this size is locked whole, since the driver refuses a copy that crosses the end
+/// of a locked range, and the client may make copies of its own.
+const MAX_WHOLE: usize = 1 << 30;
 
-/// Host memory, and the context that has locked it, once that has been tried.
+/// A larger segment is locked in parts of this size: it may count on not being backed with memory.
+const PART: usize = 64 << 20;
+
+/// The context that has locked a part, once that has been tried.
+type Attempt = OnceLock<Option<Arc<Gpu>>>;
+
+/// Host memory that can be page-locked.
 pub(super) struct Pinnable {
     base: usize,
     len: usize,
-    pinned_by: OnceLock<Option<Arc<Gpu>>>,
+    part: usize,
+    pinned_by: OnceLock<Box<[Attempt]>>,
 }
 
 impl Pinnable {
     /// # Safety
     /// The range stays mapped until this is dropped, and by then no copy uses it.
     pub unsafe fn new(base: usize, len: usize) -> Self {
-        Self { base, len, pinned_by: OnceLock::new() }
+        let part = if len <= MAX_WHOLE { len } else { PART };
+        Self { base, len, part, pinned_by: OnceLock::new() }
     }
 
-    /// Memory that cannot be locked, or that the client has locked, is copied all the same.
-    pub fn pin(&self, device: Device) {
+    fn holds(&self, address: usize) -> bool {
+        address.wrapping_sub(self.base) < self.len
+    }
+
+    /// Locks the part that holds `address`, and returns its end. Memory that cannot be locked, or
+    /// that the client has locked, is copied all the same.
+    pub fn pin(&self, address: usize, device: Device) -> usize {
+        let index = (address - self.base) / self.part;
+        let start = self.base + index * self.part;
+        let len = self.part.min(self.base + self.len - start);
         let pin = || -> crate::Result<_> {
             let gpu = device.primary()?;
             // SAFETY: `new`'s caller keeps the range mapped.
-            unsafe { gpu.context.enter()?.pin(self.base, self.len) }?;
+            unsafe { gpu.context.enter()?.pin(start, len) }?;
             Ok(gpu)
         };
-        self.pinned_by.get_or_init(|| {
-            let note = |error: &_| tracing::info!(self.len, %error, "host memory not page-locked");
-            (self.len <= MAX_PINNED).then(pin)?.inspect_err(note).ok()
-        });
+        let note = |error: &_| tracing::info!(len, %error, "host memory is not page-locked");
+        let untried = || (0..self.len.div_ceil(self.part)).map(|_| OnceLock::new()).collect();
+        self.pinned_by.get_or_init(untried)[index].get_or_init(|| pin().inspect_err(note).ok());
+        start + len
+    }
+
+    /// Locks a span, and gives it to `take` with its `other` side, in pieces within one part each.
+    fn cut(&self, (span, other): (Span, Span), device: Device, take: &mut impl FnMut(Span, Span)) {
+        let (first, last) = (span.address, span.at(span.count - 1));
+        let (low, high) = (first.min(last), first.max(last) + span.element);
+        let end = if self.holds(low) { self.pin(low, device) } else { high };
+        if high <= end {
+            return take(span, other);
+        }
+        let halves =
+            |span: Span| match span.count {
+                1 => [(0, end - low), (end - low, high - end)]
+                    .map(|(offset, len)| Span::contiguous(span.address + offset, len)),
+                count => [(0, count / 2), (count / 2, count - count / 2)]
+                    .map(|(first, count)| Span { address: span.at(first), count, ..span }),
+            };
+        halves(span).into_iter().zip(halves(other)).for_each(|half| self.cut(half, device, take));
     }
 }
 
 impl Drop for Pinnable {
     fn drop(&mut self) {
-        if let Some(Some(gpu)) = self.pinned_by.get() {
-            // SAFETY: `new`'s caller vouched that no copy uses it. A failure leaves it locked.
-            drop(gpu.context.enter().and_then(|current| unsafe { current.unpin(self.base) }));
+        for (index, part) in self.pinned_by.get().into_iter().flatten().enumerate() {
+            if let Some(Some(gpu)) = part.get() {
+                let start = self.base + index * self.part;
+                // SAFETY: `new`'s caller vouched that no copy uses it. A failure leaves it locked.
+                drop(gpu.context.enter().and_then(|current| unsafe { current.unpin(start) }));
+            }
         }
     }
 }
@@ -68,13 +105,18 @@ impl Table {
         drop(removed);
     }
 
-    /// Page-locks the segment that holds `address`, if there is one.
-    pub(super) fn pin(&self, address: usize, device: Device) {
-        let holds = |segment: &&Arc<Pinnable>| {
-            let view = SegmentView { base: segment.base, len: segment.len, local: 0 };
-            view.offset_of(address, 1).is_some()
-        };
-        let found = read(&self.0).iter().find(holds).cloned();
-        found.inspect(|segment| segment.pin(device));
+    /// Page-locks a `host` span if it is in a segment. `take` gets it and its `other` side, in
+    /// pieces that the driver will copy.
+    pub(super) fn pin(
+        &self,
+        (host, other): (Span, Span),
+        device: Device,
+        mut take: impl FnMut(Span, Span),
+    ) {
+        let found = read(&self.0).iter().find(|segment| segment.holds(host.address)).cloned();
+        match found {
+            Some(segment) => segment.cut((host, other), device, &mut take),
+            None => take(host, other),
+        }
     }
 }

@@ -54,7 +54,9 @@ impl Pool {
     /// `device` is the one that will copy to or from the buffer, if any will.
     pub fn try_take(&'static self, way: Way, device: Option<Device>) -> Option<Buffer> {
         let address = lock(&self.free[way as usize]).pop()?;
-        device.inspect(|device| self.pinnable.pin(*device));
+        if let Some(device) = device {
+            self.pinnable.pin(address, device);
+        }
         Some(Buffer { pool: self, way, address })
     }
 }

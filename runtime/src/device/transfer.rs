@@ -148,7 +148,7 @@ impl Runtime {
         events: (&mut Event, Option<&mut Event>),
         mode: Mode,
     ) -> Result<()> {
-        let (view, offset) = self.check_range(call, at, extent.address, extent.len)?;
+        let view = self.check_range(call, at, extent.address, extent.len)?;
         if let Some(memory) = &local
             && let Some(pair) = pairs.iter().find(|pair| !pair.local.lies_in(memory.view))
         {
@@ -167,17 +167,20 @@ impl Runtime {
             unsafe { self.stage((direction, at), own_gpu.cloned(), pairs, events) };
             return Ok(());
         };
-        if local.is_none() {
-            self.devices.host.pin(pairs[0].local.address, gpu.device);
-        } else if remote.is_none() {
-            self.devices.host.pin(base + offset, gpu.device);
+        let (host, mut copies) = (&self.devices.host, Vec::with_capacity(pairs.len()));
+        let mut add = |here, there| {
+            copies.push(if direction == Direction::Put { (there, here) } else { (here, there) });
+        };
+        for Pair { local: here, remote: there } in pairs {
+            let there = Span { address: there.address - view.base + base, ..there };
+            match (&local, &remote) {
+                (None, _) => host.pin((here, there), gpu.device, &mut add),
+                (_, None) => host.pin((there, here), gpu.device, |there, here| add(here, there)),
+                _ => add(here, there),
+            }
         }
-        let ordered = pairs.iter().map(|&Pair { local, remote }| {
-            let remote = Span { address: remote.address - view.base + base, ..remote };
-            if direction == Direction::Put { (remote, local) } else { (local, remote) }
-        });
         // SAFETY: the remote side is checked, and the caller vouches for the local one.
-        unsafe { self.copy_directly(gpu, ordered, events, mode) }
+        unsafe { self.copy_directly(gpu, copies.into_iter(), events, mode) }
     }
 
     pub(super) fn wait_for_device_room(
