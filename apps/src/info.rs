@@ -3,6 +3,7 @@
 use std::fmt::Write as _;
 use std::io::Write;
 
+use gasline::DeviceClass;
 use gasline::raw::{MAX_ARGS, MAX_LONG, MAX_MEDIUM, conduits};
 use gasline_boot::launch::{MAX_RANKS, descriptors_for};
 use gasline_boot::{Settings, VARIABLES, cpu_quota, max_segment_bytes, memory_bytes};
@@ -24,6 +25,12 @@ pub fn main() -> Outcome {
             Ok(detail) => writeln!(text, "  {:<5}usable: {detail}", conduit.name)?,
             Err(cause) => writeln!(text, "  {:<5}not usable: {cause}", conduit.name)?,
         }
+    }
+
+    text.push_str("\nDevice memory\n");
+    match DeviceClass::Cuda.devices() {
+        Ok(names) => writeln!(text, "  cuda usable: {}", names.join(", "))?,
+        Err(cause) => writeln!(text, "  cuda not usable: {cause}")?,
     }
 
     let segments = max_segment_bytes(&settings.clone().unwrap_or_default(), cpus) as u64;

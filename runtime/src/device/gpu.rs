@@ -158,8 +158,12 @@ impl Lease {
         started.inspect_err(|_| drop(current.synchronize(stream)))
     }
 
+    /// Once the process is ending it never is, so that the exit status stands.
     pub fn is_idle(&self) -> gasline_cuda::Result<bool> {
-        self.gpu.context.enter()?.is_idle(self.stream())
+        match self.gpu.context.enter().and_then(|current| current.is_idle(self.stream())) {
+            Err(error) if error.is_shutdown() => Ok(false),
+            result => result,
+        }
     }
 }
 

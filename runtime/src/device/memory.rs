@@ -225,7 +225,7 @@ impl Runtime {
     pub(crate) fn release_device_memory(&self, memory: Arc<DeviceMemory>) {
         write(&self.devices.memory.own).retain(|other| !Arc::ptr_eq(other, &memory));
         let audience = std::mem::take(&mut *lock(&memory.audience));
-        if let Some(runtime) = Self::current().filter(|runtime| !runtime.has_ended()) {
+        if let Some(runtime) = Self::current().filter(|runtime| !runtime.progress.has_stopped()) {
             runtime.recall_segment(audience);
         }
     }

@@ -89,10 +89,6 @@ impl Runtime {
     /// Ends the job for a failure that no call can answer for.
     #[cold]
     fn device_failed(&'static self, error: gasline_cuda::Error) -> ! {
-        // The process has its exit status already.
-        while error.is_shutdown() {
-            std::thread::park();
-        }
         self.fatal(&format!(
             "a transfer of device memory failed: {error}; look for a kernel that faulted, or for \
              memory that was freed in use"

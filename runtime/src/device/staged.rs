@@ -150,7 +150,10 @@ impl Runtime {
         };
         // SAFETY: as above; and both are kept until the stream is idle.
         let lease = gpu.lease().and_then(|lease| unsafe { lease.copy(pairs) }.map(|()| lease));
-        let lease = lease.unwrap_or_else(|error| self.device_failed(error));
+        let lease = match lease {
+            Err(error) if error.is_shutdown() => std::future::pending().await,
+            lease => lease.unwrap_or_else(|error| self.device_failed(error)),
+        };
         let is_idle = || lease.is_idle().unwrap_or_else(|error| self.device_failed(error));
         self.devices.until(is_idle).await;
     }

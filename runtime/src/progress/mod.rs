@@ -66,6 +66,11 @@ impl Shared {
         self.has_thread.load(Relaxed)
     }
 
+    /// Whether this rank has left the job.
+    pub fn has_stopped(&self) -> bool {
+        self.stop.load(SeqCst)
+    }
+
     pub fn is_crowded(&self) -> bool {
         self.crowded
     }
