@@ -267,7 +267,8 @@ impl Running {
         let started = Instant::now();
         while !condition(self) {
             if started.elapsed() > limit {
-                return false;
+                // On a loaded machine, that one look may have taken all the time.
+                return condition(self);
             }
             thread::sleep(
                 (started.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50)),

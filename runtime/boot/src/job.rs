@@ -209,7 +209,7 @@ pub(crate) fn socket_inode(fd: RawFd) -> Option<u64> {
 
 /// How long a rank that has been waiting since `started` sleeps between calls for progress.
 fn nap(started: Instant) -> Duration {
-    (started.elapsed() / 16).clamp(Duration::from_micros(100), Duration::from_millis(10))
+    (started.elapsed() / 16).clamp(Duration::from_micros(100), Duration::from_millis(50))
 }
 
 /// A program started bare.

@@ -25,6 +25,8 @@ pub(crate) struct Shared {
     cpus: Vec<usize>,
     /// Whether ranks outnumber those, so that spinning may keep another rank from running.
     crowded: bool,
+    /// Stretches the naps of waiting ranks when they are so many that waking would fill the host.
+    nap_scale: u32,
     /// Whether there is a processor for each progress thread as well.
     roomy: bool,
     started: Instant,
@@ -47,6 +49,7 @@ impl Shared {
         Self {
             mode,
             crowded: ranks_on_host > cpus.len(),
+            nap_scale: ranks_on_host.div_ceil(8 * cpus.len().max(1)) as u32,
             roomy: 2 * ranks_on_host <= cpus.len(),
             cpus,
             started: Instant::now(),

@@ -128,7 +128,7 @@ impl Runtime {
         if waited < PATIENCE {
             return self.yield_processor(thread, now);
         }
-        let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP);
+        let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP * self.progress.nap_scale);
         if scope == Scope::Runtime {
             // Inside a handler, which may be on the progress thread: the doorbell is not ours.
             self.obey_launcher();

@@ -308,12 +308,19 @@ impl Agent {
             self.tell_ranks(&frame(&Notice::End { status }));
         }
         if !patient && self.kill_at.is_none() {
-            self.kill_at = Some(Instant::now() + KILL_DELAY);
+            self.kill_at = Some(self.kill_deadline());
             for rank in self.ranks.iter_mut().filter(|rank| !rank.joined) {
                 rank.mourned = true;
                 let _ = rank.pid.map(|pid| signal::kill(pid, Signal::SIGTERM));
             }
         }
+    }
+
+    /// On a host that is overloaded by other work, a rank needs longer just to be scheduled.
+    fn kill_deadline(&self) -> Instant {
+        let cpus = self.spawner.as_ref().map_or(1, |spawner| spawner.cpus.len().max(1));
+        let others = process::runnable_threads().saturating_sub(self.ranks.len());
+        Instant::now() + KILL_DELAY * (others / cpus).clamp(1, 4) as u32
     }
 
     fn hear_launcher(&mut self) {
@@ -369,6 +376,7 @@ impl Agent {
                 self.fail(Refusal { status: 128 + libc::SIGTERM, reason });
             }
         }
+        let mut any_died = false;
         while let Reaped::Child(pid, death) = process::reap(None) {
             let Some(index) = self.ranks.iter().position(|rank| rank.pid == Some(pid)) else {
                 continue;
@@ -377,7 +385,10 @@ impl Agent {
             self.hear_rank(index);
             self.ranks[index].pid = None;
             self.mourn(index, self.ranks[index].interpret(death));
-            self.kill_at = self.kill_at.map(|_| Instant::now() + KILL_DELAY);
+            any_died = true;
+        }
+        if any_died && self.kill_at.is_some() {
+            self.kill_at = Some(self.kill_deadline());
         }
     }
 

@@ -105,6 +105,12 @@ fn children() -> Vec<Pid> {
     numbered_entries("/proc").map(Pid::from_raw).filter(|&pid| parent_of(pid) == Some(me)).collect()
 }
 
+/// How many threads of this host want a CPU at this moment.
+pub fn runnable_threads() -> usize {
+    let text = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    text.split([' ', '/']).nth(3).and_then(|count| count.parse().ok()).unwrap_or(0)
+}
+
 fn numbered_entries(directory: &str) -> impl Iterator<Item = i32> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())

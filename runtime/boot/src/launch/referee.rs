@@ -270,7 +270,7 @@ impl Referee {
 
     /// Ends the job now.
     pub fn abort(&mut self, verdict: Verdict) {
-        if self.ended.is_none() {
+        if self.ended.is_none() && verdict.line.is_some() {
             self.verdict.take_if(|old| old.hearsay);
         }
         self.judge(verdict);

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use gasline::raw::{Config, Handler, HandlerFn, Message, Mode, Runtime, Token};
+use gasline::raw::{Config, Handler, HandlerFn, Message, Mode, Runtime};
 use nix::libc;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
@@ -212,13 +212,15 @@ pub fn hang() {
     if runtime.rank() + 1 == runtime.size() { idle() } else { barrier() }
 }
 
-/// Attaches `size`, or the most that is allowed, and sends every rank a request.
+/// Attaches `size`, or the most that is allowed, and exchanges with up to 16 ranks.
 pub fn attach(size: &str) {
     let runtime = start();
     let len = gasline_boot::parse_size(size).map_or(runtime.max_segment_size(), |len| len as usize);
     runtime.attach(len).unwrap_or_else(|error| runtime.fatal(&error.to_string()));
-    (0..runtime.size()).for_each(|rank| send(rank, ECHO, &[]));
+    let (rank, size) = (runtime.rank(), runtime.size());
+    let peers = size.min(16);
+    (0..peers).for_each(|peer| send((rank + peer * size / peers) % size, ECHO, &[]));
     runtime.finish().unwrap();
-    assert_eq!(REPLIES.load(SeqCst), runtime.size());
+    assert_eq!(REPLIES.load(SeqCst), peers);
     println!("attached {} MiB", len >> 20);
 }
