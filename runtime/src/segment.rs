@@ -255,7 +255,7 @@ impl Runtime {
         if self.segment(rank.into()).is_some_and(holds) {
             return rank.into();
         }
-        let bound = self.segments.bound.read().unwrap_or_else(PoisonError::into_inner);
+        let bound = read(&self.segments.bound);
         let found = bound.iter().find(|(at, notice)| at.rank == rank && holds(notice.view(0)));
         found.map_or(rank.into(), |(at, _)| *at)
     }
