@@ -27,6 +27,8 @@ impl Reasons {
     pub const NONE: Self = Self(0);
     /// A flag in its segment has changed.
     pub const SIGNAL: Self = Self(1 << 3);
+    /// One of its own threads has left something that must be tended in time.
+    pub const TIMER: Self = Self(1 << 4);
 
     /// A record of this class has arrived.
     #[inline(always)]

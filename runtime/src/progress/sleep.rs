@@ -13,7 +13,8 @@ use crate::runtime::Runtime;
 pub(super) const EVERYTHING: Reasons = Reasons::of(Class::System)
     .or(Reasons::of(Class::Request))
     .or(Reasons::of(Class::Reply))
-    .or(Reasons::SIGNAL);
+    .or(Reasons::SIGNAL)
+    .or(Reasons::TIMER);
 
 impl Runtime {
     /// Returns whether the whole of `limit` passed.

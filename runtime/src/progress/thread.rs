@@ -2,7 +2,7 @@
 //!
 //! | State | Doorbell | What it does |
 //! |---|---|---|
-//! | standby | off | the client is polling: it looks in once a millisecond |
+//! | standby | off | the client is polling: it only looks in, every 1 to 16 ms |
 //! | active | off | serves messages, and spins a little after the last if it has a processor |
 //! | asleep | armed | waits to be rung, rescanning after naps that grow without limit |
 //!
@@ -23,8 +23,9 @@ use crate::runtime::Runtime;
 use crate::thread::Thread;
 use crate::{Error, Result};
 
-/// The nap on standby, and the longest that a packed message or a full ring goes untended.
+/// The longest that a packed message or a full ring goes untended.
 const TICK: Duration = Duration::from_millis(1);
+const LONGEST_STANDBY: Duration = Duration::from_millis(16);
 const FIRST_NAP: Duration = Duration::from_millis(4);
 const SPIN: Duration = Duration::from_micros(100);
 
@@ -75,6 +76,7 @@ impl Runtime {
         let scope = if shared.mode == Progress::Handlers { Scope::All } else { Scope::Runtime };
         let has_processor = shared.roomy || self.settings.progress_core.is_some();
         let (mut last_work, mut nap, mut armed) = (Instant::now(), FIRST_NAP, Reasons::NONE);
+        let mut standby_since = None;
         while !shared.stop.load(SeqCst) {
             let client_polls = shared.polled.swap(false, Relaxed);
             let arrived = self.poll_network(thread);
@@ -85,10 +87,13 @@ impl Runtime {
             }
             if client_polls {
                 armed = Reasons::NONE;
-                self.pshm.arm(armed);
-                self.sleep(false, TICK);
+                let since = *standby_since.get_or_insert_with(Instant::now);
+                if !self.stand_by(since.elapsed()) {
+                    standby_since = None;
+                }
                 continue;
             }
+            standby_since = None;
             // These end when a neighbour makes room or another thread lets go, which rings no bell.
             let is_stalled = self.net.has_unsent()
                 || self.collectives.is_stalled()
@@ -105,8 +110,8 @@ impl Runtime {
             }
             let reasons = match scope {
                 _ if shared.wake_wanted.load(SeqCst) => EVERYTHING,
-                Scope::Runtime => Reasons::of(Class::System),
-                _ => Class::ALL.map(Reasons::of).into_iter().fold(Reasons::NONE, Reasons::or),
+                Scope::Runtime => Reasons::of(Class::System).or(Reasons::TIMER),
+                _ => Class::ALL.map(Reasons::of).into_iter().fold(Reasons::TIMER, Reasons::or),
             };
             if self.pshm.arm(reasons) {
                 // Disarmed by a sender with nothing to show for it: that was a signal.
@@ -120,6 +125,15 @@ impl Runtime {
         }
         thread.is_progress_thread.set(false);
         shared.has_thread.store(false, SeqCst);
+    }
+
+    /// Each look costs the client microseconds, so they grow rarer as it keeps polling, unless the
+    /// network is in use. Returns whether the nap ran its course.
+    fn stand_by(&'static self, so_far: Duration) -> bool {
+        let needs_timers = self.net.is_open && !self.net.is_quiet.load(Relaxed);
+        let nap = if needs_timers { TICK } else { (so_far / 8).clamp(TICK, LONGEST_STANDBY) };
+        self.pshm.arm(if nap > TICK { Reasons::TIMER } else { Reasons::NONE });
+        self.sleep(false, nap)
     }
 
     /// Returns when the progress thread has stopped, or after `limit`.
@@ -136,7 +150,7 @@ impl Runtime {
     #[inline]
     pub(crate) fn rouse_progress_thread(&self) {
         if self.progress.has_thread() {
-            self.pshm.wake(self.pshm.index(), Reasons::of(Class::System));
+            self.pshm.wake(self.pshm.index(), Reasons::TIMER);
         }
     }
 
