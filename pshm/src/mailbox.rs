@@ -42,6 +42,8 @@ impl Class {
 #[repr(C)]
 pub struct Mailbox {
     pub armed: CachePadded<Armed>,
+    /// The processor on which the owner last gave way to another rank.
+    pub processor: CachePadded<AtomicU32>,
     lanes_claimed: CachePadded<[AtomicU32; 3]>,
     queues: [Queue; 3],
 }

@@ -6,9 +6,11 @@ use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
 use nix::errno::Errno;
+use nix::sched::sched_getcpu;
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, sockopt,
 };
@@ -199,6 +201,19 @@ impl Neighbourhood {
     /// The records and bytes received so far.
     pub fn received(&self, class: Class) -> (u64, u64) {
         self.readers[class as usize].totals()
+    }
+
+    /// Tells the neighbours which processor the caller is on.
+    pub fn note_processor(&self) {
+        let processor = sched_getcpu().map_or(0, |processor| processor as u32);
+        if self.own.processor.load(Relaxed) != processor {
+            self.own.processor.store(processor, Relaxed);
+        }
+    }
+
+    /// Whether `neighbour` and this rank last noted the same processor.
+    pub fn shares_processor_with(&self, neighbour: usize) -> bool {
+        self.mailbox(neighbour).processor.load(Relaxed) == self.own.processor.load(Relaxed)
     }
 
     /// Asks to be woken for `reasons`, and returns whether that is a change. After a change, a

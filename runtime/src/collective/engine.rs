@@ -11,12 +11,12 @@ use super::call::Call;
 use super::operation::{Header, Key, Mismatch, Operation, State};
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
-use crate::Result;
 use crate::event::Event;
 use crate::runtime::Runtime;
 use crate::sync::{lock, try_lock};
 use crate::team::Team;
 use crate::thread::Thread;
+use crate::{Rank, Result};
 
 /// A barrier ends every so many collectives that need none, or a root could run ahead until its
 /// messages had filled the others' memory.
@@ -51,6 +51,15 @@ impl Engine {
     #[inline(always)]
     pub fn is_stalled(&self) -> bool {
         self.is_stalled.load(Relaxed)
+    }
+
+    /// Whether the one collective in flight needs every member, has heard from all but those that
+    /// are `elsewhere`, and so keeps the rest waiting too.
+    pub fn waits_only_for(&self, elsewhere: impl Fn(Rank) -> bool) -> bool {
+        let Some(table) = try_lock(&self.table) else { return false };
+        let mut started = table.operations.values().filter(|operation| operation.done.is_some());
+        let (Some(only), None) = (started.next(), started.next()) else { return false };
+        only.is_flat && only.missing().next().is_some() && only.missing().all(elsewhere)
     }
 
     /// The oldest unfinished collective of each team.
@@ -139,6 +148,8 @@ impl Runtime {
             tracing::trace_span!("collective", message = call.name(), team = team.id, sequence)
         });
 
+        operation.is_flat =
+            team.place.top.len() == team.size() as usize && !call.lets_members_run_ahead();
         let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
         let mut plan = Plan { place: &team.place, steps, scratch, tag: 0 };
         build(&mut plan);

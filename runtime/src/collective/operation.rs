@@ -91,6 +91,8 @@ pub struct Operation {
     readers: Vec<Rank>,
     windows: Vec<Region>,
     pub done: Option<Pending>,
+    /// Whether every member hears from every other directly.
+    pub is_flat: bool,
     /// Its place on the timeline.
     pub flight: Option<Box<tracing::Span>>,
 }
@@ -295,7 +297,7 @@ impl Operation {
                         continue;
                     }
                     Receipt::Answering => {
-                        if !post(runtime, thread, peer, Header { kind: DONE, ..self.header }, &[]) {
+                        if !post(runtime, thread, peer, &self.header, (DONE, 0), &[]) {
                             return Ok(State::Stalled);
                         }
                         self.receipt = Receipt::Waiting;
@@ -326,7 +328,7 @@ impl Operation {
                 // SAFETY: a plan keeps within its caller's buffers.
                 _ => unsafe { std::slice::from_raw_parts(from, len) },
             };
-            return post(runtime, thread, peer, Header { tag, ..self.header }, payload);
+            return post(runtime, thread, peer, &self.header, (DATA, tag), payload);
         }
         let address = from as usize;
         let in_segment = runtime.mapped(runtime.rank.into(), address, len).is_some();
@@ -336,13 +338,8 @@ impl Operation {
             address: if in_segment { address as u64 } else { 0 },
             len: len as u64,
         };
-        let sent = post(
-            runtime,
-            thread,
-            peer,
-            Header { kind: OFFER, tag, ..self.header },
-            bytemuck::bytes_of(&offer),
-        );
+        let sent =
+            post(runtime, thread, peer, &self.header, (OFFER, tag), bytemuck::bytes_of(&offer));
         match (sent, in_segment) {
             (_, true) => {}
             (true, false) => self.windows.push(region),
@@ -368,6 +365,17 @@ impl Operation {
         }
     }
 
+    /// The peers of the next run of receives, but for those whose messages are here.
+    pub fn missing(&self) -> impl Iterator<Item = Rank> {
+        let receives = self.steps[self.next..].iter().map_while(|step| match *step {
+            Step::Receive { peer, tag, .. } => Some((peer, tag)),
+            _ => None,
+        });
+        let is_here =
+            |key| self.early.iter().any(|(header, ..)| (header.source, header.tag) == key);
+        receives.filter(move |key| !is_here(*key)).map(|(peer, _)| peer)
+    }
+
     /// Its line in a hang report.
     pub fn waiting_for(&self) -> Option<String> {
         if !self.is_started {
@@ -375,15 +383,7 @@ impl Operation {
             let unstarted = Self { header: *header, ..Self::default() };
             return Some(format!("has not started {} ({})", header.call, unstarted.title()));
         }
-        // The peers of the next run of receives, but for those whose messages are here.
-        let receives = self.steps[self.next..].iter().map_while(|step| match *step {
-            Step::Receive { peer, tag, .. } => Some((peer, tag)),
-            _ => None,
-        });
-        let is_here =
-            |key| self.early.iter().any(|(header, ..)| (header.source, header.tag) == key);
-        let mut missing: Vec<Rank> =
-            receives.filter(|key| !is_here(*key)).map(|(peer, _)| peer).collect();
+        let mut missing: Vec<Rank> = self.missing().collect();
         if missing.is_empty() {
             missing.clone_from(&self.readers);
         }
@@ -403,23 +403,27 @@ impl Operation {
     }
 }
 
-/// Returns false if the peer is a neighbour whose ring is full.
-#[inline]
+/// Sends `header` with another kind and tag. Returns false if the peer's ring is full.
+#[inline(always)]
 fn post(
     runtime: &'static Runtime,
     thread: &Thread,
     peer: Rank,
-    header: Header,
+    header: &Header,
+    (kind, tag): (u32, u32),
     payload: &[u8],
 ) -> bool {
     let Some(place) = runtime.topology.neighbour(peer) else {
-        runtime.net_system(peer, [bytemuck::bytes_of(&header), payload]);
+        runtime.net_system(peer, [bytemuck::bytes_of(&Header { kind, tag, ..*header }), payload]);
         return true;
     };
     let len = size_of::<Header>() + payload.len();
     // SAFETY: the ring gives aligned room for the length asked.
-    thread.try_send(runtime, (place, Class::System), len, |record| unsafe {
+    thread.try_send(runtime, (place, Class::System), len, move |record| unsafe {
         copy(record.add(size_of::<Header>()), payload.as_ptr(), payload.len());
-        record.cast::<Header>().write(header);
+        // Patched in place: to read back a copy just patched would wait for every earlier send.
+        let sent = record.cast::<Header>();
+        sent.write(*header);
+        ((*sent).kind, (*sent).tag) = (kind, tag);
     })
 }

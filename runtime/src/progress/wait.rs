@@ -115,11 +115,22 @@ impl Runtime {
     /// shows that nobody wants this one, so that the next wait may spin.
     pub(super) fn yield_processor(&self, thread: &Thread, now: u64) {
         std::thread::yield_now();
-        thread.shares_processor.set(self.progress.crowded && self.progress.now() - now > SWITCH);
+        if self.progress.crowded {
+            thread.shares_processor.set(self.progress.now() - now > SWITCH);
+            self.pshm.note_processor();
+        }
     }
 
     #[inline(never)]
     fn give_way(&'static self, thread: &Thread, scope: Scope, wait: &mut Wait) {
+        // The last rank of a processor to reach a barrier gains nothing by waking the others there.
+        let elsewhere = |rank| {
+            self.topology.neighbour(rank).is_some_and(|at| !self.pshm.shares_processor_with(at))
+        };
+        if wait.spins < SPINS && self.collectives.waits_only_for(elsewhere) {
+            wait.spins += 2;
+            return;
+        }
         let now = self.progress.now();
         if wait.since == 0 {
             wait.since = now;
