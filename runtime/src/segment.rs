@@ -150,6 +150,11 @@ pub(crate) enum Place {
 impl Runtime {
     /// The largest segment that every rank on this host can attach at once.
     pub fn max_segment_size(&self) -> usize {
+        let lockable = self.net.largest_region.unwrap_or(usize::MAX) / page_size();
+        self.memory_for_segment().min(lockable.max(1) * page_size())
+    }
+
+    fn memory_for_segment(&self) -> usize {
         gasline_boot::max_segment_bytes(&self.settings, self.topology.host_ranks.len())
     }
 
@@ -168,7 +173,7 @@ impl Runtime {
     }
 
     fn attach_all(&'static self, len: usize) -> Result<SegmentView> {
-        let requests = self.allgather_values(&self.world, &[[len, self.max_segment_size()]])?;
+        let requests = self.allgather_values(&self.world, &[[len, self.memory_for_segment()]])?;
         if let Some(rank) = requests.iter().position(|[len, limit]| len > limit) {
             let [len, limit] = requests[rank];
             return Err(Error::Resource(format!(

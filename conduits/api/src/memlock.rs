@@ -20,6 +20,14 @@ pub fn limit() -> Option<u64> {
     (soft != RLIM_INFINITY).then_some(soft)
 }
 
+/// The bytes that registrations may still lock, unless this process may lock any number.
+pub fn available() -> Option<u64> {
+    const CAP_IPC_LOCK: u32 = 14;
+    let capabilities = status("CapEff:").and_then(|bits| u64::from_str_radix(&bits, 16).ok());
+    let is_exempt = capabilities.is_some_and(|bits| bits >> CAP_IPC_LOCK & 1 != 0);
+    Some(limit().filter(|_| !is_exempt)?.saturating_sub(pinned()))
+}
+
 /// The error for a failure to `action` ("register the segment"), which had to lock `len` more
 /// bytes. It blames the limit only if the need exceeds it.
 pub fn explain(action: &str, len: usize, cause: impl Display) -> Error {
@@ -42,9 +50,14 @@ fn describe(action: &str, len: u64, cause: &dyn Display, held: u64, limit: Optio
 
 /// The bytes that the kernel already counts against the limit for registrations.
 fn pinned() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let field = status.lines().find_map(|line| line.strip_prefix("VmPin:"));
-    field.and_then(|kib| kib.split_whitespace().next()?.parse::<u64>().ok()).unwrap_or(0) * 1024
+    status("VmPin:").and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024
+}
+
+/// The first word of a field of this process's status.
+fn status(name: &str) -> Option<String> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let field = status.lines().find_map(|line| line.strip_prefix(name))?;
+    field.split_whitespace().next().map(String::from)
 }
 
 #[cfg(test)]

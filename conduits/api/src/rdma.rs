@@ -128,6 +128,11 @@ pub trait Rdma {
     /// The range stays mapped and writable until [`deregister`](Self::deregister).
     unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey>;
 
+    /// The most bytes that [`register`](Self::register) can take now, if that is limited.
+    fn room_to_register(&self) -> Option<usize> {
+        None
+    }
+
     /// Closes a region that no operation is using.
     fn deregister(&mut self, key: RegionKey);
 

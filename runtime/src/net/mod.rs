@@ -64,6 +64,8 @@ pub(crate) struct Net {
     handling: [Mutex<Arrivals>; 3],
     /// A bit for each type and operation that every rank's adapter does.
     native_atomics: u128,
+    /// The most that the conduit could register when it opened.
+    pub largest_region: Option<usize>,
 }
 
 fn atomic_bit(ty: AtomicType, op: AtomicOp) -> u128 {
@@ -92,6 +94,7 @@ impl Net {
         }
         Ok(Self {
             is_open,
+            largest_region: conduit.rdma().and_then(|rdma| rdma.room_to_register()),
             is_quiet: AtomicBool::new(false),
             chores: AtomicU8::new(0),
             link: Mutex::new(Link::new(conduit, topology, settings.small_buffers)),

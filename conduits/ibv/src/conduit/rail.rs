@@ -131,9 +131,14 @@ impl Rail {
         };
         let made = self.adapter.queue_pair(sys::IBV_QPT_RC, cap, Some(&self.shared));
         made.map_err(|cause| {
-            let need = self.link_depth as usize * (64 + self.inline).next_power_of_two();
+            let need = self.queue_pair_bytes();
             memlock::explain(&format!("make a queue pair on {}", self.port), need, cause)
         })
+    }
+
+    /// Roughly the memory that a queue pair locks.
+    pub fn queue_pair_bytes(&self) -> usize {
+        self.link_depth as usize * (64 + self.inline).next_power_of_two()
     }
 
     /// What peers may do to a region or through a connection.

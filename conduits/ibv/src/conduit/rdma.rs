@@ -4,7 +4,7 @@
 //! or not at all. The rest of a longer one follows from `poll` as buffers and queues have room.
 
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Posted, Rank, Rdma, RegionKey, Remote, Result, Ticket,
+    Atomic, AtomicOp, AtomicType, Posted, Rank, Rdma, RegionKey, Remote, Result, Ticket, memlock,
 };
 
 use super::Ibv;
@@ -233,6 +233,13 @@ impl Rdma for Ibv {
         self.regions.push(region);
         self.counts.registrations += 1;
         Ok(key)
+    }
+
+    fn room_to_register(&self) -> Option<usize> {
+        // Connections that are made later lock their queues too.
+        let (available, rails) = (memlock::available()? as usize, self.rails.len());
+        let for_queues = self.peers.len() * rails * self.rails[0].queue_pair_bytes();
+        Some((available - for_queues.min(available / 2)) / rails)
     }
 
     fn deregister(&mut self, key: RegionKey) {
