@@ -7,7 +7,9 @@
 //! assert_eq!(ended.succeeded().stdout.lines().count(), 4);
 //! ```
 
+mod allocations;
 mod conformance;
 mod harness;
 
+pub use allocations::CountingAllocator;
 pub use harness::{Ended, Job, Running, Scratch, launcher, program, soak_time};

@@ -75,4 +75,11 @@ fn the_chapel_like_example_runs_with_nobody_polling() {
     for path in PATHS {
         job(4, path, &smooth).run().succeeded().printed("the result is right", 1);
     }
+    // Registration backs the whole segment, and the emulator is slow to do that.
+    let on_verbs = job(4, &["--conduit", "ibv", "--pshm-size", "2", "--stats"], &smooth)
+        .env("GASLINE_MAX_SEGSIZE", "8MB/P")
+        .under([source("tests/rdma-vm")])
+        .limit(std::time::Duration::from_secs(300))
+        .run();
+    assert!(on_verbs.succeeded().printed("the result is right", 1).counted("ibv", "reads") > 0);
 }

@@ -45,7 +45,7 @@ fn boot() -> String {
         .args(["bash", "-c", RUN_EACH])
         .arg(this)
         .args(listing.lines().filter_map(|line| line.strip_suffix(": test")))
-        .envs([(INSIDE, "1"), ("RDMA_VM_TIMEOUT", "1200")])
+        .envs([(INSIDE, "1"), ("RDMA_VM_TIMEOUT", "1200"), ("RUST_BACKTRACE", "0")])
         .output()
         .unwrap();
     String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()

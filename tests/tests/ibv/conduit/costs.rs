@@ -1,40 +1,18 @@
 //! What each operation costs, by the conduit's counters and the allocator's.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use gasline_conduit::{Atomic, AtomicOp, AtomicType, Posted};
+use gasline_tests::CountingAllocator;
 
 use super::Job;
 use crate::vm::guest;
 
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes every call on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// How `work` changed rank 0's counters and this thread's allocations, leaving out bytes and zeros.
 fn cost(job: &mut Job, work: impl FnOnce(&mut Job)) -> String {
     let before = job.nodes[0].conduit.counters();
-    ALLOCATIONS.set(0);
-    work(job);
-    let allocations = ("allocations", ALLOCATIONS.get());
+    let allocations = ("allocations", ALLOCATOR.during(|| work(job)));
     let after = job.nodes[0].conduit.counters();
     let changes = before.iter().zip(after).map(|((_, old), (name, new))| (name, new - old));
     let changes = changes.chain([allocations]).filter(|it| it.1 > 0 && !it.0.ends_with("_bytes"));
