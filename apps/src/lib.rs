@@ -1,5 +1,7 @@
 //! The gasline command and example applications.
 
+pub mod applications;
+
 mod bench;
 mod info;
 mod run;
