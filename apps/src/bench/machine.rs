@@ -14,7 +14,6 @@ pub fn survey() -> Result<()> {
         (0..job.size()).filter(|rank| names[*rank as usize] == name.as_bytes()).collect();
     if here[0] == job.rank() {
         let kernel = |file| read(&format!("/proc/sys/kernel/{file}")).trim().to_owned();
-        let load = read("/proc/loadavg").split(' ').next().and_then(|load| load.parse().ok());
         let host = Host {
             name: name.into(),
             ranks: here.len() as u32,
@@ -22,7 +21,7 @@ pub fn survey() -> Result<()> {
             cpus: job.cpus().len() as u32,
             memory_bytes: gasline_boot::memory_bytes(),
             system: [&kernel("ostype"), &kernel("osrelease"), std::env::consts::ARCH].join(" "),
-            load: load.unwrap_or_default(),
+            load: load(),
             conduits: gasline::raw::conduits().into_iter().map(conduit).collect(),
         };
         News::Host(job.rank(), host).tell();
@@ -38,6 +37,15 @@ fn conduit(status: gasline::raw::ConduitStatus) -> Conduit {
 
 fn read(path: &str) -> String {
     std::fs::read_to_string(path).unwrap_or_default()
+}
+
+/// The load averages would count the compiler that has just built this program.
+fn load() -> u32 {
+    let runnable = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(3));
+        read("/proc/loadavg").split([' ', '/']).nth(3)?.parse::<u32>().ok()
+    };
+    (0..8).filter_map(runnable).min().unwrap_or(0).saturating_sub(1)
 }
 
 fn cpu() -> Option<String> {

@@ -119,14 +119,19 @@ impl<'a> Meter<'a> {
         };
         let names = ways.each_ref().map(|way| way.0);
         let samples = self.sample(first, |_| least, ways.map(|way| way.1))?;
-        Ok(names.into_iter().zip(samples).map(|(name, all)| self.row(name, kind, all)).collect())
+        let row = |(name, samples)| Row {
+            versus: (name != names[0]).then(|| names[0].into()),
+            ..self.row(name, kind, samples)
+        };
+        Ok(names.into_iter().zip(samples).map(row).collect())
     }
 
     /// The row for samples that a case took itself. There is at least one.
     pub fn row(&self, name: &str, kind: Kind, mut samples: Samples) -> Row {
         let batch = samples.batch;
         let mut each = |percent| {
-            let whole = (samples.percentile(percent) - *CLOCK).max(1.0);
+            // The clock cannot vouch for less than its own cost.
+            let whole = (samples.percentile(percent) - *CLOCK).max(*CLOCK);
             (whole / batch as f64 * 1e3).ceil() / 1e3
         };
         Row {
@@ -138,6 +143,7 @@ impl<'a> Meter<'a> {
             p99_ns: each(99),
             samples: samples.nanoseconds.len() as u64,
             batch,
+            versus: None,
         }
     }
 

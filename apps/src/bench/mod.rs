@@ -37,6 +37,9 @@ pub struct Arguments {
     /// Measure every row in every setup, not just once for each conduit
     #[arg(long)]
     full: bool,
+    /// Take few samples: a check that everything works, with rough figures
+    #[arg(long)]
+    quick: bool,
     /// End within this many seconds; more time gives steadier figures
     #[arg(long, value_name = "S", default_value_t = 30)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
@@ -75,7 +78,7 @@ const HOW: &str =
 
 pub fn main(arguments: Arguments) -> Outcome {
     let outcome = match (&arguments.task, &arguments.compare[..]) {
-        (Some(task), _) if arguments.as_rank => rank::main(task, &arguments.choice).map(|()| 0),
+        (Some(task), _) if arguments.as_rank => rank::main(task, &arguments).map(|()| 0),
         (Some(task), _) => job::launch(task, &arguments),
         (None, [first, second]) => compare(first, second),
         (None, _) => present(&arguments),

@@ -2,37 +2,45 @@
 
 use std::time::{Duration, Instant};
 
-use gasline::raw::{Config, Event, Runtime};
+use gasline::raw::{Event, Runtime};
+use gasline::{Builder, World};
 
 use super::meter::Meter;
-use super::suites::{Bench, Case, Choice};
+use super::suites::{Bench, Case};
 use super::task::{News, Task};
-use super::{Result, machine};
+use super::{Arguments, Result, machine};
 
-pub fn main(task: &Task, choice: &Choice) -> Result<()> {
+const QUICK: Duration = Duration::from_millis(2);
+
+pub fn main(task: &Task, arguments: &Arguments) -> Result<()> {
     let &Task::Measure { full, time, .. } = task else {
         return machine::survey();
     };
-    let runtime = Runtime::init(&Config::default())?;
-    if let Err(cause) = measure(runtime, &choice.cases(full), time) {
-        runtime.fatal(&cause.to_string());
-    }
-    Ok(runtime.finish()?)
+    let cases = arguments.choice.cases(full);
+    let longest = if arguments.quick { QUICK } else { time };
+    Builder::new()
+        .segment_size(Bench::segment_size(&cases))
+        .run(|world| measure(world, &cases, time, longest).map_err(|cause| cause as _));
+    Ok(())
 }
 
-fn measure(runtime: &'static Runtime, cases: &[Case], time: Duration) -> Result<()> {
-    let bench = Bench::new(runtime, cases)?;
+/// Shares `time` between the cases, and gives none more than `longest` for each unit of its weight.
+fn measure(world: &World, cases: &[Case], time: Duration, longest: Duration) -> Result<()> {
+    let (bench, runtime) = (Bench::new(world, cases)?, world.raw_runtime());
     let (is_leader, end) = (runtime.rank() == 0, Instant::now() + time);
     let mut weight_left: u32 = cases.iter().map(|case| case.weight).sum();
     // The headline cases come first and run however late it is.
     let mut order: Vec<_> = cases.iter().enumerate().collect();
     order.sort_by_key(|(_, case)| !case.headline);
     for (index, case) in order {
-        let left = end.saturating_duration_since(Instant::now());
+        let now = Instant::now();
+        let slice = longest.min(end.saturating_duration_since(now) / weight_left) * case.weight;
+        // A job that is a little late carries on, with one sample of each case.
+        let is_late = now > end + time / 4;
         // The other ranks wait here, and so serve rank 0, during a case that is not theirs.
-        let [slice] = leaders(runtime, [(left * case.weight / weight_left).as_nanos() as u64])?;
+        let [slice, is_late] = leaders(runtime, [slice.as_nanos() as u64, is_late.into()])?;
         weight_left -= case.weight;
-        if slice == 0 && !case.headline {
+        if is_late == 1 && !case.headline {
             break;
         }
         if is_leader {

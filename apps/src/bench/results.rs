@@ -51,8 +51,8 @@ pub struct Host {
     pub cpus: u32,
     pub memory_bytes: u64,
     pub system: String,
-    /// The load average over the minute before the run.
-    pub load: f64,
+    /// The other threads that wanted a CPU just before the run.
+    pub load: u32,
     pub conduits: Vec<Conduit>,
 }
 
@@ -121,6 +121,9 @@ pub struct Row {
     pub samples: u64,
     /// The operations in one sample.
     pub batch: u64,
+    /// The row of the same size with which it was timed in turns.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub versus: Option<String>,
 }
 
 /// What makes rows of different runs the same measurement.
@@ -191,7 +194,8 @@ impl Results {
         }
         let (mut setups, mut all_keys) = (HashSet::new(), HashSet::new());
         for (index, Run { setup, rows, .. }) in self.runs.iter().enumerate() {
-            let names = rows.iter().flat_map(|row| [&row.suite, &row.name]);
+            let names =
+                rows.iter().flat_map(|row| [&row.suite, &row.name].into_iter().chain(&row.versus));
             if names.chain([&setup.conduit, &setup.progress]).any(|name| name.len() > MAX_NAME) {
                 return Err(format!("has a name over {MAX_NAME} bytes long in runs[{index}]"));
             }

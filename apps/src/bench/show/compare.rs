@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::tables::{self, Table, figure};
 use super::text::{join, section};
-use super::units::row_label;
+use super::units::{self, row_label};
 use crate::bench::Result;
 use crate::bench::results::{Results, Row, Run};
 
@@ -27,7 +27,7 @@ pub fn comparison(files: [(&Path, &Results); 2]) -> Result<String> {
             let other = theirs.get(&row.key())?;
             let ratio = other.median_ns / row.median_ns;
             ratios.push(ratio);
-            Some(vec![row_label(row.key()), figure(row), figure(other), three_figures(ratio)])
+            Some(vec![row_label(row.key()), figure(row), figure(other), units::ratio(ratio)])
         };
         let table = Table {
             pairs: Vec::new(),
@@ -50,7 +50,7 @@ pub fn comparison(files: [(&Path, &Results); 2]) -> Result<String> {
     }
     let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
     lines.push(String::new());
-    lines.push(format!("Geometric mean of {} ratios: {}", ratios.len(), three_figures(mean)));
+    lines.push(format!("Geometric mean of {} ratios: {}", ratios.len(), units::ratio(mean)));
     let [in_a, in_b] =
         [a, b].map(|all| all.runs.iter().map(|run| run.rows.len()).sum::<usize>() - ratios.len());
     if in_a + in_b > 0 {
@@ -64,9 +64,4 @@ fn pairs<'a>(a: &'a [Run], b: &'a [Run]) -> Vec<(&'a Run, &'a Run)> {
     let twin = |run: &'a Run| Some((run, b.iter().find(|other| other.setup == run.setup)?));
     let same: Vec<_> = a.iter().filter_map(twin).collect();
     if same.is_empty() { a.first().zip(b.first()).into_iter().collect() } else { same }
-}
-
-fn three_figures(ratio: f64) -> String {
-    let decimals = (2.0 - ratio.log10().floor()).clamp(0.0, 9.0) as usize;
-    format!("{ratio:.decimals$}")
 }

@@ -170,9 +170,9 @@ fn plots(columns: &Columns<'_>, suite: &str) -> Vec<Svg> {
         }
     }
     plots.extend(rates);
-    // Rows that were timed side by side share a first word, and are shown side by side.
-    let family = |row: &Row| (row.kind, row.bytes, row.name.split('_').next().map(String::from));
-    plots.extend(single.chunk_by(|a, b| family(a) == family(b)).map(|rows| dots(columns, rows)));
+    let together =
+        |a: &&Row, b: &&Row| b.versus.is_some() && (a.kind, a.bytes) == (b.kind, b.bytes);
+    plots.extend(single.chunk_by(together).map(|rows| dots(columns, rows)));
     plots
 }
 

@@ -190,14 +190,14 @@ pub fn by_size(title: &str, subtitle: &str, unit: Unit, all: &[Series]) -> Svg {
             svg.line(&[(x, top), (x, bottom + 4.0)], GRID, "");
             svg.text(
                 (x, bottom + 18.0),
-                "text-anchor='middle' font-size='11'",
-                &super::units::size(bytes),
+                "text-anchor='middle'",
+                &super::units::size(bytes).replace([' ', 'i', 'B'], ""),
             );
-            free_from = x + 42.0;
+            free_from = x + 36.0;
         }
     }
     svg.line(&[(left, top), (left, bottom), (right, bottom)], FAINT, "");
-    svg.text(((left + right) / 2.0, bottom + 34.0), "text-anchor='middle'", "message size");
+    svg.text(((left + right) / 2.0, bottom + 34.0), "text-anchor='middle'", "size in bytes");
 
     let (mut x, mut y) = (left, HEIGHT - 12.0);
     for Series { label, pen, points } in all {

@@ -82,16 +82,21 @@ impl<'a> Columns<'a> {
                 if kind == Kind::Rate { ["rate", "bandwidth"] } else { ["median", "p99"] };
             for runs in self.runs.chunks(width) {
                 let head = ["", "size"].into_iter().chain(figures.repeat(runs.len()));
-                let line = |row: &&Row| {
+                let lines = |row: &&Row| {
                     let cells = runs.iter().flat_map(|run| pair(run.1.get(&row.key()).copied()));
                     let size = if row.bytes == 0 { String::new() } else { units::size(row.bytes) };
-                    [row.name.clone(), size].into_iter().chain(cells).collect()
+                    let ratios = runs.iter().flat_map(|run| [ratio(&run.1, row), String::new()]);
+                    let ratios = ["  ratio".into(), String::new()].into_iter().chain(ratios);
+                    let line = [row.name.clone(), size].into_iter().chain(cells).collect();
+                    [Some(line), row.versus.is_some().then(|| ratios.collect())]
+                        .into_iter()
+                        .flatten()
                 };
                 tables.push(Table {
                     pairs: runs.iter().map(|run| self.label(run.0)).collect(),
                     labels: 1,
                     head: head.map(String::from).collect(),
-                    lines: in_suite().filter(|row| row.kind == kind).map(line).collect(),
+                    lines: in_suite().filter(|row| row.kind == kind).flat_map(lines).collect(),
                 });
             }
         }
@@ -117,6 +122,13 @@ impl<'a> Columns<'a> {
         };
         self.rows.chunks(width).map(table).collect()
     }
+}
+
+/// A run's figure for `row`, over its figure for the row that `row` was timed against.
+fn ratio(run: &HashMap<Key<'_>, &Row>, row: &Row) -> String {
+    let figure = |name: &str| run.get(&(name, row.bytes)).map(|row| main_figure(row).0);
+    let both = figure(&row.name).zip(row.versus.as_deref().and_then(figure));
+    both.map_or("-".into(), |(own, other)| units::ratio(own / other))
 }
 
 fn pair(row: Option<&Row>) -> [String; 2] {
@@ -190,9 +202,9 @@ pub fn warnings(results: &Results) -> Vec<String> {
     let crowded = hosts().find(|host| host.ranks > host.cpus).map(|host| {
         format!("{} ranks shared {} on {}", host.ranks, count(host.cpus, "CPU"), host.name)
     });
+    let busy = hosts().find(|host| host.load > host.cpus.saturating_sub(host.ranks));
     let busy =
-        hosts().find(|host| host.load > f64::from(host.cpus.saturating_sub(host.ranks)) + 1.0);
-    let busy = busy.map(|host| format!("{} was busy, with a load of {:.1}", host.name, host.load));
+        busy.map(|it| format!("{} was busy with {}", it.name, count(it.load, "other thread")));
     let debug = (!results.optimised).then(|| "this is a debug build; build with --release".into());
     [debug, crowded, busy].into_iter().flatten().collect()
 }

@@ -24,6 +24,11 @@ pub fn bandwidth(bytes_per_second: f64) -> String {
     scaled(bytes_per_second, &["B/s", "kB/s", "MB/s", "GB/s", "TB/s"])
 }
 
+pub fn ratio(ratio: f64) -> String {
+    let decimals = (2.0 - ratio.log10().floor()).clamp(0.0, 9.0) as usize;
+    format!("{ratio:.decimals$}")
+}
+
 /// An exact size.
 pub fn size(bytes: u64) -> String {
     let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() / 10).min(3) };

@@ -4,13 +4,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
-use gasline::Rank;
 use gasline::raw::{Handler, Message, Mode, Runtime, Token};
+use gasline::{Rank, Shared, World};
 
 use super::{Case, Result, expect, pattern};
 
 /// The least size of a buffer, over which a stream of small transfers spreads.
 pub const WINDOW: usize = 64 << 10;
+
+/// The part of the segment that is left for cases to allocate.
+const SPARE: usize = 16 << 20;
 
 /// Handlers. Those that take a payload have its seed as their first argument, and check its ends;
 /// with a second argument they check all of it.
@@ -41,7 +44,12 @@ enum Question {
 
 /// One rank's state.
 pub struct Bench {
+    pub world: World,
     pub runtime: &'static Runtime,
+    /// The buffer and the word, to the safe API.
+    pub memory: Shared<u64>,
+    /// Returns its argument, through the safe API.
+    pub echo: gasline::Handler<u64, u64>,
     /// The other end of rank 0's traffic: the last rank, so as to be on another host if any is.
     pub peer: Rank,
     /// A buffer in this rank's segment.
@@ -65,11 +73,17 @@ struct Counts {
 }
 
 impl Bench {
+    fn capacity(cases: &[Case]) -> usize {
+        cases.iter().map(|case| case.bytes).fold(WINDOW, usize::max).next_multiple_of(WINDOW)
+    }
+
+    pub fn segment_size(cases: &[Case]) -> usize {
+        Self::capacity(cases) + SPARE
+    }
+
     /// Collective.
-    pub fn new(runtime: &'static Runtime, cases: &[Case]) -> Result<Self> {
-        let largest = cases.iter().map(|case| case.bytes).fold(WINDOW, usize::max);
-        let capacity = largest.next_multiple_of(WINDOW);
-        let local = runtime.attach(capacity + size_of::<u64>())?.base;
+    pub fn new(world: &World, cases: &[Case]) -> Result<Self> {
+        let (runtime, capacity) = (world.raw_runtime(), Self::capacity(cases));
         let counts: &Counts = Box::leak(Box::default());
         let handlers: [(_, gasline::raw::HandlerFn); _] = [
             (Index::Ping, ping),
@@ -86,11 +100,26 @@ impl Bench {
             // SAFETY: the context is never freed, and only this module's messages name the handler.
             unsafe { runtime.register(index as u8, Handler { run, context }) }?;
         }
-        let peer = runtime.size() - 1;
-        // This is also the barrier that must follow the registering.
-        let remote = runtime.allgather_values(runtime.world(), &[local])?[peer as usize];
-        let (word, seed, sent) = (remote + capacity, AtomicU32::new(1), AtomicU64::new(0));
-        Ok(Self { runtime, peer, local, remote, word, capacity, seed, sent, counts })
+        let memory = world.alloc::<u64>(capacity / size_of::<u64>() + 1)?;
+        let echo = world.handler(|_, number: u64| number)?;
+        world.barrier()?;
+        let peer = world.size() - 1;
+        let ((_, local), (_, remote)) =
+            (memory.at(world.rank(), 0)?.to_raw(), memory.at(peer, 0)?.to_raw());
+        Ok(Self {
+            world: world.clone(),
+            runtime,
+            memory,
+            echo,
+            peer,
+            local,
+            remote,
+            word: remote + capacity,
+            capacity,
+            seed: AtomicU32::new(1),
+            sent: AtomicU64::new(0),
+            counts,
+        })
     }
 
     /// A seed whose pattern is in no buffer yet.
@@ -215,7 +244,9 @@ unsafe fn ping(_: *const (), token: &mut Token, _: &[u32], _: *mut u8, _: usize)
 
 unsafe fn pong(context: *const (), _: &mut Token, _: &[u32], _: *mut u8, _: usize) {
     // SAFETY: the runtime passes the registered context.
-    unsafe { counts(context) }.replies.fetch_add(1, Release);
+    let replies = &unsafe { counts(context) }.replies;
+    // One request at a time wants a reply, so this needs no locked instruction.
+    replies.store(replies.load(Relaxed).wrapping_add(1), Release);
 }
 
 unsafe fn echo(_: *const (), token: &mut Token, args: &[u32], payload: *mut u8, len: usize) {

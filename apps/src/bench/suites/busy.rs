@@ -38,7 +38,7 @@ fn compute(time: Duration) {
 /// On rank 0, times `request` while the peer computes.
 fn while_busy(bench: &Bench, meter: &Meter<'_>, name: &str, request: Work<'_>) -> Result<Vec<Row>> {
     let (runtime, before) = (bench.runtime, bench.counted());
-    runtime.barrier_blocking(runtime.world())?;
+    bench.world.barrier()?;
     if runtime.rank() == bench.peer {
         let must_poll = runtime.progress_mode() != Progress::Handlers;
         while bench.counted() == before {

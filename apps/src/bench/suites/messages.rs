@@ -1,6 +1,6 @@
 //! Active messages.
 
-use gasline::raw::{Local, Message, Mode};
+use gasline::raw::{Event, Local, Message, Mode};
 
 use super::bench::Index;
 use super::{Bench, Meter, Result, Row};
@@ -36,30 +36,32 @@ pub fn short_stream(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
 }
 
 pub fn medium_stream(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
-    stream(bench, meter, |args, payload| bench.send(Index::Sink, args, Some(payload)))
+    stream(bench, meter, |args, payload, _| bench.send(Index::Sink, args, Some(payload)))
 }
 
 pub fn long_stream(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
     let Bench { runtime, peer, remote, .. } = *bench;
-    stream(bench, meter, |args, payload| {
+    stream(bench, meter, |args, payload, sent| {
         let message = Message { handler: Index::Sink as u8, args, payload: Some(payload) };
-        // SAFETY: the peer's buffer is there for this.
-        Ok(unsafe { runtime.request_long(peer, message, remote, Local::Now, Mode::Wait) }?)
+        // SAFETY: the peer's buffer is there for this, and the payload outlasts `sent`.
+        Ok(unsafe { runtime.request_long(peer, message, remote, Local::Event(sent), Mode::Wait) }?)
     })
 }
 
 fn stream(
     bench: &Bench,
     meter: &Meter<'_>,
-    send: impl Fn(&[u32], &[u8]) -> Result<()>,
+    send: impl Fn(&[u32], &[u8], &mut Event) -> Result<()>,
 ) -> Result<Vec<Row>> {
     let len = meter.bytes();
-    let (seed, payload) = (bench.fill(len), bench.buffer(len));
-    let rows = meter.rate(&mut |count| {
-        (0..count).try_for_each(|_| send(&[seed], payload))?;
+    let burst = |args: &[u32], count| {
+        let (payload, mut sent) = (bench.buffer(len), Event::new());
+        (0..count).try_for_each(|_| send(args, payload, &mut sent))?;
+        bench.runtime.wait(&sent)?;
         bench.await_count(count)
-    })?;
-    send(&[bench.fill(len), len as u32], bench.buffer(len))?;
-    bench.await_count(1)?;
+    };
+    let seed = bench.fill(len);
+    let rows = meter.rate(&mut |count| burst(&[seed], count))?;
+    burst(&[bench.fill(len), len as u32], 1)?;
     Ok(rows)
 }

@@ -6,6 +6,7 @@ mod busy;
 mod collectives;
 mod messages;
 mod pattern;
+mod safe;
 mod sizes;
 mod threads;
 mod transfers;
@@ -23,6 +24,7 @@ pub const SUITES: &[Suite] = &[
     collectives::SUITE,
     threads::SUITE,
     busy::SUITE,
+    safe::SUITE,
 ];
 
 const MAX_SIZE: u64 = 256 << 20;
@@ -72,6 +74,10 @@ impl Case {
 
     fn weight(self, weight: u32) -> Self {
         Self { weight, ..self }
+    }
+
+    fn is_called(&self, word: &str) -> bool {
+        word == self.suite || word == self.name
     }
 }
 
@@ -132,12 +138,6 @@ impl Choice {
         let mut seen = std::collections::HashSet::new();
         names.retain(|name| seen.insert(*name));
         Err(format!("--only: nothing is called `{word}`; choose from {}", names.join(", ")).into())
-    }
-}
-
-impl Case {
-    fn is_called(&self, word: &str) -> bool {
-        word == self.suite || word == self.name
     }
 }
 
