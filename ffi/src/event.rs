@@ -31,10 +31,12 @@ const GROUP: usize = 2;
 /// It borrows an `Event` from its root.
 const LEAF: usize = 4;
 
+/// Not [`Handle::DONE`] if anything was ever pending, even if it is done by now: clients take that
+/// value to mean that the peer is a neighbour, and expect the peer to conclude the same.
 impl From<Event> for Handle {
     #[inline(always)]
     fn from(event: Event) -> Self {
-        if event.is_done() { Self::DONE } else { Self(event.into_raw() as usize) }
+        Self(event.into_raw() as usize)
     }
 }
 
@@ -214,7 +216,7 @@ pub fn with_implicit<T>(category: u32, body: impl FnOnce(&mut Event) -> T) -> T 
         let cell = &implicit[slot(category)];
         let mut event = ManuallyDrop::into_inner(cell.replace(Handle::DONE).event());
         let result = body(&mut event);
-        cell.set(Handle(event.into_raw() as usize));
+        cell.set(event.into());
         result
     })
 }
@@ -336,7 +338,8 @@ impl Request {
             runtime(call).wait(&done).or_fail(call);
             return Handle::DONE;
         }
-        let (done, source_free) = (Handle::from(done), Handle::from(source_free));
+        let source_free = if source_free.is_done() { Handle::DONE } else { source_free.into() };
+        let done = Handle::from(done);
         option.report(source_free.leaf());
         if source_free == Handle::DONE {
             return done;

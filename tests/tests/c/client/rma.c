@@ -100,6 +100,16 @@ static int pending(const gex_Event_t *events, size_t count) {
 }
 
 CASE(events) {
+  /* Clients tell a neighbour from a distant rank by whether a put returns an event. */
+  void *mapped;
+  OK(gex_Segment_QueryBound(world, next, NULL, &mapped, NULL));
+  for (int i = 0; i < 20; i++) {
+    gex_Event_t put = gex_RMA_PutNB(world, next, there, here + MIB, 20000 * i + 8, GEX_EVENT_NOW, 0);
+    CHECK((put == GEX_EVENT_INVALID) == (mapped != NULL));
+    gex_Event_Wait(put);
+  }
+  barrier();
+
   char *out = here + 4 * MIB, *in = here + 8 * MIB;
   gex_Event_t events[2 * PIECES];
   for (unsigned round = 0; round < 3; round++) {
