@@ -1,13 +1,14 @@
 //! A single-producer ring that moves one cache line for a small record, with no locked instruction.
 //!
 //! Positions count lines and never wrap. The writer fills a record and then stores its header,
-//! which holds a stamp of the position and the length. The reader polls that header, never writes
-//! it, and gives lines back a quarter of a ring at a time.
+//! which holds a stamp of the position and the length. The reader polls that header, writes it only
+//! to [answer](crate::answer), and gives lines back a quarter of a ring at a time.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
+use crate::answer::{Answer, MAX_ANSWER, OPEN, Watch, len_in};
 use crate::line::{Line, Record, body, lines_for, prefetch_for_write};
 use crate::sync::AtomicU64;
 
@@ -35,18 +36,28 @@ fn stamp(position: u64) -> u32 {
 
 impl Lane {
     #[inline(always)]
-    fn header(&self, position: u64) -> &AtomicU64 {
-        &self.lines[(position % LINES) as usize].header
+    fn line(&self, position: u64) -> &Line {
+        &self.lines[(position % LINES) as usize]
     }
 
-    /// The record at `position`, if it has been written.
     #[inline(always)]
-    pub fn peek(&self, position: u64) -> Option<Record> {
+    fn header(&self, position: u64) -> &AtomicU64 {
+        &self.line(position).header
+    }
+
+    /// The record at `position`, if it has been written, and whether it is open to an answer.
+    #[inline(always)]
+    pub fn peek(&self, position: u64) -> Option<(Record, bool)> {
         let header = self.header(position).load(Acquire);
-        (header as u32 == stamp(position)).then(|| Record {
-            bytes: body(&self.lines, (position % LINES) as usize),
-            len: (header >> 32) as usize,
-        })
+        let bytes = body(&self.lines, (position % LINES) as usize);
+        (header as u32 == stamp(position))
+            .then(|| (Record { bytes, len: len_in(header) }, header & OPEN != 0))
+    }
+
+    /// For the reader of an open record, once.
+    #[inline(always)]
+    pub fn answer(&'static self, position: u64) -> Answer {
+        Answer::new(self.line(position), stamp(position))
     }
 
     /// Finishes with the record of `len` bytes at `position`, and returns the next position.
@@ -68,11 +79,13 @@ pub struct LaneWriter {
     limit: u64,
     /// Headers before this position may hold old payload, which could look like a stamp.
     payload_until: u64,
+    /// The last open record, and the watch that was set on it.
+    open: Option<(u64, &'static Watch)>,
 }
 
 impl LaneWriter {
     pub fn new(lane: &'static Lane) -> Self {
-        Self { lane, next: 0, limit: LINES, payload_until: 0 }
+        Self { lane, next: 0, limit: LINES, payload_until: 0, open: None }
     }
 
     /// Room for up to `len` bytes, at most [`MAX_RECORD`]. Not to commit is to cancel.
@@ -82,7 +95,7 @@ impl LaneWriter {
         let end = self.next + lines;
         // The line after the record must be ours too, since `commit` may clear its header.
         if end >= self.limit {
-            self.limit = self.lane.released.load(Acquire) + LINES;
+            self.limit = self.released() + LINES;
             if end >= self.limit {
                 return None;
             }
@@ -93,19 +106,47 @@ impl LaneWriter {
         Some(body(&self.lane.lines, (self.next % LINES) as usize))
     }
 
+    /// The first position that the reader or a watch still needs.
+    #[inline(never)]
+    fn released(&mut self) -> u64 {
+        let released = self.lane.released.load(Acquire);
+        self.open = self.open.filter(|&(position, watch)| {
+            watch.clear_if_closed();
+            watch.is_on(self.lane.line(position), stamp(position))
+        });
+        self.open.map_or(released, |(position, _)| released.min(position))
+    }
+
     /// Publishes the first `len` bytes of what was reserved.
     #[inline(always)]
     pub fn commit(&mut self, len: usize) {
+        self.publish(len, 0);
+        // The reader will poll the next line, but the one after can be won ahead of need.
+        if self.next + 1 < self.limit {
+            prefetch_for_write(self.lane.line(self.next + 1));
+        }
+    }
+
+    /// The same for a record of one line that may be answered there. The watch is the caller's own,
+    /// the only one that it uses, and free.
+    #[inline(always)]
+    pub fn commit_open(&mut self, len: usize, watch: &'static Watch) {
+        debug_assert!(len <= MAX_ANSWER && watch.is_free());
+        // Set first, or a rank that the answer wakes could find nothing and sleep again.
+        watch.set(self.lane.line(self.next), stamp(self.next));
+        self.open = Some((self.next, watch));
+        self.publish(len, OPEN);
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, len: usize, state: u64) {
         let position = self.next;
         self.next += lines_for(len);
         if self.next < self.payload_until {
             self.lane.header(self.next).store(0, Relaxed);
         }
-        self.lane.header(position).store((len as u64) << 32 | u64::from(stamp(position)), Release);
-        // The reader will poll the next line, but the one after can be won ahead of need.
-        if self.next + 1 < self.limit {
-            prefetch_for_write(self.lane.header(self.next + 1));
-        }
+        let header = state | (len as u64) << 32 | u64::from(stamp(position));
+        self.lane.header(position).store(header, Release);
     }
 }
 

@@ -5,6 +5,7 @@
 //! everyone else and for large records. Its size and the cost of polling it are therefore the same
 //! however many neighbours there are.
 
+mod answer;
 mod copy;
 mod doorbell;
 mod inbox;
@@ -17,6 +18,7 @@ mod models;
 mod neighbourhood;
 mod sender;
 
+pub use answer::{Answer, MAX_ANSWER};
 pub use copy::{copy, copy_strided};
 pub use doorbell::Reasons;
 pub use line::Record;

@@ -9,6 +9,7 @@ const HEADER: usize = 8;
 
 /// A cache line. A record starts after the header of one line and runs on over whole lines.
 #[repr(C, align(64))]
+#[derive(Debug)]
 pub struct Line {
     pub header: AtomicU64,
     body: UnsafeCell<[u8; LINE - HEADER]>,
@@ -38,20 +39,20 @@ pub fn body(lines: &[Line], index: usize) -> *mut u8 {
 }
 
 #[inline(always)]
-pub fn prefetch_for_write(word: &AtomicU64) {
+pub fn prefetch_for_write(line: *const Line) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a hint, which changes no memory and which older processors ignore.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags));
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags));
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = word;
+    let _ = line;
 }
 
 /// A received record, which the receiver may read and write until it returns.
 #[derive(Debug, Clone, Copy)]
 pub struct Record {
-    /// Its first byte, 8 bytes past the start of a cache line.
+    /// Its first byte, 8 bytes past a multiple of 16.
     pub bytes: *mut u8,
     /// Its length.
     pub len: usize,

@@ -1,14 +1,16 @@
 //! The layout of one rank's shared memory, and the reading of it.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 
+use crate::answer::{Answer, MAX_ANSWER, Watch};
 use crate::doorbell::Armed;
 use crate::inbox::Inbox;
 use crate::lane::{Lane, LaneWriter};
-use crate::line::Record;
+use crate::line::{Record, prefetch_for_write};
 
 pub use crate::inbox::MAX_RECORD;
 
@@ -104,43 +106,65 @@ impl Reader {
     #[inline(always)]
     pub fn receive(
         &self,
-        mailbox: &Mailbox,
-        class: Class,
-        mut take: impl FnMut(Record) -> bool,
+        mailbox: &'static Mailbox,
+        (class, watches): (Class, &[Watch]),
+        mut take: impl FnMut(Record, Option<Answer>) -> bool,
     ) -> bool {
         if self.busy.swap(true, Acquire) {
             return false;
         }
         let before = self.records.load(Relaxed);
+        for watch in watches {
+            if let Some(record) = watch.answer() {
+                // Another request will likely follow, in the next line: win it during the handler.
+                prefetch_for_write(record.bytes.wrapping_add(MAX_ANSWER).cast());
+                take(record, None);
+                watch.clear();
+                self.count(record);
+            }
+        }
         for (lane, next) in mailbox.lanes(class).iter().zip(&self.lanes) {
-            self.drain(next, |at| lane.peek(at), |at, len| lane.consume(at, len), &mut take);
+            self.drain(next, |position| {
+                let (record, is_open) = lane.peek(position)?;
+                let mut copy = MaybeUninit::<[u128; 4]>::uninit();
+                let mut given = record;
+                // The handler may still read its request after it has replied.
+                if is_open && class == Class::Request {
+                    given.bytes = copy.as_mut_ptr().cast::<u8>().wrapping_add(8);
+                    // SAFETY: both are the body of a line, and the lane's is ours until the answer.
+                    unsafe { given.bytes.copy_from_nonoverlapping(record.bytes, MAX_ANSWER) };
+                }
+                let go_on = take(given, is_open.then(|| lane.answer(position)));
+                Some((record, lane.consume(position, record.len), go_on))
+            });
         }
         let inbox = mailbox.inbox(class);
-        self.drain(&self.inbox, |at| inbox.peek(at), |at, len| inbox.consume(at, len), &mut take);
+        self.drain(&self.inbox, |position| {
+            let record = inbox.peek(position)?;
+            let go_on = take(record, None);
+            Some((record, inbox.consume(position, record.len), go_on))
+        });
         let took = self.records.load(Relaxed) != before;
         self.busy.store(false, Release);
         took
     }
 
+    /// `step` handles the record at a position, and gives it with the next and whether to go on.
     #[inline(always)]
-    fn drain(
-        &self,
-        next: &AtomicU64,
-        peek: impl Fn(u64) -> Option<Record>,
-        consume: impl Fn(u64, usize) -> u64,
-        take: &mut impl FnMut(Record) -> bool,
-    ) {
-        let mut position = next.load(Relaxed);
+    fn drain(&self, next: &AtomicU64, mut step: impl FnMut(u64) -> Option<(Record, u64, bool)>) {
         for _ in 0..BATCH {
-            let Some(record) = peek(position) else { return };
-            let go_on = take(record);
-            position = consume(position, record.len);
+            let Some((record, position, go_on)) = step(next.load(Relaxed)) else { return };
             next.store(position, Relaxed);
-            self.records.store(self.records.load(Relaxed) + 1, Relaxed);
-            self.bytes.store(self.bytes.load(Relaxed) + record.len as u64, Relaxed);
+            self.count(record);
             if !go_on {
                 return;
             }
         }
+    }
+
+    #[inline(always)]
+    fn count(&self, record: Record) {
+        self.records.store(self.records.load(Relaxed) + 1, Relaxed);
+        self.bytes.store(self.bytes.load(Relaxed) + record.len as u64, Relaxed);
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
 
+use crate::answer::Watch;
 use crate::doorbell::{Armed, Reasons};
 use crate::inbox::Inbox;
 use crate::lane::{self, Lane, LaneWriter};
@@ -73,13 +74,60 @@ fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
         });
         let mut position = 0;
         for len in LENS {
-            assert_eq!(until(|| lane.peek(position)).len, len);
+            assert_eq!(until(|| lane.peek(position)).0.len, len);
             assert!(bodies.read(position, len).iter().all(|value| *value == len as u64));
             position = lane.consume(position, len);
         }
         writer.join().unwrap();
         assert!(lane.peek(position).is_none());
     });
+}
+
+#[test]
+fn a_line_is_not_reused_until_its_answer_has_been_read() {
+    for answers in [true, false] {
+        model(move || {
+            let (lane, bodies) = (shared::<Lane>(), shared::<Bodies>());
+            let watch: &Watch = Box::leak(Box::new(Watch::new(std::ptr::from_ref(lane).addr())));
+            let mut writer = LaneWriter::new(lane);
+            writer.reserve(8).unwrap();
+            writer.commit_open(8, watch);
+            for _ in 1..3 {
+                writer.reserve(8).unwrap();
+                writer.commit(8);
+            }
+            let responder = spawn(move || {
+                assert!(lane.peek(0).unwrap().1);
+                let answer = lane.answer(0);
+                if answers {
+                    answer.send(9, |_| bodies.write(0, 9, 77));
+                } else {
+                    drop(answer);
+                }
+                lane.consume(lane.consume(0, 8), 8);
+            });
+            let poller = spawn(move || {
+                let record = watch.answer()?;
+                assert_eq!((record.len, bodies.read(0, 9)), (9, vec![77]));
+                watch.clear();
+                Some(())
+            });
+            // The second of these takes the first line again.
+            let sent = (3..5).take_while(|position| {
+                let has_room = writer.reserve(8).is_some();
+                if has_room {
+                    bodies.write(*position, 8, 0);
+                    writer.commit(8);
+                }
+                has_room
+            });
+            let sent = sent.count();
+            responder.join().unwrap();
+            let read = poller.join().unwrap().is_some();
+            assert_eq!(read || watch.answer().is_some(), answers);
+            assert!(sent == 0 || read || !answers);
+        });
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
@@ -16,10 +17,14 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
+use crate::answer::{Answer, Watch};
 use crate::doorbell::{Doorbell, Reasons};
 use crate::line::Record;
 use crate::mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, Mailbox, Reader};
 use crate::memory::{Mapping, nameless_file};
+
+/// The number of a rank's threads whose requests can be answered in place.
+const WATCHES: usize = 4;
 
 /// A random number that names a rank's sockets on its host.
 pub type Address = u64;
@@ -77,6 +82,8 @@ impl Invitation {
             own: &mailboxes[index],
             mailboxes,
             readers: Default::default(),
+            watches: std::array::from_fn(|_| Watch::new(mapping.base().addr())),
+            watches_claimed: AtomicUsize::new(0),
             addresses,
             index,
             doorbell: self.doorbell,
@@ -135,6 +142,8 @@ pub struct Neighbourhood {
     own: &'static Mailbox,
     mailboxes: &'static [Mailbox],
     readers: [CachePadded<Reader>; 3],
+    watches: [Watch; WATCHES],
+    watches_claimed: AtomicUsize,
     addresses: Vec<Address>,
     index: usize,
     doorbell: Doorbell,
@@ -154,6 +163,18 @@ impl Neighbourhood {
 
     pub(crate) fn mailbox(&self, neighbour: usize) -> &'static Mailbox {
         &self.mailboxes[neighbour]
+    }
+
+    /// Takes a watch for good, if one is left.
+    pub(crate) fn claim_watch(&self) -> Option<&Watch> {
+        let next = |claimed| (claimed < WATCHES).then_some(claimed + 1);
+        Some(&self.watches[self.watches_claimed.fetch_update(Relaxed, Relaxed, next).ok()?])
+    }
+
+    #[inline(always)]
+    fn watches(&self, class: Class) -> &[Watch] {
+        let claimed = if class == Class::Reply { self.watches_claimed.load(Relaxed) } else { 0 };
+        &self.watches[..claimed.min(WATCHES)]
     }
 
     /// Maps the one piece of memory that holds every neighbour's segment. All give the same length.
@@ -183,7 +204,8 @@ impl Neighbourhood {
     /// Whether a record is waiting. This writes nothing, so any number of threads may spin on it.
     #[inline(always)]
     pub fn has_records(&self, class: Class) -> bool {
-        self.readers[class as usize].has_records(self.own, class)
+        self.watches(class).iter().any(|watch| watch.answer().is_some())
+            || self.readers[class as usize].has_records(self.own, class)
     }
 
     /// Whether a thread is inside [`receive`](Self::receive).
@@ -194,8 +216,8 @@ impl Neighbourhood {
     /// Gives `take` a bounded batch of records, unless another thread is receiving this class.
     /// When `take` returns false, the rest of that record's ring waits. Returns whether any came.
     #[inline(always)]
-    pub fn receive(&self, class: Class, take: impl FnMut(Record) -> bool) -> bool {
-        self.readers[class as usize].receive(self.own, class, take)
+    pub fn receive(&self, class: Class, take: impl FnMut(Record, Option<Answer>) -> bool) -> bool {
+        self.readers[class as usize].receive(self.own, (class, self.watches(class)), take)
     }
 
     /// The records and bytes received so far.

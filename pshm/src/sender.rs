@@ -1,5 +1,6 @@
 //! One thread's way into its neighbours' mailboxes.
 
+use crate::answer::{MAX_ANSWER, Watch};
 use crate::doorbell::Reasons;
 use crate::lane::{self, LaneWriter};
 use crate::mailbox::{Class, Mailbox};
@@ -7,6 +8,9 @@ use crate::neighbourhood::Neighbourhood;
 
 /// Lanes are few, so a thread asks for one only after this many records to one place.
 const RECORDS_BEFORE_LANE: u32 = 8;
+
+/// A thread whose open request has not been answered sends this many before it tries another.
+const REQUESTS_BEFORE_REOPENING: u8 = 255;
 
 struct Route {
     lane: Option<LaneWriter>,
@@ -19,6 +23,9 @@ struct Route {
 pub struct Sender {
     neighbourhood: &'static Neighbourhood,
     routes: Box<[[Route; 3]]>,
+    /// Asked for with the first lane for requests.
+    watch: Option<&'static Watch>,
+    until_reopening: u8,
 }
 
 /// Room in a lane. Dropping it sends nothing.
@@ -39,7 +46,12 @@ impl Sender {
             let mailbox = neighbourhood.mailbox(neighbour);
             Class::ALL.map(|_| Route { lane: None, mailbox, records: 0 })
         };
-        Self { neighbourhood, routes: (0..neighbourhood.size()).map(routes).collect() }
+        Self {
+            neighbourhood,
+            routes: (0..neighbourhood.size()).map(routes).collect(),
+            watch: None,
+            until_reopening: 0,
+        }
     }
 
     /// Sends the `len` bytes that `fill` writes, or returns false if there is no room.
@@ -55,10 +67,34 @@ impl Sender {
         if route.lane.is_none() || len > lane::MAX_RECORD {
             return self.try_send_without_lane(neighbour, class, len, fill);
         }
+        let watch =
+            if class == Class::Request && len <= MAX_ANSWER { self.free_watch() } else { None };
         let Some(slot) = self.reserve(neighbour, class, len) else { return false };
         fill(slot.record);
-        slot.commit(len);
+        match watch {
+            Some(watch) => slot.lane.commit_open(len, watch),
+            None => slot.lane.commit(len),
+        }
+        slot.wake();
         true
+    }
+
+    /// The watch, if requests have lately been answered before the next was sent. In a stream, an
+    /// open line would only cost cache misses.
+    #[inline(always)]
+    fn free_watch(&mut self) -> Option<&'static Watch> {
+        let watch = self.watch?;
+        if self.until_reopening > 0 {
+            self.until_reopening -= 1;
+            if self.until_reopening == 0 {
+                watch.clear_if_closed();
+            }
+        } else if watch.is_free() {
+            return Some(watch);
+        } else {
+            self.until_reopening = REQUESTS_BEFORE_REOPENING;
+        }
+        None
     }
 
     #[inline(never)]
@@ -74,6 +110,9 @@ impl Sender {
             route.records += 1;
             if route.records == RECORDS_BEFORE_LANE {
                 route.lane = route.mailbox.claim_lane(class);
+                if class == Class::Request && route.lane.is_some() && self.watch.is_none() {
+                    self.watch = self.neighbourhood.claim_watch();
+                }
             }
         }
         self.neighbourhood.try_send_in_order(neighbour, class, len, fill)
@@ -110,6 +149,11 @@ impl Slot<'_> {
     pub fn commit(self, len: usize) {
         assert!(len <= self.len, "a record is longer than its slot");
         self.lane.commit(len);
+        self.wake();
+    }
+
+    #[inline(always)]
+    fn wake(&self) {
         if self.mailbox.armed.take(Reasons::of(self.class)) {
             self.neighbourhood.ring(self.neighbour);
         }

@@ -1,5 +1,8 @@
 //! Put and get of contiguous bytes.
 
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
+
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
 use gasline_pshm::{Reasons, copy};
 
@@ -54,6 +57,8 @@ impl Runtime {
                 None => return self.put_far(to, address, source, len, completion),
             }
         }
+        // The put is complete, so no later one may be seen before it.
+        fence(Release);
         Ok(())
     }
 
@@ -93,7 +98,10 @@ impl Runtime {
                 return self.device_transfer((Direction::Put, ends), data, None, completion);
             }
             match self.place("put", to, address, len)? {
-                Place::Mapped(destination) => copy(destination, source, len),
+                Place::Mapped(destination) => {
+                    copy(destination, source, len);
+                    fence(Release);
+                }
                 Place::Far(target, offset) => {
                     let run = Run::contiguous(source.cast_mut(), offset, len);
                     self.net_put(target, [run], None, completion)?;
@@ -103,7 +111,8 @@ impl Runtime {
         Ok(())
     }
 
-    /// Like [`put_from_any`](Self::put_from_any), and then changes a flag. The flag never precedes the data.
+    /// Like [`put_from_any`](Self::put_from_any), and then changes a flag. The flag never
+    /// precedes the data.
     ///
     /// # Safety
     /// As for `put`; and the flag is changed by signals and the processor's atomics only.
@@ -181,6 +190,7 @@ impl Runtime {
                 }
             }
         }
+        fence(Acquire);
         Ok(())
     }
 
@@ -222,7 +232,10 @@ impl Runtime {
                 return self.device_transfer((Direction::Get, ends), data, None, completion);
             }
             match self.place("get", from, address, len)? {
-                Place::Mapped(source) => copy(destination, source, len),
+                Place::Mapped(source) => {
+                    copy(destination, source, len);
+                    fence(Acquire);
+                }
                 Place::Far(target, offset) => {
                     self.net_get(target, [Run::contiguous(destination, offset, len)], done, mode)?;
                 }

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use gasline_pshm::Record;
+use gasline_pshm::{Answer, Record};
 
 use super::record::{Header, Kind};
 use crate::runtime::Runtime;
@@ -54,6 +54,8 @@ pub struct Token {
     kind: Kind,
     is_request: bool,
     pub(super) replied: bool,
+    /// Where a small reply may go, if the requester watches its own line.
+    pub(super) answer: Option<Answer>,
 }
 
 impl Token {
@@ -126,7 +128,12 @@ impl Runtime {
 
     /// Runs the handler of a record that a neighbour wrote or that `accept_record` has passed.
     #[inline(always)]
-    pub(crate) fn dispatch(&'static self, record: Record, is_request: bool) {
+    pub(crate) fn dispatch(
+        &'static self,
+        record: Record,
+        is_request: bool,
+        answer: Option<Answer>,
+    ) {
         // SAFETY: the record is whole and aligned, and ours until this returns. Table entries live
         // for ever, and `register`'s caller vouched for the function.
         unsafe {
@@ -149,7 +156,8 @@ impl Runtime {
                 }
             };
             let Header { source, handler: index, .. } = header;
-            let mut token = Token { source, handler: index, kind, is_request, replied: false };
+            let mut token =
+                Token { source, handler: index, kind, is_request, replied: false, answer };
             let run = || (handler.run)(handler.context, &mut token, args, payload, len);
             if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
                 self.handler_panicked(source, &*panic);

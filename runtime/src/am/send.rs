@@ -1,6 +1,6 @@
 //! Sending requests and replies.
 
-use gasline_pshm::{Class, copy};
+use gasline_pshm::{Class, MAX_ANSWER, Reasons, copy};
 
 use super::dispatch::Token;
 use super::record::{Encoded, MAX_LONG, MAX_MEDIUM, Message};
@@ -37,7 +37,15 @@ impl Runtime {
         let thread = Self::replier(CALL, token)?;
         message.check(CALL, MAX_MEDIUM)?;
         let route = self.topology.route(CALL, token.source())?;
-        self.send(thread, (token.source(), route), Class::Reply, message.encode(self.rank), mode)?;
+        let message = message.encode(self.rank);
+        match (route, token.answer.take_if(|_| message.len() <= MAX_ANSWER)) {
+            (Route::Neighbour(place), Some(answer)) => {
+                // SAFETY: the line has room for that length.
+                answer.send(message.len(), move |record| unsafe { message.write(record) });
+                self.pshm.wake(place, Reasons::of(Class::Reply));
+            }
+            _ => self.send(thread, (token.source(), route), Class::Reply, message, mode)?,
+        }
         token.replied = true;
         Ok(())
     }

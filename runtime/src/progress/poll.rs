@@ -120,8 +120,8 @@ impl Runtime {
     #[inline(never)]
     fn receive_requests(&'static self, thread: &Thread) -> bool {
         let may_reply = || !self.backlog.holds(Class::Reply);
-        let take = |record| {
-            self.dispatch(record, true);
+        let take = |record, answer| {
+            self.dispatch(record, true, answer);
             may_reply()
         };
         may_reply() && thread.as_handler(|| self.pshm.receive(Class::Request, take))
@@ -129,8 +129,8 @@ impl Runtime {
 
     #[inline(never)]
     fn receive_replies(&'static self, thread: &Thread, in_batches: bool) -> bool {
-        let take = |record| {
-            self.dispatch(record, false);
+        let take = |record, _| {
+            self.dispatch(record, false, None);
             in_batches
         };
         thread.as_handler(|| self.pshm.receive(Class::Reply, take))
@@ -138,7 +138,7 @@ impl Runtime {
 
     #[inline(never)]
     fn receive_system(&'static self, thread: &Thread, in_batches: bool) -> bool {
-        let take = |record: Record| {
+        let take = |record: Record, _| {
             // SAFETY: a neighbour wrote the record, which begins with two aligned words.
             let ([kind, source], bytes) = unsafe {
                 let bytes = std::slice::from_raw_parts(record.bytes, record.len);
@@ -168,8 +168,8 @@ impl Runtime {
                 }
             });
             if scope != Scope::Runtime {
-                take(Class::Reply, &|record| self.dispatch(record, false));
-                take(Class::Request, &|record| self.dispatch(record, true));
+                take(Class::Reply, &|record| self.dispatch(record, false, None));
+                take(Class::Request, &|record| self.dispatch(record, true, None));
             }
             worked |= self.collectives.is_stalled() && self.retry_collectives();
             worked |= self.devices.is_busy() && self.advance_devices(thread);

@@ -20,6 +20,7 @@ type Case = (&'static str, fn(&Job));
 
 const SUITE: &[Case] = &[
     ("messages", messages::every_shape),
+    ("round-trips", messages::round_trips),
     ("longs", messages::longs),
     ("prepared", messages::prepared),
     ("try-send", messages::try_send),

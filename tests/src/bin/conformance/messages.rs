@@ -47,6 +47,43 @@ pub fn every_shape(job: &Job) {
     assert_eq!(replies.load(SeqCst), expected);
 }
 
+/// One at a time, as a small reply may be written over its request: the handler still has the
+/// request afterwards, and requests with a large reply or none may come between.
+pub fn round_trips(job: &Job) {
+    const NO_REPLY: u32 = u32::MAX;
+    let (runtime, requests, replies) = (job.runtime, counter(), counter());
+    let on_reply = job.handler(move |_, args, payload| {
+        assert_same(payload, &pattern(!args[0], payload.len()));
+        replies.fetch_add(1, SeqCst);
+    });
+    let on_request = job.handler(move |token, args, payload| {
+        if args[1] != NO_REPLY {
+            let (args, payload) = (&args[..1], Some(&pattern(!args[0], args[1] as usize)[..]));
+            runtime.reply(token, Message { handler: on_reply, args, payload }, Mode::Wait).unwrap();
+        }
+        assert_same(payload, &pattern(args[0], 24));
+        requests.fetch_add(1, SeqCst);
+    });
+    // Among neighbours, enough to go round a lane more than once.
+    let turns = if runtime.neighbours().len() == job.size as usize { 2500 } else { 100 };
+    let mut expected = 0;
+    for turn in 1..=turns {
+        let back = match turn % 500 {
+            0 => NO_REPLY,
+            350 => 3000,
+            _ => turn % 33,
+        };
+        let (args, payload) = (&[turn, back], Some(&pattern(turn, 24)[..]));
+        runtime
+            .request(job.next(), Message { handler: on_request, args, payload }, Mode::Wait)
+            .unwrap();
+        expected += u64::from(back != NO_REPLY);
+        job.wait_for(replies, expected);
+    }
+    job.quiesce();
+    assert_eq!((requests.load(SeqCst), replies.load(SeqCst)), (turns.into(), expected));
+}
+
 /// The payload is in place when the handler runs, and the source is free when the call says so.
 pub fn longs(job: &Job) {
     const BACK: usize = SEGMENT / 2 + 1;
