@@ -72,7 +72,12 @@ impl Event {
 
     pub(crate) fn hold(&mut self) -> Pending {
         let counter = self.0.get_or_insert_with(|| {
-            SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default()
+            // Checked only now, since the thread that completed it may have held it a moment longer.
+            let is_unused = |counter: &Arc<Counter>| {
+                Arc::strong_count(counter) == 1 && counter.pending.load(Relaxed) == 0
+            };
+            let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+            spare.ok().flatten().filter(is_unused).unwrap_or_default()
         });
         counter.pending.fetch_add(1, Relaxed);
         Pending(Arc::clone(counter))
@@ -93,7 +98,7 @@ impl Drop for Event {
 }
 
 fn recycle(counter: Arc<Counter>) {
-    if Arc::strong_count(&counter) == 1 && counter.pending.load(Relaxed) == 0 {
+    if counter.pending.load(Relaxed) == 0 {
         // This fails only in a thread that is ending.
         let _ = SPARE.try_with(|spare| {
             let mut spare = spare.borrow_mut();

@@ -31,7 +31,7 @@ impl Runtime {
         self.counters().into_iter().map(line).collect()
     }
 
-    /// The lines of a hang report. It waits for no lock.
+    /// The lines of a hang report. It does not wait long for a lock.
     pub(crate) fn waiting_for(&self) -> Vec<String> {
         let mut lines = self.collectives.waiting_for();
         lines.extend(self.net.waiting_for());

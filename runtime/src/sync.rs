@@ -25,3 +25,13 @@ pub fn read<T>(lock: &RwLock<T>) -> RwLockReadGuard<'_, T> {
 pub fn write<T>(lock: &RwLock<T>) -> RwLockWriteGuard<'_, T> {
     lock.write().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// For a report, which is worth a short wait but may be asked of the lock's own holder.
+pub fn lock_briefly<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    (0..1000).find_map(|_| {
+        try_lock(mutex).or_else(|| {
+            std::thread::sleep(std::time::Duration::from_micros(100));
+            None
+        })
+    })
+}

@@ -13,7 +13,7 @@ use super::plan::{Plan, Step};
 use super::reduction::Reduction;
 use crate::event::Event;
 use crate::runtime::Runtime;
-use crate::sync::{lock, try_lock};
+use crate::sync::{lock, lock_briefly, try_lock};
 use crate::team::Team;
 use crate::thread::Thread;
 use crate::{Rank, Result};
@@ -64,7 +64,7 @@ impl Engine {
 
     /// The oldest unfinished collective of each team.
     pub fn waiting_for(&self) -> Vec<String> {
-        let Some(table) = try_lock(&self.table) else { return Vec::new() };
+        let Some(table) = lock_briefly(&self.table) else { return Vec::new() };
         let mut operations: Vec<_> = table.operations.iter().collect();
         operations.sort_unstable_by_key(|(key, _)| **key);
         operations.dedup_by_key(|((team, _), _)| *team);

@@ -31,7 +31,7 @@ pub(crate) use self::link::FRAME;
 use self::link::Link;
 pub(crate) use self::run::{MAX_PACKED_ELEMENT, Run};
 pub(crate) use self::streams::Notice;
-use crate::sync::{lock, try_lock};
+use crate::sync::{lock, lock_briefly, try_lock};
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
 
@@ -162,12 +162,12 @@ impl Net {
 
     /// The counts for `--stats`: the runtime's, then the conduit's own.
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        try_lock(&self.link).map(|link| link.counters()).unwrap_or_default()
+        lock_briefly(&self.link).map(|link| link.counters()).unwrap_or_default()
     }
 
     /// One line for each thing that a peer owes this rank.
     pub fn waiting_for(&self) -> Vec<String> {
-        try_lock(&self.link).map(|link| link.waiting_for()).unwrap_or_default()
+        lock_briefly(&self.link).map(|link| link.waiting_for()).unwrap_or_default()
     }
 
     /// Releases the conduit. Nothing can be sent after this.
