@@ -13,6 +13,7 @@ mod pool;
 mod rdma;
 pub mod settings;
 
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -114,6 +115,18 @@ pub trait Conduit: Send {
     /// until a later poll. The message may wait for [`flush`](Self::flush). It arrives exactly
     /// once, after every earlier message to `peer`.
     fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool>;
+
+    /// As [`try_send`](Self::try_send), but the conduit may go on reading `body` to save a copy.
+    ///
+    /// # Safety
+    /// `body` stays readable until it is [`recall`](Self::recall)ed, or until [`poll`](Self::poll)
+    /// offers a message that `peer` sent after receiving this one.
+    unsafe fn try_lend(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+        self.try_send(peer, head, body)
+    }
+
+    /// Stops reading whatever was lent from these addresses. Those messages still arrive.
+    fn recall(&mut self, _addresses: Range<usize>) {}
 
     /// Starts whatever earlier calls left waiting. The runtime calls it after each batch of sends.
     fn flush(&mut self) -> Result<()>;

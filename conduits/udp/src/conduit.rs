@@ -1,15 +1,18 @@
 //! Drives the protocol with the socket and the clock.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{Conduit, Error, Rank, Result, Sink, Sleep};
 
 use crate::link::Link;
 use crate::liveness::Liveness;
-use crate::proto::{Endpoint, NEVER, Time};
+use crate::proto::{Endpoint, Message, NEVER, Time};
 
 /// Holds any datagram, and any run of them that the kernel merges.
 const BUFFER: usize = 64 << 10;
+/// A shorter body is quicker to copy than to give the kernel as a part of its own.
+const LEAST_LOAN: usize = 4 << 10;
 /// Bounds on one poll.
 const BATCH_READS: usize = 32;
 const BATCH_BYTES: usize = 256 << 10;
@@ -31,6 +34,14 @@ impl Udp {
         Self { endpoint, liveness, ranks, start: Instant::now(), buffer, streak: 0 }
     }
 
+    fn send(&mut self, peer: Rank, message: Message<'_>) -> Result<bool> {
+        let len = message.0.len() + message.1.len() + message.2.len();
+        if peer >= self.ranks || len > self.max_message(peer) {
+            return Err(Error::Local(format!("udp cannot send {len} bytes to rank {peer}")));
+        }
+        Ok(self.endpoint.send(peer, message, || since(self.start)))
+    }
+
     fn now(&self) -> Time {
         since(self.start)
     }
@@ -46,11 +57,21 @@ impl Conduit for Udp {
     }
 
     fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
-        let len = head.len() + body.len();
-        if peer >= self.ranks || len > self.max_message(peer) {
-            return Err(Error::Local(format!("udp cannot send {len} bytes to rank {peer}")));
+        self.send(peer, (head, body, &[]))
+    }
+
+    unsafe fn try_lend(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+        if body.len() < LEAST_LOAN {
+            return self.try_send(peer, head, body);
         }
-        Ok(self.endpoint.send(peer, head, body, || since(self.start)))
+        // SAFETY: the protocol lets go of a loan when it is recalled or acknowledged. Each frame
+        // acknowledges all that its sender has received, before its own message is offered.
+        let loan = unsafe { &*std::ptr::from_ref(body) };
+        self.send(peer, (head, &[], loan))
+    }
+
+    fn recall(&mut self, addresses: Range<usize>) {
+        self.endpoint.recall(&addresses);
     }
 
     fn flush(&mut self) -> Result<()> {

@@ -121,8 +121,8 @@ impl Socket {
             Some(_) if !self.segments => Err(Errno::EIO),
             _ => send(parts, segment),
         };
-        if segment.is_some() && matches!(result, Err(Errno::EIO | Errno::EINVAL)) {
-            let mut each = parts.chunks(1).map(|part| send(part, None));
+        if let (Some(size), Err(Errno::EIO | Errno::EINVAL)) = (segment, result) {
+            let mut each = datagrams(parts, size).map(|datagram| send(datagram, None));
             result = each.next().unwrap_or(Ok(()));
             if result.is_ok() {
                 each.take_while(Result::is_ok).for_each(drop);
@@ -137,6 +137,18 @@ impl Socket {
         }
         true
     }
+}
+
+/// Groups `parts` into datagrams of `size` bytes.
+pub fn datagrams<'a, 'b>(
+    parts: &'a [IoSlice<'b>],
+    size: usize,
+) -> impl Iterator<Item = &'a [IoSlice<'b>]> {
+    let mut bytes = 0;
+    parts.split_inclusive(move |part| {
+        bytes += part.len();
+        bytes % size == 0
+    })
 }
 
 /// One `sendmsg`. A connected socket needs no `route`.

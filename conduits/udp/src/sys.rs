@@ -1,4 +1,4 @@
-//! The Linux calls that neither `std` nor `nix` wraps. All of the crate's `unsafe` is here.
+//! The Linux calls that neither `std` nor `nix` wraps.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};

@@ -100,6 +100,19 @@ fn eight_ranks_flood_one_through_any_buffers() {
 }
 
 #[test]
+fn a_recalled_loan_is_not_read_again() {
+    let mut ends = job(2, false);
+    let mut body = vec![1; 10_000];
+    // SAFETY: it is recalled before it changes.
+    assert!(unsafe { ends[0].conduit.try_lend(1, &[1], &body) }.unwrap());
+    ends[0].conduit.recall(body.as_ptr().addr()..body.as_ptr().addr() + body.len());
+    body.fill(2);
+    ends[0].conduit.flush().unwrap();
+    until(|| ends[1].poll());
+    assert_eq!(ends[1].inbox.0, [(0, vec![1; 10_001])]);
+}
+
+#[test]
 fn strangers_are_dropped_and_counted() {
     let mut ends = job(2, false);
     let [udp, tcp] = ends[0].addresses()[..] else { panic!("expected two sockets") };

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use gasline_conduit::{Conduit, Error, Result, Sink, Sleep, Ticket};
 use gasline_pshm::{Class, MAX_RECORD};
 
-use super::UNSENT;
 use super::outbox::{Bulk, Item};
 use super::serve::Refusal;
 use super::streams::{Limits, Streams};
 use super::wire::Op;
+use super::{Region, UNSENT};
 use crate::Rank;
 use crate::runtime::Runtime;
 use crate::topology::Topology;
@@ -83,7 +83,9 @@ struct Wire<'a> {
 }
 
 impl Wire<'_> {
-    fn try_send(&mut self, head: &[u8], body: &[u8]) -> Result<bool> {
+    /// # Safety
+    /// If `lend`, as for [`Conduit::try_lend`].
+    unsafe fn try_send(&mut self, head: &[u8], body: &[u8], lend: bool) -> Result<bool> {
         let len = head.len() + body.len();
         let taken = match self.runtime.topology.neighbour(self.rank) {
             Some(place) => {
@@ -96,11 +98,17 @@ impl Wire<'_> {
                     }
                 })
             }
-            None if self.conduit.try_send(self.rank, head, body)? => {
-                *self.sent = (self.sent.0 + 1, self.sent.1 + len as u64);
-                true
+            None => {
+                let taken = match lend {
+                    // SAFETY: the caller's promise.
+                    true => unsafe { self.conduit.try_lend(self.rank, head, body) },
+                    false => self.conduit.try_send(self.rank, head, body),
+                }?;
+                if taken {
+                    *self.sent = (self.sent.0 + 1, self.sent.1 + len as u64);
+                }
+                taken
             }
-            None => false,
         };
         self.moved |= taken;
         Ok(taken)
@@ -108,13 +116,17 @@ impl Wire<'_> {
 
     /// Sends as much as there is room for, in full messages. Returns whether that was all.
     fn try_send_bulk(&mut self, bulk: &mut Bulk, max_message: usize) -> Result<bool> {
+        let lend = bulk.to.is_none() || (bulk.acknowledge && bulk.local.is_none());
         while bulk.len > 0 {
             let op = bulk.to.map_or(Op::Data, Op::Put);
             let len = bulk.len.min(max_message - op.head(false, 0).len());
             // SAFETY: the source lasts until the item is dropped: a put's caller vouched for it,
             // and a region stays open while a peer reads it.
             let data = unsafe { std::slice::from_raw_parts(bulk.source as *const u8, len) };
-            if !self.try_send(&op.head(bulk.acknowledge && len == bulk.len, len), data)? {
+            let head = op.head(bulk.acknowledge && len == bulk.len, len);
+            // SAFETY: a region is recalled as it closes, and a put that has no earlier local
+            // completion keeps its source until the peer's acknowledgement.
+            if !unsafe { self.try_send(&head, data, lend) }? {
                 return Ok(false);
             }
             (bulk.source, bulk.len) = (bulk.source + len, bulk.len - len);
@@ -223,7 +235,8 @@ impl Link {
             let gone = match outbox.items.front_mut() {
                 None => false,
                 Some(Item::Frame(frame)) => {
-                    !(keep_filling && is_last) && wire.try_send(frame, &[])?
+                    // SAFETY: nothing is lent.
+                    !(keep_filling && is_last) && unsafe { wire.try_send(frame, &[], false) }?
                 }
                 Some(Item::Bulk(bulk)) => wire.try_send_bulk(bulk, outbox.max_message)?,
                 Some(Item::Rdma(ticket)) => {
@@ -269,6 +282,12 @@ impl Link {
             return Ok(Sleep::Until { readable: Vec::new(), timeout: None });
         }
         self.conduit.prepare_sleep()
+    }
+
+    pub fn close_region(&mut self, region: Region) {
+        if let Some((base, len)) = self.streams.regions.close(region).filter(|_| !self.closed) {
+            self.conduit.recall(base..base + len);
+        }
     }
 
     pub fn close(&mut self) {

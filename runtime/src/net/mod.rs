@@ -157,7 +157,7 @@ impl Net {
     }
 
     pub fn close_region(&self, region: Region) {
-        lock(&self.link).streams.regions.close(region);
+        lock(&self.link).close_region(region);
     }
 
     /// The counts for `--stats`: the runtime's, then the conduit's own.

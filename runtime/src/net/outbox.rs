@@ -21,7 +21,7 @@ pub struct Bulk {
     pub to: Option<At>,
     pub acknowledge: bool,
     /// Dropped with the item, when the source has been read.
-    pub _local: Option<Pending>,
+    pub local: Option<Pending>,
 }
 
 pub enum Item {

@@ -47,8 +47,8 @@ impl Regions {
         }
     }
 
-    pub fn close(&mut self, region: Region) {
-        self.ranges.remove(&region);
+    pub fn close(&mut self, region: Region) -> Option<(usize, usize)> {
+        self.ranges.remove(&region)
     }
 
     /// Whether a range lies in the segment of some endpoint.
@@ -198,7 +198,7 @@ impl Streams {
                     unsafe { peer.pack_elements(pool, (Op::Data, false), (from, 0), (len, 1)) };
                 } else {
                     let source = from as usize;
-                    let bulk = Bulk { source, len, to: None, acknowledge: false, _local: None };
+                    let bulk = Bulk { source, len, to: None, acknowledge: false, local: None };
                     peer.outbox.push(pool, Item::Bulk(bulk));
                 }
             }

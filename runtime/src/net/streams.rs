@@ -267,7 +267,7 @@ impl Streams {
                 len: run.len(),
                 to: Some(at(target.region, run.offset)),
                 acknowledge,
-                _local: tracking.local.as_deref_mut().map(Event::hold),
+                local: tracking.local.as_deref_mut().map(Event::hold),
             };
             peer.outbox.push(pool, Item::Bulk(bulk));
         }

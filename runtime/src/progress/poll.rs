@@ -58,10 +58,11 @@ impl Runtime {
         Ok(false)
     }
 
-    /// Roughly what an empty poll takes, in polls of shared memory alone.
+    /// What an empty poll counts for, in polls of shared memory alone. One of the network takes
+    /// far longer than this, but the spinning must outlast a round trip.
     #[inline(always)]
     pub(super) fn poll_cost(&self) -> u32 {
-        if self.net.is_open && !self.net.is_quiet.load(Relaxed) { 16 } else { 1 }
+        if self.net.is_open && !self.net.is_quiet.load(Relaxed) { 4 } else { 1 }
     }
 
     #[inline(always)]

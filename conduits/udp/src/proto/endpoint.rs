@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::ops::Range;
 
 use gasline_conduit::Rank;
 
@@ -10,7 +11,7 @@ use super::peer::Peer;
 use super::pool::Pool;
 use super::sender::Sender;
 use super::wire::{Codec, Frame, HEADER, Header, Kind};
-use super::{Counters, NEVER, Network, Output, SECOND, Time};
+use super::{Counters, Message, NEVER, Network, Output, SECOND, Time};
 
 /// The silence after which a peer is handed to [`Endpoint::take_suspects`].
 const SUSPICION: Time = 2 * SECOND;
@@ -27,6 +28,8 @@ pub struct Endpoint<N: Network> {
     /// An entry may be early, and is dead unless it matches the peer's `scheduled`.
     timers: BinaryHeap<Reverse<(Time, Rank)>>,
     suspects: Vec<Rank>,
+    /// Peers whose messages may hold loans.
+    borrowers: Vec<Rank>,
     ration: Ration,
     /// Separate, so that unacknowledged messages and early arrivals cannot starve each other.
     pub(super) outgoing: Pool,
@@ -44,6 +47,7 @@ impl<N: Network> Endpoint<N> {
             listed: Vec::new(),
             timers: BinaryHeap::new(),
             suspects: Vec::new(),
+            borrowers: Vec::new(),
             ration: Ration::default(),
             outgoing: Pool::new(budget),
             incoming: Pool::new(budget),
@@ -64,15 +68,30 @@ impl<N: Network> Endpoint<N> {
 
     /// Queues a message, or returns false if there is no room. `clock` is read only when enough
     /// has been queued to fill a system call, which then need not wait for the flush.
-    pub fn send(&mut self, to: Rank, head: &[u8], body: &[u8], clock: impl Fn() -> Time) -> bool {
+    pub fn send(&mut self, to: Rank, message: Message<'_>, clock: impl Fn() -> Time) -> bool {
         self.touch(to);
         let Some(peer) = &mut self.peers[to as usize] else { return false };
-        let accepted = peer.sender.push(head, body, &mut self.outgoing);
-        if accepted && peer.sender.has_burst(HEADER + head.len() + body.len()) {
+        let accepted = peer.sender.push(message, &mut self.outgoing);
+        let (head, body, loan) = message;
+        if !loan.is_empty() && !std::mem::replace(&mut peer.borrows, true) {
+            self.borrowers.push(to);
+        }
+        if accepted && peer.sender.has_burst(HEADER + head.len() + body.len() + loan.len()) {
             let now = clock();
             self.serve(to, now, now);
         }
         accepted
+    }
+
+    /// Replaces the loans among `addresses` by copies.
+    pub fn recall(&mut self, addresses: &Range<usize>) {
+        self.borrowers.retain(|rank| {
+            self.peers[*rank as usize].as_mut().is_some_and(|peer| {
+                peer.sender.recall(addresses, &mut self.outgoing);
+                peer.borrows = peer.sender.backlog() > 0;
+                peer.borrows
+            })
+        });
     }
 
     /// Asks `rank` for a sign of life, even if pings are scarce, so that its silence has a meaning.

@@ -41,6 +41,10 @@ const MAX_SEGMENTS: usize = 64;
 /// Counters start just short of wrapping, so that every job and test crosses that point.
 const FIRST_NUMBER: u32 = u32::MAX - 100;
 
+/// The parts of a message, in order. The first two are copied, and the last is kept until the
+/// message is acknowledged or recalled.
+pub type Message<'a> = (&'a [u8], &'a [u8], &'static [u8]);
+
 /// What is known of a peer before any contact.
 pub struct Profile<R> {
     pub max_message: usize,
@@ -63,8 +67,8 @@ pub trait Network {
     /// The largest UDP payload for `route`, as far as this host knows.
     fn datagram_size(&self, route: &Self::Route) -> usize;
 
-    /// Sends `parts` as one datagram or, given their common length, as one each; the last may be
-    /// shorter. False if there is no room at present.
+    /// Sends `parts` as one datagram, or as several of the length `segment` (the last may be
+    /// shorter), each made of whole parts. False if there is no room at present.
     fn transmit(&mut self, to: &Self::Route, parts: &[IoSlice<'_>], segment: Option<usize>)
     -> bool;
 

@@ -28,7 +28,8 @@ impl<N: Network> Output<'_, N> {
     ) -> bool {
         let accepted = self.network.transmit(route, frames, segment);
         if accepted {
-            self.counters.datagrams += segment.map_or(1, |_| frames.len() as u64);
+            let bytes = || frames.iter().map(|part| part.len()).sum::<usize>();
+            self.counters.datagrams += segment.map_or(1, |size| bytes().div_ceil(size) as u64);
         }
         accepted
     }

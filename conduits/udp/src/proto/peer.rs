@@ -26,8 +26,9 @@ pub struct Peer<R> {
     /// Timeouts since the last progress.
     unanswered: u8,
     retry_at: Time,
-    /// Whether the peer is in the endpoint's list of those to serve.
+    /// Whether the peer is in the endpoint's list of those to serve, and in that of borrowers.
     pub listed: bool,
+    pub borrows: bool,
     /// The time of the peer's live entry in the endpoint's timers.
     pub scheduled: Time,
 }
@@ -45,6 +46,7 @@ impl<R: Copy> Peer<R> {
             unanswered: 0,
             retry_at: NEVER,
             listed: false,
+            borrows: false,
             scheduled: NEVER,
         }
     }

@@ -7,11 +7,12 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::mem;
+use std::ops::Range;
 
 use super::congestion::{RoundTrip, Window};
 use super::pool::Pool;
 use super::wire::{HEADER, Header, Kind, ahead};
-use super::{FIRST_NUMBER, MAX_BURST, MAX_QUEUE, MAX_SEGMENTS, Network, Output, Time};
+use super::{FIRST_NUMBER, MAX_BURST, MAX_QUEUE, MAX_SEGMENTS, Message, Network, Output, Time};
 
 /// Roughly what a frame takes in the peer's socket buffer beyond its bytes.
 const OVERHEAD: usize = 512;
@@ -30,6 +31,8 @@ enum State {
 struct Slot {
     /// Room for a header, then the message. Given back on arrival.
     frame: Vec<u8>,
+    /// The end of the message, if that was not copied.
+    loan: &'static [u8],
     cost: usize,
     state: State,
     /// Of the latest transmission.
@@ -37,6 +40,16 @@ struct Slot {
     sent_at: Time,
     resent: bool,
     losses: u8,
+}
+
+impl Slot {
+    fn len(&self) -> usize {
+        self.frame.len() + self.loan.len()
+    }
+
+    fn parts(&self) -> impl Iterator<Item = IoSlice<'_>> {
+        [&self.frame, self.loan].into_iter().filter(|part| !part.is_empty()).map(IoSlice::new)
+    }
 }
 
 /// What an acknowledgement showed.
@@ -113,7 +126,7 @@ impl Sender {
 
     /// Queues a message if there is room. An empty queue always has room, so that peers which
     /// are slow cannot starve the others of buffers.
-    pub fn push(&mut self, head: &[u8], body: &[u8], pool: &mut Pool) -> bool {
+    pub fn push(&mut self, (head, body, loan): Message<'_>, pool: &mut Pool) -> bool {
         let full = self.has_burst(0)
             || self.queue.len() == MAX_QUEUE
             || self.queued >= 2 * self.window.limit()
@@ -121,17 +134,30 @@ impl Sender {
         if full && !self.queue.is_empty() {
             return false;
         }
-        let len = HEADER + head.len() + body.len();
-        let mut frame = pool.take(len);
+        let mut frame = pool.take(HEADER + head.len() + body.len());
         frame.extend_from_slice(&[0; HEADER]);
         frame.extend_from_slice(head);
         frame.extend_from_slice(body);
+        let len = frame.len() + loan.len();
         let (cost, state) = (len + OVERHEAD, State::New);
         self.unsent += len;
         self.queued += cost;
-        let slot = Slot { frame, cost, state, serial: 0, sent_at: 0, resent: false, losses: 0 };
+        let slot =
+            Slot { frame, loan, cost, state, serial: 0, sent_at: 0, resent: false, losses: 0 };
         self.queue.push_back(slot);
         true
+    }
+
+    /// Copies the loans that start among `addresses`.
+    pub fn recall(&mut self, addresses: &Range<usize>, pool: &mut Pool) {
+        for slot in self.queue.iter_mut().filter(|slot| !slot.loan.is_empty()) {
+            if addresses.contains(&slot.loan.as_ptr().addr()) {
+                let mut frame = pool.take(slot.len());
+                slot.parts().for_each(|part| frame.extend_from_slice(&part));
+                pool.give(mem::replace(&mut slot.frame, frame));
+                slot.loan = &[];
+            }
+        }
     }
 
     /// Gives back the memory of a queue that a burst made long.
@@ -184,7 +210,7 @@ impl Sender {
             if matches!(slot.state, State::Flying | State::Arrived) {
                 continue;
             }
-            let len = slot.frame.len();
+            let len = slot.len();
             let regular = first <= size && bytes == count * first && len <= first;
             let joins = count == 0 || bytes + len <= size || regular && bytes + len <= MAX_BURST;
             let allowed = flying == 0 || flying + slot.cost <= self.window.size();
@@ -217,27 +243,28 @@ impl Sender {
             let header = Header {
                 ack,
                 serial: self.serial.wrapping_add(nth),
-                total: (slot.frame.len() - HEADER) as u16,
+                total: (slot.len() - HEADER) as u16,
                 urgent: urgent.into(),
                 ..Header::new(Kind::Data, self.base.wrapping_add(place.into()))
             };
             if urgent {
                 unasked = 0;
             }
-            bytes += slot.frame.len();
-            let (room, message) = slot.frame.split_at_mut(HEADER);
-            if HEADER + message.len() > size {
-                return out.pieces(route, header, message, size).then_some(unasked);
+            bytes += slot.len();
+            if slot.len() > size {
+                let message = [&slot.frame[HEADER..], slot.loan].concat();
+                return out.pieces(route, header, &message, size).then_some(unasked);
             }
-            room.copy_from_slice(&out.codec.seal(out.peer, header, message));
+            slot.frame[..HEADER].copy_from_slice(&out.codec.seal_whole(out.peer, header));
         }
-        let frame = |place: u16| IoSlice::new(&self.queue[place.into()].frame);
-        let accepted = if let [only] = places {
-            out.datagrams(route, &[frame(*only)], None)
+        let first = &self.queue[places[0].into()];
+        let accepted = if places.len() == 1 && first.loan.is_empty() {
+            out.datagrams(route, &[IoSlice::new(&first.frame)], None)
         } else {
-            let mut parts = [IoSlice::new(&[]); MAX_SEGMENTS];
-            parts.iter_mut().zip(places).for_each(|(part, place)| *part = frame(*place));
-            out.datagrams(route, &parts[..places.len()], (bytes > size).then(|| parts[0].len()))
+            let mut parts = [IoSlice::new(&[]); 2 * MAX_SEGMENTS];
+            let all = places.iter().flat_map(|place| self.queue[usize::from(*place)].parts());
+            let count = parts.iter_mut().zip(all).map(|(room, part)| *room = part).count();
+            out.datagrams(route, &parts[..count], (bytes > size).then(|| first.len()))
         };
         accepted.then_some(unasked)
     }
@@ -250,7 +277,7 @@ impl Sender {
             self.lost -= 1;
         } else {
             self.sent += 1;
-            self.unsent -= slot.frame.len();
+            self.unsent -= slot.len();
         }
         self.serial = self.serial.wrapping_add(1);
         (slot.state, slot.serial, slot.sent_at) = (State::Flying, self.serial, now);
@@ -314,6 +341,7 @@ impl Sender {
             self.reordering = (self.reordering + 1).min(MAX_REORDERING);
         }
         pool.give(mem::take(&mut slot.frame));
+        slot.loan = &[];
         if arrivals.cost == 0 || ahead(slot.serial, arrivals.serial) > 0 {
             arrivals.serial = slot.serial;
             arrivals.sent_at = (!slot.resent).then_some(slot.sent_at);

@@ -98,9 +98,17 @@ impl Codec {
     }
 
     /// Completes `header` for a frame that carries `body` to `peer`.
-    pub fn seal(&self, peer: Rank, mut header: Header, body: &[u8]) -> [u8; HEADER] {
+    pub fn seal(&self, peer: Rank, header: Header, body: &[u8]) -> [u8; HEADER] {
+        self.sign(peer, Header { len: body.len() as u16, ..header }, body)
+    }
+
+    /// The same for a `Data` frame that carries a whole message.
+    pub fn seal_whole(&self, peer: Rank, header: Header) -> [u8; HEADER] {
+        self.sign(peer, Header { len: header.total, ..header }, &[])
+    }
+
+    fn sign(&self, peer: Rank, mut header: Header, body: &[u8]) -> [u8; HEADER] {
         header.source = self.rank;
-        header.len = body.len() as u16;
         header.signature = self.signature(peer, &header, body);
         bytemuck::cast(header)
     }

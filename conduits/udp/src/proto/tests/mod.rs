@@ -172,9 +172,9 @@ fn many_slow_peers_draw_few_pings() {
 #[test]
 fn a_silent_peer_does_not_starve_the_others() {
     let mut job = Job::new(3, Weather { pool: 8 << 10, ..FAIR }, 1);
-    while job.ranks[0].send(1, &[], &[0; FULL], || 0) {}
+    while job.ranks[0].send(1, (&[], &[0; FULL], &[]), || 0) {}
     assert!(job.ranks[0].outgoing.is_spent());
-    assert!(job.ranks[0].send(2, &[], &[0; FULL], || 0));
+    assert!(job.ranks[0].send(2, (&[], &[0; FULL], &[]), || 0));
 }
 
 #[test]
@@ -201,7 +201,7 @@ proptest! {
     )) {
         let mut job = acquainted(FAIR);
         let endpoint = &mut job.ranks[0];
-        while endpoint.send(1, &[], &[0; FULL], || job.now) {}
+        while endpoint.send(1, (&[], &[0; FULL], &[]), || job.now) {}
         for (kind, source, [number, ack, serial], offset, total, body) in frames {
             let near = |by| (FIRST_NUMBER + 30).wrapping_add_signed(by);
             let number = if kind == Kind::Data as u8 { near(number) } else { number as u32 };

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io::IoSlice;
+use std::sync::LazyLock;
 
 use fastrand::Rng;
 use gasline_conduit::Rank;
@@ -11,6 +12,7 @@ use crate::proto::{
     Counters, Endpoint, HEADER, MAX_BURST, MAX_SEGMENTS, MICROSECOND, NEVER, Network, Profile,
     SECOND, Time,
 };
+use crate::socket::datagrams;
 
 pub const SECRET: [u8; 16] = *b"a simulated job.";
 
@@ -78,8 +80,9 @@ impl Network for Port {
         let bytes = parts.iter().map(|part| &**part).collect::<Vec<_>>().concat();
         assert!(segment.unwrap_or(bytes.len()) <= self.weather.interface);
         if let Some(size) = segment {
-            assert!(bytes.len() <= MAX_BURST && parts.len() <= MAX_SEGMENTS);
-            assert!(bytes.chunks(size).map(<[u8]>::len).eq(parts.iter().map(|part| part.len())));
+            assert!(bytes.len() <= MAX_BURST.min(MAX_SEGMENTS * size));
+            let length = |parts: &[IoSlice]| parts.iter().map(|part| part.len()).sum::<usize>();
+            assert!(bytes.chunks(size).map(<[u8]>::len).eq(datagrams(parts, size).map(length)));
         }
         let accepted = self.rng.u32(..100) >= self.weather.refusal;
         if accepted {
@@ -111,10 +114,14 @@ pub struct Job {
     pub rng: Rng,
 }
 
-fn message(source: usize, nth: usize, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    Rng::with_seed((source as u64) << 32 | nth as u64).fill(&mut bytes);
-    bytes
+/// Each message is a different stretch of the same noise.
+fn message(source: usize, nth: usize, len: usize) -> &'static [u8] {
+    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let mut noise = vec![0; 128 << 10];
+        Rng::with_seed(0).fill(&mut noise);
+        noise
+    });
+    &NOISE[(source * 7001 + nth) % (64 << 10)..][..len]
 }
 
 impl Job {
@@ -189,8 +196,13 @@ impl Job {
             while let Some(&len) = planned.get(*sent) {
                 let bytes = message(rank, *sent, len);
                 let (head, body) = bytes.split_at(len.min(16));
-                if !endpoint.send(to as Rank, head, body, || now) {
+                let parts =
+                    if *sent % 3 == 0 { (head, body, &[][..]) } else { (head, &[][..], body) };
+                if !endpoint.send(to as Rank, parts, || now) {
                     break;
+                }
+                if *sent % 50 == 49 {
+                    endpoint.recall(&(body.as_ptr().addr()..body.as_ptr().addr() + 1));
                 }
                 *sent += 1;
             }
