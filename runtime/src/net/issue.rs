@@ -87,7 +87,10 @@ impl Runtime {
         self.release(link, result);
         if !thread.is_progress_thread.get() {
             self.progress.note_poll();
-            self.rouse_progress_thread();
+            match self.net.has_unsent() {
+                true => self.rouse_progress_thread(),
+                false => self.rouse_sleeping_progress_thread(),
+            }
         }
     }
 
@@ -280,7 +283,7 @@ impl Runtime {
         let (worked, stirred) = self.release(link, result);
         // The conduit may have set a timer that a sleeping progress thread knows nothing of.
         if stirred && !thread.is_progress_thread.get() {
-            self.rouse_progress_thread();
+            self.rouse_sleeping_progress_thread();
         }
         worked
     }

@@ -127,11 +127,11 @@ impl Runtime {
         shared.has_thread.store(false, SeqCst);
     }
 
-    /// Each look costs the client microseconds, so they grow rarer as it keeps polling, unless the
-    /// network is in use. Returns whether the nap ran its course.
+    /// Each look costs the client microseconds, so they grow rarer as it keeps polling.
+    /// Returns whether the nap ran its course.
     fn stand_by(&'static self, so_far: Duration) -> bool {
         let needs_timers = self.net.is_open && !self.net.is_quiet.load(Relaxed);
-        let nap = if needs_timers { TICK } else { (so_far / 8).clamp(TICK, LONGEST_STANDBY) };
+        let nap = (so_far / 8).clamp(TICK, LONGEST_STANDBY / if needs_timers { 2 } else { 1 });
         self.pshm.arm(if nap > TICK { Reasons::TIMER } else { Reasons::NONE });
         self.sleep(false, nap)
     }
@@ -151,6 +151,14 @@ impl Runtime {
     pub(crate) fn rouse_progress_thread(&self) {
         if self.progress.has_thread() {
             self.pshm.wake(self.pshm.index(), Reasons::TIMER);
+        }
+    }
+
+    /// The same for a timer of the conduit's, which may wait for the next look of a standby.
+    #[inline]
+    pub(crate) fn rouse_sleeping_progress_thread(&self) {
+        if self.progress.has_thread() {
+            self.pshm.wake(self.pshm.index(), Reasons::of(Class::System));
         }
     }
 
