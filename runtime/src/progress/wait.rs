@@ -137,6 +137,10 @@ impl Runtime {
         }
         let waited = now - wait.since;
         if waited < PATIENCE {
+            // These polls may be serving a peer's RDMA unseen, so spin again between yields.
+            if self.net.is_open {
+                wait.spins = 0;
+            }
             return self.yield_processor(thread, now);
         }
         let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP * self.progress.nap_scale);
