@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::os::fd::RawFd;
 use std::ptr::null_mut;
 
 use gasline_conduit::{Error, Result, memlock};
@@ -40,6 +41,16 @@ impl<T> Fid<T> {
     pub fn bind<U>(&self, other: &Fid<U>, flags: u64) -> isize {
         // SAFETY: both objects are open.
         unsafe { call!(self.fid(), ops.bind(self.fid(), other.fid(), flags)) }
+    }
+
+    /// The descriptor of a queue or wait set that was opened with `FI_WAIT_FD`, if it gives it out.
+    pub fn descriptor(&self) -> Option<RawFd> {
+        let mut fd: RawFd = -1;
+        let place = (&raw mut fd).cast();
+        // SAFETY: for such an object the command stores an `int`, or fails.
+        let status =
+            unsafe { call!(self.fid(), ops.control(self.fid(), FI_GETWAIT as i32, place)) };
+        (status == 0 && fd >= 0).then_some(fd)
     }
 
     /// `fi_enable` or `fi_mr_enable`.

@@ -30,9 +30,49 @@ pub enum Armed {
     Blind,
 }
 
+/// A completion queue, with a descriptor to wait on if the provider can give one.
+struct Queue {
+    cq: Fid<fid_cq>,
+    wait_set: Option<Fid<fid_wait>>,
+    wait: Option<RawFd>,
+}
+
+impl Queue {
+    fn open(domain: &Domain, size: usize) -> Result<Self> {
+        let (fabric, parent) = (domain.fabric.get(), domain.domain.get());
+        let open_cq = |wait_obj, wait_set| {
+            let format = FI_CQ_FORMAT_TAGGED;
+            let mut wanted = fi_cq_attr { size, format, wait_obj, wait_set, ..Default::default() };
+            // SAFETY: the domain is open, and the call stores an object or fails.
+            unsafe {
+                Fid::new(|out| call!(parent, ops.cq_open(parent, &mut wanted, out, null_mut())))
+            }
+        };
+        if let Ok(cq) = open_cq(FI_WAIT_FD, null_mut())
+            && let wait @ Some(_) = cq.descriptor()
+        {
+            return Ok(Self { cq, wait_set: None, wait });
+        }
+        // `ofi_rxd` gives out a descriptor only through a wait set.
+        let mut wanted = fi_wait_attr { wait_obj: FI_WAIT_FD, flags: 0 };
+        // SAFETY: the fabric is open, and the call stores an object or fails.
+        let set = unsafe { Fid::new(|out| call!(fabric, ops.wait_open(fabric, &mut wanted, out))) };
+        if let Ok(set) = set
+            && let wait @ Some(_) = set.descriptor()
+            && let Ok(cq) = open_cq(FI_WAIT_SET, set.get())
+        {
+            return Ok(Self { cq, wait_set: Some(set), wait });
+        }
+        let cq = open_cq(FI_WAIT_NONE, null_mut());
+        let cq = cq.map_err(|status| domain.failure("open a completion queue", status))?;
+        Ok(Self { cq, wait_set: None, wait: None })
+    }
+}
+
 pub struct Endpoint {
     pub ep: Fid<fid_ep>,
     cq: Fid<fid_cq>,
+    _wait_set: Option<Fid<fid_wait>>,
     av: Fid<fid_av>,
     wait: Option<RawFd>,
     addresses: Vec<fi_addr_t>,
@@ -45,16 +85,7 @@ impl Endpoint {
     /// Collective: opens an endpoint for up to `depth` operations at once.
     pub fn open(domain: &Rc<Domain>, info: &Info, depth: u32, setup: &mut Setup) -> Result<Self> {
         let parent = domain.domain.get();
-        let open_cq = |wait_obj| {
-            let (size, format) = (2 * depth as usize, FI_CQ_FORMAT_TAGGED);
-            let mut attributes = fi_cq_attr { size, format, wait_obj, ..Default::default() };
-            // SAFETY: the domain is open, and the call stores an object or fails.
-            unsafe {
-                Fid::new(|out| call!(parent, ops.cq_open(parent, &mut attributes, out, null_mut())))
-            }
-        };
-        let cq = open_cq(FI_WAIT_FD).or_else(|_| open_cq(FI_WAIT_NONE));
-        let cq = cq.map_err(|status| domain.failure("open a completion queue", status))?;
+        let Queue { cq, wait_set, wait } = Queue::open(domain, 2 * depth as usize)?;
         let (type_, count) = (info.domain().av_type, setup.hosts.len());
         let mut attributes = fi_av_attr { type_, count, ..Default::default() };
         // SAFETY: as above.
@@ -71,15 +102,10 @@ impl Endpoint {
         domain.check("bind a completion queue", ep.bind(&cq, FI_TRANSMIT | FI_RECV))?;
         domain.check("enable an endpoint", ep.enable())?;
 
-        let mut fd: RawFd = -1;
-        // SAFETY: for a queue with a descriptor this stores an `int`, and for any other it fails.
-        let status = unsafe {
-            call!(cq.fid(), ops.control(cq.fid(), FI_GETWAIT as i32, (&raw mut fd).cast()))
-        };
-        let wait = (status == 0 && fd >= 0).then_some(fd);
         let contexts = (0..depth).map(|_| UnsafeCell::default()).collect();
         let domain = domain.clone();
-        let mut endpoint = Self { ep, cq, av, wait, addresses: Vec::new(), contexts, domain };
+        let mut endpoint =
+            Self { ep, cq, _wait_set: wait_set, av, wait, addresses: Vec::new(), contexts, domain };
         endpoint.exchange_addresses(setup)?;
         Ok(endpoint)
     }
