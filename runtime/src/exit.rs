@@ -89,7 +89,7 @@ extern "C" fn process_exits(status: c_int, _: *mut c_void) {
 impl Runtime {
     pub(crate) fn watch_for_exit(&self) {
         // With no thread, a rank that is computing cannot be told to flush.
-        limit_stdout_buffering(self.progress.mode != Progress::Off);
+        limit_stdout_buffering(self.progress.mode != Progress::Off || self.size() == 1);
         add_exit_hook();
     }
 

@@ -63,7 +63,17 @@ pub fn main(name: &str) -> Outcome {
         writeln!(std::io::stdout(), "would start {ranks} ranks of {:?}", request.command)?;
         return Ok(0);
     }
-    Ok(flags.launch(Some(ranks), request.command)?.run()?)
+    let mut launch = flags.launch(Some(ranks), request.command)?;
+    // Clients' launch scripts ask for a host for each rank, whatever hosts there are.
+    let usable = launch.hosts.count().min(ranks);
+    if let Some(asked) = launch.host_count.filter(|&asked| asked > usable) {
+        writeln!(
+            std::io::stderr(),
+            "gasline: warning: -N {asked} is reduced to {usable}; GASNET_SSH_SERVERS lists the hosts"
+        )?;
+        launch.host_count = Some(usable);
+    }
+    Ok(launch.run()?)
 }
 
 fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Request> {

@@ -129,6 +129,7 @@ fn gasnets_launchers_start_jobs() {
         .printed("on c\n", 0);
     let ended = with_hosts(called("gasnetrun_ibv", "-n 4 -N 2 -c 0 -E HOME,UNSET -v")).run();
     ended.succeeded().printed("on b\n", 2).said(&["ranks 2-3 on b"]);
+    called("gasnetrun_ibv", "-n 2 -N 2").run().succeeded().said_only(&["reduced to 1"]);
     let by_mpi =
         called("gasnetrun_ofi", "-n 2 -spawner=mpi").env("MPIRUN_CMD", "mpiexec.hydra -n %N %C");
     all_said_hello(&offline(by_mpi).run(), 2);

@@ -28,6 +28,10 @@ pub const AGENT_ARGUMENT: &str = "--agent";
 /// How long ranks that were told to end may go without one of them doing so.
 const KILL_DELAY: Duration = Duration::from_millis(300);
 
+/// However slowly they go, they are killed after this long, and a little more for each rank.
+const MAX_KILL_DELAY: Duration = Duration::from_millis(1200);
+const MAX_KILL_DELAY_PER_RANK: Duration = Duration::from_millis(20);
+
 /// How long a wrapper has to pass on its program's status, and a rank's children to finish output.
 const LINGER: Duration = Duration::from_millis(200);
 
@@ -115,6 +119,7 @@ fn serve(launcher: Link, plan: Plan, heritage: Heritage) -> Result<Option<OwnedF
         credit: OUTPUT_WINDOW.into(),
         end: None,
         kill_at: None,
+        kill_by: None,
         leave_at: None,
         beat_at: plan.is_remote().then(Instant::now),
         silent_beats: Some(0),
@@ -144,6 +149,8 @@ struct Agent {
     credit: i64,
     end: Option<i32>,
     kill_at: Option<Instant>,
+    /// The latest to which `kill_at` may be put off.
+    kill_by: Option<Instant>,
     leave_at: Option<Instant>,
     beat_at: Option<Instant>,
     /// `None` while the launcher is suspended.
@@ -317,10 +324,13 @@ impl Agent {
     }
 
     /// On a host that is overloaded by other work, a rank needs longer just to be scheduled.
-    fn kill_deadline(&self) -> Instant {
+    fn kill_deadline(&mut self) -> Instant {
+        let now = Instant::now();
+        let longest = MAX_KILL_DELAY + MAX_KILL_DELAY_PER_RANK * self.ranks.len() as u32;
+        let latest = *self.kill_by.get_or_insert(now + longest);
         let cpus = self.spawner.as_ref().map_or(1, |spawner| spawner.cpus.len().max(1));
         let others = process::runnable_threads().saturating_sub(self.ranks.len());
-        Instant::now() + KILL_DELAY * (others / cpus).clamp(1, 4) as u32
+        latest.min(now + KILL_DELAY * (others / cpus).max(1) as u32)
     }
 
     fn hear_launcher(&mut self) {

@@ -78,8 +78,12 @@ impl Hosts {
         if hosts.is_empty() { Err(error!("{name} names no host")) } else { Ok(Self(hosts)) }
     }
 
-    /// Whether no host is listed, so that a job runs here.
-    pub fn is_empty(&self) -> bool {
+    /// How many hosts a job could use. With none listed, that is this one.
+    pub fn count(&self) -> u32 {
+        self.0.len().max(1) as u32
+    }
+
+    fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 

@@ -338,7 +338,10 @@ impl Referee {
         if report.awaited.remove(&rank) {
             lines.iter().for_each(|line| report.add(rank, line));
             if lines.is_empty() {
-                report.add(rank, "not waiting in Gasline");
+                report.add(
+                    rank,
+                    "nothing is pending: it is computing, or waiting on its own condition",
+                );
             }
             self.report_by =
                 Some(if report.awaited.is_empty() { now } else { now + REPORT_PATIENCE });

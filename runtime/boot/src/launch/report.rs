@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+/// Beyond this many lines, those that differ only in the ranks that they name are merged.
+const MAX_DETAILED_LINES: usize = 12;
 const MAX_LINES: usize = 24;
 const MAX_RANGES: usize = 8;
 
@@ -47,6 +49,11 @@ impl Report {
             let silent = "no answer (stopped, or computing with no progress thread)";
             self.lines.insert(silent.into(), self.awaited.clone());
         }
+        if self.lines.len() > MAX_DETAILED_LINES {
+            for (line, ranks) in std::mem::take(&mut self.lines) {
+                self.lines.entry(without_ranks(line)).or_default().extend(ranks);
+            }
+        }
         let mut groups: Vec<_> = self.lines.into_iter().collect();
         // If some must go, keep the ranks that are silent, and then the commonest answers.
         groups.sort_by_key(|(_, ranks)| (*ranks != self.awaited, usize::MAX - ranks.len()));
@@ -56,6 +63,23 @@ impl Report {
             groups.into_iter().map(|(line, ranks)| format!("{}: {line}", name_ranks(ranks)));
         lines.chain((dropped > 0).then(|| format!("and {dropped} more lines"))).collect()
     }
+}
+
+/// Replaces a closing `rank 3` or `ranks 3, 5-7` with `other ranks`.
+fn without_ranks(line: String) -> String {
+    let stem = line.trim_end_matches(|c: char| c.is_ascii_digit() || " ,-".contains(c));
+    match stem.strip_suffix(" rank").or(stem.strip_suffix(" ranks")) {
+        Some(stem) if line.ends_with(|c: char| c.is_ascii_digit()) => format!("{stem} other ranks"),
+        _ => line,
+    }
+}
+
+#[test]
+fn the_culprit_stands_out_of_a_large_tree() {
+    let mut report = Report::default();
+    (0..999).for_each(|rank| report.add(rank, &format!("waiting for ranks {}, 999", rank / 4)));
+    report.add(999, "computing");
+    assert_eq!(report.merge(), ["ranks 0-998: waiting for other ranks", "rank 999: computing"]);
 }
 
 #[test]

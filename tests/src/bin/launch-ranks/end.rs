@@ -163,8 +163,8 @@ pub fn children() {
         match unsafe { fork() }.unwrap() {
             ForkResult::Child if how == 0 => c_exit(5),
             ForkResult::Child if how == 1 => runtime.exit(5),
-            // SAFETY: the command is a C string.
             ForkResult::Child => {
+                // SAFETY: the command is a C string.
                 c_exit(libc::WEXITSTATUS(unsafe { libc::system(c"exit 5".as_ptr()) }))
             }
             ForkResult::Parent { child } => {
