@@ -19,16 +19,16 @@ fn with_seeds(short: u32, long: u32, case: impl Fn(u32) -> Duration) {
         .take_while(goes_on)
         .map(|done| {
             let seed = first + done;
-            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| case(seed)))
-                .unwrap_or_else(|_| panic!("GASLINE_TEST_SEED={seed} failed"))
+            let time = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| case(seed)));
+            (time.unwrap_or_else(|_| panic!("GASLINE_TEST_SEED={seed} failed")), seed)
         })
         .collect();
     times.sort();
     println!(
-        "{} jobs: median {:?}, slowest {:?}",
+        "{} jobs: median {:?}; the slowest, with their seeds: {:?}",
         times.len(),
-        times[times.len() / 2],
-        times[times.len() - 1]
+        times[times.len() / 2].0,
+        &times[times.len().saturating_sub(3)..]
     );
 }
 
