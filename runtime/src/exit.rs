@@ -135,6 +135,9 @@ impl Runtime {
         }
         // The launcher may have to kill this process while it waits.
         flush_c_streams();
+        if !self.job.ends_ranks() && is_new {
+            self.last_words();
+        }
         others_unaware &= !self.job.ends_ranks();
         let started = Instant::now();
         let mut progress = || {

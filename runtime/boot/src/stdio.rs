@@ -85,6 +85,14 @@ pub fn flush_and_exit(status: i32) -> ! {
     end()
 }
 
+/// Flushes Rust's standard output, unless some thread keeps it locked.
+pub(crate) fn try_flush_rust_stdout() {
+    let (done, wait) = std::sync::mpsc::channel();
+    if std::thread::Builder::new().spawn(move || done.send(std::io::stdout().flush())).is_ok() {
+        let _ = wait.recv_timeout(LOCK_PATIENCE);
+    }
+}
+
 /// Writes `gasline: TEXT` to standard error in one piece.
 pub(crate) fn say(text: &str) {
     let _ = std::io::stderr().write_all(format!("gasline: {text}\n").as_bytes());

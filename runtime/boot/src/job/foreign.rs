@@ -12,7 +12,7 @@ use nix::poll::PollFlags;
 use super::{Job, Launcher, ORPHANED, Order, local_identity, nap};
 use crate::link::wait_for;
 use crate::message::Identity;
-use crate::stdio::say;
+use crate::stdio::{say, try_flush_rust_stdout};
 use crate::wire::{Wire, wire};
 use crate::{Result, error, flush_and_exit};
 
@@ -188,6 +188,8 @@ impl Launcher for Foreign {
         reason: Option<&str>,
         progress: &mut dyn FnMut(),
     ) -> i32 {
+        // Once any rank has exited with a failure, the launcher may kill the rest at once.
+        try_flush_rust_stdout();
         let entry = Entry::Exit { status, has_reason: reason.is_some() };
         let ending = self.end(&entry, EXIT_PATIENCE + EXIT_PATIENCE_PER_RANK * me.size, progress);
         let (speaker, job_status) = match ending {
