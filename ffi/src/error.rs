@@ -89,7 +89,7 @@ fn cause_of(error: Error) -> String {
 }
 
 #[cold]
-fn fail_with(call: impl Call, error: Error) -> ! {
+pub fn fail_with(call: impl Call, error: Error) -> ! {
     fail(call, cause_of(error))
 }
 

@@ -74,9 +74,8 @@ pub fn attach(client: &'static Client, size: usize) -> Result<&'static Segment, 
     }));
     client.endpoint().set_segment(segment);
     // SAFETY: C declares the variable as a pointer to such a function, or null.
-    if let Some(hook) =
-        unsafe { std::mem::transmute::<*mut (), Option<AttachHook>>(ATTACH_HOOK.load(Acquire)) }
-    {
+    let hook: Option<AttachHook> = unsafe { std::mem::transmute(ATTACH_HOOK.load(Acquire)) };
+    if let Some(hook) = hook {
         hook(own.base, own.len);
     }
     runtime.barrier_blocking(runtime.world())?;

@@ -10,7 +10,7 @@ use crate::abi::{Array, ClientData, Flags, Out};
 use crate::c;
 use crate::client::Client;
 use crate::endpoint::Endpoint;
-use crate::error::{Call, OrFail, fail, valid};
+use crate::error::{Call, OrFail, fail, fail_with, valid};
 use crate::segment::Window;
 
 /// Collectives need no scratch space, but clients take a size of 0 for an error.
@@ -109,10 +109,11 @@ impl Tm {
     /// The endpoint that `rank` names; or else the job ends.
     #[inline(always)]
     pub fn locate(&self, call: impl Call, rank: Rank) -> Location {
-        let size = self.job_ranks.len() as Rank;
-        let found = self.job_ranks.get(rank as usize);
-        let found = found.ok_or_else(|| Error::RankOutOfRange { call: "team", rank, size });
-        Location { rank: *found.or_fail(call), endpoint: self.remote }
+        let Some(&job_rank) = self.job_ranks.get(rank as usize) else {
+            let size = self.job_ranks.len() as Rank;
+            fail_with(call, Error::RankOutOfRange { call: "team", rank, size })
+        };
+        Location { rank: job_rank, endpoint: self.remote }
     }
 
     /// The team; or else the job ends, since this is a pair.

@@ -31,7 +31,8 @@ macro_rules! cases {
 
 cases! {
     put_and_get values events put_with_signal
-    am_arguments am_payloads am_negotiated am_from_threads am_loopback floating_point_flags
+    am_arguments am_payloads am_negotiated am_from_threads am_loopback small_stack
+    floating_point_flags
     atomic_operations atomic_contention
     collectives teams teams_on_threads named_barriers
     vis_strided vis_lists

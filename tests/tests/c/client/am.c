@@ -219,6 +219,28 @@ CASE(am_loopback) {
   CHECK(guarded == 3);
 }
 
+static void *communicate(void *unused) {
+  gex_AM_RequestMedium0(world, next, echo, here + MIB, 65536, GEX_EVENT_NOW, 0);
+  gex_AM_RequestLong0(world, next, echo, here + MIB, MIB, there, GEX_EVENT_NOW, 0);
+  gex_RMA_GetBlocking(world, here + 2 * MIB, next, there + MIB, MIB, 0);
+  await(2);
+  barrier();
+  return unused;
+}
+
+/* Chapel calls in on the small stacks of its tasks. An overflow here hits the guard page. */
+CASE(small_stack) {
+  pthread_attr_t small;
+  pthread_t thread;
+  HANDLER(echo, on_increment_with_payload, MEDLONG, 0);
+  fill(here + MIB, MIB, me);
+  barrier();
+  CHECK(!pthread_attr_init(&small));
+  CHECK(!pthread_attr_setstacksize(&small, MAX(48 << 10, PTHREAD_STACK_MIN)));
+  CHECK(!pthread_create(&thread, &small, communicate, NULL) && !pthread_join(thread, NULL));
+  CHECK(holds(here, MIB, previous) && holds(here + 2 * MIB, MIB, next));
+}
+
 /* Some clients trap on these flags, even on the one for an inexact result. */
 BARE_CASE(floating_point_flags) {
   gasnett_setenv("GASNET_MAX_SEGSIZE", "0.3/H");
