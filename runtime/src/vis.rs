@@ -2,6 +2,9 @@
 //!
 //! The local side is all in host memory, or all in one device segment of this rank.
 
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
+
 use gasline_pshm::{Class, copy_strided};
 
 use crate::am::{MAX_MEDIUM, Message};
@@ -254,6 +257,11 @@ impl Runtime {
         Thread::client(call)?;
         self.topology.route(call, to.rank)?;
         notice.map(|message| message.check(call, MAX_MEDIUM)).transpose()?;
+        if let (Some(message), Mode::Immediate) = (notice, completion.mode)
+            && !self.has_room(to.rank, Class::Request, message.encode(self.rank).len())
+        {
+            return Err(Error::WouldBlock);
+        }
         if let Some(extent) = extent {
             let ends = self.device_ends(call, to, || first_local(runs(extent.address)));
             let runs = runs(extent.address);
@@ -284,6 +292,8 @@ impl Runtime {
                 }
             }
         }
+        // As after a contiguous put.
+        fence(Release);
         match notice {
             Some(message) if completion.mode == Mode::Immediate => {
                 self.send_regardless(to.rank, Class::Request, message);
@@ -326,6 +336,7 @@ impl Runtime {
                 unsafe { self.net_get(target, runs, completion.done, completion.mode) }?;
             }
         }
+        fence(Acquire);
         Ok(())
     }
 }

@@ -114,7 +114,11 @@ impl Runtime {
     #[inline(never)]
     fn poll_while_sending(&'static self, thread: &Thread) {
         self.progress.note_poll();
-        self.serve(thread, Scope::Sending);
+        if self.progress.has_thread() {
+            self.serve(thread, Scope::Sending);
+        } else {
+            self.make_progress(thread, Scope::All);
+        }
     }
 
     #[inline(always)]
@@ -164,7 +168,7 @@ impl Runtime {
     }
 
     /// Whether a record of `len` bytes could be sent at once.
-    pub(super) fn has_room(&'static self, rank: Rank, class: Class, len: usize) -> bool {
+    pub(crate) fn has_room(&'static self, rank: Rank, class: Class, len: usize) -> bool {
         match self.topology.neighbour(rank) {
             Some(place) => {
                 // SAFETY: the borrow ends with this expression.

@@ -85,12 +85,15 @@ impl Runtime {
         let will_flush = self.progress.has_thread() || thread.context.get() == Context::Handler;
         let result = link.start(self, rank, is_small && will_flush);
         self.release(link, result);
-        if !thread.is_progress_thread.get() {
+        if thread.is_progress_thread.get() {
+            return;
+        }
+        if self.net.has_unsent() {
+            // Standby keeps the thread from cutting a burst short. A lone send is no reason for it.
             self.progress.note_poll();
-            match self.net.has_unsent() {
-                true => self.rouse_progress_thread(),
-                false => self.rouse_sleeping_progress_thread(),
-            }
+            self.rouse_progress_thread();
+        } else {
+            self.rouse_sleeping_progress_thread();
         }
     }
 
@@ -292,7 +295,11 @@ impl Runtime {
     pub(crate) fn flush_network(&'static self) -> bool {
         let Some(mut link) = try_lock(&self.net.link) else { return false };
         let result = link.flush(self);
-        self.release(link, result)
+        let moved = self.release(link, result);
+        if moved && !Thread::current().is_progress_thread.get() {
+            self.rouse_sleeping_progress_thread();
+        }
+        moved
     }
 
     pub(crate) fn prepare_network_sleep(&'static self) -> Sleep {

@@ -207,6 +207,7 @@ impl Link {
             let (peer, _) = self.streams.peer(rank);
             if peer.outbox.items.is_empty() {
                 peer.is_listed = false;
+                peer.trim();
                 self.streams.unsettled.swap_remove(index);
             } else {
                 index += 1;

@@ -120,6 +120,12 @@ impl Net {
         self.chores.load(Relaxed) & UNSENT != 0
     }
 
+    /// Exact, since arrivals are acknowledged under the lock, before `has_arrivals` shows them.
+    pub fn has_unhandled(&self, class: Class) -> bool {
+        let is_queued = !lock(&self.link).streams.arrivals[class as usize].is_empty();
+        is_queued || self.is_handling(class)
+    }
+
     pub fn is_handling(&self, class: Class) -> bool {
         try_lock(&self.handling[class as usize]).is_none()
     }

@@ -90,9 +90,9 @@ pub struct Streams {
     pub counts: Counts,
 }
 
-/// What a request's record costs its receiver.
+/// What a request's record costs. The fixed part bounds the replies that small ones can draw.
 pub fn credit_cost(len: usize) -> usize {
-    len + 24
+    len + 248
 }
 
 /// The events of a put.
@@ -105,6 +105,18 @@ pub struct Tracking<'a> {
 }
 
 impl Peer {
+    /// Gives back what a burst has left in its queues, so that an idle peer stays small.
+    pub fn trim(&mut self) {
+        fn trim<T>(queue: &mut VecDeque<T>) {
+            if queue.is_empty() {
+                queue.shrink_to(4);
+            }
+        }
+        trim(&mut self.outbox.items);
+        trim(&mut self.unacknowledged);
+        trim(&mut self.awaited);
+    }
+
     /// Returns whether to ask for an acknowledgement.
     fn expect_acknowledgement(&mut self, done: Option<&mut Event>) -> bool {
         let Some(done) = done else { return false };

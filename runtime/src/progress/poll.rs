@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use gasline_pshm::{Class, Record};
+use gasline_pshm::{Answer, Class, Record};
 
+use super::Wait;
 use crate::Result;
 use crate::device::is_letter;
 use crate::net::FRAME;
@@ -43,6 +44,10 @@ impl Runtime {
     pub fn poll(&'static self) -> Result<bool> {
         let thread = Thread::client("poll")?;
         self.progress.note_poll();
+        // With no thread to stand in, a client that has stopped spinning must not wait for a tick.
+        if !self.progress.has_thread() && self.progress.now() - thread.last_tick.get() > SLOW_TICK {
+            thread.polls.set(u8::MAX);
+        }
         if self.make_progress(thread, Scope::All) {
             thread.empty_polls.set(0);
             return Ok(true);
@@ -81,8 +86,8 @@ impl Runtime {
     /// Does what needs a clock. Returns whether a quiet network is due a poll.
     #[inline(never)]
     fn tick(&'static self, thread: &Thread) -> bool {
-        if !self.net.is_open && self.progress.has_thread() {
-            return false;
+        if thread.is_progress_thread.get() || (!self.net.is_open && self.progress.has_thread()) {
+            return true;
         }
         let now = self.progress.now();
         let before = thread.last_tick.replace(now);
@@ -95,6 +100,34 @@ impl Runtime {
             thread.last_network_poll.set(now);
         }
         is_due
+    }
+
+    /// A progress thread that never gets to sleep must still hear that the job has ended.
+    #[inline(always)]
+    pub(super) fn mind_launcher(&'static self, thread: &Thread) {
+        #[inline(never)]
+        fn mind(runtime: &'static Runtime, thread: &Thread) {
+            let now = runtime.progress.now();
+            if now - thread.last_tick.get() > 10 * SLOW_TICK {
+                thread.last_tick.set(now);
+                runtime.obey_launcher();
+            }
+        }
+        if thread.is_progress_thread.get() {
+            mind(self, thread);
+        }
+    }
+
+    #[inline(always)]
+    fn handle(
+        &'static self,
+        thread: &Thread,
+        record: Record,
+        class: Class,
+        answer: Option<Answer>,
+    ) {
+        self.dispatch(record, class == Class::Request, answer);
+        self.mind_launcher(thread);
     }
 
     /// Everything but a poll of the conduit.
@@ -122,7 +155,7 @@ impl Runtime {
     fn receive_requests(&'static self, thread: &Thread) -> bool {
         let may_reply = || !self.backlog.holds(Class::Reply);
         let take = |record, answer| {
-            self.dispatch(record, true, answer);
+            self.handle(thread, record, Class::Request, answer);
             may_reply()
         };
         may_reply() && thread.as_handler(|| self.pshm.receive(Class::Request, take))
@@ -131,7 +164,7 @@ impl Runtime {
     #[inline(never)]
     fn receive_replies(&'static self, thread: &Thread, in_batches: bool) -> bool {
         let take = |record, _| {
-            self.dispatch(record, false, None);
+            self.handle(thread, record, Class::Reply, None);
             in_batches
         };
         thread.as_handler(|| self.pshm.receive(Class::Reply, take))
@@ -169,24 +202,25 @@ impl Runtime {
                 }
             });
             if scope != Scope::Runtime {
-                take(Class::Reply, &|record| self.dispatch(record, false, None));
-                take(Class::Request, &|record| self.dispatch(record, true, None));
+                for class in [Class::Reply, Class::Request] {
+                    take(class, &|record| self.handle(thread, record, class, None));
+                }
             }
             worked |= self.collectives.is_stalled() && self.retry_collectives();
             worked |= self.devices.is_busy() && self.advance_devices(thread);
         });
         let has_thread = self.progress.has_thread();
-        if self.net.has_unsent() && !(scope == Scope::Sending && has_thread) {
+        if self.net.has_unsent() && scope != Scope::Sending {
             worked |= self.flush_network();
         }
         worked |= !self.backlog.is_empty() && self.flush_backlog(thread);
         // With no thread to send them later, replies must leave before this poll returns.
+        let mut wait = Wait::default();
         while !has_thread && scope != Scope::Runtime && self.backlog.holds(Class::Reply) {
-            let moved =
-                self.make_progress(thread, Scope::Runtime) | self.receive_replies(thread, true);
-            if !moved {
-                std::thread::yield_now();
+            if self.receive_replies(thread, true) {
+                wait = Wait::default();
             }
+            self.pause(thread, Scope::Runtime, &mut wait);
         }
         worked
     }
@@ -195,6 +229,15 @@ impl Runtime {
     pub(crate) fn has_client_messages(&self) -> bool {
         let waits = |class| self.pshm.has_records(class) || self.net.has_arrivals(class);
         waits(Class::Request) || waits(Class::Reply)
+    }
+
+    /// Whether a poll would run one of them now.
+    pub(super) fn has_takeable_messages(&self) -> bool {
+        [Class::Request, Class::Reply].into_iter().any(|class| {
+            let is_held_up = class == Class::Request && self.backlog.holds(Class::Reply);
+            (self.pshm.has_records(class) && !self.pshm.is_receiving(class) && !is_held_up)
+                || (self.net.has_arrivals(class) && !self.net.is_handling(class))
+        })
     }
 
     /// Collective over the job: returns once every operation that any rank started before its own
@@ -207,8 +250,9 @@ impl Runtime {
             // After this, every message of the class is in its target's memory.
             self.barrier_blocking(&self.world)?;
             self.wait_until(|| {
-                let waits = self.pshm.has_records(class) || self.net.has_arrivals(class);
-                !(waits || self.pshm.is_receiving(class) || self.net.is_handling(class))
+                !(self.pshm.has_records(class)
+                    || self.pshm.is_receiving(class)
+                    || self.net.has_unhandled(class))
             })?;
         }
         self.barrier_blocking(&self.world)

@@ -78,11 +78,12 @@ impl Runtime {
         let (mut last_work, mut nap, mut armed) = (Instant::now(), FIRST_NAP, Reasons::NONE);
         let mut standby_since = None;
         while !shared.stop.load(SeqCst) {
+            self.mind_launcher(thread);
             let client_polls = shared.polled.swap(false, Relaxed);
             let arrived = self.poll_network(thread);
             let worked = self.serve(thread, scope) | arrived;
             let wake_wanted = shared.wake_wanted.load(SeqCst);
-            if arrived || (wake_wanted && self.has_client_messages()) {
+            if arrived || (wake_wanted && self.has_takeable_messages()) {
                 shared.wake_waiters();
             }
             if client_polls {

@@ -95,7 +95,7 @@ impl Runtime {
     #[inline(always)]
     pub(crate) fn pause(&'static self, thread: &Thread, scope: Scope, wait: &mut Wait) {
         // A thread that sleeps leaves the work to the progress thread.
-        if wait.ticket == 0 {
+        if wait.ticket == 0 && !thread.is_progress_thread.get() {
             self.progress.note_poll();
         }
         if self.make_progress(thread, scope) {

@@ -24,9 +24,24 @@ fn only_the_handlers_mode_runs_handlers_on_the_thread() {
 #[test]
 fn an_idle_or_waiting_rank_sleeps() {
     for mode in ["handlers", "runtime", "off"] {
-        let ended = Job::conformance(3).flags(MIXED).flags(["--progress", mode]).arg("idle").run();
-        let lines = ended.conformed().printed("%", 3).stdout.lines();
+        let ended = Job::conformance(3)
+            .flags(MIXED)
+            .flags(["--progress", mode])
+            .args(["idle", "owing"])
+            .run();
+        let lines = ended.conformed().printed("%", 6).stdout.lines();
         let mut shares = lines.filter_map(|line| line.strip_prefix("idle ")?.strip_suffix('%'));
         ended.check(shares.all(|share| share.parse::<f64>().unwrap() < 15.0), "a rank spun");
     }
+}
+
+#[test]
+fn with_no_thread_every_kind_of_call_serves_a_quiet_network() {
+    let job = Job::conformance(3).flags(MIXED).flags(["--progress", "off"]);
+    job.args(["rare-polls", "only-sending"]).run().conformed();
+}
+
+#[test]
+fn a_busy_progress_thread_hears_of_the_end_and_flushes() {
+    Job::conformance(2).arg("busy-end").run().succeeded().printed("buffered", 1);
 }

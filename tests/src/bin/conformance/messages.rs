@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use gasline::Error;
-use gasline::raw::{Event, Kind, Local, MAX_ARGS, MAX_MEDIUM, Message, Mode};
+use gasline::raw::{Completion, Event, Kind, Local, MAX_ARGS, MAX_MEDIUM, Message, Mode};
 
 use crate::support::{Job, LENGTHS, SEGMENT, assert_same, counter, pattern, short};
 
@@ -172,21 +172,31 @@ pub fn try_send(job: &Job) {
     }
     let (runtime, last, received, go) = (job.runtime, job.size - 1, counter(), job.word(GO));
     go.store(0, SeqCst);
-    let stuck_until = std::time::Instant::now() + std::time::Duration::from_millis(200);
     let on_request = job.handler(move |_, _, _| {
-        std::thread::sleep(stuck_until.saturating_duration_since(std::time::Instant::now()));
-        received.fetch_add(1, SeqCst);
-    });
-    let mut sent = 0u64;
-    while job.rank == 0 {
-        match runtime.request(last, short(on_request, &[0; 16]), Mode::Immediate) {
-            Ok(()) => sent += 1,
-            Err(error) => {
-                assert_eq!(error, Error::WouldBlock);
-                job.put(last, GO, &sent.to_ne_bytes());
-                break;
-            }
+        if received.fetch_add(1, SeqCst) == 0 {
+            std::thread::sleep(std::time::Duration::from_millis(300));
         }
+    });
+    if job.rank == 0 {
+        let message = short(on_request, &[0; 16]);
+        let request = || runtime.request(last, message, Mode::Immediate);
+        let notice = || {
+            let (mut done, none) = (Event::new(), std::iter::empty());
+            let completion =
+                Completion { done: &mut done, local: Local::Now, mode: Mode::Immediate };
+            // SAFETY: there are no pieces.
+            unsafe {
+                runtime.put_vector(last.into(), none.clone(), none, Some(message), completion)
+            }
+        };
+        let until_refused = |send: &dyn Fn() -> gasline::Result<()>| {
+            let is_sent =
+                |_: &u32| send().inspect_err(|error| assert_eq!(*error, Error::WouldBlock)).is_ok();
+            let sent = (0..2_000_000).take_while(is_sent).count();
+            assert!(sent < 2_000_000, "it is never refused");
+            sent as u64
+        };
+        job.put(last, GO, &(until_refused(&request) + until_refused(&notice)).to_ne_bytes());
     }
     job.quiesce();
     assert_eq!(received.load(SeqCst), go.load(SeqCst));

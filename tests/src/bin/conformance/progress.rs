@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use gasline::Progress;
-use gasline::raw::{AtomicOp, AtomicType, Mode};
+use gasline::raw::{AtomicOp, AtomicType, MAX_MEDIUM, Message, Mode};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
@@ -99,6 +99,66 @@ pub fn idle(job: &Job) {
     }
     job.barrier();
     println!("idle {:.2}%", (used() - before) as f64 / 1e4);
+}
+
+/// The same, with the others owing rank 0 more replies than its rings hold.
+pub fn idle_while_owing_replies(job: &Job) {
+    let runtime = job.runtime;
+    let on_reply = job.handler(|_, _, _| {});
+    let on_request = job.handler(move |token, _, _| {
+        let reply = Message { handler: on_reply, args: &[], payload: Some(&[0; MAX_MEDIUM]) };
+        runtime.reply(token, reply, Mode::Wait).unwrap();
+    });
+    for _ in (0..20).filter(|_| job.rank == 0) {
+        runtime.request(1, short(on_request, &[]), Mode::Wait).unwrap();
+    }
+    idle(job);
+}
+
+/// Rank 0 spins until its network counts as quiet. The last rank then sends it a request.
+fn request_after_a_quiet_spell(job: &Job) -> (u8, &'static AtomicU64) {
+    let received = counter();
+    let ignore = job.handler(|_, _, _| {});
+    let on_request = job.handler(move |_, _, _| _ = received.fetch_add(1, SeqCst));
+    if job.rank == 0 {
+        (0..20_000).for_each(|_| _ = job.runtime.poll().unwrap());
+    } else if job.rank == job.size - 1 {
+        std::thread::sleep(6 * SETTLE);
+        job.runtime.request(0, short(on_request, &[]), Mode::Wait).unwrap();
+    }
+    (ignore, received)
+}
+
+/// A rank that polls now and then sees the network each time.
+pub fn rare_polls(job: &Job) {
+    let (_, received) = request_after_a_quiet_spell(job);
+    let mut polls = 0;
+    while job.rank == 0 && received.load(SeqCst) == 0 {
+        std::thread::sleep(6 * SETTLE);
+        job.runtime.poll().unwrap();
+        polls += 1;
+        assert!(polls < 20, "polls pass the network by");
+    }
+}
+
+/// So does one that does nothing but send to a neighbour.
+pub fn only_sending(job: &Job) {
+    let (ignore, received) = request_after_a_quiet_spell(job);
+    while job.rank == 0 && received.load(SeqCst) == 0 {
+        job.runtime.request(0, short(ignore, &[]), Mode::Wait).unwrap();
+    }
+}
+
+/// Rank 1 has a part of a line in its buffer, and seconds of handlers to run, when rank 0 exits.
+pub fn end_while_handlers_are_busy(job: &Job) {
+    let slow = job.handler(|_, _, _| std::thread::sleep(Duration::from_millis(20)));
+    if job.rank == 0 {
+        std::thread::sleep(SETTLE);
+        (0..500).for_each(|_| job.runtime.request(1, short(slow, &[]), Mode::Wait).unwrap());
+        job.runtime.exit(0);
+    }
+    print!("buffered");
+    wait_without_polling(counter(), 1);
 }
 
 pub fn count_threads(_: &Job) {
