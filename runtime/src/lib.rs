@@ -60,3 +60,7 @@ pub use pgas::{
     GlobalSlice, Handler, Integer, Local, MainResult, Message, Number, Reply, Scope, Serde, Shared,
     Team, Test, Transfer, Updater, World, run, scope, test,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guide.md")]
+struct Guide;

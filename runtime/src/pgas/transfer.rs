@@ -41,7 +41,6 @@ impl Drop for Awaited {
 ///     Ok(())
 /// });
 /// ```
-#[derive(Debug)]
 #[must_use = "dropping it waits at once"]
 pub struct Transfer<B> {
     /// First, so that it is dropped before the buffer.
@@ -65,6 +64,13 @@ impl<B> Transfer<B> {
     pub fn wait(self) -> Result<B> {
         self.runtime.wait(&self.done.0)?;
         Ok(self.buffer)
+    }
+}
+
+/// It must not show the buffer, which may be changing.
+impl<B> std::fmt::Debug for Transfer<B> {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Transfer").field("is_done", &self.done.0.is_done()).finish()
     }
 }
 
