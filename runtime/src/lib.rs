@@ -19,6 +19,7 @@
 //! | send many small messages | [`Batch`], [`Aggregator`], [`Updater`], [`World::quiesce`] |
 //! | synchronise and reduce | [`Team`] |
 //! | spread an array over the ranks | [`Team::array`], [`DistArray`] |
+//! | share the memory of GPUs | [`Team::alloc_device`], [`DeviceSegment`], [`Block`] |
 //! | test on several ranks | [`test()`], [`Test`] |
 //!
 //! Safe code never holds a reference to memory that another rank may write. Shared data is plain
@@ -56,9 +57,9 @@ pub use error::{Error, Result};
 pub use gasline_boot::Progress;
 pub use gasline_conduit::Rank;
 pub use pgas::{
-    Aggregator, Atomic, Batch, Builder, DistArray, Distribution, Element, GlobalAddress, GlobalPtr,
-    GlobalSlice, Handler, Integer, Local, MainResult, Message, Number, Reply, Scope, Serde, Shared,
-    Team, Test, Transfer, Updater, World, run, scope, test,
+    Aggregator, Atomic, Batch, Block, Builder, DeviceSegment, DeviceSlice, DistArray, Distribution,
+    Element, GlobalAddress, GlobalPtr, GlobalSlice, Handler, Integer, Local, MainResult, Message,
+    Number, Reply, Scope, Serde, Shared, Team, Test, Transfer, Updater, World, run, scope, test,
 };
 
 #[cfg(doctest)]

@@ -9,7 +9,9 @@
 
 mod allocations;
 mod conformance;
+mod cuda;
 mod harness;
 
 pub use allocations::CountingAllocator;
+pub use cuda::CudaDriver;
 pub use harness::{Ended, Job, Running, Scratch, launcher, program, soak_time};

@@ -10,7 +10,9 @@ mod agreement;
 mod allocation;
 mod array;
 mod atomic;
+mod block;
 mod collective;
+mod device;
 mod handler;
 mod heap;
 mod message;
@@ -25,6 +27,8 @@ mod world;
 pub use aggregate::{Aggregator, Batch};
 pub use array::{DistArray, Distribution, Updater};
 pub use atomic::{Atomic, Integer, Number};
+pub use block::Block;
+pub use device::{DeviceSegment, DeviceSlice};
 pub use handler::{Handler, Reply};
 pub use message::{Message, Serde};
 pub use pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
@@ -33,6 +37,8 @@ pub use team::Team;
 pub use testing::{Test, test};
 pub use transfer::{Scope, Transfer, scope};
 pub use world::{Builder, MainResult, World, run};
+
+use std::ops::{Bound, Range, RangeBounds};
 
 use crate::{Error, Result};
 
@@ -44,4 +50,22 @@ fn check_index(call: &'static str, index: usize, len: usize) -> Result<()> {
 #[inline(always)]
 fn check_length(call: &'static str, given: usize, expected: usize) -> Result<()> {
     if given == expected { Ok(()) } else { Err(Error::WrongLength { call, given, expected }) }
+}
+
+#[inline]
+fn check_range(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start > end || end > len {
+        return Err(Error::BadRange { call: "slice", start, end, len });
+    }
+    Ok(start..end)
 }

@@ -1,17 +1,17 @@
 //! Global pointers and slices, with blocking put and get.
 
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Range, RangeBounds};
 
 use bytemuck::{Pod, Zeroable};
 use gasline_pshm::copy;
 
 use super::allocation::{Allocation, Part};
-use super::{check_index, check_length};
+use super::{check_index, check_length, check_range};
 use crate::event::{Completion, Event};
 use crate::runtime::Runtime;
 use crate::thread::{Context, Thread};
-use crate::{Error, Rank, Result};
+use crate::{Rank, Result};
 
 /// An element of a [`Shared`](crate::Shared) on some rank. It borrows the allocation, so it cannot
 /// outlast a free or a change of mode. A handler may use one only for its own rank's memory.
@@ -205,19 +205,7 @@ impl<'a, T> GlobalSlice<'a, T> {
     /// A range of its elements.
     #[inline]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
-        if start > end || end > self.len {
-            return Err(Error::BadRange { call: "slice", start, end, len: self.len });
-        }
+        let Range { start, end } = check_range(range, self.len)?;
         Ok(Self { start: self.start.advanced(start), len: end - start })
     }
 }

@@ -106,7 +106,7 @@ impl<T: Pod> GlobalSlice<'_, T> {
 /// Starts transfers on borrowed buffers, in no order. See [`scope`].
 #[derive(Debug)]
 pub struct Scope<'env> {
-    done: Awaited,
+    pub(super) done: Awaited,
     /// Invariant, and not `Send`.
     borrows: PhantomData<*mut &'env ()>,
 }

@@ -1,6 +1,6 @@
 //! The cases of the C client that check their own results.
 
-use gasline_tests::{Ended, Job};
+use gasline_tests::{CudaDriver, Ended, Job};
 
 use crate::install::{CLIENT, PATHS, SANITIZED_CLIENT, build, job, source};
 
@@ -43,6 +43,18 @@ cases! {
 #[test]
 fn an_immediate_send_is_refused_rather_than_blocking() {
     passes(job(2, PATHS[0], &CLIENT), "am_immediate");
+}
+
+#[test]
+fn the_cuda_kind_works_or_says_why_not() {
+    let driver = CudaDriver::stand_in();
+    for client in [&*CLIENT, &*SANITIZED_CLIENT] {
+        let ended = passes(driver.under(job(3, PATHS[2], client)), "cuda_kind");
+        ended.check(ended.stderr.is_empty(), "misused the driver");
+    }
+    let driver = CudaDriver::absent();
+    passes(driver.under(Job::bare(&*CLIENT)), "cuda_unusable")
+        .said_only(&["gex_MK_Create", "no CUDA driver"]);
 }
 
 #[test]

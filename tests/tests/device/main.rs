@@ -1,0 +1,110 @@
+//! Device memory: against a stand-in driver everywhere, and on a GPU where there is one. Needs `cc`.
+//!
+//! With `GASLINE_TEST_GPU` set, a host with no GPU fails.
+
+use std::io::Write;
+
+use gasline::DeviceClass;
+use gasline_tests::{CudaDriver, Ended, Job, launcher, program};
+
+const SMP: &str = "--conduit smp";
+const UDP: &str = "--conduit udp --no-pshm";
+const OFI: &str = "--conduit ofi --no-pshm";
+const MIXED: &str = "--conduit udp --pshm-size 2";
+const LACKS: &str = "GASLINE_TEST_CUDA_LACKS";
+
+/// The cases that run alike on a GPU and on the stand-in.
+const CASES: [&str; 9] = [
+    "signals",
+    "sources",
+    "one-sided",
+    "lazy",
+    "client-first",
+    "threads",
+    "refusals",
+    "exhaustion",
+    "safe",
+];
+
+fn job(path: &str) -> Job {
+    let job = Job::new(if path == MIXED { 3 } else { 2 }, program("device-ranks"));
+    job.flags(path.split(' ')).env("FI_PROVIDER", "tcp;ofi_rxm")
+}
+
+/// The stand-in reports a misuse on standard error, even if the runtime ignores its status.
+#[track_caller]
+fn passes(job: Job, case: &str) -> Ended {
+    let ended = job.arg(case).run();
+    ended.succeeded().check(ended.stdout.contains(&format!("{case} passed")), "did not pass");
+    ended.check(ended.stderr.is_empty(), "complained");
+    ended
+}
+
+#[test]
+fn every_direction_on_every_path() {
+    let driver = CudaDriver::stand_in();
+    for path in [SMP, UDP, OFI] {
+        passes(driver.under(job(path)), "transfers");
+    }
+}
+
+#[test]
+fn neighbours_stage_if_the_driver_will_neither_map_nor_lock() {
+    let job = CudaDriver::stand_in();
+    let limited = job.under(self::job(SMP)).env(LACKS, "ipc pinning");
+    passes(limited.env("GASLINE_SMALL_BUFFERS", "1"), "transfers");
+}
+
+#[test]
+fn cases_with_neighbours_and_a_network() {
+    let driver = CudaDriver::stand_in();
+    for case in CASES {
+        passes(driver.under(job(MIXED)), case);
+    }
+    passes(driver.under(job(UDP)), "lazy");
+    passes(driver.under(job(OFI)), "signals");
+    passes(driver.under(job(MIXED)).flags(["--progress", "off"]), "safe");
+    passes(driver.under(job(SMP)), "large-segment");
+}
+
+#[test]
+fn transfers_take_the_best_path_and_their_own_streams() {
+    let driver = CudaDriver::stand_in();
+    passes(driver.under(job(SMP)), "paths");
+    passes(driver.under(job(UDP)), "paths");
+    passes(driver.under(job(SMP)), "independence");
+}
+
+#[test]
+fn no_driver_and_no_device_are_told_apart() {
+    let (absent, stand_in) = (CudaDriver::absent(), CudaDriver::stand_in());
+    let info = || Job::bare(launcher()).arg("info");
+    for (driver, cause) in [(&absent, "no CUDA driver"), (&stand_in, "no CUDA device")] {
+        passes(driver.under(job(SMP)).env(LACKS, "devices"), "unusable").printed(cause, 4);
+        let said = driver.under(info()).env(LACKS, "devices").run();
+        said.succeeded().printed(&format!("cuda not usable: {cause}"), 1);
+    }
+    stand_in.under(info()).run().succeeded().printed("cuda usable: Stand-in 0, Stand-in 1", 1);
+}
+
+#[test]
+fn gpu_suite() {
+    // Written past the test runner, which hides what a test that passes prints.
+    let tell = |line: String| writeln!(std::io::stderr(), "{line}").unwrap();
+    let devices = match DeviceClass::Cuda.devices() {
+        Ok(devices) => devices,
+        Err(cause) => {
+            assert!(std::env::var_os("GASLINE_TEST_GPU").is_none(), "{cause}");
+            return tell(format!("the GPU suite did not run: {cause}"));
+        }
+    };
+    for path in [SMP, UDP, MIXED] {
+        for case in CASES.into_iter().chain(["transfers", "large-segment", "kernels", "halo"]) {
+            passes(job(path), case);
+        }
+    }
+    for case in ["transfers", "signals", "kernels"] {
+        passes(job(OFI), case);
+    }
+    tell(format!("the GPU suite ran on {}", devices[0]));
+}
