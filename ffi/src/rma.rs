@@ -1,13 +1,27 @@
 //! The puts and gets that the headers do not do inline.
 
+use std::sync::atomic::Ordering::Acquire;
+
 use gasline::Rank;
 use gasline::raw::{AtomicOp, Signal};
 
 use crate::abi::{Flags, Text};
 use crate::c;
+use crate::client::Client;
 use crate::error::{Call, fail, runtime};
 use crate::event::{Form, Handle, LocalOption, Request};
 use crate::team::Tm;
+
+/// For a pair whose local endpoint may have a device segment.
+#[inline(never)]
+fn check_local(call: impl Call, tm: &Tm, local: *const u8, len: usize) {
+    let endpoint = Client::get(call).endpoints[usize::from(tm.local)].get();
+    // SAFETY: a segment is unbound before it is freed, and is not destroyed while it is in use.
+    let segment = endpoint.and_then(|endpoint| unsafe { endpoint.segment.load(Acquire).as_ref() });
+    if let Some(segment) = segment.filter(|_| len > 0) {
+        segment.check_local(call, local as usize);
+    }
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_put_far(
@@ -27,7 +41,10 @@ extern "C" fn gaslinei_put_far(
         unsafe {
             match tm.local {
                 0 => runtime.put(to, address, source, len, completion),
-                _ => runtime.put_from_any(to, address, source, len, completion),
+                _ => {
+                    check_local(call, tm, source, len);
+                    runtime.put_from_any(to, address, source, len, completion)
+                }
             }
         }
     })
@@ -49,7 +66,10 @@ pub unsafe fn get(
     request.start(call, |completion| unsafe {
         match tm.local {
             0 => runtime.get(destination, from, address, len, completion),
-            _ => runtime.get_into_any(destination, from, address, len, completion),
+            _ => {
+                check_local(call, tm, destination, len);
+                runtime.get_into_any(destination, from, address, len, completion)
+            }
         }
     })
 }

@@ -10,7 +10,7 @@ use gasline::raw::{self, Runtime};
 use crate::abi::{ClientData, Flags, Out, QuietFloats};
 use crate::c;
 use crate::client::Client;
-use crate::error::{Refusal, Status, bad_argument, fail, no_flags, status, valid};
+use crate::error::{Call, Refusal, Status, bad_argument, fail, no_flags, status, valid};
 use crate::kind::Kind;
 use crate::team::Tm;
 
@@ -39,6 +39,21 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// Ends the job if this is device memory and lacks `address`, which would be taken for host
+    /// memory. The runtime checks the rest of the range.
+    pub fn check_local(&self, call: impl Call, address: usize) {
+        let is_on_device = self.bindable.get().is_some_and(raw::Segment::is_on_device);
+        if is_on_device && address.wrapping_sub(self.base) >= self.size {
+            fail(
+                call,
+                format_args!(
+                    "local address {address:#x} is outside the device segment of the pair's local \
+                 endpoint; for host memory, pair the first endpoint"
+                ),
+            );
+        }
+    }
+
     pub fn bindable(&self, runtime: &Runtime) -> gasline::Result<&raw::Segment> {
         if let Some(segment) = self.bindable.get() {
             return Ok(segment);

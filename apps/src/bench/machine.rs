@@ -1,12 +1,14 @@
 //! The survey, a job in which each host describes itself.
 
+use gasline::DeviceClass;
 use gasline_boot::Job;
 
 use super::Result;
 use super::results::{Conduit, Host};
+use super::suites::Memory;
 use super::task::News;
 
-pub fn survey() -> Result<()> {
+pub fn survey(memory: Memory) -> Result<()> {
     let job = Job::join()?;
     let name = job.host_name();
     let names = job.allgather(name.as_bytes())?;
@@ -23,6 +25,13 @@ pub fn survey() -> Result<()> {
             system: [&kernel("ostype"), &kernel("osrelease"), std::env::consts::ARCH].join(" "),
             load: load(),
             conduits: gasline::raw::conduits().into_iter().map(conduit).collect(),
+            devices: match memory {
+                Memory::Host => Vec::new(),
+                Memory::Cuda => DeviceClass::Cuda.devices().unwrap_or_else(|cause| {
+                    let reason = format!("--memory cuda: {cause}");
+                    std::process::exit(job.exit(1, Some(&reason), &mut || {}))
+                }),
+            },
         };
         News::Host(job.rank(), host).tell();
     }

@@ -81,6 +81,10 @@ impl<'a> Meter<'a> {
         Self { runtime, case, slice, end: Instant::now() + slice }
     }
 
+    pub fn name(&self) -> &'static str {
+        self.case.name
+    }
+
     /// What one operation of the case carries.
     pub fn bytes(&self) -> usize {
         self.case.bytes

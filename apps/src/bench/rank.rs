@@ -14,7 +14,7 @@ const QUICK: Duration = Duration::from_millis(2);
 
 pub fn main(task: &Task, arguments: &Arguments) -> Result<()> {
     let &Task::Measure { full, time, .. } = task else {
-        return machine::survey();
+        return machine::survey(arguments.choice.memory);
     };
     let cases = arguments.choice.cases(full);
     let longest = if arguments.quick { QUICK } else { time };

@@ -54,6 +54,9 @@ pub struct Host {
     /// The other threads that wanted a CPU just before the run.
     pub load: u32,
     pub conduits: Vec<Conduit>,
+    /// The models of its GPUs, if device memory was measured.
+    #[serde(default)]
+    pub devices: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

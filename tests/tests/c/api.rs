@@ -52,6 +52,8 @@ fn the_cuda_kind_works_or_says_why_not() {
         let ended = passes(driver.under(job(3, PATHS[2], client)), "cuda_kind");
         ended.check(ended.stderr.is_empty(), "misused the driver");
     }
+    let stray = driver.under(Job::bare(&*CLIENT)).arg("cuda_stray_pointer").run();
+    stray.exited(1).said_only(&["gex_RMA_PutBlocking", "outside the device segment"]);
     let driver = CudaDriver::absent();
     passes(driver.under(Job::bare(&*CLIENT)), "cuda_unusable")
         .said_only(&["gex_MK_Create", "no CUDA driver"]);

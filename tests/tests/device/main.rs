@@ -50,8 +50,8 @@ fn every_direction_on_every_path() {
 
 #[test]
 fn neighbours_stage_if_the_driver_will_neither_map_nor_lock() {
-    let job = CudaDriver::stand_in();
-    let limited = job.under(self::job(SMP)).env(LACKS, "ipc pinning");
+    let driver = CudaDriver::stand_in();
+    let limited = driver.under(job(SMP)).env(LACKS, "ipc pinning");
     passes(limited.env("GASLINE_SMALL_BUFFERS", "1"), "transfers");
 }
 
@@ -73,6 +73,22 @@ fn transfers_take_the_best_path_and_their_own_streams() {
     passes(driver.under(job(SMP)), "paths");
     passes(driver.under(job(UDP)), "paths");
     passes(driver.under(job(SMP)), "independence");
+}
+
+#[test]
+fn an_exit_in_mid_transfer_keeps_its_status() {
+    let driver = CudaDriver::stand_in();
+    driver.under(job(UDP)).arg("abandon").run().exited(3);
+}
+
+#[test]
+fn the_benchmark_names_the_device_or_says_why_not() {
+    let arguments = "bench --memory cuda --quick --seconds 200 --sizes 8,128K --conduit smp,udp";
+    let bench = || Job::bare(launcher()).args(arguments.split(' '));
+    let (absent, stand_in) = (CudaDriver::absent(), CudaDriver::stand_in());
+    let measured = stand_in.under(bench()).run();
+    measured.succeeded().printed("Stand-in 0", 1).printed("put_host_gpu_base", 2);
+    absent.under(bench()).run().exited(2).said(&["--memory cuda", "no CUDA driver"]);
 }
 
 #[test]
@@ -102,6 +118,7 @@ fn gpu_suite() {
         for case in CASES.into_iter().chain(["transfers", "large-segment", "kernels", "halo"]) {
             passes(job(path), case);
         }
+        job(path).arg("abandon").run().exited(3);
     }
     for case in ["transfers", "signals", "kernels"] {
         passes(job(OFI), case);

@@ -174,7 +174,8 @@ pub fn summary(results: &Results) -> String {
 pub fn describe(host: &Host) -> String {
     let Host { name, cpu, system, .. } = host;
     let memory = host.memory_bytes as f64 / f64::from(1 << 30);
-    format!("{name}: {cpu}, {}, {memory:.1} GiB, {system}", count(host.cpus, "CPU"))
+    let gpus: String = distinct(&host.devices).iter().map(|gpu| format!(", {gpu}")).collect();
+    format!("{name}: {cpu}, {}, {memory:.1} GiB, {system}{gpus}", count(host.cpus, "CPU"))
 }
 
 /// Where and how the results were measured, each with a label.

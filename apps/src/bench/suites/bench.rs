@@ -7,6 +7,7 @@ use crossbeam_utils::CachePadded;
 use gasline::raw::{Handler, Message, Mode, Runtime, Token};
 use gasline::{Rank, Shared, World};
 
+use super::cuda::{self, Gpu};
 use super::{Case, Result, expect, pattern};
 
 /// The least size of a buffer, over which a stream of small transfers spreads.
@@ -58,6 +59,8 @@ pub struct Bench {
     pub remote: usize,
     /// A word in the peer's segment, for atomics.
     pub word: usize,
+    /// Present if any case uses device memory.
+    pub(super) gpu: Option<Gpu>,
     capacity: usize,
     seed: AtomicU32,
     /// What the peer should have counted.
@@ -106,6 +109,7 @@ impl Bench {
         let peer = world.size() - 1;
         let ((_, local), (_, remote)) =
             (memory.at(world.rank(), 0)?.to_raw(), memory.at(peer, 0)?.to_raw());
+        let on_device = cases.iter().any(|case| case.suite == cuda::SUITE.name);
         Ok(Self {
             world: world.clone(),
             runtime,
@@ -115,6 +119,7 @@ impl Bench {
             local,
             remote,
             word: remote + capacity,
+            gpu: on_device.then(|| Gpu::new(runtime, peer, capacity)).transpose()?,
             capacity,
             seed: AtomicU32::new(1),
             sent: AtomicU64::new(0),

@@ -4,6 +4,7 @@ mod atomics;
 mod bench;
 mod busy;
 mod collectives;
+mod cuda;
 mod messages;
 mod pattern;
 mod safe;
@@ -25,6 +26,7 @@ pub const SUITES: &[Suite] = &[
     threads::SUITE,
     busy::SUITE,
     safe::SUITE,
+    cuda::SUITE,
 ];
 
 const MAX_SIZE: u64 = 256 << 20;
@@ -96,6 +98,15 @@ pub struct Choice {
     /// Message sizes, as in 8,4K,1M [default: eight from 8 to 1M]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size)]
     sizes: Vec<usize>,
+    /// The kind of memory to measure
+    #[arg(long, value_name = "KIND", value_enum, default_value_t = Memory::Host)]
+    pub memory: Memory,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Memory {
+    Host,
+    Cuda,
 }
 
 fn size(text: &str) -> Result<usize> {
@@ -116,7 +127,10 @@ impl Choice {
     }
 
     fn all_cases(&self) -> impl Iterator<Item = Case> {
-        SUITES.iter().flat_map(|suite| {
+        let on_device = self.memory == Memory::Cuda;
+        let suites =
+            SUITES.iter().filter(move |suite| (suite.name == cuda::SUITE.name) == on_device);
+        suites.flat_map(|suite| {
             (suite.cases)(self).into_iter().map(|case| Case { suite: suite.name, ..case })
         })
     }

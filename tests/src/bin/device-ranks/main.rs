@@ -19,6 +19,7 @@ fn main() {
         "signals" => ordering::signals,
         "sources" => ordering::sources,
         "one-sided" => ordering::one_sided,
+        "abandon" => ordering::abandon,
         "lazy" => start::lazy,
         "unusable" => start::unusable,
         "client-first" => start::client_first,

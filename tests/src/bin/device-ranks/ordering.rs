@@ -138,3 +138,24 @@ pub fn one_sided() {
     gpu.check(2 * LEN, &random(at.rank.into(), LEN), "a get with nobody polling");
     runtime.finish().unwrap();
 }
+
+/// Rank 0 exits with status 3 while transfers to and from its device are under way.
+pub fn abandon() {
+    let runtime = join(LEN);
+    let gpu = Memory::on_device(runtime, 2 * LEN);
+    let (at, base) = gpu.of(runtime, next(runtime));
+    for round in 0.. {
+        let mut done = Event::new();
+        for _ in 0..20 {
+            // SAFETY: the ranges are in their segments, whose contents do not matter.
+            unsafe {
+                runtime.put_from_any(at, base + LEN, gpu.at(0), LEN, Completion::new(&mut done))
+            }
+            .unwrap();
+        }
+        if round == 1 && runtime.rank() == 0 {
+            std::process::exit(3);
+        }
+        runtime.wait(&done).unwrap();
+    }
+}

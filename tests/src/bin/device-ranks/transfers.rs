@@ -7,12 +7,15 @@ use crate::client::*;
 /// Each memory is a source of this size and then a destination.
 const HALF: usize = 5 << 20;
 
-/// Elements in up to two dimensions: for each, the count and the two strides.
+/// A count, and its strides in the source and the destination.
+type Level = (usize, isize, isize);
+
+/// Elements in up to two dimensions.
 struct Shape {
     from: usize,
     to: usize,
     element: usize,
-    levels: Vec<(usize, isize, isize)>,
+    levels: Vec<Level>,
     as_vector: bool,
 }
 
@@ -46,8 +49,8 @@ fn shapes(seed: u64) -> Vec<Shape> {
     let plain = contiguous.into_iter().chain(strided).map(|shape| (shape, false));
     let vectors = [((33, vec![(7, 40, 35), (90, 301, 290)]), true), ((300_000, vec![]), true)];
     let mut end = 0;
-    let place = |((element, levels), as_vector): ((usize, Vec<(usize, isize, isize)>), bool)| {
-        let reach = |stride: fn(&(usize, isize, isize)) -> isize, sign: isize| -> usize {
+    let place = |((element, levels), as_vector): ((usize, Vec<Level>), bool)| {
+        let reach = |stride: fn(&Level) -> isize, sign: isize| -> usize {
             levels.iter().map(|level| (level.0 - 1) * (sign * stride(level)).max(0) as usize).sum()
         };
         let from = reach(|level| level.1, -1) + random.usize(..1 << 20);

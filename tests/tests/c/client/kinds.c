@@ -53,6 +53,18 @@ CASE(cuda_kind) {
   CHECK(gex_Segment_Create(&refused, client, NULL, SIZE, kind, 0) == GASNET_ERR_BAD_ARG);
 }
 
+CASE(cuda_stray_pointer) {
+  gex_MK_Create_args_t args = {.gex_class = GEX_MK_CLASS_CUDA_UVA};
+  gex_MK_t kind;
+  gex_EP_t ep;
+  gex_Segment_t device;
+  OK(gex_MK_Create(&kind, client, &args, 0));
+  OK(gex_Segment_Create(&device, client, NULL, 8, kind, 0));
+  OK(gex_EP_Create(&ep, client, GEX_EP_CAPABILITY_RMA, 0));
+  OK(gex_EP_BindSegment(ep, device, 0));
+  gex_RMA_PutBlocking(gex_TM_Pair(ep, 0), me, here, (char *)gex_Segment_QueryAddr(device) + 8, 1, 0);
+}
+
 CASE(cuda_unusable) {
   gex_MK_Create_args_t args = {.gex_class = GEX_MK_CLASS_CUDA_UVA};
   gex_MK_t kind;
