@@ -1,0 +1,80 @@
+//! Teams and their collectives.
+
+use gasline::{MainResult, Team};
+
+use crate::everywhere;
+
+/// Joins runs of consecutive ranks. It does not commute, so it shows any change of order.
+fn join(left: [u32; 2], right: [u32; 2]) -> [u32; 2] {
+    if left[1] == right[0] { [left[0], right[1]] } else { [u32::MAX; 2] }
+}
+
+fn check(team: &Team) -> MainResult {
+    let (me, size) = (team.rank(), team.size());
+    let (root, ranks) = (size - 1, || 0..size);
+    assert_eq!([team.sum(me + 1)?, team.min(me)?, team.max(me)?], [size * (size + 1) / 2, 0, root]);
+    assert_eq!(team.allreduce([me, me + 1], join)?, [0, size]);
+    assert_eq!(team.reduce(root, [me, me + 1], join)?, (me == root).then_some([0, size]));
+    assert_eq!(team.scan([me, me + 1], join)?, [0, me + 1]);
+    for len in [0, 3, 20_000] {
+        let block = |rank: u32| vec![rank; len];
+        let all: Vec<u32> = ranks().flat_map(block).collect();
+        let mut values = block(me);
+        team.broadcast(root, &mut values)?;
+        assert!(values == block(root));
+        team.scatter(root, if me == root { &all } else { &[] }, &mut values)?;
+        assert!(values == block(me));
+        assert!(team.allgather(&values)? == all);
+        assert!(team.gather(root, &values)? == (me == root).then(|| all.clone()));
+        assert!(team.all_to_all(&values.repeat(size as usize))? == all);
+
+        let [mut reduced, mut everywhere, mut scanned] = [(); 3].map(|()| vec![[me, me + 1]; len]);
+        team.reduce_slice(root, &mut reduced, join)?;
+        team.allreduce_slice(&mut everywhere, join)?;
+        team.scan_slice(&mut scanned, join)?;
+        assert!(reduced == vec![if me == root { [0, size] } else { [me, me + 1] }; len]);
+        assert!(everywhere == vec![[0, size]; len] && scanned == vec![[0, me + 1]; len]);
+
+        let parcel = |from: u32, to: u32| vec![[from, to]; len * ((from + to) % 3) as usize];
+        let outgoing = Vec::from_iter(ranks().map(|to| parcel(me, to)));
+        let incoming = Vec::from_iter(ranks().map(|from| parcel(from, me)));
+        assert!(team.all_to_all_varying(&outgoing)? == incoming);
+        assert!(team.scatter_varying(root, &outgoing)? == parcel(root, me));
+        let gathered = team.gather_varying(root, &parcel(me, root))?;
+        assert!(gathered == (me == root).then_some(incoming));
+        let firsts = Vec::from_iter(ranks().map(|from| parcel(from, 0)));
+        assert!(team.allgather_varying(&parcel(me, 0))? == firsts);
+    }
+    Ok(())
+}
+
+#[test]
+fn collectives_give_the_serial_answer() {
+    everywhere(|world| {
+        check(world)?;
+        check(&world.neighbourhood()?)?;
+        check(&world.split(world.rank() % 2, world.size() - world.rank())?)
+    });
+}
+
+#[test]
+fn what_a_team_creates_uses_its_ranks() {
+    gasline::test(4, |world| {
+        let pair = world.split(world.rank() % 2, world.size() - world.rank())?;
+        let (other, its_job_rank) = (1 - pair.rank(), world.rank() ^ 2);
+        assert_eq!((pair.rank(), pair.job_rank(other)), (1 - world.rank() / 2, Some(its_job_rank)));
+        // The pairs now differ in how many handlers and allocations they have.
+        let _extra = (world.rank() % 2 == 0)
+            .then(|| (pair.handler(|_, ()| ()).unwrap(), pair.alloc::<u8>(999).unwrap()));
+        let job_rank = world.rank();
+        let who = pair.handler(move |from, ()| [from, job_rank])?;
+        assert_eq!(who.call(other, &())?, [pair.rank(), its_job_rank]);
+        let (near, all) = (pair.alloc::<u32>(1)?, world.alloc::<u32>(1)?);
+        let double = world.handler(|_, number: u32| 2 * number)?;
+        near.at(other, 0)?.put(job_rank)?;
+        all.at(job_rank ^ 1, 0)?.put(double.call(job_rank ^ 1, &job_rank)?)?;
+        assert_eq!(*near.into_local()?, [its_job_rank]);
+        assert_eq!(*all.into_local()?, [2 * (job_rank ^ 1)]);
+        Ok(())
+    });
+}

@@ -1,0 +1,168 @@
+//! Misuse fails to compile, returns a typed error, or ends the job and says why.
+
+use std::fmt::Debug;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use gasline::raw::{Message, Mode};
+use gasline::{Atomic, Distribution, Error, Serde, Test};
+
+use crate::network;
+
+macro_rules! assert_refused {
+    ($call:expr, $error:pat) => {
+        let result = $call;
+        assert!(matches!(result, Err($error)), "{:?}", result.map(|_| "it was accepted"));
+    };
+}
+
+#[test]
+fn unsound_programs_do_not_compile() {
+    trybuild::TestCases::new().compile_fail("tests/api/misuse/*.rs");
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    gasline::test(2, |world| {
+        let (shared, flags) = (world.alloc::<u32>(4)?, world.alloc::<Atomic<u64>>(1)?);
+        let (part, array) = (shared.on(1)?, world.array::<u32>(4, Distribution::Block)?);
+        assert_refused!(shared.at(2, 0), Error::RankOutOfRange { rank: 2, size: 2, .. });
+        assert_refused!(shared.at(1, 4), Error::OutOfBounds { index: 4, len: 4, .. });
+        assert_refused!(part.slice(2..=4), Error::BadRange { start: 2, end: 5, len: 4, .. });
+        assert_refused!(part.slice(..=usize::MAX), Error::BadRange { .. });
+        assert_refused!(part.slice(5..), Error::BadRange { .. });
+        assert_refused!(part.put(&[1; 5]), Error::WrongLength { given: 5, expected: 4, .. });
+        assert_refused!(part.get_owned(vec![]), Error::WrongLength { .. });
+        assert_refused!(part.put_signal(&[1; 4], flags.at(0, 0)?, 1), Error::Invalid(_));
+        assert_refused!(array.gather(&[0, 4]), Error::OutOfBounds { index: 4, .. });
+        assert_refused!(array.scatter(&[0, 4], &[1, 1]), Error::OutOfBounds { .. });
+        assert_refused!(array.write(usize::MAX, &[1, 1]), Error::BadRange { .. });
+        assert_refused!(array.updater(|_, ()| ())?.update(4, ()), Error::OutOfBounds { .. });
+        assert_eq!(array.sum()?, 0);
+        assert_refused!(world.broadcast(2, &mut [0u8]), Error::RankOutOfRange { .. });
+        assert_refused!(
+            world.scatter(world.rank(), &[0; 3], &mut [0; 2]),
+            Error::WrongLength { .. }
+        );
+        assert_refused!(world.all_to_all(&[0; 3]), Error::Invalid(_));
+        let nothing = world.handler(|_, ()| ())?;
+        assert_refused!(nothing.call(2, &()), Error::RankOutOfRange { .. });
+        assert_refused!(nothing.batch().send(2, &()), Error::RankOutOfRange { .. });
+        Ok(())
+    });
+}
+
+#[test]
+fn a_handler_reaches_its_own_memory_alone() {
+    let body = |world: &gasline::World| {
+        let (shared, inner) = (Arc::new(world.alloc::<u8>(1)?), world.clone());
+        let echo = world.handler(|_, ()| ())?;
+        let probe = world.handler(move |from, ()| {
+            shared.local().put(&[1]).unwrap();
+            assert_refused!(shared.on(from).unwrap().put(&[1]), Error::InHandler { .. });
+            assert_refused!(echo.call(from, &()), Error::InHandler { .. });
+            assert_refused!(inner.alloc::<u8>(1), Error::InHandler { .. });
+            assert_refused!(inner.barrier(), Error::InHandler { .. });
+        })?;
+        probe.call(1 - world.rank(), &())?;
+        let mut aggregator = world.aggregator((), |(), _, ()| ())?;
+        assert_refused!(aggregator.with_state(|()| world.poll()), Error::InHandler { .. });
+        Ok(())
+    };
+    gasline::test(2, body);
+    network(2, "udp").run(body);
+}
+
+#[test]
+fn ranks_that_disagree_all_learn_of_it() {
+    #[track_caller]
+    fn assert_mismatch(result: gasline::Result<impl Debug>, text: &str) {
+        let error = result.unwrap_err();
+        assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+        assert!(error.to_string().contains(text), "{error}");
+    }
+
+    gasline::test(3, |world| {
+        let is_odd = world.rank() == 1;
+        let other_type =
+            if is_odd { world.alloc::<u32>(1).map(drop) } else { world.alloc::<f32>(1).map(drop) };
+        assert_mismatch(other_type, "another element type");
+        assert_mismatch(world.array::<u8>(usize::from(is_odd), Distribution::Block), "length");
+        let other_handler =
+            if is_odd { world.handler(|_, n: u8| n + 1) } else { world.handler(|_, n: u8| n + 2) };
+        assert_mismatch(other_handler, "mistakes.rs");
+
+        let mut both = [world.alloc::<u8>(1)?, world.alloc::<u8>(1)?];
+        let kernel = |_: &mut [u8]| unreachable!("others may still write to this");
+        assert_mismatch(both[usize::from(is_odd)].with_local(kernel), "another allocation");
+        let [mut first, second] = both;
+        assert_mismatch(if is_odd { first.with_local(|_| ()) } else { first.free() }, "is at");
+        assert_eq!(world.handler(|_, n: u8| n + 3)?.call(1, &1)?, 4);
+        Ok(second.free()?)
+    });
+}
+
+#[test]
+fn no_other_collective_can_stand_in_for_a_change_of_mode() {
+    Test::new(2).fails_with("mismatched collectives", |world| {
+        let shared = world.alloc::<u8>(1)?;
+        if world.rank() == 0 {
+            shared.into_local()?;
+        } else {
+            world.allgather(&[0u64; 6])?;
+        }
+        world.exit(0)
+    });
+}
+
+#[test]
+fn a_kernel_that_panics_leaves_the_others_parts_out_of_reach() {
+    gasline::test(2, |world| {
+        let mut shared = world.alloc::<u8>(1)?;
+        if world.rank() == 0 {
+            let kernel = AssertUnwindSafe(|| shared.with_local(|_| panic!("as planned")));
+            assert!(catch_unwind(kernel).is_err());
+            assert_refused!(shared.at(1, 0), Error::StillLocal { .. });
+        } else {
+            std::mem::forget(shared.into_local()?);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_forgotten_updater_cannot_write_to_a_slice() {
+    Test::new(2).fails_with("freed or in local mode", |world| {
+        let mut array = world.array::<u8>(2, Distribution::Block)?;
+        let mut set = array.updater(|value, ()| *value = 1)?;
+        set.update(1 - world.rank() as usize, ())?;
+        std::mem::forget(set);
+        array.with_local(|_| world.quiesce())??;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failure_ends_the_job_with_its_cause() {
+    let job = Test::new(2);
+    job.fails_with("a message from rank 0 panicked: too odd", |world| {
+        let halve = world.handler(|_, number: u32| assert!(number % 2 == 0, "too odd"))?;
+        Ok(halve.call(1, &(world.rank() + 1))?)
+    });
+    job.fails_with("operator panicked: no order", |world| {
+        Ok(world.allreduce(1u8, |_, _| panic!("no order")).map(drop)?)
+    });
+    job.fails_with("index 9 is out of bounds", |world| {
+        Ok(world.alloc::<u8>(1)?.at(0, 9 * world.rank() as usize).map(drop)?)
+    });
+    job.fails_with("cannot encode or decode a message", |world| {
+        let _text = world.handler(|_, Serde::<String>(_)| ())?;
+        let forged = Message { handler: 253, args: &[0, 0], payload: Some(&[2, 0xff, 0xff]) };
+        Ok(world.raw_runtime().request(0, forged, Mode::Wait)?)
+    });
+    job.fails_with("nothing here expects it", |world| {
+        world.barrier()?;
+        let forged = Message { handler: 254, args: &[12345], payload: None };
+        Ok(world.raw_runtime().request(0, forged, Mode::Wait)?)
+    });
+}
