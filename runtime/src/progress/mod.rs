@@ -6,7 +6,7 @@ mod thread;
 mod wait;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Condvar, Mutex};
 use std::time::Instant;
 
@@ -34,6 +34,8 @@ pub(crate) struct Shared {
     stop: AtomicBool,
     /// Set by the client's polls and cleared by the progress thread, which stands by while it is.
     polled: CachePadded<AtomicBool>,
+    /// When a client last finished 256 polls with the network open.
+    last_spin: CachePadded<AtomicU64>,
     /// Set by a thread that is about to park, and cleared by whoever wakes it.
     wake_wanted: AtomicBool,
     /// Counts wakings. Written under `parking`.
@@ -56,6 +58,7 @@ impl Shared {
             has_thread: AtomicBool::new(false),
             stop: AtomicBool::new(false),
             polled: CachePadded::default(),
+            last_spin: CachePadded::default(),
             wake_wanted: AtomicBool::new(false),
             generation: AtomicU32::new(0),
             parking: Mutex::new(()),

@@ -67,7 +67,7 @@ impl Runtime {
     /// far longer than this, but the spinning must outlast a round trip.
     #[inline(always)]
     pub(super) fn poll_cost(&self) -> u32 {
-        if self.net.is_open && !self.net.is_quiet.load(Relaxed) { 4 } else { 1 }
+        if self.net.is_open && !self.net.is_quiet.load(Relaxed) { 2 } else { 1 }
     }
 
     #[inline(always)]
@@ -91,6 +91,7 @@ impl Runtime {
         }
         let now = self.progress.now();
         let before = thread.last_tick.replace(now);
+        self.progress.last_spin.store(now, Relaxed);
         thread.polls_rarely.set(now - before > SLOW_TICK);
         if !self.progress.has_thread() && now / SLOW_TICK != before / SLOW_TICK {
             self.obey_launcher();

@@ -26,6 +26,8 @@ use crate::{Error, Result};
 /// The longest that a packed message or a full ring goes untended.
 const TICK: Duration = Duration::from_millis(1);
 const LONGEST_STANDBY: Duration = Duration::from_millis(16);
+/// A client that was spinning this many nanoseconds ago is taken to be spinning still.
+const SPINNING: u64 = 300_000;
 const FIRST_NAP: Duration = Duration::from_millis(4);
 const SPIN: Duration = Duration::from_micros(100);
 
@@ -80,8 +82,12 @@ impl Runtime {
         while !shared.stop.load(SeqCst) {
             self.mind_launcher(thread);
             let client_polls = shared.polled.swap(false, Relaxed);
-            let arrived = self.poll_network(thread);
-            let worked = self.serve(thread, scope) | arrived;
+            // To take the network from a client that is spinning on it would only hold it up.
+            let last_spin = shared.last_spin.load(Relaxed);
+            let is_served =
+                client_polls && shared.now() - last_spin < SPINNING && !self.net.has_unsent();
+            let arrived = !is_served && self.poll_network(thread);
+            let worked = (!is_served && self.serve(thread, scope)) | arrived;
             let wake_wanted = shared.wake_wanted.load(SeqCst);
             if arrived || (wake_wanted && self.has_takeable_messages()) {
                 shared.wake_waiters();
