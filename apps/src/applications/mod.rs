@@ -60,7 +60,9 @@ pub const BRIEF: [(&str, Run); 6] = [
     ("gups", |world| gups::run(world, &gups::Options { log_size: 18 })),
     ("histogram", |world| histogram::run(world, &options("--updates 2000000"))),
     ("index-gather", |world| index_gather::run(world, &options("--reads 300000"))),
-    ("heat", |world| heat::run(world, &options("--size 256 --steps 200"))),
+    ("heat", |world| {
+        heat::run(world, &heat::Options { size: world.size().max(256), ..options("--steps 200") })
+    }),
     ("bfs", |world| bfs::run(world, &options("--scale 14"))),
     ("sort", |world| sort::run(world, &options("--keys 300000"))),
 ];

@@ -15,7 +15,7 @@ use super::{Arguments, Result, machine};
 const PLANNED: f64 = 0.7;
 
 /// The share after which any job is ended.
-const LAST: f64 = 0.9;
+const LAST: f64 = 0.85;
 
 /// The share by which one job may overrun, so that a job that hangs leaves time for the others.
 const OVERRUN: f64 = 0.25;

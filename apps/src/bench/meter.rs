@@ -130,6 +130,21 @@ impl<'a> Meter<'a> {
         Ok(names.into_iter().zip(samples).map(row).collect())
     }
 
+    /// Collective: repeats `run`, which says how many operations it did and in what time.
+    pub fn self_timed(&self, run: impl Fn() -> Result<(u64, Duration)>) -> Result<Vec<Row>> {
+        let mut samples = Samples::new(1);
+        loop {
+            let begun = Instant::now();
+            let (operations, time) = run()?;
+            samples.batch = operations.max(1);
+            samples.nanoseconds.push(time.as_nanos() as f64);
+            let has_time = Instant::now() + begun.elapsed() < self.end;
+            if leaders(self.runtime, [has_time.into()])? == [0] {
+                return Ok(vec![self.row(self.case.name, Kind::Rate, samples)]);
+            }
+        }
+    }
+
     /// The row for samples that a case took itself. There is at least one.
     pub fn row(&self, name: &str, kind: Kind, mut samples: Samples) -> Row {
         let batch = samples.batch;

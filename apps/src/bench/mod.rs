@@ -14,6 +14,8 @@ mod results;
 mod show;
 mod suites;
 mod task;
+#[cfg(test)]
+mod tests;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

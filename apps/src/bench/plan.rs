@@ -13,9 +13,9 @@ const MODES: [(&str, Progress); 3] =
 /// What the user has fixed, by a flag or its variable. Whatever is left open gets compared.
 #[derive(Debug, Default)]
 pub struct Fixed {
-    conduits: Option<Vec<String>>,
-    progress: Option<Progress>,
-    pshm_size: Option<u32>,
+    pub conduits: Option<Vec<String>>,
+    pub progress: Option<Progress>,
+    pub pshm_size: Option<u32>,
 }
 
 impl Fixed {

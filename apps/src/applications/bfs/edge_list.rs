@@ -100,7 +100,7 @@ mod tests {
                 format!("{from}{}{to}{end}", [" ", "\t ", ","][gap])
             };
             let list = EdgeList::parse(String::from_iter(lines.iter().map(line)).as_bytes()).unwrap();
-            let edge = |&(from, to, ..): &_| [from, to].map(|label| list.vertex(label).unwrap());
+            let edge = |&(from, to, ..): &(u64, u64, usize, usize)| [from, to].map(|label| list.vertex(label).unwrap());
             assert_eq!(list.edges, Vec::from_iter(lines.iter().map(edge)));
         }
 

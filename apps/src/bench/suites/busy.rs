@@ -36,7 +36,7 @@ fn compute(time: Duration) {
 }
 
 /// On rank 0, times `request` while the peer computes.
-fn while_busy(bench: &Bench, meter: &Meter<'_>, name: &str, request: Work<'_>) -> Result<Vec<Row>> {
+fn while_busy(bench: &Bench, meter: &Meter<'_>, request: Work<'_>) -> Result<Vec<Row>> {
     let (runtime, before) = (bench.runtime, bench.counted());
     bench.world.barrier()?;
     if runtime.rank() == bench.peer {
@@ -58,17 +58,17 @@ fn while_busy(bench: &Bench, meter: &Meter<'_>, name: &str, request: Work<'_>) -
     }
     send_shorts(bench, 1)?;
     bench.await_count(1)?;
-    Ok(vec![meter.row(name, Kind::Latency, samples)])
+    Ok(vec![meter.row(meter.name(), Kind::Latency, samples)])
 }
 
 fn message(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
-    while_busy(bench, meter, "busy_am", &mut |count| round_trips(bench, count))
+    while_busy(bench, meter, &mut |count| round_trips(bench, count))
 }
 
 fn get(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
     let len = meter.bytes();
     let seed = (bench.runtime.rank() == 0).then(|| bench.fill_remote(len)).transpose()?;
-    let rows = while_busy(bench, meter, "busy_get", &mut |count| gets(bench, len, count))?;
+    let rows = while_busy(bench, meter, &mut |count| gets(bench, len, count))?;
     seed.map_or(Ok(()), |seed| check_local(bench, len, seed))?;
     Ok(rows)
 }

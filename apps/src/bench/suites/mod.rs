@@ -1,5 +1,6 @@
 //! What is measured. To add a suite, write a module with a [`Suite`] and list it in [`SUITES`].
 
+mod applications;
 mod atomics;
 mod bench;
 mod busy;
@@ -27,6 +28,7 @@ pub const SUITES: &[Suite] = &[
     busy::SUITE,
     safe::SUITE,
     cuda::SUITE,
+    applications::SUITE,
 ];
 
 const MAX_SIZE: u64 = 256 << 20;

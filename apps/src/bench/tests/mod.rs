@@ -1,0 +1,267 @@
+//! Tests that need no job.
+
+use std::path::Path;
+
+use gasline::Progress;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use serde_json::{Value, json};
+
+use super::plan::Fixed;
+use super::results::{Host, Kind, Results};
+use super::show;
+
+/// Written by the first release. It must never be changed, and must always open.
+const FORMAT_1: &str = include_str!("format-1.json");
+
+const HOSTILE: &str = "=</text></title><script>alert('x')</script>&\"\u{1b}[2J\n,";
+
+fn stored() -> Results {
+    Results::parse(FORMAT_1.as_bytes()).unwrap()
+}
+
+fn edited(edit: impl FnOnce(&mut Value)) -> Result<Results, String> {
+    let mut value = serde_json::from_str(FORMAT_1).unwrap();
+    edit(&mut value);
+    Results::parse(value.to_string().as_bytes())
+}
+
+fn compare(a: &Results, b: &Results) -> super::Result<String> {
+    show::comparison([(Path::new("a"), a), (Path::new("b"), b)])
+}
+
+/// The words of the first line that starts with `word`.
+fn line<'a>(text: &'a str, word: &str) -> Vec<&'a str> {
+    let mut lines = text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    lines.find(|words| words.first() == Some(&word)).unwrap_or_else(|| panic!("{word}: {text}"))
+}
+
+/// Every node of `value`, as a JSON pointer.
+fn pointers(value: &Value, here: &str) -> Vec<String> {
+    let children: Vec<(String, &Value)> = match value {
+        Value::Array(items) => {
+            items.iter().enumerate().map(|(at, it)| (at.to_string(), it)).collect()
+        }
+        Value::Object(fields) => fields.iter().map(|(name, it)| (name.clone(), it)).collect(),
+        _ => Vec::new(),
+    };
+    let below =
+        children.iter().flat_map(|(step, child)| pointers(child, &format!("{here}/{step}")));
+    below.chain([here.into()]).collect()
+}
+
+/// Shows the results in every way, and checks what must hold for any that were accepted.
+fn show_all(results: &Results) {
+    assert_eq!(
+        Results::parse(results.to_json().as_bytes()).unwrap().runs.len(),
+        results.runs.len()
+    );
+    let (csv, pictures) = (show::csv(results), [show::page(results), show::picture(results)]);
+    let rows: usize = results.runs.iter().map(|run| run.rows.len()).sum();
+    assert_eq!(csv.lines().count(), 1 + rows);
+    for markup in &pictures {
+        assert!(!markup.contains("<script") && !markup.contains("alert('"));
+        assert_eq!(markup.matches("<text").count(), markup.matches("</text>").count());
+    }
+    let texts = [show::text(results), compare(&stored(), results).unwrap_or_default(), csv];
+    for output in texts.iter().chain(&pictures) {
+        assert!(!output.contains(|c: char| c.is_control() && c != '\n'));
+        assert!(
+            ["NaN", "inf,", "'inf", "inf "].iter().all(|word| !output.contains(word)),
+            "{output}"
+        );
+    }
+}
+
+#[test]
+fn a_format_1_file_opens() {
+    let results = stored();
+    let run = &results.runs[0];
+    assert_eq!(run.setup.to_string(), "smp, PSHM on, progress handlers");
+    assert_eq!((run.rows[0].key(), run.rows[0].kind), (("am_short", 0), Kind::Latency));
+    assert_eq!((results.settings.ranks, &*results.skipped[0].what), (2, "ibv"));
+    let written: Value = serde_json::from_str(&results.to_json()).unwrap();
+    let original: Value = serde_json::from_str(FORMAT_1).unwrap();
+    for pointer in pointers(&original, "") {
+        assert!(written.pointer(&pointer).is_some(), "{pointer} is no longer written");
+    }
+    show_all(&results);
+
+    let from_windows = format!("\u{feff}{}", FORMAT_1.replace('\n', "\r\n"));
+    assert_eq!(Results::parse(from_windows.as_bytes()).as_ref(), Ok(&results));
+    assert_eq!(edited(|file| file["runs"][0]["rows"][0]["later"] = json!([1])), Ok(results));
+}
+
+#[test]
+fn tables_give_each_figure_its_unit_and_column() {
+    let mut results = stored();
+    results.runs.truncate(1);
+    for row in &mut results.runs[0].rows {
+        (row.median_ns, row.p99_ns) = (if row.versus.is_some() { 125.0 } else { 250.0 }, 1500.0);
+    }
+    let text = show::text(&results);
+    assert_eq!(line(&text, "am_short"), ["am_short", "250", "ns", "1.50", "µs"]);
+    assert_eq!(line(&text, "put_stream"), ["put_stream", "8", "B", "4.00", "M/s", "32.0", "MB/s"]);
+    assert_eq!(line(&text, "ratio"), ["ratio", "2.00"]);
+    let latencies = text.lines().filter(|line| line.ends_with("1.50 µs") || line.ends_with("p99"));
+    let widths: Vec<_> = latencies.map(|line| line.chars().count()).collect();
+    assert!(widths.len() > 10 && widths.iter().all(|width| *width == widths[0]), "{text}");
+    let row = "\nsmp,true,handlers,2,1,bandwidth,put_stream,8,rate,250,1500,4000000.0,32000000,";
+    assert!(show::csv(&results).contains(row));
+}
+
+#[test]
+fn a_comparison_pairs_setups_and_rows() {
+    let (a, mut b) = (stored(), stored());
+    b.runs.iter_mut().flat_map(|run| &mut run.rows).for_each(|row| row.median_ns *= 2.0);
+    b.runs[0].rows.pop();
+    b.runs.reverse();
+    let text = compare(&a, &b).unwrap();
+    assert_eq!(line(&text, "am_short").last(), Some(&"2.00"));
+    assert!(
+        text.ends_with("ratios: 2.00\nRows with no counterpart: 1 in A and 0 in B\n"),
+        "{text}"
+    );
+
+    let only = |conduit| {
+        let mut results = stored();
+        results.runs.retain(|run| run.setup.conduit == conduit);
+        results
+    };
+    assert!(compare(&only("smp"), &only("udp")).unwrap().contains("; B: udp, PSHM off"));
+    assert!(compare(&a, &only("none")).unwrap_err().to_string().contains("no row in common"));
+}
+
+#[test]
+fn hostile_names_stay_text() {
+    let original: Value = serde_json::from_str(FORMAT_1).unwrap();
+    let mut hostile = edited(|file| {
+        for (pointer, serial) in pointers(&original, "").iter().zip(0..) {
+            let value = file.pointer_mut(pointer).unwrap();
+            if value.is_string() && !pointer.ends_with("/kind") {
+                *value = json!(format!("{HOSTILE}{serial}"));
+            }
+        }
+    })
+    .unwrap();
+    hostile.settings.variables.insert(HOSTILE.into(), HOSTILE.into());
+    show_all(&hostile);
+    let csv = show::csv(&hostile);
+    assert!(!csv.contains("\n=") && !csv.contains(",=") && !csv.contains("\"="));
+    assert!(show::page(&hostile).contains("&lt;script&gt;alert(&#39;x&#39;)&lt;/script&gt;&amp;"));
+}
+
+#[test]
+fn a_file_past_a_limit_is_refused() {
+    let refused = |outcome: Result<Results, String>, words: &str| {
+        let why = outcome.expect_err(words);
+        assert!(why.contains(words) && why.len() < 300, "{why}");
+    };
+    let row = |field: &str, value: Value| edited(|file| file["runs"][0]["rows"][1][field] = value);
+    refused(edited(|file| *file = json!({"format": 2})), "has format 2");
+    refused(edited(|file| file["runs"] = json!(vec![&file["runs"][1]; 65])), "limit of 64");
+    refused(edited(|file| file["runs"][1] = file["runs"][0].clone()), "repeats an earlier setup");
+    refused(
+        edited(|file| file["runs"][0]["rows"][1] = file["runs"][0]["rows"][0].clone()),
+        "rows[1]",
+    );
+    refused(row("name", json!("n".repeat(65))), "over 64 bytes");
+    refused(row("median_ns", json!(0)), "time outside");
+    refused(row("p99_ns", json!(1e300)), "time outside");
+    refused(row("bytes", json!("µ".repeat(100_000))), "at line 1 column");
+    refused(Results::parse(&[b'['; 100_000]), "is not a file");
+    refused(Results::parse(b"\xff\xfe{\0"), "UTF-16");
+    refused(
+        Results::read(Path::new("/dev/zero")).map_err(|why| why.to_string()),
+        "limit of 16 MiB",
+    );
+
+    let mut long = stored();
+    let first = long.runs[0].rows[0].clone();
+    long.runs[0].rows =
+        (0..=2000).map(|bytes| super::results::Row { bytes, ..first.clone() }).collect();
+    refused(Results::parse(long.to_json().as_bytes()), "limit of 2000");
+}
+
+#[test]
+fn the_plan_varies_what_the_user_left_open() {
+    let host = stored().machine.hosts.remove(0);
+    let plan = |fixed: Fixed, hosts: &[Host]| {
+        let (runs, skipped) = fixed.plan(hosts, false).map_err(|why| why.to_string())?;
+        let full = runs.iter().filter(|run| run.full).map(|run| run.setup.to_string());
+        let skipped = skipped.iter().map(|it| it.what.clone());
+        Ok::<_, String>((runs.len(), full.chain(skipped).collect::<Vec<_>>().join("; ")))
+    };
+    let one = std::slice::from_ref(&host);
+    let (count, names) = plan(Fixed::default(), one).unwrap();
+    assert!(count == 15 && names.ends_with("ofi, PSHM off, progress handlers; ibv"), "{names}");
+
+    let mut other = Host { name: "far".into(), ..host.clone() };
+    other.conduits.iter_mut().for_each(|conduit| conduit.usable = conduit.name != "ofi");
+    let across = plan(Fixed::default(), &[host.clone(), other]);
+    assert_eq!(across, Ok((6, "udp, PSHM on, progress handlers; smp; ofi; ibv".into())));
+
+    let fixed = |names: &[&str]| Fixed {
+        conduits: Some(names.iter().map(|name| (*name).into()).collect()),
+        progress: Some(Progress::Off),
+        pshm_size: Some(1),
+    };
+    assert_eq!(
+        plan(fixed(&["udp", "smp"]), one),
+        Ok((1, "udp, PSHM off, progress off; smp".into()))
+    );
+    assert!(plan(fixed(&["ibv"]), one).unwrap_err().starts_with("cannot use ibv: "));
+    assert!(plan(fixed(&["udp", "tcp"]), one).unwrap_err().contains("no conduit `tcp`"));
+}
+
+fn awkward_value() -> impl Strategy<Value = Value> {
+    let edges = json!([null, true, false, [], {}, "", "rate", "latency", "put", "udp", HOSTILE]);
+    let numbers = json!([0, 1, -1, 1e-3, 1e15, 1e308, u32::MAX, 1u64 << 63, u64::MAX]);
+    let all = [edges, numbers].map(|list| list.as_array().unwrap().clone()).concat();
+    prop_oneof![4 => select(all), 1 => "[^nN]{0,40}".prop_map(Value::from)]
+}
+
+/// `GASLINE_SOAK_SECONDS` asks for a long run.
+fn effort() -> ProptestConfig {
+    let seconds = std::env::var("GASLINE_SOAK_SECONDS").ok().and_then(|text| text.parse().ok());
+    ProptestConfig::with_cases(256 + seconds.unwrap_or(0u32).saturating_mul(4))
+}
+
+proptest! {
+    #![proptest_config(effort())]
+
+    #[test]
+    fn any_change_of_values_is_refused_or_shown(
+        changes in prop::collection::vec((any::<Index>(), awkward_value()), 1..60),
+    ) {
+        let mut file: Value = serde_json::from_str(FORMAT_1).unwrap();
+        file["runs"].as_array_mut().unwrap().truncate(3);
+        let places = pointers(&file, "");
+        // Changes that are accepted pile up, so that odd values meet.
+        for (place, mut value) in changes {
+            let place = place.get(&places);
+            let Some(node) = file.pointer_mut(place) else { continue };
+            std::mem::swap(node, &mut value);
+            if let Err(why) = Results::parse(file.to_string().as_bytes()) {
+                prop_assert!(why.len() < 300);
+                *file.pointer_mut(place).unwrap() = value;
+            }
+        }
+        show_all(&Results::parse(file.to_string().as_bytes()).unwrap());
+    }
+
+    #[test]
+    fn any_damage_to_the_bytes_is_refused_or_shown(
+        place: Index,
+        cut in prop_oneof![0..3usize, 0..50_000usize],
+        added in prop_oneof![any::<Vec<u8>>(), "[-0-9e.\"\\\\,:{}\\[\\]]{0,3}".prop_map(Vec::from)],
+    ) {
+        let mut bytes = FORMAT_1.as_bytes().to_vec();
+        let start = place.index(bytes.len());
+        bytes.splice(start..FORMAT_1.len().min(start + cut), added);
+        match Results::parse(&bytes) {
+            Ok(results) => show_all(&results),
+            Err(why) => prop_assert!(why.len() < 300),
+        }
+    }
+}
