@@ -201,7 +201,7 @@ impl Post {
         self.send(rank, [index, key as u32 | WAITER], bytes)
     }
 
-    /// The ticket of the calling thread's slot, unless the thread is ending.
+    /// The calling thread's means of making blocking calls, unless it is ending.
     #[inline(always)]
     pub fn caller(&'static self) -> Option<Caller> {
         let find = |lease: &std::cell::OnceCell<Lease>| {

@@ -146,7 +146,7 @@ fn a_forgotten_updater_cannot_write_to_a_slice() {
 fn a_failure_ends_the_job_with_its_cause() {
     let job = Test::new(2);
     job.fails_with("a message from rank 0 panicked: too odd", |world| {
-        let halve = world.handler(|_, number: u32| assert!(number % 2 == 0, "too odd"))?;
+        let halve = world.handler(|_, number: u32| assert!(number.is_multiple_of(2), "too odd"))?;
         Ok(halve.call(1, &(world.rank() + 1))?)
     });
     job.fails_with("operator panicked: no order", |world| {
