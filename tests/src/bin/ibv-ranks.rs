@@ -114,9 +114,11 @@ fn costs(runtime: &'static Runtime) -> Result<()> {
         let counters = || runtime.counters().pop().unwrap().1;
         let before = counters();
         let allocations = ALLOCATOR.during(operation);
-        let changes = before.iter().zip(counters()).filter_map(|((_, old), (counter, new))| {
-            (SHOWN.contains(&counter) && new > *old).then(|| format!(" {counter}={}", new - old))
-        });
+        let changes = before
+            .iter()
+            .zip(counters())
+            .filter(|&((_, old), (counter, new))| (SHOWN.contains(&counter) && new > *old))
+            .map(|((_, old), (counter, new))| format!(" {counter}={}", new - old));
         println!("{name}:{} allocations={allocations}", changes.collect::<String>());
     };
     let domain = runtime.atomic_domain(AtomicType::U64, &[AtomicOp::Add])?;
