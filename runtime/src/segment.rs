@@ -395,8 +395,8 @@ impl Runtime {
             None => self.net.open_region(endpoint.into(), segment.base, segment.len),
             Some(_) if endpoint == 0 => {
                 return Err(Error::Invalid(
-                    "bind: endpoint 0 takes active messages, and so only host memory; create \
-                     another endpoint for the device segment"
+                    "bind: endpoint 0 serves teams and collectives, and so takes only host \
+                     memory; create another endpoint for the device segment"
                         .into(),
                 ));
             }

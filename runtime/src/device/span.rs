@@ -71,8 +71,9 @@ pub(super) fn pairs(runs: impl Iterator<Item = Run>, origin: usize) -> Vec<Pair>
     for run in runs.filter(|run| run.len() > 0) {
         let Run { element, count, .. } = run;
         let local = Span { address: run.local as usize, stride: run.local_stride, element, count };
-        let remote =
-            Span { address: origin + run.offset, stride: run.remote_stride, element, count };
+        // The range is checked later, so it may be nonsense.
+        let address = origin.wrapping_add(run.offset);
+        let remote = Span { address, stride: run.remote_stride, element, count };
         let joined = pairs.last().and_then(|last| {
             Some(Pair { local: last.local.joined(local)?, remote: last.remote.joined(remote)? })
         });
