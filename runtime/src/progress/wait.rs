@@ -9,7 +9,7 @@ use super::sleep::EVERYTHING;
 use crate::event::Event;
 use crate::runtime::Runtime;
 use crate::sync::lock;
-use crate::thread::Thread;
+use crate::thread::{Context, Thread};
 use crate::{Rank, Result};
 
 /// Empty polls before the first yield: a few microseconds.
@@ -83,7 +83,13 @@ impl Runtime {
     pub(crate) fn wait_in_any_context(&'static self, event: &Event) {
         let (thread, mut wait) = (Thread::current(), Wait::default());
         while !event.is_done() {
-            self.pause(thread, Scope::allowed(thread), &mut wait);
+            // A destructor may wait while a message is prepared, and must keep off its lane.
+            if thread.context.get() == Context::Prepared {
+                self.poll_network(thread);
+                std::thread::yield_now();
+            } else {
+                self.pause(thread, Scope::allowed(thread), &mut wait);
+            }
         }
     }
 
