@@ -117,7 +117,7 @@ fn costs(runtime: &'static Runtime) -> Result<()> {
         let changes = before
             .iter()
             .zip(counters())
-            .filter(|&((_, old), (counter, new))| (SHOWN.contains(&counter) && new > *old))
+            .filter(|&((_, old), (counter, new))| SHOWN.contains(&counter) && new > *old)
             .map(|((_, old), (counter, new))| format!(" {counter}={}", new - old));
         println!("{name}:{} allocations={allocations}", changes.collect::<String>());
     };
