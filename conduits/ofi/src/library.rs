@@ -136,11 +136,15 @@ fn tuning(ranks: Option<usize>, release: u32) -> Vec<(&'static str, String)> {
     let announced = || announced.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
     // Completion queues are sized by it: too few peers overrun them, too many cannot open.
     settings.extend(ranks.or_else(announced).map(|ranks| ("FI_UNIVERSE_SIZE", ranks)));
+    // The usual window overruns a UDP socket, and `ofi_rxd` can stall for good as it recovers.
+    let provider = std::env::var("FI_PROVIDER");
+    if provider.as_ref().is_ok_and(|wanted| wanted.starts_with("udp")) {
+        settings.push(("FI_OFI_RXD_MAX_UNACKED", 16));
+    }
     // This release's `ofi_rxm` moves tcp messages straight to and from the conduit's buffers. It
     // then needs no rendezvous, and next to none of its own buffers, which come to 60 MiB.
     if release == BINDINGS {
         settings.push(("FI_OFI_RXM_EAGER_LIMIT", TCP_EAGER));
-        let provider = std::env::var("FI_PROVIDER");
         if provider.map_or_else(|_| !adapter_present(), |wanted| wanted.starts_with("tcp")) {
             settings.extend([("FI_OFI_RXM_BUFFER_SIZE", 1024), ("FI_OFI_RXM_MSG_RX_SIZE", 128)]);
         }
