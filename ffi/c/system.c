@@ -132,13 +132,17 @@ gasnett_sighandlerfn_t gasnett_reghandler(int signal_number, gasnett_sighandlerf
     gasnett_fatalerror_nopos("cannot handle signal %d: %s", signal_number, strerror(errno));
   if (signal_number != SIGQUIT) return before;
 
-  /* In GASNet a SIGQUIT handler hears of every request to end the process. */
+  /* In GASNet a SIGQUIT handler hears of every request to end the process, even a SIGINT that a
+   * shell has set a background job to ignore. Only what nohup ignores stays ignored. */
   static const int REQUESTS[] = {SIGHUP, SIGINT, SIGTERM};
+  int is_handled = handler != SIG_DFL && handler != SIG_IGN;
   for (size_t i = 0; i < sizeof REQUESTS / sizeof *REQUESTS; i++) {
     struct sigaction now;
     sigaction(REQUESTS[i], NULL, &now);
-    if (now.sa_handler == SIG_DFL || now.sa_handler == raise_quit)
-      signal(REQUESTS[i], handler == SIG_DFL || handler == SIG_IGN ? SIG_DFL : raise_quit);
+    int is_unused =
+        now.sa_handler == SIG_DFL || (now.sa_handler == SIG_IGN && REQUESTS[i] != SIGHUP);
+    if (is_handled && is_unused) signal(REQUESTS[i], raise_quit);
+    if (!is_handled && now.sa_handler == raise_quit) signal(REQUESTS[i], SIG_DFL);
   }
   return before;
 }

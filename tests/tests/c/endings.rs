@@ -11,6 +11,7 @@ fn one_rank_ends_the_job_and_every_rank_flushes() {
         ("exit_from_libc", 22),
         ("exit_in_handler", 23),
         ("exit_on_interrupt", 24),
+        ("exit_in_background", 24),
         ("exit_while_prepared", 25),
     ];
     for path in &PATHS[..2] {

@@ -41,6 +41,8 @@ ENDING(exit_call, gasnet_exit(21))
 ENDING(exit_from_libc, exit(22))
 ENDING(exit_in_handler, IN_HANDLER(EXIT))
 ENDING(exit_on_interrupt, gasnett_reghandler(SIGQUIT, on_quit), raise(SIGINT))
+ENDING(exit_in_background, signal(SIGINT, SIG_IGN), gasnett_reghandler(SIGQUIT, on_quit),
+       raise(SIGINT))
 ENDING(exit_while_prepared, gex_AM_PrepareRequestMedium(world, next, NULL, 8, 8, NULL, 0, 0),
        gasnet_exit(25))
 ENDING(crash, raise(SIGSEGV))
