@@ -6,6 +6,7 @@
 //! however many neighbours there are.
 
 mod answer;
+mod board;
 mod copy;
 mod doorbell;
 mod inbox;
@@ -19,6 +20,7 @@ mod neighbourhood;
 mod sender;
 
 pub use answer::{Answer, MAX_ANSWER};
+pub use board::{Board, Mark};
 pub use copy::{copy, copy_strided};
 pub use doorbell::Reasons;
 pub use line::Record;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use crossbeam_utils::CachePadded;
 
 use crate::answer::{Answer, MAX_ANSWER, Watch};
+use crate::board::Board;
 use crate::doorbell::Armed;
 use crate::inbox::Inbox;
 use crate::lane::{Lane, LaneWriter};
@@ -46,6 +47,8 @@ pub struct Mailbox {
     pub armed: CachePadded<Armed>,
     /// The processor on which the owner last gave way to another rank.
     pub processor: CachePadded<AtomicU32>,
+    /// Only the first rank's is used.
+    pub board: Board,
     lanes_claimed: CachePadded<[AtomicU32; 3]>,
     queues: [Queue; 3],
 }

@@ -6,6 +6,7 @@ use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
 
 use crate::answer::Watch;
+use crate::board::{Board, Mark};
 use crate::doorbell::{Armed, Reasons};
 use crate::inbox::Inbox;
 use crate::lane::{self, Lane, LaneWriter};
@@ -177,5 +178,24 @@ fn a_sleeper_sees_the_record_or_is_rung_once() {
         let saw_both = inbox.peek(0).is_some() && inbox.peek(1).is_some();
         let rings = senders.map(|sender| sender.join().unwrap()).iter().filter(|r| **r).count();
         assert!(rings == 1 || (saw_both && rings == 0));
+    });
+}
+
+#[test]
+fn a_barrier_publishes_earlier_stores_and_somebody_sees_it_complete() {
+    model(|| {
+        let (board, bodies) = (shared::<Board>(), shared::<Bodies>());
+        // The count wraps here.
+        let before = Mark(u64::MAX);
+        (0..2).for_each(|rank| _ = board.arrive(rank, before, 2));
+        let meet = move |rank: usize| {
+            bodies.write(rank as u64, 8, 7);
+            let was_last = board.arrive(rank, before.next(0), 2);
+            until(|| board.missing(before.next(0), 2).next().is_none().then_some(()));
+            assert_eq!(bodies.read(1 - rank as u64, 8), [7]);
+            was_last
+        };
+        let other = spawn(move || meet(1));
+        assert!(meet(0) | other.join().unwrap());
     });
 }

@@ -18,6 +18,7 @@ use nix::sys::socket::{
 use nix::unistd::geteuid;
 
 use crate::answer::{Answer, Watch};
+use crate::board::Board;
 use crate::doorbell::{Doorbell, Reasons};
 use crate::line::Record;
 use crate::mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, Mailbox, Reader};
@@ -163,6 +164,12 @@ impl Neighbourhood {
 
     pub(crate) fn mailbox(&self, neighbour: usize) -> &'static Mailbox {
         &self.mailboxes[neighbour]
+    }
+
+    /// Where these ranks meet, if they are few enough.
+    #[inline(always)]
+    pub fn board(&self) -> &Board {
+        &self.mailboxes[0].board
     }
 
     /// Takes a watch for good, if one is left.

@@ -33,7 +33,7 @@ impl Runtime {
 
     /// The lines of a hang report. It does not wait long for a lock.
     pub(crate) fn waiting_for(&self) -> Vec<String> {
-        let mut lines = self.collectives.waiting_for();
+        let mut lines = self.unfinished_collectives();
         lines.extend(self.net.waiting_for());
         lines.extend(self.devices.waiting_for());
         let mut notes =

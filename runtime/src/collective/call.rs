@@ -55,6 +55,8 @@ pub struct Call {
 }
 
 impl Call {
+    pub const BARRIER: Self = Self { name: Name::Barrier as u16, operator: 0, root: 0, bytes: 0 };
+
     #[inline]
     pub fn new(name: Name, root: Rank, bytes: usize) -> Self {
         Self { name: name as u16, operator: 0, root, bytes: bytes as u64 }

@@ -8,9 +8,11 @@ use std::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
+use super::meeting::{Awaited, Meetings};
 use super::operation::{Header, Key, Mismatch, Operation, State};
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
+use super::wording;
 use crate::event::Event;
 use crate::runtime::Runtime;
 use crate::sync::{lock, lock_briefly, try_lock};
@@ -28,6 +30,7 @@ const MAX_SPARE: usize = 4;
 struct Table {
     /// Those that this rank has started, and those of which it has only had messages.
     operations: FxHashMap<Key, Box<Operation>>,
+    meetings: Meetings,
     rest: Rest,
 }
 
@@ -41,6 +44,7 @@ struct Rest {
 #[derive(Default)]
 pub(crate) struct Engine {
     is_stalled: AtomicBool,
+    pub(super) awaited: Awaited,
     table: Mutex<Table>,
 }
 
@@ -52,27 +56,25 @@ impl Engine {
     pub fn is_stalled(&self) -> bool {
         self.is_stalled.load(Relaxed)
     }
+}
 
-    /// Whether the one collective in flight needs every member, has heard from all but those that
-    /// are `elsewhere`, and so keeps the rest waiting too.
-    pub fn waits_only_for(&self, elsewhere: impl Fn(Rank) -> bool) -> bool {
-        let Some(table) = try_lock(&self.table) else { return false };
-        let mut started = table.operations.values().filter(|operation| operation.done.is_some());
-        let (Some(only), None) = (started.next(), started.next()) else { return false };
-        only.is_flat && only.missing().next().is_some() && only.missing().all(elsewhere)
-    }
-
-    /// The oldest unfinished collective of each team.
-    pub fn waiting_for(&self) -> Vec<String> {
-        let Some(table) = lock_briefly(&self.table) else { return Vec::new() };
-        let mut operations: Vec<_> = table.operations.iter().collect();
-        operations.sort_unstable_by_key(|(key, _)| **key);
-        operations.dedup_by_key(|((team, _), _)| *team);
-        operations.into_iter().filter_map(|(_, operation)| operation.waiting_for()).collect()
-    }
+/// A collective's place on the timeline.
+#[inline]
+pub(super) fn flight(name: &str, (team, sequence): Key) -> Option<Box<tracing::Span>> {
+    crate::diagnostics::flight(|| {
+        tracing::trace_span!("collective", message = name, team, sequence)
+    })
 }
 
 impl Table {
+    /// A method of the table, since its lock guards every team's count.
+    #[inline]
+    fn next_sequence(&mut self, team: &Team) -> u32 {
+        let sequence = team.sequence.load(Relaxed);
+        team.sequence.store(sequence.wrapping_add(1), Relaxed);
+        sequence
+    }
+
     #[inline]
     fn slot(&mut self, key: Key) -> (Slot<'_>, &mut Rest) {
         let slot = match self.operations.entry(key) {
@@ -140,14 +142,10 @@ impl Runtime {
     ) -> Result<()> {
         let thread = Thread::client(call.name())?;
         let mut table = lock(&self.collectives.table);
-        let sequence = team.sequence.load(Relaxed);
-        team.sequence.store(sequence.wrapping_add(1), Relaxed);
+        let sequence = table.next_sequence(team);
         let (mut slot, rest) = table.slot((team.id, sequence));
         let operation = &mut **slot.get_mut();
-        operation.flight = crate::diagnostics::flight(|| {
-            tracing::trace_span!("collective", message = call.name(), team = team.id, sequence)
-        });
-
+        operation.flight = flight(call.name(), (team.id, sequence));
         operation.is_flat =
             team.place.top.len() == team.size() as usize && !call.lets_members_run_ahead();
         let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
@@ -169,6 +167,73 @@ impl Runtime {
         Ok(())
     }
 
+    /// Starts a barrier of the world on the board.
+    #[inline]
+    pub(super) fn start_meeting(&'static self, done: &mut Event) -> Result<()> {
+        Thread::client("barrier")?;
+        let mut table = lock(&self.collectives.table);
+        let key = (0, table.next_sequence(&self.world));
+        // Any message that has come for it belongs to another call.
+        let early = table.operations.get_mut(&key);
+        let result = early.map_or(Ok(()), |it| it.start(self.rank, key, Call::BARRIER, None));
+        table.meetings.arrive(self, key.1, done);
+        self.unlock(table, result);
+        Ok(())
+    }
+
+    /// Completes the barriers on the board that every rank has reached, if there are any.
+    #[inline(always)]
+    pub(crate) fn pass_meetings(&self) -> bool {
+        #[inline(never)]
+        fn pass(runtime: &Runtime) -> bool {
+            try_lock(&runtime.collectives.table).is_some_and(|mut it| it.meetings.pass(runtime))
+        }
+        let missing = self.collectives.awaited.missing(&self.pshm);
+        missing.is_some_and(|mut missing| missing.next().is_none()) && pass(self)
+    }
+
+    /// Ends the job if a rank is on the board in place of a collective that this one is in. No
+    /// message says so, and a wait that has grown long has the time to look.
+    pub(crate) fn check_meetings(&'static self) {
+        let Some(table) = try_lock(&self.collectives.table) else { return };
+        let result = table.meetings.ahead(&self.pshm).try_for_each(|(rank, sequence)| {
+            let ours = table.operations.get(&(0, sequence)).filter(|it| it.done.is_some());
+            ours.map_or(Ok(()), |it| Err(it.mismatch(rank, &Call::BARRIER)))
+        });
+        self.unlock(table, result);
+    }
+
+    /// Whether the one collective in flight needs every member, has heard from all but those that
+    /// are `elsewhere`, and so keeps the rest waiting too.
+    pub(crate) fn collective_waits_only_for(&self, elsewhere: impl Fn(Rank) -> bool) -> bool {
+        if let Some(mut missing) = self.collectives.awaited.missing(&self.pshm) {
+            return missing.all(elsewhere);
+        }
+        let Some(table) = try_lock(&self.collectives.table) else { return false };
+        let mut started = table.operations.values().filter(|operation| operation.done.is_some());
+        let (Some(only), None) = (started.next(), started.next()) else { return false };
+        only.is_flat && only.missing().next().is_some() && only.missing().all(elsewhere)
+    }
+
+    /// For a hang report: the oldest unfinished collective of each team.
+    pub(crate) fn unfinished_collectives(&self) -> Vec<String> {
+        let Some(table) = lock_briefly(&self.collectives.table) else { return Vec::new() };
+        let operations = table.operations.iter();
+        let mut lines: Vec<_> =
+            operations.filter_map(|(key, it)| Some((*key, it.waiting_for()?))).collect();
+        let missing = self.collectives.awaited.missing(&self.pshm);
+        if let Some((sequence, missing)) = table.meetings.open().next().zip(missing) {
+            let key = (0, sequence);
+            lines.push((key, wording::waiting(Call::BARRIER, key, missing.collect())));
+        }
+        lines.extend(table.meetings.ahead(&self.pshm).map(|(_, sequence)| {
+            ((0, sequence), wording::not_started(Call::BARRIER, (0, sequence)))
+        }));
+        lines.sort_by_key(|(key, _)| *key);
+        lines.dedup_by_key(|((team, _), _)| *team);
+        lines.into_iter().map(|(_, line)| line).collect()
+    }
+
     /// Takes a system record, which starts 8 bytes past a multiple of 16.
     #[inline]
     pub(crate) fn deliver_to_collective(&'static self, record: &[u8]) {
@@ -177,7 +242,12 @@ impl Runtime {
         };
         let header: Header = bytemuck::pod_read_unaligned(header);
         let mut table = lock(&self.collectives.table);
-        let (mut slot, rest) = table.slot(header.key());
+        let key = header.key();
+        if table.meetings.open().any(|sequence| key == (0, sequence)) {
+            let ours = (self.rank, Call::BARRIER);
+            return self.unlock(table, Err(wording::mismatch(key, ours, header.caller())));
+        }
+        let (mut slot, rest) = table.slot(key);
         let result = slot.get_mut().deliver(self, header, payload);
         let result = result.and_then(|()| rest.advance(self, slot, None));
         self.unlock(table, result);
@@ -188,7 +258,7 @@ impl Runtime {
         let Some(mut table) = try_lock(&self.collectives.table) else { return false };
         let (mut moved, mut result) = (false, Ok(()));
         for _ in 0..table.rest.stalled.len() {
-            let Table { operations, rest } = &mut *table;
+            let Table { operations, rest, .. } = &mut *table;
             let key = rest.stalled.remove(0);
             let Entry::Occupied(slot) = operations.entry(key) else { continue };
             let before = slot.get().steps_done();

@@ -6,12 +6,14 @@
 
 mod call;
 mod engine;
+mod meeting;
 mod operation;
 mod plan;
 mod reduction;
 #[cfg(test)]
 mod simulation;
 mod tree;
+mod wording;
 
 use bytemuck::Pod;
 
@@ -44,13 +46,13 @@ fn total_bytes(name: Name, size: usize, count: usize) -> Result<usize> {
 /// is done. A source is only read, and is either the same buffer as the destination or apart from it.
 impl Runtime {
     /// Starts a barrier.
+    #[inline]
     pub fn barrier(&'static self, team: &Team, done: &mut Event) -> Result<()> {
-        // SAFETY: a barrier has no buffers.
-        unsafe {
-            self.start_collective(team, Call::new(Name::Barrier, 0, 0), None, done, |plan| {
-                plan.barrier()
-            })
+        if self.meets_on_board(team) {
+            return self.start_meeting(done);
         }
+        // SAFETY: a barrier has no buffers.
+        unsafe { self.start_collective(team, Call::BARRIER, None, done, |plan| plan.barrier()) }
     }
 
     /// A barrier that returns when every member has reached it.

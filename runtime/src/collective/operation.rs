@@ -9,6 +9,7 @@ use gasline_pshm::{Class, copy};
 use super::call::Call;
 use super::plan::{Step, With};
 use super::reduction::Reduction;
+use super::wording;
 use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::net::{Region, Run, Target};
@@ -47,6 +48,10 @@ impl Header {
     #[inline]
     pub fn key(&self) -> Key {
         (self.team, self.sequence)
+    }
+
+    pub fn caller(&self) -> (Rank, Call) {
+        (self.source, self.call)
     }
 }
 
@@ -134,21 +139,8 @@ impl Operation {
     }
 
     #[cold]
-    fn mismatch(&self, peer: Rank, theirs: &dyn std::fmt::Display) -> Mismatch {
-        format!(
-            "mismatched collectives: as {}, rank {} called {} but rank {peer} called {theirs}; \
-             all members must make the same calls in the same order",
-            self.title(),
-            self.header.source,
-            self.header.call,
-        )
-    }
-
-    fn title(&self) -> String {
-        match self.header.team {
-            0 => format!("collective {} of the world team", self.header.sequence),
-            team => format!("collective {} of team {:04x}", self.header.sequence, team >> 48),
-        }
+    pub fn mismatch(&self, peer: Rank, theirs: &dyn std::fmt::Display) -> Mismatch {
+        wording::mismatch(self.header.key(), self.header.caller(), (peer, theirs))
     }
 
     /// Takes a message, whose payload is aligned to 16 bytes.
@@ -380,8 +372,7 @@ impl Operation {
     pub fn waiting_for(&self) -> Option<String> {
         if !self.is_started {
             let (header, ..) = self.early.first()?;
-            let unstarted = Self { header: *header, ..Self::default() };
-            return Some(format!("has not started {} ({})", header.call, unstarted.title()));
+            return Some(wording::not_started(header.call, header.key()));
         }
         let mut missing: Vec<Rank> = self.missing().collect();
         if missing.is_empty() {
@@ -390,16 +381,7 @@ impl Operation {
         if let Some(Step::Send { peer, .. }) = self.steps.get(self.next) {
             missing = vec![*peer];
         }
-        missing.sort_unstable();
-        missing.dedup();
-        let ranks: Vec<String> = missing.iter().map(Rank::to_string).collect();
-        let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-        Some(format!(
-            "in {} ({}), waiting for {noun} {}",
-            self.header.call,
-            self.title(),
-            ranks.join(", ")
-        ))
+        Some(wording::waiting(self.header.call, self.header.key(), missing))
     }
 }
 

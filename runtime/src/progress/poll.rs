@@ -142,6 +142,7 @@ impl Runtime {
             worked |=
                 self.pshm.has_records(Class::Reply) && self.receive_replies(thread, in_batches);
         }
+        worked |= self.pass_meetings();
         let is_stalled = self.collectives.is_stalled() | self.devices.is_busy();
         if self.net.has_chores() | is_stalled | !self.backlog.is_empty() {
             worked |= self.do_chores(thread, scope);

@@ -133,7 +133,7 @@ impl Runtime {
         let elsewhere = |rank| {
             self.topology.neighbour(rank).is_some_and(|at| !self.pshm.shares_processor_with(at))
         };
-        if wait.spins < SPINS && self.collectives.waits_only_for(elsewhere) {
+        if wait.spins < SPINS && self.collective_waits_only_for(elsewhere) {
             wait.spins += 2;
             return;
         }
@@ -149,6 +149,7 @@ impl Runtime {
             }
             return self.yield_processor(thread, now);
         }
+        self.check_meetings();
         let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP * self.progress.nap_scale);
         if scope == Scope::Runtime {
             // Inside a handler, which may be on the progress thread: the doorbell is not ours.

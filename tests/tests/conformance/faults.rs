@@ -7,9 +7,10 @@ use crate::{MIXED, UDP};
 
 #[test]
 fn a_fault_that_no_call_can_return_ends_the_job_and_says_why() {
-    let faults: [(&str, &[&str]); 3] = [
+    let faults: [(&str, &[&str]); 4] = [
         ("unregistered", &["rank 1 on", "unregistered handler 201", "from rank 0"]),
         ("mismatch", &["mismatched collectives", "allgather of 8 bytes", "barrier"]),
+        ("silent-mismatch", &["mismatched collectives", "broadcast of 8 bytes", "barrier"]),
         ("panic", &["rank 1 on", "panicked: a deliberate panic"]),
     ];
     for (case, parts) in faults {

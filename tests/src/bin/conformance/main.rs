@@ -56,6 +56,7 @@ const OTHERS: &[Case] = &[
     ("soak", flood::soak),
     ("unregistered", misuse::unregistered_handler),
     ("mismatch", misuse::mismatched_collectives),
+    ("silent-mismatch", misuse::mismatched_receiver),
     ("panic", misuse::panicking_handler),
 ];
 

@@ -110,6 +110,17 @@ pub fn mismatched_collectives(job: &Job) {
     }
 }
 
+/// The rank that does not call a barrier sends nothing.
+pub fn mismatched_receiver(job: &Job) {
+    if job.rank == 1 {
+        let (mut word, mut done) = ([0; 8], Event::new());
+        let buffers = (word.as_mut_ptr(), word.as_ptr());
+        // SAFETY: the buffer outlasts the wait.
+        unsafe { job.runtime.broadcast(job.runtime.world(), 0, buffers, 8, &mut done) }.unwrap();
+        job.runtime.wait(&done).unwrap();
+    }
+}
+
 pub fn panicking_handler(job: &Job) {
     let handler = job.handler(|_, _, _| panic!("{EXPECTED_PANIC}"));
     if job.rank == 0 {

@@ -1,0 +1,97 @@
+//! Barriers of a world that is a few neighbours. They meet on a board, and send no messages.
+//!
+//! A mark on the board names the barrier by its number among the world's collectives, so a member
+//! that makes another call at that point still shows as a mismatch.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use gasline_pshm::{Board, Class, Mark, Neighbourhood, Reasons};
+
+use crate::Rank;
+use crate::event::{Event, Pending};
+use crate::runtime::Runtime;
+use crate::team::Team;
+
+/// The oldest barrier that is still open, for polls to read without a lock.
+#[derive(Default)]
+pub struct Awaited {
+    is_any: AtomicBool,
+    mark: AtomicU64,
+}
+
+impl Awaited {
+    /// The ranks that it waits for, if there is one.
+    #[inline(always)]
+    pub fn missing(&self, pshm: &Neighbourhood) -> Option<impl Iterator<Item = Rank>> {
+        let mark = self.is_any.load(Relaxed).then(|| Mark(self.mark.load(Relaxed)))?;
+        Some(pshm.board().missing(mark, pshm.size()).map(|rank| rank as Rank))
+    }
+}
+
+struct Open {
+    mark: Mark,
+    _done: Pending,
+    _flight: Option<Box<tracing::Span>>,
+}
+
+#[derive(Default)]
+pub struct Meetings {
+    reached: Mark,
+    open: VecDeque<Open>,
+}
+
+impl Runtime {
+    #[inline(always)]
+    pub(super) fn meets_on_board(&self, team: &Team) -> bool {
+        team.id == 0 && self.topology.neighbourhood_count == 1 && self.pshm.size() <= Board::RANKS
+    }
+}
+
+impl Meetings {
+    /// Reaches the barrier that is the world's collective number `sequence`.
+    #[inline]
+    pub fn arrive(&mut self, runtime: &Runtime, sequence: u32, done: &mut Event) {
+        let (pshm, mark) = (&runtime.pshm, self.reached.next(sequence));
+        let _flight = super::engine::flight("barrier", (0, sequence));
+        self.reached = mark;
+        if pshm.board().arrive(pshm.index(), mark, pshm.size()) {
+            let others = (0..pshm.size()).filter(|rank| *rank != pshm.index());
+            others.for_each(|rank| pshm.wake(rank, Reasons::of(Class::System)));
+        } else {
+            self.open.push_back(Open { mark, _done: done.hold(), _flight });
+            self.publish(&runtime.collectives.awaited);
+        }
+    }
+
+    /// Completes the barriers that every rank has reached. Returns whether there were any.
+    #[inline]
+    pub fn pass(&mut self, runtime: &Runtime) -> bool {
+        let (pshm, before) = (&runtime.pshm, self.open.len());
+        let is_full = |open: &mut Open| pshm.board().missing(open.mark, pshm.size()).count() == 0;
+        while self.open.pop_front_if(is_full).is_some() {}
+        self.publish(&runtime.collectives.awaited);
+        self.open.len() < before
+    }
+
+    #[inline]
+    fn publish(&self, awaited: &Awaited) {
+        if let Some(oldest) = self.open.front() {
+            awaited.mark.store(oldest.mark.0, Relaxed);
+        }
+        awaited.is_any.store(!self.open.is_empty(), Relaxed);
+    }
+
+    /// The numbers of the barriers that this rank is in, oldest first.
+    #[inline]
+    pub fn open(&self) -> impl Iterator<Item = u32> {
+        self.open.iter().map(|open| open.mark.name())
+    }
+
+    /// The ranks that are in a barrier which this one has not reached, each with its number.
+    pub fn ahead(&self, pshm: &Neighbourhood) -> impl Iterator<Item = (Rank, u32)> {
+        let ahead = pshm.board().ahead(self.reached, pshm.size().min(Board::RANKS));
+        ahead.map(|(rank, sequence)| (rank as Rank, sequence))
+    }
+}
