@@ -31,9 +31,10 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
                                          size_t size, gex_OP_t op, gex_Flags_t flags,
                                          char **local_p) {
   const struct gaslinei_domain_head *head = (const struct gaslinei_domain_head *)ad;
+  /* A segment is whole pages, so an aligned word that starts in it ends in it. */
   return head->dt == dt && (head->ops & op) && !(op & (op - 1)) && (uintptr_t)address % size == 0 &&
          gaslinei_mapped(flags & GEX_FLAG_RANK_IS_JOBRANK ? &head->by_job_rank : &head->by_rank,
-                         rank, address, size, local_p);
+                         rank, address, 0, local_p);
 }
 
 #define GASLINEI_EITHER(op) \

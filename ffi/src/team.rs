@@ -36,6 +36,11 @@ impl Reach {
         let ranks = job_ranks.len() as Rank;
         Self { windows: windows.as_ptr() as usize, job_ranks: job_ranks.as_ptr() as usize, ranks }
     }
+
+    /// For a team of the whole job in its own order, which spares each call a load.
+    fn whole(windows: &'static [Window]) -> Self {
+        Self { windows: windows.as_ptr() as usize, job_ranks: 0, ranks: windows.len() as Rank }
+    }
 }
 
 enum Role {
@@ -79,8 +84,7 @@ impl Tm {
         windows: &'static [Window],
         ranks: &'static [Rank],
     ) -> Self {
-        let reach =
-            if (local, remote) == (0, 0) { Reach::new(windows, ranks) } else { Reach::NONE };
+        let reach = if (local, remote) == (0, 0) { Reach::whole(windows) } else { Reach::NONE };
         Self { reach, job_ranks: ranks.into(), local, remote, ..Self::empty() }
     }
 

@@ -18,7 +18,7 @@ pub use crate::inbox::MAX_RECORD;
 const LANES: usize = 8;
 
 /// The records taken from one ring before the next gets its turn.
-const BATCH: usize = 64;
+const BATCH: u64 = 64;
 
 /// The shared memory that one rank's queues take, if all of it is used.
 pub const MAILBOX_BYTES: usize = size_of::<Mailbox>();
@@ -95,7 +95,7 @@ impl Reader {
         // Every ring is looked at, so that the cache misses of several arrivals overlap.
         let in_inbox = mailbox.inbox(class).peek(self.inbox.load(Relaxed)).is_some();
         let lanes = mailbox.lanes(class).iter().zip(&self.lanes);
-        lanes.fold(in_inbox, |any, (lane, next)| any | lane.peek(next.load(Relaxed)).is_some())
+        lanes.fold(in_inbox, |any, (lane, next)| any | lane.has(next.load(Relaxed)))
     }
 
     pub fn is_busy(&self) -> bool {
@@ -127,8 +127,10 @@ impl Reader {
             }
         }
         for (lane, next) in mailbox.lanes(class).iter().zip(&self.lanes) {
-            self.drain(next, |position| {
-                let (record, is_open) = lane.peek(position)?;
+            let start = next.load(Relaxed);
+            let taken = self.drain(next, |position| {
+                let entry = lane.peek(position)?;
+                let (record, is_open) = (entry.record(), entry.is_open());
                 let mut copy = MaybeUninit::<[u128; 4]>::uninit();
                 let mut given = record;
                 // The handler may still read its request after it has replied.
@@ -138,8 +140,11 @@ impl Reader {
                     unsafe { given.bytes.copy_from_nonoverlapping(record.bytes, MAX_ANSWER) };
                 }
                 let go_on = take(given, is_open.then(|| lane.answer(position)));
-                Some((record, lane.consume(position, record.len), go_on))
+                Some((record, lane.consume(position, entry), go_on))
             });
+            if taken == BATCH && next.load(Relaxed) == start + BATCH {
+                lane.keep_distance(start + BATCH);
+            }
         }
         let inbox = mailbox.inbox(class);
         self.drain(&self.inbox, |position| {
@@ -153,16 +158,22 @@ impl Reader {
     }
 
     /// `step` handles the record at a position, and gives it with the next and whether to go on.
+    /// Returns how many there were.
     #[inline(always)]
-    fn drain(&self, next: &AtomicU64, mut step: impl FnMut(u64) -> Option<(Record, u64, bool)>) {
-        for _ in 0..BATCH {
-            let Some((record, position, go_on)) = step(next.load(Relaxed)) else { return };
+    fn drain(
+        &self,
+        next: &AtomicU64,
+        mut step: impl FnMut(u64) -> Option<(Record, u64, bool)>,
+    ) -> u64 {
+        for taken in 0..BATCH {
+            let Some((record, position, go_on)) = step(next.load(Relaxed)) else { return taken };
             next.store(position, Relaxed);
             self.count(record);
             if !go_on {
-                return;
+                return taken + 1;
             }
         }
+        BATCH
     }
 
     #[inline(always)]

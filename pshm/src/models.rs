@@ -75,12 +75,43 @@ fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
         });
         let mut position = 0;
         for len in LENS {
-            assert_eq!(until(|| lane.peek(position)).0.len, len);
+            let entry = until(|| lane.peek(position));
+            assert_eq!(entry.record().len, len);
             assert!(bodies.read(position, len).iter().all(|value| *value == len as u64));
-            position = lane.consume(position, len);
+            position = lane.consume(position, entry);
         }
         writer.join().unwrap();
         assert!(lane.peek(position).is_none());
+    });
+}
+
+#[test]
+fn a_bay_is_not_reused_until_its_record_has_been_read() {
+    const LENS: [usize; 4] = [80, 81, 82, 83];
+    model(|| {
+        let (lane, bodies) = (shared::<Lane>(), [(); 3].map(|()| shared::<Bodies>()));
+        let place = move |bytes: *mut u8, position| match lane.bay_of(bytes) {
+            Some(bay) => (bodies[bay], 0),
+            None => (bodies[2], position),
+        };
+        let writer = spawn(move || {
+            let (mut writer, mut position) = (LaneWriter::new(lane), 0);
+            for len in LENS {
+                let bytes = until(|| writer.reserve(len));
+                let (bodies, at) = place(bytes, position);
+                bodies.write(at, len, len as u64);
+                writer.commit(len);
+                position += if lane.bay_of(bytes).is_some() { 1 } else { lines_for(len) };
+            }
+        });
+        let mut position = 0;
+        for len in LENS {
+            let entry = until(|| lane.peek(position));
+            let (bodies, at) = place(entry.record().bytes, position);
+            assert_eq!(bodies.read(at, entry.record().len), [len as u64; 2]);
+            position = lane.consume(position, entry);
+        }
+        writer.join().unwrap();
     });
 }
 
@@ -98,14 +129,15 @@ fn a_line_is_not_reused_until_its_answer_has_been_read() {
                 writer.commit(8);
             }
             let responder = spawn(move || {
-                assert!(lane.peek(0).unwrap().1);
+                let entries = [0, 1].map(|position| lane.peek(position).unwrap());
+                assert!(entries[0].is_open());
                 let answer = lane.answer(0);
                 if answers {
                     answer.send(9, |_| bodies.write(0, 9, 77));
                 } else {
                     drop(answer);
                 }
-                lane.consume(lane.consume(0, 8), 8);
+                lane.consume(lane.consume(0, entries[0]), entries[1]);
             });
             let poller = spawn(move || {
                 let record = watch.answer()?;

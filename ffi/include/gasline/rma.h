@@ -13,7 +13,7 @@ struct gaslinei_window {
 /* How a team or a domain begins. The rest is private to the library. */
 struct gaslinei_reach {
   const struct gaslinei_window *windows; /* by job rank */
-  const gex_Rank_t *job_ranks;           /* by rank in the team */
+  const gex_Rank_t *job_ranks;           /* by rank in the team; NULL if they are the same */
   gex_Rank_t ranks;                      /* 0 if everything must go to the library */
 };
 
@@ -27,7 +27,8 @@ GASLINEI_INLINE int gaslinei_mapped(const void *object, gex_Rank_t rank, const v
   const struct gaslinei_window *window;
   size_t offset;
   if (GASNETT_PREDICT_FALSE((rank | gaslinei_in_handler) >= reach->ranks)) return 0;
-  window = &reach->windows[reach->job_ranks[rank]];
+  if (GASNETT_PREDICT_FALSE(reach->job_ranks != NULL)) rank = reach->job_ranks[rank];
+  window = &reach->windows[rank];
   offset = (uintptr_t)address - window->base;
   if (GASNETT_PREDICT_FALSE(offset >= window->size || nbytes > window->size - offset)) return 0;
   *local_p = window->local + offset;

@@ -138,15 +138,16 @@ impl Runtime {
         // for ever, and `register`'s caller vouched for the function.
         unsafe {
             let header = record.bytes.cast::<Header>().read();
-            let Some(handler) = self.handlers.0[usize::from(header.handler)].load(Acquire).as_ref()
+            let Some(handler) =
+                self.handlers.0[usize::from(header.handler())].load(Acquire).as_ref()
             else {
                 self.unregistered(header, is_request)
             };
             let args = record.bytes.add(size_of::<Header>()).cast();
-            let args = std::slice::from_raw_parts(args, header.args.into());
-            let offset = usize::from(header.payload_offset);
+            let args = std::slice::from_raw_parts(args, header.args());
+            let offset = header.payload_offset();
             let (mut payload, mut len) = (record.bytes.add(offset), record.len - offset);
-            let kind = match header.kind {
+            let kind = match header.kind() {
                 kind if kind == Kind::Short as u8 => Kind::Short,
                 kind if kind == Kind::Medium as u8 => Kind::Medium,
                 _ => {
@@ -155,7 +156,7 @@ impl Runtime {
                     Kind::Long
                 }
             };
-            let Header { source, handler: index, .. } = header;
+            let (source, index) = (header.source(), header.handler());
             let mut token =
                 Token { source, handler: index, kind, is_request, replied: false, answer };
             let run = || (handler.run)(handler.context, &mut token, args, payload, len);
@@ -171,8 +172,8 @@ impl Runtime {
             "{} from rank {} names unregistered handler {}; register it on every rank, with a \
              barrier, before the first message",
             if is_request { "a request" } else { "a reply" },
-            header.source,
-            header.handler,
+            header.source(),
+            header.handler(),
         ))
     }
 

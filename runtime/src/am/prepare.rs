@@ -3,7 +3,7 @@
 use gasline_pshm::{Class, Slot};
 
 use super::dispatch::Token;
-use super::record::{Encoded, MAX_MEDIUM, Message, check_sizes, payload_offset};
+use super::record::{Encoded, Header, Kind, MAX_MEDIUM, Message, check_sizes, payload_offset};
 use crate::event::Mode;
 use crate::runtime::Runtime;
 use crate::thread::{Context, Thread};
@@ -141,9 +141,8 @@ impl Prepared<'_> {
         let class = if token.is_some() { Class::Reply } else { Class::Request };
         match buffer {
             Buffer::Ring(slot, offset) => {
-                let mut head: Encoded =
-                    Message { handler, args, payload: Some(&[]) }.encode(runtime.rank);
-                head.header.payload_offset = offset as u8;
+                let header = Header::new(runtime.rank, handler, Kind::Medium, args.len(), offset);
+                let head = Encoded { header, args, payload: &[] };
                 // SAFETY: the slot has room for the header and arguments before `offset`.
                 unsafe { head.write(slot.record()) };
                 slot.commit(offset + len);

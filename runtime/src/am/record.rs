@@ -39,14 +39,43 @@ pub struct Message<'a> {
     pub payload: Option<&'a [u8]>,
 }
 
-#[repr(C)]
+/// One word, made in a register. If it were stored by field and then loaded whole, the load would
+/// wait for the previous message's cache line, and a stream would go at one miss a message.
+#[repr(transparent)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(crate) struct Header {
-    pub source: Rank,
-    pub handler: u8,
-    pub kind: u8,
-    pub args: u8,
-    pub payload_offset: u8,
+pub(crate) struct Header(u64);
+
+impl Header {
+    #[inline(always)]
+    pub fn new(source: Rank, handler: u8, kind: Kind, args: usize, payload_offset: usize) -> Self {
+        let shape = kind as u64 | (args as u64) << 8 | (payload_offset as u64) << 16;
+        Self(u64::from(source) | u64::from(handler) << 32 | shape << 40)
+    }
+
+    #[inline(always)]
+    pub fn source(self) -> Rank {
+        self.0 as Rank
+    }
+
+    #[inline(always)]
+    pub fn handler(self) -> u8 {
+        (self.0 >> 32) as u8
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> u8 {
+        (self.0 >> 40) as u8
+    }
+
+    #[inline(always)]
+    pub fn args(self) -> usize {
+        usize::from((self.0 >> 48) as u8)
+    }
+
+    #[inline(always)]
+    pub fn payload_offset(self) -> usize {
+        (self.0 >> 56) as usize
+    }
 }
 
 /// A message that is ready to be copied.
@@ -73,22 +102,19 @@ impl<'a> Message<'a> {
     #[inline(always)]
     pub(crate) fn encode(&self, source: Rank) -> Encoded<'a> {
         let kind = if self.payload.is_some() { Kind::Medium } else { Kind::Short };
-        let (payload, args) = (self.payload.unwrap_or_default(), self.args);
-        let header = Header {
-            source,
-            handler: self.handler,
-            kind: kind as u8,
-            args: args.len() as u8,
-            payload_offset: payload_offset(args.len(), payload.len()) as u8,
-        };
-        Encoded { header, args, payload }
+        self.encode_as(source, kind, self.payload.unwrap_or_default())
     }
 
     /// The record that announces a Long whose payload is at `place`: an address and a length.
     pub(crate) fn encode_long(&self, source: Rank, place: &'a [u64; 2]) -> Encoded<'a> {
-        let mut encoded = Self { payload: Some(bytemuck::bytes_of(place)), ..*self }.encode(source);
-        encoded.header.kind = Kind::Long as u8;
-        encoded
+        self.encode_as(source, Kind::Long, bytemuck::bytes_of(place))
+    }
+
+    #[inline(always)]
+    fn encode_as(&self, source: Rank, kind: Kind, payload: &'a [u8]) -> Encoded<'a> {
+        let Self { handler, args, .. } = *self;
+        let offset = payload_offset(args.len(), payload.len());
+        Encoded { header: Header::new(source, handler, kind, args.len(), offset), args, payload }
     }
 }
 
@@ -106,7 +132,7 @@ pub(crate) fn check_sizes(call: &'static str, args: usize, len: usize, limit: us
 impl Encoded<'_> {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        usize::from(self.header.payload_offset) + self.payload.len()
+        self.header.payload_offset() + self.payload.len()
     }
 
     /// # Safety
@@ -116,7 +142,7 @@ impl Encoded<'_> {
         // SAFETY: all three parts lie within `len`.
         unsafe {
             // The receiver is polling the first line, so that is written last and all at once.
-            let payload = record.add(self.header.payload_offset.into());
+            let payload = record.add(self.header.payload_offset());
             copy_short(payload, self.payload);
             copy_short(record.add(HEADER), bytemuck::cast_slice(self.args));
             record.cast::<Header>().write_unaligned(self.header);
@@ -129,7 +155,7 @@ impl Encoded<'_> {
         let mut head = [0; 128];
         // SAFETY: without its payload, a record is at most 120 bytes.
         unsafe { Self { payload: &[], ..*self }.write(head.as_mut_ptr()) };
-        body(&head[..self.header.payload_offset.into()])
+        body(&head[..self.header.payload_offset()])
     }
 
     pub fn to_vec(self) -> Vec<u8> {
@@ -165,16 +191,16 @@ pub(crate) fn accept_record(
     let Some(header) = record.get(..HEADER).map(bytemuck::pod_read_unaligned::<Header>) else {
         return false;
     };
-    let (args, offset) = (usize::from(header.args), usize::from(header.payload_offset));
+    let (args, offset) = (header.args(), header.payload_offset());
     let Some(payload) = record.get(offset..) else { return false };
-    let fits = match header.kind {
+    let fits = match header.kind() {
         kind if kind == Kind::Short as u8 => payload.is_empty(),
         kind if kind == Kind::Medium as u8 => payload.len() <= MAX_MEDIUM,
         kind if kind == Kind::Long as u8 => bytemuck::try_pod_read_unaligned::<[u64; 2]>(payload)
             .is_ok_and(|[address, len]| len == 0 || in_segment(address, len)),
         _ => false,
     };
-    fits && header.source == source
+    fits && header.source() == source
         && args <= MAX_ARGS
         && offset >= HEADER + 4 * args
         && offset % 16 == 8

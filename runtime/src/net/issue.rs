@@ -327,7 +327,7 @@ impl Runtime {
             batch.for_each(|record| {
                 // SAFETY: the record was checked as it arrived, and handlers cannot reach its header.
                 let header = unsafe { record.bytes.cast::<Header>().read() };
-                link.streams.repay(header.source, record.len);
+                link.streams.repay(header.source(), record.len);
             });
             self.release(link, Ok(()));
         }
