@@ -54,9 +54,7 @@ impl Runtime {
         }
         // The caller may be spinning on the processor of the rank that it waits for.
         thread.empty_polls.set(thread.empty_polls.get() + self.poll_cost());
-        if thread.empty_polls.get()
-            >= if thread.shares_processor.get() { 2 } else { super::wait::SPINS }
-        {
+        if thread.empty_polls.get() >= thread.spins.get().max(2) {
             thread.empty_polls.set(0);
             self.yield_processor(thread, self.progress.now());
         }

@@ -13,10 +13,17 @@ use crate::thread::{Context, Thread};
 use crate::{Rank, Result};
 
 /// Empty polls before the first yield: a few microseconds.
-pub(super) const SPINS: u32 = 256;
+const SPINS: u32 = 256;
 
 /// A yield that takes longer than this, in nanoseconds, has let another thread run.
 const SWITCH: u64 = 1000;
+
+/// One that takes longer than this has given a whole time slice to a thread that computes. For so
+/// long afterwards, waits spin long enough for a peer to wake from sleep and answer. Otherwise each
+/// round trip could cost a slice.
+const SLICE: u64 = 500_000;
+const WARINESS: u64 = 50_000_000;
+const WARY_SPINS: u32 = 64 * SPINS;
 
 /// A wait this long, in nanoseconds, goes to sleep.
 const PATIENCE: u64 = 2_000_000;
@@ -106,7 +113,7 @@ impl Runtime {
         }
         if self.make_progress(thread, scope) {
             *wait = Wait::default();
-        } else if wait.spins < SPINS && !thread.shares_processor.get() {
+        } else if wait.spins < thread.spins.get() {
             wait.spins += self.poll_cost();
             // A pause would delay an answer that is on its way, but later it spares a sibling thread.
             if wait.spins > SPINS / 2 {
@@ -121,10 +128,15 @@ impl Runtime {
     /// shows that nobody wants this one, so that the next wait may spin.
     pub(super) fn yield_processor(&self, thread: &Thread, now: u64) {
         std::thread::yield_now();
+        let back = self.progress.now();
         if self.progress.crowded {
-            thread.shares_processor.set(self.progress.now() - now > SWITCH);
-            self.pshm.note_processor();
+            thread.spins.set(if back - now > SWITCH { 0 } else { SPINS });
+            return self.pshm.note_processor();
         }
+        if back - now > SLICE {
+            thread.wary_until.set(back + WARINESS);
+        }
+        thread.spins.set(if back < thread.wary_until.get() { WARY_SPINS } else { SPINS });
     }
 
     #[inline(never)]
