@@ -135,14 +135,15 @@ gasnett_sighandlerfn_t gasnett_reghandler(int signal_number, gasnett_sighandlerf
   /* In GASNet a SIGQUIT handler hears of every request to end the process, even a SIGINT that a
    * shell has set a background job to ignore. Only what nohup ignores stays ignored. */
   static const int REQUESTS[] = {SIGHUP, SIGINT, SIGTERM};
+  static gasnett_sighandlerfn_t earlier[sizeof REQUESTS / sizeof *REQUESTS];
   int is_handled = handler != SIG_DFL && handler != SIG_IGN;
   for (size_t i = 0; i < sizeof REQUESTS / sizeof *REQUESTS; i++) {
     struct sigaction now;
     sigaction(REQUESTS[i], NULL, &now);
     int is_unused =
         now.sa_handler == SIG_DFL || (now.sa_handler == SIG_IGN && REQUESTS[i] != SIGHUP);
-    if (is_handled && is_unused) signal(REQUESTS[i], raise_quit);
-    if (!is_handled && now.sa_handler == raise_quit) signal(REQUESTS[i], SIG_DFL);
+    if (is_handled && is_unused) earlier[i] = signal(REQUESTS[i], raise_quit);
+    if (!is_handled && now.sa_handler == raise_quit) signal(REQUESTS[i], earlier[i]);
   }
   return before;
 }

@@ -134,7 +134,7 @@ extern "C" fn gex_EP_QueryBoundSegmentNB(
     _flags: Flags,
 ) -> Handle {
     let view = find_segment("gex_EP_QueryBoundSegmentNB", tm, rank);
-    report(view.unwrap_or(SegmentView { base: 0, len: 0, local: 0 }), [base, local, size]);
+    report(view.unwrap_or_default(), [base, local, size]);
     Handle::DONE
 }
 

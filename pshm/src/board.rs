@@ -60,11 +60,10 @@ impl Board {
         (0..size).filter(move |rank| !self.mark(*rank).has_reached(mark))
     }
 
-    /// Those of the first `size` ranks that are at the barrier after `mark`, with their names for it.
-    pub fn ahead(&self, mark: Mark, size: usize) -> impl Iterator<Item = (usize, u32)> {
+    /// Those of the first `size` ranks that are at `mark`'s barrier, with their names for it.
+    pub fn present(&self, mark: Mark, size: usize) -> impl Iterator<Item = (usize, u32)> {
         let marks = (0..size).map(|rank| (rank, self.mark(rank)));
-        marks
-            .filter_map(move |(rank, it)| (it == mark.next(it.name())).then_some((rank, it.name())))
+        marks.filter(move |(_, it)| it.count() == mark.count()).map(|(rank, it)| (rank, it.name()))
     }
 
     #[inline(always)]

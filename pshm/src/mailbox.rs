@@ -102,6 +102,15 @@ impl Reader {
         self.busy.load(Acquire)
     }
 
+    /// Runs `look` while no thread is receiving, unless one is.
+    pub fn while_idle<T>(&self, look: impl FnOnce() -> T) -> Option<T> {
+        (!self.busy.swap(true, Acquire)).then(|| {
+            let seen = look();
+            self.busy.store(false, Release);
+            seen
+        })
+    }
+
     pub fn totals(&self) -> (u64, u64) {
         (self.records.load(Relaxed), self.bytes.load(Relaxed))
     }

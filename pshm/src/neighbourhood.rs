@@ -215,6 +215,12 @@ impl Neighbourhood {
             || self.readers[class as usize].has_records(self.own, class)
     }
 
+    /// Whether every record that has come has been handled. While another thread is receiving,
+    /// [`has_records`](Self::has_records) can look at a line that it has just cleared.
+    pub fn is_drained(&self, class: Class) -> bool {
+        self.readers[class as usize].while_idle(|| !self.has_records(class)) == Some(true)
+    }
+
     /// Whether a thread is inside [`receive`](Self::receive).
     pub fn is_receiving(&self, class: Class) -> bool {
         self.readers[class as usize].is_busy()

@@ -26,7 +26,7 @@ impl AtomicDomain {
         Self { ty, ops: u16::MAX, native: false }
     }
 
-    /// Whether the adapter does the work. If not, [`apply_atomic`] on a mapped word is equivalent.
+    /// Whether the adapter does the work. If not, a processor's atomic on a mapped word is equivalent.
     #[inline]
     pub fn is_native(&self) -> bool {
         self.native
@@ -115,7 +115,7 @@ fn outside_domain(ty: AtomicType, op: AtomicOp) -> Error {
 /// # Safety
 /// `word` is aligned and writable, and whatever races with this is atomic too.
 #[inline(always)]
-pub unsafe fn apply_atomic(word: *mut u8, atomic: Atomic) -> u64 {
+pub(crate) unsafe fn apply_atomic(word: *mut u8, atomic: Atomic) -> u64 {
     macro_rules! integer {
         ($cell:ty, $int:ty, $bits:ty) => {{
             // SAFETY: the caller's promise.

@@ -157,6 +157,7 @@ pub enum Mode {
 
 /// When the source of a transfer may be used again.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Local<'a> {
     /// When the call returns.
     Now,

@@ -8,12 +8,12 @@
 //! A handler may reply to a request once, and make no other call that communicates or waits.
 
 pub use gasline_conduit::{Atomic, AtomicOp, AtomicType};
-pub use gasline_pshm::{copy, page_size};
+pub use gasline_pshm::copy;
 
 pub use crate::am::{
     Handler, HandlerFn, Kind, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Prepared, Token,
 };
-pub use crate::atomic::{AtomicDomain, apply_atomic};
+pub use crate::atomic::AtomicDomain;
 pub use crate::collective::{Reduction, UserOperator};
 pub use crate::conduits::{ConduitStatus, conduits};
 pub use crate::event::{Completion, Event, Local, Mode};

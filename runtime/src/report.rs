@@ -8,6 +8,7 @@ use crate::sync::try_lock;
 impl Runtime {
     /// For each path, `pshm` and the conduit if it is open, its named counts. Shared memory counts
     /// the messages that it has delivered to this rank; direct copies are not counted.
+    #[doc(hidden)]
     pub fn counters(&self) -> Vec<(&'static str, Vec<(&'static str, u64)>)> {
         let [requests, replies, system] = Class::ALL.map(|class| self.pshm.received(class));
         let pshm = vec![

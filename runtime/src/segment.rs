@@ -38,7 +38,8 @@ impl From<Rank> for Location {
 
 /// A segment as this rank sees it.
 #[repr(C)]
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct SegmentView {
     /// Its first address, in its owner's address space.
     pub base: usize,

@@ -32,10 +32,10 @@ pub struct Thread {
     pub last_network_poll: Cell<u64>,
     /// Whether polls come so far apart that each can afford a system call.
     pub polls_rarely: Cell<bool>,
-    /// Empty polls before a yield. Each yield sets it, by how long it took.
-    pub spins: Cell<u32>,
-    /// Until when it expects a yield to cost a time slice, in nanoseconds.
-    pub wary_until: Cell<u64>,
+    /// Whether spinning would keep another rank from running.
+    pub shares_processor: Cell<bool>,
+    /// The earliest time at which it yields, in nanoseconds.
+    pub next_yield: Cell<u64>,
     pub is_progress_thread: Cell<bool>,
     /// Dropped by [`Farewell`]: a thread-local with a destructor costs a check on every use.
     sender: UnsafeCell<std::mem::ManuallyDrop<Option<Box<Sender>>>>,
@@ -55,8 +55,8 @@ thread_local! {
             last_tick: Cell::new(0),
             last_network_poll: Cell::new(0),
             polls_rarely: Cell::new(true),
-            spins: Cell::new(0),
-            wary_until: Cell::new(0),
+            shares_processor: Cell::new(false),
+            next_yield: Cell::new(0),
             is_progress_thread: Cell::new(false),
             sender: UnsafeCell::new(std::mem::ManuallyDrop::new(None)),
             not_sync: PhantomData,

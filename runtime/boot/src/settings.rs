@@ -8,6 +8,7 @@ use crate::{Error, Result, SegmentLimit, error, quoted};
 
 /// What the progress thread does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Progress {
     /// It runs the client's handlers as well as the runtime's own traffic.
     Handlers,

@@ -121,11 +121,6 @@ impl Runtime {
         )
     }
 
-    /// Whether this rank has a handler at `index`.
-    pub fn is_registered(&self, index: u8) -> bool {
-        !self.handlers.0[usize::from(index)].load(Acquire).is_null()
-    }
-
     /// Runs the handler of a record that a neighbour wrote or that `accept_record` has passed.
     #[inline(always)]
     pub(crate) fn dispatch(

@@ -192,14 +192,19 @@ impl Runtime {
         missing.is_some_and(|mut missing| missing.next().is_none()) && pass(self)
     }
 
-    /// Ends the job if a rank is on the board in place of a collective that this one is in. No
-    /// message says so, and a wait that has grown long has the time to look.
+    /// Ends the job if one rank is on the board in place of another's collective. No message says
+    /// so, and a rank that is idle has the time to look.
     pub(crate) fn check_meetings(&'static self) {
         let Some(table) = try_lock(&self.collectives.table) else { return };
         let result = table.meetings.ahead(&self.pshm).try_for_each(|(rank, sequence)| {
             let ours = table.operations.get(&(0, sequence)).filter(|it| it.done.is_some());
             ours.map_or(Ok(()), |it| Err(it.mismatch(rank, &Call::BARRIER)))
         });
+        let stray = table.meetings.stray(&self.pshm).map_or(Ok(()), |(rank, sequence)| {
+            let (ours, theirs) = ((self.rank, Call::BARRIER), (rank, "another collective"));
+            Err(wording::mismatch((0, sequence), ours, theirs))
+        });
+        let result = result.and(stray);
         self.unlock(table, result);
     }
 

@@ -89,9 +89,18 @@ impl Meetings {
         self.open.iter().map(|open| open.mark.name())
     }
 
+    /// A rank that has made more calls than this one before the barrier that both are in, with
+    /// this rank's number for it.
+    pub fn stray(&self, pshm: &Neighbourhood) -> Option<(Rank, u32)> {
+        let mark = self.open.front()?.mark;
+        let is_later = |(_, name): &(usize, u32)| name.wrapping_sub(mark.name()) as i32 > 0;
+        let (rank, _) = pshm.board().present(mark, pshm.size()).find(is_later)?;
+        Some((rank as Rank, mark.name()))
+    }
+
     /// The ranks that are in a barrier which this one has not reached, each with its number.
     pub fn ahead(&self, pshm: &Neighbourhood) -> impl Iterator<Item = (Rank, u32)> {
-        let ahead = pshm.board().ahead(self.reached, pshm.size().min(Board::RANKS));
+        let ahead = pshm.board().present(self.reached.next(0), pshm.size().min(Board::RANKS));
         ahead.map(|(rank, sequence)| (rank as Rank, sequence))
     }
 }

@@ -54,8 +54,11 @@ impl Runtime {
         }
         // The caller may be spinning on the processor of the rank that it waits for.
         thread.empty_polls.set(thread.empty_polls.get() + self.poll_cost());
-        if thread.empty_polls.get() >= thread.spins.get().max(2) {
+        if thread.empty_polls.get()
+            >= if thread.shares_processor.get() { 2 } else { super::wait::SPINS }
+        {
             thread.empty_polls.set(0);
+            self.check_meetings();
             self.yield_processor(thread, self.progress.now());
         }
         Ok(false)
@@ -249,11 +252,7 @@ impl Runtime {
             self.net_fence()?;
             // After this, every message of the class is in its target's memory.
             self.barrier_blocking(&self.world)?;
-            self.wait_until(|| {
-                !(self.pshm.has_records(class)
-                    || self.pshm.is_receiving(class)
-                    || self.net.has_unhandled(class))
-            })?;
+            self.wait_until(|| self.pshm.is_drained(class) && !self.net.has_unhandled(class))?;
         }
         self.barrier_blocking(&self.world)
     }

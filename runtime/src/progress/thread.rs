@@ -115,6 +115,7 @@ impl Runtime {
                 std::thread::yield_now();
                 continue;
             }
+            self.check_meetings();
             let reasons = match scope {
                 _ if shared.wake_wanted.load(SeqCst) => EVERYTHING,
                 Scope::Runtime => Reasons::of(Class::System).or(Reasons::TIMER),

@@ -13,17 +13,16 @@ use crate::thread::{Context, Thread};
 use crate::{Rank, Result};
 
 /// Empty polls before the first yield: a few microseconds.
-const SPINS: u32 = 256;
+pub(super) const SPINS: u32 = 256;
 
 /// A yield that takes longer than this, in nanoseconds, has let another thread run.
 const SWITCH: u64 = 1000;
 
-/// One that takes longer than this has given a whole time slice to a thread that computes. For so
-/// long afterwards, waits spin long enough for a peer to wake from sleep and answer. Otherwise each
-/// round trip could cost a slice.
+/// One that takes longer than this has given a whole time slice to a thread that computes. There
+/// is then no other for long enough that a peer can wake and answer, or else each round trip could
+/// cost a slice. That is well under a slice, so that two waiters do not take each other for computing.
 const SLICE: u64 = 500_000;
-const WARINESS: u64 = 50_000_000;
-const WARY_SPINS: u32 = 64 * SPINS;
+const GRACE: u64 = 200_000;
 
 /// A wait this long, in nanoseconds, goes to sleep.
 const PATIENCE: u64 = 2_000_000;
@@ -93,6 +92,8 @@ impl Runtime {
             // A destructor may wait while a message is prepared, and must keep off its lane.
             if thread.context.get() == Context::Prepared {
                 self.poll_network(thread);
+                self.pass_meetings();
+                self.obey_launcher();
                 std::thread::yield_now();
             } else {
                 self.pause(thread, Scope::allowed(thread), &mut wait);
@@ -113,7 +114,7 @@ impl Runtime {
         }
         if self.make_progress(thread, scope) {
             *wait = Wait::default();
-        } else if wait.spins < thread.spins.get() {
+        } else if wait.spins < SPINS && !thread.shares_processor.get() {
             wait.spins += self.poll_cost();
             // A pause would delay an answer that is on its way, but later it spares a sibling thread.
             if wait.spins > SPINS / 2 {
@@ -127,16 +128,17 @@ impl Runtime {
     /// Where ranks outnumber processors, most may still be asleep. A yield that comes straight back
     /// shows that nobody wants this one, so that the next wait may spin.
     pub(super) fn yield_processor(&self, thread: &Thread, now: u64) {
+        if now < thread.next_yield.get() {
+            return;
+        }
         std::thread::yield_now();
         let back = self.progress.now();
         if self.progress.crowded {
-            thread.spins.set(if back - now > SWITCH { 0 } else { SPINS });
-            return self.pshm.note_processor();
+            thread.shares_processor.set(back - now > SWITCH);
+            self.pshm.note_processor();
+        } else if back - now > SLICE {
+            thread.next_yield.set(back + GRACE);
         }
-        if back - now > SLICE {
-            thread.wary_until.set(back + WARINESS);
-        }
-        thread.spins.set(if back < thread.wary_until.get() { WARY_SPINS } else { SPINS });
     }
 
     #[inline(never)]

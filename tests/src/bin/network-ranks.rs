@@ -97,7 +97,7 @@ fn main() -> Result<()> {
         // SAFETY: the handler uses no context and keeps its state in an atomic.
         unsafe { job.register(index, Handler { run: on_message, context: std::ptr::null() }) }?;
     }
-    job.attach((job.size() as usize * len.max(1)).next_multiple_of(gasline::raw::page_size()))?;
+    job.attach(job.size() as usize * len.max(1))?;
     let others = (1..job.size())
         .step_by(if workload == "greet" { 7 } else { 1 })
         .map(|step| (job.rank() + step) % job.size());

@@ -7,10 +7,12 @@ use crate::{MIXED, UDP};
 
 #[test]
 fn a_fault_that_no_call_can_return_ends_the_job_and_says_why() {
-    let faults: [(&str, &[&str]); 4] = [
+    let faults: [(&str, &[&str]); 6] = [
         ("unregistered", &["rank 1 on", "unregistered handler 201", "from rank 0"]),
         ("mismatch", &["mismatched collectives", "allgather of 8 bytes", "barrier"]),
-        ("silent-mismatch", &["mismatched collectives", "broadcast of 8 bytes", "barrier"]),
+        ("mismatch-waiting", &["mismatched collectives", "broadcast of 8 bytes", "barrier"]),
+        ("mismatch-polling", &["mismatched collectives", "broadcast of 8 bytes", "barrier"]),
+        ("mismatch-barrier", &["mismatched collectives", "barrier"]),
         ("panic", &["rank 1 on", "panicked: a deliberate panic"]),
     ];
     for (case, parts) in faults {

@@ -56,7 +56,9 @@ const OTHERS: &[Case] = &[
     ("soak", flood::soak),
     ("unregistered", misuse::unregistered_handler),
     ("mismatch", misuse::mismatched_collectives),
-    ("silent-mismatch", misuse::mismatched_receiver),
+    ("mismatch-waiting", misuse::mismatch_while_waiting),
+    ("mismatch-polling", misuse::mismatch_while_polling),
+    ("mismatch-barrier", misuse::mismatch_before_a_barrier),
     ("panic", misuse::panicking_handler),
 ];
 

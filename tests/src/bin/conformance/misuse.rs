@@ -110,15 +110,31 @@ pub fn mismatched_collectives(job: &Job) {
     }
 }
 
-/// The rank that does not call a barrier sends nothing.
-pub fn mismatched_receiver(job: &Job) {
+/// Rank 1 receives a broadcast, and so sends nothing, where rank 0 calls a barrier.
+fn receive_alone(job: &Job, then: impl FnOnce(&Event)) {
     if job.rank == 1 {
-        let (mut word, mut done) = ([0; 8], Event::new());
-        let buffers = (word.as_mut_ptr(), word.as_ptr());
-        // SAFETY: the buffer outlasts the wait.
-        unsafe { job.runtime.broadcast(job.runtime.world(), 0, buffers, 8, &mut done) }.unwrap();
-        job.runtime.wait(&done).unwrap();
+        let (word, mut done) = (Box::leak(Box::new([0; 8])).as_mut_ptr(), Event::new());
+        // SAFETY: the buffer lasts for ever.
+        unsafe { job.runtime.broadcast(job.runtime.world(), 0, (word, word), 8, &mut done) }
+            .unwrap();
+        then(&done);
     }
+}
+
+pub fn mismatch_while_waiting(job: &Job) {
+    receive_alone(job, |done| job.runtime.wait(done).unwrap());
+}
+
+pub fn mismatch_while_polling(job: &Job) {
+    receive_alone(job, |done| {
+        while !done.is_done() {
+            job.runtime.poll().unwrap();
+        }
+    });
+}
+
+pub fn mismatch_before_a_barrier(job: &Job) {
+    receive_alone(job, |_| ());
 }
 
 pub fn panicking_handler(job: &Job) {
