@@ -17,8 +17,9 @@ use crate::wire::{Wire, wire};
 use crate::{Result, error, flush_and_exit};
 
 /// How long an exiting rank waits for the others before it has the launcher kill them.
-const EXIT_PATIENCE: Duration = Duration::from_millis(800);
-const EXIT_PATIENCE_PER_RANK: Duration = Duration::from_millis(5);
+fn exit_patience(ranks: u32) -> Duration {
+    Duration::from_millis(800) + Duration::from_millis(5) * ranks
+}
 
 /// What a launcher offers.
 pub trait Store: Send {
@@ -56,18 +57,14 @@ wire! {
 #[derive(Clone, Copy)]
 enum Ending {
     Finished,
-    /// The exit of `rank` decides the job's status.
-    Exited {
-        rank: u32,
-        status: i32,
-    },
+    Exited { status: i32 },
 }
 
 pub fn join(Session { store, rank, size, watch }: Session) -> Result<Job> {
     if rank >= size {
         return Err(error!("the launcher made this process rank {rank} of {size}"));
     }
-    let state = State { store, size, round: 0, in_round: false, ending: None };
+    let state = State { store, rank, size, round: 0, in_round: false, reason: None, ending: None };
     let launcher = Foreign { state: Mutex::new(state), watch };
     let mut identity = local_identity(rank, size)?;
     // Only rank 0's secret is used. The launcher may have bound each rank to a few of the CPUs.
@@ -93,9 +90,12 @@ struct Foreign {
 
 struct State {
     store: Box<dyn Store>,
+    rank: u32,
     size: u32,
     round: u32,
     in_round: bool,
+    /// The line that this rank prints if its exit is the one that decides the job's status.
+    reason: Option<String>,
     /// Set once the store has been finalised.
     ending: Option<Ending>,
 }
@@ -124,11 +124,31 @@ impl State {
         }
         if gathered.len() < self.size as usize {
             let first = exits.into_iter().min_by_key(|&(_, status, why)| (status == 0, !why));
-            let ending = first.map(|(rank, status, _)| Ending::Exited { rank, status });
+            if let Some((speaker, status, true)) = first {
+                self.hear_out(speaker, status)?;
+            }
+            let ending = first.map(|(_, status, _)| Ending::Exited { status });
             self.ending = Some(ending.unwrap_or(Ending::Finished));
             self.store.finalize();
         }
         Ok(gathered)
+    }
+
+    /// Holds every rank until `speaker` has said why, since the first to go may get the rest killed.
+    fn hear_out(&mut self, speaker: u32, status: i32) -> Result<()> {
+        if let Some(reason) = self.reason.take().filter(|_| speaker == self.rank) {
+            say(&reason);
+        }
+        self.enter(&Entry::Finish)?;
+        let started = Instant::now();
+        while !self.store.fenced(false)? {
+            if started.elapsed() > exit_patience(self.size) {
+                self.store.abort(status);
+                flush_and_exit(status);
+            }
+            std::thread::sleep(nap(started));
+        }
+        Ok(())
     }
 }
 
@@ -176,7 +196,7 @@ impl Launcher for Foreign {
             }
         }
         match state.ending {
-            Some(Ending::Exited { status, .. }) => flush_and_exit(status),
+            Some(Ending::Exited { status }) => flush_and_exit(status),
             _ => Err(error!("some ranks have finished while this one is still starting")),
         }
     }
@@ -191,24 +211,25 @@ impl Launcher for Foreign {
         // Once any rank has exited with a failure, the launcher may kill the rest at once.
         try_flush_rust_stdout();
         let entry = Entry::Exit { status, has_reason: reason.is_some() };
-        let ending = self.end(&entry, EXIT_PATIENCE + EXIT_PATIENCE_PER_RANK * me.size, progress);
-        let (speaker, job_status) = match ending {
-            Ok(Some(Ending::Exited { rank, status })) => (rank, status),
-            _ => (me.rank, status),
-        };
-        if let Some(reason) = reason.filter(|_| speaker == me.rank) {
-            say(&format!("rank {} on {}: {reason}", me.rank, me.host));
+        self.state().reason = reason.map(|why| format!("rank {} on {}: {why}", me.rank, me.host));
+        let ending = self.end(&entry, exit_patience(me.size), progress);
+        // Launchers combine statuses in different ways, so all ranks give the same one.
+        if let Ok(Some(Ending::Exited { status })) = ending {
+            return status;
+        }
+        let mut state = self.state();
+        if let Some(reason) = state.reason.take() {
+            say(&reason);
         }
         if !matches!(ending, Ok(Some(_))) {
-            self.state().store.abort(status);
+            state.store.abort(status);
         }
-        // Launchers combine statuses in different ways, so all ranks give the same one.
-        job_status
+        status
     }
 
     fn finish(&self, progress: &mut dyn FnMut()) -> Result<()> {
         match self.end(&Entry::Finish, Duration::MAX, progress)? {
-            Some(Ending::Exited { status, .. }) => flush_and_exit(status),
+            Some(Ending::Exited { status }) => flush_and_exit(status),
             _ => Ok(()),
         }
     }
