@@ -9,11 +9,12 @@ use super::{Outcome, check, random_indices, timed};
 pub struct Options {
     /// The updates that each rank makes
     #[arg(long, value_name = "N", default_value_t = 20_000_000)]
+    #[arg(default_value_if("blocking", "true", "200000"))]
     pub updates: u64,
     /// The bins that each rank owns
     #[arg(long, value_name = "N", default_value_t = 65_536, value_parser = clap::value_parser!(u32).range(1..))]
     pub bins: u32,
-    /// Wait for each update, as a remote atomic, in place of aggregating
+    /// Wait for each update, as a remote atomic, in place of aggregating; by default, 200000 of them
     #[arg(long)]
     pub blocking: bool,
 }
