@@ -37,6 +37,7 @@ const PAUSES: u32 = 96;
 
 /// In a header, above the length: the record is in the first or the second bay.
 const IN_BAY: [u64; 2] = [1 << 60, 1 << 59];
+const IN_EITHER_BAY: u64 = IN_BAY[0] | IN_BAY[1];
 
 /// Valid when all zero.
 #[repr(C)]
@@ -99,7 +100,7 @@ impl Lane {
             return None;
         }
         let count = lines_for(len_in(header)) as usize;
-        if header & (IN_BAY[0] | IN_BAY[1]) == 0 {
+        if header & IN_EITHER_BAY == 0 {
             let lines = &self.lines[(position % LINES) as usize..][..count];
             return Some(Entry { lines, header, next: position + count as u64 });
         }
@@ -122,7 +123,7 @@ impl Lane {
         if !entry.is_open() {
             entry.lines.iter().for_each(|line| line.header.store(0, Relaxed));
         }
-        if entry.header & (IN_BAY[0] | IN_BAY[1]) != 0 || entry.next ^ position >= LINES / 4 {
+        if entry.header & IN_EITHER_BAY != 0 || entry.next ^ position >= LINES / 4 {
             self.released.store(entry.next, Release);
         }
         entry.next

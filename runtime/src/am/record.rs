@@ -40,7 +40,7 @@ pub struct Message<'a> {
 }
 
 /// One word, made in a register. If it were stored by field and then loaded whole, the load would
-/// wait for the previous message's cache line, and a stream would go at one miss a message.
+/// wait for the previous message's cache line.
 #[repr(transparent)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct Header(u64);

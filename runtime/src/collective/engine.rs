@@ -27,10 +27,10 @@ const MAX_RUN_AHEAD: u32 = 64;
 const MAX_SPARE: usize = 4;
 
 #[derive(Default)]
-struct Table {
+pub(super) struct Table {
     /// Those that this rank has started, and those of which it has only had messages.
-    operations: FxHashMap<Key, Box<Operation>>,
-    meetings: Meetings,
+    pub operations: FxHashMap<Key, Box<Operation>>,
+    pub meetings: Meetings,
     rest: Rest,
 }
 
@@ -45,7 +45,7 @@ struct Rest {
 pub(crate) struct Engine {
     is_stalled: AtomicBool,
     pub(super) awaited: Awaited,
-    table: Mutex<Table>,
+    pub(super) table: Mutex<Table>,
 }
 
 type Slot<'a> = OccupiedEntry<'a, Key, Box<Operation>>;
@@ -69,7 +69,7 @@ pub(super) fn flight(name: &str, (team, sequence): Key) -> Option<Box<tracing::S
 impl Table {
     /// A method of the table, since its lock guards every team's count.
     #[inline]
-    fn next_sequence(&mut self, team: &Team) -> u32 {
+    pub fn next_sequence(&mut self, team: &Team) -> u32 {
         let sequence = team.sequence.load(Relaxed);
         team.sequence.store(sequence.wrapping_add(1), Relaxed);
         sequence
@@ -118,7 +118,7 @@ impl Rest {
 impl Runtime {
     /// The job ends only once the lock is free, since ending makes progress.
     #[inline]
-    fn unlock(
+    pub(super) fn unlock(
         &'static self,
         table: MutexGuard<'_, Table>,
         result: std::result::Result<(), Mismatch>,
@@ -165,47 +165,6 @@ impl Runtime {
             .and_then(|()| thread.as_handler(|| rest.advance(self, slot, Some(done))));
         self.unlock(table, result);
         Ok(())
-    }
-
-    /// Starts a barrier of the world on the board.
-    #[inline]
-    pub(super) fn start_meeting(&'static self, done: &mut Event) -> Result<()> {
-        Thread::client("barrier")?;
-        let mut table = lock(&self.collectives.table);
-        let key = (0, table.next_sequence(&self.world));
-        // Any message that has come for it belongs to another call.
-        let early = table.operations.get_mut(&key);
-        let result = early.map_or(Ok(()), |it| it.start(self.rank, key, Call::BARRIER, None));
-        table.meetings.arrive(self, key.1, done);
-        self.unlock(table, result);
-        Ok(())
-    }
-
-    /// Completes the barriers on the board that every rank has reached, if there are any.
-    #[inline(always)]
-    pub(crate) fn pass_meetings(&self) -> bool {
-        #[inline(never)]
-        fn pass(runtime: &Runtime) -> bool {
-            try_lock(&runtime.collectives.table).is_some_and(|mut it| it.meetings.pass(runtime))
-        }
-        let missing = self.collectives.awaited.missing(&self.pshm);
-        missing.is_some_and(|mut missing| missing.next().is_none()) && pass(self)
-    }
-
-    /// Ends the job if one rank is on the board in place of another's collective. No message says
-    /// so, and a rank that is idle has the time to look.
-    pub(crate) fn check_meetings(&'static self) {
-        let Some(table) = try_lock(&self.collectives.table) else { return };
-        let result = table.meetings.ahead(&self.pshm).try_for_each(|(rank, sequence)| {
-            let ours = table.operations.get(&(0, sequence)).filter(|it| it.done.is_some());
-            ours.map_or(Ok(()), |it| Err(it.mismatch(rank, &Call::BARRIER)))
-        });
-        let stray = table.meetings.stray(&self.pshm).map_or(Ok(()), |(rank, sequence)| {
-            let (ours, theirs) = ((self.rank, Call::BARRIER), (rank, "another collective"));
-            Err(wording::mismatch((0, sequence), ours, theirs))
-        });
-        let result = result.and(stray);
-        self.unlock(table, result);
     }
 
     /// Whether the one collective in flight needs every member, has heard from all but those that

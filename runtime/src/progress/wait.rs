@@ -18,10 +18,11 @@ pub(super) const SPINS: u32 = 256;
 /// A yield that takes longer than this, in nanoseconds, has let another thread run.
 const SWITCH: u64 = 1000;
 
-/// One that takes longer than this has given a whole time slice to a thread that computes. There
-/// is then no other for long enough that a peer can wake and answer, or else each round trip could
-/// cost a slice. That is well under a slice, so that two waiters do not take each other for computing.
+/// One that takes longer than this has given a whole time slice to a thread that computes.
 const SLICE: u64 = 500_000;
+
+/// How long a thread then goes without yielding, or each round trip could cost a slice. It lets a
+/// peer wake and answer, yet is well under a slice, so two waiters never take each other for busy.
 const GRACE: u64 = 200_000;
 
 /// A wait this long, in nanoseconds, goes to sleep.
