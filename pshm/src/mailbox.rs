@@ -49,6 +49,8 @@ pub struct Mailbox {
     pub processor: CachePadded<AtomicU32>,
     /// Only the first rank's is used.
     pub board: Board,
+    /// A bit for each neighbour that the owner has asked to send no requests.
+    paused: CachePadded<[AtomicU64; 64]>,
     lanes_claimed: CachePadded<[AtomicU32; 3]>,
     queues: [Queue; 3],
 }
@@ -60,6 +62,12 @@ struct Queue {
 }
 
 impl Mailbox {
+    /// The word and bit that say whether `neighbour` is paused. Past 4,096 ranks, some share one.
+    #[inline(always)]
+    pub fn paused(&self, neighbour: usize) -> (&AtomicU64, u64) {
+        (&self.paused[neighbour / 64 % 64], 1 << (neighbour % 64))
+    }
+
     #[inline(always)]
     pub fn inbox(&self, class: Class) -> &Inbox {
         &self.queues[class as usize].inbox

@@ -208,6 +208,28 @@ impl Neighbourhood {
         true
     }
 
+    /// Whether [`try_send_in_order`](Self::try_send_in_order) would find room for `len` bytes.
+    pub fn has_room_in_order(&self, neighbour: usize, class: Class, len: usize) -> bool {
+        self.mailbox(neighbour).inbox(class).has_room(len)
+    }
+
+    /// Asks `neighbour` to send this rank no more requests, or lifts that.
+    pub fn pause_requests(&self, neighbour: usize, is_paused: bool) {
+        let (word, bit) = self.own.paused(neighbour);
+        if is_paused {
+            word.fetch_or(bit, Relaxed)
+        } else {
+            word.fetch_and(!bit, Relaxed)
+        };
+    }
+
+    /// Whether `neighbour` has asked this rank to send it no requests.
+    #[inline(always)]
+    pub fn is_paused_by(&self, neighbour: usize) -> bool {
+        let (word, bit) = self.mailbox(neighbour).paused(self.index);
+        word.load(Relaxed) & bit != 0
+    }
+
     /// Whether a record is waiting. This writes nothing, so any number of threads may spin on it.
     #[inline(always)]
     pub fn has_records(&self, class: Class) -> bool {

@@ -76,6 +76,7 @@ pub fn open(
         job.allgather(mine).map_err(|error| gasline_conduit::Error::Local(error.to_string()))
     };
     let setup = Setup {
+        channel: gasline_conduit::Channel::ONLY,
         rank: job.rank(),
         hosts: &topology.hosts,
         secret: job.secret(),

@@ -51,12 +51,29 @@ pub struct Setup<'a> {
     pub rank: Rank,
     /// For each rank, a number that ranks share if they have one kernel and network namespace.
     pub hosts: &'a [u32],
+    /// Which of the rank's channels this conduit will carry.
+    pub channel: Channel,
     /// Random bytes known to the ranks of this job alone.
     pub secret: [u8; 16],
     /// Whether to use the least buffering that works, so that tests reach every limit.
     pub small_buffers: bool,
     /// Collective: gives every rank's bytes to every rank, in rank order.
     pub allgather: &'a mut Allgather<'a>,
+}
+
+/// A rank opens one conduit for each channel, in order, and each talks to the conduits with the
+/// same index on other ranks. They share no lock and write no common memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Channel {
+    /// From 0.
+    pub index: usize,
+    /// The same on every rank.
+    pub count: usize,
+}
+
+impl Channel {
+    /// The channel of a rank that has one.
+    pub const ONLY: Self = Self { index: 0, count: 1 };
 }
 
 /// See [`Setup::allgather`].
@@ -79,6 +96,10 @@ pub struct Probe {
     pub detail: String,
     /// Whether it would drive an RDMA adapter, and so is a better default than udp.
     pub accelerated: bool,
+    /// The number of NICs that it would spread a rank's channels over, at least 1.
+    pub nics: usize,
+    /// The most channels that a rank should open unless the user asks for more.
+    pub affordable_channels: usize,
 }
 
 /// Receives what [`Conduit::poll`] finds.
@@ -90,6 +111,9 @@ pub trait Sink {
     /// The poll served a peer's [`Rdma`] operation in software. More are likely, and they are
     /// served sooner by a thread that stays awake.
     fn served(&mut self) {}
+    /// A line for the debug log. An open conduit runs under a lock, where no `tracing` subscriber
+    /// may run, so it keeps its lines for the next poll.
+    fn log(&mut self, _line: String) {}
 }
 
 /// The answer to [`Conduit::prepare_sleep`].

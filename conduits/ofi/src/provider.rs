@@ -77,6 +77,8 @@ pub fn probe() -> Result<Probe> {
     let offers = offers(None)?;
     let (best, all) = (&offers[0], distinct(offers.iter().map(Info::provider)));
     Ok(Probe {
+        nics: 1,
+        affordable_channels: usize::MAX,
         detail: format!("libfabric {}; providers: {all}", best.library.release()),
         accelerated: preference(&best.provider(), adapter_present()) == 0,
     })

@@ -8,7 +8,12 @@ use gasline_conduit::{
 pub const DRIVER: Driver = Driver { name: "smp", probe, open };
 
 fn probe() -> Result<Probe> {
-    Ok(Probe { detail: "shared memory; one host only".into(), accelerated: false })
+    Ok(Probe {
+        detail: "shared memory; one host only".into(),
+        accelerated: false,
+        nics: 1,
+        affordable_channels: 1,
+    })
 }
 
 fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {

@@ -64,11 +64,11 @@ pub fn probe() -> Result<Probe> {
             USUAL.socket
         );
     }
-    Ok(Probe { detail, accelerated: false })
+    Ok(Probe { detail, accelerated: false, nics: 1, affordable_channels: usize::MAX })
 }
 
 pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
-    let Setup { rank, hosts, secret, small_buffers, allgather } = setup;
+    let Setup { rank, hosts, secret, small_buffers, allgather, .. } = setup;
     let limits = if small_buffers { SMALL } else { USUAL };
     let patience = peer_timeout_or(DEFAULT_PATIENCE)?.as_nanos().try_into().unwrap_or(NEVER);
     let all = nic::list()?;

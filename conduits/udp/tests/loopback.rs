@@ -57,7 +57,14 @@ fn job(ranks: usize, small_buffers: bool) -> Vec<End> {
             Ok(cards.lock().unwrap().clone())
         };
         let (rank, hosts) = (rank as Rank, &vec![0; ranks]);
-        let setup = Setup { rank, hosts, secret: [1; 16], small_buffers, allgather };
+        let setup = Setup {
+            channel: gasline_conduit::Channel::ONLY,
+            rank,
+            hosts,
+            secret: [1; 16],
+            small_buffers,
+            allgather,
+        };
         End { conduit: (DRIVER.open)(setup).unwrap(), inbox: Inbox::default() }
     };
     std::thread::scope(|scope| {

@@ -51,6 +51,7 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_PROGRESS_CORE", "the CPU of the progress thread (--progress-core)"),
     variable("GASLINE_NO_PSHM", "1 sends all traffic through the conduit (--no-pshm)"),
     variable("GASLINE_PSHM_SIZE", "the most ranks in a neighbourhood (--pshm-size)"),
+    variable("GASLINE_CHANNELS", "the number of independent network channels in each rank"),
     variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
     variable("GASLINE_OFI_INJECT", "0 sends small ofi messages from registered memory too"),
@@ -86,6 +87,8 @@ pub struct Settings {
     pub progress_core: Option<usize>,
     /// The most ranks in a neighbourhood.
     pub pshm_size: Option<u32>,
+    /// The number of network channels.
+    pub channels: Option<u32>,
     /// Whether to print counters at the end.
     pub stats: bool,
     /// Whether to use the least buffering that works.
@@ -117,6 +120,7 @@ impl Settings {
             progress: progress.or(receive_thread.then_some(Progress::Handlers)),
             progress_core: source.get("GASLINE_PROGRESS_CORE", number)?,
             pshm_size: if no_pshm { Some(1) } else { pshm_size },
+            channels: source.get("GASLINE_CHANNELS", count)?,
             stats: source.get("GASLINE_STATS", switch)? == Some(true),
             small_buffers: source.get("GASLINE_SMALL_BUFFERS", switch)? == Some(true),
             max_segment: match source.get("GASLINE_MAX_SEGSIZE", str::parse)? {

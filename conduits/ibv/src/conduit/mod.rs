@@ -48,7 +48,12 @@ pub fn probe() -> Result<Probe> {
     if let Some(limit) = memlock::limit() {
         detail += &format!("; locked memory is limited to {} KiB", limit / 1024);
     }
-    Ok(Probe { detail, accelerated: ports.iter().all(Port::is_hardware) })
+    Ok(Probe {
+        detail,
+        accelerated: ports.iter().all(Port::is_hardware),
+        nics: 1,
+        affordable_channels: usize::MAX,
+    })
 }
 
 /// Opens the rails and learns every rank's addresses. It connects to nobody.

@@ -114,8 +114,14 @@ fn an_ordinary_user_gets_the_hard_limit_and_is_told_what_it_lacks() {
 
         setrlimit(Resource::RLIMIT_MEMLOCK, 64 << 10, 64 << 10).unwrap();
         let allgather = &mut |card: &[u8]| Ok(vec![card.to_vec()]);
-        let alone =
-            Setup { rank: 0, hosts: &[0], secret: [0; 16], small_buffers: false, allgather };
+        let alone = Setup {
+            channel: gasline_conduit::Channel::ONLY,
+            rank: 0,
+            hosts: &[0],
+            secret: [0; 16],
+            small_buffers: false,
+            allgather,
+        };
         assert_says((DRIVER.open)(alone), &["network buffers", "limit is 64 KiB", "ulimit -l"]);
     });
 }

@@ -90,7 +90,14 @@ impl Job {
                 Ok(cards.lock().unwrap().clone())
             };
             let (rank, hosts, secret) = (rank as Rank, &vec![0; ranks], *b"a secret of ours");
-            let conduit = (DRIVER.open)(Setup { rank, hosts, secret, small_buffers, allgather });
+            let conduit = (DRIVER.open)(Setup {
+                channel: gasline_conduit::Channel::ONLY,
+                rank,
+                hosts,
+                secret,
+                small_buffers,
+                allgather,
+            });
             Node { conduit: conduit.unwrap(), inbox: Inbox::default() }
         };
         let nodes = std::thread::scope(|scope| {

@@ -141,7 +141,14 @@ pub fn run(ranks: usize, small_buffers: bool, body: impl Fn(Node) + Sync) {
             Ok(all)
         };
         let (rank, hosts, secret) = (rank as Rank, &vec![0; ranks], [0xff; 16]);
-        let setup = Setup { rank, hosts, secret, small_buffers, allgather: &mut allgather };
+        let setup = Setup {
+            channel: gasline_conduit::Channel::ONLY,
+            rank,
+            hosts,
+            secret,
+            small_buffers,
+            allgather: &mut allgather,
+        };
         let mut conduit = (gasline_conduit_ofi::DRIVER.open)(setup).unwrap();
         let base = vec![0u64; SEGMENT / 8].leak().as_mut_ptr();
         // SAFETY: the segment is never freed.
