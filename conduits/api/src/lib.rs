@@ -8,6 +8,7 @@
 //! every message that [`Conduit::poll`] offers, so a stream never waits on client code. It calls a
 //! conduit under a lock, from any thread, and no call but `open` and `close` may block.
 
+pub mod liveness;
 pub mod memlock;
 mod pool;
 mod rdma;
@@ -17,6 +18,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+pub use gasline_env::reserve_descriptors;
 pub use pool::Pool;
 pub use rdma::{Atomic, AtomicOp, AtomicType, Posted, Rdma, RegionKey, Remote, Ticket};
 

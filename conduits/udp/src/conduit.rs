@@ -117,7 +117,7 @@ impl Conduit for Udp {
         }
         let socket = self.endpoint.network.socket.fd();
         Ok(Sleep::Until {
-            readable: [socket].into_iter().chain(self.liveness.beacon.fd()).collect(),
+            readable: [socket].into_iter().chain(self.liveness.listener.fd()).collect(),
             timeout: (deadline != NEVER).then(|| Duration::from_nanos(deadline - now)),
         })
     }

@@ -13,7 +13,6 @@ mod open;
 mod proto;
 mod socket;
 mod sys;
-mod watch;
 
 use gasline_conduit::Driver;
 

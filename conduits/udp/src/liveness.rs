@@ -1,10 +1,10 @@
 //! Decides when a silent peer ends the job.
 
+use gasline_conduit::liveness::{Listener, PeerState, TcpProbe};
 use gasline_conduit::{Error, Rank, Result};
 
 use crate::link::Link;
 use crate::proto::{Endpoint, MILLISECOND, NEVER, Network, SECOND, Time};
-use crate::watch::{Beacon, Call, Finding};
 
 const LOOK_EVERY: Time = 500 * MILLISECOND;
 const ANSWER_EVERY: Time = 10 * MILLISECOND;
@@ -16,15 +16,15 @@ const MAX_CASES: usize = 4;
 struct Case {
     rank: Rank,
     since: Time,
-    calls: Vec<Call>,
-    finding: Finding,
+    probe: TcpProbe,
+    finding: PeerState,
     /// Counted in looks, so that time in which this rank was itself stopped is left out.
     unexcused: Time,
 }
 
 /// Watches silent peers, and lets others watch this rank.
 pub struct Liveness {
-    pub beacon: Beacon,
+    pub listener: Listener,
     /// How long a peer may be unreachable.
     patience: Time,
     /// The next rank, if it is on another host. Any partition cuts the ring that these form, so
@@ -37,9 +37,9 @@ pub struct Liveness {
 }
 
 impl Liveness {
-    pub fn new(beacon: Beacon, patience: Time, successor: Option<Rank>) -> Self {
+    pub fn new(listener: Listener, patience: Time, successor: Option<Rank>) -> Self {
         let hail_at = successor.map_or(NEVER, |_| HAIL_EVERY);
-        Self { beacon, patience, successor, cases: Vec::new(), answer_at: 0, look_at: 0, hail_at }
+        Self { listener, patience, successor, cases: Vec::new(), answer_at: 0, look_at: 0, hail_at }
     }
 
     /// When [`run`](Self::run) next has work that no descriptor announces.
@@ -62,7 +62,7 @@ impl Liveness {
     #[cold]
     fn run_due(&mut self, endpoint: &mut Endpoint<Link>, now: Time) -> Result<()> {
         self.answer_at = now + ANSWER_EVERY;
-        self.beacon.answer();
+        self.listener.close_probes();
         if now >= self.hail_at {
             self.hail_at = self.successor.map_or(NEVER, |_| now + HAIL_EVERY);
             self.successor.into_iter().for_each(|rank| endpoint.hail(rank));
@@ -79,10 +79,10 @@ impl Liveness {
         }
         for case in &mut self.cases {
             case.look();
-            if case.finding != Finding::Paused {
+            if case.finding != PeerState::Paused {
                 endpoint.hail(case.rank);
             }
-            let ended = case.finding == Finding::Ended;
+            let ended = case.finding == PeerState::Ended;
             if ended && endpoint.backlog(case.rank) == 0 {
                 // It owes this rank nothing, so whether it ended well is for the launcher to say.
                 endpoint.forget(case.rank);
@@ -100,10 +100,10 @@ impl Liveness {
     pub fn remark(&self, rank: Rank) -> &'static str {
         match self.cases.iter().find(|case| case.rank == rank).map(|case| case.finding) {
             None => "",
-            Some(Finding::Paused) => "; it is stopped, or busy without a progress thread",
-            Some(Finding::Polling) => "; it is running, but UDP does not get through",
-            Some(Finding::Ended) => "; it has ended",
-            Some(Finding::CutOff) => "; its host does not answer",
+            Some(PeerState::Paused) => "; it is stopped, or busy without a progress thread",
+            Some(PeerState::Polling) => "; it is running, but UDP does not get through",
+            Some(PeerState::Ended) => "; it has ended",
+            Some(PeerState::CutOff) => "; its host does not answer",
         }
     }
 }
@@ -124,13 +124,13 @@ impl Case {
         let mut addresses = addresses(endpoint, rank);
         let port = endpoint.network.directory.card(rank).tcp_port;
         addresses.iter_mut().for_each(|address| address.set_port(port));
-        let calls = addresses.into_iter().map(Call::new).collect();
-        Some(Self { rank, since, calls, finding: Finding::CutOff, unexcused: 0 })
+        let probe = TcpProbe::new(addresses);
+        Some(Self { rank, since, probe, finding: PeerState::CutOff, unexcused: 0 })
     }
 
     fn look(&mut self) {
-        self.finding = self.calls.iter_mut().map(Call::look).max().unwrap_or(Finding::CutOff);
-        let excused = self.finding == Finding::Paused;
+        self.finding = self.probe.check();
+        let excused = self.finding == PeerState::Paused;
         self.unexcused = if excused { 0 } else { self.unexcused + LOOK_EVERY };
         tracing::debug!(rank = self.rank, finding = ?self.finding, "a peer is silent");
     }
@@ -143,9 +143,9 @@ impl Case {
             _ => String::new(),
         };
         let reason = match self.finding {
-            Finding::Ended => "its process has ended",
-            Finding::Polling => "it is running and TCP reaches it, so look for a firewall on UDP",
-            Finding::CutOff | Finding::Paused => {
+            PeerState::Ended => "its process has ended",
+            PeerState::Polling => "it is running and TCP reaches it, so look for a firewall on UDP",
+            PeerState::CutOff | PeerState::Paused => {
                 "check the network and GASLINE_IFACE, or raise GASLINE_PEER_TIMEOUT"
             }
         };

@@ -4,6 +4,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use gasline_conduit::liveness::Listener;
 use gasline_conduit::settings::{peer_timeout_or, variable};
 use gasline_conduit::{Conduit, Error, MIN_MESSAGE, Probe, Rank, Result, Setup};
 
@@ -14,7 +15,6 @@ use crate::liveness::Liveness;
 use crate::nic::{self, Nic};
 use crate::proto::{Endpoint, NEVER};
 use crate::socket::Socket;
-use crate::watch::Beacon;
 
 /// Seconds for which a peer may be cut off.
 const DEFAULT_PATIENCE: f64 = 15.0;
@@ -88,10 +88,10 @@ pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     };
 
     let socket = Socket::open(ip, limits.socket).map_err(cannot_open)?;
-    let beacon = Beacon::open(ip).map_err(cannot_open)?;
+    let listener = Listener::open(ip).map_err(cannot_open)?;
     let card = Card {
         udp_port: socket.port().map_err(cannot_open)?,
-        tcp_port: beacon.port().map_err(cannot_open)?,
+        tcp_port: listener.port(),
         window: socket.capacity().min(limits.window) as u32,
     };
     let cards = allgather(&card.encode(&local.offered))?;
@@ -99,7 +99,7 @@ pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
 
     let link = Link { socket, directory, origin: (ip, 0).into(), largest: limits.message };
     let next = (rank as usize + 1) % hosts.len();
-    let liveness = Liveness::new(beacon, patience, (hosts[next] != here).then_some(next as Rank));
+    let liveness = Liveness::new(listener, patience, (hosts[next] != here).then_some(next as Rank));
     let endpoint = Endpoint::new(rank, hosts.len(), &secret, limits.pool, link);
     Ok(Box::new(Udp::new(endpoint, liveness, hosts.len() as Rank)))
 }

@@ -13,10 +13,9 @@ mod stdio;
 mod trace;
 mod wire;
 
+pub use gasline_env::raise_descriptor_limit;
 pub use job::{Job, Order};
-pub use limits::{
-    allowed_cpus, cpu_quota, max_segment_bytes, memory_bytes, raise_descriptor_limit,
-};
+pub use limits::{allowed_cpus, cpu_quota, max_segment_bytes, memory_bytes};
 pub use settings::{Progress, Settings, VARIABLES, Variable};
 pub use size::{SegmentLimit, parse_size};
 pub use stdio::{flush_and_exit, flush_c_streams, limit_stdout_buffering};

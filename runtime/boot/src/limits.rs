@@ -4,7 +4,7 @@ use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CpuSet, sched_getaffinity};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
 use crate::Settings;
@@ -77,15 +77,6 @@ fn cgroups(controller: &str, memberships: &str, mounts: &str) -> Vec<PathBuf> {
         Some(inside.ancestors().map(|group| point.join(group)).collect::<Vec<_>>())
     };
     mounts.lines().filter_map(groups_under).flatten().collect()
-}
-
-/// Raises the soft limit on open descriptors to `wanted`, or as near as the hard limit allows.
-/// Returns the limit now in force.
-pub fn raise_descriptor_limit(wanted: u64) -> u64 {
-    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return wanted };
-    let raised = wanted.min(hard);
-    let done = raised > soft && setrlimit(Resource::RLIMIT_NOFILE, raised, hard).is_ok();
-    if done { raised } else { soft }
 }
 
 /// The CPUs that the calling thread may run on.

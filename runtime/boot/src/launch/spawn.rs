@@ -16,8 +16,8 @@ use nix::unistd::{self, ForkResult, Pid};
 use super::bind::{self, Bind};
 use super::protocol::Plan;
 use crate::job::socket_inode;
-use crate::limits::{allowed_cpus, raise_descriptor_limit};
 use crate::message::{JOB_VARIABLE, VERSION};
+use crate::{allowed_cpus, raise_descriptor_limit};
 
 /// The open files that launching `ranks` on one host takes: a socket and two pipes for each.
 pub fn descriptors_for(ranks: u32) -> u64 {

@@ -1,0 +1,270 @@
+//! Tells a peer that is stopped or busy from one that is dead or cut off.
+//!
+//! A conduit keeps a [`Listener`] on a TCP port and, when it polls, closes whatever has connected.
+//! No data passes. The kernel completes a connection whether or not the process runs, so the fate
+//! of a [`TcpProbe`] to a silent peer shows why that peer is silent:
+//!
+//! | The connection | [`PeerState`] |
+//! |---|---|
+//! | stays open | `Paused`: its kernel answers, but it does not poll |
+//! | is closed | `Polling`: it polls, so the conduit's own traffic is late or lost |
+//! | is refused | `Ended` |
+//! | gets no answer | `CutOff` |
+//!
+//! A conduit that does not know its peers' IP addresses gets them from a [`Directory`].
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::net::if_::InterfaceFlags;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{
+    AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, bind, connect, listen, setsockopt,
+    socket, sockopt,
+};
+
+use crate::{Error, Rank, Result, Setup};
+
+/// How often to call [`TcpProbe::check`].
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// Checks within which a connection must be made, before a fresh one is tried.
+const CHECKS_TO_CONNECT: u32 = 4;
+/// The most addresses that a rank publishes in a [`Directory`].
+const MAX_ADDRESSES: usize = 16;
+
+fn tcp_socket(ip: IpAddr) -> nix::Result<OwnedFd> {
+    let family = if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    socket(family, SockType::Stream, SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC, None)
+}
+
+/// The port that peers probe.
+pub struct Listener {
+    listener: TcpListener,
+    port: u16,
+    /// Whether a connection is waiting that there was no descriptor for.
+    stuck: bool,
+}
+
+impl Listener {
+    /// Listens on a free port of `ip`. The unspecified IPv6 address takes IPv4 as well.
+    pub fn open(ip: IpAddr) -> io::Result<Self> {
+        let socket = tcp_socket(ip)?;
+        if ip.is_ipv6() {
+            setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+        }
+        bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(ip, 0)))?;
+        listen(&socket, Backlog::MAXALLOWABLE)?;
+        let listener = TcpListener::from(socket);
+        Ok(Self { port: listener.local_addr()?.port(), listener, stuck: false })
+    }
+
+    /// The port that the kernel chose.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The descriptor to wake for, unless waking would not help.
+    pub fn fd(&self) -> Option<RawFd> {
+        (!self.stuck).then(|| self.listener.as_raw_fd())
+    }
+
+    /// Shows a bounded number of probes that this rank is polling. It costs a system call, so
+    /// call it every 10 ms or so, not in every poll.
+    pub fn close_probes(&mut self) {
+        // A fruitless `accept` makes and destroys a socket, so look first.
+        let mut watched = [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)];
+        if poll(&mut watched, PollTimeout::ZERO) == Ok(0) {
+            return;
+        }
+        let error = self.listener.incoming().take(64).find_map(std::result::Result::err);
+        self.stuck = error.is_some_and(|error| error.kind() != ErrorKind::WouldBlock);
+    }
+}
+
+/// Why a peer is silent, from the least informative to the most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PeerState {
+    /// Its host does not answer, or has not yet.
+    CutOff,
+    /// Its host answers, and nothing listens on its port.
+    Ended,
+    /// It has polled since the last check.
+    Polling,
+    /// Its process exists but does not poll: it is stopped, or busy.
+    Paused,
+}
+
+/// Asks a silent peer's kernel about it. It holds a descriptor for each address until dropped.
+pub struct TcpProbe {
+    connections: Vec<Connection>,
+}
+
+impl TcpProbe {
+    /// Starts to connect to each of the `addresses` at which the peer's [`Listener`] may be.
+    pub fn new(addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        Self { connections: addresses.into_iter().map(Connection::new).collect() }
+    }
+
+    /// What has been learnt since the last check, or since [`new`](Self::new), which should be
+    /// about [`CHECK_INTERVAL`] ago. It never blocks.
+    pub fn check(&mut self) -> PeerState {
+        self.connections.iter_mut().map(Connection::check).max().unwrap_or(PeerState::CutOff)
+    }
+}
+
+/// Connections to one address, one after another.
+struct Connection {
+    to: SocketAddr,
+    /// The connection, or what its failure to start showed.
+    stream: std::result::Result<TcpStream, PeerState>,
+    checks: u32,
+}
+
+impl Connection {
+    fn new(to: SocketAddr) -> Self {
+        // A rank that is out of descriptors knows nothing, and gives the benefit of the doubt.
+        let socket = Self::socket(to.ip()).map_err(|_| PeerState::Paused);
+        let stream = socket.and_then(|socket| {
+            match connect(socket.as_raw_fd(), &SockaddrStorage::from(to)) {
+                Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket.into()),
+                Err(Errno::ECONNREFUSED) => Err(PeerState::Ended),
+                Err(_) => Err(PeerState::CutOff),
+            }
+        });
+        Self { to, stream, checks: 0 }
+    }
+
+    /// Keep-alives break the connection if the peer is cut off after it was made.
+    fn socket(ip: IpAddr) -> nix::Result<OwnedFd> {
+        let socket = tcp_socket(ip)?;
+        setsockopt(&socket, sockopt::KeepAlive, &true)?;
+        setsockopt(&socket, sockopt::TcpKeepIdle, &1)?;
+        setsockopt(&socket, sockopt::TcpKeepInterval, &1)?;
+        setsockopt(&socket, sockopt::TcpKeepCount, &4)?;
+        Ok(socket)
+    }
+
+    fn check(&mut self) -> PeerState {
+        self.checks = self.checks.saturating_add(1);
+        let seen = self.stream.as_ref().map(|stream| (stream.peek(&mut [0]), stream.peer_addr()));
+        let state = match seen {
+            Err(state) => *state,
+            Ok((Ok(_), _)) => PeerState::Polling,
+            Ok((Err(error), connected)) => match error.kind() {
+                ErrorKind::ConnectionRefused => PeerState::Ended,
+                // The connection is kept, since new ones would fill a stopped rank's backlog.
+                ErrorKind::WouldBlock if connected.is_ok() => return PeerState::Paused,
+                ErrorKind::WouldBlock if self.checks < CHECKS_TO_CONNECT => {
+                    return PeerState::CutOff;
+                }
+                _ => PeerState::CutOff,
+            },
+        };
+        // Closing first frees the descriptor that the next connection may need.
+        self.stream = Err(state);
+        *self = Self::new(self.to);
+        state
+    }
+}
+
+/// Where the [`Listener`] of every rank may be found.
+pub struct Directory {
+    /// For each rank, its port and its host's index in `addresses`.
+    ranks: Vec<(u16, usize)>,
+    addresses: Vec<Vec<IpAddr>>,
+}
+
+impl Directory {
+    /// Collective: opens this rank's listener and exchanges its address with every rank. A job on
+    /// one host listens on loopback alone.
+    pub fn exchange(setup: &mut Setup<'_>) -> Result<(Self, Listener)> {
+        let failed = |cause| Error::Local(format!("cannot open a TCP port for probes: {cause}"));
+        let here = setup.hosts[setup.rank as usize];
+        let own = own_addresses().map_err(|errno| failed(errno.into()))?;
+        let ip = if setup.hosts.iter().all(|host| *host == here) {
+            Ipv4Addr::LOCALHOST.into()
+        } else if own.iter().all(IpAddr::is_ipv4) {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        let listener = Listener::open(ip).map_err(failed)?;
+        let mut published = listener.port().to_le_bytes().to_vec();
+        published.extend(own.iter().take(MAX_ADDRESSES).flat_map(|ip| match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        }));
+        let all = (setup.allgather)(&published)?;
+
+        let mut directory =
+            Self { ranks: Vec::new(), addresses: vec![vec![Ipv4Addr::LOCALHOST.into()]] };
+        let mut indices = std::collections::HashMap::from([(here, 0)]);
+        for (host, bytes) in setup.hosts.iter().zip(&all) {
+            let (port, rest) = bytes.split_first_chunk().unwrap_or((&[0; 2], &[]));
+            let index = *indices.entry(*host).or_insert_with(|| {
+                let ips = rest.as_chunks().0.iter().map(|ip| Ipv6Addr::from(*ip).to_canonical());
+                // An address that this host has too, such as a bridge's, leads to this host.
+                directory.addresses.push(ips.filter(|ip| !own.contains(ip)).collect());
+                directory.addresses.len() - 1
+            });
+            directory.ranks.push((u16::from_le_bytes(*port), index));
+        }
+        Ok((directory, listener))
+    }
+
+    /// Starts to probe `rank`.
+    pub fn probe(&self, rank: Rank) -> TcpProbe {
+        let (port, host) = self.ranks[rank as usize];
+        TcpProbe::new(self.addresses[host].iter().map(|ip| SocketAddr::new(*ip, port)))
+    }
+}
+
+/// The addresses by which other hosts may reach this one.
+fn own_addresses() -> nix::Result<Vec<IpAddr>> {
+    let up = nix::ifaddrs::getifaddrs()?.filter(|nic| nic.flags.contains(InterfaceFlags::IFF_UP));
+    let ips = up.filter_map(|nic| {
+        let address = nic.address?;
+        let v6 = address.as_sockaddr_in6().map(|v6| v6.ip());
+        let v6 = v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::V6);
+        v6.or(address.as_sockaddr_in().map(|v4| v4.ip().into()))
+    });
+    Ok(ips.filter(|ip| !ip.is_loopback()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Channel;
+
+    /// Checks until the probe reports `wanted`, running `between` before each check.
+    fn reaches(probe: &mut TcpProbe, wanted: PeerState, mut between: impl FnMut()) -> bool {
+        (0..500).any(|_| {
+            between();
+            std::thread::sleep(Duration::from_millis(10));
+            probe.check() == wanted
+        })
+    }
+
+    #[test]
+    fn a_probe_follows_a_peer_that_pauses_polls_and_ends() {
+        let (directory, mut listener) = Directory::exchange(&mut Setup {
+            rank: 0,
+            hosts: &[7],
+            channel: Channel::ONLY,
+            secret: [0; 16],
+            small_buffers: false,
+            allgather: &mut |bytes| Ok(vec![bytes.to_vec()]),
+        })
+        .unwrap();
+        let mut probe = directory.probe(0);
+        assert!(reaches(&mut probe, PeerState::Paused, || {}));
+        assert!(reaches(&mut probe, PeerState::Polling, || listener.close_probes()));
+        assert!(reaches(&mut probe, PeerState::Paused, || {}));
+        drop(listener);
+        assert!(reaches(&mut probe, PeerState::Ended, || {}));
+        assert_eq!(TcpProbe::new([]).check(), PeerState::CutOff);
+    }
+}
