@@ -4,27 +4,25 @@ use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
+use gasline_env::{BadValue, ENVIRONMENT};
+
 use crate::{Error, Result};
+
+fn read<T>(
+    name: &str,
+    parse: impl Fn(&str) -> std::result::Result<T, BadValue>,
+) -> Result<Option<T>> {
+    ENVIRONMENT.get(name, parse).map_err(|why| Error::Local(why.to_string()))
+}
 
 /// The variable `name`, unless it is unset or empty. `expected` describes a good value.
 pub fn variable<T: FromStr>(name: &str, expected: &str) -> Result<Option<T>> {
-    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
-        return Ok(None);
-    };
-    let parsed = value.to_str().and_then(|text| text.parse().ok());
-    parsed.map(Some).ok_or_else(|| bad_value(name, value.display(), expected))
+    read(name, |text| text.parse().map_err(|_| BadValue::new(text, expected)))
 }
 
-fn bad_value(name: &str, value: impl std::fmt::Display, expected: &str) -> Error {
-    Error::Local(format!("{name} is \"{value}\"; expected {expected}"))
-}
-
-/// The variable `name`, which is 0 or 1.
+/// The variable `name`, which is on or off.
 pub fn switch(name: &str) -> Result<Option<bool>> {
-    match variable::<u8>(name, "0 or 1")? {
-        Some(value @ 2..) => Err(bad_value(name, value, "0 or 1")),
-        value => Ok(value.map(|value| value == 1)),
-    }
+    read(name, gasline_env::switch)
 }
 
 /// How long an RDMA conduit waits for a silent peer. The default allows a pause in a debugger.
@@ -34,10 +32,8 @@ pub fn peer_timeout() -> Result<Duration> {
 
 /// The same setting, for a conduit that can tell a pause from a fault and so wait fewer `seconds`.
 pub fn peer_timeout_or(seconds: f64) -> Result<Duration> {
-    let (name, expected) = ("GASLINE_PEER_TIMEOUT", "seconds above 0");
-    let seconds = variable(name, expected)?.unwrap_or(seconds);
-    let time = Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
-    time.ok_or_else(|| bad_value(name, seconds, expected))
+    let chosen = read("GASLINE_PEER_TIMEOUT", gasline_env::seconds)?;
+    Ok(chosen.unwrap_or(Duration::from_secs_f64(seconds)))
 }
 
 /// A value of `GASLINE_IFACE`: names, stems such as `eth*`, addresses and subnets, with commas.

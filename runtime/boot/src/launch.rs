@@ -26,13 +26,15 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use gasline_env::{Source, seconds, text};
+
 pub use agent::{AGENT_ARGUMENT, serve_as_agent};
 use bind::Bind;
 pub use hosts::Hosts;
 pub use spawn::descriptors_for;
 
 use crate::message::{JOB_VARIABLE, JOINED_VARIABLE};
-use crate::settings::{Source, misspelling, seconds};
+use crate::settings::misspelling;
 use crate::{Result, Settings, error};
 use hub::{Hub, Outcome};
 use protocol::Plan;
@@ -91,14 +93,15 @@ struct Options {
 
 impl Options {
     fn read(source: &Source<'_>) -> Result<Self> {
-        let limit =
-            |name, usual| Ok(source.get(name, seconds)?.unwrap_or(Duration::from_secs(usual)));
+        let limit = |name, usual| {
+            source.get(name, seconds).map(|time| time.unwrap_or(Duration::from_secs(usual)))
+        };
         Ok(Self {
             bind: source.get("GASLINE_BIND", str::parse)?.unwrap_or(Bind::Auto),
             timeout: source.get("GASLINE_TIMEOUT", seconds)?,
             start_timeout: limit("GASLINE_START_TIMEOUT", 90)?,
             host_timeout: limit("GASLINE_HOST_TIMEOUT", 30)?,
-            rsh: source.get("GASLINE_RSH", |command| Ok(command.into()))?,
+            rsh: source.get("GASLINE_RSH", text)?,
             // This also refuses a bad setting once, before every rank would.
             trace: Settings::read(source)?.trace,
         })

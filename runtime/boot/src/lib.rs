@@ -13,10 +13,11 @@ mod stdio;
 mod trace;
 mod wire;
 
+use gasline_env::quoted;
 pub use gasline_env::raise_descriptor_limit;
 pub use job::{Job, Order};
 pub use limits::{allowed_cpus, cpu_quota, max_segment_bytes, memory_bytes};
-pub use settings::{Progress, Settings, VARIABLES, Variable};
+pub use settings::{MAX_CHANNELS, Progress, Settings, VARIABLES, Variable};
 pub use size::{SegmentLimit, parse_size};
 pub use stdio::{flush_and_exit, flush_c_streams, limit_stdout_buffering};
 
@@ -35,17 +36,17 @@ impl std::fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<gasline_env::BadValue> for Error {
+    fn from(why: gasline_env::BadValue) -> Self {
+        Self(why.to_string())
+    }
+}
+
 /// Makes an [`Error`] as `format!` makes a string.
 macro_rules! error {
     ($($text:tt)*) => { $crate::Error(format!($($text)*)) };
 }
 pub(crate) use error;
-
-/// Quotes input for a message, cut short so that a huge value cannot flood it.
-fn quoted(text: &str) -> String {
-    let shown: String = text.chars().take(60).collect();
-    format!("{shown:?}{}", if shown.len() < text.len() { "..." } else { "" })
-}
 
 /// The name of this host.
 fn local_host_name() -> String {
@@ -55,12 +56,6 @@ fn local_host_name() -> String {
 /// Draws a job's secret.
 fn new_secret() -> Result<[u8; 16]> {
     let mut secret = [0; 16];
-    // SAFETY: the buffer is writable for the length given. So short a request is never cut short.
-    while unsafe { libc::getrandom(secret.as_mut_ptr().cast(), secret.len(), 0) } < 0 {
-        let cause = std::io::Error::last_os_error();
-        if cause.kind() != std::io::ErrorKind::Interrupted {
-            return Err(error!("cannot draw the job's secret: getrandom: {cause}"));
-        }
-    }
+    getrandom::fill(&mut secret).map_err(|why| error!("cannot draw the job's secret: {why}"))?;
     Ok(secret)
 }

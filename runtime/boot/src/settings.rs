@@ -2,9 +2,14 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::time::Duration;
+
+use gasline_env::{BadValue, ENVIRONMENT, Source, count, number, switch, text};
+use strsim::levenshtein;
 
 use crate::{Error, Result, SegmentLimit, error, quoted};
+
+/// The most network channels that a rank may have.
+pub const MAX_CHANNELS: u32 = 64;
 
 /// What the progress thread does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,7 +56,7 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_PROGRESS_CORE", "the CPU of the progress thread (--progress-core)"),
     variable("GASLINE_NO_PSHM", "1 sends all traffic through the conduit (--no-pshm)"),
     variable("GASLINE_PSHM_SIZE", "the most ranks in a neighbourhood (--pshm-size)"),
-    variable("GASLINE_CHANNELS", "the number of independent network channels in each rank"),
+    variable("GASLINE_CHANNELS", "the independent network channels of each rank, from 1 to 64"),
     variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
     variable("GASLINE_OFI_INJECT", "0 sends small ofi messages from registered memory too"),
@@ -104,7 +109,7 @@ pub struct Settings {
 impl Settings {
     /// Reads the environment as it is now. A `GASLINE_*` variable beats its `GASNET_*` twin.
     pub fn from_env() -> Result<Self> {
-        Self::read(&Source(&own_variable))
+        Self::read(&ENVIRONMENT)
     }
 
     pub(crate) fn read(source: &Source<'_>) -> Result<Self> {
@@ -116,19 +121,19 @@ impl Settings {
         let receive_thread = source.get("GASNET_RCV_THREAD", switch)? == Some(true);
         let progress = source.get("GASLINE_PROGRESS", str::parse)?;
         Ok(Self {
-            conduit: source.get("GASLINE_CONDUIT", |name| Ok(name.to_ascii_lowercase()))?,
+            conduit: source.get("GASLINE_CONDUIT", text)?.map(|name| name.to_ascii_lowercase()),
             progress: progress.or(receive_thread.then_some(Progress::Handlers)),
             progress_core: source.get("GASLINE_PROGRESS_CORE", number)?,
             pshm_size: if no_pshm { Some(1) } else { pshm_size },
-            channels: source.get("GASLINE_CHANNELS", count)?,
+            channels: source.get("GASLINE_CHANNELS", channel_count)?,
             stats: source.get("GASLINE_STATS", switch)? == Some(true),
             small_buffers: source.get("GASLINE_SMALL_BUFFERS", switch)? == Some(true),
             max_segment: match source.get("GASLINE_MAX_SEGSIZE", str::parse)? {
                 None => source.get("GASNET_MAX_SEGSIZE", str::parse)?,
                 limit => limit,
             },
-            log: source.get("GASLINE_LOG", |filter| Ok(filter.into()))?,
-            trace: source.get("GASLINE_TRACE", |path| Ok(path.into()))?,
+            log: source.get("GASLINE_LOG", text)?,
+            trace: source.get("GASLINE_TRACE", text)?.map(PathBuf::from),
         })
     }
 
@@ -138,43 +143,9 @@ impl Settings {
     }
 }
 
-pub(crate) fn own_variable(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-}
-
-/// Where variables are looked up.
-pub(crate) struct Source<'a>(pub &'a dyn Fn(&str) -> Option<String>);
-
-impl Source<'_> {
-    /// Reads a variable. An empty one counts as unset.
-    pub fn get<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-        let value = self.0(name).filter(|value| !value.trim().is_empty());
-        value.map(|value| parse(value.trim()).map_err(|why| error!("{name}: {why}"))).transpose()
-    }
-}
-
-pub(crate) fn switch(text: &str) -> Result<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "y" | "yes" | "true" | "on" => Ok(true),
-        "0" | "n" | "no" | "false" | "off" => Ok(false),
-        _ => Err(error!("{} is neither 1 nor 0", quoted(text))),
-    }
-}
-
-pub(crate) fn number<T: FromStr>(text: &str) -> Result<T> {
-    text.parse().map_err(|_| error!("{} is not a whole number in range", quoted(text)))
-}
-
-pub(crate) fn count(text: &str) -> Result<u32> {
-    let count = text.parse().ok().filter(|&count| count > 0);
-    count.ok_or_else(|| error!("{} is not a count of 1 or more", quoted(text)))
-}
-
-pub(crate) fn seconds(text: &str) -> Result<Duration> {
-    let seconds = text.parse().ok().filter(|&seconds| seconds > 0.0 && seconds < 1e9);
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| error!("{} is not a number of seconds above 0", quoted(text)))
+fn channel_count(text: &str) -> std::result::Result<u32, BadValue> {
+    let channels = count(text).ok().filter(|channels| *channels <= MAX_CHANNELS);
+    channels.ok_or_else(|| BadValue::new(text, &format!("a count from 1 to {MAX_CHANNELS}")))
 }
 
 /// The warning that `name` deserves, if any.
@@ -187,7 +158,8 @@ pub(crate) fn misspelling(name: &str) -> Option<String> {
     {
         return None;
     }
-    let advice = match (1..=3).find_map(|most| known.clone().find(|k| distance(k, name) == most)) {
+    let nearest = known.clone().min_by_key(|known| levenshtein(known, name));
+    let advice = match nearest.filter(|near| levenshtein(near, name) <= 3) {
         Some(near) => format!("did you mean {near}?"),
         None => match known.find(|known| name.starts_with(known)) {
             Some(stem) => format!("did you mean {stem}?"),
@@ -195,20 +167,6 @@ pub(crate) fn misspelling(name: &str) -> Option<String> {
         },
     };
     Some(format!("{name} is not a Gasline setting and is ignored; {advice}"))
-}
-
-/// The number of insertions, deletions and changes that turn `a` into `b`.
-fn distance(a: &str, b: &str) -> usize {
-    let mut row: Vec<usize> = (0..=b.len()).collect();
-    for x in a.bytes() {
-        let mut diagonal = row[0];
-        row[0] += 1;
-        for (j, y) in b.bytes().enumerate() {
-            let best = (diagonal + usize::from(x != y)).min(row[j] + 1).min(row[j + 1] + 1);
-            diagonal = std::mem::replace(&mut row[j + 1], best);
-        }
-    }
-    row[b.len()]
 }
 
 #[cfg(test)]
@@ -235,6 +193,16 @@ mod tests {
         for name in ["GASLINE_PROGRESS", "GASLINE_PSHM_SIZE", "GASNET_MAX_SEGSIZE"] {
             let text = read(&[(name, "lots")]).unwrap_err().to_string();
             assert!(text.contains(name) && text.contains("lots"), "{text}");
+        }
+    }
+
+    #[test]
+    fn channels_number_from_1_to_64() {
+        let channels = |value| read(&[("GASLINE_CHANNELS", value)]).map(|read| read.channels);
+        assert_eq!(["", "1", "64"].map(channels), [Ok(None), Ok(Some(1)), Ok(Some(64))]);
+        for bad in ["0", "65", "-1", "2.5", "all"] {
+            let expected = format!("GASLINE_CHANNELS: \"{bad}\" is not a count from 1 to 64");
+            assert_eq!(channels(bad).unwrap_err().to_string(), expected);
         }
     }
 

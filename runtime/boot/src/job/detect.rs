@@ -1,8 +1,9 @@
 //! Finding which launcher started this process.
 
+use gasline_env::{ENVIRONMENT, count, own_variable};
+
 use super::{Job, foreign, native, pmi, pmix};
 use crate::message::{JOB_VARIABLE, JOINED_VARIABLE};
-use crate::settings::{Source, count, own_variable};
 use crate::{Result, error};
 
 /// A way of being started: any of its variables shows it, and `join` then decides.
@@ -64,7 +65,7 @@ fn own_launcher() -> Result<Option<Job>> {
 }
 
 fn by_forking() -> Result<Option<Job>> {
-    match Source(&own_variable).get("GASNET_PSHM_NODES", count)? {
+    match ENVIRONMENT.get("GASNET_PSHM_NODES", count)? {
         Some(ranks @ 2..) => native::join(crate::launch::fork_ranks(ranks)?).map(Some),
         _ => Ok(None),
     }
@@ -72,7 +73,7 @@ fn by_forking() -> Result<Option<Job>> {
 
 /// Keeps the tasks of a launcher that offers no start-up service from each being a rank 0.
 fn refuse_many(variable: &str) -> Result<Option<Job>> {
-    match Source(&own_variable).get(variable, count)? {
+    match ENVIRONMENT.get(variable, count)? {
         Some(tasks @ 2..) => Err(error!(
             "{variable} shows {tasks} tasks, but the launcher offers neither PMI nor PMIx; use \
              `srun --mpi=pmi2`, `mpirun` or `gasline run`"

@@ -7,6 +7,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use gasline_env::{ENVIRONMENT, count, number, own_variable};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::poll::PollFlags;
 
@@ -14,7 +15,6 @@ use super::foreign::{Session, Store};
 use super::socket_inode;
 use crate::link::{Link, wait_for};
 use crate::message::MAX_CONTRIBUTION;
-use crate::settings::{Source, count, number, own_variable};
 use crate::{Result, error, quoted};
 
 /// The longest reply that is accepted.
@@ -27,12 +27,11 @@ const MAX_CHUNK: usize = 320;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn connect() -> Result<Session> {
-    let source = Source(&own_variable);
     let missing = |name| error!("the launcher's PMI variables are incomplete: {name} is not set");
     let (mut pmi, rank, size, socket);
-    if let Some(fd) = source.get("PMI_FD", number)? {
-        rank = source.get("PMI_RANK", number)?.ok_or_else(|| missing("PMI_RANK"))?;
-        size = source.get("PMI_SIZE", count)?.ok_or_else(|| missing("PMI_SIZE"))?;
+    if let Some(fd) = ENVIRONMENT.get("PMI_FD", number)? {
+        rank = ENVIRONMENT.get("PMI_RANK", number)?.ok_or_else(|| missing("PMI_RANK"))?;
+        size = ENVIRONMENT.get("PMI_SIZE", count)?.ok_or_else(|| missing("PMI_SIZE"))?;
         if socket_inode(fd).is_none() {
             return Err(error!(
                 "PMI_FD is {fd}, which is not an open socket; a wrapper must leave it open"
@@ -45,7 +44,7 @@ pub fn connect() -> Result<Session> {
         pmi = Pmi::new(socket.clone());
     } else {
         let port = own_variable("PMI_PORT").ok_or_else(|| missing("PMI_FD"))?;
-        let id: u32 = source.get("PMI_ID", number)?.ok_or_else(|| missing("PMI_ID"))?;
+        let id: u32 = ENVIRONMENT.get("PMI_ID", number)?.ok_or_else(|| missing("PMI_ID"))?;
         let stream = TcpStream::connect(&port)
             .map_err(|why| error!("cannot reach PMI_PORT {port}: {why}"))?;
         socket = Arc::new(stream.into());

@@ -10,8 +10,9 @@ use std::time::Duration;
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use gasline_env::own_variable;
+
 use super::foreign::{Session, Store};
-use crate::settings::own_variable;
 use crate::{Result, error};
 
 const SUCCESS: c_int = 0;

@@ -41,7 +41,7 @@ fn bad_settings_are_named() {
             ("GASLINE_IBV_PORTS", "rxe0,rxe0,rxe0,rxe0,rxe0", "at most 4"),
             ("GASLINE_IBV_GID_INDEX", "9", "rxe0:1 has no GID 9"),
             ("GASLINE_IBV_GID_INDEX", "-1", "from 0 to 255"),
-            ("GASLINE_IBV_FENCED_PUTS", "yes", "0 or 1"),
+            ("GASLINE_IBV_FENCED_PUTS", "maybe", "0 or 1"),
             ("GASLINE_PEER_TIMEOUT", "0", "above 0"),
         ] {
             set(name, value);
