@@ -10,17 +10,24 @@
 
 pub mod liveness;
 pub mod memlock;
+mod memory;
 mod pool;
+mod quota;
 mod rdma;
 pub mod settings;
+pub mod transfer;
+mod watchdog;
 
 use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
 pub use gasline_env::reserve_descriptors;
+pub use memory::{Buffer, Buffers, Regions, Registrar, Registration};
 pub use pool::Pool;
+pub use quota::Quota;
 pub use rdma::{Atomic, AtomicOp, AtomicType, Posted, Rdma, RegionKey, Remote, Ticket};
+pub use watchdog::{TICK, Watchdog};
 
 /// A process's number in the job.
 pub type Rank = u32;

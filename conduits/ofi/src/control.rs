@@ -1,14 +1,16 @@
 //! The control endpoint, which carries the runtime's messages.
 //!
-//! An injected message has no completion, and may sit in the provider until someone drives it. So
-//! delivery is learnt from the peer: now and then a query follows the messages, and a receipt comes
-//! back. That says when this rank is drained, and shows that the peer is alive.
+//! A provider may queue any number of injected messages at the sender, and of unexpected ones at
+//! the receiver. So delivery is learnt from the peer: now and then a query follows the messages, and
+//! a receipt comes back. That bounds what is under way, and says when this rank is drained.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::rc::Rc;
 
-use gasline_conduit::{Error, MIN_MESSAGE, Pool, Rank, Result, Setup, Sink};
+use gasline_conduit::{
+    Buffers, Error, MIN_MESSAGE, Pool, Quota, Rank, Result, Setup, Sink, Watchdog,
+};
 use gasline_libfabric_sys::*;
 
 use crate::domain::{Domain, Region};
@@ -17,7 +19,6 @@ use crate::info::{Info, MESSAGES};
 use crate::library::TCP_EAGER;
 use crate::order::{Kind, Number, Sequencer, TAG_BITS, Tag};
 use crate::provider;
-use crate::watch::Watch;
 
 /// The inject space that this endpoint asks for.
 const INJECT_WANTED: usize = 64;
@@ -25,21 +26,39 @@ const INJECT_WANTED: usize = 64;
 const INJECT_MOST: usize = 256;
 /// The largest message that `ofi_rxm` ordinarily sends without a rendezvous.
 const MAX_MESSAGE: usize = 16 << 10;
-/// The bytes of buffers in each direction, and the least number of them.
+/// The bytes of a rank's buffers in each direction, and the least number, which its channels
+/// divide, down to the last figure.
 const BUDGET: usize = 1 << 20;
 const FEWEST_BUFFERS: usize = 16;
+const FEWEST_IN_CHANNEL: usize = 8;
+/// The most send buffers, however many peers have stalled.
+const MAX_SENDS: usize = 16 << 10;
+/// The injected messages that may lack a receipt. Further ones take send buffers.
+const INJECTED: usize = 4096;
+/// A message uses one unit of its stream's window, and one more for each so many bytes.
+const UNIT: usize = 4096;
+/// The units in the windows of all streams to one rank, and the range of one window.
+const ALL_WINDOWS: usize = 64 << 10;
+const WINDOW: (usize, usize) = (128, 1024);
 const ANY_SOURCE: fi_addr_t = u64::MAX;
+
+/// What some messages count for until their receipt comes.
+#[derive(Clone, Copy, Default)]
+struct Load {
+    units: u16,
+    injected: u16,
+}
 
 /// The stream to one peer.
 #[derive(Clone, Default)]
 struct Stream {
     next: Number,
-    /// Send buffers in use.
-    buffers: u16,
+    /// What was sent before the query that awaits its receipt, if one does.
+    queried: Option<Load>,
+    /// What was sent since the last query.
+    fresh: Load,
     /// Whether the peer is in `Control::unconfirmed`.
     listed: bool,
-    /// Whether a query has gone and its receipt has not come.
-    queried: bool,
 }
 
 #[derive(Default)]
@@ -52,15 +71,17 @@ struct Counts {
 
 /// Operations are numbered by buffer: the receives, then the sends.
 pub struct Control {
-    // The order is that of closing: regions, their endpoint, then the memory.
+    // Registrations are closed first, some by `drop`, then their endpoint, then the memory.
     receive_region: Region,
-    send_region: Region,
     pub endpoint: Endpoint,
     /// Its free buffers are those that are not posted.
     receives: Pool,
-    sends: Pool,
-    /// The destination of each send buffer.
-    targets: Vec<Rank>,
+    sends: Buffers<Region>,
+    first_send: u32,
+    /// Injected messages that have had no receipt, and so may still be in the provider's queue.
+    injected: Quota,
+    /// The units that a stream may have without a receipt.
+    window: u16,
     rank: Rank,
     pub max_message: usize,
     /// Messages shorter than this are injected.
@@ -81,34 +102,37 @@ impl Control {
         })?;
         // Over tcp each message is a system call, so bulk data needs large ones.
         let size = if provider::core(&info.provider()) == "tcp" { TCP_EAGER } else { MAX_MESSAGE };
-        let (buffers, size) = match setup.small_buffers {
-            true => (2, MIN_MESSAGE),
-            false => ((BUDGET / size).max(FEWEST_BUFFERS), size),
+        let (ranks, depth) = (setup.hosts.len(), info.transmit().size);
+        let buffers = (BUDGET / size).max(FEWEST_BUFFERS) / setup.channel.count;
+        let window = (ALL_WINDOWS / ranks / setup.channel.count).clamp(WINDOW.0, WINDOW.1);
+        let (buffers, size, window) = match setup.small_buffers {
+            true => (2, MIN_MESSAGE, 16),
+            false => (buffers.max(FEWEST_IN_CHANNEL), size, window as u16),
         };
         if info.max_size() < MIN_MESSAGE {
             return Err(domain.failure("send a message of 1 KiB", -libc::EMSGSIZE as isize));
         }
-        let buffers = buffers.min(info.transmit().size).min(info.receive_depth()).max(1) as u32;
+        // Injected and buffered messages each get half of the provider's queue.
+        let buffers = buffers.min(depth / 4).min(info.receive_depth()).max(1) as u32;
+        let mut quota = Quota::new(ranks, buffers as u16, 1);
+        quota.limit((depth / 2).min(MAX_SENDS));
         let max_message = size.min(info.max_size());
-        let (receives, sends) =
-            (Pool::new(buffers, max_message)?, Pool::new(buffers, max_message)?);
-        let endpoint = Endpoint::open(domain, &info, 2 * buffers, setup)?;
-        // SAFETY: the regions are dropped before the pools.
-        let register = |pool: &Pool, access| unsafe {
-            domain.register("the message buffers", pool.range(), access, &endpoint.ep)
-        };
+        let receives = Pool::new(buffers, max_message)?;
+        let endpoint = Endpoint::open(domain, &info, buffers + quota.most(), setup)?;
+        let registrar = |access| endpoint.registrar("the message buffers", access);
         let mut control = Self {
-            receive_region: register(&receives, FI_RECV)?,
-            send_region: register(&sends, FI_SEND)?,
+            receive_region: registrar(FI_RECV)(&receives)?,
+            sends: Buffers::new(quota, max_message, &registrar(FI_SEND))?,
             endpoint,
             receives,
-            sends,
-            targets: vec![0; buffers as usize],
+            first_send: buffers,
+            injected: Quota::new(ranks, INJECTED.min(depth / 2) as u16, 0),
+            window,
             rank: setup.rank,
             max_message,
             inject_below: if inject { info.transmit().inject_size.min(INJECT_MOST) + 1 } else { 0 },
-            streams: vec![Stream::default(); setup.hosts.len()],
-            sequencer: Sequencer::new(setup.hosts.len()),
+            streams: vec![Stream::default(); ranks],
+            sequencer: Sequencer::new(ranks),
             unconfirmed: Vec::new(),
             receipts_due: Vec::new(),
             counts: Counts::default(),
@@ -145,28 +169,66 @@ impl Control {
 
     #[inline]
     pub fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
-        if !std::mem::replace(&mut self.streams[peer as usize].listed, true) {
+        let (stream, len) = (&mut self.streams[peer as usize], head.len() + body.len());
+        assert!(len <= self.max_message, "a message of {len} bytes exceeds the conduit's limit");
+        if !std::mem::replace(&mut stream.listed, true) {
             self.unconfirmed.push(peer);
         }
-        self.append(peer, Kind::Data, head, body)
-    }
-
-    /// Sends the next message of the stream to `peer`.
-    fn append(&mut self, peer: Rank, kind: Kind, head: &[u8], body: &[u8]) -> Result<bool> {
-        let number = self.streams[peer as usize].next;
-        let sent = self.transmit(peer, Tag { kind, source: self.rank, number }, head, body)?;
+        let is_open = stream.fresh.units + stream.queried.unwrap_or_default().units < self.window;
+        self.counts.refused += !is_open as u64;
+        let inject = len < self.inject_below && self.injected.admits(peer);
+        let tag = Tag { kind: Kind::Data, source: self.rank, number: stream.next };
+        let sent = is_open && self.transmit(peer, tag, inject, head, body)?;
+        let stream = &mut self.streams[peer as usize];
         if sent {
-            self.streams[peer as usize].next = number.next();
+            stream.next = stream.next.next();
+            stream.fresh.units += 1 + (len / UNIT) as u16;
+            if inject {
+                stream.fresh.injected += 1;
+                self.injected.take(peer);
+            }
+        }
+        // Early, so that the receipt is back before the window closes.
+        if stream.fresh.units >= self.window / 4 {
+            self.query(peer)?;
         }
         Ok(sent)
     }
 
-    fn transmit(&mut self, peer: Rank, tag: Tag, head: &[u8], body: &[u8]) -> Result<bool> {
+    /// Asks `peer` for a receipt, unless one is on its way.
+    fn query(&mut self, peer: Rank) -> Result<()> {
+        let Stream { next, queried, .. } = self.streams[peer as usize];
+        if queried.is_none() && self.signal(peer, Kind::Query, next)? {
+            let stream = &mut self.streams[peer as usize];
+            (stream.next, stream.queried) = (next.next(), Some(std::mem::take(&mut stream.fresh)));
+            self.counts.queries += 1;
+        }
+        Ok(())
+    }
+
+    /// Sends a query or a receipt. At most one of each is under way to a peer.
+    fn signal(&mut self, peer: Rank, kind: Kind, number: Number) -> Result<bool> {
+        self.transmit(
+            peer,
+            Tag { kind, source: self.rank, number },
+            self.inject_below > 0,
+            &[],
+            &[],
+        )
+    }
+
+    fn transmit(
+        &mut self,
+        peer: Rank,
+        tag: Tag,
+        inject: bool,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<bool> {
         let len = head.len() + body.len();
-        assert!(len <= self.max_message, "a message of {len} bytes exceeds the conduit's limit");
         let (ep, address, tag) =
             (self.endpoint.ep.get(), self.endpoint.address(peer), tag.encode());
-        let sent = if len < self.inject_below {
+        let sent = if inject {
             let mut joined = MaybeUninit::<[u8; INJECT_MOST]>::uninit();
             // SAFETY: the message fits in `joined`, which the provider copies before it returns.
             let status = unsafe {
@@ -176,19 +238,19 @@ impl Control {
             let sent = self.endpoint.accepted(Some(peer), status)?;
             self.counts.injected += sent as u64;
             sent
-        } else if let Some(index) = self.take_send_buffer(peer) {
-            let context = self.endpoint.context(self.targets.len() as u32 + index);
-            let descriptor = self.send_region.descriptor;
+        } else if let Some(index) = self.sends.take(peer) {
+            let context = self.endpoint.context(self.first_send + index);
+            let buffer = self.sends.get(index);
             // SAFETY: the message fits in the buffer, which is registered, and which with the
             // context is unused until completion.
             let status = unsafe {
-                let start = join(self.sends.buffer(index), head, body);
-                call!(ep, tagged.send(ep, start, len, descriptor, address, tag, context))
+                let start = join(buffer.start, head, body);
+                call!(ep, tagged.send(ep, start, len, buffer.handle, address, tag, context))
             };
             let sent = self.endpoint.accepted(Some(peer), status)?;
             match sent {
                 true => self.counts.buffered += 1,
-                false => self.free_send_buffer(index),
+                false => self.sends.give(index),
             }
             sent
         } else {
@@ -198,49 +260,26 @@ impl Control {
         Ok(sent)
     }
 
-    /// A peer gets at most half of the buffers, so that a stalled one holds up no other.
-    fn take_send_buffer(&mut self, peer: Rank) -> Option<u32> {
-        let stream = &mut self.streams[peer as usize];
-        if stream.buffers as usize >= self.targets.len().div_ceil(2) {
-            return None;
-        }
-        let index = self.sends.take()?;
-        stream.buffers += 1;
-        self.targets[index as usize] = peer;
-        Some(index)
-    }
-
-    fn free_send_buffer(&mut self, index: u32) {
-        self.streams[self.targets[index as usize] as usize].buffers -= 1;
-        self.sends.give(index);
-    }
-
     /// Returns whether anything completed.
-    pub fn poll(&mut self, sink: &mut dyn Sink, watch: &mut Watch) -> Result<bool> {
+    pub fn poll(&mut self, sink: &mut dyn Sink, watchdog: &mut Watchdog) -> Result<bool> {
         let mut batch: Batch = [MaybeUninit::uninit(); _];
-        let first_send = self.targets.len() as u32;
-        let target = |index: u32| Some(self.targets[index.checked_sub(first_send)? as usize]);
+        let first_send = self.first_send;
+        let target = |index: u32| Some(self.sends.get(index.checked_sub(first_send)?).peer);
         let completions = self.endpoint.poll(&mut batch, target)?;
         for completion in completions {
             match self.endpoint.index(completion.op_context) {
                 Some(index) if index < first_send => {
-                    self.receive(index, completion, sink, watch)?
+                    self.receive(index, completion, sink, watchdog)?
                 }
-                Some(index) => self.free_send_buffer(index - first_send),
+                Some(index) => self.sends.give(index - first_send),
                 None => {}
             }
         }
         self.post_receives()?;
-        for _ in 0..self.receipts_due.len() {
-            let peer = self.receipts_due.remove(0);
-            let number = self.sequencer.expected(peer);
-            if !self.transmit(
-                peer,
-                Tag { kind: Kind::Receipt, source: self.rank, number },
-                &[],
-                &[],
-            )? {
-                self.receipts_due.push(peer);
+        for at in (0..self.receipts_due.len()).rev() {
+            let peer = self.receipts_due[at];
+            if self.signal(peer, Kind::Receipt, self.sequencer.expected(peer))? {
+                self.receipts_due.swap_remove(at);
             }
         }
         Ok(!completions.is_empty())
@@ -251,7 +290,7 @@ impl Control {
         index: u32,
         completion: &fi_cq_tagged_entry,
         sink: &mut dyn Sink,
-        watch: &mut Watch,
+        watchdog: &mut Watchdog,
     ) -> Result<()> {
         let tag = Tag::decode(completion.tag).filter(|tag| {
             (tag.source as usize) < self.streams.len() && completion.len <= self.max_message
@@ -259,14 +298,16 @@ impl Control {
         let tag = tag.ok_or_else(|| {
             Error::Local("a libfabric message came from outside this job; check the network".into())
         })?;
+        watchdog.heard(tag.source);
         if tag.kind == Kind::Receipt {
-            watch.heard(tag.source);
             let stream = &mut self.streams[tag.source as usize];
-            stream.queried = false;
+            let mut injected = stream.queried.take().unwrap_or_default().injected;
             if stream.next == tag.number {
+                injected += std::mem::take(&mut stream.fresh).injected;
                 stream.listed = false;
                 self.unconfirmed.retain(|peer| *peer != tag.source);
             }
+            self.injected.give(tag.source, injected.into());
         } else {
             // SAFETY: the provider has written this many bytes, and is done with the buffer.
             let bytes =
@@ -280,16 +321,9 @@ impl Control {
         Ok(())
     }
 
-    /// Asks each unconfirmed peer for a receipt, unless one is on its way.
-    pub fn query(&mut self) -> Result<()> {
-        for place in 0..self.unconfirmed.len() {
-            let peer = self.unconfirmed[place];
-            if !self.streams[peer as usize].queried && self.append(peer, Kind::Query, &[], &[])? {
-                self.streams[peer as usize].queried = true;
-                self.counts.queries += 1;
-            }
-        }
-        Ok(())
+    /// Asks each unconfirmed peer for a receipt.
+    pub fn query_all(&mut self) -> Result<()> {
+        (0..self.unconfirmed.len()).try_for_each(|at| self.query(self.unconfirmed[at]))
     }
 
     /// The peers that this rank has yet to hear from.
@@ -309,6 +343,12 @@ impl Control {
             ("receipt_queries", self.counts.queries),
             ("reordered", self.sequencer.reordered),
         ]
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.sends.deregister();
     }
 }
 

@@ -5,8 +5,9 @@ use std::ffi::c_void;
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
 
-use gasline_conduit::{Error, Result, memlock};
+use gasline_conduit::{Error, Registration, Result, memlock};
 use gasline_libfabric_sys::*;
+use nix::sys::resource::{Resource, getrlimit};
 
 use crate::info::Info;
 
@@ -133,13 +134,17 @@ impl Domain {
         // SAFETY: the region is open, and enabled, so it has its key.
         let fid_mr { mem_desc, key, .. } = unsafe { *mr.get() };
         let address = if self.info.demands(FI_MR_VIRT_ADDR) { base.addr() as u64 } else { 0 };
-        Ok(Region { _mr: mr, descriptor: mem_desc, key, address, start: base.addr(), len })
+        Ok(Region { _mr: mr, descriptor: mem_desc, key, address })
     }
 }
 
 fn failure(info: &Info, action: &str, status: isize) -> Error {
     let remedy = match (-status as i32, memlock::limit()) {
-        (libc::EMFILE, _) => "raise the limit on open files (ulimit -n)".into(),
+        (libc::EMFILE, _) => format!(
+            "the limit on open files is {}, and over tcp each peer needs 2 for each channel; raise \
+             the hard limit (ulimit -n, or nofile in /etc/security/limits.conf)",
+            getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft)
+        ),
         (libc::ENOMEM | libc::EPERM, Some(limit)) => format!(
             "the locked-memory limit is {} KiB, which may be too low for the provider's own \
              buffers; raise it (ulimit -l)",
@@ -160,12 +165,12 @@ pub struct Region {
     pub key: u64,
     /// What peers call the first byte.
     pub address: u64,
-    start: usize,
-    len: usize,
 }
 
-impl Region {
-    pub fn holds(&self, start: *const u8, len: usize) -> bool {
-        start.addr() >= self.start && start.addr() + len <= self.start + self.len
+impl Registration for Region {
+    type Handle = *mut c_void;
+
+    fn handle(&self) -> *mut c_void {
+        self.descriptor
     }
 }

@@ -7,10 +7,10 @@ use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-use gasline_conduit::{Error, Rank, Result, Setup};
+use gasline_conduit::{Error, Pool, Rank, Registrar, Result, Setup};
 use gasline_libfabric_sys::*;
 
-use crate::domain::{Domain, Fid};
+use crate::domain::{Domain, Fid, Region};
 use crate::info::Info;
 use crate::library::text;
 
@@ -70,7 +70,7 @@ impl Queue {
 }
 
 pub struct Endpoint {
-    pub ep: Fid<fid_ep>,
+    pub ep: Rc<Fid<fid_ep>>,
     cq: Fid<fid_cq>,
     _wait_set: Option<Fid<fid_wait>>,
     av: Fid<fid_av>,
@@ -103,7 +103,7 @@ impl Endpoint {
         domain.check("enable an endpoint", ep.enable())?;
 
         let contexts = (0..depth).map(|_| UnsafeCell::default()).collect();
-        let domain = domain.clone();
+        let (ep, domain) = (Rc::new(ep), domain.clone());
         let mut endpoint =
             Self { ep, cq, _wait_set: wait_set, av, wait, addresses: Vec::new(), contexts, domain };
         endpoint.exchange_addresses(setup)?;
@@ -136,6 +136,17 @@ impl Endpoint {
             self.addresses.push(address);
         }
         Ok(())
+    }
+
+    /// Registers pools of buffers, which are `what` to the user, for use through this endpoint.
+    pub fn registrar(&self, what: &'static str, access: u64) -> Registrar<Region> {
+        // A strong reference would keep the endpoint open after its queue had closed.
+        let (domain, ep) = (self.domain.clone(), Rc::downgrade(&self.ep));
+        Rc::new(move |pool: &Pool| {
+            let ep = ep.upgrade().expect("buffers are added only while their endpoint is open");
+            // SAFETY: a registrar's caller keeps the pool for longer than the registration.
+            unsafe { domain.register(what, pool.range(), access, &ep) }
+        })
     }
 
     #[inline]

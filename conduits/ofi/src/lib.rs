@@ -13,11 +13,10 @@ mod library;
 mod network;
 mod order;
 mod provider;
-mod watch;
 
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Conduit, Driver, Error, Rank, Rdma, Result, Setup, Sink, Sleep};
+use gasline_conduit::{Conduit, Driver, Error, Rank, Rdma, Result, Setup, Sink, Sleep, TICK};
 
 use crate::network::Network;
 
@@ -75,7 +74,7 @@ impl Conduit for Ofi {
     }
 
     fn prepare_sleep(&mut self) -> Result<Sleep> {
-        let nap = Sleep::Until { readable: Vec::new(), timeout: Some(watch::TICK) };
+        let nap = Sleep::Until { readable: Vec::new(), timeout: Some(TICK) };
         self.attempt(nap, Network::prepare_sleep)
     }
 

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Error, Rank, Result, Setup, Sink, Sleep, settings};
+use gasline_conduit::liveness::Listener;
+use gasline_conduit::{Error, Rank, Result, Setup, Sink, Sleep, TICK, Watchdog};
+use gasline_conduit::{reserve_descriptors, settings};
 use gasline_libfabric_sys::FI_ATOMIC;
 
 use crate::control::Control;
@@ -13,7 +15,6 @@ use crate::data::Data;
 use crate::domain::Domain;
 use crate::endpoint::Armed;
 use crate::info::{MESSAGES, RMA};
-use crate::watch::{TICK, Watch};
 use crate::{library, order, provider};
 
 /// The shortest sleep. Providers connect and retransmit only when driven, and do not say when they
@@ -21,6 +22,16 @@ use crate::{library, order, provider};
 const FIRST_NAP: Duration = Duration::from_millis(1);
 /// The longest sleep when the provider has no descriptor to wait on.
 const BLIND_NAP: Duration = Duration::from_millis(4);
+
+/// How often a rank that polls and finds nothing says so to the peers that probe it.
+const CLOSE_PROBES_EVERY: Duration = Duration::from_millis(10);
+
+/// The descriptors that a channel needs for its own queues and for probes.
+const OWN_DESCRIPTORS: usize = 64;
+/// A socket for each endpoint, and two while connections made from both ends cross.
+const DESCRIPTORS_PER_PEER: usize = 4;
+/// The ticks for which this rank may lack descriptors while a peer waits for it.
+const TICKS_WITHOUT_DESCRIPTORS: u32 = 20;
 
 /// The span, after a peer's put or get was seen, in which the next is watched for.
 const WATCH_FROM: Duration = Duration::from_micros(700);
@@ -30,7 +41,11 @@ pub struct Network {
     control: Control,
     pub data: Data,
     pub max_message: usize,
-    watch: Watch,
+    watchdog: Watchdog,
+    probes: Listener,
+    close_probes_at: Instant,
+    /// Ticks in a row at which a probe could not be accepted.
+    ticks_without_descriptors: u32,
     /// Whether the runtime is waiting to be drained, so that receipts are wanted at once.
     draining: Cell<bool>,
     /// Whether anything was sent or found since `last_active` was set.
@@ -57,8 +72,13 @@ impl Network {
             return Err(Error::Local(format!("the ofi conduit takes {most} ranks, not {ranks}")));
         }
         let inject = settings::switch("GASLINE_OFI_INJECT")?.unwrap_or(true);
-        let patience = settings::peer_timeout()?;
+        reserve_descriptors(OWN_DESCRIPTORS as u64);
         let offer = provider::choose(&mut setup)?;
+        if provider::has_socket_per_peer(&offer.provider()) {
+            // Connections are made on first use, so a lower hard limit may still be enough.
+            reserve_descriptors((DESCRIPTORS_PER_PEER * ranks) as u64);
+        }
+        let (watchdog, probes) = Watchdog::open(&mut setup)?;
         library::undisturbed(|| {
             // A layer such as `ofi_rxm` does atomics by messages of its own, as the runtime would.
             let layered = offer.provider().contains(';');
@@ -79,7 +99,10 @@ impl Network {
                 control,
                 data,
                 max_message,
-                watch: Watch::new(ranks, patience, now),
+                watchdog,
+                probes,
+                close_probes_at: now,
+                ticks_without_descriptors: 0,
                 draining: Cell::new(false),
                 active: false,
                 last_active: now,
@@ -98,7 +121,7 @@ impl Network {
 
     #[inline]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let mut found = self.control.poll(sink, &mut self.watch)?;
+        let mut found = self.control.poll(sink, &mut self.watchdog)?;
         // Over tcp a poll is a system call, which a message that has arrived should not wait for.
         if found && self.streak < 3 {
             self.streak += 1;
@@ -106,7 +129,7 @@ impl Network {
             self.streak = 0;
             let now = Instant::now();
             found |= self.poll_data(sink, now)?;
-            self.run_timers(now)?;
+            self.run_timers(now, !found)?;
         }
         self.active |= found;
         Ok(found)
@@ -126,33 +149,58 @@ impl Network {
         } else if self.armed && watching {
             return Ok(false);
         }
-        let found = self.data.poll(sink, &mut self.watch)?;
+        let found = self.data.poll(sink, &mut self.watchdog)?;
         self.armed = watching && !served && matches!(self.data.endpoint.arm(), Armed::Wait(_));
         Ok(found | served)
     }
 
-    fn run_timers(&mut self, now: Instant) -> Result<()> {
-        let due = self.watch.is_due(now);
-        if self.draining.take() || due {
-            self.active |= !self.control.is_drained();
-            self.control.query()?;
+    /// Follows a poll. `is_idle` says whether that found nothing.
+    fn run_timers(&mut self, now: Instant, is_idle: bool) -> Result<()> {
+        if is_idle && now >= self.close_probes_at {
+            self.close_probes_at = now + CLOSE_PROBES_EVERY;
+            self.probes.close_probes();
         }
+        let due = now >= self.watchdog.due();
+        self.ask_for_receipts(due)?;
         if due {
             let awaited = self.control.unconfirmed().iter().copied().chain(self.data.awaited());
-            self.watch.tick(now, awaited)?;
+            self.watchdog.tick(now, awaited, is_idle)?;
+            self.check_descriptors()?;
+        }
+        Ok(())
+    }
+
+    /// A provider that cannot accept a connection says nothing, and the peer's probe cannot be
+    /// accepted either, so the peer would take this rank for paused and wait for ever.
+    fn check_descriptors(&mut self) -> Result<()> {
+        let lacking = self.probes.fd().is_none();
+        self.ticks_without_descriptors =
+            if lacking { self.ticks_without_descriptors + 1 } else { 0 };
+        match self.ticks_without_descriptors < TICKS_WITHOUT_DESCRIPTORS {
+            true => Ok(()),
+            false => self.data.endpoint.domain.check("accept a connection", -libc::EMFILE as isize),
+        }
+    }
+
+    fn ask_for_receipts(&mut self, due: bool) -> Result<()> {
+        if self.draining.take() || due {
+            self.active |= !self.control.is_drained();
+            self.control.query_all()?;
         }
         Ok(())
     }
 
     pub fn prepare_sleep(&mut self) -> Result<Sleep> {
         self.data.flush()?;
+        self.ask_for_receipts(false)?;
         let now = Instant::now();
-        self.run_timers(now)?;
         if std::mem::take(&mut self.active) || !self.data.is_drained() {
             self.last_active = now;
         }
         let mut timeout = (now - self.last_active).clamp(FIRST_NAP, TICK);
-        let mut readable = Vec::new();
+        // A probe that ends the sleep is closed by the next poll.
+        let mut readable = Vec::from_iter(self.probes.fd());
+        self.close_probes_at = now;
         for endpoint in [&self.control.endpoint, &self.data.endpoint] {
             match endpoint.arm() {
                 Armed::Busy => return Ok(Sleep::Busy),
@@ -181,7 +229,7 @@ impl Network {
             peers.entry(peer).or_insert(("confirmed", 0)).1 += 1;
         }
         let line = |(peer, (messages, transfers))| {
-            let silence = self.watch.silence(peer).as_secs();
+            let silence = self.watchdog.silence(peer).as_secs();
             format!(
                 "rank {peer}: messages {messages}, {transfers} transfers open, silent for {silence} s"
             )

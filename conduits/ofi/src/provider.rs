@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use gasline_conduit::settings::{self, Interfaces};
-use gasline_conduit::{Error, Probe, Result, Setup};
+use gasline_conduit::{Error, Probe, Result, Setup, memlock};
 
 use crate::info::{Info, MESSAGES, RMA};
 use crate::library::{Libfabric, adapter_present, undisturbed};
@@ -14,10 +14,17 @@ const SOFTWARE: [&str; 4] = ["tcp", "net", "sockets", "udp"];
 /// Providers that are never used. They reach only neighbours, which share memory anyway, and leave
 /// files behind when a rank is killed.
 const REFUSED: [&str; 2] = ["shm", "sm2"];
+/// Providers on which each endpoint takes one of an adapter's few hardware contexts.
+const SCARCE_CONTEXTS: [&str; 3] = ["psm2", "psm3", "opx"];
 
 /// The provider without its layers: `tcp` for `tcp;ofi_rxm`.
 pub fn core(provider: &str) -> &str {
     provider.split(';').next().unwrap_or(provider)
+}
+
+/// Whether the provider connects to each peer with a socket.
+pub fn has_socket_per_peer(provider: &str) -> bool {
+    matches!(core(provider), "tcp" | "net" | "sockets")
 }
 
 /// Lower is better, and 0 is RDMA hardware.
@@ -74,17 +81,54 @@ fn no_provider(library: &'static Libfabric) -> Error {
 
 /// Lists the providers, the default one first.
 pub fn probe() -> Result<Probe> {
-    let offers = offers(None)?;
-    let (best, all) = (&offers[0], distinct(offers.iter().map(Info::provider)));
+    let mut offers = offers(None)?;
+    let (provider, all) = (offers[0].provider(), distinct(offers.iter().map(Info::provider)));
+    let detail = format!("libfabric {}; providers: {all}", offers[0].library.release());
+    offers.retain(|offer| offer.provider() == provider);
+    // A job on one host ignores the setting, so a bad one is left for `choose` to report.
+    let is_named = keep_named(&mut offers).is_ok();
+    let nics = if is_named { equal_devices(&offers, 0).len() } else { 1 };
     Ok(Probe {
-        nics: 1,
-        affordable_channels: usize::MAX,
-        detail: format!("libfabric {}; providers: {all}", best.library.release()),
-        accelerated: preference(&best.provider(), adapter_present()) == 0,
+        nics,
+        affordable_channels: affordable_channels(&provider, nics, memlock::available().is_some()),
+        detail,
+        accelerated: preference(&provider, adapter_present()) == 0,
     })
 }
 
-/// Collective: the offer that this rank is to use.
+fn affordable_channels(provider: &str, nics: usize, is_memlock_limited: bool) -> usize {
+    match core(provider) {
+        "tcp" | "net" => usize::MAX,
+        // The other software providers spend threads or many megabytes on each endpoint.
+        name if SOFTWARE.contains(&name) || SCARCE_CONTEXTS.contains(&name) => 1,
+        // Each channel registers the segment again.
+        _ if is_memlock_limited => 1,
+        // An adapter's endpoints and their buffers are shared by all the ranks of its host.
+        _ => nics,
+    }
+}
+
+/// The places among one provider's `offers` of `first`, and of each other adapter on its network.
+fn equal_devices(offers: &[Info], first: usize) -> Vec<usize> {
+    // The kernel's routes, not the endpoint, choose the interface for a software provider.
+    if SOFTWARE.contains(&core(&offers[first].provider())) {
+        return vec![first];
+    }
+    let places: Vec<_> = offers.iter().map(|offer| (offer.network(), offer.device())).collect();
+    on_same_network(&places, first)
+}
+
+fn on_same_network<T: PartialEq>(places: &[(T, T)], first: usize) -> Vec<usize> {
+    let mut chosen = vec![first];
+    for (index, (network, device)) in places.iter().enumerate() {
+        if *network == places[first].0 && chosen.iter().all(|other| places[*other].1 != *device) {
+            chosen.push(index);
+        }
+    }
+    chosen
+}
+
+/// Collective: the offer that this channel is to use. Channels take turns on equal devices.
 pub fn choose(setup: &mut Setup<'_>) -> Result<Info> {
     let mut offers = offers(Some(setup.hosts.len()))?;
     let provider = offers[0].provider();
@@ -96,11 +140,11 @@ pub fn choose(setup: &mut Setup<'_>) -> Result<Info> {
     let mine: Vec<_> =
         offers.iter().map(|it| Port { network: it.network(), ip: it.ip() }).collect();
     let lines = mine.iter().map(Port::encode);
-    let card = std::iter::once(provider.clone()).chain(lines).collect::<Vec<_>>().join("\n");
+    let published = std::iter::once(provider.clone()).chain(lines).collect::<Vec<_>>().join("\n");
     let mut ports = Vec::new();
-    for (rank, card) in (setup.allgather)(card.as_bytes())?.iter().enumerate() {
-        let card = String::from_utf8_lossy(card);
-        let mut lines = card.lines();
+    for (rank, text) in (setup.allgather)(published.as_bytes())?.iter().enumerate() {
+        let text = String::from_utf8_lossy(text);
+        let mut lines = text.lines();
         let theirs = lines.next().unwrap_or_default();
         if theirs != provider {
             return Err(Error::Local(format!(
@@ -116,7 +160,10 @@ pub fn choose(setup: &mut Setup<'_>) -> Result<Info> {
         false => best_port(setup.hosts[setup.rank as usize], &mine, &ports),
     };
     match chosen {
-        Some(index) => Ok(offers.swap_remove(index)),
+        Some(first) => {
+            let devices = equal_devices(&offers, first);
+            Ok(offers.swap_remove(devices[setup.channel.index % devices.len()]))
+        }
         None => Err(Error::Local(format!(
             "the libfabric provider {provider} cannot reach other hosts through {}; bring up an \
              interface, or choose another provider with FI_PROVIDER",
@@ -201,6 +248,21 @@ mod tests {
         assert_eq!(best_port(1, &ports(&b), &all), Some(1));
         assert_eq!(best_port(0, &ports(&[loopback]), &all), None);
         assert_eq!(best_port(0, &ports(&[" cxi", " cxi"]), &all), Some(0));
+    }
+
+    #[test]
+    fn channels_spread_over_the_other_devices_of_one_network() {
+        let places = [("a", "nic0"), ("b", "nic1"), ("b", "nic2"), ("b", "nic1"), ("b", "nic3")];
+        assert_eq!(on_same_network(&places, 2), [2, 1, 4]);
+        assert_eq!(on_same_network(&places, 0), [0]);
+    }
+
+    #[test]
+    fn scarce_contexts_and_limited_locked_memory_afford_one_channel() {
+        let names = ["tcp;ofi_rxm", "udp;ofi_rxd", "opx", "verbs;ofi_rxm"];
+        let affords = |is_limited| names.map(|name| affordable_channels(name, 4, is_limited));
+        assert_eq!(affords(false), [usize::MAX, 1, 1, 4]);
+        assert_eq!(affords(true), [usize::MAX, 1, 1, 1]);
     }
 
     #[test]

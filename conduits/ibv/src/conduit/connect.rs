@@ -1,24 +1,25 @@
 //! Connects to a peer on first use.
 //!
-//! A rank that has work for a peer makes its end of the connection and calls: it sends a greeting
-//! until it gets an answer. Whoever gets a greeting joins its own end to the sender's, and answers.
+//! A rank that has work for a peer makes its end of the connection, and sends a handshake
+//! until it gets an answer. Whoever gets a handshake joins its own end to the sender's, and answers.
 //! A rank posts work only when it knows that the other end is joined, from an answer or a message.
-//! Every step can be repeated, so greetings may be lost, doubled or crossed.
+//! Every step can be repeated, so handshakes may be lost, doubled or crossed.
 
 use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Rank, Result};
+use gasline_conduit::{Error, Rank, Result, TICK};
 
 use super::Ibv;
 use super::link::{Link, State};
-use super::listener::Greeting;
+use super::listener::Handshake;
 use super::rail::Rail;
 use super::verbs::sys;
 
 const FIRST_WAIT: Duration = Duration::from_millis(10);
-const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// Well under the least time in which the watchdog gives up.
+const LONGEST_WAIT: Duration = TICK.saturating_mul(4);
 
 /// The adapter waits 4.096 µs × 2¹⁸, about 1 s, for an acknowledgement.
 const ACK_TIMEOUT: u8 = 18;
@@ -29,24 +30,22 @@ const NOT_READY_WAIT: u8 = 12;
 /// And tries for as long as the peer keeps saying so, which shows that it is alive.
 const NOT_READY_RETRIES: u8 = 7;
 
-/// A greeting that has had no answer.
-pub struct Call {
+/// A handshake that has had no answer.
+pub struct ConnectionRequest {
     /// The peer.
     pub peer: Rank,
     rail: usize,
-    /// When to greet again.
+    /// When to ask again.
     pub due: Instant,
     wait: Duration,
-    /// The sum of the waits. Unlike the clock, it stands still while this rank is stopped.
-    waited: Duration,
 }
 
 impl Ibv {
     /// Asks for a connection.
     #[cold]
-    pub(super) fn call(&mut self, peer: Rank, rail: usize) -> Result<()> {
+    pub(super) fn connect(&mut self, peer: Rank, rail: usize) -> Result<()> {
         let link = self.open_link(peer, rail)?;
-        link.called = true;
+        link.requested = true;
         let number = link.queue_pair.number();
         if peer == self.rank {
             self.join(peer, rail, number)?;
@@ -54,30 +53,30 @@ impl Ibv {
             return Ok(());
         }
         let due = Instant::now() + FIRST_WAIT;
-        self.calls.push(Call { peer, rail, due, wait: FIRST_WAIT, waited: Duration::ZERO });
-        self.greet(peer, rail, false)
+        self.connecting.push(ConnectionRequest { peer, rail, due, wait: FIRST_WAIT });
+        self.send_handshake(peer, rail, false)
     }
 
     /// Acts on a datagram of `len` bytes in a listener's buffer.
     #[cold]
-    pub(super) fn greeted(&mut self, rail: usize, index: u32, len: u32) -> Result<()> {
-        let greeting = self.listeners[rail].receive(index, len);
-        let greeting =
-            greeting.map_err(|cause| self.rails[rail].failure("post a receive", cause))?;
-        let Some(greeting) = greeting.filter(|it| (it.rank as usize) < self.peers.len()) else {
+    pub(super) fn receive_handshake(&mut self, rail: usize, index: u32, len: u32) -> Result<()> {
+        let handshake = self.listeners[rail].receive(index, len);
+        let handshake =
+            handshake.map_err(|cause| self.rails[rail].failure("post a receive", cause))?;
+        let Some(handshake) = handshake.filter(|it| (it.rank as usize) < self.peers.len()) else {
             self.counts.drops += 1;
             return Ok(());
         };
-        let (peer, is_answer) = (greeting.rank, greeting.answer != 0);
+        let (peer, is_answer) = (handshake.rank, handshake.answer != 0);
         let is_news = !self.open_link(peer, rail)?.joined;
         if is_news {
-            self.join(peer, rail, greeting.queue_pair)?;
+            self.join(peer, rail, handshake.queue_pair)?;
         }
         if is_answer {
             self.confirm(peer, rail);
         }
-        // The first answer is answered too, which saves the peer a call of its own.
-        if is_news || !is_answer { self.greet(peer, rail, true) } else { Ok(()) }
+        // The first answer is answered too, which saves the peer a request of its own.
+        if is_news || !is_answer { self.send_handshake(peer, rail, true) } else { Ok(()) }
     }
 
     /// Notes that the peer's end is joined.
@@ -86,47 +85,53 @@ impl Ibv {
         let link = self.peers[peer as usize].link(rail);
         if matches!(link.state, State::Opening) {
             link.state = State::Ready;
-            self.calls.retain(|call| (call.peer, call.rail) != (peer, rail));
+            self.connecting.retain(|request| (request.peer, request.rail) != (peer, rail));
+            self.watchdog.forget(peer);
         }
     }
 
-    /// Greets again where an answer is overdue, or gives up.
+    /// Asks again where an answer is overdue, or gives up. It follows a poll, and `is_idle` says
+    /// whether that found nothing.
     #[cold]
-    pub(super) fn repeat_calls(&mut self) -> Result<()> {
+    pub(super) fn repeat_requests(&mut self, is_idle: bool) -> Result<()> {
         let now = Instant::now();
-        for at in 0..self.calls.len() {
-            let call = &mut self.calls[at];
-            if call.due > now {
-                continue;
+        if now >= self.watchdog.due() {
+            let awaited = self.connecting.iter().map(|request| request.peer);
+            self.watchdog.tick(now, awaited, is_idle).map_err(|error| self.give_up(error))?;
+        }
+        for at in 0..self.connecting.len() {
+            let request = &mut self.connecting[at];
+            if request.due <= now {
+                request.wait = (request.wait * 2).min(LONGEST_WAIT);
+                request.due = now + request.wait;
+                let ConnectionRequest { peer, rail, .. } = *request;
+                self.counts.retransmits += 1;
+                self.send_handshake(peer, rail, false)?;
             }
-            call.waited += call.wait;
-            call.wait = (call.wait * 2).min(LONGEST_WAIT);
-            call.due = now + call.wait;
-            let Call { peer, rail, waited, .. } = *call;
-            if waited >= self.connect_timeout {
-                let seen = format!(
-                    "a request to connect had no answer in {:?} (GASLINE_PEER_TIMEOUT)",
-                    self.connect_timeout
-                );
-                let error = self.rails[rail].unreachable(peer, &seen);
-                self.peers[peer as usize].link(rail).state = State::Failed(error.clone());
-                self.calls.swap_remove(at);
-                return Err(error);
-            }
-            self.counts.retransmits += 1;
-            self.greet(peer, rail, false)?;
         }
         Ok(())
     }
 
-    fn greet(&mut self, peer: Rank, rail: usize, answer: bool) -> Result<()> {
+    /// Fails a connection to the peer that the watchdog's `error` names.
+    fn give_up(&mut self, error: Error) -> Error {
+        let Error::Peer { rank, cause } = error else { return error };
+        let at = self.connecting.iter().position(|request| request.peer == rank);
+        let rail = self.connecting.swap_remove(at.expect("only awaited peers are given up")).rail;
+        let port = &self.rails[rail].port;
+        let cause = format!("a request to connect on {port} (see GASLINE_IBV_PORTS) had {cause}");
+        let error = port.fault().map_or(Error::Peer { rank, cause }, Error::Local);
+        self.peers[rank as usize].link(rail).state = State::Failed(error.clone());
+        error
+    }
+
+    fn send_handshake(&mut self, peer: Rank, rail: usize, answer: bool) -> Result<()> {
         let link = self.peers[peer as usize].link(rail);
         let queue_pair = link.queue_pair.number();
-        let greeting =
-            Greeting { job: self.job, rank: self.rank, queue_pair, answer: answer.into() };
-        let listener = self.plan.cards[peer as usize].addresses[rail].listener;
+        let handshake =
+            Handshake { job: self.job, rank: self.rank, queue_pair, answer: answer.into() };
+        let listener = self.plan.ranks[peer as usize].addresses[rail].listener;
         // SAFETY: links are dropped only after the listeners.
-        let sent = unsafe { self.listeners[rail].send(&link.address, listener, greeting) };
+        let sent = unsafe { self.listeners[rail].send(&link.address, listener, handshake) };
         sent.map_err(|cause| self.rails[rail].failure("send a datagram", cause))
     }
 
@@ -149,7 +154,7 @@ impl Ibv {
                 queue_pair,
                 address,
                 joined: false,
-                called: false,
+                requested: false,
                 state: State::Opening,
                 pending: VecDeque::with_capacity(self.sizes.link_depth as usize),
                 oldest: 0,
@@ -161,7 +166,7 @@ impl Ibv {
     /// Joins this rank's end to the peer's queue pair `number`.
     fn join(&mut self, peer: Rank, rail: usize, number: u32) -> Result<()> {
         let [here, there] =
-            [self.rank, peer].map(|at| self.plan.cards[at as usize].addresses[rail]);
+            [self.rank, peer].map(|at| self.plan.ranks[at as usize].addresses[rail]);
         // Stray packets of an earlier job are then out of sequence.
         let first_packet = (self.job >> 40) as u32;
         let reads = here.reads.min(there.reads);
@@ -197,17 +202,17 @@ impl Ibv {
         sending.map_err(|cause| on.failure("connect a queue pair", cause))?;
         link.joined = true;
         self.counts.connections += 1;
-        tracing::debug!(peer, port = %on.port, "connected");
+        self.log.push(format!("connected to rank {peer} on {}", on.port));
         Ok(())
     }
 
     fn path(&self, peer: Rank, rail: usize) -> sys::ibv_ah_attr {
-        let address = |rank: Rank| &self.plan.cards[rank as usize].addresses[rail];
+        let address = |rank: Rank| &self.plan.ranks[rank as usize].addresses[rail];
         self.rails[rail].path(address(self.rank), address(peer))
     }
 }
 
 /// On RoCE the kernel looks up the route and the next hop's MAC address, which can fail.
-fn no_route(rail: &Rail, peer: Rank, cause: io::Error) -> gasline_conduit::Error {
+fn no_route(rail: &Rail, peer: Rank, cause: io::Error) -> Error {
     rail.unreachable(peer, &format!("no route to it ({cause})"))
 }

@@ -36,10 +36,6 @@ counts! {
     atomics,
     /// Reads that confirmed a write.
     fences,
-    /// Pieces that were copied through a buffer.
-    bounced,
-    /// Transfers spread over the rails.
-    striped,
     /// Regions registered for the runtime.
     registrations,
     /// Messages that only returned credits.

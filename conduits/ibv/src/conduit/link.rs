@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
-use gasline_conduit::{Error, Rank, Result, Sink, Ticket};
+use gasline_conduit::transfer::Pending;
+use gasline_conduit::{Error, Rank, Result, Sink};
 
 use super::Ibv;
 use super::batch::Local;
-use super::memory::Buffer;
 use super::rail::Tag;
 use super::verbs::{AddressHandle, QueuePair, status_text, sys};
 
@@ -29,75 +29,41 @@ pub struct Link {
     /// Whether this end has been joined to the peer's.
     pub joined: bool,
     /// Whether this rank has asked the peer to connect.
-    pub called: bool,
+    pub requested: bool,
     /// Whether work may be posted.
     pub state: State,
-    /// Work requests that have not completed, oldest first.
-    pub pending: VecDeque<Pending>,
+    /// Work requests that have not completed, oldest first. `None` is one that only returns
+    /// credits, which nothing depends on once the peer has finished.
+    pub pending: VecDeque<Option<Pending>>,
     /// The sequence number of the oldest.
     pub oldest: u32,
-}
-
-/// What a work request's completion means.
-#[derive(Clone, Copy)]
-pub enum Outcome {
-    /// Nothing more than that it arrived.
-    Arrived,
-    /// Credits were returned, which nothing depends on once the peer has finished.
-    Credited,
-    /// An operation is complete.
-    Complete(Ticket),
-    /// A piece of the transfer with this key is complete.
-    Piece(usize),
-}
-
-/// What to do when a work request completes.
-#[derive(Clone, Copy)]
-pub struct Pending {
-    /// What it means.
-    pub outcome: Outcome,
-    /// A buffer to free.
-    pub buffer: Option<Buffer>,
-    /// Where to copy the start of that buffer first, and how much of it.
-    pub copy_out: Option<(*mut u8, usize)>,
-}
-
-impl Pending {
-    /// For a request that has no buffer.
-    #[inline]
-    pub fn new(outcome: Outcome) -> Self {
-        Self { outcome, buffer: None, copy_out: None }
-    }
-
-    fn matters(&self) -> bool {
-        !matches!(self.outcome, Outcome::Credited)
-    }
 }
 
 impl Ibv {
     /// Whether `count` requests can be started now. If there is no connection, this asks for one.
     #[inline]
-    pub(super) fn has_room(&mut self, peer: Rank, rail: usize, count: u32) -> Result<bool> {
+    pub(super) fn can_start(&mut self, peer: Rank, rail: usize, count: u32) -> Result<bool> {
         match self.peers[peer as usize].links[rail].as_deref() {
-            Some(Link { state: State::Ready, pending, .. }) => Ok(self.rails[rail].room >= count
-                && pending.len() as u32 + count <= self.sizes.link_depth),
+            Some(Link { state: State::Ready, pending, .. }) => Ok(pending.len() as u32 + count
+                <= self.sizes.link_depth
+                && self.rails[rail].requests.admits(peer)),
             Some(Link { state: State::Failed(error), .. }) => Err(error.clone()),
-            Some(Link { called: true, .. }) => Ok(false),
-            _ => self.call(peer, rail).and_then(|()| self.has_room(peer, rail, count)),
+            Some(Link { requested: true, .. }) => Ok(false),
+            _ => self.connect(peer, rail).and_then(|()| self.can_start(peer, rail, count)),
         }
     }
 
-    /// Starts a request for which there [is room](Self::has_room). It waits in the batch.
+    /// Starts a request for which there [is room](Self::can_start). It waits in the batch.
     ///
     /// # Safety
-    /// As for `Batch::push`, and `pending.copy_out` is writable until the request completes.
+    /// As for `Batch::push`.
     #[inline]
     pub(super) unsafe fn start(
         &mut self,
         (peer, rail): (Rank, usize),
         request: sys::ibv_send_wr,
         local: Local,
-        pending: Pending,
+        pending: Option<Pending>,
     ) -> Result<()> {
         if !self.batch.accepts((peer, rail)) {
             self.post_batch()?;
@@ -108,9 +74,9 @@ impl Ibv {
         let request = sys::ibv_send_wr { wr_id: Tag::Work { peer, sequence }.id(), ..request };
         // SAFETY: the caller's promise.
         unsafe { self.batch.push((peer, rail), request, local) };
-        self.rails[rail].room -= 1;
+        self.rails[rail].requests.take(peer);
         self.rails[rail].bytes += local.len() as u64;
-        self.unfinished += usize::from(pending.matters());
+        self.unfinished += usize::from(pending.is_some());
         self.counts.work_requests += 1;
         self.counts.inline += u64::from(matches!(local, Local::Inline(_)));
         Ok(())
@@ -140,26 +106,11 @@ impl Ibv {
         let succeeded = status == sys::IBV_WC_SUCCESS;
         let count = sequence.wrapping_sub(link.oldest) + u32::from(succeeded);
         link.oldest = link.oldest.wrapping_add(count);
-        self.rails[rail].room += count;
-        for pending in link.pending.drain(..count as usize) {
-            if let Some(buffer) = pending.buffer {
-                if let Some((to, len)) = pending.copy_out {
-                    // SAFETY: `start` was promised `to`, and the adapter has filled the buffer.
-                    unsafe { to.copy_from_nonoverlapping(self.bounce.start(buffer), len) };
-                }
-                self.bounce.give(buffer);
-            }
-            self.unfinished -= usize::from(pending.matters());
-            match pending.outcome {
-                Outcome::Arrived | Outcome::Credited => {}
-                Outcome::Complete(ticket) => sink.completed(ticket),
-                Outcome::Piece(key) => {
-                    self.transfers[key].pieces -= 1;
-                    if self.transfers[key].is_complete() {
-                        sink.completed(self.transfers.remove(key).ticket);
-                    }
-                }
-            }
+        self.rails[rail].requests.give(peer, count);
+        for pending in link.pending.drain(..count as usize).flatten() {
+            self.unfinished -= 1;
+            // SAFETY: the adapter has completed the request, which has left the queue.
+            unsafe { self.transfers.complete(pending, sink) };
         }
         if succeeded { Ok(()) } else { self.fail(peer, rail, status) }
     }
@@ -178,11 +129,11 @@ impl Ibv {
         };
         let link = self.peers[peer as usize].link(rail);
         link.state = State::Failed(error.clone());
-        if link.pending.iter().any(Pending::matters) {
+        if link.pending.iter().any(Option::is_some) {
             return Err(error);
         }
         // Only credits were lost, to a peer that may have finished with us and left.
-        self.rails[rail].room += link.pending.drain(..).len() as u32;
+        self.rails[rail].requests.give(peer, link.pending.drain(..).len() as u32);
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use bytemuck::{Pod, Zeroable};
 use gasline_conduit::{Rank, Result, memlock};
 
-use super::memory::Buffers;
+use super::memory::RailPool;
 use super::rail::{Rail, Tag};
 use super::verbs::{AddressHandle, QueuePair, sys};
 
@@ -15,7 +15,7 @@ const HEADER: usize = 40;
 /// "My end of our connection is this queue pair."
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-pub struct Greeting {
+pub struct Handshake {
     /// Tells this job from one that used the same queue pair numbers.
     pub job: u64,
     /// The sender.
@@ -26,11 +26,11 @@ pub struct Greeting {
     pub answer: u8,
 }
 
-/// Sends and receives greetings, which may be lost.
+/// Sends and receives handshakes, which may be lost.
 pub struct Listener {
     queue_pair: QueuePair,
-    incoming: Buffers,
-    outgoing: Buffers,
+    incoming: RailPool,
+    outgoing: RailPool,
     job: u64,
 }
 
@@ -42,9 +42,8 @@ fn queue_key(job: u64) -> u32 {
 impl Listener {
     /// Makes a listener with `depth` buffers each way.
     pub fn new(rail: &Rail, depth: u32, job: u64) -> Result<Self> {
-        let rails = std::slice::from_ref(rail);
-        let incoming = Buffers::new(rails, depth, HEADER + size_of::<Greeting>())?;
-        let outgoing = Buffers::new(rails, depth, size_of::<Greeting>())?;
+        let incoming = RailPool::new(rail, depth, HEADER + size_of::<Handshake>())?;
+        let outgoing = RailPool::new(rail, depth, size_of::<Handshake>())?;
         let queue_pair = Self::queue_pair(rail, depth, job).map_err(|cause| {
             let action = format!("make a datagram queue pair on {}", rail.port);
             memlock::explain(&action, depth as usize * 128, cause)
@@ -78,7 +77,7 @@ impl Listener {
         self.queue_pair.number()
     }
 
-    /// Sends to listener `number` at `address`. With no buffer free, the greeting is lost.
+    /// Sends to listener `number` at `address`. With no buffer free, the handshake is lost.
     ///
     /// # Safety
     /// `address` lives as long as the listener.
@@ -86,12 +85,12 @@ impl Listener {
         &mut self,
         address: &AddressHandle,
         number: u32,
-        greeting: Greeting,
+        handshake: Handshake,
     ) -> io::Result<()> {
         let Some(index) = self.outgoing.pool.take() else { return Ok(()) };
-        let mut part = self.outgoing.part(0, index, size_of::<Greeting>());
+        let mut part = self.outgoing.part(index, size_of::<Handshake>());
         let mut request = sys::ibv_send_wr {
-            wr_id: Tag::Greeted(index).id(),
+            wr_id: Tag::DatagramOut(index).id(),
             sg_list: &mut part,
             num_sge: 1,
             opcode: sys::IBV_WR_SEND,
@@ -102,30 +101,30 @@ impl Listener {
         request.wr.ud.ah = address.raw();
         request.wr.ud.remote_qpn = number;
         request.wr.ud.remote_qkey = queue_key(self.job);
-        // SAFETY: the buffer holds a greeting, and is ours until `sent`.
+        // SAFETY: the buffer holds a handshake, and is ours until `sent`.
         unsafe {
-            self.outgoing.pool.buffer(index).cast::<Greeting>().write(greeting);
+            self.outgoing.pool.buffer(index).cast::<Handshake>().write(handshake);
             self.queue_pair.post_send(&mut request)
         }
     }
 
-    /// Frees the buffer of a greeting that has left.
+    /// Frees the buffer of a handshake that has left.
     pub fn sent(&mut self, index: u32) {
         self.outgoing.pool.give(index);
     }
 
-    /// Takes the datagram that a completion reported, if it is a greeting of this job.
-    pub fn receive(&mut self, index: u32, len: u32) -> io::Result<Option<Greeting>> {
+    /// Takes the datagram that a completion reported, if it is a handshake of this job.
+    pub fn receive(&mut self, index: u32, len: u32) -> io::Result<Option<Handshake>> {
         // SAFETY: the buffer is large enough, the adapter has done with it, and any bytes will do.
-        let greeting =
-            unsafe { self.incoming.pool.buffer(index).add(HEADER).cast::<Greeting>().read() };
+        let handshake =
+            unsafe { self.incoming.pool.buffer(index).add(HEADER).cast::<Handshake>().read() };
         self.repost(index)?;
-        let whole = len as usize == HEADER + size_of::<Greeting>();
-        Ok((whole && greeting.job == self.job).then_some(greeting))
+        let whole = len as usize == HEADER + size_of::<Handshake>();
+        Ok((whole && handshake.job == self.job).then_some(handshake))
     }
 
     fn repost(&self, index: u32) -> io::Result<()> {
-        let id = Tag::Greeting(index).id();
+        let id = Tag::DatagramIn(index).id();
         // SAFETY: the buffer is read only after its completion, and outlives the queue pair.
         unsafe { self.queue_pair.post_receive(id, self.incoming.whole(index)) }
     }

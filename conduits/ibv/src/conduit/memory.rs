@@ -1,19 +1,23 @@
-//! Registered memory: the client's regions, and pools of buffers.
-//!
-//! Nothing else is ever registered. Other memory is copied through a buffer, so no registration
-//! can outlive its mapping, and a fork hides none of the client's pages.
+//! Memory that is registered on the rails.
 
-use gasline_conduit::{Pool, RegionKey, Remote, Result, memlock};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use gasline_conduit::{Pool, RegionKey, Registrar, Registration, Remote, Result, memlock};
 
 use super::MAX_RAILS;
 use super::rail::Rail;
-use super::verbs::{MemoryRegion, sys};
+use super::verbs::{Adapter, MemoryRegion, sys};
+
+/// A range's local key on each rail.
+pub type Keys = [u32; MAX_RAILS];
 
 /// A range that is registered on some rails.
-pub struct Region {
-    base: usize,
-    len: usize,
-    on_rail: Vec<MemoryRegion>,
+pub struct Region(Vec<MemoryRegion>);
+
+/// Each rail's adapter, and its port's name.
+pub fn adapters(rails: &[Rail]) -> Vec<(Arc<Adapter>, String)> {
+    rails.iter().map(|rail| (rail.adapter.clone(), rail.port.to_string())).collect()
 }
 
 impl Region {
@@ -22,46 +26,55 @@ impl Region {
     /// # Safety
     /// The adapters may read and write the range for as long as the region lives.
     pub unsafe fn new(
-        rails: &[Rail],
+        adapters: &[(Arc<Adapter>, String)],
         range: (*mut u8, usize),
         access: u32,
         what: &str,
     ) -> Result<Self> {
         let mut on_rail = Vec::new();
-        for rail in rails {
+        for (adapter, port) in adapters {
             // SAFETY: the caller's promise.
-            let region = unsafe { rail.adapter.register(range, access) }.map_err(|cause| {
+            let region = unsafe { adapter.register(range, access) }.map_err(|cause| {
                 // The kernel counts each rail's registration against the limit.
-                let need = range.1 * (rails.len() - on_rail.len());
-                memlock::explain(&format!("register {what} with {}", rail.port), need, cause)
+                let need = range.1 * (adapters.len() - on_rail.len());
+                memlock::explain(&format!("register {what} with {port}"), need, cause)
             })?;
             on_rail.push(region);
         }
-        Ok(Self { base: range.0.addr(), len: range.1, on_rail })
+        Ok(Self(on_rail))
     }
 
-    /// Whether it covers `len` bytes at `start`.
-    #[inline]
-    pub fn contains(&self, start: *const u8, len: usize) -> bool {
-        len <= self.len && start.addr().wrapping_sub(self.base) <= self.len - len
-    }
-
-    /// Names a part of it in a work request.
-    #[inline]
-    pub fn part(&self, rail: usize, start: *const u8, len: usize) -> sys::ibv_sge {
-        let addr = start.expose_provenance() as u64;
-        sys::ibv_sge { addr, length: len as u32, lkey: self.on_rail[rail].local_key() }
-    }
-
-    /// The base address, then a 32-bit key for each rail.
-    pub fn key(&self) -> RegionKey {
+    /// The address of its start, `base`, then a 32-bit key for each rail.
+    pub fn key(&self, base: *mut u8) -> RegionKey {
         const { assert!(MAX_RAILS <= 6) };
-        let mut words = [self.base as u64, 0, 0, 0];
-        for (rail, region) in self.on_rail.iter().enumerate() {
+        let mut words = [base.addr() as u64, 0, 0, 0];
+        for (rail, region) in self.0.iter().enumerate() {
             words[1 + rail / 2] |= u64::from(region.remote_key()) << (rail % 2 * 32);
         }
         RegionKey(words)
     }
+}
+
+impl Registration for Region {
+    type Handle = Keys;
+
+    #[inline]
+    fn handle(&self) -> Keys {
+        std::array::from_fn(|rail| self.0.get(rail).map_or(0, MemoryRegion::local_key))
+    }
+}
+
+/// Registers pools of buffers on `rails`.
+pub fn registrar(rails: &[Rail]) -> Registrar<Region> {
+    let (adapters, access) = (adapters(rails), sys::IBV_ACCESS_LOCAL_WRITE);
+    // SAFETY: a pool outlives its registration, and is reached only through pointers.
+    Rc::new(move |pool| unsafe { Region::new(&adapters, pool.range(), access, "network buffers") })
+}
+
+/// Names registered bytes in a work request.
+#[inline]
+pub fn part(start: *const u8, len: usize, lkey: u32) -> sys::ibv_sge {
+    sys::ibv_sge { addr: start.expose_provenance() as u64, length: len as u32, lkey }
 }
 
 /// The address and key by which a rail reaches `place`.
@@ -71,89 +84,29 @@ pub fn resolve(place: &Remote, rail: usize) -> (u64, u32) {
     (words[0] + place.offset as u64, (words[1 + rail / 2] >> (rail % 2 * 32)) as u32)
 }
 
-/// A pool and its registration, which is dropped first.
-pub struct Buffers {
+/// A pool that belongs to one rail and to no peer, and its registration, which is dropped first.
+pub struct RailPool {
     region: Region,
     /// The buffers.
     pub pool: Pool,
 }
 
-impl Buffers {
-    /// Maps `count` buffers and registers them on `rails`.
-    pub fn new(rails: &[Rail], count: u32, size: usize) -> Result<Self> {
-        let (pool, access) = (Pool::new(count, size)?, sys::IBV_ACCESS_LOCAL_WRITE);
-        // SAFETY: the pool outlives the region, and is reached only through pointers.
-        let region = unsafe { Region::new(rails, pool.range(), access, "network buffers") }?;
-        Ok(Self { region, pool })
-    }
-
-    /// Names the start of a buffer in a work request. `rail` counts among those given to `new`.
-    #[inline]
-    pub fn part(&self, rail: usize, index: u32, len: usize) -> sys::ibv_sge {
-        self.region.part(rail, self.pool.buffer(index), len)
-    }
-
-    /// Names a whole buffer of a pool that is on one rail.
-    #[inline]
-    pub fn whole(&self, index: u32) -> sys::ibv_sge {
-        self.part(0, index, self.pool.buffer_size())
-    }
-}
-
-/// A buffer that was taken from [`Bounce`].
-#[derive(Clone, Copy)]
-pub struct Buffer {
-    class: u8,
-    index: u32,
-}
-
-/// Buffers of several sizes for what this rank sends and fetches.
-pub struct Bounce {
-    classes: Vec<Buffers>,
-    /// Receives bytes that nobody reads.
-    sink: Buffers,
-}
-
-impl Bounce {
-    /// Makes a pool for each count and size. They are in order of size.
-    pub fn new(rails: &[Rail], classes: &[(u32, usize)]) -> Result<Self> {
-        let classes = classes.iter().map(|(count, size)| Buffers::new(rails, *count, *size));
-        Ok(Self { classes: classes.collect::<Result<_>>()?, sink: Buffers::new(rails, 1, 8)? })
-    }
-
-    /// The size of the largest buffers.
-    #[inline]
-    pub fn largest(&self) -> usize {
-        self.classes.last().map_or(0, |class| class.pool.buffer_size())
-    }
-
-    /// Takes a buffer of the smallest size that holds `len` bytes.
-    #[inline]
-    pub fn take(&mut self, len: usize) -> Option<Buffer> {
-        let class = self.classes.iter().position(|class| class.pool.buffer_size() >= len)?;
-        Some(Buffer { class: class as u8, index: self.classes[class].pool.take()? })
-    }
-
-    /// Frees a buffer.
-    #[inline]
-    pub fn give(&mut self, buffer: Buffer) {
-        self.classes[usize::from(buffer.class)].pool.give(buffer.index);
-    }
-
-    /// The start of a buffer.
-    #[inline]
-    pub fn start(&self, buffer: Buffer) -> *mut u8 {
-        self.classes[usize::from(buffer.class)].pool.buffer(buffer.index)
+impl RailPool {
+    /// Maps `count` buffers and registers them.
+    pub fn new(rail: &Rail, count: u32, size: usize) -> Result<Self> {
+        let pool = Pool::new(count, size)?;
+        Ok(Self { region: registrar(std::slice::from_ref(rail))(&pool)?, pool })
     }
 
     /// Names the start of a buffer in a work request.
     #[inline]
-    pub fn part(&self, rail: usize, buffer: Buffer, len: usize) -> sys::ibv_sge {
-        self.classes[usize::from(buffer.class)].part(rail, buffer.index, len)
+    pub fn part(&self, index: u32, len: usize) -> sys::ibv_sge {
+        part(self.pool.buffer(index), len, self.region.0[0].local_key())
     }
 
-    /// A place for up to 8 bytes that are fetched only for the effect of fetching them.
-    pub fn discard(&self, rail: usize, len: usize) -> sys::ibv_sge {
-        self.sink.part(rail, 0, len)
+    /// Names a whole buffer.
+    #[inline]
+    pub fn whole(&self, index: u32) -> sys::ibv_sge {
+        self.part(index, self.pool.buffer_size())
     }
 }

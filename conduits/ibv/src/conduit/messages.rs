@@ -3,11 +3,13 @@
 //! A message spends one of the sender's credits. The receiver owes the credit once it has reposted
 //! the buffer, and pays with its next message, or with an empty one when it owes half the window.
 
+use gasline_conduit::transfer::Pending;
 use gasline_conduit::{Rank, Result, Sink};
 
 use super::Ibv;
 use super::batch::{Local, gather};
-use super::link::{Outcome, Pending, State};
+use super::link::State;
+use super::memory::part;
 use super::verbs::sys;
 
 /// A message's header. It travels as the immediate word, so the payload is all the runtime's.
@@ -43,7 +45,8 @@ impl Ibv {
         let len = head.len() + body.len();
         assert!(len <= self.sizes.message, "a message of {len} bytes is too large");
         let rail = self.peers[peer as usize].primary();
-        if !self.has_room(peer, rail, 1)? || self.put_holds_messages(peer) {
+        // A message may not overtake the rest of a put that it is to announce.
+        if !self.can_start(peer, rail, 1)? || self.transfers.is_starting_unstriped_put(peer) {
             return Ok(false);
         }
         if self.peers[peer as usize].credits == 0 {
@@ -51,15 +54,15 @@ impl Ibv {
             return Ok(false);
         }
         let runs = [head, body].map(|bytes| (bytes.as_ptr(), bytes.len()));
-        let mut pending = Pending::new(Outcome::Arrived);
+        let mut pending = Pending::default();
         let local = if len <= self.rails[rail].inline {
             Local::Inline(runs)
         } else {
-            let Some(buffer) = self.bounce.take(len) else { return Ok(false) };
+            let buffer = self.transfers.buffer(peer, len, &mut pending);
+            let Some(buffer) = buffer else { return Ok(false) };
             // SAFETY: the runs are slices, and the buffer is ours and large enough.
-            unsafe { gather(runs, self.bounce.start(buffer)) };
-            pending.buffer = Some(buffer);
-            Local::Registered(self.bounce.part(rail, buffer, len))
+            unsafe { gather(runs, buffer.start) };
+            Local::Registered(part(buffer.start, len, buffer.handle[rail]))
         };
         let to = &mut self.peers[peer as usize];
         to.credits -= 1;
@@ -67,7 +70,7 @@ impl Ibv {
         let request = Header { source: self.rank, credits, only_credits: false }.request();
         self.counts.sends += 1;
         // SAFETY: inline bytes are slices within the limit; a buffer is kept until completion.
-        unsafe { self.start((peer, rail), request, local, pending) }?;
+        unsafe { self.start((peer, rail), request, local, Some(pending)) }?;
         Ok(true)
     }
 
@@ -111,7 +114,7 @@ impl Ibv {
             let (rail, credits) = (to.primary(), to.owed);
             let alive = matches!(to.link(rail).state, State::Ready);
             if alive && u32::from(credits) >= self.sizes.window / 2 {
-                if !self.has_room(peer, rail, 1)? {
+                if !self.can_start(peer, rail, 1)? {
                     continue;
                 }
                 // The peer may have left. Work that matters must not wait for this completion.
@@ -119,9 +122,9 @@ impl Ibv {
                 self.peers[peer as usize].owed = 0;
                 self.counts.credit_messages += 1;
                 let request = Header { source: self.rank, credits, only_credits: true }.request();
-                let (nothing, pending) = (Default::default(), Pending::new(Outcome::Credited));
+                let nothing = Local::Registered(Default::default());
                 // SAFETY: the request names no memory.
-                unsafe { self.start((peer, rail), request, Local::Registered(nothing), pending) }?;
+                unsafe { self.start((peer, rail), request, nothing, None) }?;
             }
             self.peers[peer as usize].is_creditor = false;
             self.creditors.swap_remove(at);

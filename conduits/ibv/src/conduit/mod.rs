@@ -14,23 +14,24 @@ mod rdma;
 mod settings;
 mod verbs;
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytemuck::Zeroable;
-use gasline_conduit::{Conduit, Error, Probe, Rank, Rdma, Result, Setup, Sink, Sleep, memlock};
-use slab::Slab;
+use gasline_conduit::transfer::{self, Limits, Transfers};
+use gasline_conduit::{
+    Buffers, Conduit, Error, Probe, Quota, Rank, Rdma, Result, Setup, Sink, Sleep, Watchdog,
+    liveness, memlock, reserve_descriptors,
+};
 
 use batch::Batch;
-use connect::Call;
+use connect::ConnectionRequest;
 use counts::Counts;
 use link::Link;
 use listener::Listener;
-use memory::{Bounce, Region};
-use plan::{Address, Card, Plan, Sizes};
+use memory::{RailPool, Region};
+use plan::{Address, Plan, RankAddress, Sizes};
 use ports::Port;
 use rail::{Rail, Tag};
-use rdma::Transfer;
 use settings::Settings;
 use verbs::{status_text, sys};
 
@@ -39,6 +40,12 @@ const MAX_RAILS: usize = 4;
 
 /// The most completions that one poll takes from a rail.
 const POLL_BATCH: usize = 32;
+
+/// Polls that find nothing, between two looks for the probes of peers. A look is a system call.
+const IDLE_POLLS: u32 = 4096;
+
+/// The descriptors that a channel needs for its devices and for probes.
+const DESCRIPTORS: u64 = 64;
 
 /// Lists the ports that a job would use.
 pub fn probe() -> Result<Probe> {
@@ -51,39 +58,41 @@ pub fn probe() -> Result<Probe> {
     Ok(Probe {
         detail,
         accelerated: ports.iter().all(Port::is_hardware),
-        nics: 1,
-        affordable_channels: usize::MAX,
+        nics: ports::homes(&ports),
+        // Each channel's registration of the segment counts against the limit.
+        affordable_channels: if memlock::available().is_some() { 1 } else { usize::MAX },
     })
 }
 
 /// Opens the rails and learns every rank's addresses. It connects to nobody.
-pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
+pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     memlock::raise_limit();
-    let Setup { rank, hosts, .. } = setup;
+    reserve_descriptors(DESCRIPTORS);
+    let Setup { rank, hosts, channel, .. } = setup;
     let settings = Settings::read()?;
-    let mut sizes = Sizes::new(hosts.len(), setup.small_buffers)?;
-    // Greetings travel in the clear, so they carry a fold of the secret, not the secret.
+    let mut sizes = Sizes::new(hosts.len(), channel.count, setup.small_buffers)?;
+    // Handshakes travel in the clear, so they carry a fold of the secret, not the secret.
     let [low, high]: [u64; 2] = bytemuck::cast(setup.secret);
     let job = low ^ high;
 
     let ports = ports::choose(&settings)?;
     let place = hosts[..rank as usize].iter().filter(|host| **host == hosts[rank as usize]).count();
-    let home = ports::home(&ports, place) as u16;
-    let mut card = Card { rails: ports.len() as u16, home, ..Card::zeroed() };
+    let home = ports::home(&ports, place + channel.index) as u16;
+    let mut published = RankAddress { rails: ports.len() as u16, home, ..RankAddress::zeroed() };
     let (mut rails, mut listeners) = (Vec::new(), Vec::new());
-    for (port, address) in ports.into_iter().zip(&mut card.addresses) {
+    for (port, address) in ports.into_iter().zip(&mut published.addresses) {
         tracing::debug!(port = port.describe(), "opening");
-        let rail = Rail::new(port, &sizes)?;
-        let listener = Listener::new(&rail, sizes.greetings, job)?;
+        let rail = Rail::new(port, &sizes, hosts.len())?;
+        let listener = Listener::new(&rail, sizes.handshakes, job)?;
         *address = Address::new(&rail.port, listener.number());
         rails.push(rail);
         listeners.push(listener);
     }
 
-    let plan = Plan::new(&(setup.allgather)(bytemuck::bytes_of(&card))?)?;
+    let plan = Plan::new(&(setup.allgather)(bytemuck::bytes_of(&published))?)?;
+    let (watchdog, probes) = Watchdog::open(&mut setup)?;
     listeners.truncate(plan.rails);
     rails.truncate(plan.rails);
-    sizes.piece = sizes.piece.min(plan.max_piece);
     sizes.message = sizes.message.min(plan.max_piece);
     let new_peer = |peer| Peer::new(plan.primary(rank, peer), sizes.window);
     let peers: Vec<_> = (0..hosts.len() as Rank).map(new_peer).collect();
@@ -96,18 +105,20 @@ pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     // through the same adapter stays behind it, but what comes through another may not.
     let can_overtake = rails.len() > 1 && rails.iter().any(|rail| rail.port.is_hardware());
     Ok(Box::new(Ibv {
-        bounce: Bounce::new(&rails, &sizes.pools)?,
+        transfers: transfers(&rails, &sizes, &plan)?,
+        discards: rails.iter().map(|rail| RailPool::new(rail, 1, 8)).collect::<Result<_>>()?,
         creditors: Vec::with_capacity(peers.len().min(sizes.receives as usize)),
         listeners,
         peers,
-        regions: Vec::new(),
         rails,
         batch: Batch::new(),
         completions: Box::new([Default::default(); POLL_BATCH]),
         held: None,
-        calls: Vec::new(),
-        transfers: Slab::new(),
-        starting: VecDeque::new(),
+        connecting: Vec::new(),
+        watchdog,
+        probes,
+        idle_polls: 0,
+        log: Vec::new(),
         unfinished: 0,
         counts: Counts::default(),
         rank,
@@ -115,15 +126,21 @@ pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         plan,
         sizes,
         fenced_puts: settings.fenced_puts.unwrap_or(can_overtake),
-        connect_timeout: settings.connect_timeout,
+        channels: channel.count,
     }))
+}
+
+fn transfers(rails: &[Rail], sizes: &Sizes, plan: &Plan) -> Result<Transfers<Region>> {
+    let (ranks, registrar) = (plan.ranks.len(), memory::registrar(rails));
+    let class = |&(count, size)| Buffers::new(Quota::new(ranks, count, 1), size, &registrar);
+    let piece = sizes.piece.min(plan.max_piece);
+    let limits = Limits { piece, rails: rails.len(), stripe: sizes.stripe };
+    Ok(Transfers::new(ranks, limits, sizes.pools.iter().map(class).collect::<Result<_>>()?))
 }
 
 /// What this rank keeps for another, connected or not.
 struct Peer {
     links: [Option<Box<Link>>; MAX_RAILS],
-    /// The transfer to or from it, if any, that has pieces left to start.
-    starting: Option<u32>,
     primary: u8,
     /// Messages that this rank may send to it.
     credits: u8,
@@ -136,7 +153,7 @@ struct Peer {
 impl Peer {
     fn new(primary: usize, window: u32) -> Self {
         let (links, primary, credits) = (Default::default(), primary as u8, window as u8);
-        Self { links, starting: None, primary, credits, owed: 0, is_creditor: false }
+        Self { links, primary, credits, owed: 0, is_creditor: false }
     }
 
     /// The rail for its messages, and for transfers that are not striped.
@@ -156,20 +173,26 @@ impl Peer {
 struct Ibv {
     listeners: Vec<Listener>,
     peers: Vec<Peer>,
-    regions: Vec<Region>,
-    bounce: Bounce,
+    /// Its bounce buffers also hold the messages that are not inline.
+    transfers: Transfers<Region>,
+    /// For each rail, a place for bytes that are fetched only for the effect of fetching them.
+    discards: Vec<RailPool>,
     rails: Vec<Rail>,
 
     batch: Batch,
     completions: Box<[sys::ibv_wc; POLL_BATCH]>,
     /// A completion that `prepare_sleep` found, and its rail.
     held: Option<(usize, sys::ibv_wc)>,
-    calls: Vec<Call>,
+    connecting: Vec<ConnectionRequest>,
     /// Peers that may be owed half a window.
     creditors: Vec<Rank>,
-    transfers: Slab<Transfer>,
-    /// The transfers that have pieces left to start.
-    starting: VecDeque<usize>,
+    /// Times the requests to connect. Once a peer is connected, the adapters do that.
+    watchdog: Watchdog,
+    probes: liveness::Listener,
+    /// Polls that found nothing, since probes were last closed.
+    idle_polls: u32,
+    /// Lines for the next poll to hand over.
+    log: Vec<String>,
     /// Work requests under way, but for those that only return credits.
     unfinished: usize,
     counts: Counts,
@@ -180,10 +203,11 @@ struct Ibv {
     sizes: Sizes,
     /// Whether each write is read back before it counts as complete.
     fenced_puts: bool,
-    connect_timeout: Duration,
+    channels: usize,
 }
 
 // SAFETY: the pointers are to buffers that the runtime lends to the conduit, not to a thread.
+// Every clone of the registrar's `Rc` is inside this value.
 unsafe impl Send for Ibv {}
 
 impl Ibv {
@@ -196,8 +220,10 @@ impl Ibv {
             (Tag::Message(index), sys::IBV_WC_SUCCESS) => self.receive(rail, index, done, sink),
             // A connection broke in the middle of a message. Its send queue reports why.
             (Tag::Message(index), sys::IBV_WC_WR_FLUSH_ERR) => self.rails[rail].repost(index),
-            (Tag::Greeting(index), sys::IBV_WC_SUCCESS) => self.greeted(rail, index, done.byte_len),
-            (Tag::Greeted(index), sys::IBV_WC_SUCCESS) => {
+            (Tag::DatagramIn(index), sys::IBV_WC_SUCCESS) => {
+                self.receive_handshake(rail, index, done.byte_len)
+            }
+            (Tag::DatagramOut(index), sys::IBV_WC_SUCCESS) => {
                 self.listeners[rail].sent(index);
                 Ok(())
             }
@@ -240,13 +266,18 @@ impl Conduit for Ibv {
                 self.complete(rail, &done, sink)?;
             }
         }
-        // Only a completion makes room, or a debt.
-        if found {
-            self.return_credits()?;
-            self.continue_transfers()?;
+        self.return_credits()?;
+        transfer::resume(self)?;
+        if !self.connecting.is_empty() {
+            self.repeat_requests(!found)?;
         }
-        if !self.calls.is_empty() {
-            self.repeat_calls()?;
+        self.idle_polls += u32::from(!found);
+        if self.idle_polls >= IDLE_POLLS {
+            self.idle_polls = 0;
+            self.probes.close_probes();
+        }
+        while !self.log.is_empty() {
+            sink.log(self.log.remove(0));
         }
         self.post_batch()?;
         Ok(found)
@@ -257,7 +288,7 @@ impl Conduit for Ibv {
         if self.held.is_some() {
             return Ok(Sleep::Busy);
         }
-        let mut readable = Vec::with_capacity(self.rails.len());
+        let mut readable = Vec::with_capacity(self.rails.len() + 1);
         for (index, rail) in self.rails.iter().enumerate() {
             readable.push(rail.adapter.arm().map_err(self.poll_failure(index))?);
             // A completion from before the arming raises no event, and a queue cannot be peeked.
@@ -267,8 +298,13 @@ impl Conduit for Ibv {
                 return Ok(Sleep::Busy);
             }
         }
-        let due = self.calls.iter().map(|call| call.due).min();
-        let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
+        // A probe that ends the sleep is closed by the next poll that finds nothing.
+        readable.extend(self.probes.fd());
+        self.idle_polls = IDLE_POLLS - 1;
+        let due = self.connecting.iter().map(|request| request.due.min(self.watchdog.due())).min();
+        let due = due.map(|due| due.saturating_duration_since(Instant::now()));
+        let reviews = self.rails.iter_mut().filter_map(|rail| rail.requests.review());
+        let timeout = reviews.chain(self.transfers.review()).chain(due).min();
         Ok(Sleep::Until { readable, timeout })
     }
 
@@ -284,6 +320,8 @@ impl Conduit for Ibv {
         const NAMES: [&str; MAX_RAILS] =
             ["rail0_bytes", "rail1_bytes", "rail2_bytes", "rail3_bytes"];
         let mut list = self.counts.list();
+        let transfer::Counts { bounced, striped, .. } = self.transfers.counts;
+        list.extend([("bounced", bounced), ("striped", striped)]);
         list.extend(NAMES.into_iter().zip(self.rails.iter().map(|rail| rail.bytes)));
         list
     }
@@ -291,9 +329,9 @@ impl Conduit for Ibv {
     fn waiting_for(&self) -> Vec<String> {
         let describe = |(rank, peer): (usize, &Peer)| {
             let pending: usize = peer.links.iter().flatten().map(|link| link.pending.len()).sum();
-            let calling = self.calls.iter().any(|call| call.peer as usize == rank);
+            let connecting = self.connecting.iter().any(|request| request.peer as usize == rank);
             let waits = [
-                calling.then(|| "an answer to a request to connect".to_owned()),
+                connecting.then(|| "an answer to a request to connect".to_owned()),
                 (peer.credits == 0).then(|| "receive credits".to_owned()),
                 (pending > 0).then(|| format!("{pending} work requests")),
             ];
@@ -307,6 +345,6 @@ impl Conduit for Ibv {
         // After this no adapter can touch the client's memory.
         self.listeners.clear();
         self.peers.clear();
-        self.regions.clear();
+        self.transfers.deregister();
     }
 }

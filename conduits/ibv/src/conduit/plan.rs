@@ -67,7 +67,7 @@ impl Address {
 /// One rank's part of the start-up exchange.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Card {
+pub struct RankAddress {
     /// Its address on each rail.
     pub addresses: [Address; MAX_RAILS],
     /// How many rails it has.
@@ -88,11 +88,11 @@ pub struct Sizes {
     /// Work requests under way on one connection.
     pub link_depth: u32,
     /// Work requests under way on one rail.
-    pub rail_depth: u32,
+    pub rail_depth: u16,
     /// Buffers for requests to connect, in each direction.
-    pub greetings: u32,
+    pub handshakes: u32,
     /// The count and size of the outgoing and bounce buffers, smallest first.
-    pub pools: [(u32, usize); 3],
+    pub pools: [(u16, usize); 3],
     /// The least transfer that is spread over the rails.
     pub stripe: usize,
     /// The most bytes in one work request, if the ports allow as many.
@@ -100,8 +100,8 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    /// The sizes for a job.
-    pub fn new(ranks: usize, small: bool) -> Result<Self> {
+    /// The sizes for one of a rank's `channels`, which divide its buffers down to a quarter each.
+    pub fn new(ranks: usize, channels: usize, small: bool) -> Result<Self> {
         if ranks > MAX_RANKS {
             return Err(Error::Local(format!("the ibv conduit takes at most {MAX_RANKS} ranks")));
         }
@@ -112,25 +112,26 @@ impl Sizes {
                 receives: 4,
                 link_depth: 4,
                 rail_depth: 8,
-                greetings: 2,
+                handshakes: 2,
                 pools: [(2, 64), (2, MIN_MESSAGE), (2, 8 << 10)],
                 stripe: 32 << 10,
                 piece: 16 << 10,
             });
         }
-        // Past some 170 ranks the windows add up to more than the queue holds. If that many send
-        // at once, the adapters hold the excess back and send it again.
-        const MOST_RECEIVES: u32 = 1024;
+        // Past some 170 ranks on one channel, the windows add up to more than the queue holds. If
+        // that many send at once, the adapters hold the excess back and send it again.
+        let parts = channels.min(4) as u16;
+        let most_receives = 1024 / u32::from(parts);
         let peers = (ranks as u32).saturating_sub(1).max(1);
-        let window = (MOST_RECEIVES / peers).saturating_sub(CREDIT_MESSAGES).clamp(4, 32) & !1;
+        let window = (most_receives / peers).saturating_sub(CREDIT_MESSAGES).clamp(4, 32) & !1;
         Ok(Self {
             message: 8 << 10,
             window,
-            receives: (peers * (window + CREDIT_MESSAGES)).min(MOST_RECEIVES),
+            receives: (peers * (window + CREDIT_MESSAGES)).min(most_receives),
             link_depth: 128,
-            rail_depth: 2048,
-            greetings: (2 * peers).clamp(8, 256),
-            pools: [(256, 256), (64, 8 << 10), (16, 64 << 10)],
+            rail_depth: 2048 / parts,
+            handshakes: (2 * peers).clamp(8, 256),
+            pools: [(256, 256), (64 / parts, 8 << 10), (16 / parts, 64 << 10)],
             stripe: 128 << 10,
             piece: 1 << 30,
         })
@@ -139,8 +140,8 @@ impl Sizes {
 
 /// What the whole job has in common.
 pub struct Plan {
-    /// Every rank's card.
-    pub cards: Vec<Card>,
+    /// Every rank's addresses.
+    pub ranks: Vec<RankAddress>,
     /// The rails that every rank has.
     pub rails: usize,
     /// The least of the ports' largest messages.
@@ -153,31 +154,33 @@ impl Plan {
     /// Reads the result of the exchange.
     pub fn new(gathered: &[Vec<u8>]) -> Result<Self> {
         let read = |(rank, bytes): (usize, &Vec<u8>)| {
-            let card = bytemuck::try_pod_read_unaligned::<Card>(bytes).ok();
-            card.filter(|card| (1..=MAX_RAILS).contains(&card.rails.into())).ok_or_else(|| {
-                Error::Local(format!("rank {rank} runs another build of the ibv conduit"))
-            })
+            let published = bytemuck::try_pod_read_unaligned::<RankAddress>(bytes).ok();
+            published
+                .filter(|published| (1..=MAX_RAILS).contains(&published.rails.into()))
+                .ok_or_else(|| {
+                    Error::Local(format!("rank {rank} runs another build of the ibv conduit"))
+                })
         };
-        let cards = gathered.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
-        let rails = cards.iter().map(|card| card.rails.into()).min().unwrap_or(1);
-        let differs = |card: &Card| {
-            (0..rails).any(|at| card.addresses[at].ethernet != cards[0].addresses[at].ethernet)
+        let ranks = gathered.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
+        let rails = ranks.iter().map(|published| published.rails.into()).min().unwrap_or(1);
+        let differs = |published: &RankAddress| {
+            (0..rails).any(|at| published.addresses[at].ethernet != ranks[0].addresses[at].ethernet)
         };
-        if let Some(rank) = cards.iter().position(differs) {
+        if let Some(rank) = ranks.iter().position(differs) {
             return Err(Error::Local(format!(
                 "of ranks 0 and {rank}, one is on InfiniBand and the other on RoCE; name ports of \
                  one network in GASLINE_IBV_PORTS"
             )));
         }
-        let addresses = || cards.iter().flat_map(|card| &card.addresses[..rails]);
+        let addresses = || ranks.iter().flat_map(|published| &published.addresses[..rails]);
         let max_piece = addresses().map(|address| address.max_piece as usize).min().unwrap_or(0);
         let atomics = addresses().all(|address| address.atomics != 0);
-        Ok(Self { cards, rails, max_piece, atomics })
+        Ok(Self { ranks, rails, max_piece, atomics })
     }
 
     /// The rail for the messages of two ranks. Both use one, so that they need one connection.
     pub fn primary(&self, one: Rank, other: Rank) -> usize {
-        usize::from(self.cards[one.min(other) as usize].home) % self.rails
+        usize::from(self.ranks[one.min(other) as usize].home) % self.rails
     }
 }
 
@@ -185,25 +188,26 @@ impl Plan {
 mod tests {
     use super::*;
 
-    fn card(rails: u16, home: u16, change: impl Fn(&mut Address)) -> Vec<u8> {
+    fn published(rails: u16, home: u16, change: impl Fn(&mut Address)) -> Vec<u8> {
         let mut address = Address { max_piece: 1 << 30, atomics: 1, ..Address::zeroed() };
         change(&mut address);
-        bytemuck::bytes_of(&Card { addresses: [address; MAX_RAILS], rails, home }).to_vec()
+        bytemuck::bytes_of(&RankAddress { addresses: [address; MAX_RAILS], rails, home }).to_vec()
     }
 
     #[test]
     fn unlike_hosts_settle_on_what_both_have() {
         let lesser = |address: &mut Address| (address.max_piece, address.atomics) = (1 << 20, 0);
-        let plan = Plan::new(&[card(4, 3, |_| ()), card(2, 0, lesser)]).unwrap();
+        let plan = Plan::new(&[published(4, 3, |_| ()), published(2, 0, lesser)]).unwrap();
         assert_eq!((plan.rails, plan.max_piece, plan.atomics), (2, 1 << 20, false));
         assert_eq!((plan.primary(0, 1), plan.primary(1, 0)), (1, 1));
     }
 
     #[test]
-    fn mixed_networks_and_foreign_cards_are_refused() {
-        let refusal = |other| Plan::new(&[card(1, 0, |_| ()), other]).err().unwrap().to_string();
-        assert!(refusal(card(1, 0, |address| address.ethernet = 1)).contains("other on RoCE"));
-        assert!(refusal(card(0, 0, |_| ())).contains("another build"));
+    fn mixed_networks_and_foreign_addresses_are_refused() {
+        let refusal =
+            |other| Plan::new(&[published(1, 0, |_| ()), other]).err().unwrap().to_string();
+        assert!(refusal(published(1, 0, |address| address.ethernet = 1)).contains("other on RoCE"));
+        assert!(refusal(published(0, 0, |_| ())).contains("another build"));
         assert!(refusal(vec![1, 2]).contains("another build"));
     }
 
@@ -219,10 +223,20 @@ mod tests {
     #[test]
     fn credits_fit_the_receive_queue_and_the_queue_is_bounded() {
         for ranks in 2..=171 {
-            let sizes = Sizes::new(ranks, false).unwrap();
+            let sizes = Sizes::new(ranks, 1, false).unwrap();
             assert!((ranks as u32 - 1) * (sizes.window + CREDIT_MESSAGES) <= sizes.receives);
         }
-        assert_eq!(Sizes::new(MAX_RANKS, false).unwrap().receives, 1024);
-        assert!(Sizes::new(MAX_RANKS + 1, false).is_err());
+        assert_eq!(Sizes::new(MAX_RANKS, 1, false).unwrap().receives, 1024);
+        assert!(Sizes::new(MAX_RANKS + 1, 1, false).is_err());
+    }
+
+    #[test]
+    fn four_channels_lock_little_more_than_one() {
+        let bytes = |channels| {
+            let sizes = Sizes::new(1000, channels, false).unwrap();
+            let pools: usize = sizes.pools.iter().map(|(count, size)| *count as usize * size).sum();
+            channels * (pools + sizes.receives as usize * sizes.message)
+        };
+        assert!(bytes(4) < bytes(1) + bytes(1) / 10);
     }
 }

@@ -187,9 +187,17 @@ fn named(names: &[String], ports: &[Port], faults: &[String]) -> Result<Vec<Port
     names.iter().map(find).collect()
 }
 
-/// The rail for a rank's messages: a near one, with the ranks of a host taking turns.
-pub fn home(ports: &[Port], place_on_host: usize) -> usize {
-    take_turns(&ports.iter().map(Port::is_near).collect::<Vec<_>>(), place_on_host)
+/// The rail for a channel's messages: a near one, with the ranks of a host and their channels
+/// taking turns.
+pub fn home(ports: &[Port], turn: usize) -> usize {
+    take_turns(&ports.iter().map(Port::is_near).collect::<Vec<_>>(), turn)
+}
+
+/// The number of rails that [`home`] chooses among.
+pub fn homes(ports: &[Port]) -> usize {
+    Some(ports.iter().filter(|port| port.is_near()).count())
+        .filter(|near| *near > 0)
+        .unwrap_or(ports.len())
 }
 
 fn take_turns(near: &[bool], turn: usize) -> usize {

@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use gasline_conduit::{Error, Rank, Result, memlock};
+use gasline_conduit::{Error, Quota, Rank, Result, memlock};
 
 use super::batch::MAX_INLINE;
-use super::memory::Buffers;
+use super::memory::RailPool;
 use super::plan::{Address, Sizes};
 use super::ports::Port;
 use super::verbs::{Adapter, QueuePair, SharedQueue, sys};
@@ -18,10 +18,10 @@ pub enum Tag {
     Work { peer: Rank, sequence: u32 },
     /// A message came into this buffer of the shared queue.
     Message(u32),
-    /// A greeting came into this buffer of the listener.
-    Greeting(u32),
-    /// A greeting left this buffer of the listener.
-    Greeted(u32),
+    /// A handshake came into this buffer of the listener.
+    DatagramIn(u32),
+    /// A handshake left this buffer of the listener.
+    DatagramOut(u32),
 }
 
 impl Tag {
@@ -31,8 +31,8 @@ impl Tag {
         let (high, low) = match self {
             Self::Work { peer, sequence } => (peer + 3, sequence),
             Self::Message(index) => (0, index),
-            Self::Greeting(index) => (1, index),
-            Self::Greeted(index) => (2, index),
+            Self::DatagramIn(index) => (1, index),
+            Self::DatagramOut(index) => (2, index),
         };
         u64::from(high) << 32 | u64::from(low)
     }
@@ -42,8 +42,8 @@ impl Tag {
     pub fn from_id(id: u64) -> Self {
         match ((id >> 32) as u32, id as u32) {
             (0, index) => Self::Message(index),
-            (1, index) => Self::Greeting(index),
-            (2, index) => Self::Greeted(index),
+            (1, index) => Self::DatagramIn(index),
+            (2, index) => Self::DatagramOut(index),
             (high, sequence) => Self::Work { peer: high - 3, sequence },
         }
     }
@@ -54,15 +54,15 @@ pub struct Rail {
     /// The receive queue of every connection.
     shared: SharedQueue,
     /// Its buffers, if this rail carries messages.
-    receives: Option<Buffers>,
+    receives: Option<RailPool>,
     /// The domain and the completion queue.
     pub adapter: Arc<Adapter>,
     /// The port.
     pub port: Port,
     /// The most bytes that a work request can hold itself.
     pub inline: usize,
-    /// Work requests that may yet be started, so that the completion queue cannot overflow.
-    pub room: u32,
+    /// Work requests under way, which are limited so that the completion queue cannot overflow.
+    pub requests: Quota,
     /// Payload bytes sent, put and got.
     pub bytes: u64,
     link_depth: u32,
@@ -70,17 +70,19 @@ pub struct Rail {
 
 impl Rail {
     /// Makes the queues. It takes no messages until [`listen`](Self::listen).
-    pub fn new(port: Port, sizes: &Sizes) -> Result<Self> {
-        let entries = sizes.rail_depth + sizes.receives + 2 * sizes.greetings;
+    pub fn new(port: Port, sizes: &Sizes, ranks: usize) -> Result<Self> {
+        let mut requests = Quota::new(ranks, sizes.rail_depth, 2);
+        requests.limit(2 * usize::from(sizes.rail_depth));
+        // A fenced write is admitted as one request and starts two.
+        let entries = requests.most() + 1 + sizes.receives + 2 * sizes.handshakes;
         // Hardware queues are pinned memory, at about this many bytes an entry.
         let need = entries as usize * 64;
         let fail = |cause| memlock::explain(&format!("make the queues of {port}"), need, cause);
         let adapter = Adapter::new(port.device.clone(), entries).map_err(fail)?;
         let shared = adapter.shared_queue(sizes.receives).map_err(fail)?;
-        let (room, link_depth) = (sizes.rail_depth, sizes.link_depth);
-        let inline = MAX_INLINE;
+        let (inline, link_depth) = (MAX_INLINE, sizes.link_depth);
         let mut rail =
-            Self { shared, receives: None, adapter, port, inline, room, bytes: 0, link_depth };
+            Self { shared, receives: None, adapter, port, inline, requests, bytes: 0, link_depth };
         // A device does not report its inline limit: it only refuses a queue pair above it.
         for smaller in [128, 64, 32, 0] {
             if rail.queue_pair().is_ok() {
@@ -93,8 +95,7 @@ impl Rail {
 
     /// Fills the shared queue with buffers.
     pub fn listen(&mut self, sizes: &Sizes) -> Result<()> {
-        let rails = std::slice::from_ref(self);
-        self.receives = Some(Buffers::new(rails, sizes.receives, sizes.message)?);
+        self.receives = Some(RailPool::new(self, sizes.receives, sizes.message)?);
         (0..sizes.receives).try_for_each(|index| self.repost(index))
     }
 
@@ -105,7 +106,7 @@ impl Rail {
     #[inline]
     pub unsafe fn message(&self, index: u32, len: u32) -> &[u8] {
         // SAFETY: the adapter has finished with the buffer, and wrote no more than it holds.
-        let bytes = |buffers: &Buffers| unsafe {
+        let bytes = |buffers: &RailPool| unsafe {
             std::slice::from_raw_parts(buffers.pool.buffer(index), len as usize)
         };
         self.receives.as_ref().map_or(&[], bytes)

@@ -1,7 +1,5 @@
 //! What the environment may override.
 
-use std::time::Duration;
-
 use gasline_conduit::Result;
 use gasline_conduit::settings::{peer_timeout, switch, variable};
 
@@ -13,19 +11,18 @@ pub struct Settings {
     pub gid_index: Option<u8>,
     /// Whether every put is read back before it counts as complete.
     pub fenced_puts: Option<bool>,
-    /// How long a peer may take to answer a request to connect.
-    pub connect_timeout: Duration,
 }
 
 impl Settings {
     /// Reads the environment.
     pub fn read() -> Result<Self> {
+        // The watchdog reads this too, but a probe should report a bad value.
+        peer_timeout()?;
         let ports = variable("GASLINE_IBV_PORTS", "a list")?.unwrap_or_else(String::new);
         Ok(Self {
             ports: ports.split_terminator(',').map(|name| name.trim().to_owned()).collect(),
             gid_index: variable("GASLINE_IBV_GID_INDEX", "a number from 0 to 255")?,
             fenced_puts: switch("GASLINE_IBV_FENCED_PUTS")?,
-            connect_timeout: peer_timeout()?,
         })
     }
 }

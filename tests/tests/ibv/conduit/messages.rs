@@ -67,6 +67,7 @@ fn only_ranks_that_talk_are_connected() {
         job.send(3, 1, b"hello");
         assert_eq!(job.receive(1), (3, b"hello".to_vec()));
         assert_eq!(connections(&job), [0, 1, 0, 1]);
+        assert_eq!(job.nodes[1].inbox.log, ["connected to rank 3 on rxe1:1"]);
         // Rank 1 is the second on its host, so the pair uses the second rail.
         assert_eq!(["rail0_bytes", "rail1_bytes"].map(|name| job.nodes[3].count(name)), [0, 5]);
     });

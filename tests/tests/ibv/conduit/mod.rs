@@ -1,8 +1,10 @@
 //! The conduit without the runtime. All ranks are in one process and one thread drives them, so a
 //! test decides exactly who polls when.
 
+mod channels;
 mod costs;
 mod faults;
+mod load;
 mod messages;
 mod transfers;
 
@@ -10,7 +12,9 @@ use std::collections::VecDeque;
 use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Conduit, Pool, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Ticket};
+use gasline_conduit::{
+    Channel, Conduit, Pool, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Ticket,
+};
 use gasline_conduit_ibv::DRIVER;
 
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -20,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 struct Inbox {
     messages: VecDeque<(Rank, Vec<u8>)>,
     tickets: Vec<Ticket>,
+    log: Vec<String>,
 }
 
 impl Sink for Inbox {
@@ -29,6 +34,10 @@ impl Sink for Inbox {
 
     fn completed(&mut self, ticket: Ticket) {
         self.tickets.push(ticket);
+    }
+
+    fn log(&mut self, line: String) {
+        self.log.push(line);
     }
 }
 
@@ -82,23 +91,22 @@ struct Job {
 impl Job {
     /// Opens ranks that believe they share a host, and so take turns on the rails.
     fn open(ranks: usize, small_buffers: bool) -> Self {
-        let (cards, barrier) = (Mutex::new(vec![Vec::new(); ranks]), Barrier::new(ranks));
+        Self::open_channel(ranks, small_buffers, Channel::ONLY)
+    }
+
+    fn open_channel(ranks: usize, small_buffers: bool, channel: Channel) -> Self {
+        let (gathered, barrier) = (Mutex::new(vec![Vec::new(); ranks]), Barrier::new(ranks));
         let open = |rank: usize| {
-            let allgather = &mut |card: &[u8]| {
-                cards.lock().unwrap()[rank] = card.to_vec();
+            let allgather = &mut |mine: &[u8]| {
+                gathered.lock().unwrap()[rank] = mine.to_vec();
                 barrier.wait();
-                Ok(cards.lock().unwrap().clone())
+                let all = gathered.lock().unwrap().clone();
+                barrier.wait();
+                Ok(all)
             };
             let (rank, hosts, secret) = (rank as Rank, &vec![0; ranks], *b"a secret of ours");
-            let conduit = (DRIVER.open)(Setup {
-                channel: gasline_conduit::Channel::ONLY,
-                rank,
-                hosts,
-                secret,
-                small_buffers,
-                allgather,
-            });
-            Node { conduit: conduit.unwrap(), inbox: Inbox::default() }
+            let setup = Setup { channel, rank, hosts, secret, small_buffers, allgather };
+            Node { conduit: (DRIVER.open)(setup).unwrap(), inbox: Inbox::default() }
         };
         let nodes = std::thread::scope(|scope| {
             let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || open(rank))).collect();

@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Conduit, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Sleep, Ticket};
+use gasline_conduit::{
+    Channel, Conduit, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Sleep, Ticket,
+};
 use gasline_tests::Job;
 use nix::poll::{PollFd, PollFlags, ppoll};
 
@@ -17,6 +19,13 @@ pub const SEGMENT: usize = 1 << 20;
 /// Runs the calling test again in a process of its own, since libfabric reads its settings once.
 pub fn with_environment(settings: &[(&str, &str)], body: impl FnOnce()) {
     if std::env::var_os(CHILD).is_some() {
+        // The other ranks would wait for one that has failed.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |info| {
+            report(info);
+            // SAFETY: `_exit` has no preconditions.
+            unsafe { nix::libc::_exit(1) }
+        }));
         return body();
     }
     let name = std::thread::current().name().expect("tests have names").to_owned();
@@ -122,14 +131,42 @@ impl Node<'_> {
 
     /// A barrier that keeps serving peers.
     pub fn meet(&mut self) {
+        self.arrive();
+        self.until(|node| node.arrivals.load(Ordering::SeqCst) >= node.meetings);
+    }
+
+    /// The same barrier, in which this rank serves nobody.
+    pub fn meet_stopped(&mut self) {
+        self.arrive();
+        while self.arrivals.load(Ordering::SeqCst) < self.meetings {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    fn arrive(&mut self) {
         self.meetings += self.segments.len();
         self.arrivals.fetch_add(1, Ordering::SeqCst);
-        self.until(|node| node.arrivals.load(Ordering::SeqCst) >= node.meetings);
     }
 }
 
 /// Runs `body` on each of `ranks` ranks, each with a registered segment.
 pub fn run(ranks: usize, small_buffers: bool, body: impl Fn(Node) + Sync) {
+    run_channel(&segments(ranks), small_buffers, Channel::ONLY, body);
+}
+
+/// The addresses of new segments, which are never freed.
+pub fn segments(ranks: usize) -> Vec<usize> {
+    (0..ranks).map(|_| vec![0u64; SEGMENT / 8].leak().as_mut_ptr() as usize).collect()
+}
+
+/// Runs `body` on one channel of each of the ranks that own the segments at `bases`.
+pub fn run_channel(
+    bases: &[usize],
+    small_buffers: bool,
+    channel: Channel,
+    body: impl Fn(Node) + Sync,
+) {
+    let ranks = bases.len();
     let (barrier, board) = (Barrier::new(ranks), Mutex::new(vec![Vec::new(); ranks]));
     let arrivals = AtomicUsize::new(0);
     let rank_main = |rank: usize| {
@@ -141,16 +178,10 @@ pub fn run(ranks: usize, small_buffers: bool, body: impl Fn(Node) + Sync) {
             Ok(all)
         };
         let (rank, hosts, secret) = (rank as Rank, &vec![0; ranks], [0xff; 16]);
-        let setup = Setup {
-            channel: gasline_conduit::Channel::ONLY,
-            rank,
-            hosts,
-            secret,
-            small_buffers,
-            allgather: &mut allgather,
-        };
+        let setup =
+            Setup { channel, rank, hosts, secret, small_buffers, allgather: &mut allgather };
         let mut conduit = (gasline_conduit_ofi::DRIVER.open)(setup).unwrap();
-        let base = vec![0u64; SEGMENT / 8].leak().as_mut_ptr();
+        let base = bases[rank as usize] as *mut u64;
         // SAFETY: the segment is never freed.
         let key = unsafe { conduit.rdma().unwrap().register(base.cast(), SEGMENT) }.unwrap();
         let cards = allgather(bytemuck::cast_slice(&[key.0, [base as u64; 4]])).unwrap();
@@ -169,13 +200,6 @@ pub fn run(ranks: usize, small_buffers: bool, body: impl Fn(Node) + Sync) {
             meetings: 0,
         });
     };
-    // The other ranks would wait for one that has failed.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |info| {
-        report(info);
-        // SAFETY: `_exit` has no preconditions.
-        unsafe { nix::libc::_exit(1) }
-    }));
     std::thread::scope(|scope| {
         for rank in 0..ranks {
             scope.spawn(move || rank_main(rank));

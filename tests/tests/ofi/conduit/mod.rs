@@ -1,13 +1,14 @@
 //! The conduit by itself, on libfabric's software providers.
 
 mod job;
+mod load;
 mod traffic;
 
 use gasline_conduit::Error;
 use gasline_conduit_ofi::DRIVER;
 use job::with_environment;
 
-/// For each provider: traffic, and a peer that is lost before and after first contact.
+/// For each provider: traffic, channels, stopped peers, and a peer that is lost before and after first contact.
 macro_rules! providers {
     ($($name:ident: $provider:literal, atomics $atomics:literal;)*) => {$(
         mod $name {
@@ -16,6 +17,16 @@ macro_rules! providers {
             #[test]
             fn carries_traffic() {
                 with_environment(&[("FI_PROVIDER", $provider)], || traffic::check(Some($atomics)));
+            }
+
+            #[test]
+            fn channels_carry_traffic_at_once() {
+                with_environment(&[("FI_PROVIDER", $provider)], traffic::channels);
+            }
+
+            #[test]
+            fn stopped_peers_are_sent_little_and_delay_nobody() {
+                with_environment(&[("FI_PROVIDER", $provider)], load::stopped_peers);
             }
 
             #[test]
@@ -57,6 +68,22 @@ fn lose_a_peer(after_contact: bool) {
             assert!(matches!(error, Error::Peer { rank: 1, .. }), "{error}");
         }
     });
+}
+
+#[test]
+fn a_slow_peer_is_not_taken_for_dead() {
+    let settings = [("FI_PROVIDER", "tcp;ofi_rxm"), ("GASLINE_PEER_TIMEOUT", "0.1")];
+    with_environment(&settings, load::slow_peers);
+}
+
+#[test]
+fn the_soft_limit_on_descriptors_is_raised() {
+    with_environment(&[("FI_PROVIDER", "tcp;ofi_rxm")], load::few_descriptors);
+}
+
+#[test]
+fn a_rank_that_cannot_accept_a_connection_says_why() {
+    with_environment(&[("FI_PROVIDER", "tcp;ofi_rxm")], load::no_descriptors);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What every provider must carry.
 
-use gasline_conduit::{Atomic, AtomicOp, AtomicType, Posted};
+use gasline_conduit::{Atomic, AtomicOp, AtomicType, Channel, Posted};
 
 use super::job::{self, Node, SEGMENT};
 
@@ -26,6 +26,32 @@ pub fn check(native_atomics: Option<bool>) {
             node.meet();
         });
     }
+}
+
+/// Three channels of two ranks run at once. Each has its own part of segments that all register.
+pub fn channels() {
+    const LEN: usize = 300_000;
+    let segments = &job::segments(2);
+    let channel = |index| {
+        job::run_channel(segments, false, Channel { index, count: 3 }, |mut node| {
+            let peer = 1 - node.rank;
+            let to = node.remote(peer, index * LEN);
+            for round in 0..10 {
+                let data = pattern(10 * index + round, LEN);
+                // SAFETY: `data` outlives the put.
+                node.post(|rdma| unsafe { rdma.try_put(to, data.as_ptr(), LEN, 0) });
+                node.complete(1);
+                assert!(node.peek(peer, to.offset, LEN) == data);
+                node.send(peer, &data[..1000]);
+                node.until(|node| !node.seen.messages.is_empty());
+                assert!(node.seen.messages.pop_front() == Some((peer, data[..1000].to_vec())));
+            }
+            node.meet();
+        })
+    };
+    // libfabric is loaded, and its variables are set, before any other thread reads them.
+    (gasline_conduit_ofi::DRIVER.probe)().unwrap();
+    std::thread::scope(|scope| (0..3).for_each(|index| _ = scope.spawn(move || channel(index))));
 }
 
 fn pattern(seed: usize, len: usize) -> Vec<u8> {

@@ -1,0 +1,190 @@
+//! Gives up on a peer that owes an answer, where the network itself would wait for ever.
+//!
+//! Silence proves nothing, so a silent peer is probed over TCP ([`crate::liveness`]). A conduit
+//! closes probes only when it has polled and found nothing. So a peer that is stopped, computing or
+//! behind with its messages counts as paused, and is waited for without limit.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use crate::liveness::{Directory, Listener, PeerState};
+use crate::{Error, Rank, Result, Setup, settings};
+
+/// How often silences are measured.
+pub const TICK: Duration = Duration::from_millis(100);
+/// The checks in a row that must go against a peer. Each follows a poll, so however rarely this
+/// rank polls, it has had the chance to make a connection and read an answer.
+const CHECKS: u32 = 8;
+/// Bounds the descriptors in use. Other silent peers wait their turn.
+const MAX_PROBES: usize = 16;
+
+type Probe = Box<dyn FnMut() -> PeerState + Send>;
+
+#[derive(Default)]
+struct Silence {
+    /// Since the peer was last heard from, or found to be paused.
+    time: Duration,
+    checks: u32,
+    probe: Option<Probe>,
+}
+
+/// Measures the silence of peers.
+pub struct Watchdog {
+    limit: Duration,
+    last_tick: Instant,
+    /// For each rank, whether it has been heard from since a tick last looked.
+    heard: Vec<bool>,
+    silences: HashMap<Rank, Silence>,
+    start_probe: Box<dyn Fn(Rank) -> Probe + Send>,
+}
+
+impl Watchdog {
+    /// Collective. The listener is where peers probe this rank.
+    pub fn open(setup: &mut Setup<'_>) -> Result<(Self, Listener)> {
+        let limit = settings::peer_timeout()?;
+        let (directory, listener) = Directory::exchange(setup)?;
+        let start_probe = move |rank| -> Probe {
+            let mut probe = directory.probe(rank);
+            Box::new(move || probe.check())
+        };
+        Ok((Self::new(setup.hosts.len(), limit, Instant::now(), start_probe), listener))
+    }
+
+    fn new(
+        ranks: usize,
+        limit: Duration,
+        last_tick: Instant,
+        start_probe: impl Fn(Rank) -> Probe + Send + 'static,
+    ) -> Self {
+        let (heard, start_probe) = (vec![false; ranks], Box::new(start_probe));
+        Self { limit, last_tick, heard, silences: HashMap::new(), start_probe }
+    }
+
+    /// Notes a sign of life.
+    #[inline]
+    pub fn heard(&mut self, peer: Rank) {
+        self.heard[peer as usize] = true;
+    }
+
+    /// Stops watching `peer` at once, for a conduit that may not tick again.
+    pub fn forget(&mut self, peer: Rank) {
+        self.silences.remove(&peer);
+    }
+
+    /// When to [`tick`](Self::tick) next.
+    #[inline]
+    pub fn due(&self) -> Instant {
+        self.last_tick + TICK
+    }
+
+    /// Adds the time since the last tick to the silence of each peer in `awaited`. It follows a
+    /// poll, and `is_idle` says whether that found nothing, so that no answer can be waiting here.
+    pub fn tick(
+        &mut self,
+        now: Instant,
+        awaited: impl Iterator<Item = Rank>,
+        is_idle: bool,
+    ) -> Result<()> {
+        // Time that this rank spent stopped, or not polling, is not the peer's fault.
+        let elapsed = (now - std::mem::replace(&mut self.last_tick, now)).min(5 * TICK);
+        let mut before = std::mem::take(&mut self.silences);
+        for rank in awaited {
+            let heard = std::mem::take(&mut self.heard[rank as usize]);
+            self.silences.entry(rank).or_insert_with(|| match before.remove(&rank) {
+                Some(silence) if !heard => Silence { time: silence.time + elapsed, ..silence },
+                _ => Silence::default(),
+            });
+        }
+        let probe_after = self.limit.saturating_sub(CHECKS * TICK).clamp(TICK, 10 * TICK);
+        let mut probes = self.silences.values().filter(|it| it.probe.is_some()).count();
+        for (&rank, silence) in &mut self.silences {
+            let Some(probe) = &mut silence.probe else {
+                if silence.time >= probe_after && probes < MAX_PROBES {
+                    silence.probe = Some((self.start_probe)(rank));
+                    probes += 1;
+                }
+                continue;
+            };
+            let state = probe();
+            silence.checks += 1;
+            if state == PeerState::Paused || state == PeerState::Polling && !is_idle {
+                (silence.time, silence.checks) = (Duration::ZERO, 0);
+            } else if silence.time >= self.limit && silence.checks >= CHECKS {
+                return Err(Error::Peer { rank, cause: explain(self.limit, state) });
+            }
+        }
+        Ok(())
+    }
+
+    /// How long `peer` has owed an answer with no excuse.
+    pub fn silence(&self, peer: Rank) -> Duration {
+        self.silences.get(&peer).map_or(Duration::ZERO, |silence| silence.time)
+    }
+}
+
+fn explain(limit: Duration, state: PeerState) -> String {
+    let reason = match state {
+        PeerState::Ended => "its process has ended",
+        PeerState::Polling => "it is running and TCP reaches it, so check the conduit's network",
+        PeerState::CutOff | PeerState::Paused => {
+            "its host does not answer TCP either, so check the network, or raise the timeout if \
+             a firewall hides a rank that is only stopped"
+        }
+    };
+    format!("no answer in {limit:?} (GASLINE_PEER_TIMEOUT); {reason}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A watchdog whose `n`th check of a peer finds `state(n)`.
+    fn watchdog(ranks: usize, limit: u32, state: fn(u32) -> PeerState) -> (Watchdog, Instant) {
+        let start = Instant::now();
+        let start_probe = move |_| -> Probe {
+            let mut checks = 0..;
+            Box::new(move || state(checks.next().unwrap()))
+        };
+        (Watchdog::new(ranks, limit * TICK, start, start_probe), start)
+    }
+
+    /// The tick, of the first thousand, at which one of 40 silent peers is given up.
+    fn given_up(step: u32, is_idle: bool, state: fn(u32) -> PeerState) -> Option<u32> {
+        let (mut watch, start) = watchdog(40, 1, state);
+        (1..1000).find(|tick| watch.tick(start + tick * step * TICK, 0..40, is_idle).is_err())
+    }
+
+    #[test]
+    fn only_a_peer_that_is_awaited_and_silent_is_given_up() {
+        let (mut watch, start) = watchdog(3, 10, |_| PeerState::CutOff);
+        let failure = (1..=20).find_map(|ticks| {
+            watch.heard(0);
+            let outcome = watch.tick(start + ticks * TICK, [0, 2, 2].into_iter(), true);
+            outcome.err().map(|error| (ticks, error))
+        });
+        assert!(matches!(failure, Some((11, Error::Peer { rank: 2, .. }))), "{failure:?}");
+    }
+
+    #[test]
+    fn a_stop_of_this_rank_is_not_held_against_a_peer() {
+        let (mut watch, start) = watchdog(1, 10, |_| PeerState::CutOff);
+        watch.tick(start + TICK, [0].into_iter(), true).unwrap();
+        watch.tick(start + 1000 * TICK, [0].into_iter(), true).unwrap();
+        assert_eq!(watch.silence(0), 5 * TICK);
+    }
+
+    #[test]
+    fn a_peer_that_is_paused_or_polls_rarely_is_waited_for_until_it_ends() {
+        use PeerState::*;
+        assert_eq!(given_up(1, true, |_| Paused), None);
+        assert_eq!(given_up(1, true, |check| if check % 3 == 0 { Polling } else { Paused }), None);
+        assert_eq!(given_up(1, true, |check| if check < 100 { Paused } else { Ended }), Some(110));
+    }
+
+    #[test]
+    fn a_running_peer_is_given_up_only_after_many_polls_that_found_nothing() {
+        assert_eq!(given_up(1000, true, |_| PeerState::Polling), Some(2 + CHECKS));
+        assert_eq!(given_up(1, false, |_| PeerState::Polling), None);
+        assert_eq!(given_up(1, false, |_| PeerState::CutOff), Some(2 + CHECKS));
+    }
+}

@@ -1,0 +1,423 @@
+//! The data endpoint, which carries puts, gets and atomics.
+//!
+//! [`transfer`] cuts puts and gets into pieces. Each piece, atomic or burst of small puts is an
+//! [`Op`], which has a small registered buffer of its own, its stage.
+
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use std::rc::Rc;
+
+use gasline_conduit::transfer::{self, Limits, Pending, Span, Transfers};
+use gasline_conduit::{
+    Atomic, AtomicOp, AtomicType, Buffers, Posted, Quota, Rank, Rdma, RegionKey, Remote, Result,
+    Setup, Sink, Ticket, Watchdog,
+};
+use gasline_libfabric_sys::*;
+
+use crate::domain::{Domain, Region};
+use crate::endpoint::{Batch, Endpoint};
+use crate::info::RMA;
+use crate::{atomic, provider};
+
+/// The ops that peers share, those that each is sure of, and the most that stalled ones can add to.
+const OPS: usize = 512;
+const OPS_FLOOR: u16 = 4;
+const MAX_OPS: usize = 16 << 10;
+const STAGE: usize = 256;
+/// The most places that one write scatters to.
+const MAX_TARGETS: usize = 8;
+/// The bounce buffers of a rank, which its channels divide.
+const BOUNCE_BUFFERS: usize = 16;
+const BOUNCE_SIZE: usize = 64 << 10;
+/// The most in one operation, so that a long transfer keeps showing that its peer is alive.
+const MAX_PIECE: usize = 16 << 20;
+
+/// Local bytes, and their descriptor.
+type Local = (*mut u8, *mut c_void);
+
+#[derive(Clone, Copy)]
+enum Work {
+    Write { from: Local, len: usize },
+    Read { to: Local, len: usize },
+    Atomic { atomic: Atomic, fetched: *mut u8 },
+}
+
+#[derive(Default)]
+struct Op {
+    /// `None` when the op is free.
+    work: Option<Work>,
+    /// The remote ranges; several only for small puts, whose bytes lie end to end in the stage.
+    targets: Vec<fi_rma_iov>,
+    pending: Vec<Pending>,
+}
+
+#[derive(Default)]
+struct Counts {
+    writes: u64,
+    reads: u64,
+    atomics: u64,
+    merged_puts: u64,
+}
+
+pub struct Data {
+    // Registrations are closed first, by `drop`, then their endpoint, then the memory.
+    pub endpoint: Endpoint,
+    /// Buffer `n` belongs to op `n`, so this also says which ops are free, and each one's peer.
+    stages: Buffers<Region>,
+    transfers: Transfers<Region>,
+    ops: Vec<Op>,
+    /// The op that small puts may still join.
+    open: Option<u32>,
+    /// Ops that the provider had no room for.
+    refused: VecDeque<u32>,
+    /// The peers that it has refused in this poll.
+    full: Vec<Rank>,
+    max_targets: usize,
+    /// Whether the provider completes a write before it is sure to be visible.
+    read_back: bool,
+    counts: Counts,
+}
+
+fn target(remote: Remote, len: usize) -> fi_rma_iov {
+    let [key, address, ..] = remote.key.0;
+    fi_rma_iov { addr: address + remote.offset as u64, len, key }
+}
+
+impl Data {
+    /// Collective.
+    pub fn open(domain: &Rc<Domain>, setup: &mut Setup) -> Result<Self> {
+        let caps = if domain.info.has(FI_ATOMIC) { RMA | FI_ATOMIC } else { RMA };
+        let info = domain.info.variant(caps, 0);
+        let info = info
+            .ok_or_else(|| domain.failure("find an endpoint for RMA", -libc::ENODATA as isize))?;
+        // Small buffers also take the paths that only a demanding provider would.
+        let (small, ranks, depth) = (setup.small_buffers, setup.hosts.len(), info.transmit().size);
+        // Half of the provider's queue is left for when some peers have stalled.
+        let shared = if small { 4 } else { OPS }.min(depth / 2) as u16;
+        let mut quota = Quota::new(ranks, shared, if small { 1 } else { OPS_FLOOR });
+        quota.limit(depth.min(MAX_OPS));
+        let endpoint = Endpoint::open(domain, &info, quota.most(), setup)?;
+
+        let registrar = endpoint.registrar("the bounce buffers", FI_READ | FI_WRITE);
+        let large = (BOUNCE_BUFFERS / setup.channel.count).max(4) as u16;
+        let classes: &[_] = match (small, domain.info.demands(FI_MR_LOCAL)) {
+            (true, _) => &[(2, 4096)],
+            (false, true) => &[(shared, STAGE), (large, BOUNCE_SIZE)],
+            (false, false) => &[],
+        };
+        let bounces = |&(count, size)| Buffers::new(Quota::new(ranks, count, 1), size, &registrar);
+        let bounces = classes.iter().map(bounces).collect::<Result<_>>()?;
+        let piece = if small { BOUNCE_SIZE } else { MAX_PIECE }.min(info.max_size());
+        Ok(Self {
+            stages: Buffers::new(quota, STAGE, &registrar)?,
+            transfers: Transfers::new(ranks, Limits { piece, rails: 1, stripe: 0 }, bounces),
+            endpoint,
+            ops: Vec::new(),
+            open: None,
+            refused: VecDeque::new(),
+            full: Vec::new(),
+            max_targets: info.transmit().rma_iov_limit.clamp(1, MAX_TARGETS),
+            // It takes the adapter's acknowledgement for delivery, which can precede the DMA.
+            read_back: provider::core(&info.provider()) == "verbs",
+            counts: Counts::default(),
+        })
+    }
+
+    fn stage(&self, index: u32) -> Local {
+        let buffer = self.stages.get(index);
+        (buffer.start, buffer.handle)
+    }
+
+    /// Whether `peer` may have another op. If not, what is held back must go, or room might never
+    /// come.
+    fn has_op(&mut self, peer: Rank) -> Result<bool> {
+        if self.stages.has_room(peer) { Ok(true) } else { self.flush().map(|()| false) }
+    }
+
+    /// Makes an op that the peer [may have](Self::has_op). `work` is given its stage.
+    fn new_op(
+        &mut self,
+        (at, len): (Remote, usize),
+        pending: Pending,
+        work: impl FnOnce(Local) -> Work,
+    ) -> u32 {
+        let index = self.stages.take(at.rank).expect("there was room");
+        if index as usize >= self.ops.len() {
+            self.ops.resize_with(index as usize + 1, Op::default);
+        }
+        let work = Some(work(self.stage(index)));
+        let op = &mut self.ops[index as usize];
+        op.work = work;
+        op.targets.clear();
+        op.targets.push(target(at, len));
+        op.pending.push(pending);
+        index
+    }
+
+    /// The most bytes that small puts may have in one stage.
+    fn stage_room(&self) -> usize {
+        STAGE.min(self.transfers.limits.piece)
+    }
+
+    /// Adds a small put to the open op if it fits, and returns the place for its bytes.
+    fn join_open(&mut self, to: Remote, more: usize, pending: Pending) -> Option<*mut u8> {
+        let index = self.open.filter(|index| self.stages.get(*index).peer == to.rank)?;
+        let (target, room) = (target(to, more), self.stage_room());
+        let op = &mut self.ops[index as usize];
+        let Some(Work::Write { from, len }) = &mut op.work else { return None };
+        let can_scatter = op.targets.len() < self.max_targets;
+        match op.targets.last_mut() {
+            _ if *len + more > room => return None,
+            Some(last) if last.key == target.key && last.addr + last.len as u64 == target.addr => {
+                last.len += more;
+            }
+            _ if can_scatter => op.targets.push(target),
+            _ => return None,
+        }
+        op.pending.push(pending);
+        self.counts.merged_puts += 1;
+        Some(from.0.wrapping_add(std::mem::replace(len, *len + more)))
+    }
+
+    /// Starts an op, now or as soon as the provider has room.
+    fn start(&mut self, index: u32) -> Result<()> {
+        if !self.try_start(index)? {
+            self.refused.push_back(index);
+        }
+        Ok(())
+    }
+
+    fn try_start(&mut self, index: u32) -> Result<bool> {
+        let (op, peer) = (&self.ops[index as usize], self.stages.get(index).peer);
+        let (status, count) = match op.work.expect("a posted op has work") {
+            Work::Write { from, len } => {
+                (self.rma(index, true, from, len), &mut self.counts.writes)
+            }
+            Work::Read { to, len } => (self.rma(index, false, to, len), &mut self.counts.reads),
+            Work::Atomic { atomic, .. } => {
+                let (stage, context) = (self.stage(index), self.endpoint.context(index));
+                // SAFETY: the stage and the context are the op's own.
+                let status = unsafe {
+                    atomic::post(&self.endpoint, (peer, op.targets[0]), atomic, stage, context)
+                };
+                (status, &mut self.counts.atomics)
+            }
+        };
+        *count += (status == 0) as u64;
+        self.endpoint.accepted(Some(peer), status)
+    }
+
+    fn rma(&self, index: u32, write: bool, (buffer, mut descriptor): Local, len: usize) -> isize {
+        let (ep, targets) = (self.endpoint.ep.get(), &self.ops[index as usize].targets);
+        let message = fi_msg_rma {
+            msg_iov: &iovec { iov_base: buffer.cast(), iov_len: len },
+            desc: &mut descriptor,
+            iov_count: 1,
+            addr: self.endpoint.address(self.stages.get(index).peer),
+            rma_iov: targets.as_ptr(),
+            rma_iov_count: targets.len(),
+            context: self.endpoint.context(index),
+            data: 0,
+        };
+        // SAFETY: the buffer is the op's own or lent to it until completion, as is the context.
+        // Without the mode FI_ASYNC_IOV the provider is done with the vectors when it returns.
+        unsafe {
+            match write {
+                true => call!(ep, rma.writemsg(ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE)),
+                false => call!(ep, rma.readmsg(ep, &message, FI_COMPLETION)),
+            }
+        }
+    }
+
+    /// Starts the small puts that were waiting to be merged with more.
+    #[inline]
+    pub fn flush(&mut self) -> Result<()> {
+        self.open.take().map_or(Ok(()), |index| self.start(index))
+    }
+
+    /// Drives the provider, which also serves peers' operations. Returns whether any of this
+    /// rank's completed.
+    pub fn poll(&mut self, sink: &mut dyn Sink, watchdog: &mut Watchdog) -> Result<bool> {
+        let mut batch: Batch = [MaybeUninit::uninit(); _];
+        let completions = self.endpoint.poll(&mut batch, |op| Some(self.stages.get(op).peer))?;
+        for completion in completions {
+            if let Some(index) = self.endpoint.index(completion.op_context) {
+                watchdog.heard(self.stages.get(index).peer);
+                self.complete(index, sink)?;
+            }
+        }
+        self.full.clear();
+        for _ in 0..self.refused.len() {
+            let Some(index) = self.refused.pop_front() else { break };
+            let peer = self.stages.get(index).peer;
+            if !self.full.contains(&peer) {
+                if self.try_start(index)? {
+                    continue;
+                }
+                self.full.push(peer);
+            }
+            self.refused.push_back(index);
+        }
+        transfer::resume(self)?;
+        Ok(!completions.is_empty())
+    }
+
+    fn complete(&mut self, index: u32, sink: &mut dyn Sink) -> Result<()> {
+        let stage = self.stage(index);
+        let op = &mut self.ops[index as usize];
+        match op.work.take().expect("a completed op has work") {
+            // A read of the last byte forces the write into the target's memory.
+            Work::Write { .. } if self.read_back => {
+                let last = op.targets[op.targets.len() - 1];
+                op.targets.truncate(1);
+                op.targets[0] =
+                    fi_rma_iov { addr: last.addr + last.len as u64 - 1, len: 1, ..last };
+                op.work = Some(Work::Read { to: stage, len: 1 });
+                return self.start(index);
+            }
+            // SAFETY: `fetched` is lent for the type's size, and the stage is the op's.
+            Work::Atomic { atomic, fetched } if !fetched.is_null() => unsafe {
+                fetched.copy_from_nonoverlapping(stage.0.add(atomic::RESULT), atomic.ty.size());
+            },
+            _ => {}
+        }
+        for pending in op.pending.drain(..) {
+            // SAFETY: the provider has completed the op, which is now emptied.
+            unsafe { self.transfers.complete(pending, sink) };
+        }
+        self.stages.give(index);
+        Ok(())
+    }
+
+    /// The target of each op at work.
+    pub fn awaited(&self) -> impl Iterator<Item = Rank> {
+        let at_work = (0..).zip(&self.ops).filter(|(_, op)| op.work.is_some());
+        at_work.map(|(index, _)| self.stages.get(index).peer)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.stages.quota.used() == 0 && self.transfers.is_empty()
+    }
+
+    pub fn counters(&self) -> [(&'static str, u64); 5] {
+        [
+            ("rdma_writes", self.counts.writes),
+            ("rdma_reads", self.counts.reads),
+            ("rdma_atomics", self.counts.atomics),
+            ("merged_puts", self.counts.merged_puts),
+            ("bounced_bytes", self.transfers.counts.bounced_bytes),
+        ]
+    }
+}
+
+impl Drop for Data {
+    fn drop(&mut self) {
+        self.transfers.deregister();
+        self.stages.deregister();
+    }
+}
+
+impl transfer::Network for Data {
+    type Registration = Region;
+
+    fn transfers(&mut self) -> &mut Transfers<Region> {
+        &mut self.transfers
+    }
+
+    fn has_room(&mut self, peer: Rank, _: usize, _: bool) -> Result<bool> {
+        self.has_op(peer)
+    }
+
+    unsafe fn post(
+        &mut self,
+        Span { is_put, remote, local, len }: Span,
+        _: usize,
+        descriptor: Option<*mut c_void>,
+        pending: Pending,
+    ) -> Result<()> {
+        let local = (local, descriptor.unwrap_or(null_mut()));
+        let work =
+            if is_put { Work::Write { from: local, len } } else { Work::Read { to: local, len } };
+        let index = self.new_op((remote, len), pending, |_| work);
+        self.start(index)
+    }
+}
+
+impl Rdma for Data {
+    unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey> {
+        let access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+        let Endpoint { domain, ep, .. } = &self.endpoint;
+        // SAFETY: the caller keeps the range mapped until `deregister` drops the region.
+        let region = unsafe { domain.register("the segment", (base, len), access, ep) }?;
+        let key = RegionKey([region.key, region.address, 0, 0]);
+        self.transfers.regions.insert(base, len, key, region);
+        Ok(key)
+    }
+
+    fn deregister(&mut self, key: RegionKey) {
+        self.transfers.regions.remove(key);
+    }
+
+    unsafe fn try_put(
+        &mut self,
+        to: Remote,
+        source: *const u8,
+        len: usize,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        if len > self.stage_room() {
+            let span = Span { is_put: true, remote: to, local: source.cast_mut(), len };
+            // SAFETY: the caller's promise; a put only reads.
+            return unsafe { transfer::start(self, span, ticket) };
+        }
+        // A small put waits in a stage for others to the same peer, until the flush.
+        let mut place = self.join_open(to, len, Pending::of(ticket));
+        if place.is_none() && self.has_op(to.rank)? {
+            self.flush()?;
+            let index =
+                self.new_op((to, len), Pending::of(ticket), |from| Work::Write { from, len });
+            (self.open, place) = (Some(index), Some(self.stage(index).0));
+        }
+        let Some(place) = place else { return Ok(Posted::Retry) };
+        // SAFETY: the caller's promise; the bytes fit in the stage, which is not yet posted.
+        unsafe { place.copy_from_nonoverlapping(source, len) };
+        Ok(Posted::Copied)
+    }
+
+    unsafe fn try_get(
+        &mut self,
+        remote: Remote,
+        local: *mut u8,
+        len: usize,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        // SAFETY: the caller's promise.
+        unsafe { transfer::start(self, Span { is_put: false, remote, local, len }, ticket) }
+    }
+
+    /// Nothing orders one endpoint's traffic against another's.
+    fn orders_message_after_put(&self, _: usize) -> bool {
+        false
+    }
+
+    fn has_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool {
+        atomic::is_supported(&self.endpoint.domain, ty, op)
+    }
+
+    unsafe fn try_atomic(
+        &mut self,
+        at: Remote,
+        atomic: Atomic,
+        fetched: *mut u8,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        if !self.has_op(at.rank)? {
+            return Ok(Posted::Retry);
+        }
+        let work = |_| Work::Atomic { atomic, fetched };
+        let index = self.new_op((at, atomic.ty.size()), Pending::of(ticket), work);
+        self.start(index).map(|()| Posted::Borrowed)
+    }
+}
