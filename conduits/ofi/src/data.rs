@@ -301,6 +301,12 @@ impl Data {
         self.stages.quota.used() == 0 && self.transfers.is_empty()
     }
 
+    /// No operation may be started after this.
+    pub fn deregister_all(&mut self) {
+        self.transfers.deregister();
+        self.stages.deregister();
+    }
+
     pub fn counters(&self) -> [(&'static str, u64); 5] {
         [
             ("rdma_writes", self.counts.writes),
@@ -314,8 +320,7 @@ impl Data {
 
 impl Drop for Data {
     fn drop(&mut self) {
-        self.transfers.deregister();
-        self.stages.deregister();
+        self.deregister_all();
     }
 }
 

@@ -95,6 +95,14 @@ impl Conduit for Ofi {
     }
 
     fn close(&mut self) {
-        self.network = None;
+        if let Some(network) = self.network.take() {
+            network.close();
+        }
+    }
+}
+
+impl Drop for Ofi {
+    fn drop(&mut self) {
+        self.close();
     }
 }

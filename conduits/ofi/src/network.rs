@@ -218,6 +218,16 @@ impl Network {
         drained && self.data.is_drained()
     }
 
+    /// `ofi_rxm` frees a connection and then reposts to it the buffer of any message that it has yet
+    /// to read, which crashes on `verbs`. A message can arrive at any time, so there the endpoints
+    /// are left to the process's end. They touch no memory of the client's once it is deregistered.
+    pub fn close(mut self) {
+        if self.data.endpoint.domain.info.provider() == "verbs;ofi_rxm" {
+            self.data.deregister_all();
+            std::mem::forget((self.control, self.data));
+        }
+    }
+
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         [self.control.counters(), self.data.counters()].concat()
     }

@@ -31,7 +31,7 @@ fn channels_work_at_once_on_one_segment_and_on_rails_of_their_own() {
         };
         std::thread::scope(|scope| {
             for index in 0..2 {
-                let job = Job::open_channel(2, false, Channel { index, count: 2 });
+                let job = Job::open_channel(&DRIVER, 2, false, Channel { index, count: 2 });
                 scope.spawn(move || work(index, job));
             }
         });

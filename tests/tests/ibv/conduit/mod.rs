@@ -6,6 +6,7 @@ mod costs;
 mod faults;
 mod load;
 mod messages;
+mod ofi;
 mod transfers;
 
 use std::collections::VecDeque;
@@ -13,7 +14,7 @@ use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{
-    Channel, Conduit, Pool, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Ticket,
+    Channel, Conduit, Driver, Pool, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Ticket,
 };
 use gasline_conduit_ibv::DRIVER;
 
@@ -91,10 +92,10 @@ struct Job {
 impl Job {
     /// Opens ranks that believe they share a host, and so take turns on the rails.
     fn open(ranks: usize, small_buffers: bool) -> Self {
-        Self::open_channel(ranks, small_buffers, Channel::ONLY)
+        Self::open_channel(&DRIVER, ranks, small_buffers, Channel::ONLY)
     }
 
-    fn open_channel(ranks: usize, small_buffers: bool, channel: Channel) -> Self {
+    fn open_channel(driver: &Driver, ranks: usize, small_buffers: bool, channel: Channel) -> Self {
         let (gathered, barrier) = (Mutex::new(vec![Vec::new(); ranks]), Barrier::new(ranks));
         let open = |rank: usize| {
             let allgather = &mut |mine: &[u8]| {
@@ -106,7 +107,7 @@ impl Job {
             };
             let (rank, hosts, secret) = (rank as Rank, &vec![0; ranks], *b"a secret of ours");
             let setup = Setup { channel, rank, hosts, secret, small_buffers, allgather };
-            Node { conduit: (DRIVER.open)(setup).unwrap(), inbox: Inbox::default() }
+            Node { conduit: (driver.open)(setup).unwrap(), inbox: Inbox::default() }
         };
         let nodes = std::thread::scope(|scope| {
             let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || open(rank))).collect();
