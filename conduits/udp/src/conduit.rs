@@ -7,7 +7,7 @@ use gasline_conduit::{Conduit, Error, Rank, Result, Sink, Sleep};
 
 use crate::link::Link;
 use crate::liveness::Liveness;
-use crate::proto::{Endpoint, Message, NEVER, Time};
+use crate::proto::{Endpoint, MILLISECOND, Message, NEVER, Time};
 
 /// Holds any datagram, and any run of them that the kernel merges.
 const BUFFER: usize = 64 << 10;
@@ -16,8 +16,11 @@ const LEAST_LOAN: usize = 4 << 10;
 /// Bounds on one poll.
 const BATCH_READS: usize = 32;
 const BATCH_BYTES: usize = 256 << 10;
+/// A poll that comes this long after the last is likely to find several datagrams.
+const LONG_GAP: Time = MILLISECOND;
 
-/// An open udp conduit.
+/// An open udp conduit. It is aligned so that two channels share no cache line.
+#[repr(align(128))]
 pub struct Udp {
     endpoint: Endpoint<Link>,
     liveness: Liveness,
@@ -26,12 +29,13 @@ pub struct Udp {
     buffer: Box<[u8]>,
     /// How many polls in a row have stopped before the socket was empty.
     streak: u32,
+    polled_at: Time,
 }
 
 impl Udp {
     pub fn new(endpoint: Endpoint<Link>, liveness: Liveness, ranks: Rank) -> Self {
         let buffer = vec![0; BUFFER].into();
-        Self { endpoint, liveness, ranks, start: Instant::now(), buffer, streak: 0 }
+        Self { endpoint, liveness, ranks, start: Instant::now(), buffer, streak: 0, polled_at: 0 }
     }
 
     fn send(&mut self, peer: Rank, message: Message<'_>) -> Result<bool> {
@@ -82,11 +86,12 @@ impl Conduit for Udp {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        // A datagram after a lull is likely to be alone, and someone is waiting for it: looking
+        // A datagram that follows an empty poll is likely to be alone, and someone is waiting for it: looking
         // for a second would add a system call to every round trip.
-        let limit = if self.streak < 2 { 1 } else { BATCH_READS };
-        let (mut reads, mut bytes) = (0, 0);
         let now = self.now();
+        let gap = now - std::mem::replace(&mut self.polled_at, now);
+        let limit = if self.streak < 2 && gap < LONG_GAP { 1 } else { BATCH_READS };
+        let (mut reads, mut bytes) = (0, 0);
         self.streak = self.streak.saturating_add(1);
         while reads < limit && bytes < BATCH_BYTES {
             let received = self.endpoint.network.socket.receive(&mut self.buffer);
@@ -104,7 +109,12 @@ impl Conduit for Udp {
         // After a pause the answers may be waiting in the socket, so read on before timing out.
         if self.streak == 0 || self.streak > 2 {
             self.endpoint.expire(now);
+        }
+        if self.streak == 0 {
             self.liveness.run(&mut self.endpoint, now)?;
+        }
+        if !self.endpoint.network.log.is_empty() {
+            self.endpoint.network.log.drain(..).for_each(|line| sink.log(line));
         }
         Ok(reads > 0)
     }
@@ -117,7 +127,7 @@ impl Conduit for Udp {
         }
         let socket = self.endpoint.network.socket.fd();
         Ok(Sleep::Until {
-            readable: [socket].into_iter().chain(self.liveness.listener.fd()).collect(),
+            readable: [socket].into_iter().chain(self.liveness.fd()).collect(),
             timeout: (deadline != NEVER).then(|| Duration::from_nanos(deadline - now)),
         })
     }

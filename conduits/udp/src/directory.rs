@@ -11,26 +11,26 @@ use crate::nic::{Address, MAX_ADDRESSES};
 use crate::proto::{HEADER, SMALLEST_DATAGRAM};
 use crate::sys;
 
-/// The start of a rank's card. Its addresses follow.
+/// The start of what a rank publishes. Its IP addresses follow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Card {
+pub struct EndpointAddress {
     pub udp_port: u16,
     pub tcp_port: u16,
     /// The bytes that one peer may have in flight to this rank.
     pub window: u32,
 }
 
-impl Card {
+impl EndpointAddress {
     pub fn encode(&self, addresses: &[Address]) -> Vec<u8> {
         [bytemuck::bytes_of(self), bytemuck::cast_slice(addresses)].concat()
     }
 
-    /// The card, and its addresses still encoded.
+    /// The endpoint, and its IP addresses still encoded.
     fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (card, rest) = bytes.split_at_checked(size_of::<Self>())?;
+        let (endpoint, rest) = bytes.split_at_checked(size_of::<Self>())?;
         let (count, odd) = (rest.len() / size_of::<Address>(), rest.len() % size_of::<Address>());
-        (odd == 0 && count <= MAX_ADDRESSES).then(|| (bytemuck::pod_read_unaligned(card), rest))
+        (odd == 0 && count <= MAX_ADDRESSES).then(|| (bytemuck::pod_read_unaligned(endpoint), rest))
     }
 }
 
@@ -54,15 +54,16 @@ impl Route {
 }
 
 struct Entry {
-    card: Card,
-    /// Its place among the ranks of its host, which spreads them over the interfaces.
+    endpoint: EndpointAddress,
+    /// Its place among the ranks of its host, plus the channel. Of equally good interfaces it
+    /// prefers this one, so that both ranks and channels are spread over them.
     turn: u32,
-    /// An index into `sites`; zero for this host.
-    site: u32,
+    /// An index into `groups`; zero for this host.
+    group: u32,
 }
 
 /// Ranks that offer the same addresses, as those of one host usually do.
-struct Site {
+struct Group {
     addresses: Vec<Address>,
     max_message: usize,
 }
@@ -70,7 +71,7 @@ struct Site {
 /// Where every rank may be found.
 pub struct Directory {
     entries: Vec<Entry>,
-    sites: Vec<Site>,
+    groups: Vec<Group>,
     local: Local,
     turn: u32,
 }
@@ -82,38 +83,43 @@ pub struct Local {
     pub offered: Vec<Address>,
     /// All of the host's addresses. None of them leads to another host.
     pub own: Vec<IpAddr>,
+    /// The index of this conduit's channel.
+    pub channel: u32,
 }
 
 impl Directory {
-    pub fn new(rank: Rank, hosts: &[u32], cards: &[Vec<u8>], local: Local) -> Result<Self> {
-        let here = Site { addresses: Vec::new(), max_message: 0 };
-        let mut directory = Self { entries: Vec::new(), sites: vec![here], local, turn: 0 };
-        let (mut turns, mut sites) = (HashMap::new(), HashMap::new());
+    pub fn new(rank: Rank, hosts: &[u32], published: &[Vec<u8>], local: Local) -> Result<Self> {
+        let here = Group { addresses: Vec::new(), max_message: 0 };
+        let mut directory = Self { entries: Vec::new(), groups: vec![here], local, turn: 0 };
+        let (mut turns, mut groups) = (HashMap::new(), HashMap::new());
         let mut firsts = vec![rank];
         for (peer, host) in (0..).zip(hosts) {
-            let decoded = cards.get(peer as usize).and_then(|card| Card::decode(card));
-            let (card, addresses) = decoded.ok_or_else(|| {
+            let decoded =
+                published.get(peer as usize).and_then(|endpoint| EndpointAddress::decode(endpoint));
+            let (endpoint, addresses) = decoded.ok_or_else(|| {
                 Error::Local(format!(
                     "rank {peer} sent malformed udp addresses; run one version of Gasline everywhere"
                 ))
             })?;
-            let mut new_site = || {
+            let mut new_group = || {
                 let each = addresses.chunks(size_of::<Address>());
                 let addresses = each.map(bytemuck::pod_read_unaligned).collect();
-                directory.sites.push(Site { addresses, max_message: 0 });
+                directory.groups.push(Group { addresses, max_message: 0 });
                 firsts.push(peer);
-                directory.sites.len() as u32 - 1
+                directory.groups.len() as u32 - 1
             };
             let near = *host == hosts[rank as usize];
-            let site = if near { 0 } else { *sites.entry(addresses).or_insert_with(&mut new_site) };
-            let turn = *turns.entry(host).and_modify(|turn| *turn += 1).or_insert(0);
-            directory.entries.push(Entry { card, turn, site });
+            let group =
+                if near { 0 } else { *groups.entry(addresses).or_insert_with(&mut new_group) };
+            let first = directory.local.channel;
+            let turn = *turns.entry(host).and_modify(|turn| *turn += 1).or_insert(first);
+            directory.entries.push(Entry { endpoint, turn, group });
         }
         directory.turn = directory.entries[rank as usize].turn;
-        for (site, peer) in firsts.into_iter().enumerate() {
+        for (group, peer) in firsts.into_iter().enumerate() {
             let best = directory.routes(peer).first().copied();
             let size = best.ok_or_else(|| directory.no_route(peer))?.datagram_size();
-            directory.sites[site].max_message = ((size - HEADER) & !7).max(MIN_MESSAGE);
+            directory.groups[group].max_message = ((size - HEADER) & !7).max(MIN_MESSAGE);
         }
         Ok(directory)
     }
@@ -126,29 +132,29 @@ impl Directory {
         let cause = format!(
             "none of its addresses ({}) can be reached from this host's ({}); give the hosts a \
              network in common, and check GASLINE_IFACE",
-            list(&self.site(rank).addresses),
+            list(&self.group(rank).addresses),
             list(&self.local.offered),
         );
         Error::Peer { rank, cause }
     }
 
-    fn site(&self, peer: Rank) -> &Site {
-        &self.sites[self.entries[peer as usize].site as usize]
+    fn group(&self, peer: Rank) -> &Group {
+        &self.groups[self.entries[peer as usize].group as usize]
     }
 
-    pub fn card(&self, peer: Rank) -> Card {
-        self.entries[peer as usize].card
+    pub fn endpoint(&self, peer: Rank) -> EndpointAddress {
+        self.entries[peer as usize].endpoint
     }
 
     pub fn max_message(&self, peer: Rank) -> usize {
-        self.site(peer).max_message
+        self.group(peer).max_message
     }
 
     /// The route to a rank on this host.
     pub fn loopback(&self, peer: Rank) -> Option<Route> {
         let (entry, loopback) = (&self.entries[peer as usize], &self.local.loopback);
-        let to = SocketAddr::new(loopback.ip(), entry.card.udp_port);
-        (entry.site == 0).then_some(Route { to, from: None, mtu: loopback.mtu })
+        let to = SocketAddr::new(loopback.ip(), entry.endpoint.udp_port);
+        (entry.group == 0).then_some(Route { to, from: None, mtu: loopback.mtu })
     }
 
     /// The routes that may lead to `peer`, best first: each pair of interfaces on one subnet,
@@ -163,7 +169,7 @@ impl Directory {
             let ip = theirs.ip();
             !self.local.own.contains(&ip) && mine.iter().any(|m| m.ip().is_ipv4() == ip.is_ipv4())
         };
-        let theirs = || self.site(peer).addresses.iter().filter(usable);
+        let theirs = || self.group(peer).addresses.iter().filter(usable);
 
         let all = mine.iter().flat_map(|from| theirs().map(move |to| (*from, *to)));
         let pairs: Vec<Pair> = all.filter(|(from, to)| from.is_beside(to.ip())).collect();
@@ -174,17 +180,17 @@ impl Directory {
             let arriving = equals().filter(|other| other.0 == *from).map(|(_, to)| to.interface);
             (
                 Reverse(quality(pair)),
-                wait(from.interface, leaving, self.turn),
+                distance(from.interface, leaving, self.turn),
                 to.ip().is_ipv6(),
-                wait(to.interface, arriving, entry.turn),
+                distance(to.interface, arriving, entry.turn),
             )
         });
         let route = |from: Option<Address>, to: &Address| Route {
             to: match (to.ip(), from) {
                 (IpAddr::V6(ip), Some(from)) if to.is_link_local() => {
-                    SocketAddrV6::new(ip, entry.card.udp_port, 0, from.interface).into()
+                    SocketAddrV6::new(ip, entry.endpoint.udp_port, 0, from.interface).into()
                 }
-                (ip, _) => SocketAddr::new(ip, entry.card.udp_port),
+                (ip, _) => SocketAddr::new(ip, entry.endpoint.udp_port),
             },
             from,
             mtu: from.map_or(to.mtu, |from| from.mtu.min(to.mtu)),
@@ -209,7 +215,7 @@ fn quality((from, to): &Pair) -> (u32, u16) {
 }
 
 /// How far `interface` is from being the first choice among `all` of the rank whose `turn` it is.
-fn wait(interface: u32, all: impl Iterator<Item = u32>, turn: u32) -> usize {
+fn distance(interface: u32, all: impl Iterator<Item = u32>, turn: u32) -> usize {
     let mut all: Vec<u32> = all.collect();
     all.sort_unstable();
     all.dedup();
@@ -224,7 +230,7 @@ mod tests {
 
     use super::*;
 
-    const CARD: Card = Card { udp_port: 9, tcp_port: 9, window: 1 << 20 };
+    const ENDPOINT: EndpointAddress = EndpointAddress { udp_port: 9, tcp_port: 9, window: 1 << 20 };
 
     fn address(ip: &str, interface: u32, speed: u32) -> Address {
         Address::new(ip.parse().unwrap(), 24, interface, 1500, speed)
@@ -232,14 +238,20 @@ mod tests {
 
     /// Ranks 0 and 1 have `mine`; 2 and 3 are on another host and have sent `theirs`.
     fn directory(rank: Rank, mine: &[Address], theirs: &[u8]) -> Result<Directory> {
+        on_channel(0, rank, mine, theirs)
+    }
+
+    fn on_channel(channel: u32, rank: Rank, mine: &[Address], theirs: &[u8]) -> Result<Directory> {
         let own = mine.iter().map(Address::ip).collect();
-        let local = Local { loopback: address("127.0.0.1", 1, 0), offered: mine.to_vec(), own };
-        let cards = [CARD.encode(mine), CARD.encode(mine), theirs.to_vec(), theirs.to_vec()];
-        Directory::new(rank, &[0, 0, 1, 1], &cards, local)
+        let local =
+            Local { loopback: address("127.0.0.1", 1, 0), offered: mine.to_vec(), own, channel };
+        let published =
+            [ENDPOINT.encode(mine), ENDPOINT.encode(mine), theirs.to_vec(), theirs.to_vec()];
+        Directory::new(rank, &[0, 0, 1, 1], &published, local)
     }
 
     fn routes(rank: Rank, peer: Rank, mine: &[Address], theirs: &[Address]) -> Vec<String> {
-        let routes = directory(rank, mine, &CARD.encode(theirs)).unwrap().routes(peer);
+        let routes = directory(rank, mine, &ENDPOINT.encode(theirs)).unwrap().routes(peer);
         let name = |route: &Route| format!("{:?}>{}", route.from.map(|a| a.interface), route.to);
         routes.iter().map(name).collect()
     }
@@ -255,6 +267,17 @@ mod tests {
     }
 
     #[test]
+    fn channels_spread_over_equal_interfaces_and_start_at_different_ones() {
+        let nics = |host| [1, 2, 3].map(|net| address(&format!("127.{net}.0.{host}"), net, 10));
+        let interface = |rank, channel| {
+            let directory = on_channel(channel, rank, &nics(1), &ENDPOINT.encode(&nics(2)));
+            directory.unwrap().routes(2)[0].from.unwrap().interface
+        };
+        assert_eq!([0, 1, 2, 3].map(|channel| interface(0, channel)), [1, 2, 3, 1]);
+        assert_eq!([0, 1, 2, 3].map(|channel| interface(1, channel)), [2, 3, 1, 2]);
+    }
+
+    #[test]
     fn a_slower_interface_is_a_last_resort_and_a_shared_address_none() {
         let bridge = address("127.17.0.1", 4, 1000);
         let mine = [bridge, address("127.1.0.1", 2, 1), address("127.2.0.1", 3, 100)];
@@ -263,15 +286,15 @@ mod tests {
             ["Some(3)>127.2.0.2:9", "Some(2)>127.1.0.2:9", "None>127.1.0.2:9", "None>127.2.0.2:9"];
         assert_eq!(routes(0, 2, &mine, &theirs), expected);
         assert_eq!(routes(1, 2, &mine, &theirs), expected);
-        let error = directory(0, &[bridge], &CARD.encode(&[bridge])).err().unwrap().to_string();
+        let error = directory(0, &[bridge], &ENDPOINT.encode(&[bridge])).err().unwrap().to_string();
         assert!(error.starts_with("rank 2 is unreachable: none of its addresses"), "{error}");
     }
 
     proptest! {
         #[test]
-        fn a_card_decodes_to_what_was_encoded_or_is_refused(bytes in vec(any::<u8>(), 0..600)) {
-            match Card::decode(&bytes) {
-                Some((card, rest)) => prop_assert_eq!([&card.encode(&[]), rest].concat(), bytes),
+        fn an_endpoint_address_decodes_to_what_was_encoded_or_is_refused(bytes in vec(any::<u8>(), 0..600)) {
+            match EndpointAddress::decode(&bytes) {
+                Some((endpoint, rest)) => prop_assert_eq!([&endpoint.encode(&[]), rest].concat(), bytes),
                 None => prop_assert!(directory(0, &[], &bytes).is_err()),
             }
         }
@@ -279,7 +302,7 @@ mod tests {
         #[test]
         fn any_mtu_gives_a_legal_message_size(mtu in 0..100_000u32, prefix in 0..33u32) {
             let at = |ip: [u8; 4]| Address::new(ip.into(), prefix, 2, mtu, 0);
-            let theirs = CARD.encode(&[at([127, 1, 0, 2])]);
+            let theirs = ENDPOINT.encode(&[at([127, 1, 0, 2])]);
             let size = directory(0, &[at([127, 1, 0, 1])], &theirs).unwrap().max_message(2);
             prop_assert!((MIN_MESSAGE..=65_507 - HEADER).contains(&size));
         }

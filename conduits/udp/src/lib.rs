@@ -4,8 +4,8 @@
 //! lead to a peer, `socket` moves datagrams, and `liveness` judges a peer's silence.
 
 mod conduit;
+mod connected;
 mod directory;
-mod express;
 mod link;
 mod liveness;
 mod nic;

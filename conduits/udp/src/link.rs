@@ -9,7 +9,7 @@ use crate::directory::{Directory, Route};
 use crate::proto::{Network, Profile};
 use crate::socket::Socket;
 
-/// The socket, and where to aim it.
+/// The socket, and the routes to peers.
 pub struct Link {
     pub socket: Socket,
     pub directory: Directory,
@@ -17,6 +17,8 @@ pub struct Link {
     pub origin: SocketAddr,
     /// A cap on every peer's messages.
     pub largest: usize,
+    /// Lines for the debug log, which the next poll hands over.
+    pub log: Vec<String>,
 }
 
 impl Link {
@@ -31,7 +33,7 @@ impl Network for Link {
     fn profile(&self, peer: Rank) -> Profile<Route> {
         Profile {
             max_message: self.max_message(peer),
-            window: (self.directory.card(peer).window as usize).max(MIN_MESSAGE),
+            window: (self.directory.endpoint(peer).window as usize).max(MIN_MESSAGE),
             certain: self.directory.loopback(peer),
         }
     }
@@ -40,9 +42,10 @@ impl Network for Link {
         self.directory.routes(peer)
     }
 
-    fn datagram_size(&self, route: &Route) -> usize {
+    fn datagram_size(&mut self, route: &Route) -> usize {
         let size = route.datagram_size();
-        tracing::debug!(to = %route.to, from = ?route.from.map(|from| from.ip()), size, "route");
+        let from = route.from.map_or(String::new(), |from| format!(" from {}", from.ip()));
+        self.log.push(format!("udp: route to {}{from}, for datagrams of {size} bytes", route.to));
         size
     }
 
@@ -50,10 +53,10 @@ impl Network for Link {
         self.socket.send(to, parts, segment)
     }
 
-    fn answer(&mut self, peer: Rank, datagram: &[u8]) {
+    fn reply(&mut self, peer: Rank, datagram: &[u8]) {
         let mut to = self.origin;
         to.set_ip(to.ip().to_canonical());
-        to.set_port(self.directory.card(peer).udp_port);
+        to.set_port(self.directory.endpoint(peer).udp_port);
         for route in self.directory.routes_back(to) {
             self.socket.send(&route, &[IoSlice::new(datagram)], None);
         }

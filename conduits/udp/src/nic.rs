@@ -1,6 +1,7 @@
 //! This host's network interfaces, and the user's choice among them.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use bytemuck::{Pod, Zeroable};
@@ -68,10 +69,9 @@ pub struct Nic {
 }
 
 /// Every address of an interface that is up.
-pub fn list() -> Result<Vec<Nic>> {
-    let failed = |cause| Error::Local(format!("cannot list the network interfaces: {cause}"));
-    let socket = sys::any_socket().map_err(failed)?;
-    let entries = nix::ifaddrs::getifaddrs().map_err(|errno| failed(errno.into()))?;
+pub fn list() -> std::io::Result<Vec<Nic>> {
+    let socket = sys::any_socket()?;
+    let entries = nix::ifaddrs::getifaddrs()?;
     let up = entries.filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP));
     let nics = up.filter_map(|entry| {
         let ip = sys::address(&entry.address?)?.ip();
@@ -110,6 +110,14 @@ pub fn offer(all: &[Nic], choice: Option<&str>) -> Result<Vec<Nic>> {
     nics.sort_by_key(|nic| Reverse((nic.running, nic.address.speed)));
     nics.truncate(MAX_ADDRESSES);
     Ok(nics)
+}
+
+/// How many interfaces are as good as the best of those `offered`, and so would share the traffic.
+pub fn count_best(offered: &[Nic]) -> usize {
+    let quality = |nic: &Nic| (nic.running, nic.address.speed, nic.address.mtu);
+    let best = offered.iter().map(quality).max();
+    let equals = offered.iter().filter(|nic| Some(quality(nic)) == best);
+    equals.map(|nic| nic.address.interface).collect::<HashSet<_>>().len().max(1)
 }
 
 /// A list for people to read.
@@ -153,6 +161,18 @@ mod tests {
         ] {
             assert_eq!(offered(choice).unwrap(), expected, "{choice:?}");
         }
+    }
+
+    #[test]
+    fn only_the_best_interfaces_are_counted_and_each_once() {
+        let nic = |interface, speed, running| {
+            let address = Address::new([10, 0, 0, 1].into(), 24, interface, 1500, speed);
+            Nic { name: String::new(), address, running }
+        };
+        let fast = [nic(1, 100, true), nic(1, 100, true), nic(2, 100, true)];
+        let others = [nic(3, 10, true), nic(4, 100, false)];
+        assert_eq!(count_best(&[&fast[..], &others].concat()), 2);
+        assert_eq!(count_best(&[]), 1);
     }
 
     #[test]

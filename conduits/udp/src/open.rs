@@ -1,23 +1,29 @@
 //! Reads the settings, opens the sockets and exchanges addresses.
 //!
-//! That one exchange is all: a pair of ranks shakes hands when it first has something to say.
+//! That one exchange is all: a pair of ranks connects when it first has something to say.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use gasline_conduit::liveness::Listener;
 use gasline_conduit::settings::{peer_timeout_or, variable};
-use gasline_conduit::{Conduit, Error, MIN_MESSAGE, Probe, Rank, Result, Setup};
+use gasline_conduit::{
+    Conduit, Error, MIN_MESSAGE, Probe, Rank, Result, Setup, reserve_descriptors,
+};
+use nix::sys::resource::{Resource, getrlimit};
 
 use crate::conduit::Udp;
-use crate::directory::{Card, Directory, Local};
+use crate::connected;
+use crate::directory::{Directory, EndpointAddress, Local};
 use crate::link::Link;
-use crate::liveness::Liveness;
+use crate::liveness::{self, Liveness};
 use crate::nic::{self, Nic};
 use crate::proto::{Endpoint, NEVER};
 use crate::socket::Socket;
 
 /// Seconds for which a peer may be cut off.
-const DEFAULT_PATIENCE: f64 = 15.0;
+const DEFAULT_TIMEOUT: f64 = 15.0;
+/// What a channel may open: its socket and listener, connected sockets, and probes.
+const DESCRIPTORS: usize = 2 + connected::SLOTS + liveness::MAX_PROBES;
 
 /// Sizes in bytes.
 struct Limits {
@@ -26,14 +32,23 @@ struct Limits {
     window: usize,
     /// Of each of the kernel's buffers.
     socket: usize,
-    /// Of each of the protocol's pools.
+    /// Of the protocol's buffers in each direction.
     pool: usize,
 }
 
 const USUAL: Limits =
-    Limits { message: usize::MAX, window: 2 << 20, socket: 4 << 20, pool: 8 << 20 };
+    Limits { message: usize::MAX, window: 2 << 20, socket: 4 << 20, pool: 16 << 20 };
 const SMALL: Limits =
-    Limits { message: MIN_MESSAGE, window: 4 << 10, socket: 16 << 10, pool: 8 << 10 };
+    Limits { message: MIN_MESSAGE, window: 4 << 10, socket: 16 << 10, pool: 16 << 10 };
+
+impl Limits {
+    /// The limits for one of `count` channels. Up to four have whole pools, and more share that
+    /// much memory, down to a pool that still fills a link.
+    fn for_channels(count: usize) -> Self {
+        let pool = (4 * USUAL.pool / count).clamp(2 << 20, USUAL.pool);
+        Self { pool, window: USUAL.window.min(pool / 2), ..USUAL }
+    }
+}
 
 fn offered(all: &[Nic]) -> Result<Vec<Nic>> {
     nic::offer(all, variable::<String>("GASLINE_IFACE", "interfaces or subnets")?.as_deref())
@@ -47,11 +62,15 @@ fn loopback(all: &[Nic]) -> Result<&Nic> {
 }
 
 fn cannot_open(cause: std::io::Error) -> Error {
-    Error::Local(format!("cannot open the udp conduit's sockets: {cause}"))
+    let remedy = match cause.raw_os_error() {
+        Some(libc::EMFILE) => "; raise the hard limit (ulimit -Hn) or lower GASLINE_CHANNELS",
+        _ => "",
+    };
+    Error::Local(format!("cannot open the udp conduit's sockets: {cause}{remedy}"))
 }
 
 pub fn probe() -> Result<Probe> {
-    let all = nic::list()?;
+    let all = nic::list().map_err(cannot_open)?;
     let offered = offered(&all)?;
     let socket = Socket::open(loopback(&all)?.address.ip(), USUAL.socket).map_err(cannot_open)?;
     let mut detail =
@@ -64,18 +83,22 @@ pub fn probe() -> Result<Probe> {
             USUAL.socket
         );
     }
-    Ok(Probe { detail, accelerated: false, nics: 1, affordable_channels: usize::MAX })
+    let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(_, hard)| hard);
+    let affordable_channels = (descriptors as usize / DESCRIPTORS).max(1);
+    Ok(Probe { detail, accelerated: false, nics: nic::count_best(&offered), affordable_channels })
 }
 
 pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
-    let Setup { rank, hosts, secret, small_buffers, allgather, .. } = setup;
-    let limits = if small_buffers { SMALL } else { USUAL };
-    let patience = peer_timeout_or(DEFAULT_PATIENCE)?.as_nanos().try_into().unwrap_or(NEVER);
-    let all = nic::list()?;
+    let Setup { rank, hosts, channel, secret, small_buffers, allgather } = setup;
+    reserve_descriptors(DESCRIPTORS as u64);
+    let limits = if small_buffers { SMALL } else { Limits::for_channels(channel.count) };
+    let timeout = peer_timeout_or(DEFAULT_TIMEOUT)?.as_nanos().try_into().unwrap_or(NEVER);
+    let all = nic::list().map_err(cannot_open)?;
     let mut local = Local {
         loopback: loopback(&all)?.address,
         offered: offered(&all)?.iter().map(|nic| nic.address).collect(),
         own: all.iter().map(|nic| nic.address.ip()).collect(),
+        channel: channel.index as u32,
     };
     let here = hosts[rank as usize];
     let ip = if hosts.iter().all(|host| *host == here) {
@@ -89,17 +112,20 @@ pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
 
     let socket = Socket::open(ip, limits.socket).map_err(cannot_open)?;
     let listener = Listener::open(ip).map_err(cannot_open)?;
-    let card = Card {
+    let endpoint = EndpointAddress {
         udp_port: socket.port().map_err(cannot_open)?,
         tcp_port: listener.port(),
         window: socket.capacity().min(limits.window) as u32,
     };
-    let cards = allgather(&card.encode(&local.offered))?;
-    let directory = Directory::new(rank, hosts, &cards, local)?;
+    let published = allgather(&endpoint.encode(&local.offered))?;
+    let directory = Directory::new(rank, hosts, &published, local)?;
 
-    let link = Link { socket, directory, origin: (ip, 0).into(), largest: limits.message };
+    let log = vec![format!("udp: opened port {}, {}", endpoint.udp_port, socket.offloads())];
+    let link = Link { socket, directory, origin: (ip, 0).into(), largest: limits.message, log };
     let next = (rank as usize + 1) % hosts.len();
-    let liveness = Liveness::new(listener, patience, (hosts[next] != here).then_some(next as Rank));
+    // One channel is enough to notice a partition, and the others stay asleep while unused.
+    let successor = (channel.index == 0 && hosts[next] != here).then_some(next as Rank);
+    let liveness = Liveness::new(listener, timeout, successor);
     let endpoint = Endpoint::new(rank, hosts.len(), &secret, limits.pool, link);
     Ok(Box::new(Udp::new(endpoint, liveness, hosts.len() as Rank)))
 }

@@ -10,14 +10,14 @@ use nix::sys::socket::{
     ControlMessage, MsgFlags, SockType, SockaddrStorage, bind, connect, getsockname, sendmsg,
 };
 
+use crate::connected::ConnectedSockets;
 use crate::directory::Route;
-use crate::express::Express;
 use crate::nic::widen;
 use crate::sys;
 
 /// A socket on a free port of `ip`. The unspecified IPv6 address takes IPv4 as well.
-pub fn bound(ip: IpAddr, kind: SockType) -> io::Result<OwnedFd> {
-    let socket = sys::socket_for(ip, kind)?;
+fn bound(ip: IpAddr) -> io::Result<OwnedFd> {
+    let socket = sys::socket_for(ip, SockType::Datagram)?;
     if ip.is_ipv6() {
         sys::set(&socket, IPPROTO_IPV6, libc::IPV6_V6ONLY, 0)?;
     }
@@ -32,7 +32,7 @@ fn set_buffer(socket: &OwnedFd, [privileged, capped]: [i32; 2], bytes: usize) ->
 }
 
 fn sender(ip: IpAddr, buffer: usize) -> io::Result<OwnedFd> {
-    let socket = bound(ip, SockType::Datagram)?;
+    let socket = bound(ip)?;
     set_buffer(&socket, [libc::SO_SNDBUFFORCE, libc::SO_SNDBUF], buffer)?;
     // Never fragment, and leave the path's MTU to the protocol, which needs no ICMP.
     sys::set(&socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
@@ -43,7 +43,7 @@ fn sender(ip: IpAddr, buffer: usize) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn connected(route: &Route, buffer: usize) -> io::Result<OwnedFd> {
+fn connect_to(route: &Route, buffer: usize) -> io::Result<OwnedFd> {
     let ip = match route.to.ip() {
         ip if ip.is_loopback() => ip,
         IpAddr::V4(_) => route.from.map_or([0; 4].into(), |from| from.ip()),
@@ -60,11 +60,13 @@ fn connected(route: &Route, buffer: usize) -> io::Result<OwnedFd> {
 /// Sends and receives without blocking, in bursts where the kernel can.
 pub struct Socket {
     socket: OwnedFd,
-    express: Express,
+    connected: ConnectedSockets,
     buffer: usize,
     ipv6: bool,
     /// Whether the kernel cuts one send into datagrams (GSO).
     segments: bool,
+    /// Whether the kernel merges datagrams that arrive together (GRO).
+    merges: bool,
     /// Why the latest send failed, to explain a peer's silence.
     pub last_error: Option<(SocketAddr, Errno)>,
 }
@@ -76,9 +78,18 @@ impl Socket {
         set_buffer(&socket, [libc::SO_RCVBUFFORCE, libc::SO_RCVBUF], buffer)?;
         let merges = sys::set(&socket, SOL_UDP, libc::UDP_GRO, 1).is_ok();
         let segments = sys::get(&socket, SOL_UDP, libc::UDP_SEGMENT).is_some();
-        tracing::debug!(gro = merges, gso = segments, "opened the udp socket");
-        let (express, ipv6) = (Express::default(), ip.is_ipv6());
-        Ok(Self { socket, express, buffer, ipv6, segments, last_error: None })
+        let (connected, ipv6) = (ConnectedSockets::default(), ip.is_ipv6());
+        Ok(Self { socket, connected, buffer, ipv6, segments, merges, last_error: None })
+    }
+
+    /// Which of the kernel's offloads it has, for the log.
+    pub fn offloads(&self) -> String {
+        format!("gro={} gso={}", self.merges, self.segments)
+    }
+
+    /// A count that rises whenever a datagram arrives to find the receive buffer full.
+    pub fn overflows(&self) -> u32 {
+        sys::drops(&self.socket).unwrap_or(0)
     }
 
     pub fn port(&self) -> io::Result<u16> {
@@ -105,8 +116,8 @@ impl Socket {
     /// As [`Network::transmit`](crate::proto::Network::transmit). Any failure but a full buffer
     /// counts as loss: routes and filters come and go, and lasting silence is noticed anyway.
     pub fn send(&mut self, route: &Route, parts: &[IoSlice<'_>], segment: Option<usize>) -> bool {
-        let express = self.express.socket(route, || connected(route, self.buffer).ok());
-        let send = |parts: &[IoSlice<'_>], segment: Option<usize>| match (express, parts) {
+        let connected = self.connected.socket(route, || connect_to(route, self.buffer).ok());
+        let send = |parts: &[IoSlice<'_>], segment: Option<usize>| match (connected, parts) {
             (Some(socket), [only]) if segment.is_none() => sys::send(socket, only),
             (Some(socket), _) => send_parts(socket, None, parts, segment),
             (None, _) => {

@@ -36,6 +36,17 @@ pub fn get(socket: &impl AsFd, level: c_int, name: c_int) -> Option<usize> {
     usize::try_from(value).ok().filter(|_| status == 0)
 }
 
+/// How many datagrams the kernel has dropped at this socket, which is mostly for want of room.
+pub fn drops(socket: &impl AsFd) -> Option<u32> {
+    const SO_MEMINFO: c_int = 55;
+    const SK_MEMINFO_DROPS: usize = 8;
+    let (fd, mut values) = (socket.as_fd().as_raw_fd(), [0u32; SK_MEMINFO_DROPS + 1]);
+    let (start, mut size) = (values.as_mut_ptr().cast(), size_of_val(&values) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `size` bytes to `values`; both outlive the call.
+    let status = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_MEMINFO, start, &mut size) };
+    (status == 0).then_some(values[SK_MEMINFO_DROPS])
+}
+
 /// An Internet address in the standard library's form.
 pub fn address(address: &SockaddrStorage) -> Option<SocketAddr> {
     let v4 = address.as_sockaddr_in().map(|address| SocketAddr::V4((*address).into()));

@@ -1,85 +1,11 @@
 //! The conduit on real loopback sockets, with every rank driven from one thread.
 
-use std::net::{SocketAddr, TcpStream, UdpSocket};
-use std::sync::{Barrier, Mutex};
-use std::time::{Duration, Instant};
+mod support;
 
-use gasline_conduit::{Conduit, Error, MIN_MESSAGE, Rank, Setup, Sink, Sleep, Ticket};
-use gasline_conduit_udp::DRIVER;
-use nix::sys::socket::{SockaddrIn, getsockname};
+use std::net::{TcpStream, UdpSocket};
 
-struct End {
-    conduit: Box<dyn Conduit>,
-    inbox: Inbox,
-}
-
-#[derive(Default)]
-struct Inbox(Vec<(Rank, Vec<u8>)>);
-
-impl Sink for Inbox {
-    fn message(&mut self, source: Rank, bytes: &[u8]) {
-        self.0.push((source, bytes.to_vec()));
-    }
-
-    fn completed(&mut self, _: Ticket) {
-        panic!("udp has no one-sided operations");
-    }
-}
-
-impl End {
-    fn poll(&mut self) -> bool {
-        self.conduit.poll(&mut self.inbox).unwrap()
-    }
-
-    fn counter(&self, name: &str) -> u64 {
-        self.conduit.counters().iter().find(|counter| counter.0 == name).unwrap().1
-    }
-
-    /// The addresses of its UDP and TCP sockets.
-    fn addresses(&mut self) -> Vec<SocketAddr> {
-        let Sleep::Until { readable, .. } = self.conduit.prepare_sleep().unwrap() else {
-            panic!("an idle conduit is busy");
-        };
-        readable
-            .iter()
-            .map(|fd| getsockname::<SockaddrIn>(*fd).unwrap())
-            .map(|at| SocketAddr::V4(at.into()))
-            .collect()
-    }
-}
-
-fn job(ranks: usize, small_buffers: bool) -> Vec<End> {
-    let (cards, barrier) = (Mutex::new(vec![Vec::new(); ranks]), Barrier::new(ranks));
-    let open = |rank: usize| {
-        let allgather = &mut |card: &[u8]| {
-            cards.lock().unwrap()[rank] = card.to_vec();
-            barrier.wait();
-            Ok(cards.lock().unwrap().clone())
-        };
-        let (rank, hosts) = (rank as Rank, &vec![0; ranks]);
-        let setup = Setup {
-            channel: gasline_conduit::Channel::ONLY,
-            rank,
-            hosts,
-            secret: [1; 16],
-            small_buffers,
-            allgather,
-        };
-        End { conduit: (DRIVER.open)(setup).unwrap(), inbox: Inbox::default() }
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || open(rank))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
-}
-
-fn until(mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < Duration::from_secs(60), "timed out");
-        std::thread::sleep(Duration::from_micros(50));
-    }
-}
+use gasline_conduit::{Error, MIN_MESSAGE};
+use support::{job, until};
 
 #[test]
 fn eight_ranks_flood_one_through_any_buffers() {
@@ -153,4 +79,14 @@ fn a_peer_that_does_not_poll_is_awaited_and_one_that_ends_is_named() {
         Err(Error::Peer { rank: 1, cause }) if cause.contains("process has ended") => true,
         other => other.map(|_| false).unwrap(),
     });
+}
+
+#[test]
+fn lines_for_the_log_wait_for_a_poll() {
+    let mut ends = job(2, false);
+    let to = ends[1].addresses()[0];
+    assert!(ends[0].conduit.try_send(1, &[], &[]).unwrap());
+    (0..2).for_each(|_| _ = ends[0].poll());
+    let [opened, route] = &ends[0].inbox.1[..] else { panic!("{:?}", ends[0].inbox.1) };
+    assert!(opened.contains("gso=") && route.contains(&format!("route to {to}")), "{route}");
 }

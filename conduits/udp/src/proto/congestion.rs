@@ -95,18 +95,21 @@ impl Window {
     }
 }
 
-/// Rations one rank's pings. When many peers are merely slow, as on a crowded host, pinging them
+/// Limits one rank's pings. When many peers are merely slow, as on a crowded host, pinging them
 /// all would take the very time that they need in order to answer.
 #[derive(Default)]
-pub struct Ration {
+pub struct PingBudget {
     /// When the allowance will be whole again.
     whole_at: Time,
 }
 
-impl Ration {
+impl PingBudget {
     /// The time that earns one ping, and the most that can be saved up.
     const PRICE: Time = 100 * MILLISECOND;
     const SAVINGS: Time = 32 * Self::PRICE;
+
+    /// The acknowledgements that earn one ping.
+    pub const ACKS_PER_PING: u8 = 16;
 
     /// Spends one ping if there is one. Half are kept for peers that have been answering.
     pub fn take(&mut self, now: Time, unanswered: u8) -> bool {
@@ -120,7 +123,8 @@ impl Ration {
 
     /// Progress earns a fraction of a ping. A loss shows that pings are needed, and earns several.
     pub fn earn(&mut self, by_loss: bool) {
-        let earned = if by_loss { 8 * Self::PRICE } else { Self::PRICE / 16 };
+        let earned =
+            if by_loss { 8 * Self::PRICE } else { Self::PRICE / Time::from(Self::ACKS_PER_PING) };
         self.whole_at = self.whole_at.saturating_sub(earned);
     }
 }

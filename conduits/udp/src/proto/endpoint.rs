@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use gasline_conduit::Rank;
 
-use super::congestion::Ration;
+use super::congestion::PingBudget;
 use super::peer::Peer;
 use super::pool::Pool;
 use super::sender::Sender;
@@ -30,7 +30,7 @@ pub struct Endpoint<N: Network> {
     suspects: Vec<Rank>,
     /// Peers whose messages may hold loans.
     borrowers: Vec<Rank>,
-    ration: Ration,
+    ping_budget: PingBudget,
     /// Separate, so that unacknowledged messages and early arrivals cannot starve each other.
     pub(super) outgoing: Pool,
     pub(super) incoming: Pool,
@@ -48,7 +48,7 @@ impl<N: Network> Endpoint<N> {
             timers: BinaryHeap::new(),
             suspects: Vec::new(),
             borrowers: Vec::new(),
-            ration: Ration::default(),
+            ping_budget: PingBudget::default(),
             outgoing: Pool::new(budget),
             incoming: Pool::new(budget),
         }
@@ -56,7 +56,8 @@ impl<N: Network> Endpoint<N> {
 
     /// Makes sure that `rank` has state, and that the next flush serves it.
     fn touch(&mut self, rank: Rank) {
-        let peer = self.peers[rank as usize].get_or_insert_with(|| meet(&self.network, rank));
+        let peer =
+            self.peers[rank as usize].get_or_insert_with(|| new_peer(&mut self.network, rank));
         if !std::mem::replace(&mut peer.listed, true) {
             self.listed.push(rank);
         }
@@ -95,17 +96,15 @@ impl<N: Network> Endpoint<N> {
     }
 
     /// Asks `rank` for a sign of life, even if pings are scarce, so that its silence has a meaning.
-    pub fn hail(&mut self, rank: Rank) {
+    pub fn ping(&mut self, rank: Rank) {
         self.touch(rank);
-        self.peers[rank as usize]
-            .iter_mut()
-            .for_each(|peer| (peer.hailed, peer.insist) = (true, true));
+        self.peers[rank as usize].iter_mut().for_each(|peer| peer.ping_now());
     }
 
-    /// Stops hailing and acknowledging `rank`, which has left.
+    /// Stops pinging and acknowledging `rank`, which has left.
     pub fn forget(&mut self, rank: Rank) {
         if let Some(peer) = &mut self.peers[rank as usize] {
-            (peer.hailed, peer.silent_since) = (false, None);
+            (peer.reply_wanted, peer.silent_since) = (false, None);
             peer.receiver.take_ack();
         }
     }
@@ -132,15 +131,17 @@ impl<N: Network> Endpoint<N> {
         let Header { source, number, .. } = frame.header;
         self.touch(source);
         let Some(peer) = &mut self.peers[source as usize] else { return false };
-        // Only an answer shows that the path works in both directions.
-        if matches!(frame.kind, Kind::Data | Kind::Ack | Kind::Welcome) {
-            (peer.hailed, peer.silent_since) = (false, None);
+        // Any frame shows that the peer is alive, and if this rank's frames do not reach it, the
+        // peer is the one to report that. But one that is still asking to connect cannot yet
+        // acknowledge anything, and counting its requests would hide that from both ends.
+        if frame.kind != Kind::Connect {
+            (peer.reply_wanted, peer.silent_since) = (false, None);
         }
-        let mut answer = |kind| {
-            self.network.answer(source, &self.codec.seal(source, Header::new(kind, number), &[]));
+        let mut reply = |kind| {
+            self.network.reply(source, &self.codec.seal(source, Header::new(kind, number), &[]));
             self.counters.datagrams += 1;
         };
-        let shared = (&mut self.outgoing, &mut self.ration);
+        let shared = (&mut self.outgoing, &mut self.ping_budget);
         match frame.kind {
             Kind::Data => {
                 let deliver = |message: &[u8]| deliver(source, message);
@@ -149,14 +150,14 @@ impl<N: Network> Endpoint<N> {
             }
             Kind::Ack => return peer.acknowledge(frame, Some(frame.body), now, shared),
             Kind::Ping => peer.receiver.ping(frame.header.serial),
-            Kind::Hello => answer(Kind::Welcome),
-            Kind::Welcome if peer.path.is_improved_by(number as usize) => {
+            Kind::Connect => reply(Kind::Accept),
+            Kind::Accept if peer.path.is_improved_by(number as usize) => {
                 let routes = self.network.routes(source);
                 let Some(route) = routes.get(number as usize) else { return false };
                 peer.path.adopt(number as usize, *route, self.network.datagram_size(route));
             }
-            Kind::Welcome => {}
-            Kind::Measure => answer(Kind::Measured),
+            Kind::Accept => {}
+            Kind::Measure => reply(Kind::Measured),
             Kind::Measured => peer.path.measured(number as usize),
         }
         true
@@ -184,7 +185,7 @@ impl<N: Network> Endpoint<N> {
         }
     }
 
-    /// Sends the acknowledgements that are waiting for a ride, since waking for them would cost
+    /// Sends the acknowledgements that are being delayed, since waking for them would cost
     /// more, and returns when [`expire`](Self::expire) next has work.
     pub fn settle(&mut self, now: Time) -> Time {
         self.flush(now);
@@ -209,9 +210,9 @@ impl<N: Network> Endpoint<N> {
             self.timers.pop();
             if live {
                 peer.scheduled = NEVER;
-                peer.sender.rest();
+                peer.sender.shrink_if_idle();
                 let silent = peer.silent_since.is_some_and(|since| now - since >= SUSPICION);
-                if silent && !self.suspects.contains(&rank) {
+                if silent && !std::mem::replace(&mut peer.suspected, true) {
                     self.suspects.push(rank);
                 }
                 due.push(rank);
@@ -221,9 +222,9 @@ impl<N: Network> Endpoint<N> {
     }
 
     fn serve(&mut self, rank: Rank, now: Time, ack_by: Time) {
-        let Self { codec, network, counters, ration, peers, .. } = self;
+        let Self { codec, network, counters, ping_budget, peers, .. } = self;
         let Some(peer) = &mut peers[rank as usize] else { return };
-        peer.serve(ack_by, &mut Output { peer: rank, now, codec, network, counters, ration });
+        peer.serve(ack_by, &mut Output { peer: rank, now, codec, network, counters, ping_budget });
         let deadline = peer.deadline();
         if deadline < peer.scheduled {
             peer.scheduled = deadline;
@@ -233,6 +234,9 @@ impl<N: Network> Endpoint<N> {
 
     /// Peers that have not answered for a while. One that stays silent is returned again.
     pub fn take_suspects(&mut self) -> Vec<Rank> {
+        for rank in &self.suspects {
+            self.peers[*rank as usize].iter_mut().for_each(|peer| peer.suspected = false);
+        }
         std::mem::take(&mut self.suspects)
     }
 
@@ -262,7 +266,7 @@ impl<N: Network> Endpoint<N> {
 }
 
 #[cold]
-fn meet<N: Network>(network: &N, rank: Rank) -> Box<Peer<N::Route>> {
+fn new_peer<N: Network>(network: &mut N, rank: Rank) -> Box<Peer<N::Route>> {
     let profile = network.profile(rank);
     let mut peer = Box::new(Peer::new(Sender::new(profile.max_message, profile.window)));
     if let Some(route) = profile.certain {

@@ -31,7 +31,7 @@ pub const NEVER: Time = Time::MAX;
 
 /// The UDP payload that every IPv4 path carries.
 pub const SMALLEST_DATAGRAM: usize = 548;
-/// How long an acknowledgement waits for a message to ride on.
+/// How long an acknowledgement waits for a message that could carry it.
 const ACK_DELAY: Time = 100 * MICROSECOND;
 /// The most messages outstanding to a peer. Their bitmap fits the smallest datagram.
 const MAX_QUEUE: usize = 4096;
@@ -64,8 +64,8 @@ pub trait Network {
     /// The routes to try, best first and always the same.
     fn routes(&self, peer: Rank) -> Vec<Self::Route>;
 
-    /// The largest UDP payload for `route`, as far as this host knows.
-    fn datagram_size(&self, route: &Self::Route) -> usize;
+    /// The largest UDP payload for `route`, which is being adopted, as far as this host knows.
+    fn datagram_size(&mut self, route: &Self::Route) -> usize;
 
     /// Sends `parts` as one datagram, or as several of the length `segment` (the last may be
     /// shorter), each made of whole parts. False if there is no room at present.
@@ -73,7 +73,7 @@ pub trait Network {
     -> bool;
 
     /// Sends `datagram` to `peer`, at the address that the one being received came from.
-    fn answer(&mut self, peer: Rank, datagram: &[u8]);
+    fn reply(&mut self, peer: Rank, datagram: &[u8]);
 }
 
 /// Events since the start.
@@ -85,7 +85,7 @@ pub struct Counters {
     pub retransmits: u64,
     /// Frames that were truncated, foreign, malformed, stale or without room.
     pub drops: u64,
-    /// Acknowledgements that found no message to ride on.
+    /// Acknowledgements that no message could carry.
     pub acks: u64,
     /// Timeouts.
     pub pings: u64,

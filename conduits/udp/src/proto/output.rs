@@ -4,7 +4,7 @@ use std::io::IoSlice;
 
 use gasline_conduit::Rank;
 
-use super::congestion::Ration;
+use super::congestion::PingBudget;
 use super::wire::{Codec, HEADER, Header};
 use super::{Counters, MAX_BURST, MAX_SEGMENTS, Network, Time};
 
@@ -15,7 +15,7 @@ pub struct Output<'a, N> {
     pub codec: &'a Codec,
     pub network: &'a mut N,
     pub counters: &'a mut Counters,
-    pub ration: &'a mut Ration,
+    pub ping_budget: &'a mut PingBudget,
 }
 
 impl<N: Network> Output<'_, N> {

@@ -12,8 +12,8 @@ const USUAL_SIZES: [usize; 7] = [8952, 4044, 1996, 1452, 1402, 1352, 1232];
 pub struct Path<R> {
     /// A route that is known to lead to the peer, and its place in the order of preference.
     chosen: Option<(usize, R)>,
-    hello_rounds: u8,
-    hello_at: Time,
+    connect_rounds: u8,
+    connect_at: Time,
     /// The largest datagram that is believed to pass, and the largest that the route allows.
     size: usize,
     ceiling: usize,
@@ -25,8 +25,8 @@ impl<R: Copy> Path<R> {
     pub fn new() -> Self {
         Self {
             chosen: None,
-            hello_rounds: 0,
-            hello_at: NEVER,
+            connect_rounds: 0,
+            connect_at: NEVER,
             size: SMALLEST_DATAGRAM,
             ceiling: SMALLEST_DATAGRAM,
             measure_rounds: 0,
@@ -44,7 +44,7 @@ impl<R: Copy> Path<R> {
 
     /// When [`search`](Self::search) next has work.
     pub fn deadline(&self) -> Time {
-        self.hello_at
+        self.connect_at
     }
 
     /// Takes the route at `place`, which carries `size` bytes, unless a better one has answered.
@@ -59,22 +59,29 @@ impl<R: Copy> Path<R> {
         self.chosen.is_none_or(|(chosen, _)| place < chosen)
     }
 
-    /// Greets the peer by the best route, then by all, for as long as one is `wanted`.
+    /// Sends connection requests by the best route, then by all, for as long as one is `wanted`.
     pub fn search<N: Network<Route = R>>(&mut self, wanted: bool, out: &mut Output<'_, N>) {
         let worthwhile = match self.chosen {
             None => wanted,
-            Some((place, _)) => place > 0 && self.hello_rounds < ROUNDS_TO_IMPROVE,
+            Some((place, _)) => place > 0 && self.connect_rounds < ROUNDS_TO_IMPROVE,
         };
         if !worthwhile {
-            self.hello_at = NEVER;
-        } else if self.hello_at == NEVER || self.hello_at <= out.now {
-            let all = if self.hello_rounds == 0 { 1 } else { usize::MAX };
+            self.connect_at = NEVER;
+        } else if self.connect_at == NEVER || self.connect_at <= out.now {
+            let all = if self.connect_rounds == 0 { 1 } else { usize::MAX };
             let count = self.chosen.map_or(all, |(place, _)| place);
             for (place, route) in out.network.routes(out.peer).iter().take(count).enumerate() {
-                out.control(route, Header::new(Kind::Hello, place as u32), &[]);
+                out.control(route, Header::new(Kind::Connect, place as u32), &[]);
             }
-            self.hello_at = out.now + ((4 * MILLISECOND) << (2 * self.hello_rounds.min(4)));
-            self.hello_rounds = self.hello_rounds.saturating_add(1);
+            self.connect_at = out.now + ((4 * MILLISECOND) << (2 * self.connect_rounds.min(4)));
+            self.connect_rounds = self.connect_rounds.saturating_add(1);
+        }
+    }
+
+    /// Has [`search`](Self::search) try again at once, if no route has answered.
+    pub fn retry_now(&mut self) {
+        if self.chosen.is_none() {
+            self.connect_at = 0;
         }
     }
 

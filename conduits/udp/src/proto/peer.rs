@@ -1,15 +1,18 @@
 //! All that is kept about one peer, and its timers.
 
-use super::congestion::Ration;
+use super::congestion::PingBudget;
 use super::path::Path;
 use super::pool::Pool;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::wire::Frame;
-use super::{MICROSECOND, NEVER, Network, Output, Time};
+use super::{MICROSECOND, NEVER, Network, Output, SECOND, Time};
 
 /// The wait after the socket had no room.
 const SOCKET_RETRY: Time = 50 * MICROSECOND;
+/// A peer that makes no progress is pinged whatever the budget says: after the first of these,
+/// then each time that the wait has doubled, and at least as often as the second.
+const FORCED_PING_GAPS: (Time, Time) = (2 * SECOND, 30 * SECOND);
 
 /// A stream in each direction, and the path that the outgoing one takes.
 pub struct Peer<R> {
@@ -17,18 +20,23 @@ pub struct Peer<R> {
     pub receiver: Receiver,
     pub path: Path<R>,
     /// Whether a sign of life is wanted, even with no message outstanding.
-    pub hailed: bool,
+    pub reply_wanted: bool,
     /// Since when an answer has been awaited and nothing at all has come.
     pub silent_since: Option<Time>,
     ping_at: Time,
-    /// Whether the next ping leaves even if the ration is spent.
-    pub insist: bool,
+    /// When the wait for progress began, and from when the next ping ignores the budget.
+    waiting_since: Time,
+    force_ping_at: Time,
+    /// Acknowledgements that count towards pings for this peer alone, since peers that have
+    /// stalled can spend the common budget.
+    acks_saved: u8,
     /// Timeouts since the last progress.
     unanswered: u8,
     retry_at: Time,
-    /// Whether the peer is in the endpoint's list of those to serve, and in that of borrowers.
+    /// Whether the peer is in the endpoint's lists of those to serve, borrowers and suspects.
     pub listed: bool,
     pub borrows: bool,
+    pub suspected: bool,
     /// The time of the peer's live entry in the endpoint's timers.
     pub scheduled: Time,
 }
@@ -39,14 +47,17 @@ impl<R: Copy> Peer<R> {
             sender,
             receiver: Receiver::new(),
             path: Path::new(),
-            hailed: false,
+            reply_wanted: false,
             silent_since: None,
             ping_at: NEVER,
-            insist: false,
+            waiting_since: 0,
+            force_ping_at: NEVER,
+            acks_saved: 0,
             unanswered: 0,
             retry_at: NEVER,
             listed: false,
             borrows: false,
+            suspected: false,
             scheduled: NEVER,
         }
     }
@@ -68,7 +79,7 @@ impl<R: Copy> Peer<R> {
         frame: &Frame<'_>,
         bitmap: Option<&[u8]>,
         now: Time,
-        (pool, ration): (&mut Pool, &mut Ration),
+        (pool, ping_budget): (&mut Pool, &mut PingBudget),
     ) -> bool {
         let Some(news) = self.sender.acknowledge(&frame.header, bitmap, now, pool) else {
             return false;
@@ -77,7 +88,8 @@ impl<R: Copy> Peer<R> {
             (self.ping_at, self.unanswered) = (NEVER, 0);
         }
         if news.progress {
-            ration.earn(news.loss);
+            ping_budget.earn(news.loss);
+            self.acks_saved = (self.acks_saved + 1).min(4 * PingBudget::ACKS_PER_PING);
         }
         if news.too_large {
             self.path.shrink();
@@ -87,7 +99,7 @@ impl<R: Copy> Peer<R> {
 
     /// Sends whatever is due, and any acknowledgement that would be by `ack_by`.
     pub fn serve<N: Network<Route = R>>(&mut self, ack_by: Time, out: &mut Output<'_, N>) {
-        let awaited = self.hailed || self.sender.backlog() > 0;
+        let awaited = self.reply_wanted || self.sender.backlog() > 0;
         self.silent_since = awaited.then(|| self.silent_since.unwrap_or(out.now));
         self.path.search(awaited || self.receiver.deadline() != NEVER, out);
         let Some(route) = self.path.route() else { return };
@@ -98,7 +110,7 @@ impl<R: Copy> Peer<R> {
             let way = (&route, self.path.size());
             let (sent, refused) = self.sender.transmit(way, self.receiver.expected(), out);
             if sent {
-                self.receiver.rode_along();
+                self.receiver.ack_piggybacked();
             }
             if refused {
                 self.retry_at = out.now + SOCKET_RETRY;
@@ -108,7 +120,7 @@ impl<R: Copy> Peer<R> {
             self.send_ack(out);
         }
         if awaited && self.ping_at <= out.now {
-            if std::mem::take(&mut self.insist) || out.ration.take(out.now, self.unanswered) {
+            if self.may_ping(out.ping_budget, out.now) {
                 out.control(&route, self.sender.ping(), &[]);
                 out.counters.pings += 1;
             }
@@ -117,13 +129,34 @@ impl<R: Copy> Peer<R> {
         if !awaited {
             self.ping_at = NEVER;
         } else if self.ping_at == NEVER {
+            if self.unanswered == 0 {
+                (self.waiting_since, self.force_ping_at) = (out.now, out.now + FORCED_PING_GAPS.0);
+            }
             // Rounded, so that one waking serves the timers of many peers.
             let timeout = self.sender.round_trip.timeout(self.unanswered);
             self.ping_at = (out.now + timeout) | ((1 << (timeout / 4).ilog2()) - 1);
         }
     }
 
-    pub fn send_ack<N: Network<Route = R>>(&mut self, out: &mut Output<'_, N>) {
+    /// Has the next [`serve`](Self::serve) ask for a sign of life, whatever the budget says.
+    pub fn ping_now(&mut self) {
+        (self.reply_wanted, self.ping_at, self.force_ping_at) = (true, 0, 0);
+        self.path.retry_now();
+    }
+
+    fn may_ping(&mut self, budget: &mut PingBudget, now: Time) -> bool {
+        if now >= self.force_ping_at {
+            let (least, most) = FORCED_PING_GAPS;
+            self.force_ping_at = now + (now - self.waiting_since).clamp(least, most);
+            return true;
+        }
+        budget.take(now, self.unanswered) || {
+            let left = self.acks_saved.checked_sub(PingBudget::ACKS_PER_PING);
+            left.inspect(|left| self.acks_saved = *left).is_some()
+        }
+    }
+
+    fn send_ack<N: Network<Route = R>>(&mut self, out: &mut Output<'_, N>) {
         if let Some(route) = self.path.route() {
             let (header, bitmap) = self.receiver.take_ack();
             out.control(&route, header, &bitmap);

@@ -4,6 +4,9 @@ const SMALLEST: usize = 128;
 const CLASSES: usize = 10;
 
 /// Recycles buffers of up to 64 KiB, and tells when too many are out.
+///
+/// Any peer may use the first half of the budget, so peers that have stalled can hold it all. The
+/// second half is a reserve that keeps the others moving.
 pub struct Pool {
     free: [Vec<Vec<u8>>; CLASSES],
     spare: usize,
@@ -16,9 +19,16 @@ impl Pool {
         Self { free: Default::default(), spare: 0, lent: 0, budget }
     }
 
-    /// Whether the budget is spent. Only a peer that could not otherwise advance may exceed it.
+    /// Whether only the reserve is left.
     pub fn is_spent(&self) -> bool {
-        self.lent >= self.budget
+        self.lent >= self.budget / 2
+    }
+
+    /// The most that one peer may hold while it draws on the reserve. It is a fraction of what is
+    /// left, so each peer leaves something for the next. Only a peer that could not otherwise
+    /// advance may exceed it.
+    pub fn share(&self) -> usize {
+        self.budget.saturating_sub(self.lent) / 8
     }
 
     /// The bytes that are out.
@@ -40,7 +50,7 @@ impl Pool {
     pub fn give(&mut self, mut buffer: Vec<u8>) {
         let size = buffer.capacity();
         self.lent -= size;
-        if self.spare + size <= self.budget / 2 {
+        if self.spare + size <= self.budget / 4 {
             self.spare += size;
             buffer.clear();
             self.free[class(size)].push(buffer);

@@ -103,7 +103,7 @@ impl Receiver {
             }
             return useful;
         }
-        if place > 0 && pool.is_spent() {
+        if place > 0 && pool.is_spent() && place * total >= pool.share() {
             return false;
         }
         let mut held = Held { bytes: pool.take(total), missing: Vec::new() };
@@ -132,7 +132,7 @@ impl Receiver {
     }
 
     /// A `Data` frame has carried [`expected`](Self::expected) to the peer.
-    pub fn rode_along(&mut self) {
+    pub fn ack_piggybacked(&mut self) {
         if self.ack_at != 0 {
             self.ack_at = NEVER;
         }

@@ -84,6 +84,9 @@ pub struct Sender {
     queued: usize,
     flying: usize,
     unasked: usize,
+    /// The cost of what has arrived while the pool was spent. That much may be queued from the
+    /// reserve, so a peer that has stopped gets none of it.
+    earned: usize,
     /// The latest transmission.
     serial: u32,
     /// By how many transmissions a frame may be overtaken before it counts as lost.
@@ -103,6 +106,7 @@ impl Sender {
             queued: 0,
             flying: 0,
             unasked: 0,
+            earned: 0,
             serial: FIRST_NUMBER,
             reordering: 3,
             window: Window::new(HEADER + max_message + OVERHEAD, window),
@@ -130,7 +134,7 @@ impl Sender {
         let full = self.has_burst(0)
             || self.queue.len() == MAX_QUEUE
             || self.queued >= 2 * self.window.limit()
-            || pool.is_spent();
+            || pool.is_spent() && self.queued >= self.earned.min(pool.share());
         if full && !self.queue.is_empty() {
             return false;
         }
@@ -161,13 +165,13 @@ impl Sender {
     }
 
     /// Gives back the memory of a queue that a burst made long.
-    pub fn rest(&mut self) {
+    pub fn shrink_if_idle(&mut self) {
         if self.queue.is_empty() {
             self.queue.shrink_to(4);
         }
     }
 
-    /// A `Ping` whose answer condemns every earlier transmission that it does not report.
+    /// A `Ping` whose reply marks as lost every earlier transmission that it does not report.
     pub fn ping(&mut self) -> Header {
         self.serial = self.serial.wrapping_add(MAX_REORDERING);
         Header { serial: self.serial, ..Header::new(Kind::Ping, 0) }
@@ -193,7 +197,7 @@ impl Sender {
             };
             self.unasked = unasked;
             for &place in places {
-                out.counters.retransmits += u64::from(self.take_off(place.into(), out.now));
+                out.counters.retransmits += u64::from(self.mark_sent(place.into(), out.now));
             }
             (from, any) = (usize::from(last) + 1, true);
             if !self.has_work() {
@@ -237,7 +241,7 @@ impl Sender {
         for (&place, nth) in places.iter().zip(1..) {
             let slot = &mut self.queue[place.into()];
             unasked += slot.cost;
-            // Four acknowledgements for each window keep it moving; the rest can wait for a ride.
+            // Four acknowledgements for each window keep it moving; the rest may be delayed.
             let due = unasked >= self.window.size() / 4 || slot.state == State::Lost;
             let urgent = due && nth as usize == places.len();
             let header = Header {
@@ -270,7 +274,7 @@ impl Sender {
     }
 
     /// Records a transmission, and returns whether it was a repeat.
-    fn take_off(&mut self, place: usize, now: Time) -> bool {
+    fn mark_sent(&mut self, place: usize, now: Time) -> bool {
         let slot = &mut self.queue[place];
         slot.resent = slot.state == State::Lost;
         if slot.resent {
@@ -301,9 +305,9 @@ impl Sender {
         }
         // A newer acknowledgement has overtaken this one.
         let Ok(covered) = usize::try_from(covered) else { return Some(News::default()) };
-        let (flying, mut arrivals) = (self.flying, Arrivals::default());
+        let (flying, scarce, mut arrivals) = (self.flying, pool.is_spent(), Arrivals::default());
         for _ in 0..covered {
-            self.land(0, echo, &mut arrivals, pool);
+            self.mark_arrived(0, echo, &mut arrivals, pool);
             self.queued -= self.queue.pop_front().map_or(0, |slot| slot.cost);
         }
         self.base = header.ack;
@@ -312,10 +316,11 @@ impl Sender {
         // The first is missing by definition, and must stay so for the timer to keep running.
         for place in 1..self.sent.min(bits.len() * 8) {
             if bits[place / 8] >> (place % 8) & 1 != 0 {
-                self.land(place, echo, &mut arrivals, pool);
+                self.mark_arrived(place, echo, &mut arrivals, pool);
             }
         }
         if arrivals.cost > 0 {
+            self.earned = if scarce { self.earned.saturating_add(arrivals.cost) } else { 0 };
             self.window.arrived(arrivals.cost, flying, arrivals.serial);
             arrivals.sent_at.into_iter().for_each(|at| self.round_trip.sample(now - at));
         }
@@ -327,7 +332,13 @@ impl Sender {
         Some(news)
     }
 
-    fn land(&mut self, place: usize, echo: Option<u32>, arrivals: &mut Arrivals, pool: &mut Pool) {
+    fn mark_arrived(
+        &mut self,
+        place: usize,
+        echo: Option<u32>,
+        arrivals: &mut Arrivals,
+        pool: &mut Pool,
+    ) {
         let slot = &mut self.queue[place];
         let state = mem::replace(&mut slot.state, State::Arrived);
         match state {

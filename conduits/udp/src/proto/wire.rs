@@ -21,10 +21,11 @@ pub enum Kind {
     Ack,
     /// Asks for an `Ack`.
     Ping,
-    /// Asks whether the sender's route `number` leads to the rank that it is signed for.
-    Hello,
+    /// A connection request: asks whether the sender's route `number` leads to the rank that it
+    /// is signed for.
+    Connect,
     /// Says that route `number` does.
-    Welcome,
+    Accept,
     /// Padded to `number` bytes, to learn whether the path carries that many.
     Measure,
     /// Says that it carries `number` bytes.
@@ -37,8 +38,8 @@ impl Kind {
         Self::Data,
         Self::Ack,
         Self::Ping,
-        Self::Hello,
-        Self::Welcome,
+        Self::Connect,
+        Self::Accept,
         Self::Measure,
         Self::Measured,
     ];

@@ -119,7 +119,7 @@ fn the_best_route_that_answers_is_chosen() {
         job.plan(0, 1, [8]);
         job.run(2 * SECOND, |_| false);
         assert_eq!(job.ranks[0].route(1), Some((1, 2)));
-        assert!(job.ranks[0].counters.drops > 0, "its own greeting came back and was refused");
+        assert!(job.ranks[0].counters.drops > 0, "its own request came back and was refused");
     }
 }
 
@@ -145,7 +145,7 @@ fn silence_is_reported_cheaply_and_survived() {
     let mut job = acquainted(FAIR);
     job.weather.loss = 100;
     job.plan(0, 1, [FULL; 10]);
-    job.ranks[1].hail(0);
+    job.ranks[1].ping(0);
     job.run(SECOND, |_| false);
     assert!(!job.ranks[0].has_suspects());
     job.run(59 * SECOND, |_| false);
@@ -175,6 +175,60 @@ fn a_silent_peer_does_not_starve_the_others() {
     while job.ranks[0].send(1, (&[], &[0; FULL], &[]), || 0) {}
     assert!(job.ranks[0].outgoing.is_spent());
     assert!(job.ranks[0].send(2, (&[], &[0; FULL], &[]), || 0));
+}
+
+/// A job in which rank 0 has exchanged bulk data with every rank, and then all but rank 1 stop.
+fn with_stopped_ranks(stopped: usize) -> Job {
+    let mut job = Job::new(2 + stopped, Weather { byte_time: 1, ..FAIR }, 1);
+    for to in 1..2 + stopped {
+        job.plan(0, to, vec![FULL; if to < 10 { 2000 } else { 1 }]);
+        job.finish();
+    }
+    for to in 2..2 + stopped {
+        job.deaf[to] = true;
+        job.plan(0, to, [FULL; 2000]);
+    }
+    job.run(100 * MILLISECOND, |_| false);
+    job
+}
+
+#[test]
+fn stopped_peers_hold_bounded_memory_and_do_not_slow_the_others() {
+    for stopped in [0, 8, 40] {
+        let mut job = with_stopped_ranks(stopped);
+        assert_eq!(job.ranks[0].outgoing.is_spent(), stopped > 0);
+        assert!(job.ranks[0].outgoing.lent() <= FAIR.pool / 2 + (stopped + 1) * 2048);
+        job.plan(0, 1, [FULL; 5000]);
+        job.run(5000 * 1472 * 13 / 10, |job| job.has_delivered(0, 1));
+        assert!(job.has_delivered(0, 1), "beside {stopped} stopped ranks");
+        job.deaf.fill(false);
+        job.streams[0].iter_mut().for_each(|(planned, sent, _)| planned.truncate(*sent));
+        job.finish();
+    }
+}
+
+#[test]
+fn stopped_peers_do_not_delay_the_repair_of_a_loss() {
+    let mut job = with_stopped_ranks(60);
+    // The first losses are repaired with pings that the peer has earned, and the rest regardless.
+    for limit in [2 * MILLISECOND; 3].into_iter().chain([3 * SECOND; 8]) {
+        job.weather.loss = 100;
+        job.plan(0, 1, [8]);
+        job.run(MICROSECOND, |_| false);
+        job.weather.loss = 0;
+        job.run(limit, |job| job.ranks[0].backlog(1) == 0);
+        assert!(job.has_delivered(0, 1));
+    }
+}
+
+#[test]
+fn a_peer_that_only_pings_is_alive_and_is_the_one_to_complain() {
+    let mut job = acquainted(FAIR);
+    job.deaf[1] = true;
+    job.plan(0, 1, [8]);
+    job.ranks[1].ping(0);
+    job.run(20 * SECOND, |_| false);
+    assert_eq!([job.ranks[0].take_suspects(), job.ranks[1].take_suspects()], [vec![], vec![0]]);
 }
 
 #[test]

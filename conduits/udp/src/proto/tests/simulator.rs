@@ -72,7 +72,7 @@ impl Network for Port {
         (0..4).map(|place| (peer, place)).collect()
     }
 
-    fn datagram_size(&self, _: &Self::Route) -> usize {
+    fn datagram_size(&mut self, _: &Self::Route) -> usize {
         self.weather.interface
     }
 
@@ -92,7 +92,7 @@ impl Network for Port {
         accepted
     }
 
-    fn answer(&mut self, peer: Rank, datagram: &[u8]) {
+    fn reply(&mut self, peer: Rank, datagram: &[u8]) {
         self.sent.push(((peer, usize::MAX), datagram.to_vec()));
     }
 }
@@ -107,7 +107,9 @@ pub struct Job {
     pub ranks: Vec<Endpoint<Port>>,
     /// By source and destination: the lengths of the messages to send, and how many have been
     /// sent and received.
-    streams: Vec<Vec<(Vec<usize>, usize, usize)>>,
+    pub streams: Vec<Vec<(Vec<usize>, usize, usize)>>,
+    /// Ranks that nothing reaches, as if they were stopped with their sockets full.
+    pub deaf: Vec<bool>,
     air: BinaryHeap<Flight>,
     link_free_at: Vec<Time>,
     launched: u64,
@@ -136,6 +138,7 @@ impl Job {
             now: 0,
             ranks: (0..ranks).map(endpoint).collect(),
             streams: vec![vec![Default::default(); ranks]; ranks],
+            deaf: vec![false; ranks],
             air: BinaryHeap::new(),
             link_free_at: vec![0; ranks],
             launched: 0,
@@ -160,6 +163,11 @@ impl Job {
 
     pub fn is_delivered(&self) -> bool {
         self.streams.iter().flatten().all(|(planned, _, received)| planned.len() == *received)
+    }
+
+    pub fn has_delivered(&self, from: usize, to: usize) -> bool {
+        let (planned, _, received) = &self.streams[from][to];
+        planned.len() == *received
     }
 
     /// Runs for `time`, or until `done`.
@@ -227,7 +235,8 @@ impl Job {
         };
         let free_at = &mut self.link_free_at[to as usize];
         let overflows = free_at.saturating_sub(self.now) > weather.longest_queue;
-        if bytes.len() > weather.path || overflows || self.rng.u32(..100) < weather.loss {
+        let blocked = bytes.len() > weather.path || self.deaf[to as usize];
+        if blocked || overflows || self.rng.u32(..100) < weather.loss {
             return;
         }
         *free_at = (*free_at).max(self.now) + weather.byte_time * bytes.len() as Time;

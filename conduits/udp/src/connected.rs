@@ -1,6 +1,6 @@
 //! Connected sockets for the few routes that carry most of a rank's traffic.
 //!
-//! The kernel remembers the way for a connected socket, which takes an eighth off a round trip on
+//! The kernel remembers the route of a connected socket, which takes an eighth off a round trip on
 //! loopback. These only send; everything arrives at the rank's one socket.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use crate::directory::Route;
 
 /// Bounds the descriptors in use.
-const SLOTS: usize = 8;
+pub const SLOTS: usize = 8;
 /// By how many sends a route must lead the others of its slot to earn a socket.
 const EARNED: u8 = 100;
 
@@ -21,11 +21,11 @@ struct Slot {
 
 /// A small cache, in which each slot follows the majority of its sends.
 #[derive(Default)]
-pub struct Express {
+pub struct ConnectedSockets {
     slots: [Slot; SLOTS],
 }
 
-impl Express {
+impl ConnectedSockets {
     /// Counts a send by `route`, and gives its socket if it has earned one and `open` made it.
     pub fn socket(
         &mut self,
