@@ -2,6 +2,7 @@
 
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit};
@@ -21,9 +22,20 @@ pub fn max_segment_bytes(settings: &Settings, ranks_on_host: usize) -> usize {
         None => (memory as f64 * SEGMENT_SHARE) as u64 / ranks,
     };
     let soft = |resource| getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft);
-    // A rank maps the segments of all its neighbours, and each segment is a file in memory.
-    let mappable = (soft(Resource::RLIMIT_AS) / 2 / ranks).min(soft(Resource::RLIMIT_FSIZE));
-    (wanted.min(mappable) / page_bytes()).max(1) as usize * page_bytes() as usize
+    // The segments of a neighbourhood are one file in memory, and each of its ranks maps it all.
+    let neighbours = settings.pshm_size.map_or(ranks, |size| ranks.min(size.max(1).into()));
+    let file = mappable_bytes(soft(Resource::RLIMIT_AS)).min(soft(Resource::RLIMIT_FSIZE));
+    (wanted.min(file / neighbours) / page_bytes()).max(1) as usize * page_bytes() as usize
+}
+
+/// What segments may take of an address space of `limit` bytes: half of what was free when this
+/// was first asked. Measuring once keeps the answer the same between a query and the attach.
+fn mappable_bytes(limit: u64) -> u64 {
+    static MAPPED: LazyLock<u64> = LazyLock::new(|| {
+        let sizes = read_to_string("/proc/self/statm").unwrap_or_default();
+        sizes.split(' ').next().and_then(|pages| pages.parse().ok()).unwrap_or(0) * page_bytes()
+    });
+    limit.saturating_sub(*MAPPED) / 2
 }
 
 fn page_bytes() -> u64 {

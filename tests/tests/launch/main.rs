@@ -5,6 +5,7 @@ mod endings;
 mod faults;
 mod foreign;
 mod hosts;
+mod limits;
 mod output;
 mod start;
 

@@ -20,6 +20,11 @@ fn main() {
         ["churn"] => end::churn(),
         ["hang"] => end::hang(),
         ["attach", size] => end::attach(size),
+        ["attach", size, "after-mapping", mapped] => {
+            let len = gasline_boot::parse_size(mapped).unwrap() as usize;
+            let _untouched = std::hint::black_box(Vec::<u8>::with_capacity(len));
+            end::attach(size);
+        }
         _ => panic!("unknown arguments {arguments:?}"),
     }
 }
