@@ -3,23 +3,28 @@
 //! | Workload | What the ranks do |
 //! |---|---|
 //! | `exchange` | each puts to, gets from and sends numbered requests to every other |
-//! | `greet` | each sends one request to every seventh rank |
+//! | `sparse` | each sends one request to every seventh rank |
 //! | `flood` | the same, but all to rank 0 |
 //! | `steady` | small exchanges until FILE exists |
+//! | `backlog` | each sends rank 0 requests faster than it handles them, for 6 s |
 //! | `idle` | one small exchange, then nothing |
 
 use std::path::Path;
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gasline::raw::{Completion, Config, Event, Handler, Message, Mode, Runtime, Token};
 use gasline::{Rank, Result};
 
 const REQUEST: u8 = 200;
 const REPLY: u8 = 201;
+const SLOW_REQUEST: u8 = 202;
 
 static REPLIES: AtomicU32 = AtomicU32::new(0);
+static SLOW_HANDLED: AtomicU32 = AtomicU32::new(0);
+static SLOW_UNTIL: LazyLock<Instant> = LazyLock::new(|| Instant::now() + Duration::from_secs(6));
 
 fn pattern(seed: u32, len: usize) -> Vec<u8> {
     (0..len as u32)
@@ -38,6 +43,30 @@ unsafe fn on_message(_: *const (), token: &mut Token, args: &[u32], data: *mut u
     } else {
         REPLIES.fetch_add(1, SeqCst);
     }
+}
+
+unsafe fn on_slow_request(_: *const (), _: &mut Token, _: &[u32], _: *mut u8, _: usize) {
+    if Instant::now() < *SLOW_UNTIL {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    SLOW_HANDLED.fetch_add(1, SeqCst);
+}
+
+/// Keeps rank 0 behind with its socket. The requests are spaced, so that each is a datagram, and
+/// the last rank's start late, so that they are all at the back.
+fn backlog(job: &'static Runtime) -> Result<()> {
+    const EACH: u32 = 400;
+    if job.rank() == 0 {
+        return job.wait_until(|| SLOW_HANDLED.load(SeqCst) == EACH * (job.size() - 1));
+    }
+    if job.rank() + 1 == job.size() {
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    for _ in 0..EACH {
+        job.request(0, Message { handler: SLOW_REQUEST, args: &[], payload: None }, Mode::Wait)?;
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
 }
 
 /// Writes `len` bytes to this rank's part of each peer's segment and reads them back.
@@ -88,23 +117,28 @@ fn main() -> Result<()> {
     let workload = arguments[1].as_str();
     let (len, requests) = match workload {
         "exchange" | "flood" => (1 << 20, 200),
-        "steady" | "idle" => (10_000, 10),
-        "greet" => (0, 1),
+        "steady" | "idle" | "backlog" => (10_000, 10),
+        "sparse" => (0, 1),
         other => panic!("no workload {other}"),
     };
     let job = Runtime::init(&Config::default())?;
-    for index in [REQUEST, REPLY] {
+    for index in [REQUEST, REPLY, SLOW_REQUEST] {
+        let run = if index == SLOW_REQUEST { on_slow_request } else { on_message };
         // SAFETY: the handler uses no context and keeps its state in an atomic.
-        unsafe { job.register(index, Handler { run: on_message, context: std::ptr::null() }) }?;
+        unsafe { job.register(index, Handler { run, context: std::ptr::null() }) }?;
     }
     job.attach(job.size() as usize * len.max(1))?;
     let others = (1..job.size())
-        .step_by(if workload == "greet" { 7 } else { 1 })
+        .step_by(if workload == "sparse" { 7 } else { 1 })
         .map(|step| (job.rank() + step) % job.size());
     let peers: Vec<Rank> = others.filter(|peer| workload != "flood" || *peer == 0).collect();
 
     exchange(job, &peers, len, requests)?;
     println!("ready");
+    if workload == "backlog" {
+        backlog(job)?;
+        job.barrier_blocking(job.world())?;
+    }
     if workload == "idle" {
         std::thread::sleep(Duration::from_secs(600));
     }

@@ -140,12 +140,12 @@ impl Cluster {
         ended
     }
 
-    /// Starts one rank on each host, with little patience, and waits until they have talked.
+    /// Starts one rank on each host, with a peer timeout, and waits until they have talked.
     /// `steady` goes on until [`finish`](Self::finish).
     #[track_caller]
-    pub fn start(&self, workload: &str, patience: &str) -> Running {
+    pub fn start(&self, workload: &str, timeout: &str) -> Running {
         let job = self.job(1, workload).arg(self.scratch.path().join("finish"));
-        let mut running = job.env("GASLINE_PEER_TIMEOUT", patience).start();
+        let mut running = job.env("GASLINE_PEER_TIMEOUT", timeout).start();
         running.wait_for_output("ready", self.hosts.len());
         running
     }

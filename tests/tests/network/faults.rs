@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use gasline_tests::{Ended, soak_time};
+use gasline_tests::{Ended, Job, program, soak_time};
 use nix::sys::signal::{Signal, kill};
 
 use crate::cluster::{Cluster, total};
@@ -55,6 +55,18 @@ fn a_stopped_rank_is_awaited_beyond_the_timeout() {
     sleep(Duration::from_secs(if soak_time().is_some() { 70 } else { 7 }));
     kill(rank, Signal::SIGCONT).unwrap();
     cluster.finish(running);
+}
+
+#[test]
+fn a_rank_with_a_backlog_is_not_taken_for_dead() {
+    let start = |progress| {
+        let job = Job::new(8, program("network-ranks")).arg("backlog");
+        let job = job.flags(["--conduit", "udp", "--no-pshm", "--progress", progress]);
+        job.env("GASLINE_PEER_TIMEOUT", "0.1").start()
+    };
+    for running in ["handlers", "runtime", "off"].map(start) {
+        running.wait().succeeded().printed("done over udp", 8);
+    }
 }
 
 #[test]

@@ -73,7 +73,7 @@ fn eight_hosts_flood_one() {
 
 #[test]
 fn a_job_of_256_ranks_in_16_neighbourhoods_runs() {
-    let job = Job::new(256, program("network-ranks")).arg("greet");
+    let job = Job::new(256, program("network-ranks")).arg("sparse");
     let ended = job.flags(["--conduit", "udp", "--pshm-size", "16"]).run();
     ended.succeeded().printed("done over udp", 256);
 }

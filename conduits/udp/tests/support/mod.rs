@@ -3,7 +3,7 @@
 #![allow(dead_code, reason = "each test program uses a part")]
 
 use std::net::SocketAddr;
-use std::sync::{Barrier, Mutex};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{Channel, Conduit, Rank, Setup, Sink, Sleep, Ticket};
@@ -61,11 +61,11 @@ pub fn job(ranks: usize, small_buffers: bool) -> Vec<End> {
 
 /// Opens one channel on every rank.
 pub fn open_channel(channel: Channel, ranks: usize, small_buffers: bool) -> Vec<End> {
-    let (published, barrier) = (Mutex::new(vec![Vec::new(); ranks]), Barrier::new(ranks));
+    let published = Mutex::new(vec![Vec::new(); ranks]);
     let open = |rank: usize| {
         let allgather = &mut |endpoint: &[u8]| {
             published.lock().unwrap()[rank] = endpoint.to_vec();
-            barrier.wait();
+            until(|| !published.lock().unwrap().contains(&Vec::new()));
             Ok(published.lock().unwrap().clone())
         };
         let (rank, hosts) = (rank as Rank, &vec![0; ranks]);
