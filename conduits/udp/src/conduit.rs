@@ -86,8 +86,8 @@ impl Conduit for Udp {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        // A datagram that follows an empty poll is likely to be alone, and someone is waiting for it: looking
-        // for a second would add a system call to every round trip.
+        // A datagram that follows an empty poll is likely to be alone, and someone is waiting for
+        // it: looking for a second would add a system call to every round trip.
         let now = self.now();
         let gap = now - std::mem::replace(&mut self.polled_at, now);
         let limit = if self.streak < 2 && gap < LONG_GAP { 1 } else { BATCH_READS };

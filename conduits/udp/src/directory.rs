@@ -292,9 +292,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn an_endpoint_address_decodes_to_what_was_encoded_or_is_refused(bytes in vec(any::<u8>(), 0..600)) {
+        fn an_endpoint_address_is_read_exactly_or_refused(bytes in vec(any::<u8>(), 0..600)) {
             match EndpointAddress::decode(&bytes) {
-                Some((endpoint, rest)) => prop_assert_eq!([&endpoint.encode(&[]), rest].concat(), bytes),
+                Some((head, rest)) => prop_assert_eq!([&head.encode(&[]), rest].concat(), bytes),
                 None => prop_assert!(directory(0, &[], &bytes).is_err()),
             }
         }

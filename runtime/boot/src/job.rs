@@ -208,7 +208,7 @@ pub(crate) fn socket_inode(fd: RawFd) -> Option<u64> {
 }
 
 /// How long a rank that has been waiting since `started` sleeps between calls for progress.
-fn nap(started: Instant) -> Duration {
+fn backoff(started: Instant) -> Duration {
     (started.elapsed() / 16).clamp(Duration::from_micros(100), Duration::from_millis(50))
 }
 

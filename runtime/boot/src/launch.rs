@@ -17,9 +17,9 @@ mod output;
 mod peer;
 mod process;
 mod protocol;
-mod referee;
 mod report;
 mod spawn;
+mod termination;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -151,7 +151,11 @@ impl Launch {
                 directory: directory
                     .map_err(|cause| error!("cannot tell the working directory: {cause}"))?
                     .map(Into::into),
-                silent_beats: if remote { protocol::beats(options.host_timeout) } else { 0 },
+                missed_heartbeats: if remote {
+                    protocol::heartbeats(options.host_timeout)
+                } else {
+                    0
+                },
                 ..template.clone()
             })
         });
@@ -162,13 +166,13 @@ impl Launch {
 }
 
 /// Turns this process into the launcher of `ranks` copies of itself. Returns in each copy, with its
-/// door to the launcher; the original exits with the job's status.
+/// join socket to the launcher; the original exits with the job's status.
 pub(crate) fn fork_ranks(ranks: u32) -> Result<OwnedFd> {
     // Otherwise each copy would repeat what is buffered.
     crate::flush_c_streams();
     let _ = std::io::Write::flush(&mut std::io::stdout());
     match (Launch { ranks: Some(ranks), owns_process: true, ..Launch::default() }).start()? {
-        Outcome::Rank(door) => Ok(door),
+        Outcome::Rank(join_socket) => Ok(join_socket),
         // SAFETY: ends the process. The program's exit handlers have run in the ranks.
         Outcome::Over(status) => unsafe { libc::_exit(status) },
     }

@@ -1,12 +1,12 @@
 //! What a rank and its launcher say to each other.
 //!
-//! A rank inherits one end of a socket pair, its door, which [`JOB_VARIABLE`] names. It joins by
-//! passing a socket of its own through the door. No wrapper script shares that socket, so its
-//! closing means that the rank itself is gone.
+//! A rank inherits one end of a socket pair, its join socket, which [`JOB_VARIABLE`] names. It
+//! joins by passing a control socket of its own through it. No wrapper script shares the control
+//! socket, so its closing means that the rank itself is gone.
 
 use crate::wire::wire;
 
-/// Holds `DESCRIPTOR:INODE:VERSION` of the door.
+/// Holds `DESCRIPTOR:INODE:VERSION` of the join socket.
 pub const JOB_VARIABLE: &str = "GASLINE_JOB";
 
 /// Marks the environment of a process that has joined, so that its children do not try to.

@@ -7,31 +7,31 @@ use crate::message::{JOB_VARIABLE, JOINED_VARIABLE};
 use crate::{Result, error};
 
 /// A way of being started: any of its variables shows it, and `join` then decides.
-struct Way {
+struct Method {
     variables: &'static [&'static str],
     join: fn() -> Result<Option<Job>>,
 }
 
 /// In order of preference, since one launcher may run under another.
-const WAYS: &[Way] = &[
-    Way { variables: &[JOB_VARIABLE, "GASLINE_RANK", "GASLINE_SIZE"], join: own_launcher },
-    Way {
+const METHODS: &[Method] = &[
+    Method { variables: &[JOB_VARIABLE, "GASLINE_RANK", "GASLINE_SIZE"], join: own_launcher },
+    Method {
         variables: &["PMI_FD", "PMI_PORT", "PMI_ID", "PMI_RANK", "PMI_SIZE"],
         join: || foreign::join(pmi::connect()?).map(Some),
     },
-    Way {
+    Method {
         variables: &["PMIX_NAMESPACE", "PMIX_RANK"],
         join: || foreign::join(pmix::connect()?).map(Some),
     },
-    Way { variables: &["GASNET_PSHM_NODES"], join: by_forking },
-    Way { variables: &["OMPI_COMM_WORLD_SIZE"], join: || refuse_many("OMPI_COMM_WORLD_SIZE") },
-    Way {
+    Method { variables: &["GASNET_PSHM_NODES"], join: by_forking },
+    Method { variables: &["OMPI_COMM_WORLD_SIZE"], join: || refuse_many("OMPI_COMM_WORLD_SIZE") },
+    Method {
         variables: &["SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"],
         join: || refuse_many("SLURM_STEP_NUM_TASKS"),
     },
 ];
 
-impl Way {
+impl Method {
     /// The present values of its variables, if any is set.
     fn mark(&self) -> Option<String> {
         let set = self
@@ -46,10 +46,14 @@ impl Way {
 pub fn join() -> Result<Option<Job>> {
     let used = own_variable(JOINED_VARIABLE).unwrap_or_default();
     let is_fresh =
-        |way: &&Way| way.mark().is_some_and(|mark| used.split(' ').all(|old| old != mark));
-    let job = WAYS.iter().filter(is_fresh).find_map(|way| (way.join)().transpose()).transpose()?;
+        |method: &&Method| method.mark().is_some_and(|mark| used.split(' ').all(|old| old != mark));
+    let job = METHODS
+        .iter()
+        .filter(is_fresh)
+        .find_map(|method| (method.join)().transpose())
+        .transpose()?;
     if job.is_some() {
-        let marks: Vec<_> = WAYS.iter().filter_map(Way::mark).collect();
+        let marks: Vec<_> = METHODS.iter().filter_map(Method::mark).collect();
         // SAFETY: Rust's readers of the environment take the same lock. As with any launcher's
         // client library, C threads must not read it during start-up.
         unsafe { std::env::set_var(JOINED_VARIABLE, marks.join(" ")) };
@@ -58,10 +62,10 @@ pub fn join() -> Result<Option<Job>> {
 }
 
 fn own_launcher() -> Result<Option<Job>> {
-    let door = own_variable(JOB_VARIABLE).ok_or_else(|| {
+    let join_socket = own_variable(JOB_VARIABLE).ok_or_else(|| {
         error!("GASLINE_RANK or GASLINE_SIZE is set without {JOB_VARIABLE}; only `gasline run` may set them")
     })?;
-    native::join(native::inherited_door(&door)?).map(Some)
+    native::join(native::inherited_join_socket(&join_socket)?).map(Some)
 }
 
 fn by_forking() -> Result<Option<Job>> {

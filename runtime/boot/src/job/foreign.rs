@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::PollFlags;
 
-use super::{Job, Launcher, ORPHANED, Order, local_identity, nap};
+use super::{Job, Launcher, ORPHANED, Order, backoff, local_identity};
 use crate::link::wait_for;
 use crate::message::Identity;
 use crate::stdio::{say, try_flush_rust_stdout};
@@ -17,7 +17,7 @@ use crate::wire::{Wire, wire};
 use crate::{Result, error, flush_and_exit};
 
 /// How long an exiting rank waits for the others before it has the launcher kill them.
-fn exit_patience(ranks: u32) -> Duration {
+fn exit_timeout(ranks: u32) -> Duration {
     Duration::from_millis(800) + Duration::from_millis(5) * ranks
 }
 
@@ -42,7 +42,7 @@ pub struct Session {
     pub rank: u32,
     pub size: u32,
     /// Readable when the launcher has gone, and perhaps at other times.
-    pub watch: Option<Arc<OwnedFd>>,
+    pub socket: Option<Arc<OwnedFd>>,
 }
 
 wire! {
@@ -60,12 +60,12 @@ enum Ending {
     Exited { status: i32 },
 }
 
-pub fn join(Session { store, rank, size, watch }: Session) -> Result<Job> {
+pub fn join(Session { store, rank, size, socket }: Session) -> Result<Job> {
     if rank >= size {
         return Err(error!("the launcher made this process rank {rank} of {size}"));
     }
     let state = State { store, rank, size, round: 0, in_round: false, reason: None, ending: None };
-    let launcher = Foreign { state: Mutex::new(state), watch };
+    let launcher = Foreign { state: Mutex::new(state), socket };
     let mut identity = local_identity(rank, size)?;
     // Only rank 0's secret is used. The launcher may have bound each rank to a few of the CPUs.
     let all = launcher.allgather(&identity.encode())?;
@@ -85,7 +85,7 @@ pub fn join(Session { store, rank, size, watch }: Session) -> Result<Job> {
 
 struct Foreign {
     state: Mutex<State>,
-    watch: Option<Arc<OwnedFd>>,
+    socket: Option<Arc<OwnedFd>>,
 }
 
 struct State {
@@ -124,8 +124,8 @@ impl State {
         }
         if gathered.len() < self.size as usize {
             let first = exits.into_iter().min_by_key(|&(_, status, why)| (status == 0, !why));
-            if let Some((speaker, status, true)) = first {
-                self.hear_out(speaker, status)?;
+            if let Some((reporter, status, true)) = first {
+                self.await_reason(reporter, status)?;
             }
             let ending = first.map(|(_, status, _)| Ending::Exited { status });
             self.ending = Some(ending.unwrap_or(Ending::Finished));
@@ -134,19 +134,20 @@ impl State {
         Ok(gathered)
     }
 
-    /// Holds every rank until `speaker` has said why, since the first to go may get the rest killed.
-    fn hear_out(&mut self, speaker: u32, status: i32) -> Result<()> {
-        if let Some(reason) = self.reason.take().filter(|_| speaker == self.rank) {
+    /// Holds every rank until `reporter` has printed why the job ends, since the launcher may kill
+    /// the rest as soon as one leaves.
+    fn await_reason(&mut self, reporter: u32, status: i32) -> Result<()> {
+        if let Some(reason) = self.reason.take().filter(|_| reporter == self.rank) {
             say(&reason);
         }
         self.enter(&Entry::Finish)?;
         let started = Instant::now();
         while !self.store.fenced(false)? {
-            if started.elapsed() > exit_patience(self.size) {
+            if started.elapsed() > exit_timeout(self.size) {
                 self.store.abort(status);
                 flush_and_exit(status);
             }
-            std::thread::sleep(nap(started));
+            std::thread::sleep(backoff(started));
         }
         Ok(())
     }
@@ -176,9 +177,9 @@ impl Foreign {
             }
             drop(state);
             progress();
-            match &self.watch {
-                Some(fd) => wait_for(fd.as_fd(), PollFlags::POLLIN, Some(nap(started))),
-                None => std::thread::sleep(nap(started)),
+            match &self.socket {
+                Some(fd) => wait_for(fd.as_fd(), PollFlags::POLLIN, Some(backoff(started))),
+                None => std::thread::sleep(backoff(started)),
             }
         }
     }
@@ -212,7 +213,7 @@ impl Launcher for Foreign {
         try_flush_rust_stdout();
         let entry = Entry::Exit { status, has_reason: reason.is_some() };
         self.state().reason = reason.map(|why| format!("rank {} on {}: {why}", me.rank, me.host));
-        let ending = self.end(&entry, exit_patience(me.size), progress);
+        let ending = self.end(&entry, exit_timeout(me.size), progress);
         // Launchers combine statuses in different ways, so all ranks give the same one.
         if let Ok(Some(Ending::Exited { status })) = ending {
             return status;
@@ -236,7 +237,7 @@ impl Launcher for Foreign {
 
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
         let over = self.state.try_lock().is_ok_and(|state| state.ending.is_some());
-        self.watch.as_ref().filter(|_| !over).map(|fd| fd.as_fd())
+        self.socket.as_ref().filter(|_| !over).map(|fd| fd.as_fd())
     }
 
     fn poll_control(&self) -> Option<Order> {

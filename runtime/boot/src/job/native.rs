@@ -21,8 +21,8 @@ use crate::{Result, error, flush_and_exit, quoted};
 /// How long an exiting rank waits for a launcher that does not answer.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Takes the door that `variable` names, if this process really holds it.
-pub fn inherited_door(variable: &str) -> Result<OwnedFd> {
+/// Takes the join socket that `variable` names, if this process really holds it.
+pub fn inherited_join_socket(variable: &str) -> Result<OwnedFd> {
     let fields: Option<Vec<u64>> = variable.split(':').map(|field| field.parse().ok()).collect();
     let Some(&[fd, inode, version]) = fields.as_deref() else {
         return Err(error!(
@@ -43,21 +43,27 @@ pub fn inherited_door(variable: &str) -> Result<OwnedFd> {
     })
 }
 
-pub fn join(door: OwnedFd) -> Result<Job> {
+pub fn join(join_socket: OwnedFd) -> Result<Job> {
     let (mine, theirs) = UnixStream::pair()
         .map_err(|cause| error!("cannot make a socket to reach `gasline run`: {cause}"))?;
     let rights = [ControlMessage::ScmRights(&[theirs.as_raw_fd()])];
-    let knock = [IoSlice::new(&[0])];
+    let request = [IoSlice::new(&[0])];
     let refused = || error!("`gasline run` has gone, or another program has joined as this rank");
     loop {
-        match sendmsg::<()>(door.as_raw_fd(), &knock, &rights, MsgFlags::MSG_NOSIGNAL, None) {
+        match sendmsg::<()>(
+            join_socket.as_raw_fd(),
+            &request,
+            &rights,
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        ) {
             Ok(_) => break,
             Err(Errno::EINTR) => {}
             Err(Errno::EPIPE | Errno::ECONNRESET) => return Err(refused()),
             Err(cause) => return Err(error!("cannot reach `gasline run`: {cause}")),
         }
     }
-    drop((door, theirs));
+    drop((join_socket, theirs));
 
     let socket = Arc::new(OwnedFd::from(mine));
     let mut inbox = Inbox::new(socket.clone());
@@ -131,7 +137,7 @@ impl Native {
                 return;
             }
             drop(state);
-            wait_for(self.socket.as_fd(), PollFlags::POLLIN, Some(super::nap(started)));
+            wait_for(self.socket.as_fd(), PollFlags::POLLIN, Some(super::backoff(started)));
         }
     }
 }

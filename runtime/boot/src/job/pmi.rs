@@ -24,7 +24,7 @@ const MAX_LINE: usize = 64 << 10;
 const MAX_CHUNK: usize = 320;
 
 /// How long a server may take over any reply but a barrier's.
-const PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn connect() -> Result<Session> {
     let missing = |name| error!("the launcher's PMI variables are incomplete: {name} is not set");
@@ -55,7 +55,7 @@ pub fn connect() -> Result<Session> {
         pmi.reply("set")?;
     }
     pmi.start(rank)?;
-    Ok(Session { store: Box::new(pmi), rank, size, watch: Some(socket) })
+    Ok(Session { store: Box::new(pmi), rank, size, socket: Some(socket) })
 }
 
 struct Pmi {
@@ -90,8 +90,8 @@ impl Pmi {
     }
 
     fn reply(&mut self, command: &str) -> Result<String> {
-        let reply = self.reply_within(command, PATIENCE)?;
-        reply.ok_or_else(|| error!("the launcher sent no PMI {command} within {PATIENCE:?}"))
+        let reply = self.reply_within(command, REPLY_TIMEOUT)?;
+        reply.ok_or_else(|| error!("the launcher sent no PMI {command} within {REPLY_TIMEOUT:?}"))
     }
 
     fn reply_within(&mut self, command: &str, limit: Duration) -> Result<Option<String>> {
@@ -110,7 +110,7 @@ impl Pmi {
                 return Err(error!("the launcher closed its PMI connection"));
             }
             let Some(left) = limit.checked_sub(started.elapsed()) else { return Ok(None) };
-            wait_for(inbox.fd(), PollFlags::POLLIN, Some(left.min(PATIENCE)));
+            wait_for(inbox.fd(), PollFlags::POLLIN, Some(left.min(REPLY_TIMEOUT)));
         }
     }
 

@@ -155,7 +155,7 @@ pub fn connect() -> Result<Session> {
     // SAFETY: the field is the one for that type.
     let size =
         pmix.get(RANK_WILDCARD, c"pmix.job.size", TYPE_UINT32, |data| unsafe { data.uint32 })?;
-    Ok(Session { rank: me.rank, size, watch: pmix.parent.clone(), store: Box::new(pmix) })
+    Ok(Session { rank: me.rank, size, socket: pmix.parent.clone(), store: Box::new(pmix) })
 }
 
 /// A descriptor that is readable once the parent process has died. PMIx offers none of its own.

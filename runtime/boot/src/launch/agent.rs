@@ -15,7 +15,7 @@ use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
 use nix::unistd::{self, ForkResult, Pid};
 
 use super::process::{self, PollSet, Reaped, Signals, expire};
-use super::protocol::{BEAT, Death, Down, GREETING, LAST_OUTPUT, OUTPUT_WINDOW, Plan, Up};
+use super::protocol::{BANNER, Death, Down, HEARTBEAT, LAST_OUTPUT, OUTPUT_WINDOW, Plan, Up};
 use super::spawn::{Heritage, Refusal, Spawned, Spawner};
 use crate::link::{Frame, Inbox, Link, Outbox, frame, wait_for};
 use crate::message::{Identity, Notice, Request, VERSION};
@@ -47,7 +47,7 @@ pub fn serve_as_agent() -> Result<()> {
         restore_default(ignored);
     }
     let mut link = Link { inbox: Inbox::new(input), outbox: Outbox::new(output) };
-    link.outbox.push(format!("\n{GREETING}{VERSION}\n").into_bytes().into());
+    link.outbox.push(format!("\n{BANNER}{VERSION}\n").into_bytes().into());
     let plan = loop {
         match link.inbox.message() {
             Ok(Some(Down::Start { plan })) => break plan,
@@ -67,7 +67,7 @@ pub fn serve_as_agent() -> Result<()> {
 
 pub enum Forked {
     Launcher(Pid, Link),
-    /// This process is now a rank, and here is its door.
+    /// This process is now a rank, and here is its join socket.
     Rank(OwnedFd),
 }
 
@@ -92,7 +92,7 @@ pub fn fork(plan: &Plan, mask: SigSet) -> std::io::Result<Forked> {
     let (link, heritage) = (Link::new(OwnedFd::from(far)), Heritage { mask, group });
     let served = std::panic::catch_unwind(|| serve(link, plan.clone(), heritage));
     match served {
-        Ok(Ok(Some(door))) => Ok(Forked::Rank(door)),
+        Ok(Ok(Some(join_socket))) => Ok(Forked::Rank(join_socket)),
         // SAFETY: ends the process without the exit handlers, which belong to the parent.
         _ => unsafe { libc::_exit(i32::from(!matches!(served, Ok(Ok(_))))) },
     }
@@ -104,7 +104,7 @@ fn restore_default(signal: Signal) -> Option<SigAction> {
     unsafe { signal::sigaction(signal, &default) }.ok()
 }
 
-/// Runs the host's part of the job. Returns a door if this process has become a rank.
+/// Runs the host's part of the job. Returns a join socket if this process has become a rank.
 fn serve(launcher: Link, plan: Plan, heritage: Heritage) -> Result<Option<OwnedFd>> {
     let _ = prctl::set_child_subreaper(true);
     let on_child = restore_default(Signal::SIGCHLD);
@@ -121,20 +121,20 @@ fn serve(launcher: Link, plan: Plan, heritage: Heritage) -> Result<Option<OwnedF
         kill_at: None,
         kill_by: None,
         leave_at: None,
-        beat_at: plan.is_remote().then(Instant::now),
-        silent_beats: Some(0),
+        heartbeat_at: plan.is_remote().then(Instant::now),
+        missed_heartbeats: Some(0),
         plan,
     };
     match Spawner::new(&agent.plan, heritage) {
         Ok(spawner) => agent.spawner = Some(spawner),
         Err(refusal) => agent.fail(refusal),
     }
-    let door = agent.run();
-    if let (Some(_), Some(action)) = (&door, on_child) {
+    let join_socket = agent.run();
+    if let (Some(_), Some(action)) = (&join_socket, on_child) {
         // SAFETY: puts back the program's own action.
         let _ = unsafe { signal::sigaction(Signal::SIGCHLD, &action) };
     }
-    Ok(door)
+    Ok(join_socket)
 }
 
 struct Agent {
@@ -152,9 +152,9 @@ struct Agent {
     /// The latest to which `kill_at` may be put off.
     kill_by: Option<Instant>,
     leave_at: Option<Instant>,
-    beat_at: Option<Instant>,
+    heartbeat_at: Option<Instant>,
     /// `None` while the launcher is suspended.
-    silent_beats: Option<u32>,
+    missed_heartbeats: Option<u32>,
 }
 
 enum Ready {
@@ -172,8 +172,8 @@ impl Agent {
         loop {
             // A few at a time, so that an early end is seen.
             for _ in 0..8 {
-                if let Some(door) = self.start_next() {
-                    return Some(door);
+                if let Some(join_socket) = self.start_next() {
+                    return Some(join_socket);
                 }
             }
             let now = Instant::now();
@@ -219,7 +219,7 @@ impl Agent {
         let input = if number == 0 && self.plan.input { self.open_input() } else { None };
         match self.spawner.as_ref()?.spawn(&self.plan, number, input) {
             Ok(Spawned::Parent(child)) => self.ranks.push(Rank::new(child)),
-            Ok(Spawned::Rank(door)) => return Some(door),
+            Ok(Spawned::Rank(join_socket)) => return Some(join_socket),
             Err(refusal) => self.fail(refusal),
         }
         None
@@ -246,8 +246,8 @@ impl Agent {
             set.write(input, Ready::Input);
         }
         for (index, rank) in self.ranks.iter().enumerate() {
-            if let Some(door) = &rank.door {
-                set.read(door.as_fd(), Ready::Control(index));
+            if let Some(join_socket) = &rank.join_socket {
+                set.read(join_socket.as_fd(), Ready::Control(index));
             }
             if let Some(control) = &rank.control {
                 set.read(control.inbox.fd(), Ready::Control(index));
@@ -262,7 +262,8 @@ impl Agent {
         set.read(self.signals.fd(), Ready::Signal);
         let presumed = self.ranks.iter().filter_map(|rank| rank.presumed_dead).min();
         let at_once = self.is_starting().then(Instant::now);
-        for ready in set.wait(&[at_once, presumed, self.kill_at, self.leave_at, self.beat_at]) {
+        for ready in set.wait(&[at_once, presumed, self.kill_at, self.leave_at, self.heartbeat_at])
+        {
             match ready {
                 Ready::Signal => self.hear_signals(),
                 Ready::Launcher => self.hear_launcher(),
@@ -277,11 +278,11 @@ impl Agent {
                 self.mourn(index, Death::Vanished);
             }
         }
-        if expire(&mut self.beat_at, now) {
-            self.beat_at = Some(now + BEAT);
-            self.tell(&Up::Beat);
-            self.silent_beats = self.silent_beats.map(|beats| beats + 1);
-            if self.silent_beats > Some(self.plan.silent_beats) {
+        if expire(&mut self.heartbeat_at, now) {
+            self.heartbeat_at = Some(now + HEARTBEAT);
+            self.tell(&Up::Heartbeat);
+            self.missed_heartbeats = self.missed_heartbeats.map(|heartbeats| heartbeats + 1);
+            if self.missed_heartbeats > Some(self.plan.missed_heartbeats) {
                 self.lose_launcher();
             }
         }
@@ -337,7 +338,7 @@ impl Agent {
         let Some(launcher) = &mut self.launcher else { return };
         launcher.outbox.flush();
         if launcher.inbox.fill() {
-            self.silent_beats = Some(0);
+            self.missed_heartbeats = Some(0);
         }
         while let Some(launcher) = &mut self.launcher {
             match launcher.inbox.message() {
@@ -366,8 +367,8 @@ impl Agent {
                 }
                 self.feed_input();
             }
-            Down::Hold => self.silent_beats = None,
-            Down::Beat | Down::Start { .. } => {}
+            Down::Hold => self.missed_heartbeats = None,
+            Down::Heartbeat | Down::Start { .. } => {}
         }
     }
 
@@ -427,7 +428,7 @@ impl Agent {
     }
 
     fn hear_rank(&mut self, index: usize) {
-        if self.ranks[index].answer_door() {
+        if self.ranks[index].accept_join() {
             self.welcome(index);
         }
         let number = self.number(index);

@@ -1,4 +1,4 @@
-//! The launcher's loop, which connects hosts, signals and output to the [`Referee`].
+//! The launcher's loop, which connects hosts, signals and output to the [`Termination`].
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,8 +12,8 @@ use super::agent::{self, Forked};
 use super::output::Output;
 use super::peer::Peer;
 use super::process::{self, PollSet, Signals, expire};
-use super::protocol::{BEAT, Down, OUTPUT_WINDOW, Plan, Up};
-use super::referee::{Action, Referee, Verdict};
+use super::protocol::{Down, HEARTBEAT, OUTPUT_WINDOW, Plan, Up};
+use super::termination::{Action, Termination, Verdict};
 use super::{Launch, Options};
 use crate::link::frame;
 use crate::trace::TraceFile;
@@ -27,17 +27,17 @@ const PARTING: Duration = Duration::from_secs(1);
 
 pub enum Outcome {
     Over(i32),
-    /// This process is now a rank, and here is its door.
+    /// This process is now a rank, and here is its join socket.
     Rank(OwnedFd),
 }
 
 pub struct Hub {
-    referee: Referee,
+    termination: Termination,
     peers: Vec<Peer>,
     output: Output,
     signals: Signals,
     trace: Option<TraceFile>,
-    beat_at: Option<Instant>,
+    heartbeat_at: Option<Instant>,
     /// Whether a remote rank 0 has room for more standard input.
     input_wanted: bool,
     /// Whether any host went without cleaning up.
@@ -67,7 +67,7 @@ impl Hub {
         let hosts = plans.iter().map(|plan| (plan.first_rank, plan.host.clone())).collect();
         let now = Instant::now();
         let mut hub = Self {
-            referee: Referee::new(
+            termination: Termination::new(
                 plans[0].size,
                 hosts,
                 options.start_timeout,
@@ -78,7 +78,7 @@ impl Hub {
             output,
             trace: trace.transpose()?,
             signals: Signals::take(&wanted_signals(launch.owns_process, any_remote))?,
-            beat_at: any_remote.then_some(now + BEAT),
+            heartbeat_at: any_remote.then_some(now + HEARTBEAT),
             input_wanted: false,
             any_lost: false,
             interruptions: 0,
@@ -95,9 +95,9 @@ impl Hub {
             let host = plan.host.clone();
             match hub.connect(plan, options.rsh.as_deref().unwrap_or("ssh")) {
                 Ok(None) => {}
-                Ok(Some(door)) => return Ok(Outcome::Rank(door)),
+                Ok(Some(join_socket)) => return Ok(Outcome::Rank(join_socket)),
                 Err(cause) => {
-                    hub.referee
+                    hub.termination
                         .abort(Verdict::new(1, format!("cannot start ranks on {host}: {cause}")));
                     break;
                 }
@@ -107,7 +107,7 @@ impl Hub {
         for peer in hub.peers.iter().filter(|_| launch.verbose) {
             hub.output.say(&format!("starting {}", peer.name()));
         }
-        warnings.into_iter().for_each(|warning| hub.referee.warn(warning));
+        warnings.into_iter().for_each(|warning| hub.termination.warn(warning));
 
         hub.act();
         while hub.peers.iter().any(|peer| peer.link.is_some()) && hub.interruptions < 3 {
@@ -127,7 +127,7 @@ impl Hub {
         } else {
             match agent::fork(&plan, mask)? {
                 Forked::Launcher(pid, link) => Peer::local(plan, pid, link),
-                Forked::Rank(door) => return Ok(Some(door)),
+                Forked::Rank(join_socket) => return Ok(Some(join_socket)),
             }
         });
         Ok(None)
@@ -151,7 +151,7 @@ impl Hub {
                 set.write(&link.outbox, Ready::Peer(index));
             }
         }
-        for ready in set.wait(&[self.referee.deadline(), self.beat_at]) {
+        for ready in set.wait(&[self.termination.deadline(), self.heartbeat_at]) {
             match ready {
                 Ready::Signal => self.hear_signals(),
                 Ready::Written => self.check_output(),
@@ -161,25 +161,25 @@ impl Hub {
             }
         }
         let now = Instant::now();
-        if expire(&mut self.beat_at, now) {
-            self.beat_at = Some(now + BEAT);
-            self.beat();
+        if expire(&mut self.heartbeat_at, now) {
+            self.heartbeat_at = Some(now + HEARTBEAT);
+            self.heartbeat();
         }
-        self.referee.tick(now);
+        self.termination.tick(now);
         self.act();
     }
 
     fn act(&mut self) {
-        for action in std::mem::take(&mut self.referee.actions) {
+        for action in std::mem::take(&mut self.termination.actions) {
             match action {
                 Action::Broadcast(order) => self.broadcast(&order),
                 Action::Say(text) => self.output.say(&text),
                 Action::Trace(events) => self.write_trace(&events),
             }
         }
-        let (killing, has_room) = (self.referee.is_killing(), self.output.has_room());
+        let (killing, has_room) = (self.termination.is_killing(), self.output.has_room());
         for peer in &mut self.peers {
-            if killing && !peer.greeted && peer.link.take().is_some() {
+            if killing && !peer.banner_seen && peer.link.take().is_some() {
                 peer.kill();
                 self.any_lost = true;
             }
@@ -207,15 +207,15 @@ impl Hub {
             let line = format!("the launcher received {signal}, and ended the job");
             let verdict = Verdict::new(128 + signal as i32, line);
             match signal {
-                Signal::SIGUSR1 => self.referee.ask_for_report(None, Instant::now()),
-                Signal::SIGQUIT => self.referee.ask_for_report(Some(verdict), Instant::now()),
+                Signal::SIGUSR1 => self.termination.ask_for_report(None, Instant::now()),
+                Signal::SIGQUIT => self.termination.ask_for_report(Some(verdict), Instant::now()),
                 Signal::SIGTSTP => {
                     self.broadcast(&Down::Hold);
                     let _ = raise(Signal::SIGSTOP);
                 }
                 _ => {
                     self.interruptions += 1;
-                    self.referee.abort(verdict);
+                    self.termination.abort(verdict);
                 }
             }
         }
@@ -226,10 +226,10 @@ impl Hub {
         match self.output.failure() {
             None => {}
             // The reader has had enough, as `head` does. That needs no comment.
-            Some(Errno::EPIPE) => self.referee.abort(Verdict::new(128 + libc::SIGPIPE, None)),
+            Some(Errno::EPIPE) => self.termination.abort(Verdict::new(128 + libc::SIGPIPE, None)),
             Some(cause) => {
                 let line = format!("cannot write the job's output: {}", cause.desc());
-                self.referee.abort(Verdict::new(1, line));
+                self.termination.abort(Verdict::new(1, line));
             }
         }
     }
@@ -257,20 +257,20 @@ impl Hub {
         link.outbox.flush();
         let heard = link.inbox.fill();
         let mut noise = Vec::new();
-        let greeting = peer.greet(&mut noise);
-        if heard && peer.greeted {
-            peer.silent_beats = 0;
+        let banner = peer.read_banner(&mut noise);
+        if heard && peer.banner_seen {
+            peer.missed_heartbeats = 0;
         }
         if !noise.is_empty() && self.output.has_room() {
             self.output.write(None, true, noise);
         }
-        if let Err(cause) = greeting {
+        if let Err(cause) = banner {
             return self.lose(index, 1, &cause);
         }
         loop {
             let peer = &mut self.peers[index];
             let Some(link) = &mut peer.link else { return };
-            match if peer.greeted { link.inbox.message() } else { Ok(None) } {
+            match if peer.banner_seen { link.inbox.message() } else { Ok(None) } {
                 Ok(Some(news)) => self.take_news(index, news),
                 Ok(None) if !link.inbox.is_closed() => return,
                 Ok(None) => {
@@ -290,32 +290,36 @@ impl Hub {
             {
                 self.lose(index, 1, &format!("the agent spoke for rank {rank}"));
             }
-            Up::Joined { rank } => self.referee.joined(rank, now),
-            Up::Asked { rank, request } => self.referee.asked(rank, request, now),
-            Up::Died { rank, death } => self.referee.died(rank, death, now),
+            Up::Joined { rank } => self.termination.joined(rank, now),
+            Up::Asked { rank, request } => self.termination.asked(rank, request, now),
+            Up::Died { rank, death } => self.termination.died(rank, death, now),
             Up::Output { rank, is_error, bytes } => {
                 peer.owed += bytes.len();
                 self.output.write(Some(rank), is_error, bytes);
             }
             Up::InputTaken => self.input_wanted = true,
-            Up::Failed { status, reason } => self.referee.abort(Verdict::new(status, reason)),
-            Up::Beat => {}
+            Up::Failed { status, reason } => self.termination.abort(Verdict::new(status, reason)),
+            Up::Heartbeat => {}
             Up::Done => peer.link = None,
         }
     }
 
-    fn beat(&mut self) {
-        let beat = frame(&Down::Beat);
+    fn heartbeat(&mut self) {
+        let heartbeat = frame(&Down::Heartbeat);
         for index in 0..self.peers.len() {
             let peer = &mut self.peers[index];
             if peer.link.is_none() || !peer.plan.is_remote() {
                 continue;
             }
-            peer.push(&beat);
-            peer.silent_beats += 1;
-            let limit = if self.referee.is_killing() { LAST_BEATS } else { peer.plan.silent_beats };
-            if peer.silent_beats >= limit {
-                let seconds = (BEAT * (peer.silent_beats - 1)).as_secs_f64();
+            peer.push(&heartbeat);
+            peer.missed_heartbeats += 1;
+            let limit = if self.termination.is_killing() {
+                LAST_BEATS
+            } else {
+                peer.plan.missed_heartbeats
+            };
+            if peer.missed_heartbeats >= limit {
+                let seconds = (HEARTBEAT * (peer.missed_heartbeats - 1)).as_secs_f64();
                 let cause =
                     format!("no answer from the host for {seconds} s (GASLINE_HOST_TIMEOUT)");
                 self.lose(index, 1, &cause);
@@ -325,8 +329,8 @@ impl Hub {
 
     fn lose(&mut self, index: usize, status: i32, cause: &str) {
         let peer = &mut self.peers[index];
-        let verb = if peer.greeted { "lost" } else { "cannot start" };
-        self.referee.abort(Verdict::new(status, format!("{verb} {}: {cause}", peer.name())));
+        let verb = if peer.banner_seen { "lost" } else { "cannot start" };
+        self.termination.abort(Verdict::new(status, format!("{verb} {}: {cause}", peer.name())));
         // An agent that can still hear this cleans up, and must be left to.
         peer.link = None;
         self.any_lost = true;
@@ -339,7 +343,7 @@ impl Hub {
         for index in 0..self.peers.len() {
             let peer = &mut self.peers[index];
             peer.link = None;
-            if !peer.greeted || peer.reap(deadline).is_none() {
+            if !peer.banner_seen || peer.reap(deadline).is_none() {
                 peer.kill();
             }
             self.pass_errors(index);
@@ -349,7 +353,7 @@ impl Hub {
         }
 
         self.flush_output();
-        let verdict = self.referee.verdict();
+        let verdict = self.termination.verdict();
         if let Some(line) = &verdict.line {
             self.output.say(line);
             self.flush_output();
@@ -361,14 +365,15 @@ impl Hub {
     fn flush_output(&mut self) {
         let mut give_up_at = None;
         while !self.output.is_flushed() && !expire(&mut give_up_at, Instant::now()) {
-            if self.interruptions > 0 || self.referee.due().is_some_and(|due| due <= Instant::now())
+            if self.interruptions > 0
+                || self.termination.due().is_some_and(|due| due <= Instant::now())
             {
                 give_up_at.get_or_insert(Instant::now() + PARTING / 2);
             }
             let mut set = PollSet::new();
             set.read(self.signals.fd(), ());
             set.read(self.output.news(), ());
-            set.wait(&[give_up_at.or(self.referee.due())]);
+            set.wait(&[give_up_at.or(self.termination.due())]);
             self.hear_signals();
             self.output.clear_news();
         }

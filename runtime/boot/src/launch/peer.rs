@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 
 use super::AGENT_ARGUMENT;
 use super::process::{Reaped, reap, signal_name};
-use super::protocol::{Death, Down, GREETING, Plan};
+use super::protocol::{BANNER, Death, Down, Plan};
 use super::report::name_ranks;
 use crate::link::{Frame, Inbox, Link, Outbox};
 use crate::message::VERSION;
@@ -29,16 +29,16 @@ pub struct Peer {
     pub link: Option<Link>,
     /// The remote shell's standard error.
     pub errors: Option<Inbox>,
-    pub greeted: bool,
+    pub banner_seen: bool,
     /// Output that has been received and not yet credited.
     pub owed: usize,
-    pub silent_beats: u32,
+    pub missed_heartbeats: u32,
 }
 
 impl Peer {
     pub fn local(plan: Plan, agent: Pid, link: Link) -> Self {
         let (pid, link) = (Some(agent), Some(link));
-        Self { plan, pid, link, errors: None, greeted: true, owed: 0, silent_beats: 0 }
+        Self { plan, pid, link, errors: None, banner_seen: true, owed: 0, missed_heartbeats: 0 }
     }
 
     /// Runs `shell HOST 'command'`, where the command starts an agent.
@@ -74,7 +74,7 @@ impl Peer {
         let errors = Some(Inbox::new(OwnedFd::from(errors)));
         Ok(Self {
             errors,
-            greeted: false,
+            banner_seen: false,
             ..Self::local(plan, Pid::from_raw(child.id() as i32), link)
         })
     }
@@ -85,15 +85,15 @@ impl Peer {
     }
 
     pub fn push(&mut self, order: &Frame) {
-        if let Some(link) = self.link.as_mut().filter(|_| self.greeted) {
+        if let Some(link) = self.link.as_mut().filter(|_| self.banner_seen) {
             link.outbox.push(order.clone());
         }
     }
 
-    /// Looks for the agent's greeting and answers it with the plan. Lines before it go to `noise`.
-    pub fn greet(&mut self, noise: &mut Vec<u8>) -> Result<(), String> {
+    /// Looks for the agent's banner and replies with the plan. Lines before it go to `noise`.
+    pub fn read_banner(&mut self, noise: &mut Vec<u8>) -> Result<(), String> {
         let Some(link) = &mut self.link else { return Ok(()) };
-        while !self.greeted {
+        while !self.banner_seen {
             let Some(line) = link.inbox.line() else {
                 let endless = link.inbox.unread().len() > MAX_NOISE;
                 return if endless {
@@ -102,12 +102,12 @@ impl Peer {
                     Ok(())
                 };
             };
-            match line.strip_prefix(GREETING.as_bytes()) {
+            match line.strip_prefix(BANNER.as_bytes()) {
                 None if line.trim_ascii().is_empty() => {}
                 None => noise.extend(line),
                 Some(version) if version == format!("{VERSION}\n").as_bytes() => {
                     link.outbox.send(&Down::Start { plan: self.plan.clone() });
-                    self.greeted = true;
+                    self.banner_seen = true;
                 }
                 Some(version) if version.ends_with(b"\r\n") => {
                     return Err("the remote shell made a terminal; give it -T".into());
@@ -157,7 +157,7 @@ impl Peer {
             Some(Death::Killed { signal }) => {
                 (128 + signal, format!("{what} was killed by {}", signal_name(signal)))
             }
-            Some(Death::Exited { status: 127 }) if !self.greeted => {
+            Some(Death::Exited { status: 127 }) if !self.banner_seen => {
                 (1, format!("{what} exited with status 127; it must exist here, and gasline there"))
             }
             Some(Death::Exited { status }) => (1, format!("{what} exited with status {status}")),

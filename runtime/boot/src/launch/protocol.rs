@@ -9,14 +9,14 @@ use crate::message::{Notice, Request};
 use crate::wire::wire;
 
 /// A remote agent's first line is this, then its version. Login scripts may print before it.
-pub const GREETING: &str = "gasline agent, protocol ";
+pub const BANNER: &str = "gasline agent, protocol ";
 
-/// How often each end of a remote connection shows that it is alive. Silence is counted in beats
-/// and not by the clock, so that an end which was itself stopped does not blame the other.
-pub const BEAT: Duration = Duration::from_millis(500);
+/// How often each end of a remote connection shows that it is alive. Silence is counted in
+/// heartbeats and not by the clock, so that an end which was stopped does not blame the other.
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
 
-pub fn beats(span: Duration) -> u32 {
-    span.div_duration_f64(BEAT).ceil() as u32 + 1
+pub fn heartbeats(span: Duration) -> u32 {
+    span.div_duration_f64(HEARTBEAT).ceil() as u32 + 1
 }
 
 /// The output that an agent may send before it needs more credit.
@@ -43,7 +43,7 @@ wire! {
         /// Whether rank 0's unfinished lines, such as prompts, are passed on at once.
         prompts: bool,
         /// The silence after which the other end is taken for lost; 0 for the local host.
-        silent_beats: u32,
+        missed_heartbeats: u32,
     }
 }
 
@@ -53,7 +53,7 @@ impl Plan {
     }
 
     pub fn is_remote(&self) -> bool {
-        self.silent_beats > 0
+        self.missed_heartbeats > 0
     }
 }
 
@@ -77,7 +77,7 @@ wire! {
         3 Credit { bytes: u32 },
         /// For rank 0. Empty at the end of the input.
         4 Input { bytes: Vec<u8> },
-        5 Beat,
+        5 Heartbeat,
         /// The launcher is being suspended, so its silence means nothing.
         6 Hold,
     }
@@ -92,7 +92,7 @@ wire! {
         3 Output { rank: u32, is_error: bool, bytes: Vec<u8> },
         4 InputTaken,
         5 Failed { status: i32, reason: String },
-        6 Beat,
+        6 Heartbeat,
         /// Every process is gone and all output has been sent.
         7 Done,
     }

@@ -41,13 +41,13 @@ pub struct Refusal {
 /// The agent's ends of a new rank's connections.
 pub struct Child {
     pub pid: Pid,
-    pub door: OwnedFd,
+    pub join_socket: OwnedFd,
     pub output: [OwnedFd; 2],
 }
 
 pub enum Spawned {
     Parent(Child),
-    /// This process is now the rank, and here is its door.
+    /// This process is now the rank, and here is its join socket.
     Rank(OwnedFd),
 }
 
@@ -110,7 +110,7 @@ impl Spawner {
     }
 
     fn try_spawn(&self, plan: &Plan, rank: u32, input: Option<OwnedFd>) -> io::Result<Spawned> {
-        let (door, rank_door) = UnixStream::pair()?;
+        let (join_socket, rank_end) = UnixStream::pair()?;
         let ((out, rank_out), (err, rank_err)) = (io::pipe()?, io::pipe()?);
         let input = input.map_or_else(|| std::fs::File::open("/dev/null").map(Into::into), Ok)?;
         let settle = self.settler(plan, rank)?;
@@ -118,7 +118,7 @@ impl Spawner {
             [("GASLINE_RANK", rank.to_string()), ("GASLINE_SIZE", plan.size.to_string())];
 
         let pid = if let Some((program, arguments)) = plan.command.split_first() {
-            let fd = rank_door.as_raw_fd();
+            let fd = rank_end.as_raw_fd();
             let inode = socket_inode(fd).unwrap_or(0);
             let mut command = Command::new(program);
             command.args(arguments).stdin(input).stdout(rank_out).stderr(rank_err);
@@ -127,7 +127,7 @@ impl Spawner {
             }
             command.envs(plan.env.iter().map(|(name, value)| (name, value))).envs(identity);
             command.env(JOB_VARIABLE, format!("{fd}:{inode}:{VERSION}"));
-            // SAFETY: the closure makes only system calls, and `rank_door` outlives the spawn.
+            // SAFETY: the closure makes only system calls, and `rank_end` outlives the spawn.
             unsafe {
                 command.pre_exec(move || {
                     fcntl(BorrowedFd::borrow_raw(fd), FcntlArg::F_SETFD(FdFlag::empty()))?;
@@ -150,9 +150,13 @@ impl Spawner {
                 // SAFETY: this process has one thread.
                 unsafe { std::env::set_var(name, value) };
             }
-            return Ok(Spawned::Rank(rank_door.into()));
+            return Ok(Spawned::Rank(rank_end.into()));
         };
-        Ok(Spawned::Parent(Child { pid, door: door.into(), output: [out.into(), err.into()] }))
+        Ok(Spawned::Parent(Child {
+            pid,
+            join_socket: join_socket.into(),
+            output: [out.into(), err.into()],
+        }))
     }
 
     /// What the new process does before it becomes the rank. It makes only system calls.

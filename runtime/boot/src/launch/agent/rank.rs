@@ -18,7 +18,7 @@ pub struct Rank {
     /// The process that the agent started, until it is reaped.
     pub pid: Option<Pid>,
     /// Open until the rank joins.
-    pub door: Option<OwnedFd>,
+    pub join_socket: Option<OwnedFd>,
     /// Open from then until the program ends.
     pub control: Option<Link>,
     pub output: [Option<Lines>; 2],
@@ -37,7 +37,7 @@ impl Rank {
     pub fn new(child: Child) -> Self {
         Self {
             pid: Some(child.pid),
-            door: Some(child.door),
+            join_socket: Some(child.join_socket),
             control: None,
             output: child.output.map(|pipe| Some(Lines { inbox: Inbox::new(pipe), searched: 0 })),
             joined: false,
@@ -48,18 +48,18 @@ impl Rank {
         }
     }
 
-    /// Looks for a control socket at the door. Returns whether the rank has just joined.
-    pub fn answer_door(&mut self) -> bool {
-        let Some(door) = &self.door else { return false };
+    /// Receives the rank's control socket. Returns whether the rank has just joined.
+    pub fn accept_join(&mut self) -> bool {
+        let Some(join_socket) = &self.join_socket else { return false };
         let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
         let mut buffers = [IoSliceMut::new(&mut byte)];
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
-        let knock = recvmsg::<()>(door.as_raw_fd(), &mut buffers, Some(&mut space), flags);
-        if matches!(knock, Err(nix::Error::EAGAIN | nix::Error::EINTR)) {
+        let request = recvmsg::<()>(join_socket.as_raw_fd(), &mut buffers, Some(&mut space), flags);
+        if matches!(request, Err(nix::Error::EAGAIN | nix::Error::EINTR)) {
             return false;
         }
-        self.door = None;
-        let passed = knock.ok().and_then(|knock| match knock.cmsgs().ok()?.next()? {
+        self.join_socket = None;
+        let passed = request.ok().and_then(|request| match request.cmsgs().ok()?.next()? {
             ControlMessageOwned::ScmRights(fds) => fds.first().copied(),
             _ => None,
         });

@@ -1,4 +1,4 @@
-//! Decides when a job is over and why. It does no I/O: news and the time go in, actions come out.
+//! Decides when a job is over and why. It does no I/O: events and the time go in, actions come out.
 
 #[cfg(test)]
 mod tests;
@@ -19,7 +19,7 @@ const GRACE_AFTER_SUCCESS: Duration = Duration::from_millis(500);
 const GRACE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 
 /// How long ranks may go without one of them answering a request for a report.
-const REPORT_PATIENCE: Duration = Duration::from_millis(500);
+const REPORT_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
@@ -47,16 +47,16 @@ pub struct Verdict {
     pub status: i32,
     pub line: Option<String>,
     /// A rank's own complaint, which may be only the effect of another's death.
-    hearsay: bool,
+    may_be_effect: bool,
 }
 
 impl Verdict {
     pub fn new(status: i32, line: impl Into<Option<String>>) -> Self {
-        Self { status, line: line.into(), hearsay: false }
+        Self { status, line: line.into(), may_be_effect: false }
     }
 }
 
-pub struct Referee {
+pub struct Termination {
     pub actions: Vec<Action>,
     /// Each host's first rank and name.
     hosts: Vec<(u32, String)>,
@@ -83,7 +83,7 @@ pub struct Referee {
     report_by: Option<Instant>,
 }
 
-impl Referee {
+impl Termination {
     pub fn new(
         size: u32,
         hosts: Vec<(u32, String)>,
@@ -185,7 +185,7 @@ impl Referee {
                     }
                     Some(reason) => {
                         let line = Some(format!("{}: {reason}", self.name(rank)));
-                        Verdict { status: status & 0xff, line, hearsay: true }
+                        Verdict { status: status & 0xff, line, may_be_effect: true }
                     }
                     None => self.exit_verdict(rank, status & 0xff),
                 };
@@ -258,7 +258,7 @@ impl Referee {
         }
     }
 
-    /// The first failure stands, unless it was hearsay and the cause has now come to light.
+    /// The first failure stands, unless it may be a side effect and the cause is now known.
     fn judge(&mut self, new: Verdict) {
         let stands = self.verdict.as_ref().is_some_and(|old| {
             old.status != 0 || new.status == 0 && (old.line.is_some() || new.line.is_none())
@@ -271,7 +271,7 @@ impl Referee {
     /// Ends the job now.
     pub fn abort(&mut self, verdict: Verdict) {
         if self.ended.is_none() && verdict.line.is_some() {
-            self.verdict.take_if(|old| old.hearsay);
+            self.verdict.take_if(|old| old.may_be_effect);
         }
         self.judge(verdict);
         self.end(false);
@@ -328,7 +328,7 @@ impl Referee {
                 State::Gone => report.add(rank, "has exited"),
             }
         }
-        self.report_by = Some(if report.awaited.is_empty() { now } else { now + REPORT_PATIENCE });
+        self.report_by = Some(if report.awaited.is_empty() { now } else { now + REPORT_TIMEOUT });
         self.report = Some((report, then));
         self.tell(Notice::Report);
     }
@@ -344,7 +344,7 @@ impl Referee {
                 );
             }
             self.report_by =
-                Some(if report.awaited.is_empty() { now } else { now + REPORT_PATIENCE });
+                Some(if report.awaited.is_empty() { now } else { now + REPORT_TIMEOUT });
         }
     }
 

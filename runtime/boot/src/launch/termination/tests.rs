@@ -1,0 +1,117 @@
+//! Endings and the cost of start-up, on a simulated clock.
+
+use super::*;
+use crate::link::frame;
+
+const SECOND: Duration = Duration::from_secs(1);
+const SIGKILL: Death = Death::Killed { signal: 9 };
+
+fn starting(size: u32, per_host: usize) -> (Termination, Instant) {
+    let hosts = (0..size).step_by(per_host).zip(0..).map(|(first, n)| (first, format!("h{n}")));
+    let now = Instant::now();
+    (Termination::new(size, hosts.collect(), 90 * SECOND, Some(1000 * SECOND), now), now)
+}
+
+fn running(size: u32) -> (Termination, Instant) {
+    let (mut termination, now) = starting(size, 2);
+    (0..size).for_each(|rank| termination.joined(rank, now));
+    (termination, now)
+}
+
+fn exit(status: i32, reason: Option<&str>) -> Request {
+    Request::Exit { status, reason: reason.map(String::from) }
+}
+
+#[track_caller]
+fn assert_verdict(termination: &Termination, status: i32, line: &str) {
+    let verdict = termination.verdict();
+    assert_eq!(verdict.status, status);
+    assert!(verdict.line.as_ref().is_some_and(|said| said.contains(line)), "{verdict:?}");
+}
+
+#[test]
+fn one_exit_ends_the_job_within_a_second() {
+    for status in [0, 3] {
+        let (mut termination, now) = running(4);
+        termination.asked(1, exit(status, None), now);
+        assert_eq!(termination.ended, None);
+        termination.tick(now + SECOND / 2);
+        assert!(
+            termination.actions.contains(&Action::Broadcast(Down::End { status, patient: false }))
+        );
+    }
+}
+
+#[test]
+fn ranks_that_all_succeed_may_take_their_time_but_not_past_the_limit() {
+    let (mut termination, now) = running(3);
+    (0..3).for_each(|rank| termination.asked(rank, exit(0, None), now));
+    assert_eq!(termination.ended, Some(true));
+    termination.tick(now + 1000 * SECOND);
+    assert!(termination.is_killing());
+    assert_verdict(&termination, 124, "timed out");
+}
+
+#[test]
+fn a_failure_outranks_a_success_and_a_death_outranks_complaints() {
+    let (mut termination, now) = running(4);
+    termination.asked(0, exit(0, None), now);
+    termination.asked(1, exit(1, Some("rank 2 is unreachable")), now);
+    termination.asked(3, exit(5, Some("so it is")), now);
+    assert_verdict(&termination, 1, "rank 1 on h0: rank 2 is unreachable");
+    termination.died(2, SIGKILL, now);
+    assert_verdict(&termination, 137, "rank 2 on h1 killed by SIGKILL");
+}
+
+#[test]
+fn what_follows_from_the_end_does_not_change_it() {
+    let (mut termination, now) = running(2);
+    termination.asked(0, exit(0, None), now);
+    termination.tick(now + SECOND);
+    termination.asked(1, exit(1, Some("rank 0 is unreachable")), now);
+    termination.died(1, Death::Exited { status: 1 }, now);
+    assert_eq!(termination.verdict(), Verdict::new(0, None));
+}
+
+#[test]
+fn ranks_that_have_finished_do_not_end_each_other() {
+    let (mut termination, now) = running(2);
+    (0..2).for_each(|rank| termination.asked(rank, Request::Finish, now));
+    termination.died(0, Death::Exited { status: 4 }, now);
+    termination.tick(now + 100 * SECOND);
+    assert_eq!(termination.ended, None);
+    assert_verdict(&termination, 4, "rank 0 on h0 exited with status 4");
+}
+
+#[test]
+fn only_a_rank_that_never_joins_is_timed() {
+    let (mut termination, now) = starting(4, 2);
+    termination.tick(now + 500 * SECOND);
+    [0, 1, 2].into_iter().for_each(|rank| termination.joined(rank, now + 500 * SECOND));
+    termination.tick(now + 589 * SECOND);
+    assert_eq!(termination.ended, None);
+    termination.tick(now + 590 * SECOND);
+    assert_verdict(&termination, 1, "rank 3 on h1 did not join");
+
+    let (mut termination, now) = running(4);
+    termination.tick(now + 999 * SECOND);
+    assert_eq!(termination.ended, None);
+}
+
+/// The figures of docs/running.md.
+#[test]
+fn an_exchange_costs_one_message_from_each_rank_and_one_to_each_host() {
+    for size in [1000, 100_000] {
+        let (mut termination, now) = starting(size, 100);
+        for rank in 0..size {
+            termination.joined(rank, now);
+            termination.asked(rank, Request::Gather { bytes: vec![0; 64] }, now);
+        }
+        let [Action::Broadcast(gathered)] = &termination.actions[..] else {
+            panic!("one broadcast")
+        };
+        assert_eq!(frame(gathered).len(), 10 + 68 * size as usize);
+        (0..size).for_each(|rank| termination.asked(rank, exit(0, None), now));
+        assert!(termination.actions.len() <= 4 && termination.ended == Some(true));
+    }
+}
