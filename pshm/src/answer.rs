@@ -2,11 +2,20 @@
 //!
 //! The requester marks a one-line request as open, and names the line in a [`Watch`] that any of
 //! its threads can poll. The responder then answers in the line or closes it. The line is not
-//! reused while the watch names it. A watch is set by the thread that owns it, and cleared either
-//! by whoever handles the answer or, if the line was closed, by its owner.
+//! reused while the watch names it.
+//!
+//! A watch is in the requester's mailbox, so that a later holder of the lane can see it too.
+//!
+//! | Its request goes from | To | By |
+//! |---|---|---|
+//! | free | waiting | the holder of its lease |
+//! | waiting, line closed | free | any thread, by compare-and-swap |
+//! | waiting, line answered | taken | any thread, by compare-and-swap |
+//! | taken | free, or waiting again | the thread that took it |
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+use crate::lease::{Lease, Leased};
 use crate::line::{Line, Record, body};
 use crate::sync::AtomicU64;
 
@@ -55,36 +64,55 @@ impl Drop for Answer {
     }
 }
 
-/// Zero, or an open request: its line's distance from the first mailbox, and its stamp.
+/// Every stamp has this bit. A watch's copy of the stamp loses it when the answer is taken.
+pub const WAITING: u64 = 1 << 31;
+
+/// Valid, and free, when all zero.
+#[repr(C, align(128))]
+#[cfg_attr(test, derive(Default))]
 pub struct Watch {
+    /// Zero, or an open request: the distance in lines from here to its line, and its stamp.
     request: AtomicU64,
-    origin: usize,
+    lease: Lease,
+    /// The answers handled, and their bytes. Only a thread that has taken one writes these.
+    totals: [std::sync::atomic::AtomicU64; 2],
+}
+
+impl Leased for Watch {
+    #[inline(always)]
+    fn lease(&self) -> &Lease {
+        &self.lease
+    }
+}
+
+/// An answer that one thread has to itself.
+pub struct Taken<'a> {
+    watch: &'a Watch,
+    request: u64,
+    pub record: Record,
 }
 
 impl Watch {
-    /// `origin` is aligned, and at or before every lane.
-    pub fn new(origin: usize) -> Self {
-        Self { request: AtomicU64::new(0), origin }
+    #[inline(always)]
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).expose_provenance()
     }
 
     #[inline(always)]
     fn name(&self, line: &Line, stamp: u32) -> u64 {
-        let index =
-            (std::ptr::from_ref(line).expose_provenance() - self.origin) / size_of::<Line>();
-        (index as u64) << 32 | u64::from(stamp)
+        let distance = std::ptr::from_ref(line).expose_provenance().wrapping_sub(self.address());
+        ((distance / size_of::<Line>()) as u64) << 32 | u64::from(stamp)
     }
 
-    /// The request, with its line and that line's header.
+    /// The line that `request` names, and its header if that has the request's stamp, or else zero.
     #[inline(always)]
-    fn look(&self) -> Option<(u64, &'static Line, u64)> {
-        let request = self.request.load(Acquire);
-        if request == 0 {
-            return None;
-        }
-        let address = self.origin + (request >> 32) as usize * size_of::<Line>();
-        // SAFETY: `set` made the number from a line, and lanes are never unmapped.
+    fn look(&self, request: u64) -> (&Line, u64) {
+        let distance = (request as i64 >> 32) as isize * size_of::<Line>() as isize;
+        let address = self.address().wrapping_add_signed(distance);
+        // SAFETY: `set` made the number from a line of the same mapping, which is never unmapped.
         let line: &Line = unsafe { &*std::ptr::with_exposed_provenance(address) };
-        Some((request, line, line.header.load(Acquire)))
+        let header = line.header.load(Acquire);
+        (line, if header as u32 == request as u32 { header } else { 0 })
     }
 
     #[inline(always)]
@@ -92,36 +120,81 @@ impl Watch {
         self.request.load(Acquire) == 0
     }
 
-    /// For its owner, while it is free.
+    /// For the holder of its lease, while it is free.
     #[inline(always)]
-    pub fn set(&self, line: &'static Line, stamp: u32) {
+    pub fn set(&self, line: &Line, stamp: u32) {
+        self.lease.progress.store(self.lease.progress.load(Relaxed) + 1, Relaxed);
         self.request.store(self.name(line, stamp), Release);
     }
 
     pub fn is_on(&self, line: &Line, stamp: u32) -> bool {
-        self.request.load(Acquire) == self.name(line, stamp)
+        self.request.load(Acquire) | WAITING == self.name(line, stamp)
     }
 
-    /// For its owner.
     pub fn clear_if_closed(&self) {
-        if self.look().is_some_and(|(.., header)| header & CLOSED != 0) {
-            self.clear();
+        let request = self.request.load(Acquire);
+        if request & WAITING != 0 && self.look(request).1 & CLOSED != 0 {
+            let _ = self.request.compare_exchange(request, 0, AcqRel, Relaxed);
         }
     }
 
-    /// The reply, if it has come.
+    /// The line may have been reused since the request was read, so the caller checks that again.
     #[inline(always)]
-    pub fn answer(&self) -> Option<Record> {
-        let (request, line, header) = self.look()?;
-        let is_answered = header & ANSWERED != 0 && header as u32 == request as u32;
-        // Between the two loads the owner may have found the line closed and filled it again.
-        (is_answered && self.request.load(Acquire) == request)
-            .then(|| Record { bytes: body(std::slice::from_ref(line), 0), len: len_in(header) })
+    fn answer(&self) -> Option<(u64, Record)> {
+        let request = self.request.load(Acquire);
+        if request & WAITING == 0 {
+            return None;
+        }
+        let (line, header) = self.look(request);
+        let record = Record { bytes: body(std::slice::from_ref(line), 0), len: len_in(header) };
+        (header & ANSWERED != 0).then_some((request, record))
     }
 
-    /// For the one thread that has handled the reply.
+    /// Whether an answer has come that no thread has taken.
     #[inline(always)]
-    pub fn clear(&self) {
-        self.request.store(0, Release);
+    pub fn has_answer(&self) -> bool {
+        self.answer().is_some_and(|(request, _)| self.request.load(Acquire) == request)
+    }
+
+    /// Whether no answer waits or is being handled or moved.
+    pub fn is_drained(&self) -> bool {
+        let request = self.request.load(Acquire);
+        request == 0
+            || (request & WAITING != 0
+                && self.look(request).1 & ANSWERED == 0
+                && self.request.load(Acquire) == request)
+    }
+
+    /// The answer, if it has come and no other thread has it.
+    #[inline(always)]
+    pub fn take(&self) -> Option<Taken<'_>> {
+        let (request, record) = self.answer()?;
+        self.request.compare_exchange(request, request & !WAITING, Acquire, Relaxed).ok()?;
+        Some(Taken { watch: self, request, record })
+    }
+
+    /// The answers that have been given to handlers, and their bytes.
+    pub fn totals(&self) -> (u64, u64) {
+        (self.totals[0].load(Relaxed), self.totals[1].load(Relaxed))
+    }
+}
+
+impl Taken<'_> {
+    #[inline(always)]
+    pub fn count(&self) {
+        for (total, amount) in self.watch.totals.iter().zip([1, self.record.len as u64]) {
+            total.store(total.load(Relaxed) + amount, Relaxed);
+        }
+    }
+
+    /// Frees the watch and the line.
+    #[inline(always)]
+    pub fn finish(self) {
+        self.watch.request.store(0, Release);
+    }
+
+    /// Leaves the answer for another thread.
+    pub fn put_back(self) {
+        self.watch.request.store(self.request, Release);
     }
 }

@@ -3,6 +3,7 @@
 //! Headers have an array of their own: a writer cannot clear the line after its record, as in a
 //! lane, because another writer may have claimed it.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
@@ -67,6 +68,35 @@ impl Inbox {
         if next ^ position >= LINES / 4 {
             self.released.store(next, Release);
         }
+        next
+    }
+
+    /// Whether nothing is claimed from `position` on.
+    pub fn ends_at(&self, position: u64) -> bool {
+        self.claimed.load(Relaxed) == position
+    }
+
+    /// Finishes with all before `next` but the `pinned` records, whose lines the writers may not
+    /// reach in any later lap. If one is in their way and the inbox is empty, the writers and the
+    /// reader (by `skip_to`) move on to the widest gap. Returns the reader's next position.
+    pub fn release_around(
+        &self,
+        mut next: u64,
+        pinned: impl Iterator<Item = Range<u64>> + Clone,
+        skip_to: impl FnOnce(u64),
+    ) -> u64 {
+        let ahead = |from: u64, to: u64| to.wrapping_sub(from) % LINES;
+        let room = |at| pinned.clone().map(|lines| ahead(at, lines.start)).min().unwrap_or(LINES);
+        let gaps = pinned.clone().map(|lines| next + ahead(next, lines.end));
+        if room(next) < lines_for(MAX_RECORD)
+            && let Some(widest) = gaps.max_by_key(|gap| room(*gap))
+            && room(widest) > room(next)
+            && self.claimed.compare_exchange(next, widest, Relaxed, Relaxed).is_ok()
+        {
+            skip_to(widest);
+            next = widest;
+        }
+        self.released.store(next + room(next) - LINES, Release);
         next
     }
 }

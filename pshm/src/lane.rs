@@ -6,14 +6,19 @@
 //!
 //! A large record goes in one of two bays if one is free, and only its header in the ring. Requests
 //! that wait for their replies then reuse memory that is still in the nearest cache.
+//!
+//! The writer is whichever thread holds the lane's [lease](crate::lease). Its state is in the lane,
+//! so the next holder goes on where the last stopped, and the reader sees no change.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
-use crate::answer::{Answer, MAX_ANSWER, OPEN, Watch, len_in};
+use crate::answer::{Answer, MAX_ANSWER, OPEN, WAITING, Watch, len_in};
+use crate::lease::{Flag, InUse, Lease, Leased, Ticket};
 use crate::line::{Line, Record, body, lines_for, prefetch, prefetch_for_write};
-use crate::sync::AtomicU64;
+use crate::sync::{AtomicBool, AtomicU64};
 
 pub const LINES: u64 = if cfg!(test) { 4 } else { 1024 };
 
@@ -43,9 +48,51 @@ const IN_EITHER_BAY: u64 = IN_BAY[0] | IN_BAY[1];
 #[repr(C)]
 #[cfg_attr(test, derive(Default))]
 pub struct Lane {
-    released: CachePadded<AtomicU64>,
+    writing: CachePadded<Writing>,
+    reading: CachePadded<Reading>,
     lines: [Line; (LINES + SPARE_LINES) as usize],
     bays: [[Line; lines_for(BAY_UP_TO) as usize]; 2],
+}
+
+/// The writing end. Its cells are touched only inside a use of the lease.
+#[repr(C)]
+#[cfg_attr(test, derive(Default))]
+struct Writing {
+    /// Its progress is the position of the next record.
+    lease: Lease,
+    /// The first position that the reader is not known to have released.
+    limit: Cell<u64>,
+    /// Headers before this position may hold old payload, which could look like a stamp.
+    payload_until: Cell<u64>,
+    /// The position of the last open record.
+    open: Cell<u64>,
+    /// The distance in bytes from the lane to the watch on that record, or zero if there is none.
+    watch: Cell<usize>,
+    /// For each bay, the position after the last record that it held.
+    bays_until: [Cell<u64>; 2],
+}
+
+// SAFETY: the lease gives the cells to one thread at a time, by release and acquire.
+unsafe impl Sync for Writing {}
+
+/// What the reader tells the writer.
+#[cfg_attr(test, derive(Default))]
+struct Reading {
+    /// The first position that the reader still needs.
+    released: AtomicU64,
+    /// Whether a slow handler holds `released` back, while later records are being read.
+    is_pinned: AtomicBool,
+}
+
+impl Leased for Lane {
+    fn lease(&self) -> &Lease {
+        &self.writing.lease
+    }
+
+    fn is_worth_taking(&self) -> bool {
+        self.lease().progress.load(Relaxed) <= self.reading.released.load(Relaxed) + LINES / 2
+            && !self.reading.is_pinned.load(Relaxed)
+    }
 }
 
 /// A record that has been written, as its header describes it.
@@ -67,12 +114,28 @@ impl Entry<'_> {
     pub fn is_open(self) -> bool {
         self.header & OPEN != 0
     }
+
+    /// The position after it.
+    #[inline(always)]
+    pub fn next(self) -> u64 {
+        self.next
+    }
+
+    /// For its reader, after the handler. A store takes each line out of the writer's cache. The
+    /// writer can then fetch many ahead of need, whereas lines that it still shares it must win
+    /// back one at a time.
+    #[inline(always)]
+    pub fn clear(self) {
+        if !self.is_open() {
+            self.lines.iter().for_each(|line| line.header.store(0, Relaxed));
+        }
+    }
 }
 
 /// Never zero, so that a cleared header is never taken for a record.
 #[inline(always)]
 fn stamp(position: u64) -> u32 {
-    position as u32 | 1 << 31
+    (position | WAITING) as u32
 }
 
 impl Lane {
@@ -115,18 +178,26 @@ impl Lane {
         Answer::new(self.line(position), stamp(position))
     }
 
-    /// Finishes with the record at `position`, and returns the next position.
+    /// Finishes with the cleared record at `position`, and all before it.
     #[inline(always)]
-    pub fn consume(&self, position: u64, entry: Entry<'_>) -> u64 {
-        // A store takes each line out of the writer's cache. The writer can then fetch many ahead
-        // of need, whereas lines that it still shares it must win back one at a time.
-        if !entry.is_open() {
-            entry.lines.iter().for_each(|line| line.header.store(0, Relaxed));
-        }
+    pub fn consume(&self, position: u64, entry: Entry<'_>) {
         if entry.header & IN_EITHER_BAY != 0 || entry.next ^ position >= LINES / 4 {
-            self.released.store(entry.next, Release);
+            self.reading.released.store(entry.next, Release);
         }
-        entry.next
+    }
+
+    /// Finishes with all before `next`, or only with all before the first record that is `pinned`.
+    pub fn release_before(&self, next: u64, pinned: Option<u64>) {
+        self.reading.released.store(pinned.unwrap_or(next), Release);
+        self.reading.is_pinned.store(pinned.is_some(), Relaxed);
+    }
+
+    /// The writing end, if `ticket` is still good.
+    #[inline(always)]
+    pub fn writer<'a>(&'static self, ticket: Ticket, flag: &'a Flag) -> Option<LaneWriter<'a>> {
+        let in_use = self.writing.lease.enter(ticket, flag)?;
+        let next = self.writing.lease.progress.load(Relaxed);
+        Some(LaneWriter { lane: self, next, bay: None, _in_use: in_use })
     }
 
     /// For a reader that has reached `position` in a stream of one-line records. Close behind the
@@ -139,105 +210,127 @@ impl Lane {
     }
 }
 
-/// The writing end of a lane. There is one for each lane in the whole neighbourhood.
-pub struct LaneWriter {
+/// One use of the writing end of a lane.
+pub struct LaneWriter<'a> {
     lane: &'static Lane,
     next: u64,
-    /// The first position that the reader is not known to have released.
-    limit: u64,
-    /// Headers before this position may hold old payload, which could look like a stamp.
-    payload_until: u64,
-    /// The last open record, and the watch that was set on it.
-    open: Option<(u64, &'static Watch)>,
-    /// For each bay, the position after the last record that it held.
-    bays_until: [u64; 2],
     /// The bay that is reserved, if one is.
     bay: Option<u8>,
+    _in_use: InUse<'a>,
 }
 
-impl LaneWriter {
-    pub fn new(lane: &'static Lane) -> Self {
-        Self {
-            lane,
-            next: 0,
-            limit: LINES,
-            payload_until: 0,
-            open: None,
-            bays_until: [0; 2],
-            bay: None,
-        }
+/// These are for a [`LaneWriter`] alone. They take the lane, so that a writer stays in registers.
+impl Lane {
+    #[inline(always)]
+    fn is_free(&self, bay: usize) -> bool {
+        self.writing.bays_until[bay].get() + LINES <= self.writing.limit.get()
     }
 
+    #[inline(always)]
+    fn distance_to(&self, watch: &Watch) -> usize {
+        std::ptr::from_ref(watch).expose_provenance().wrapping_sub(std::ptr::from_ref(self).addr())
+    }
+
+    fn watch(&self) -> Option<&'static Watch> {
+        let distance = self.writing.watch.get();
+        let address = std::ptr::from_ref(self).addr().wrapping_add(distance);
+        // SAFETY: a writer made the number from a watch of the same mapping, which is permanent.
+        (distance != 0).then(|| unsafe { &*std::ptr::with_exposed_provenance(address) })
+    }
+
+    /// Learns how much the reader and the watch have given back. Returns the new limit.
+    #[inline(never)]
+    fn update_limit(&self) -> u64 {
+        let mut released = self.reading.released.load(Acquire);
+        if let Some(watch) = self.watch() {
+            let open = self.writing.open.get();
+            watch.clear_if_closed();
+            if watch.is_on(self.line(open), stamp(open)) {
+                released = released.min(open);
+            } else {
+                self.writing.watch.set(0);
+            }
+        }
+        self.writing.limit.set(released + LINES);
+        released + LINES
+    }
+
+    /// Gets ready for another record like the last, while cache misses delay nothing.
+    fn prepare_bay(&self, bay: usize, len: usize) {
+        self.update_limit();
+        if self.is_free(bay) {
+            let lines = &self.bays[bay][..lines_for(len) as usize];
+            lines.iter().for_each(|line| prefetch_for_write(line));
+        }
+    }
+}
+
+impl LaneWriter<'_> {
     /// Room for up to `len` bytes, at most [`MAX_RECORD`]. Not to commit is to cancel.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
-        let is_free = |bay: &u8| self.is_free(usize::from(*bay));
+        let (lane, writing) = (self.lane, &self.lane.writing);
+        let is_free = |bay: &u8| lane.is_free(usize::from(*bay));
         self.bay = if (BAY_FROM..=BAY_UP_TO).contains(&len) { (0..2).find(is_free) } else { None };
         let lines = if self.bay.is_some() { 1 } else { lines_for(len) };
         let end = self.next + lines;
         // The line after the record must be ours too, since `commit` may clear its header.
-        if end >= self.limit {
-            self.limit = self.released() + LINES;
-            if end >= self.limit {
-                return None;
-            }
+        if end >= writing.limit.get() && end >= lane.update_limit() {
+            return None;
         }
         if lines > 1 {
-            self.payload_until = self.payload_until.max(end + LINES);
+            writing.payload_until.set(writing.payload_until.get().max(end + LINES));
         }
         Some(match self.bay {
-            Some(bay) => body(&self.lane.bays[usize::from(bay)], 0),
-            None => body(&self.lane.lines, (self.next % LINES) as usize),
+            Some(bay) => body(&lane.bays[usize::from(bay)], 0),
+            None => body(&lane.lines, (self.next % LINES) as usize),
         })
     }
 
-    /// The first position that the reader or a watch still needs.
-    #[inline(never)]
-    fn released(&mut self) -> u64 {
-        let released = self.lane.released.load(Acquire);
-        self.open = self.open.filter(|&(position, watch)| {
-            watch.clear_if_closed();
-            watch.is_on(self.lane.line(position), stamp(position))
-        });
-        self.open.map_or(released, |(position, _)| released.min(position))
+    /// Whether the lane will stay full until a slow handler returns.
+    pub fn is_pinned(&self) -> bool {
+        self.lane.reading.is_pinned.load(Relaxed)
+    }
+
+    /// The watch that, when room was last sought, kept a line that the reader has given back.
+    pub fn blocking_watch(&self) -> Option<&'static Watch> {
+        let is_read = || self.lane.writing.open.get() < self.lane.reading.released.load(Relaxed);
+        self.lane.watch().filter(|_| is_read())
     }
 
     /// Publishes the first `len` bytes of what was reserved.
     #[inline(always)]
     pub fn commit(&mut self, len: usize) {
-        if let Some(bay) = self.bay {
-            return self.commit_bay(bay.into(), len);
+        if let Some(bay) = self.bay.map(usize::from) {
+            self.publish(len, 1, IN_BAY[bay]);
+            self.lane.writing.bays_until[bay].set(self.next);
+            return self.lane.prepare_bay(1 - bay, len);
         }
         self.publish(len, lines_for(len), 0);
-        if self.next + AHEAD < self.limit {
+        if self.next + AHEAD < self.lane.writing.limit.get() {
             prefetch_for_write(self.lane.line(self.next + AHEAD));
         }
     }
 
-    fn commit_bay(&mut self, bay: usize, len: usize) {
-        self.publish(len, 1, IN_BAY[bay]);
-        self.bays_until[bay] = self.next;
-        // Get ready for another such record now, while cache misses delay nothing.
-        self.limit = self.released() + LINES;
-        if self.is_free(1 - bay) {
-            let lines = &self.lane.bays[1 - bay][..lines_for(len) as usize];
-            lines.iter().for_each(|line| prefetch_for_write(line));
+    /// Whether a record may be opened under `watch`, which is free. A lane remembers one open
+    /// record, and that of an earlier holder may still be watched.
+    #[inline(always)]
+    pub fn may_open(&mut self, watch: &Watch) -> bool {
+        self.lane.writing.watch.get() == self.lane.distance_to(watch) || {
+            self.lane.update_limit();
+            self.lane.writing.watch.get() == 0
         }
     }
 
-    #[inline(always)]
-    fn is_free(&self, bay: usize) -> bool {
-        self.bays_until[bay] + LINES <= self.limit
-    }
-
-    /// The same for a record of one line that may be answered there. The watch is the caller's own,
-    /// the only one that it uses, and free.
+    /// Publishes a record of one line that may be answered there. The caller is using the lease on
+    /// the watch, and has asked [`may_open`](Self::may_open).
     #[inline(always)]
     pub fn commit_open(&mut self, len: usize, watch: &'static Watch) {
         debug_assert!(len <= MAX_ANSWER && watch.is_free());
         // Set first, or a rank that the answer wakes could find nothing and sleep again.
         watch.set(self.lane.line(self.next), stamp(self.next));
-        self.open = Some((self.next, watch));
+        self.lane.writing.open.set(self.next);
+        self.lane.writing.watch.set(self.lane.distance_to(watch));
         self.publish(len, 1, OPEN);
     }
 
@@ -245,11 +338,12 @@ impl LaneWriter {
     fn publish(&mut self, len: usize, lines: u64, state: u64) {
         let position = self.next;
         self.next += lines;
-        if self.next < self.payload_until {
+        if self.next < self.lane.writing.payload_until.get() {
             self.lane.header(self.next).store(0, Relaxed);
         }
         let header = state | (len as u64) << 32 | u64::from(stamp(position));
         self.lane.header(position).store(header, Release);
+        self.lane.writing.lease.progress.store(self.next, Relaxed);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Shared memory between the Gasline ranks of one host.
 //!
 //! Each rank has a mailbox that its neighbours map. For each [`Class`] of traffic it holds a few
-//! single-producer lanes, which go to the threads that ask first, and one multi-producer inbox for
+//! single-producer lanes, which go to the busiest sending threads, and one multi-producer inbox for
 //! everyone else and for large records. Its size and the cost of polling it are therefore the same
 //! however many neighbours there are.
 
@@ -9,14 +9,17 @@ mod answer;
 mod board;
 mod copy;
 mod doorbell;
+mod fence;
 mod inbox;
 mod lane;
+mod lease;
 mod line;
 mod mailbox;
 mod memory;
 #[cfg(test)]
 mod models;
 mod neighbourhood;
+mod reader;
 mod sender;
 
 pub use answer::{Answer, MAX_ANSWER};
@@ -32,7 +35,7 @@ pub use sender::{Sender, Slot};
 /// The unit tests are loom models, so there the atomics are loom's.
 mod sync {
     #[cfg(test)]
-    pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+    pub use loom::sync::{Mutex, MutexGuard, atomic::*};
     #[cfg(not(test))]
-    pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+    pub use std::sync::{Mutex, MutexGuard, atomic::*};
 }

@@ -1,24 +1,28 @@
-//! The layout of one rank's shared memory, and the reading of it.
+//! The layout of one rank's shared memory.
 
-use std::mem::MaybeUninit;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 
-use crate::answer::{Answer, MAX_ANSWER, Watch};
+use crate::answer::Watch;
 use crate::board::Board;
 use crate::doorbell::Armed;
 use crate::inbox::Inbox;
-use crate::lane::{Lane, LaneWriter};
-use crate::line::{Record, prefetch_for_write};
+use crate::lane::Lane;
+use crate::lease::{Flag, MAX_LEASES, Registry};
 
 pub use crate::inbox::MAX_RECORD;
 
-const LANES: usize = 8;
+pub const LANES: usize = if cfg!(test) { 1 } else { MAX_LEASES };
 
-/// The records taken from one ring before the next gets its turn.
-const BATCH: u64 = 64;
+/// The number of a rank's threads at a time whose requests can be answered in place.
+const WATCHES: usize = 4;
+
+/// A rank has two flags for each sender. The first 128 senders share no cache line.
+const FLAG_ROWS: usize = 128;
+const FLAGS_IN_ROW: usize = 16;
+pub const FLAGS: usize = FLAG_ROWS * FLAGS_IN_ROW;
 
 /// The shared memory that one rank's queues take, if all of it is used.
 pub const MAILBOX_BYTES: usize = size_of::<Mailbox>();
@@ -49,16 +53,32 @@ pub struct Mailbox {
     pub processor: CachePadded<AtomicU32>,
     /// Only the first rank's is used.
     pub board: Board,
+    /// Only the first rank's is used.
+    pub registry: CachePadded<Registry>,
     /// A bit for each neighbour that the owner has asked to send no requests.
     paused: CachePadded<[AtomicU64; 64]>,
-    lanes_claimed: CachePadded<[AtomicU32; 3]>,
+    pub watches: [Watch; WATCHES],
+    flags: [CachePadded<[Flag; FLAGS_IN_ROW]>; FLAG_ROWS],
     queues: [Queue; 3],
 }
 
+/// The rings of one class.
 #[repr(C)]
-struct Queue {
-    inbox: Inbox,
-    lanes: [Lane; LANES],
+#[cfg_attr(test, derive(Default))]
+pub struct Queue {
+    /// How many of the lanes have ever had a sender. Only those are polled.
+    pub lanes_used: AtomicU32,
+    /// How many times a lane has gone to a sender.
+    pub lanes_granted: AtomicU64,
+    pub inbox: Inbox,
+    pub lanes: [Lane; LANES],
+}
+
+impl Queue {
+    #[inline(always)]
+    pub fn lanes_in_use(&self) -> &[Lane] {
+        &self.lanes[..(self.lanes_used.load(Relaxed) as usize).min(LANES)]
+    }
 }
 
 impl Mailbox {
@@ -69,133 +89,13 @@ impl Mailbox {
     }
 
     #[inline(always)]
-    pub fn inbox(&self, class: Class) -> &Inbox {
-        &self.queues[class as usize].inbox
+    pub fn queue(&self, class: Class) -> &Queue {
+        &self.queues[class as usize]
     }
 
-    #[inline(always)]
-    fn lanes(&self, class: Class) -> &[Lane] {
-        let claimed = self.lanes_claimed[class as usize].load(Relaxed) as usize;
-        &self.queues[class as usize].lanes[..claimed.min(LANES)]
-    }
-
-    /// Takes a lane for good, if one is left.
-    pub fn claim_lane(&'static self, class: Class) -> Option<LaneWriter> {
-        let next = |claimed| (claimed < LANES as u32).then_some(claimed + 1);
-        let index = self.lanes_claimed[class as usize].fetch_update(Relaxed, Relaxed, next).ok()?;
-        Some(LaneWriter::new(&self.queues[class as usize].lanes[index as usize]))
-    }
-}
-
-/// The owner's private state for one class. Only the holder of `busy` writes the other fields.
-#[derive(Default)]
-pub struct Reader {
-    busy: AtomicBool,
-    inbox: AtomicU64,
-    lanes: [AtomicU64; LANES],
-    records: AtomicU64,
-    bytes: AtomicU64,
-}
-
-impl Reader {
-    #[inline(always)]
-    pub fn has_records(&self, mailbox: &Mailbox, class: Class) -> bool {
-        // Every ring is looked at, so that the cache misses of several arrivals overlap.
-        let in_inbox = mailbox.inbox(class).peek(self.inbox.load(Relaxed)).is_some();
-        let lanes = mailbox.lanes(class).iter().zip(&self.lanes);
-        lanes.fold(in_inbox, |any, (lane, next)| any | lane.has(next.load(Relaxed)))
-    }
-
-    pub fn is_busy(&self) -> bool {
-        self.busy.load(Acquire)
-    }
-
-    /// Runs `look` while no thread is receiving, unless one is.
-    pub fn while_idle<T>(&self, look: impl FnOnce() -> T) -> Option<T> {
-        (!self.busy.swap(true, Acquire)).then(|| {
-            let seen = look();
-            self.busy.store(false, Release);
-            seen
-        })
-    }
-
-    pub fn totals(&self) -> (u64, u64) {
-        (self.records.load(Relaxed), self.bytes.load(Relaxed))
-    }
-
-    #[inline(always)]
-    pub fn receive(
-        &self,
-        mailbox: &'static Mailbox,
-        (class, watches): (Class, &[Watch]),
-        mut take: impl FnMut(Record, Option<Answer>) -> bool,
-    ) -> bool {
-        if self.busy.swap(true, Acquire) {
-            return false;
-        }
-        let before = self.records.load(Relaxed);
-        for watch in watches {
-            if let Some(record) = watch.answer() {
-                // Another request will likely follow, in the next line: win it during the handler.
-                prefetch_for_write(record.bytes.wrapping_add(MAX_ANSWER).cast());
-                take(record, None);
-                watch.clear();
-                self.count(record);
-            }
-        }
-        for (lane, next) in mailbox.lanes(class).iter().zip(&self.lanes) {
-            let start = next.load(Relaxed);
-            let taken = self.drain(next, |position| {
-                let entry = lane.peek(position)?;
-                let (record, is_open) = (entry.record(), entry.is_open());
-                let mut copy = MaybeUninit::<[u128; 4]>::uninit();
-                let mut given = record;
-                // The handler may still read its request after it has replied.
-                if is_open && class == Class::Request {
-                    given.bytes = copy.as_mut_ptr().cast::<u8>().wrapping_add(8);
-                    // SAFETY: both are the body of a line, and the lane's is ours until the answer.
-                    unsafe { given.bytes.copy_from_nonoverlapping(record.bytes, MAX_ANSWER) };
-                }
-                let go_on = take(given, is_open.then(|| lane.answer(position)));
-                Some((record, lane.consume(position, entry), go_on))
-            });
-            if taken == BATCH && next.load(Relaxed) == start + BATCH {
-                lane.keep_distance(start + BATCH);
-            }
-        }
-        let inbox = mailbox.inbox(class);
-        self.drain(&self.inbox, |position| {
-            let record = inbox.peek(position)?;
-            let go_on = take(record, None);
-            Some((record, inbox.consume(position, record.len), go_on))
-        });
-        let took = self.records.load(Relaxed) != before;
-        self.busy.store(false, Release);
-        took
-    }
-
-    /// `step` handles the record at a position, and gives it with the next and whether to go on.
-    /// Returns how many there were.
-    #[inline(always)]
-    fn drain(
-        &self,
-        next: &AtomicU64,
-        mut step: impl FnMut(u64) -> Option<(Record, u64, bool)>,
-    ) -> u64 {
-        for taken in 0..BATCH {
-            let Some((record, position, go_on)) = step(next.load(Relaxed)) else { return taken };
-            next.store(position, Relaxed);
-            self.count(record);
-            if !go_on {
-                return taken + 1;
-            }
-        }
-        BATCH
-    }
-
-    #[inline(always)]
-    fn count(&self, record: Record) {
-        self.records.store(self.records.load(Relaxed) + 1, Relaxed);
-        self.bytes.store(self.bytes.load(Relaxed) + record.len as u64, Relaxed);
+    /// One of the [`FLAGS`]. An even one shares its cache line with the next.
+    pub fn flag(&self, index: usize) -> &Flag {
+        let sender = index / 2;
+        &self.flags[sender % FLAG_ROWS][sender / FLAG_ROWS * 2 + index % 2]
     }
 }

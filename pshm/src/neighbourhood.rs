@@ -6,10 +6,9 @@ use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use crossbeam_utils::CachePadded;
 use nix::errno::Errno;
 use nix::sched::sched_getcpu;
 use nix::sys::socket::{
@@ -17,15 +16,15 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
-use crate::answer::{Answer, Watch};
+use crate::answer::{Answer, MAX_ANSWER, Watch};
 use crate::board::Board;
 use crate::doorbell::{Doorbell, Reasons};
-use crate::line::Record;
-use crate::mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, Mailbox, Reader};
+use crate::fence::{self, Scope};
+use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
+use crate::line::{Record, prefetch_for_write};
+use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, MAX_RECORD, Mailbox};
 use crate::memory::{Mapping, nameless_file};
-
-/// The number of a rank's threads whose requests can be answered in place.
-const WATCHES: usize = 4;
+use crate::reader::Reader;
 
 /// A random number that names a rank's sockets on its host.
 pub type Address = u64;
@@ -79,12 +78,14 @@ impl Invitation {
         // when zeroed and changes only through atomics and cells.
         let mailboxes: &[Mailbox] =
             unsafe { std::slice::from_raw_parts(mapping.base().cast(), addresses.len()) };
+        let can_fence = fence::register(Scope::Process);
         Ok(Neighbourhood {
             own: &mailboxes[index],
             mailboxes,
-            readers: Default::default(),
-            watches: std::array::from_fn(|_| Watch::new(mapping.base().addr())),
-            watches_claimed: AtomicUsize::new(0),
+            readers: Class::ALL.map(|_| Reader::new(can_fence)),
+            watches_used: AtomicUsize::new(0),
+            flags_claimed: (0..FLAGS / 2).map(|_| AtomicBool::new(false)).collect(),
+            is_registered: fence::register(Scope::Host),
             addresses,
             index,
             doorbell: self.doorbell,
@@ -142,9 +143,13 @@ fn take(stream: &UnixStream) -> io::Result<[File; 2]> {
 pub struct Neighbourhood {
     own: &'static Mailbox,
     mailboxes: &'static [Mailbox],
-    readers: [CachePadded<Reader>; 3],
-    watches: [Watch; WATCHES],
-    watches_claimed: AtomicUsize,
+    readers: [Reader; 3],
+    /// How many of the watches have ever had a sender. Only those are polled.
+    watches_used: AtomicUsize,
+    /// For each pair of this rank's flags, whether a sender has it.
+    flags_claimed: Box<[AtomicBool]>,
+    /// Whether the neighbours' heavy fences reach this process.
+    is_registered: bool,
     addresses: Vec<Address>,
     index: usize,
     doorbell: Doorbell,
@@ -172,16 +177,68 @@ impl Neighbourhood {
         &self.mailboxes[0].board
     }
 
-    /// Takes a watch for good, if one is left.
-    pub(crate) fn claim_watch(&self) -> Option<&Watch> {
-        let next = |claimed| (claimed < WATCHES).then_some(claimed + 1);
-        Some(&self.watches[self.watches_claimed.fetch_update(Relaxed, Relaxed, next).ok()?])
+    /// Takes two flags for a sender, if any are left, and gives the number of the first.
+    pub(crate) fn claim_flags(&self) -> Option<u32> {
+        let pair = self.flags_claimed.iter().position(|claimed| !claimed.swap(true, Acquire))?;
+        Some((self.index * FLAGS + pair * 2) as u32)
+    }
+
+    pub(crate) fn release_flags(&self, first: u32) {
+        self.flags_claimed[first as usize % FLAGS / 2].store(false, Release);
+    }
+
+    /// Any neighbour's flag.
+    pub(crate) fn flag(&self, number: u32) -> &'static Flag {
+        self.mailbox(number as usize / FLAGS).flag(number as usize % FLAGS)
+    }
+
+    /// One step towards a lease on one of `all`, for the sender that has `flag`.
+    pub(crate) fn contend(
+        &self,
+        contender: &mut Contender,
+        all: &[impl Leased],
+        traffic: u64,
+        flag: u32,
+    ) -> Option<(usize, Ticket)> {
+        let (registry, flags) = (&self.mailbox(0).registry, &|number| self.flag(number));
+        let applicant = Applicant { registry, flags, flag, is_registered: self.is_registered };
+        contender.step(all, traffic, applicant)
+    }
+
+    pub(crate) fn contend_for_watch(
+        &self,
+        contender: &mut Contender,
+        flag: u32,
+    ) -> Option<(&'static Watch, Ticket)> {
+        let (index, ticket) = self.contend(contender, &self.own.watches, 1, flag)?;
+        self.watches_used.fetch_max(index + 1, Relaxed);
+        Some((&self.own.watches[index], ticket))
     }
 
     #[inline(always)]
     fn watches(&self, class: Class) -> &[Watch] {
-        let claimed = if class == Class::Reply { self.watches_claimed.load(Relaxed) } else { 0 };
-        &self.watches[..claimed.min(WATCHES)]
+        let used = if class == Class::Reply { self.watches_used.load(Relaxed) } else { 0 };
+        &self.own.watches[..used.min(self.own.watches.len())]
+    }
+
+    /// Frees the line of an answer that its rank has not come for, by sending it as a plain reply.
+    #[cold]
+    pub(crate) fn move_answer_to_inbox(&self, watch: &Watch) {
+        let offset = std::ptr::from_ref(watch).addr() - self.mailboxes.as_ptr().addr();
+        let requester = offset / MAILBOX_BYTES;
+        if self.has_room_in_order(requester, Class::Reply, MAX_ANSWER)
+            && let Some(taken) = watch.take()
+        {
+            let Record { bytes, len } = taken.record;
+            // SAFETY: the inbox gives room for the length asked, and the taken answer is ours.
+            let fill = |to: *mut u8| unsafe { to.copy_from_nonoverlapping(bytes, len) };
+            if self.try_send_in_order(requester, Class::Reply, len, fill) {
+                taken.finish();
+            } else {
+                taken.put_back();
+                self.wake(requester, Reasons::of(Class::Reply));
+            }
+        }
     }
 
     /// Maps the one piece of memory that holds every neighbour's segment. All give the same length.
@@ -200,7 +257,7 @@ impl Neighbourhood {
         fill: impl FnOnce(*mut u8),
     ) -> bool {
         assert!(len <= MAX_RECORD, "a record is longer than the inbox takes");
-        let inbox = self.mailbox(neighbour).inbox(class);
+        let inbox = &self.mailbox(neighbour).queue(class).inbox;
         let Some((position, record)) = inbox.reserve(len) else { return false };
         fill(record);
         inbox.commit(position, len);
@@ -210,7 +267,7 @@ impl Neighbourhood {
 
     /// Whether [`try_send_in_order`](Self::try_send_in_order) would find room for `len` bytes.
     pub fn has_room_in_order(&self, neighbour: usize, class: Class, len: usize) -> bool {
-        self.mailbox(neighbour).inbox(class).has_room(len)
+        self.mailbox(neighbour).queue(class).inbox.has_room(len)
     }
 
     /// Asks `neighbour` to send this rank no more requests, or lifts that.
@@ -230,34 +287,72 @@ impl Neighbourhood {
         word.load(Relaxed) & bit != 0
     }
 
-    /// Whether a record is waiting. This writes nothing, so any number of threads may spin on it.
+    /// Whether a record is waiting that no thread has begun. This writes nothing, so any number of
+    /// threads may spin on it. While another thread is receiving, it is only a hint.
     #[inline(always)]
     pub fn has_records(&self, class: Class) -> bool {
-        self.watches(class).iter().any(|watch| watch.answer().is_some())
-            || self.readers[class as usize].has_records(self.own, class)
+        self.watches(class).iter().any(Watch::has_answer)
+            || self.readers[class as usize].has_records(self.own.queue(class))
     }
 
-    /// Whether every record that has come has been handled. While another thread is receiving,
-    /// [`has_records`](Self::has_records) can look at a line that it has just cleared.
+    /// True only if every record that has come has been handled to the end.
     pub fn is_drained(&self, class: Class) -> bool {
-        self.readers[class as usize].while_idle(|| !self.has_records(class)) == Some(true)
+        // In this order, since an answer may move from its watch to the inbox.
+        self.watches(class).iter().all(Watch::is_drained)
+            && self.readers[class as usize].is_drained(self.own.queue(class))
     }
 
-    /// Whether a thread is inside [`receive`](Self::receive).
+    /// Whether another thread is receiving in a way that makes a [`receive`](Self::receive)
+    /// pointless now. A thread that is in the handler of a request or a reply is not.
     pub fn is_receiving(&self, class: Class) -> bool {
-        self.readers[class as usize].is_busy()
+        self.readers[class as usize].is_exclusive()
+            && !self.watches(class).iter().any(Watch::has_answer)
     }
 
-    /// Gives `take` a bounded batch of records, unless another thread is receiving this class.
-    /// When `take` returns false, the rest of that record's ring waits. Returns whether any came.
+    /// Gives `take` a bounded batch of records. When `take` returns false, the rest of that
+    /// record's ring waits. Returns whether any came.
+    ///
+    /// While another thread is receiving this class, a call usually takes nothing. But if calls
+    /// find that thread with one request or reply for 20 µs, they take the records that follow, so
+    /// `take` may run on several threads at once. For [`Class::System`] it never does.
     #[inline(always)]
-    pub fn receive(&self, class: Class, take: impl FnMut(Record, Option<Answer>) -> bool) -> bool {
-        self.readers[class as usize].receive(self.own, (class, self.watches(class)), take)
+    pub fn receive(
+        &self,
+        class: Class,
+        mut take: impl FnMut(Record, Option<Answer>) -> bool,
+    ) -> bool {
+        let (reader, queue) = (&self.readers[class as usize], self.own.queue(class));
+        let mut took = false;
+        for watch in self.watches(class) {
+            if let Some(taken) = watch.take() {
+                // Another request will likely follow, in the next line: win it during the handler.
+                prefetch_for_write(taken.record.bytes.wrapping_add(MAX_ANSWER).cast());
+                taken.count();
+                take(taken.record, None);
+                taken.finish();
+                took = true;
+            }
+        }
+        if took && !reader.has_records(queue) {
+            return true;
+        }
+        reader.receive(queue, class, take) | took
     }
 
-    /// The records and bytes received so far.
+    /// The records and bytes that have been given to handlers so far.
     pub fn received(&self, class: Class) -> (u64, u64) {
-        self.readers[class as usize].totals()
+        let answers = self.watches(class).iter().map(Watch::totals);
+        answers.fold(self.readers[class as usize].totals(), |a, b| (a.0 + b.0, a.1 + b.1))
+    }
+
+    /// How many of those records came through the inbox, not a lane.
+    pub fn received_by_inbox(&self, class: Class) -> u64 {
+        self.readers[class as usize].inbox_records()
+    }
+
+    /// How many times one of this rank's lanes has gone to a sender.
+    pub fn lanes_granted(&self, class: Class) -> u64 {
+        self.own.queue(class).lanes_granted.load(Relaxed)
     }
 
     /// Tells the neighbours which processor the caller is on.

@@ -1,36 +1,52 @@
 //! One thread's way into its neighbours' mailboxes.
+//!
+//! A `Sender` is private to the thread that uses it. It touches a lane's writing end, or sets a
+//! watch, only inside a use of the [lease](crate::lease) on it.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::answer::{MAX_ANSWER, Watch};
 use crate::doorbell::Reasons;
-use crate::lane::{self, LaneWriter};
+use crate::lane::{self, Lane, LaneWriter};
+use crate::lease::{Contender, Flag, InUse, Leased, Ticket};
 use crate::mailbox::{Class, Mailbox};
 use crate::neighbourhood::Neighbourhood;
 
 /// Lanes are few, so a thread asks for one only after this many records to one place.
 const RECORDS_BEFORE_LANE: u32 = 8;
 
+/// A thread that got no lane tries again after this many more.
+const RECORDS_BETWEEN_TRIES: u32 = 64;
+
 /// A thread whose open request has not been answered sends this many before it tries another.
 const REQUESTS_BEFORE_REOPENING: u8 = 255;
 
 struct Route {
-    lane: Option<LaneWriter>,
+    lane: Option<(&'static Lane, Ticket)>,
     mailbox: &'static Mailbox,
-    records: u32,
+    /// The records to send by the inbox before the next try for a lane.
+    until_try: u32,
+    contender: Contender,
 }
 
-/// Sends records, in no particular order. It keeps the lanes that it wins, so hand it on when its
-/// thread ends.
+/// Sends records, in no particular order. The lanes that it wins pass to busier senders when it
+/// goes quiet or is dropped.
 pub struct Sender {
     neighbourhood: &'static Neighbourhood,
     routes: Box<[[Route; 3]]>,
-    /// Asked for with the first lane for requests.
-    watch: Option<&'static Watch>,
+    /// The number of its flag for lanes; that for the watch is the next. If the rank has run out
+    /// of flags, it uses only inboxes.
+    flag_number: Option<u32>,
+    lane_flag: &'static Flag,
+    watch_flag: &'static Flag,
+    watch: Option<(&'static Watch, Ticket)>,
+    watch_contender: Contender,
     until_reopening: u8,
 }
 
-/// Room in a lane. Dropping it sends nothing.
+/// Room in a lane, which stays with its sender meanwhile. Dropping it sends nothing.
 pub struct Slot<'a> {
-    lane: &'a mut LaneWriter,
+    writer: LaneWriter<'a>,
     record: *mut u8,
     len: usize,
     mailbox: &'static Mailbox,
@@ -39,18 +55,39 @@ pub struct Slot<'a> {
     class: Class,
 }
 
+impl Route {
+    #[inline(always)]
+    fn writer<'a>(&mut self, flag: &'a Flag) -> Option<LaneWriter<'a>> {
+        let (lane, ticket) = self.lane?;
+        let writer = lane.writer(ticket, flag);
+        if writer.is_none() {
+            self.lane = None;
+        }
+        writer
+    }
+}
+
 impl Sender {
     /// A sender with no lanes yet.
     pub fn new(neighbourhood: &'static Neighbourhood) -> Self {
         let routes = |neighbour| {
-            let mailbox = neighbourhood.mailbox(neighbour);
-            Class::ALL.map(|_| Route { lane: None, mailbox, records: 0 })
+            Class::ALL.map(|_| Route {
+                lane: None,
+                mailbox: neighbourhood.mailbox(neighbour),
+                until_try: RECORDS_BEFORE_LANE,
+                contender: Contender::default(),
+            })
         };
+        let flag_number = neighbourhood.claim_flags();
         Self {
             neighbourhood,
             routes: (0..neighbourhood.size()).map(routes).collect(),
+            flag_number,
+            lane_flag: neighbourhood.flag(flag_number.unwrap_or(0)),
+            watch_flag: neighbourhood.flag(flag_number.unwrap_or(0) + 1),
             watch: None,
-            until_reopening: 0,
+            watch_contender: Contender::default(),
+            until_reopening: 1,
         }
     }
 
@@ -63,17 +100,17 @@ impl Sender {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
-        let route = &mut self.routes[neighbour][class as usize];
-        if route.lane.is_none() || len > lane::MAX_RECORD {
-            return self.try_send_without_lane(neighbour, class, len, fill);
-        }
-        let watch =
-            if class == Class::Request && len <= MAX_ANSWER { self.free_watch() } else { None };
-        let Some(slot) = self.reserve(neighbour, class, len) else { return false };
+        let Some(mut slot) = self.slot(neighbour, class, len) else {
+            return self.try_send_by_inbox(neighbour, class, len, fill);
+        };
         fill(slot.record);
-        match watch {
-            Some(watch) => slot.lane.commit_open(len, watch),
-            None => slot.lane.commit(len),
+        if class == Class::Request
+            && len <= MAX_ANSWER
+            && let Some((watch, _in_use)) = self.free_watch(&mut slot.writer)
+        {
+            slot.writer.commit_open(len, watch);
+        } else {
+            slot.writer.commit(len);
         }
         slot.wake();
         true
@@ -82,59 +119,119 @@ impl Sender {
     /// The watch, if requests have lately been answered before the next was sent. In a stream, an
     /// open line would only cost cache misses.
     #[inline(always)]
-    fn free_watch(&mut self) -> Option<&'static Watch> {
-        let watch = self.watch?;
+    fn free_watch(
+        &mut self,
+        writer: &mut LaneWriter<'_>,
+    ) -> Option<(&'static Watch, InUse<'static>)> {
         if self.until_reopening > 0 {
             self.until_reopening -= 1;
             if self.until_reopening == 0 {
-                watch.clear_if_closed();
+                self.prepare_watch();
             }
-        } else if watch.is_free() {
-            return Some(watch);
-        } else {
-            self.until_reopening = REQUESTS_BEFORE_REOPENING;
+            return None;
         }
+        if let Some((watch, ticket)) = self.watch {
+            match watch.lease().enter(ticket, self.watch_flag) {
+                Some(in_use) if watch.is_free() && writer.may_open(watch) => {
+                    return Some((watch, in_use));
+                }
+                Some(_) => {}
+                None => self.watch = None,
+            }
+        }
+        self.until_reopening = REQUESTS_BEFORE_REOPENING;
         None
     }
 
+    #[cold]
+    fn prepare_watch(&mut self) {
+        if let (None, Some(flag)) = (self.watch, self.flag_number) {
+            // A stream uses its watch once in each such run of requests, so a run counts as one.
+            self.watch = self.neighbourhood.contend_for_watch(&mut self.watch_contender, flag + 1);
+        }
+        if let Some((watch, _)) = self.watch {
+            watch.clear_if_closed();
+        }
+    }
+
     #[inline(never)]
-    fn try_send_without_lane(
+    fn try_send_by_inbox(
         &mut self,
         neighbour: usize,
         class: Class,
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
-        let route = &mut self.routes[neighbour][class as usize];
-        if route.records < RECORDS_BEFORE_LANE && len <= lane::MAX_RECORD {
-            route.records += 1;
-            if route.records == RECORDS_BEFORE_LANE {
-                route.lane = route.mailbox.claim_lane(class);
-                if class == Class::Request && route.lane.is_some() && self.watch.is_none() {
-                    self.watch = self.neighbourhood.claim_watch();
-                }
-            }
+        let is_sent = self.may_use_inbox(neighbour, class, len)
+            && self.neighbourhood.try_send_in_order(neighbour, class, len, fill);
+        if is_sent && len <= lane::MAX_RECORD {
+            self.count_towards_lane(neighbour, class);
         }
-        self.neighbourhood.try_send_in_order(neighbour, class, len, fill)
+        is_sent
+    }
+
+    /// For a record that found no room in a lane. A stream waits for a lane that is merely full,
+    /// since the inbox would slow both ends. A reply does not, since its sender cannot wait.
+    fn may_use_inbox(&mut self, neighbour: usize, class: Class, len: usize) -> bool {
+        let route = &mut self.routes[neighbour][class as usize];
+        let Some(writer) = route.writer(self.lane_flag) else { return true };
+        if let Some(watch) = writer.blocking_watch() {
+            self.neighbourhood.move_answer_to_inbox(watch);
+            return true;
+        }
+        len > lane::MAX_RECORD || class == Class::Reply || writer.is_pinned()
+    }
+
+    fn count_towards_lane(&mut self, neighbour: usize, class: Class) {
+        let route = &mut self.routes[neighbour][class as usize];
+        let (None, Some(flag)) = (route.lane, self.flag_number) else { return };
+        route.until_try -= 1;
+        if route.until_try > 0 {
+            return;
+        }
+        route.until_try = RECORDS_BETWEEN_TRIES;
+        let (queue, traffic) = (route.mailbox.queue(class), RECORDS_BETWEEN_TRIES.into());
+        if let Some((index, ticket)) =
+            self.neighbourhood.contend(&mut route.contender, &queue.lanes, traffic, flag)
+        {
+            queue.lanes_used.fetch_max(index as u32 + 1, Relaxed);
+            queue.lanes_granted.fetch_add(1, Relaxed);
+            route.lane = Some((&queue.lanes[index], ticket));
+        }
     }
 
     /// Room for up to `len` bytes that blocks no other sender while it is held, if there is any.
     #[inline(always)]
     pub fn reserve(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'_>> {
-        let Route { lane, mailbox, .. } = &mut self.routes[neighbour][class as usize];
-        let lane = lane.as_mut().filter(|_| len <= lane::MAX_RECORD)?;
-        let record = lane.reserve(len)?;
-        let neighbourhood = self.neighbourhood;
-        Some(Slot { lane, record, len, mailbox, neighbourhood, neighbour, class })
+        self.slot(neighbour, class, len)
+    }
+
+    /// The caller drops the result before it asks for another.
+    #[inline(always)]
+    fn slot(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'static>> {
+        let route = &mut self.routes[neighbour][class as usize];
+        if len > lane::MAX_RECORD {
+            return None;
+        }
+        let mut writer = route.writer(self.lane_flag)?;
+        let record = writer.reserve(len)?;
+        let (mailbox, neighbourhood) = (route.mailbox, self.neighbourhood);
+        Some(Slot { writer, record, len, mailbox, neighbourhood, neighbour, class })
     }
 
     /// Whether [`try_send`](Self::try_send) would find room now.
     pub fn has_room(&mut self, neighbour: usize, class: Class, len: usize) -> bool {
-        let route = &mut self.routes[neighbour][class as usize];
-        match &mut route.lane {
-            Some(lane) if len <= lane::MAX_RECORD => lane.reserve(len).is_some(),
-            _ => route.mailbox.inbox(class).has_room(len),
-        }
+        let fits_lane = self.slot(neighbour, class, len).is_some();
+        fits_lane
+            || (self.may_use_inbox(neighbour, class, len)
+                && self.neighbourhood.has_room_in_order(neighbour, class, len))
+    }
+}
+
+impl Drop for Sender {
+    /// Touches no shared memory, so that a forked child may drop its copy.
+    fn drop(&mut self) {
+        self.flag_number.into_iter().for_each(|flag| self.neighbourhood.release_flags(flag));
     }
 }
 
@@ -146,14 +243,15 @@ impl Slot<'_> {
 
     /// Sends the first `len` bytes.
     #[inline(always)]
-    pub fn commit(self, len: usize) {
+    pub fn commit(mut self, len: usize) {
         assert!(len <= self.len, "a record is longer than its slot");
-        self.lane.commit(len);
+        self.writer.commit(len);
         self.wake();
     }
 
     #[inline(always)]
-    fn wake(&self) {
+    fn wake(self) {
+        drop(self.writer);
         if self.mailbox.armed.take(Reasons::of(self.class)) {
             self.neighbourhood.ring(self.neighbour);
         }

@@ -1,5 +1,7 @@
 //! Loom models of the rings and of going to sleep. Here a ring has four lines.
 
+mod handover;
+
 use std::sync::atomic::Ordering::SeqCst;
 
 use loom::cell::UnsafeCell;
@@ -9,7 +11,8 @@ use crate::answer::Watch;
 use crate::board::{Board, Mark};
 use crate::doorbell::{Armed, Reasons};
 use crate::inbox::Inbox;
-use crate::lane::{self, Lane, LaneWriter};
+use crate::lane::{self, Entry, Lane, LaneWriter};
+use crate::lease::{Applicant, Contender, Flag, Registry, Ticket};
 use crate::line::lines_for;
 use crate::mailbox::Class;
 use crate::sync::fence;
@@ -51,9 +54,42 @@ fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 fn model(body: impl Fn() + Send + Sync + 'static) {
+    model_with_preemptions(3, body);
+}
+
+fn model_with_preemptions(most: usize, body: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
+    builder.preemption_bound = Some(most);
     builder.check(body);
+}
+
+/// What two senders share to pass leases.
+#[derive(Default)]
+struct Senders {
+    registry: Registry,
+    flags: [Flag; 2],
+}
+
+impl Senders {
+    fn step(&self, contender: &mut Contender, lane: &Lane, who: (u32, bool)) -> Option<Ticket> {
+        let (flag, is_registered) = who;
+        let flags = &|number| &self.flags[number as usize];
+        let applicant = Applicant { registry: &self.registry, flags, flag, is_registered };
+        contender.step(std::slice::from_ref(lane), 64, applicant).map(|(_, ticket)| ticket)
+    }
+}
+
+/// One long use of a lane that nobody else wants.
+fn sole_writer(lane: &'static Lane) -> LaneWriter<'static> {
+    let senders = shared::<Senders>();
+    let ticket = senders.step(&mut Contender::default(), lane, (0, true)).unwrap();
+    lane.writer(ticket, &senders.flags[0]).unwrap()
+}
+
+fn consume(lane: &Lane, position: u64, entry: Entry<'_>) -> u64 {
+    entry.clear();
+    lane.consume(position, entry);
+    entry.next()
 }
 
 #[test]
@@ -61,8 +97,8 @@ fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
     const LENS: [usize; 5] = [100, 8, 9, 10, 11];
     model(|| {
         let (lane, bodies) = (shared::<Lane>(), shared::<Bodies>());
+        let (mut writer, mut position) = (sole_writer(lane), 0);
         let writer = spawn(move || {
-            let (mut writer, mut position) = (LaneWriter::new(lane), 0);
             for len in LENS {
                 until(|| writer.reserve(len));
                 bodies.write(position, len, len as u64);
@@ -78,7 +114,7 @@ fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
             let entry = until(|| lane.peek(position));
             assert_eq!(entry.record().len, len);
             assert!(bodies.read(position, len).iter().all(|value| *value == len as u64));
-            position = lane.consume(position, entry);
+            position = consume(lane, position, entry);
         }
         writer.join().unwrap();
         assert!(lane.peek(position).is_none());
@@ -94,8 +130,8 @@ fn a_bay_is_not_reused_until_its_record_has_been_read() {
             Some(bay) => (bodies[bay], 0),
             None => (bodies[2], position),
         };
+        let (mut writer, mut position) = (sole_writer(lane), 0);
         let writer = spawn(move || {
-            let (mut writer, mut position) = (LaneWriter::new(lane), 0);
             for len in LENS {
                 let bytes = until(|| writer.reserve(len));
                 let (bodies, at) = place(bytes, position);
@@ -109,7 +145,7 @@ fn a_bay_is_not_reused_until_its_record_has_been_read() {
             let entry = until(|| lane.peek(position));
             let (bodies, at) = place(entry.record().bytes, position);
             assert_eq!(bodies.read(at, entry.record().len), [len as u64; 2]);
-            position = lane.consume(position, entry);
+            position = consume(lane, position, entry);
         }
         writer.join().unwrap();
     });
@@ -119,9 +155,8 @@ fn a_bay_is_not_reused_until_its_record_has_been_read() {
 fn a_line_is_not_reused_until_its_answer_has_been_read() {
     for answers in [true, false] {
         model(move || {
-            let (lane, bodies) = (shared::<Lane>(), shared::<Bodies>());
-            let watch: &Watch = Box::leak(Box::new(Watch::new(std::ptr::from_ref(lane).addr())));
-            let mut writer = LaneWriter::new(lane);
+            let ((lane, watch), bodies) = (shared::<(Lane, Watch)>(), shared::<Bodies>());
+            let mut writer = sole_writer(lane);
             writer.reserve(8).unwrap();
             writer.commit_open(8, watch);
             for _ in 1..3 {
@@ -137,12 +172,12 @@ fn a_line_is_not_reused_until_its_answer_has_been_read() {
                 } else {
                     drop(answer);
                 }
-                lane.consume(lane.consume(0, entries[0]), entries[1]);
+                consume(lane, consume(lane, 0, entries[0]), entries[1]);
             });
             let poller = spawn(move || {
-                let record = watch.answer()?;
-                assert_eq!((record.len, bodies.read(0, 9)), (9, vec![77]));
-                watch.clear();
+                let taken = watch.take()?;
+                assert_eq!((taken.record.len, bodies.read(0, 9)), (9, vec![77]));
+                taken.finish();
                 Some(())
             });
             // The second of these takes the first line again.
@@ -157,7 +192,7 @@ fn a_line_is_not_reused_until_its_answer_has_been_read() {
             let sent = sent.count();
             responder.join().unwrap();
             let read = poller.join().unwrap().is_some();
-            assert_eq!(read || watch.answer().is_some(), answers);
+            assert_eq!(read || watch.has_answer(), answers);
             assert!(sent == 0 || read || !answers);
         });
     }

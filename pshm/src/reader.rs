@@ -1,0 +1,315 @@
+//! Reading one class of a rank's own mailbox.
+//!
+//! One thread at a time has the *turn*, takes records and runs their handlers, with one locked
+//! instruction for a whole batch. If another thread finds it in the same handler for too long, that
+//! thread takes the turn over. The slow handler's record is then *pinned*: its memory is kept from
+//! the senders until the handler returns.
+//!
+//! The thread with the turn names its record in a `running` word, clears the word after the
+//! handler, and then reads `must_lock`. A thread that takes over sets `must_lock`, runs a
+//! [heavy fence](crate::fence), and then reads the word, all under the lock. So if it sees a handler
+//! running, that handler's thread will take the lock and learn that it has lost the turn.
+//!
+//! | Field | Written by | Read by |
+//! |---|---|---|
+//! | `busy` | whoever gets or gives up the turn; a takeover leaves it set | any thread |
+//! | `cursors`, the counts | the thread with the turn; see also [`Reader::release`] | any thread |
+//! | `running[current]` | the thread with the turn | any thread |
+//! | any other `running` word | the thread that had it when it lost the turn, once | nobody |
+//! | `current`, `must_lock` | the holder of the lock | any thread |
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64 as Counter};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+
+use crate::answer::{Answer, MAX_ANSWER};
+use crate::fence::{self, Scope};
+use crate::line::{Record, lines_for};
+use crate::mailbox::{Class, LANES, Queue};
+use crate::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard};
+
+/// The records taken from one ring before the next gets its turn.
+const BATCH: u64 = 64;
+
+/// Rings are numbered: the lanes, and then the inbox.
+const INBOX: usize = LANES;
+const RINGS: usize = LANES + 1;
+
+/// The most handlers of one class that run at once.
+const HANDLERS: usize = if cfg!(test) { 4 } else { 256 };
+
+/// A handler is slow after this long, or after a tenth of it if no fence is needed to take over.
+const SLOW: Duration = Duration::from_micros(if cfg!(test) { 0 } else { 20 });
+
+/// The low bits of a `running` word hold one more than the ring, and the rest the position.
+const RING_BITS: u32 = 4;
+
+/// The owner's private state for one class.
+#[repr(C)]
+pub struct Reader {
+    busy: AtomicBool,
+    must_lock: AtomicBool,
+    current: AtomicU8,
+    /// Whether this process can run heavy fences. If not, `must_lock` is always set.
+    can_fence: bool,
+    /// For each ring, the position of the first record that no thread has begun.
+    cursors: [AtomicU64; RINGS],
+    takeovers: CachePadded<Mutex<Takeovers>>,
+    records: Counter,
+    bytes: Counter,
+    inbox_records: Counter,
+    running: [AtomicU64; HANDLERS],
+}
+
+#[derive(Default)]
+struct Takeovers {
+    /// The `running` word that a thread without the turn last saw, and when it first saw that.
+    seen: Option<(u64, Instant)>,
+    pins: Vec<Pin>,
+    /// For a ring with pins, the position before which every record is handled or pinned.
+    passed: [u64; RINGS],
+}
+
+/// A record whose handler's thread has lost the turn.
+struct Pin {
+    /// That thread's place in `running`.
+    handler: usize,
+    ring: usize,
+    lines: Range<u64>,
+}
+
+#[inline(always)]
+fn add(counter: &Counter, amount: u64) {
+    counter.store(counter.load(Relaxed) + amount, Relaxed);
+}
+
+impl Reader {
+    pub fn new(can_fence: bool) -> Self {
+        Self {
+            busy: AtomicBool::new(false),
+            must_lock: AtomicBool::new(!can_fence),
+            current: AtomicU8::new(0),
+            can_fence,
+            cursors: Default::default(),
+            takeovers: Default::default(),
+            records: Counter::new(0),
+            bytes: Counter::new(0),
+            inbox_records: Counter::new(0),
+            running: std::array::from_fn(|_| AtomicU64::new(0)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_records(&self, queue: &Queue) -> bool {
+        // Every ring is looked at, so that the cache misses of several arrivals overlap.
+        let in_inbox = queue.inbox.peek(self.cursors[INBOX].load(Relaxed)).is_some();
+        let lanes = queue.lanes_in_use().iter().zip(&self.cursors);
+        lanes.fold(in_inbox, |any, (lane, cursor)| any | lane.has(cursor.load(Relaxed)))
+    }
+
+    /// Whether a thread has the turn and is not in a handler, where it could be taken over.
+    pub fn is_exclusive(&self) -> bool {
+        self.busy.load(Acquire) && self.running[self.current()].load(Relaxed) == 0
+    }
+
+    /// Whether every record that has come has been handled to the end.
+    pub fn is_drained(&self, queue: &Queue) -> bool {
+        if !self.try_get_turn() {
+            return false;
+        }
+        let has_pins = !self.lock().pins.is_empty();
+        // A record in the inbox may wait behind one that is still being written.
+        let is_drained = !has_pins
+            && !self.has_records(queue)
+            && queue.inbox.ends_at(self.cursors[INBOX].load(Relaxed));
+        self.busy.store(false, Release);
+        is_drained
+    }
+
+    /// The records and bytes that have been given to handlers.
+    pub fn totals(&self) -> (u64, u64) {
+        (self.records.load(Relaxed), self.bytes.load(Relaxed))
+    }
+
+    pub fn inbox_records(&self) -> u64 {
+        self.inbox_records.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn try_get_turn(&self) -> bool {
+        self.busy.compare_exchange(false, true, Acquire, Relaxed).is_ok()
+    }
+
+    #[inline(always)]
+    fn current(&self) -> usize {
+        usize::from(self.current.load(Relaxed)) % HANDLERS
+    }
+
+    #[inline(always)]
+    pub fn receive(
+        &self,
+        queue: &'static Queue,
+        class: Class,
+        mut take: impl FnMut(Record, Option<Answer>) -> bool,
+    ) -> bool {
+        let mut first = 0;
+        if !self.try_get_turn() {
+            let Some(ring) = self.take_over(queue) else { return false };
+            first = ring;
+        }
+        // The runtime's own handlers never show as running, so they are never taken over.
+        let running = (class != Class::System).then(|| &self.running[self.current()]);
+        let before = self.records.load(Relaxed);
+        let lanes = queue.lanes_in_use();
+        for ring in first..lanes.len() {
+            let (lane, start) = (&lanes[ring], self.cursors[ring].load(Relaxed));
+            for taken in 1..=BATCH {
+                let position = self.cursors[ring].load(Relaxed);
+                let Some(entry) = lane.peek(position) else { break };
+                let mut record = entry.record();
+                let mut copy = MaybeUninit::<[u128; 4]>::uninit();
+                // The handler may still read its request after it has replied over it.
+                let answer = (class == Class::Request && entry.is_open()).then(|| {
+                    let bytes = copy.as_mut_ptr().cast::<u8>().wrapping_add(8);
+                    // SAFETY: both are the body of a line, and the lane's is ours until the answer.
+                    unsafe { bytes.copy_from_nonoverlapping(record.bytes, MAX_ANSWER) };
+                    record.bytes = bytes;
+                    lane.answer(position)
+                });
+                self.begin(running, ring, position..entry.next(), record);
+                let go_on = take(record, answer);
+                entry.clear();
+                match self.end(running) {
+                    None => lane.consume(position, entry),
+                    Some(running) if self.end_under_lock(queue, running, ring) => {}
+                    Some(_) => return true,
+                }
+                if !go_on {
+                    break;
+                } else if taken == BATCH && entry.next() == start + BATCH {
+                    lane.keep_distance(entry.next());
+                }
+            }
+        }
+        for _ in 0..BATCH {
+            let position = self.cursors[INBOX].load(Relaxed);
+            let Some(record) = queue.inbox.peek(position) else { break };
+            add(&self.inbox_records, 1);
+            self.begin(running, INBOX, position..position + lines_for(record.len), record);
+            let go_on = take(record, None);
+            match self.end(running) {
+                None => _ = queue.inbox.consume(position, record.len),
+                Some(running) if self.end_under_lock(queue, running, INBOX) => {}
+                Some(_) => return true,
+            }
+            if !go_on {
+                break;
+            }
+        }
+        let took = self.records.load(Relaxed) != before;
+        self.busy.store(false, Release);
+        took
+    }
+
+    /// Passes a record, and from then on lets another thread take the turn.
+    #[inline(always)]
+    fn begin(&self, running: Option<&AtomicU64>, ring: usize, lines: Range<u64>, record: Record) {
+        self.cursors[ring].store(lines.end, Relaxed);
+        add(&self.records, 1);
+        add(&self.bytes, record.len as u64);
+        if let Some(running) = running {
+            running.store((lines.start << RING_BITS) + ring as u64 + 1, Release);
+        }
+    }
+
+    /// Gives the word back if the caller may have lost the turn, or must mind others' pins.
+    #[inline(always)]
+    fn end<'a>(&self, running: Option<&'a AtomicU64>) -> Option<&'a AtomicU64> {
+        running?.store(0, Relaxed);
+        fence::light();
+        running.filter(|_| self.must_lock.load(Acquire))
+    }
+
+    /// Returns whether the caller still has the turn.
+    #[cold]
+    fn end_under_lock(&self, queue: &Queue, running: &AtomicU64, ring: usize) -> bool {
+        let mut takeovers = self.lock();
+        let has_turn = std::ptr::eq(running, &self.running[self.current()]);
+        if has_turn {
+            takeovers.passed[ring] = self.cursors[ring].load(Relaxed);
+        } else {
+            takeovers.pins.retain(|pin| !std::ptr::eq(running, &self.running[pin.handler]));
+        }
+        self.release(queue, &mut takeovers, ring);
+        if !has_turn {
+            self.must_lock.store(self.needs_lock(&takeovers), Release);
+        }
+        has_turn
+    }
+
+    /// Takes the turn from a thread whose handler is slow. Returns the ring to go on with.
+    #[cold]
+    fn take_over(&self, queue: &Queue) -> Option<usize> {
+        if self.running[self.current()].load(Relaxed) == 0 {
+            return None;
+        }
+        let mut takeovers = self.takeovers.try_lock().ok()?;
+        let (handler, is_locking) = (self.current(), self.needs_lock(&takeovers));
+        let (word, now) = (self.running[handler].load(Relaxed), Instant::now());
+        let seen = takeovers.seen.filter(|(seen, _)| *seen == word).unwrap_or((word, now));
+        takeovers.seen = Some(seen);
+        if word == 0 || now - seen.1 < if is_locking { SLOW / 10 } else { SLOW } {
+            return None;
+        }
+        let is_free = |it: &usize| takeovers.pins.iter().all(|pin| pin.handler != *it);
+        let successor = (0..HANDLERS).filter(|it| *it != handler).find(is_free)?;
+        self.must_lock.store(true, Release);
+        let is_fenced = is_locking || fence::heavy(Scope::Process);
+        let word = self.running[handler].load(Acquire);
+        if word == 0 || !is_fenced {
+            self.must_lock.store(is_locking, Release);
+            return None;
+        }
+        let ring = (word % (1 << RING_BITS)) as usize - 1;
+        let lines = word >> RING_BITS..self.cursors[ring].load(Relaxed);
+        takeovers.passed[ring] = lines.end;
+        takeovers.pins.push(Pin { handler, ring, lines });
+        self.current.store(successor as u8, Relaxed);
+        self.release(queue, &mut takeovers, ring);
+        // The rings take turns, or one with many slow records would starve those after it.
+        let waits = |ring: &usize| {
+            let cursor = self.cursors[*ring].load(Relaxed);
+            match *ring {
+                INBOX => queue.inbox.peek(cursor).is_some(),
+                lane => queue.lanes_in_use().get(lane).is_some_and(|lane| lane.has(cursor)),
+            }
+        };
+        Some((ring + 1..RINGS).find(waits).unwrap_or(0))
+    }
+
+    /// Gives a ring's senders all that is passed and not pinned. This moves the inbox's cursor only
+    /// while the inbox is empty, when the thread with the turn has no cause to.
+    fn release(&self, queue: &Queue, takeovers: &mut Takeovers, ring: usize) {
+        let Takeovers { pins, passed, .. } = takeovers;
+        let pinned = pins.iter().filter(|pin| pin.ring == ring).map(|pin| pin.lines.clone());
+        if ring == INBOX {
+            let skip_to = |position| self.cursors[INBOX].store(position, Relaxed);
+            passed[ring] = queue.inbox.release_around(passed[ring], pinned, skip_to);
+        } else {
+            queue.lanes[ring].release_before(passed[ring], pinned.map(|lines| lines.start).min());
+        }
+    }
+
+    fn needs_lock(&self, takeovers: &Takeovers) -> bool {
+        !self.can_fence || !takeovers.pins.is_empty()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Takeovers> {
+        self.takeovers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
