@@ -17,7 +17,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::answer::{Answer, MAX_ANSWER, OPEN, WAITING, Watch, len_in};
 use crate::lease::{Flag, InUse, Lease, Leased, Ticket};
-use crate::line::{Line, Record, body, lines_for, prefetch, prefetch_for_write};
+use crate::line::{Line, Record, body, body_at, lines_for, prefetch, prefetch_for_write};
 use crate::sync::{AtomicBool, AtomicU64};
 
 pub const LINES: u64 = if cfg!(test) { 4 } else { 1024 };
@@ -97,16 +97,17 @@ impl Leased for Lane {
 
 /// A record that has been written, as its header describes it.
 #[derive(Clone, Copy)]
-pub struct Entry<'a> {
-    lines: &'a [Line],
+pub struct Entry {
+    /// The first of its lines, with the right to reach the rest.
+    first: *const Line,
     header: u64,
     next: u64,
 }
 
-impl Entry<'_> {
+impl Entry {
     #[inline(always)]
     pub fn record(self) -> Record {
-        Record { bytes: body(self.lines, 0), len: len_in(self.header) }
+        Record { bytes: body_at(self.first), len: len_in(self.header) }
     }
 
     /// Whether it may be answered in its line.
@@ -126,8 +127,12 @@ impl Entry<'_> {
     /// back one at a time.
     #[inline(always)]
     pub fn clear(self) {
-        if !self.is_open() {
-            self.lines.iter().for_each(|line| line.header.store(0, Relaxed));
+        // SAFETY: `peek` found the record's lines inside the lane, which is never unmapped.
+        let clear = |index| unsafe { &*self.first.add(index) }.header.store(0, Relaxed);
+        if self.header >> 32 <= MAX_ANSWER as u64 {
+            clear(0);
+        } else if !self.is_open() {
+            (0..lines_for(len_in(self.header)) as usize).for_each(clear);
         }
     }
 }
@@ -157,19 +162,23 @@ impl Lane {
 
     /// The record at `position`, if it has been written.
     #[inline(always)]
-    pub fn peek(&self, position: u64) -> Option<Entry<'_>> {
+    pub fn peek(&'static self, position: u64) -> Option<Entry> {
         let header = self.header(position).load(Acquire);
         if header as u32 != stamp(position) {
             return None;
         }
+        let ring = &self.lines[(position % LINES) as usize..];
+        if (header & !OPEN) >> 32 <= MAX_ANSWER as u64 {
+            return Some(Entry { first: ring.as_ptr(), header, next: position + 1 });
+        }
         let count = lines_for(len_in(header)) as usize;
         if header & IN_EITHER_BAY == 0 {
-            let lines = &self.lines[(position % LINES) as usize..][..count];
-            return Some(Entry { lines, header, next: position + count as u64 });
+            let first = ring[..count].as_ptr();
+            return Some(Entry { first, header, next: position + count as u64 });
         }
         let lines = &self.bays[usize::from(header & IN_BAY[1] != 0)][..count];
         lines.iter().for_each(|line| prefetch(line));
-        Some(Entry { lines, header, next: position + 1 })
+        Some(Entry { first: lines.as_ptr(), header, next: position + 1 })
     }
 
     /// For the reader of an open record, once.
@@ -180,7 +189,7 @@ impl Lane {
 
     /// Finishes with the cleared record at `position`, and all before it.
     #[inline(always)]
-    pub fn consume(&self, position: u64, entry: Entry<'_>) {
+    pub fn consume(&self, position: u64, entry: Entry) {
         if entry.header & IN_EITHER_BAY != 0 || entry.next ^ position >= LINES / 4 {
             self.reading.released.store(entry.next, Release);
         }

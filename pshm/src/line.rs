@@ -35,7 +35,12 @@ pub const fn lines_for(len: usize) -> u64 {
 #[inline(always)]
 pub fn body(lines: &[Line], index: usize) -> *mut u8 {
     // Derived from the whole slice, since the record may run on past its first line.
-    lines.as_ptr().wrapping_add(index).cast::<u8>().wrapping_add(HEADER).cast_mut()
+    body_at(lines.as_ptr().wrapping_add(index))
+}
+
+#[inline(always)]
+pub fn body_at(line: *const Line) -> *mut u8 {
+    line.cast::<u8>().wrapping_add(HEADER).cast_mut()
 }
 
 #[inline(always)]

@@ -29,6 +29,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::answer::{Answer, MAX_ANSWER};
 use crate::fence::{self, Scope};
+use crate::lane::Lane;
 use crate::line::{Record, lines_for};
 use crate::mailbox::{Class, LANES, Queue};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard};
@@ -165,79 +166,23 @@ impl Reader {
         // The runtime's own handlers never show as running, so they are never taken over.
         let running = (class != Class::System).then(|| &self.running[self.current()]);
         let before = self.records.load(Relaxed);
-        let lanes = queue.lanes_in_use();
-        for ring in first..lanes.len() {
-            let (lane, start) = (&lanes[ring], self.cursors[ring].load(Relaxed));
-            for taken in 1..=BATCH {
-                let position = self.cursors[ring].load(Relaxed);
-                let Some(entry) = lane.peek(position) else { break };
-                let mut record = entry.record();
-                let mut copy = MaybeUninit::<[u128; 4]>::uninit();
-                // The handler may still read its request after it has replied over it.
-                let answer = (class == Class::Request && entry.is_open()).then(|| {
-                    let bytes = copy.as_mut_ptr().cast::<u8>().wrapping_add(8);
-                    // SAFETY: both are the body of a line, and the lane's is ours until the answer.
-                    unsafe { bytes.copy_from_nonoverlapping(record.bytes, MAX_ANSWER) };
-                    record.bytes = bytes;
-                    lane.answer(position)
-                });
-                self.begin(running, ring, position..entry.next(), record);
-                let go_on = take(record, answer);
-                entry.clear();
-                match self.end(running) {
-                    None => lane.consume(position, entry),
-                    Some(running) if self.end_under_lock(queue, running, ring) => {}
-                    Some(_) => return true,
-                }
-                if !go_on {
-                    break;
-                } else if taken == BATCH && entry.next() == start + BATCH {
-                    lane.keep_distance(entry.next());
-                }
+        let turn = Turn { reader: self, queue, class, running };
+        for (ring, lane) in queue.lanes_in_use().iter().enumerate() {
+            if ring >= first && turn.read_lane(ring, lane, &mut take).is_err() {
+                return true;
             }
         }
-        for _ in 0..BATCH {
-            let position = self.cursors[INBOX].load(Relaxed);
-            let Some(record) = queue.inbox.peek(position) else { break };
-            add(&self.inbox_records, 1);
-            self.begin(running, INBOX, position..position + lines_for(record.len), record);
-            let go_on = take(record, None);
-            match self.end(running) {
-                None => _ = queue.inbox.consume(position, record.len),
-                Some(running) if self.end_under_lock(queue, running, INBOX) => {}
-                Some(_) => return true,
-            }
-            if !go_on {
-                break;
-            }
+        if turn.read_inbox(&mut take).is_err() {
+            return true;
         }
         let took = self.records.load(Relaxed) != before;
         self.busy.store(false, Release);
         took
     }
 
-    /// Passes a record, and from then on lets another thread take the turn.
-    #[inline(always)]
-    fn begin(&self, running: Option<&AtomicU64>, ring: usize, lines: Range<u64>, record: Record) {
-        self.cursors[ring].store(lines.end, Relaxed);
-        add(&self.records, 1);
-        add(&self.bytes, record.len as u64);
-        if let Some(running) = running {
-            running.store((lines.start << RING_BITS) + ring as u64 + 1, Release);
-        }
-    }
-
-    /// Gives the word back if the caller may have lost the turn, or must mind others' pins.
-    #[inline(always)]
-    fn end<'a>(&self, running: Option<&'a AtomicU64>) -> Option<&'a AtomicU64> {
-        running?.store(0, Relaxed);
-        fence::light();
-        running.filter(|_| self.must_lock.load(Acquire))
-    }
-
-    /// Returns whether the caller still has the turn.
+    /// Finishes with a record, for a thread that may have lost the turn or must mind others' pins.
     #[cold]
-    fn end_under_lock(&self, queue: &Queue, running: &AtomicU64, ring: usize) -> bool {
+    fn end_under_lock(&self, queue: &Queue, running: &AtomicU64, ring: usize) -> Result<(), Lost> {
         let mut takeovers = self.lock();
         let has_turn = std::ptr::eq(running, &self.running[self.current()]);
         if has_turn {
@@ -249,7 +194,7 @@ impl Reader {
         if !has_turn {
             self.must_lock.store(self.needs_lock(&takeovers), Release);
         }
-        has_turn
+        has_turn.then_some(()).ok_or(Lost)
     }
 
     /// Takes the turn from a thread whose handler is slow. Returns the ring to go on with.
@@ -311,5 +256,96 @@ impl Reader {
 
     fn lock(&self) -> MutexGuard<'_, Takeovers> {
         self.takeovers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Another thread has taken the turn.
+struct Lost;
+
+/// One call of [`Reader::receive`] that has got the turn.
+#[derive(Clone, Copy)]
+struct Turn<'a> {
+    reader: &'a Reader,
+    queue: &'static Queue,
+    class: Class,
+    running: Option<&'a AtomicU64>,
+}
+
+impl<'a> Turn<'a> {
+    #[inline(always)]
+    fn read_lane(
+        self,
+        ring: usize,
+        lane: &'static Lane,
+        take: &mut impl FnMut(Record, Option<Answer>) -> bool,
+    ) -> Result<(), Lost> {
+        let start = self.reader.cursors[ring].load(Relaxed);
+        let mut position = start;
+        for _ in 0..BATCH {
+            let Some(entry) = lane.peek(position) else { return Ok(()) };
+            let mut record = entry.record();
+            let mut copy = MaybeUninit::<[u128; 4]>::uninit();
+            // The handler may still read its request after it has replied over it.
+            let answer = (self.class == Class::Request && entry.is_open()).then(|| {
+                let bytes = copy.as_mut_ptr().cast::<u8>().wrapping_add(8);
+                // SAFETY: both are the body of a line, and the lane's is ours until the answer.
+                unsafe { bytes.copy_from_nonoverlapping(record.bytes, MAX_ANSWER) };
+                record.bytes = bytes;
+                lane.answer(position)
+            });
+            self.begin(ring, position..entry.next(), record);
+            let go_on = take(record, answer);
+            entry.clear();
+            match self.end() {
+                None => lane.consume(position, entry),
+                Some(running) => self.reader.end_under_lock(self.queue, running, ring)?,
+            }
+            if !go_on {
+                return Ok(());
+            }
+            position = entry.next();
+        }
+        if position == start + BATCH {
+            lane.keep_distance(position);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn read_inbox(self, take: &mut impl FnMut(Record, Option<Answer>) -> bool) -> Result<(), Lost> {
+        for _ in 0..BATCH {
+            let position = self.reader.cursors[INBOX].load(Relaxed);
+            let Some(record) = self.queue.inbox.peek(position) else { break };
+            add(&self.reader.inbox_records, 1);
+            self.begin(INBOX, position..position + lines_for(record.len), record);
+            let go_on = take(record, None);
+            match self.end() {
+                None => _ = self.queue.inbox.consume(position, record.len),
+                Some(running) => self.reader.end_under_lock(self.queue, running, INBOX)?,
+            }
+            if !go_on {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes a record, and from then on lets another thread take the turn.
+    #[inline(always)]
+    fn begin(self, ring: usize, lines: Range<u64>, record: Record) {
+        self.reader.cursors[ring].store(lines.end, Relaxed);
+        add(&self.reader.records, 1);
+        add(&self.reader.bytes, record.len as u64);
+        if let Some(running) = self.running {
+            running.store((lines.start << RING_BITS) + ring as u64 + 1, Release);
+        }
+    }
+
+    /// Gives the `running` word back if the record must be finished under the lock.
+    #[inline(always)]
+    fn end(self) -> Option<&'a AtomicU64> {
+        self.running?.store(0, Relaxed);
+        fence::light();
+        self.running.filter(|_| self.reader.must_lock.load(Acquire))
     }
 }

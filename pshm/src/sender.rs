@@ -174,12 +174,14 @@ impl Sender {
     /// since the inbox would slow both ends. A reply does not, since its sender cannot wait.
     fn may_use_inbox(&mut self, neighbour: usize, class: Class, len: usize) -> bool {
         let route = &mut self.routes[neighbour][class as usize];
-        let Some(writer) = route.writer(self.lane_flag) else { return true };
+        let Some(writer) = route.writer(self.lane_flag).filter(|_| len <= lane::MAX_RECORD) else {
+            return true;
+        };
         if let Some(watch) = writer.blocking_watch() {
             self.neighbourhood.move_answer_to_inbox(watch);
             return true;
         }
-        len > lane::MAX_RECORD || class == Class::Reply || writer.is_pinned()
+        class == Class::Reply || writer.is_pinned()
     }
 
     fn count_towards_lane(&mut self, neighbour: usize, class: Class) {

@@ -86,7 +86,7 @@ fn sole_writer(lane: &'static Lane) -> LaneWriter<'static> {
     lane.writer(ticket, &senders.flags[0]).unwrap()
 }
 
-fn consume(lane: &Lane, position: u64, entry: Entry<'_>) -> u64 {
+fn consume(lane: &Lane, position: u64, entry: Entry) -> u64 {
     entry.clear();
     lane.consume(position, entry);
     entry.next()
