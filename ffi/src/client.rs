@@ -13,7 +13,7 @@ use crate::endpoint::Endpoint;
 use crate::error::{Call, Refusal, Status, bad_argument, fail, no_flags, status};
 use crate::segment::Window;
 use crate::team::Tm;
-use crate::{c, collective, vis};
+use crate::{c, collective};
 
 static CLIENT: OnceLock<Client> = OnceLock::new();
 
@@ -63,7 +63,6 @@ impl Client {
         let runtime = Runtime::init(&config)?;
         gaslinei_set_reporting((runtime.rank() == 0).into());
         gaslinei_debug_init();
-        vis::register_peer_completion(runtime)?;
 
         let page = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
         let here = runtime.max_segment_size() / page * page;

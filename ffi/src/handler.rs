@@ -7,10 +7,10 @@ use gasline::Rank;
 use gasline::raw::{Handler, Kind, MAX_ARGS, Runtime, Token};
 
 use crate::abi::{Array, Flags, Out};
+use crate::c;
 use crate::client::Client;
 use crate::endpoint::Endpoint;
 use crate::error::{Refusal, Status, bad_argument, runtime, status, valid};
-use crate::{c, vis};
 
 /// A `gex_AM_Fn_t`. Only the C code below knows how to call one.
 pub type Function = unsafe extern "C" fn();
@@ -78,13 +78,7 @@ impl Entry {
 ///
 /// # Safety
 /// `function` takes those arguments.
-pub unsafe fn run(
-    function: *const (),
-    token: &mut Token,
-    args: &[u32],
-    payload: *mut u8,
-    len: usize,
-) {
+unsafe fn run(function: *const (), token: &mut Token, args: &[u32], payload: *mut u8, len: usize) {
     let (count, args) = (args.len(), args.as_ptr());
     // SAFETY: the caller's promise.
     unsafe {
@@ -158,12 +152,11 @@ layout!(TokenInfo = 32, endpoint @ 8, entry @ 16, is_request @ 24, is_long @ 28)
 extern "C" fn gex_Token_Info(token: Option<&Token>, out: Out<TokenInfo>, _mask: u32) -> u32 {
     const CALL: &str = "gex_Token_Info";
     let token = valid(CALL, token);
-    let completing = vis::peer_completion_handler(token);
     out.set(TokenInfo {
         source: token.source(),
         endpoint: Client::get(CALL).endpoint(),
-        entry: Entry::at(completing.unwrap_or(token.handler())),
-        is_request: (token.is_request() && completing.is_none()).into(),
+        entry: Entry::at(token.handler()),
+        is_request: token.is_request().into(),
         is_long: (token.kind() == Kind::Long).into(),
     });
     c::GEX_TI_ALL

@@ -3,17 +3,13 @@
 use std::cell::Cell;
 
 use gasline::Rank;
-use gasline::raw::{Completion, Handler, Location, Message, Piece, Runtime, Strided, Token};
+use gasline::raw::{Completion, Location, Message, Piece, Runtime, Strided};
 
 use crate::abi::{Array, Flags, Text};
 use crate::c;
 use crate::error::{fail, runtime, valid};
 use crate::event::{Form, Handle, LocalOption, Request};
-use crate::handler::{self, Entry};
 use crate::team::Tm;
-
-/// Our handler that runs a client's for peer completion. It is below every client's index.
-const PEER_COMPLETION: u8 = c::GEX_AM_INDEX_BASE as u8 - 1;
 
 /// A client's handler and its payload, which the client keeps until the transfer is complete.
 type Notice = (u8, &'static [u8]);
@@ -21,36 +17,6 @@ type Notice = (u8, &'static [u8]);
 thread_local! {
     /// For this thread's next transfer.
     static ARMED: Cell<Option<Notice>> = const { Cell::new(None) };
-    /// The client's handler that [`on_peer_completion`] is running.
-    static COMPLETING: Cell<u8> = const { Cell::new(0) };
-}
-
-unsafe fn on_peer_completion(
-    _: *const (),
-    token: &mut Token,
-    args: &[u32],
-    payload: *mut u8,
-    len: usize,
-) {
-    let index = args.first().map_or(0, |index| *index as u8);
-    let Some(function) = Entry::at(index).and_then(|entry| entry.function) else {
-        let cause = format!("rank {} named unregistered handler {index}", token.source());
-        fail("gex_VIS_SetPeerCompletionHandler", cause)
-    };
-    COMPLETING.set(index);
-    // SAFETY: the specification says that it takes a payload and no arguments.
-    unsafe { handler::run(function as *const (), token, &[], payload, len) }
-}
-
-pub fn register_peer_completion(runtime: &Runtime) -> gasline::Result<()> {
-    let handler = Handler { run: on_peer_completion, context: std::ptr::null() };
-    // SAFETY: it runs only a handler that the client registered.
-    unsafe { runtime.register(PEER_COMPLETION, handler) }
-}
-
-/// The client's handler, if `token` is for a peer completion. The client sees that as a reply.
-pub fn peer_completion_handler(token: &Token) -> Option<u8> {
-    (token.handler() == PEER_COMPLETION).then(|| COMPLETING.get())
 }
 
 #[unsafe(no_mangle)]
@@ -120,12 +86,8 @@ impl<'a> Transfer<'a> {
             return Handle::DONE;
         }
         let (runtime, at) = (runtime(call), valid(call, tm).locate(call, rank));
-        let args = [armed.map_or(0, |(handler, _)| handler.into())];
-        let notice = armed.map(|(_, payload)| Message {
-            handler: PEER_COMPLETION,
-            args: &args,
-            payload: Some(payload),
-        });
+        let notice =
+            armed.map(|(handler, payload)| Message { handler, args: &[], payload: Some(payload) });
         let has_leaf = is_put && flags & c::GEX_FLAG_ENABLE_LEAF_LC != 0;
         let local = if has_leaf { LocalOption::LEAF } else { LocalOption::DEFER };
         let category = if is_put { c::GEX_EC_PUT } else { c::GEX_EC_GET };
@@ -143,7 +105,7 @@ impl<'a> Transfer<'a> {
         // SAFETY: the client keeps its pieces until completion.
         self.start(is_empty, |runtime, at, notice, completion| unsafe {
             if self.is_put {
-                runtime.put_vector(at, remote, local, notice, completion)
+                runtime.put_vector_with_peer_completion(at, remote, local, notice, completion)
             } else {
                 runtime.get_vector(local, at, remote, completion)
             }
@@ -216,7 +178,7 @@ extern "C" fn gaslinei_strided(
     // SAFETY: the client keeps its elements until completion.
     transfer.start(element == 0 || counts.contains(&0), |runtime, at, notice, completion| unsafe {
         if transfer.is_put {
-            runtime.put_strided(at, &block, notice, completion)
+            runtime.put_strided_with_peer_completion(at, &block, notice, completion)
         } else {
             runtime.get_strided(at, &block, completion)
         }

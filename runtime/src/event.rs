@@ -3,22 +3,23 @@
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::panic::catch_unwind;
-use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
 
-use atomic_waker::AtomicWaker;
+use rustc_hash::FxHashMap;
 
-use crate::runtime::Runtime;
+use crate::Result;
+use crate::sync::lock;
 use crate::thread::Thread;
 
 #[derive(Debug, Default)]
 struct Counter {
     /// The number of operations, and [`AWAITED`].
     pending: AtomicUsize,
-    waker: AtomicWaker,
+    /// One for each task that awaits a clone of the event, keyed by the waker's two pointers.
+    wakers: Mutex<FxHashMap<(usize, usize), Waker>>,
 }
 
 /// Set once a waker has been registered, so that other events never touch theirs.
@@ -29,6 +30,9 @@ const MAX_SPARE: usize = 16;
 thread_local! {
     /// Counters kept for reuse, so that a steady run of operations allocates nothing.
     static SPARE: RefCell<Vec<Arc<Counter>>> = const { RefCell::new(Vec::new()) };
+    /// Wakers that became due while this thread held a lock. See [`DeferWakers`].
+    static DEFERRED: RefCell<ManuallyDrop<Vec<Waker>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 /// Done when every operation that was given it is complete. It costs nothing until an operation
@@ -83,6 +87,17 @@ impl Event {
         Pending(Arc::clone(counter))
     }
 
+    /// Returns whether it is done. If it is not, `waker` is woken when it is.
+    pub(crate) fn is_done_or_wake(&self, waker: &Waker) -> bool {
+        let Some(counter) = self.0.as_ref().filter(|_| !self.is_done()) else { return true };
+        // Cloning and dropping a waker run the client's code, so both stay outside the lock.
+        let (key, waker) =
+            ((waker.data().addr(), std::ptr::from_ref(waker.vtable()).addr()), waker.clone());
+        let replaced = lock(&counter.wakers).insert(key, waker);
+        drop(replaced);
+        counter.pending.fetch_or(AWAITED, AcqRel) & !AWAITED == 0
+    }
+
     pub(crate) fn is_held_by(&self, pending: &Pending) -> bool {
         self.0.as_ref().is_some_and(|counter| Arc::ptr_eq(counter, &pending.0))
     }
@@ -110,39 +125,80 @@ fn recycle(counter: Arc<Counter>) {
 }
 
 impl Drop for Pending {
+    #[inline]
     fn drop(&mut self) {
-        if self.0.pending.fetch_sub(1, AcqRel) == AWAITED | 1
-            && let Some(waker) = self.0.waker.take()
-        {
-            wake(waker);
+        if self.0.pending.fetch_sub(1, AcqRel) == AWAITED | 1 {
+            wake_all(&self.0);
         }
     }
 }
 
-/// A waker is the client's code, run beneath the runtime's locks while buffers are lent out. So it
+#[cold]
+fn wake_all(counter: &Counter) {
+    let (thread, wakers) = (Thread::current(), std::mem::take(&mut *lock(&counter.wakers)));
+    DEFERRED.with_borrow_mut(|deferred| deferred.extend(wakers.into_values()));
+    thread.has_deferred_wakers.set(true);
+    if thread.locks_held.get() == 0 {
+        run_wakers(thread);
+    }
+}
+
+/// A waker is the client's code, run in the middle of a call that may have lent out buffers. So it
 /// may no more communicate than a handler may, and must not unwind.
 #[cold]
-fn wake(waker: Waker) {
-    if Thread::current().as_handler(|| catch_unwind(|| waker.wake())).is_err() {
+fn run_wakers(thread: &Thread) {
+    thread.has_deferred_wakers.set(false);
+    let wakers = DEFERRED.with_borrow_mut(|deferred| std::mem::take(&mut **deferred));
+    if thread.as_handler(|| catch_unwind(|| wakers.into_iter().for_each(Waker::wake))).is_err() {
         std::process::abort();
     }
 }
 
-impl Future for Event {
-    type Output = ();
+/// Made before taking a lock under which events complete, and dropped after releasing it. Their
+/// wakers run when the thread drops its last one.
+pub(crate) struct DeferWakers(&'static Thread);
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        let (Some(counter), Some(runtime)) = (&self.0, Runtime::current()) else {
-            return Poll::Ready(());
-        };
-        counter.waker.register(context.waker());
-        counter.pending.fetch_or(AWAITED, AcqRel);
-        if !self.is_done() && !runtime.hand_over_progress() {
-            // Nobody else will drive the network. In a handler the poll is refused, harmlessly.
-            let _ = runtime.poll();
-            context.waker().wake_by_ref();
+impl DeferWakers {
+    #[inline]
+    pub fn new() -> Self {
+        let thread = Thread::current();
+        thread.locks_held.set(thread.locks_held.get() + 1);
+        Self(thread)
+    }
+}
+
+impl Drop for DeferWakers {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.locks_held.set(self.0.locks_held.get() - 1);
+        if self.0.has_deferred_wakers.get() && self.0.locks_held.get() == 0 {
+            run_wakers(self.0);
         }
-        if self.is_done() { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
+
+/// The means to make progress, which a layer that must wait is handed by its caller.
+pub(crate) trait Waiter: Sync {
+    /// Makes what progress the thread's context allows, until `condition` holds.
+    fn wait_for(&self, condition: &mut dyn FnMut() -> bool);
+
+    /// Notes a request, so that a thread that only sends still runs handlers now and then.
+    fn count_request(&self, mode: Mode);
+}
+
+/// What a layer does with an operation that finds no room.
+#[derive(Clone, Copy)]
+pub(crate) enum WhenFull<'a> {
+    Wait(&'a dyn Waiter),
+    Refuse,
+    /// It is queued past the bound. The caller sees to it that there are few such operations.
+    Queue,
+}
+
+impl<'a> WhenFull<'a> {
+    #[inline(always)]
+    pub fn new(mode: Mode, waiter: &'a dyn Waiter) -> Self {
+        if mode == Mode::Wait { Self::Wait(waiter) } else { Self::Refuse }
     }
 }
 
@@ -165,6 +221,27 @@ pub enum Local<'a> {
     WithRemote,
     /// When this event is done.
     Event(&'a mut Event),
+}
+
+impl Local<'_> {
+    /// Gives `start` the event for the source, if one is wanted, and for `Now` waits for it.
+    #[inline]
+    pub(crate) fn track<T>(
+        self,
+        waiter: &dyn Waiter,
+        start: impl FnOnce(Option<&mut Event>) -> Result<T>,
+    ) -> Result<T> {
+        let mut source_read = Event::new();
+        let started = start(match self {
+            Self::Now => Some(&mut source_read),
+            Self::WithRemote => None,
+            Self::Event(event) => Some(event),
+        })?;
+        if !source_read.is_done() {
+            waiter.wait_for(&mut || source_read.is_done());
+        }
+        Ok(started)
+    }
 }
 
 /// How a transfer reports its completion.

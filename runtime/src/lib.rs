@@ -31,31 +31,34 @@
 pub mod raw;
 
 mod am;
-mod atomic;
 mod collective;
 mod conduits;
+mod control;
 mod device;
 mod diagnostics;
+mod discard;
 mod error;
 mod event;
-mod exit;
-mod net;
+mod gpu;
+mod layout;
+mod memory;
 mod pgas;
+mod platform;
 mod progress;
-mod report;
 mod rma;
 mod runtime;
 mod segment;
 mod sync;
-mod team;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod topology;
-mod vis;
+mod transport;
 
-pub use device::{Device, DeviceClass};
 pub use error::{Error, Result};
 pub use gasline_boot::Progress;
 pub use gasline_conduit::Rank;
+pub use gpu::{Device, DeviceClass};
 pub use pgas::{
     Aggregator, Atomic, Batch, Block, Builder, DeviceSegment, DeviceSlice, DistArray, Distribution,
     Element, GlobalAddress, GlobalPtr, GlobalSlice, Handler, Integer, Local, MainResult, Message,

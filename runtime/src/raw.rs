@@ -10,16 +10,17 @@
 pub use gasline_conduit::{Atomic, AtomicOp, AtomicType};
 pub use gasline_pshm::copy;
 
-pub use crate::am::{
-    Handler, HandlerFn, Kind, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Prepared, Token,
-};
-pub use crate::atomic::AtomicDomain;
-pub use crate::collective::{Reduction, UserOperator};
+pub use crate::am::{Handler, HandlerFn, Negotiated, Negotiation, Prepared, Recipient, Token};
+pub use crate::collective::{Reduction, Team, UserOperator};
 pub use crate::conduits::{ConduitStatus, conduits};
+#[doc(hidden)]
+pub use crate::discard::discarding_runtime;
 pub use crate::event::{Completion, Event, Local, Mode};
+pub use crate::layout::Piece;
+pub use crate::layout::vis::Strided;
+pub use crate::memory::{Endpoint, Location, SegmentView};
 pub use crate::progress::Wait;
-pub use crate::rma::Signal;
+pub use crate::rma::{AtomicDomain, Signal};
 pub use crate::runtime::{Config, Runtime};
-pub use crate::segment::{Endpoint, Location, Segment, SegmentView};
-pub use crate::team::Team;
-pub use crate::vis::{Piece, Strided};
+pub use crate::segment::Segment;
+pub use crate::transport::record::{Kind, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message};

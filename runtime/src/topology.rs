@@ -15,11 +15,14 @@ pub enum Route {
 }
 
 pub struct Topology {
+    pub rank: Rank,
     /// For each rank, its host. Hosts are numbered in order of their first ranks.
     pub hosts: Vec<u32>,
     /// For each rank, its neighbourhood, numbered likewise.
     pub neighbourhoods: Vec<u32>,
     pub neighbourhood_count: u32,
+    /// For each host, its name.
+    host_names: Vec<String>,
     pub host_ranks: Vec<Rank>,
     pub neighbours: Vec<Rank>,
     /// For each rank, its place in `neighbours`, or `FAR`.
@@ -56,7 +59,35 @@ impl Topology {
         for (place, neighbour) in neighbours.iter().enumerate() {
             places[*neighbour as usize] = place as u32;
         }
-        Self { hosts, neighbourhoods, neighbourhood_count, host_ranks, neighbours, places }
+        let host_names = Vec::new();
+        Self {
+            rank,
+            hosts,
+            neighbourhoods,
+            neighbourhood_count,
+            host_names,
+            host_ranks,
+            neighbours,
+            places,
+        }
+    }
+
+    /// Takes each rank's name for its host.
+    pub fn name_hosts<'a>(&mut self, names: impl Iterator<Item = &'a str>) {
+        for (name, host) in names.zip(&self.hosts) {
+            if *host as usize == self.host_names.len() {
+                self.host_names.push(name.to_owned());
+            }
+        }
+    }
+
+    pub fn host_name(&self, rank: Rank) -> Option<&str> {
+        Some(self.host_names.get(*self.hosts.get(rank as usize)? as usize)?)
+    }
+
+    #[inline(always)]
+    pub fn size(&self) -> Rank {
+        self.places.len() as Rank
     }
 
     #[inline(always)]

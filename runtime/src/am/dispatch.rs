@@ -1,13 +1,13 @@
 //! Running handlers.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use gasline_pshm::{Answer, Record};
+use gasline_pshm::{Answer, Class};
 
-use super::record::{Header, Kind};
-use crate::runtime::Runtime;
+use super::ActiveMessages;
+use crate::transport::Arrival;
+use crate::transport::record::{Header, Kind, PEER_COMPLETION};
 use crate::{Error, Rank, Result, diagnostics};
 
 /// Handles one message. For a Short, `payload` is not to be read.
@@ -52,10 +52,12 @@ pub struct Token {
     source: Rank,
     handler: u8,
     kind: Kind,
+    /// Whether it travelled as a request, as a peer completion does too.
     is_request: bool,
+    is_peer_completion: bool,
     pub(super) replied: bool,
-    /// Where a small reply may go, if the requester watches its own line.
-    pub(super) answer: Option<Answer>,
+    pub(super) channel: Option<u8>,
+    pub(super) in_place: Option<Answer>,
 }
 
 impl Token {
@@ -77,10 +79,10 @@ impl Token {
         self.kind
     }
 
-    /// Whether it is a request, not a reply.
+    /// Whether it is a request, not a reply or a peer completion.
     #[inline]
     pub fn is_request(&self) -> bool {
-        self.is_request
+        self.is_request && !self.is_peer_completion
     }
 
     #[inline(always)]
@@ -94,24 +96,13 @@ impl Token {
     }
 }
 
-/// Entries are set once and never freed.
-pub(crate) struct Handlers([AtomicPtr<Handler>; 256]);
-
-impl Handlers {
-    pub fn new() -> Self {
-        Self([const { AtomicPtr::new(std::ptr::null_mut()) }; 256])
-    }
-}
-
-impl Runtime {
-    /// Registers a handler on this rank. No message may name it before that: follow with a barrier.
-    ///
+impl ActiveMessages {
     /// # Safety
     /// For the rest of the process, any threads may call it at once, with what any rank sends it.
     pub unsafe fn register(&self, index: u8, handler: Handler) -> Result<()> {
         let handler = if diagnostics::is_tracing() { handler.timed() } else { handler };
         let entry = Box::into_raw(Box::new(handler));
-        let slot = &self.handlers.0[usize::from(index)];
+        let slot = &self.handlers[usize::from(index)];
         slot.compare_exchange(std::ptr::null_mut(), entry, AcqRel, Acquire).map(drop).map_err(
             |_| {
                 // SAFETY: the entry was never shared.
@@ -121,20 +112,15 @@ impl Runtime {
         )
     }
 
-    /// Runs the handler of a record that a neighbour wrote or that `accept_record` has passed.
+    /// Runs the handler of a message. The thread is in handler context, and holds no lock.
     #[inline(always)]
-    pub(crate) fn dispatch(
-        &'static self,
-        record: Record,
-        is_request: bool,
-        answer: Option<Answer>,
-    ) {
+    pub fn dispatch(&self, Arrival { record, class, channel, in_place }: Arrival) {
+        let is_request = class == Class::Request;
         // SAFETY: the record is whole and aligned, and ours until this returns. Table entries live
         // for ever, and `register`'s caller vouched for the function.
         unsafe {
             let header = record.bytes.cast::<Header>().read();
-            let Some(handler) =
-                self.handlers.0[usize::from(header.handler())].load(Acquire).as_ref()
+            let Some(handler) = self.handlers[usize::from(header.handler())].load(Acquire).as_ref()
             else {
                 self.unregistered(header, is_request)
             };
@@ -144,16 +130,24 @@ impl Runtime {
             let (mut payload, mut len) = (record.bytes.add(offset), record.len - offset);
             let kind = match header.kind() {
                 kind if kind == Kind::Short as u8 => Kind::Short,
-                kind if kind == Kind::Medium as u8 => Kind::Medium,
-                _ => {
+                kind if kind == Kind::Long as u8 => {
                     let place = payload.cast::<[u64; 2]>().read();
                     (payload, len) = (place[0] as *mut u8, place[1] as usize);
                     Kind::Long
                 }
+                _ => Kind::Medium,
             };
-            let (source, index) = (header.source(), header.handler());
-            let mut token =
-                Token { source, handler: index, kind, is_request, replied: false, answer };
+            let source = header.source();
+            let mut token = Token {
+                source,
+                handler: header.handler(),
+                kind,
+                is_request,
+                is_peer_completion: header.kind() == PEER_COMPLETION,
+                replied: false,
+                channel: channel.map(|channel| channel as u8),
+                in_place,
+            };
             let run = || (handler.run)(handler.context, &mut token, args, payload, len);
             if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
                 self.handler_panicked(source, &*panic);
@@ -162,19 +156,25 @@ impl Runtime {
     }
 
     #[cold]
-    fn unregistered(&'static self, header: Header, is_request: bool) -> ! {
-        self.fatal(&format!(
+    fn unregistered(&self, header: Header, is_request: bool) -> ! {
+        self.transport.platform.fatal(&format!(
             "{} from rank {} names unregistered handler {}; register it on every rank, with a \
              barrier, before the first message",
-            if is_request { "a request" } else { "a reply" },
+            match header.kind() {
+                PEER_COMPLETION => "a peer completion",
+                _ if is_request => "a request",
+                _ => "a reply",
+            },
             header.source(),
             header.handler(),
         ))
     }
 
     #[cold]
-    fn handler_panicked(&'static self, source: Rank, panic: &(dyn std::any::Any + Send)) -> ! {
+    fn handler_panicked(&self, source: Rank, panic: &(dyn std::any::Any + Send)) -> ! {
         let text = crate::error::panic_text(panic);
-        self.fatal(&format!("the handler of a message from rank {source} panicked: {text}"))
+        self.transport
+            .platform
+            .fatal(&format!("the handler of a message from rank {source} panicked: {text}"))
     }
 }

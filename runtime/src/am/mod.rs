@@ -1,17 +1,28 @@
-//! Active messages.
+//! Active messages: handlers, requests and replies.
 //!
-//! Nothing deadlocks, because requests and replies share no ring or lock, every wait outside a
-//! handler takes replies, and a reply to a neighbour never waits: it goes to the [`Backlog`].
+//! Nothing deadlocks, because requests and replies share no ring or credit, every wait outside a
+//! handler takes replies, and a reply never waits for room.
 
-mod backlog;
 mod dispatch;
+mod negotiate;
 mod prepare;
-mod record;
 mod send;
 
-pub(crate) use backlog::Backlog;
-pub(crate) use dispatch::Handlers;
-pub use dispatch::{Handler, HandlerFn, Token};
-pub use prepare::Prepared;
-pub(crate) use record::{Encoded, Header, accept_record};
-pub use record::{Kind, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message};
+use std::sync::atomic::AtomicPtr;
+
+pub use self::dispatch::{Handler, HandlerFn, Token};
+pub use self::negotiate::{Negotiated, Negotiation, Recipient};
+pub use self::prepare::Prepared;
+use crate::transport::Transport;
+
+pub(crate) struct ActiveMessages {
+    transport: &'static Transport,
+    /// Entries are set once and never freed.
+    handlers: [AtomicPtr<Handler>; 256],
+}
+
+impl ActiveMessages {
+    pub fn new(transport: &'static Transport) -> Self {
+        Self { transport, handlers: [const { AtomicPtr::new(std::ptr::null_mut()) }; 256] }
+    }
+}

@@ -1,21 +1,25 @@
-//! Negotiated-payload Mediums, which the client writes straight into a neighbour's ring.
+//! Mediums whose payload the client writes straight into a neighbour's ring.
 
-use gasline_pshm::{Class, Slot};
+use gasline_pshm::Class;
 
+use super::ActiveMessages;
 use super::dispatch::Token;
-use super::record::{Encoded, Header, Kind, MAX_MEDIUM, Message, check_sizes, payload_offset};
-use crate::event::Mode;
-use crate::runtime::Runtime;
+use super::send::when_full;
+use crate::event::{Mode, Waiter, WhenFull};
 use crate::thread::{Context, Thread};
 use crate::topology::Route;
-use crate::{Error, Rank, Result};
+use crate::transport::record::{
+    Encoded, Header, Kind, MAX_MEDIUM, Message, check_sizes, payload_offset,
+};
+use crate::transport::{Destination, Reservation, Transport};
+use crate::{Error, Result};
 
 /// The largest payload that is written in place.
 const MAX_IN_PLACE: usize = 16 << 10;
 
 enum Buffer {
-    /// A slot, and the payload's offset in it.
-    Ring(Slot<'static>, usize),
+    /// Room in a lane, and the payload's offset in it.
+    Ring(Reservation, usize),
     /// For a rank that is far, a large payload, or a thread that has no lane with room.
     Heap(Vec<u128>),
 }
@@ -32,8 +36,9 @@ impl Drop for Restore {
 /// A Medium that waits for its payload. Until it is committed, or cancelled by a drop, its thread
 /// makes no other call that communicates.
 pub struct Prepared<'a> {
-    runtime: &'static Runtime,
-    rank: Rank,
+    transport: &'static Transport,
+    waiter: &'static dyn Waiter,
+    to: Destination,
     token: Option<&'a mut Token>,
     args: usize,
     size: usize,
@@ -42,69 +47,69 @@ pub struct Prepared<'a> {
     restore: Restore,
 }
 
-impl Runtime {
-    /// Prepares a request with `args` arguments and room for between `least` and `most` bytes.
-    pub fn prepare_request(
-        &'static self,
-        rank: Rank,
-        args: usize,
-        (least, most): (usize, usize),
-        mode: Mode,
-    ) -> Result<Prepared<'static>> {
-        let thread = Thread::client("prepare request")?;
-        self.prepare(thread, rank, None, args, (least, most), mode)
+pub(super) fn check_range(
+    call: &'static str,
+    args: usize,
+    least: usize,
+    most: usize,
+    limit: usize,
+) -> Result<()> {
+    check_sizes(call, args, least, limit)?;
+    if most < least {
+        return Err(Error::Invalid(format!(
+            "{call}: the least payload, {least} bytes, is above the most, {most}"
+        )));
     }
+    Ok(())
+}
 
-    /// Prepares a reply with `args` arguments and room for between `least` and `most` bytes.
-    pub fn prepare_reply<'a>(
-        &'static self,
-        token: &'a mut Token,
-        args: usize,
-        (least, most): (usize, usize),
-        mode: Mode,
-    ) -> Result<Prepared<'a>> {
-        let thread = Self::replier("prepare reply", token)?;
-        self.prepare(thread, token.source(), Some(token), args, (least, most), mode)
+pub(super) fn check_commit(
+    args: usize,
+    len: usize,
+    prepared_args: usize,
+    size: usize,
+) -> Result<()> {
+    check_sizes("commit", args, len, size)?;
+    if args != prepared_args {
+        return Err(Error::Invalid(format!(
+            "commit: {args} arguments were given, but {prepared_args} were prepared"
+        )));
     }
+    Ok(())
+}
 
-    fn prepare<'a>(
-        &'static self,
-        thread: &'static Thread,
-        rank: Rank,
+impl ActiveMessages {
+    /// Prepares a message with room for a payload whose size is in `sizes`. A reply has its `token`.
+    pub fn prepare<'a>(
+        &self,
+        to: Destination,
         token: Option<&'a mut Token>,
         args: usize,
-        (least, most): (usize, usize),
+        sizes: std::ops::RangeInclusive<usize>,
         mode: Mode,
+        waiter: &'static dyn Waiter,
     ) -> Result<Prepared<'a>> {
-        const CALL: &str = "prepare";
-        check_sizes(CALL, args, least, MAX_MEDIUM)?;
-        if most < least {
-            return Err(Error::Invalid(format!(
-                "{CALL}: the least payload, {least} bytes, is above the most, {most}"
-            )));
-        }
-        let class = if token.is_some() { Class::Reply } else { Class::Request };
+        let (transport, thread, (least, most)) =
+            (self.transport, Thread::current(), sizes.into_inner());
+        check_range("prepare", args, least, most, MAX_MEDIUM)?;
         let in_place = most.min(MAX_IN_PLACE);
         let offset = payload_offset(args, in_place);
-        let slot = match self.topology.route(CALL, rank)? {
+        let reservation = match to.route {
             Route::Neighbour(place) if least <= MAX_IN_PLACE => {
-                // SAFETY: until the slot is dropped, the thread's context refuses every other send.
-                unsafe { thread.sender(self) }.reserve(place, class, offset + in_place)
+                transport.shm.reserve(place, to.class, offset + in_place)
             }
             _ => None,
         };
-        let (buffer, size) = match slot {
-            Some(slot) => (Buffer::Ring(slot, offset), in_place),
+        let (buffer, size) = match reservation {
+            Some(reservation) => (Buffer::Ring(reservation, offset), in_place),
             None => {
                 let size = most.min(MAX_MEDIUM);
-                if mode == Mode::Immediate && !self.has_room(rank, class, offset + size) {
-                    return Err(Error::WouldBlock);
-                }
+                transport.refuse_now_or_never(to, offset + size, WhenFull::new(mode, waiter))?;
                 (Buffer::Heap(vec![0; size.div_ceil(16)]), size)
             }
         };
         let restore = Restore(thread, thread.context.replace(Context::Prepared));
-        Ok(Prepared { runtime: self, rank, token, args, size, mode, buffer, restore })
+        Ok(Prepared { transport, waiter, to, token, args, size, mode, buffer, restore })
     }
 }
 
@@ -113,8 +118,8 @@ impl Prepared<'_> {
     pub fn payload(&mut self) -> &mut [u8] {
         match &mut self.buffer {
             // SAFETY: the slot has this room, and its reader waits for the commit.
-            Buffer::Ring(slot, offset) => unsafe {
-                std::slice::from_raw_parts_mut(slot.record().add(*offset), self.size)
+            Buffer::Ring(reservation, offset) => unsafe {
+                std::slice::from_raw_parts_mut(reservation.slot.record().add(*offset), self.size)
             },
             Buffer::Heap(words) => &mut bytemuck::cast_slice_mut(words)[..self.size],
         }
@@ -122,51 +127,38 @@ impl Prepared<'_> {
 
     /// Whether a commit would find room at once.
     pub fn has_room(&self) -> bool {
-        let class = if self.token.is_some() { Class::Reply } else { Class::Request };
         let len = payload_offset(self.args, self.size) + self.size;
-        matches!(self.buffer, Buffer::Ring(..)) || self.runtime.has_room(self.rank, class, len)
+        matches!(self.buffer, Buffer::Ring(..)) || self.transport.has_room(self.to, len)
     }
 
     /// Sends the first `len` bytes. It waits for room only if it was prepared with [`Mode::Wait`].
     pub fn commit(self, handler: u8, args: &[u32], len: usize) -> Result<()> {
-        let Self { runtime, rank, token, size, mode, buffer, restore, .. } = self;
-        check_sizes("commit", args.len(), len, size)?;
-        if args.len() != self.args {
-            return Err(Error::Invalid(format!(
-                "commit: {} arguments were given, but {} were prepared",
-                args.len(),
-                self.args
-            )));
-        }
-        let class = if token.is_some() { Class::Reply } else { Class::Request };
+        check_commit(args.len(), len, self.args, self.size)?;
+        let Self { transport, waiter, to, token, mode, buffer, restore, .. } = self;
+        drop(restore);
         match buffer {
-            Buffer::Ring(slot, offset) => {
-                let header = Header::new(runtime.rank, handler, Kind::Medium, args.len(), offset);
-                let head = Encoded { header, args, payload: &[] };
+            Buffer::Ring(reservation, offset) => {
+                let header =
+                    Header::new(transport.rank, handler, Kind::Medium as u8, args.len(), offset);
                 // SAFETY: the slot has room for the header and arguments before `offset`.
-                unsafe { head.write(slot.record()) };
-                slot.commit(offset + len);
+                unsafe { Encoded { header, args, payload: &[] }.write(reservation.slot.record()) };
+                reservation.commit(offset + len);
             }
             Buffer::Heap(words) => {
-                drop(restore);
                 let payload = Some(&bytemuck::cast_slice(&words)[..len]);
-                let message = Message { handler, args, payload };
-                match (mode, token) {
-                    (Mode::Wait, Some(token)) => return runtime.reply(token, message, mode),
-                    (Mode::Wait, None) => return runtime.request(rank, message, mode),
-                    (Mode::Immediate, token) => {
-                        runtime.send_regardless(rank, class, message);
-                        token.into_iter().for_each(|token| token.replied = true);
-                        return Ok(());
-                    }
-                }
+                let message = Message { handler, args, payload }.encode(transport.rank);
+                // With `Immediate` there was room at the start, and it is too late to refuse.
+                let when_full = if mode == Mode::Wait {
+                    when_full(to.class, mode, waiter)
+                } else {
+                    WhenFull::Queue
+                };
+                transport.send(Thread::current(), to, message, when_full)?;
             }
         }
-        let thread = restore.0;
-        drop(restore);
-        match token {
-            Some(token) => token.replied = true,
-            None => runtime.count_request(thread, mode),
+        token.into_iter().for_each(|token| token.replied = true);
+        if to.class == Class::Request {
+            waiter.count_request(mode);
         }
         Ok(())
     }

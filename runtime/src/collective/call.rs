@@ -4,9 +4,8 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Reduction, check_root, total_bytes};
-use crate::team::Team;
-use crate::{Rank, Result};
+use super::{Reduction, Team};
+use crate::{Error, Rank, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
@@ -62,16 +61,36 @@ impl Call {
         Self { name: name as u16, operator: 0, root, bytes: bytes as u64 }
     }
 
+    /// A call on `count` elements of `size` bytes. One that has no root gives 0.
     #[inline]
-    pub fn reducing(name: Name, root: Rank, count: usize, reduction: &Reduction) -> Result<Self> {
-        let bytes = total_bytes(name, reduction.size(), count)?;
-        Ok(Self { operator: reduction.code(), ..Self::new(name, root, bytes) })
+    pub fn checked(name: Name, team: &Team, root: Rank, size: usize, count: usize) -> Result<Self> {
+        let call = name.as_str();
+        if root >= team.size() {
+            return Err(Error::RankOutOfRange { call, rank: root, size: team.size() });
+        }
+        let bytes = size.checked_mul(count).filter(|bytes| *bytes <= isize::MAX as usize);
+        bytes.map(|bytes| Self::new(name, root, bytes)).ok_or_else(|| {
+            Error::Invalid(format!("{call}: {count} elements of {size} bytes fit in no memory"))
+        })
+    }
+
+    #[inline]
+    pub fn reducing(
+        name: Name,
+        team: &Team,
+        root: Rank,
+        count: usize,
+        reduction: &Reduction,
+    ) -> Result<Self> {
+        Ok(Self {
+            operator: reduction.code(),
+            ..Self::checked(name, team, root, reduction.size(), count)?
+        })
     }
 
     pub fn of_blocks(name: Name, team: &Team, root: Rank, block: usize) -> Result<Self> {
-        check_root(name, team, root)?;
-        total_bytes(name, block, team.size() as usize)?;
-        Ok(Self::new(name, root, block))
+        Self::checked(name, team, root, block, team.size() as usize)
+            .map(|_| Self::new(name, root, block))
     }
 
     #[inline]

@@ -1,66 +1,73 @@
 //! The collectives in flight on this rank. One lock covers them, and nothing waits under it.
+//!
+//! A collective is looked at only when a message or a rendezvous of its own can advance it, so the
+//! time is linear in their number.
 
-use std::collections::hash_map::{Entry, OccupiedEntry};
-use std::sync::atomic::AtomicBool;
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
+use gasline_pshm::{Board, Neighbourhood};
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
-use super::meeting::{Awaited, Meetings};
-use super::operation::{Header, Key, Mismatch, Operation, State};
+use super::messages::{Credit, Header, Key, Messenger, Ready};
+use super::operation::{Contents, Mismatch, Operation, Phase, Runnable};
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
+use super::shm_barrier::{Oldest, ShmBarriers};
+use super::team::Team;
 use super::wording;
-use crate::event::Event;
-use crate::runtime::Runtime;
+use crate::control::Control;
+use crate::event::{DeferWakers, Event};
 use crate::sync::{lock, lock_briefly, try_lock};
-use crate::team::Team;
 use crate::thread::Thread;
+use crate::transport::Transport;
 use crate::{Rank, Result};
 
-/// A barrier ends every so many collectives that need none, or a root could run ahead until its
-/// messages had filled the others' memory.
-const MAX_RUN_AHEAD: u32 = 64;
+/// The collectives of one team that may be active at once. Members call them in one order, so the
+/// oldest that is unfinished anywhere is active on all that have called it.
+const WINDOW: u32 = 64;
 
+/// The finished operations that are kept for their buffers.
 const MAX_SPARE: usize = 4;
 
-#[derive(Default)]
-pub(super) struct Table {
-    /// Those that this rank has started, and those of which it has only had messages.
-    pub operations: FxHashMap<Key, Box<Operation>>,
-    pub meetings: Meetings,
-    rest: Rest,
-}
+/// A table that a burst has grown past this many entries is given back.
+const KEPT_ENTRIES: usize = 1024;
 
 #[derive(Default)]
-struct Rest {
-    stalled: Vec<Key>,
+struct Window {
+    active: u32,
+    /// The numbers of those that wait for a place, oldest first.
+    queued: VecDeque<u32>,
+}
+
+pub(super) struct Table {
+    /// Those that this rank has called, and those of which it has only had messages.
+    pub operations: FxHashMap<Key, Box<Operation>>,
+    pub shm_barriers: ShmBarriers,
+    /// By team. Idle ones are left for a while, since their teams will likely be used again.
+    windows: FxHashMap<u64, Window>,
+    /// The one that this rank called last.
+    latest: Key,
     #[expect(clippy::vec_box, reason = "they move to and from the map without a copy")]
     spare: Vec<Box<Operation>>,
+    messenger: Messenger,
 }
 
-#[derive(Default)]
-pub(crate) struct Engine {
-    is_stalled: AtomicBool,
-    pub(super) awaited: Awaited,
+pub(crate) struct Collectives {
+    pub(super) transport: &'static Transport,
+    pub(super) pshm: &'static Neighbourhood,
+    pub(super) world_uses_shm_barrier: bool,
+    pub(super) oldest_shm_barrier: Oldest,
+    runnable: Runnable,
     pub(super) table: Mutex<Table>,
-}
-
-type Slot<'a> = OccupiedEntry<'a, Key, Box<Operation>>;
-
-impl Engine {
-    /// Whether one needs a retry from every poll.
-    #[inline(always)]
-    pub fn is_stalled(&self) -> bool {
-        self.is_stalled.load(Relaxed)
-    }
 }
 
 /// A collective's place on the timeline.
 #[inline]
-pub(super) fn flight(name: &str, (team, sequence): Key) -> Option<Box<tracing::Span>> {
+pub(super) fn span(name: &str, (team, sequence): Key) -> Option<Box<tracing::Span>> {
     crate::diagnostics::flight(|| {
         tracing::trace_span!("collective", message = name, team, sequence)
     })
@@ -69,70 +76,101 @@ pub(super) fn flight(name: &str, (team, sequence): Key) -> Option<Box<tracing::S
 impl Table {
     /// A method of the table, since its lock guards every team's count.
     #[inline]
-    pub fn next_sequence(&mut self, team: &Team) -> u32 {
+    pub fn next_key(&mut self, team: &Team) -> Key {
         let sequence = team.sequence.load(Relaxed);
         team.sequence.store(sequence.wrapping_add(1), Relaxed);
-        sequence
+        (team.id, sequence)
     }
 
-    #[inline]
-    fn slot(&mut self, key: Key) -> (Slot<'_>, &mut Rest) {
-        let slot = match self.operations.entry(key) {
-            Entry::Occupied(slot) => slot,
-            Entry::Vacant(slot) => slot.insert_entry(self.rest.spare.pop().unwrap_or_default()),
-        };
-        (slot, &mut self.rest)
-    }
-}
-
-impl Rest {
-    /// Advances an operation and files it. If it is left unfinished, it holds `done`.
-    #[inline]
-    fn advance(
+    /// Changes an operation and advances it. If it is left unfinished, it holds `done`.
+    #[inline(always)]
+    fn update(
         &mut self,
-        runtime: &'static Runtime,
-        mut slot: Slot<'_>,
+        runnable: &'static Runnable,
+        key: Key,
         done: Option<&mut Event>,
+        change: impl FnOnce(&mut Operation, &mut Messenger) -> std::result::Result<(), Mismatch>,
+    ) -> std::result::Result<bool, Mismatch> {
+        let mut slot = match self.operations.entry(key) {
+            Entry::Occupied(slot) => slot,
+            Entry::Vacant(slot) => slot.insert_entry(self.spare.pop().unwrap_or_default()),
+        };
+        change(slot.get_mut(), &mut self.messenger)?;
+        if !slot.get_mut().advance(&mut self.messenger, runnable)? {
+            done.into_iter().for_each(|done| slot.get_mut().done = Some(done.hold()));
+            return Ok(false);
+        }
+        let mut operation = slot.remove();
+        operation.retire();
+        if self.spare.len() < MAX_SPARE {
+            self.spare.push(operation);
+        }
+        Ok(true)
+    }
+
+    /// Gives the place of a collective that has finished to the next of its team, if one is queued.
+    fn pass_on_place(
+        &mut self,
+        runnable: &'static Runnable,
+        team: u64,
     ) -> std::result::Result<(), Mismatch> {
-        let state = slot.get_mut().advance(runtime, Thread::current())?;
-        if state == State::Finished {
-            let mut operation = slot.remove();
-            operation.retire(runtime);
-            if self.spare.len() < MAX_SPARE {
-                self.spare.push(operation);
+        loop {
+            let window = self.windows.get_mut(&team).expect("an active collective has a window");
+            let Some(sequence) = window.queued.pop_front() else {
+                window.active -= 1;
+                break;
+            };
+            let activate = |operation: &mut Operation, _: &mut _| {
+                operation.phase = Phase::Active;
+                Ok(())
+            };
+            if !self.update(runnable, (team, sequence), None, activate)? {
+                break;
             }
-            return Ok(());
         }
-        if let Some(done) = done {
-            slot.get_mut().done = Some(done.hold());
-        }
-        if state == State::Stalled && !self.stalled.contains(slot.key()) {
-            self.stalled.push(*slot.key());
-            runtime.collectives.is_stalled.store(true, Relaxed);
-            runtime.rouse_progress_thread();
+        let kept = KEPT_ENTRIES + 4 * self.operations.len();
+        if self.windows.len() > kept || self.operations.capacity() > 2 * kept {
+            self.windows.retain(|_, window| window.active > 0);
+            self.windows.shrink_to_fit();
+            self.operations.shrink_to_fit();
         }
         Ok(())
     }
 }
 
-impl Runtime {
-    /// The job ends only once the lock is free, since ending makes progress.
-    #[inline]
-    pub(super) fn unlock(
-        &'static self,
-        table: MutexGuard<'_, Table>,
-        result: std::result::Result<(), Mismatch>,
-    ) {
-        drop(table);
-        if let Err(mismatch) = result {
-            self.fatal(&mismatch);
+impl Collectives {
+    pub fn new(control: &'static Control, small_buffers: bool) -> Self {
+        let (transport, messenger) = (control.transport, Messenger::new(control, small_buffers));
+        let (operations, shm_barriers, windows, latest, spare) = Default::default();
+        let pshm = transport.shm.pshm;
+        Self {
+            transport,
+            pshm,
+            world_uses_shm_barrier: !transport.net.is_open && pshm.size() <= Board::RANKS,
+            oldest_shm_barrier: Oldest::default(),
+            runnable: Runnable::new(transport.doorbell),
+            table: Table { operations, shm_barriers, windows, latest, spare, messenger }.into(),
         }
+    }
+
+    /// Runs `body` under the lock. Wakers run, and the job ends, only once that is free.
+    #[inline(always)]
+    pub(super) fn locked<T>(
+        &self,
+        mut table: MutexGuard<'_, Table>,
+        body: impl FnOnce(&mut Table) -> std::result::Result<T, Mismatch>,
+    ) -> T {
+        let wakers = DeferWakers::new();
+        let result = Thread::current().as_handler(|| body(&mut table));
+        drop(table);
+        drop(wakers);
+        result.unwrap_or_else(|mismatch| self.transport.platform.fatal(&mismatch))
     }
 
     /// # Safety
     /// The buffers in the steps that `build` plans are valid until `done` is done.
     #[inline]
-    pub(super) unsafe fn start_collective(
+    pub unsafe fn start(
         &'static self,
         team: &Team,
         call: Call,
@@ -140,97 +178,114 @@ impl Runtime {
         done: &mut Event,
         build: impl FnOnce(&mut Plan<'_>),
     ) -> Result<()> {
-        let thread = Thread::client(call.name())?;
-        let mut table = lock(&self.collectives.table);
-        let sequence = table.next_sequence(team);
-        let (mut slot, rest) = table.slot((team.id, sequence));
-        let operation = &mut **slot.get_mut();
-        operation.flight = flight(call.name(), (team.id, sequence));
-        operation.is_flat =
-            team.place.top.len() == team.size() as usize && !call.lets_members_run_ahead();
-        let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
-        let mut plan = Plan { place: &team.place, steps, scratch, tag: 0 };
-        build(&mut plan);
-        if call.lets_members_run_ahead() && sequence % MAX_RUN_AHEAD == MAX_RUN_AHEAD - 1 {
-            plan.tag = u32::MAX;
-            plan.barrier();
-        }
-        for step in operation.steps.iter_mut().filter(|_| team.id != 0) {
-            if let Step::Send { peer, .. } | Step::Receive { peer, .. } = step {
-                *peer = team.job_rank(*peer).expect("a plan names members only");
+        Thread::client(call.name())?;
+        self.locked(lock(&self.table), |table| {
+            let key = table.next_key(team);
+            table.latest = key;
+            let window = table.windows.entry(team.id).or_default();
+            let has_place = window.active < WINDOW;
+            if has_place {
+                window.active += 1
+            } else {
+                window.queued.push_back(key.1)
             }
-        }
-
-        let result = (operation.start(self.rank, (team.id, sequence), call, reduction))
-            .and_then(|()| thread.as_handler(|| rest.advance(self, slot, Some(done))));
-        self.unlock(table, result);
+            let plan = |operation: &mut Operation, _: &mut _| {
+                operation.span = span(call.name(), key);
+                operation.is_flat =
+                    team.place.top.len() == team.size() as usize && !call.lets_members_run_ahead();
+                let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
+                build(&mut Plan { place: &team.place, steps, scratch, tag: 0 });
+                for step in operation.steps.iter_mut().filter(|_| team.id != 0) {
+                    if let Step::Send { peer, .. } | Step::Receive { peer, .. } = step {
+                        *peer = team.job_rank(*peer).expect("a plan names members only");
+                    }
+                }
+                operation.call(self.transport.rank, key, call, reduction)?;
+                if has_place {
+                    operation.phase = Phase::Active;
+                }
+                Ok(())
+            };
+            let is_finished = table.update(&self.runnable, key, Some(done), plan)?;
+            if is_finished { table.pass_on_place(&self.runnable, key.0) } else { Ok(()) }
+        });
         Ok(())
     }
 
-    /// Whether the one collective in flight needs every member, has heard from all but those that
-    /// are `elsewhere`, and so keeps the rest waiting too.
-    pub(crate) fn collective_waits_only_for(&self, elsewhere: impl Fn(Rank) -> bool) -> bool {
-        if let Some(mut missing) = self.collectives.awaited.missing(&self.pshm) {
+    #[inline]
+    pub fn receive_data(&'static self, source: Rank, (header, data): (Header, &[u8])) {
+        self.receive(source, &header, Contents::Data(data));
+    }
+
+    pub fn receive_ready(&'static self, source: Rank, (Ready(header, ready), _): (Ready, &[u8])) {
+        self.receive(source, &header, Contents::Ready(&ready));
+    }
+
+    pub fn receive_credit(&self, source: Rank, (credit, _): (Credit, &[u8])) {
+        self.locked(lock(&self.table), |table| {
+            table.messenger.receive_credit(source, credit);
+            Ok(())
+        });
+    }
+
+    #[inline]
+    fn receive(&'static self, source: Rank, header: &Header, contents: Contents<'_>) {
+        self.locked(lock(&self.table), |table| {
+            let key = header.key();
+            if key.0 == 0 && table.shm_barriers.is_open(key.1) {
+                let ours = (self.transport.rank, Call::BARRIER);
+                return Err(wording::mismatch(key, ours, (source, header.call)));
+            }
+            let deliver = |it: &mut Operation, messenger: &mut _| {
+                it.deliver(messenger, source, header, contents)
+            };
+            let is_finished = table.update(&self.runnable, key, None, deliver)?;
+            if is_finished { table.pass_on_place(&self.runnable, key.0) } else { Ok(()) }
+        });
+    }
+
+    /// Whether [`resume`](Self::resume) has anything to do.
+    #[inline(always)]
+    pub fn has_runnable(&self) -> bool {
+        self.runnable.is_any()
+    }
+
+    /// Advances those whose rendezvous have finished. Returns whether it looked at any.
+    pub fn resume(&'static self) -> bool {
+        let resume = |table: &mut Table| {
+            for key in self.runnable.take() {
+                let is_known = table.operations.contains_key(&key);
+                if is_known && table.update(&self.runnable, key, None, |_, _| Ok(()))? {
+                    table.pass_on_place(&self.runnable, key.0)?;
+                }
+            }
+            Ok(())
+        };
+        try_lock(&self.table).map(|table| self.locked(table, resume)).is_some()
+    }
+
+    /// Whether the latest collective needs every member, has heard from all but those that are
+    /// `elsewhere`, and so keeps the rest waiting too.
+    pub fn waits_only_for(&self, elsewhere: impl Fn(Rank) -> bool) -> bool {
+        if let Some(mut missing) = self.oldest_shm_barrier.missing(self.pshm) {
             return missing.all(elsewhere);
         }
-        let Some(table) = try_lock(&self.collectives.table) else { return false };
-        let mut started = table.operations.values().filter(|operation| operation.done.is_some());
-        let (Some(only), None) = (started.next(), started.next()) else { return false };
-        only.is_flat && only.missing().next().is_some() && only.missing().all(elsewhere)
+        let Some(table) = try_lock(&self.table) else { return false };
+        let latest = table.operations.get(&table.latest);
+        latest.is_some_and(|it| {
+            it.is_flat && it.missing().next().is_some() && it.missing().all(elsewhere)
+        })
     }
 
     /// For a hang report: the oldest unfinished collective of each team.
-    pub(crate) fn unfinished_collectives(&self) -> Vec<String> {
-        let Some(table) = lock_briefly(&self.collectives.table) else { return Vec::new() };
-        let operations = table.operations.iter();
+    pub fn waiting_for(&self) -> Vec<String> {
+        let Some(table) = lock_briefly(&self.table) else { return Vec::new() };
+        let operations = table.operations.iter().filter(|(_, it)| it.phase != Phase::Queued);
         let mut lines: Vec<_> =
-            operations.filter_map(|(key, it)| Some((*key, it.waiting_for()?))).collect();
-        let missing = self.collectives.awaited.missing(&self.pshm);
-        if let Some((sequence, missing)) = table.meetings.open().next().zip(missing) {
-            let key = (0, sequence);
-            lines.push((key, wording::waiting(Call::BARRIER, key, missing.collect())));
-        }
-        lines.extend(table.meetings.ahead(&self.pshm).map(|(_, sequence)| {
-            ((0, sequence), wording::not_started(Call::BARRIER, (0, sequence)))
-        }));
+            operations.filter_map(|(key, it)| Some((*key, it.waiting_for(*key)?))).collect();
+        lines.extend(table.shm_barriers.waiting_for(self.pshm));
         lines.sort_by_key(|(key, _)| *key);
         lines.dedup_by_key(|((team, _), _)| *team);
         lines.into_iter().map(|(_, line)| line).collect()
-    }
-
-    /// Takes a system record, which starts 8 bytes past a multiple of 16.
-    #[inline]
-    pub(crate) fn deliver_to_collective(&'static self, record: &[u8]) {
-        let Some((header, payload)) = record.split_at_checked(size_of::<Header>()) else {
-            return self.hear_end(record);
-        };
-        let header: Header = bytemuck::pod_read_unaligned(header);
-        let mut table = lock(&self.collectives.table);
-        let key = header.key();
-        if table.meetings.open().any(|sequence| key == (0, sequence)) {
-            let ours = (self.rank, Call::BARRIER);
-            return self.unlock(table, Err(wording::mismatch(key, ours, header.caller())));
-        }
-        let (mut slot, rest) = table.slot(key);
-        let result = slot.get_mut().deliver(self, header, payload);
-        let result = result.and_then(|()| rest.advance(self, slot, None));
-        self.unlock(table, result);
-    }
-
-    /// Returns whether any stalled operation got further.
-    pub(crate) fn retry_collectives(&'static self) -> bool {
-        let Some(mut table) = try_lock(&self.collectives.table) else { return false };
-        let (mut moved, mut result) = (false, Ok(()));
-        for _ in 0..table.rest.stalled.len() {
-            let Table { operations, rest, .. } = &mut *table;
-            let key = rest.stalled.remove(0);
-            let Entry::Occupied(slot) = operations.entry(key) else { continue };
-            let before = slot.get().steps_done();
-            result = result.and(rest.advance(self, slot, None));
-            moved |= operations.get(&key).is_none_or(|operation| operation.steps_done() != before);
-        }
-        self.collectives.is_stalled.store(!table.rest.stalled.is_empty(), Relaxed);
-        self.unlock(table, result);
-        moved
     }
 }

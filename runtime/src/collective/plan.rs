@@ -1,17 +1,17 @@
 //! The algorithms. Each turns a call into this member's steps, and touches no memory.
 //!
 //! Steps run in order, but a send may still be reading its buffer until the next [`Step::Fence`]
-//! or until its receiver has answered. A message is matched by its sender and its tag.
+//! or until its receiver has sent something that depends on it. A message is matched by its sender and its tag.
 
 use super::tree::{Place, Span};
 use crate::Rank;
-use crate::vis::Piece;
+use crate::layout::Piece;
 
 /// Large buffers go through the tree in pieces, which overlap in time and bound the scratch space.
 const PIECE: usize = 1 << 20;
 
 /// Above this, the members of the top each reduce a slice, not the whole.
-const SLICE_ABOVE: usize = 8 << 10;
+pub const SLICE_ABOVE: usize = 8 << 10;
 
 /// What becomes of incoming bytes.
 #[derive(Debug, Clone, Copy)]

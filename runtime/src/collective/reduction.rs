@@ -132,7 +132,7 @@ impl Reduction {
     }
 
     #[inline]
-    pub(super) fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.size
     }
 

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::plan::{Plan, Step};
 use super::tree::Tree;
 use crate::Rank;
-use crate::vis::Piece;
+use crate::layout::Piece;
 
 type Algorithm = fn(&mut Plan<'_>, Rank);
 

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::call::Call;
-use super::operation::Key;
+use super::messages::Key;
 use crate::Rank;
 
 fn title((team, sequence): Key) -> String {

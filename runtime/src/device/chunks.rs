@@ -1,6 +1,6 @@
 //! Cutting a transfer into pieces that each fit a staging buffer.
 
-use super::span::{Pair, Span};
+use crate::layout::{Pair, Span};
 
 /// The most spans in a chunk, so that their description fits one message.
 pub(super) const MAX_SPANS: usize = 512;
@@ -53,9 +53,8 @@ pub(super) fn cut(pairs: Vec<Pair>, most: usize) -> impl Iterator<Item = Chunk> 
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::span::pairs;
     use super::*;
-    use crate::net::Run;
+    use crate::layout::{Run, pairs};
 
     const ORIGIN: usize = 1 << 30;
 

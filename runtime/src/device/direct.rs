@@ -7,19 +7,19 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
-use super::gpu::{Gpu, Lease};
-use super::span::Span;
-use crate::event::{Event, Mode, Pending};
-use crate::runtime::Runtime;
+use super::Devices;
+use crate::event::{DeferWakers, Event, Pending, WhenFull};
+use crate::gpu::{Gpu, Lease};
+use crate::layout::Span;
 use crate::sync::{lock, try_lock};
 use crate::thread::Thread;
 use crate::{Error, Result};
 
 /// A thread with this many streams running waits for one of them.
-const LANES_PER_THREAD: usize = 16;
+const STREAMS_PER_THREAD: usize = 16;
 
 /// A stream with copies on it.
-struct Lane {
+struct Stream {
     lease: Lease,
     thread: usize,
     /// For the sources, whose events come first.
@@ -28,53 +28,57 @@ struct Lane {
 }
 
 #[derive(Default)]
-pub(super) struct Lanes {
-    /// A lane is taken out while it is given a copy, which with pageable memory can take long.
-    running: Mutex<Vec<Lane>>,
+pub(super) struct Streams {
+    /// A stream is taken out while it is given a copy, which with pageable memory can take long.
+    running: Mutex<Vec<Stream>>,
     count: AtomicUsize,
 }
 
-impl Lanes {
-    pub fn are_copying(&self) -> bool {
-        self.count.load(Relaxed) != 0
+impl Devices {
+    pub fn is_copying(&self) -> bool {
+        self.streams.count.load(Relaxed) != 0
     }
-}
 
-impl Runtime {
     /// Starts to copy the second span of each pair to the first.
     ///
     /// # Safety
     /// The spans may be read and written until `done` is done.
     pub(super) unsafe fn copy_directly(
-        &'static self,
+        &self,
         gpu: &Arc<Gpu>,
         pairs: impl Iterator<Item = (Span, Span)>,
-        (done, local): (&mut Event, Option<&mut Event>),
-        mode: Mode,
+        done: &mut Event,
+        local: Option<&mut Event>,
+        when_full: WhenFull<'_>,
     ) -> Result<()> {
-        let mut lane = self.take_lane(gpu, done, mode)?;
-        // SAFETY: the lane holds `done` until its stream is idle.
-        let started = unsafe { lane.lease.copy(pairs) };
+        let mut stream = self.take_stream(gpu, done, when_full)?;
+        // SAFETY: the stream holds `done` until it is idle.
+        let started = unsafe { stream.lease.copy(pairs) };
         if let Some(local) = local
-            && !lane.local.last().is_some_and(|held| local.is_held_by(held))
+            && !stream.local.last().is_some_and(|held| local.is_held_by(held))
         {
-            lane.local.push(local.hold());
+            stream.local.push(local.hold());
         }
-        lock(&self.devices.lanes.running).push(lane);
-        self.devices.direct_copies.fetch_add(1, Relaxed);
+        lock(&self.streams.running).push(stream);
+        self.direct_copies.fetch_add(1, Relaxed);
         started.map_err(|error| Error::Resource(format!("cannot copy device memory: {error}")))
     }
 
-    fn take_lane(&'static self, gpu: &Arc<Gpu>, done: &mut Event, mode: Mode) -> Result<Lane> {
-        let (lanes, thread) = (&self.devices.lanes, std::ptr::from_ref(Thread::current()) as usize);
-        let has_room = |running: &[Lane]| {
-            running.iter().filter(|lane| lane.thread == thread).count() < LANES_PER_THREAD
+    fn take_stream(
+        &self,
+        gpu: &Arc<Gpu>,
+        done: &mut Event,
+        when_full: WhenFull<'_>,
+    ) -> Result<Stream> {
+        let (streams, thread) = (&self.streams, std::ptr::from_ref(Thread::current()) as usize);
+        let has_room = |running: &[Stream]| {
+            running.iter().filter(|stream| stream.thread == thread).count() < STREAMS_PER_THREAD
         };
-        let mut running = lock(&lanes.running);
-        let is_shared = |lane: &Lane| {
-            lane.thread == thread
-                && done.is_held_by(&lane.done)
-                && Arc::ptr_eq(&lane.lease.gpu, gpu)
+        let mut running = lock(&streams.running);
+        let is_shared = |stream: &Stream| {
+            stream.thread == thread
+                && done.is_held_by(&stream.done)
+                && Arc::ptr_eq(&stream.lease.gpu, gpu)
         };
         if let Some(index) = running.iter().position(is_shared) {
             return Ok(running.swap_remove(index));
@@ -82,30 +86,31 @@ impl Runtime {
         let is_full = !has_room(&running);
         drop(running);
         if is_full {
-            self.wait_for_device_room(mode, || has_room(&lock(&lanes.running)))?;
+            self.wait_for_room(when_full, || has_room(&lock(&streams.running)))?;
         }
         let lease = gpu.lease()?;
-        lanes.count.fetch_add(1, Relaxed);
-        self.devices.unfinished.fetch_add(1, Relaxed);
-        Ok(Lane { lease, thread, local: Vec::new(), done: done.hold() })
+        streams.count.fetch_add(1, Relaxed);
+        self.unfinished.fetch_add(1, Relaxed);
+        Ok(Stream { lease, thread, local: Vec::new(), done: done.hold() })
     }
 
     /// Returns whether any copy has finished.
-    pub(super) fn advance_lanes(&'static self) -> bool {
-        let lanes = &self.devices.lanes;
-        let Some(mut running) = try_lock(&lanes.running) else { return false };
+    pub(super) fn advance_streams(&self) -> bool {
+        let streams = &self.streams;
+        let _wakers = DeferWakers::new();
+        let Some(mut running) = try_lock(&streams.running) else { return false };
         let (before, mut failure) = (running.len(), None);
-        running.retain(|lane| {
-            !lane.lease.is_idle().map_err(|error| failure = Some(error)).unwrap_or(false)
+        running.retain(|stream| {
+            !stream.lease.is_idle().map_err(|error| failure = Some(error)).unwrap_or(false)
         });
         let finished = before - running.len();
         drop(running);
         if let Some(error) = failure {
-            self.device_failed(error);
+            self.fail(error);
         }
         if finished > 0 {
-            lanes.count.fetch_sub(finished, Relaxed);
-            self.devices.unfinished.fetch_sub(finished, Release);
+            streams.count.fetch_sub(finished, Relaxed);
+            self.unfinished.fetch_sub(finished, Release);
         }
         finished > 0
     }

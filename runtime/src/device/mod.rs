@@ -1,41 +1,30 @@
-//! Segments in the memory of a GPU, and transfers to and from them.
+//! Transfers to and from the memory of a GPU.
 //!
 //! A transfer whose two ends this process can name to the driver is one [`direct`] copy: within a
-//! rank, or to a neighbour's [`memory`] mapped by CUDA IPC. Any other is cut into [`chunks`] and
+//! rank, or to a neighbour's memory mapped by CUDA IPC. Any other is cut into [`chunks`] and
 //! [`staged`] through a [`pool`] of host buffers, by [`tasks`] that every poll advances on both
-//! ranks. Nothing here touches the driver until a device is opened or a device segment is used.
+//! ranks. Nothing here touches the driver until a device segment is used.
 
 mod chunks;
 mod direct;
-mod gpu;
-mod host;
-mod letter;
-mod memory;
 mod pool;
-mod span;
 mod staged;
 mod tasks;
 mod transfer;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-pub use self::gpu::{Device, DeviceClass};
-pub(crate) use self::letter::is_letter;
-pub(crate) use self::memory::{DeviceMemory, Export};
-pub(crate) use self::transfer::Direction;
-use crate::runtime::Runtime;
-use crate::thread::Thread;
+pub(crate) use self::transfer::Then;
+use crate::control::Control;
+use crate::transport::Transport;
 
-#[derive(Default)]
 pub(crate) struct Devices {
-    /// Whether this rank has had a device segment, or heard of one.
-    is_used: AtomicBool,
+    transport: &'static Transport,
+    control: &'static Control,
     /// Streams with direct copies, and tasks.
     unfinished: AtomicUsize,
-    memory: memory::Table,
-    pub host: host::Table,
-    lanes: direct::Lanes,
+    streams: direct::Streams,
     tasks: tasks::Tasks,
     staging: staged::Staging,
     direct_copies: AtomicU64,
@@ -43,15 +32,30 @@ pub(crate) struct Devices {
 }
 
 impl Devices {
-    #[inline(always)]
-    pub fn is_used(&self) -> bool {
-        self.is_used.load(Relaxed)
+    pub fn new(control: &'static Control, small_buffers: bool) -> Self {
+        let (unfinished, streams, tasks, direct_copies, staged_chunks) = Default::default();
+        let (transport, staging) = (control.transport, staged::Staging::new(small_buffers));
+        Self {
+            transport,
+            control,
+            unfinished,
+            streams,
+            tasks,
+            staging,
+            direct_copies,
+            staged_chunks,
+        }
     }
 
-    /// Whether a poll has anything to advance. No bell rings when a copy ends.
+    /// Whether a poll has anything to advance. No doorbell rings when a copy ends.
     #[inline(always)]
     pub fn is_busy(&self) -> bool {
         self.unfinished.load(Acquire) != 0
+    }
+
+    /// Returns whether anything got further.
+    pub fn advance(&self) -> bool {
+        self.advance_streams() | self.run_tasks()
     }
 
     /// The counts for `--stats`.
@@ -65,31 +69,15 @@ impl Devices {
     /// The lines of a hang report.
     pub fn waiting_for(&self) -> Vec<String> {
         let owes = |rank| format!("waiting for rank {rank} to serve a transfer of device memory");
-        let mut lines: Vec<String> = self.staging.post.debtors().into_iter().map(owes).collect();
-        lines.extend(
-            self.lanes.are_copying().then(|| "waiting for the GPU to finish a copy".into()),
-        );
+        let mut lines: Vec<String> = self.control.calls.awaited().into_iter().map(owes).collect();
+        lines.extend(self.is_copying().then(|| "waiting for the GPU to finish a copy".into()));
         lines
-    }
-}
-
-impl Runtime {
-    /// Returns whether the caller should poll again at once.
-    #[inline(never)]
-    pub(crate) fn advance_devices(&'static self, thread: &Thread) -> bool {
-        let worked = self.advance_lanes() | self.devices.run_tasks();
-        // A client that waits for the GPU spins, as the driver would: a nap would outlast the copy.
-        let spins = !worked && !thread.is_progress_thread.get() && self.devices.lanes.are_copying();
-        if spins && self.progress.is_crowded() {
-            std::thread::yield_now();
-        }
-        worked || spins
     }
 
     /// Ends the job for a failure that no call can answer for.
     #[cold]
-    fn device_failed(&'static self, error: gasline_cuda::Error) -> ! {
-        self.fatal(&format!(
+    fn fail(&self, error: gasline_cuda::Error) -> ! {
+        self.transport.platform.fatal(&format!(
             "a transfer of device memory failed: {error}; look for a kernel that faulted, or for \
              memory that was freed in use"
         ))

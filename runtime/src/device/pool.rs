@@ -1,14 +1,14 @@
 //! The host buffers through which staged transfers pass.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use gasline_pshm::Mapping;
 
-use super::gpu::Device;
-use super::host::Pinnable;
-use crate::net::Target;
-use crate::runtime::Runtime;
+use crate::gpu::Device;
+use crate::layout::Piece;
+use crate::memory::{Backing, Pinnable, Region};
 use crate::sync::lock;
+use crate::transport::Transport;
 
 /// Each way has its own buffers. One that goes out waits for its receiver to find one that comes
 /// in, and that waits for nothing but copies, so ranks that flood each other cannot deadlock.
@@ -19,13 +19,9 @@ pub(super) enum Way {
 }
 
 pub(super) struct Pool {
-    base: usize,
-    len: usize,
-    pinnable: Pinnable,
+    region: Arc<Region>,
     /// For each way, the addresses of the buffers that are free.
     free: [Mutex<Vec<usize>>; 2],
-    /// How other ranks read it.
-    source: OnceLock<Target>,
 }
 
 /// The sole use of a buffer.
@@ -37,42 +33,26 @@ pub(super) struct Buffer {
 
 impl Pool {
     /// `count` buffers of `size` bytes each way. The memory is kept for good.
-    pub fn new(size: usize, count: usize) -> std::io::Result<Self> {
+    pub fn new(transport: &Transport, size: usize, count: usize) -> std::io::Result<Self> {
         let len = 2 * count * size;
         let base = std::mem::ManuallyDrop::new(Mapping::private(len)?).base() as usize;
+        // SAFETY: the memory is never unmapped. If it cannot be registered, messages serve.
+        let (keys, pinnable) = unsafe {
+            (transport.net.register(Piece { address: base, len }), Pinnable::new(base, len))
+        };
+        let region = Region::local(base, len, keys.unwrap_or_default(), Backing::Mapped(pinnable));
+        transport.regions.add_local(Arc::clone(&region));
         let buffers = |way: usize| (0..count).map(|i| base + (way * count + i) * size).collect();
-        Ok(Self {
-            base,
-            len,
-            // SAFETY: the memory is never unmapped.
-            pinnable: unsafe { Pinnable::new(base, len) },
-            free: [0, 1].map(|way| Mutex::new(buffers(way))),
-            source: OnceLock::new(),
-        })
+        Ok(Self { region, free: [0, 1].map(|way| Mutex::new(buffers(way))) })
     }
 
     /// `device` is the one that will copy to or from the buffer, if any will.
     pub fn try_take(&'static self, way: Way, device: Option<Device>) -> Option<Buffer> {
         let address = lock(&self.free[way as usize]).pop()?;
-        if let Some(device) = device {
-            self.pinnable.pin(address, device);
+        if let (Some(device), Backing::Mapped(pinnable)) = (device, &self.region.backing) {
+            pinnable.pin(address, device);
         }
         Some(Buffer { pool: self, way, address })
-    }
-}
-
-impl Buffer {
-    /// The region and offset at which another rank can read it.
-    pub fn source(&self, runtime: &Runtime) -> (Target, usize) {
-        let Pool { base, len, .. } = *self.pool;
-        let target = self.pool.source.get_or_init(|| Target {
-            rank: runtime.rank,
-            region: runtime.net.open_window(base, len),
-            // SAFETY: the memory is never unmapped. If it cannot be registered, messages serve.
-            key: unsafe { runtime.net.register(base as *mut u8, len) }.ok().flatten(),
-            packed: false,
-        });
-        (*target, self.address - base)
     }
 }
 

@@ -1,30 +1,31 @@
 //! Transfers that pass through host memory, a chunk at a time.
 //!
-//! Whichever rank has a chunk's source packs it into a buffer and offers it. The other fetches it
-//! into a buffer of its own, and unpacks it. Contiguous host memory needs no buffer, and a small
-//! chunk travels in the offer. Several chunks are under way at once, so the steps overlap.
+//! Whichever rank has a chunk's source packs it into a buffer, and the other reads that by a
+//! rendezvous and unpacks it. Contiguous host memory needs no buffer, and a small chunk travels in
+//! the message. Several chunks are under way at once, so the steps overlap.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use bytemuck::{Pod, Zeroable};
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
 use gasline_pshm::{copy, copy_strided};
+use serde::{Deserialize, Serialize};
 
+use super::Devices;
 use super::chunks::{Chunk, cut};
-use super::gpu::Gpu;
-use super::letter::{Letter, Post, Verb};
 use super::pool::{Buffer, Pool, Way};
-use super::span::{Pair, Span, packed};
-use super::transfer::Direction;
 use crate::Rank;
-use crate::atomic::apply_atomic;
+use crate::control::{Head, ReadyToSend, Topic};
 use crate::event::{Event, Pending};
-use crate::net::{Run, Target};
-use crate::runtime::Runtime;
-use crate::segment::{Endpoint, Location};
+use crate::gpu::Gpu;
+use crate::layout::{Direction, Pair, Span, packed};
+use crate::memory::{Endpoint, Location, apply_atomic};
+use crate::sync::lock;
+use crate::transport::Place;
 
-/// A chunk up to this size travels in its offer.
+/// A chunk up to this size travels in its message.
 const MAX_INLINE: usize = 16 << 10;
 
 /// The largest chunk. Every rank's buffers have this size.
@@ -33,10 +34,36 @@ const BUFFER_SIZE: usize = 1 << 20;
 /// The transfers that a rank may have started and not finished.
 const MAX_TRANSFERS: usize = 64;
 
+/// Begins a [`Request`], whose response is to name this ticket.
+#[repr(transparent)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct DeviceCall(u32);
+
+impl Head for DeviceCall {
+    const TOPIC: Topic = Topic::Device;
+}
+
+/// A chunk's contents are its bytes if it is small, and otherwise a [`ReadyToSend`].
+#[derive(Serialize, Deserialize)]
+enum Request {
+    /// Store the contents that follow in these spans.
+    Put(Endpoint, Vec<Span>),
+    /// Respond with the contents of these spans.
+    Get(Endpoint, Vec<Span>),
+    Signal {
+        endpoint: Endpoint,
+        flag: usize,
+        op: u8,
+        operand: u64,
+    },
+    /// Unmap and forget the caller's segment.
+    Forget(Endpoint),
+}
+
 #[derive(Default)]
 pub(super) struct Staging {
+    small_buffers: bool,
     pool: OnceLock<Pool>,
-    pub post: Post,
     /// Each transfer, and each chunk, that this rank has started holds a clone.
     transfers: Arc<()>,
     chunks: Arc<()>,
@@ -45,6 +72,10 @@ pub(super) struct Staging {
 }
 
 impl Staging {
+    pub fn new(small_buffers: bool) -> Self {
+        Self { small_buffers, ..Self::default() }
+    }
+
     pub fn has_room(&self) -> bool {
         Arc::strong_count(&self.transfers) <= MAX_TRANSFERS
     }
@@ -77,41 +108,42 @@ impl Side {
     }
 }
 
-impl Runtime {
+impl Devices {
     /// Starts a transfer. `gpu` is that of the local side, unless that is host memory.
     ///
     /// # Safety
     /// The local spans may be used until `done` is done, or a put's until `local` is.
     pub(super) unsafe fn stage(
         &'static self,
-        (direction, at): (Direction, Location),
+        direction: Direction,
+        Location { rank, endpoint }: Location,
         gpu: Option<Arc<Gpu>>,
         pairs: Vec<Pair>,
-        (done, local): (&mut Event, Option<&mut Event>),
+        done: &mut Event,
+        local: Option<&mut Event>,
     ) {
-        let staging = &self.devices.staging;
+        let staging = &self.staging;
         let (done, local) = (Arc::new(done.hold()), local.map(|local| Arc::new(local.hold())));
         let (size, window) =
-            if self.settings.small_buffers { (2 * MAX_INLINE, 3) } else { (BUFFER_SIZE, 8) };
+            if staging.small_buffers { (2 * MAX_INLINE, 3) } else { (BUFFER_SIZE, 8) };
         let transfer = staging.count_transfer();
-        self.devices.spawn(async move {
+        self.spawn(async move {
             for Chunk { local: spans, remote } in cut(pairs, size) {
                 // Every transfer may have one chunk under way, so a large one holds up no other.
                 let is_idle = || Arc::strong_count(&done) == 1;
-                self.devices
-                    .until(|| is_idle() || Arc::strong_count(&staging.chunks) <= window)
-                    .await;
-                self.devices.staged_chunks.fetch_add(1, Relaxed);
+                self.until(|| is_idle() || Arc::strong_count(&staging.chunks) <= window).await;
+                self.staged_chunks.fetch_add(1, Relaxed);
                 let held = (Arc::clone(&staging.chunks), Arc::clone(&transfer), Arc::clone(&done));
                 let (side, local) = (Side { gpu: gpu.clone(), spans }, local.clone());
-                self.devices.spawn(async move {
+                self.spawn(async move {
                     if direction == Direction::Put {
-                        let put = Letter::new(Verb::Put, at.endpoint, remote);
-                        self.send_chunk(at.rank, side, (put, true), local).await;
+                        let put = |contents: &[u8]| {
+                            self.call(rank, &Request::Put(endpoint, remote), contents)
+                        };
+                        self.send_chunk(rank, side, local, put).await.await;
                     } else {
-                        let get = Letter::new(Verb::Get, at.endpoint, remote);
-                        let offer = self.ask(at.rank, get).await;
-                        self.receive_chunk(side, &offer, false).await;
+                        let contents = self.call(rank, &Request::Get(endpoint, remote), &[]).await;
+                        self.receive_chunk(rank, side, contents).await;
                     }
                     drop(held);
                 });
@@ -119,22 +151,33 @@ impl Runtime {
         });
     }
 
+    /// Sends a request at once. The future gives the response.
+    fn call(
+        &'static self,
+        rank: Rank,
+        request: &Request,
+        contents: &[u8],
+    ) -> impl Future<Output = Vec<u8>> + use<> {
+        let mut payload = postcard::to_stdvec(request).expect("a request is plain data");
+        payload.extend_from_slice(contents);
+        let (done, response) = self.control.call(rank, DeviceCall, &payload);
+        self.until_some(move || done.is_done().then(|| std::mem::take(&mut *lock(&response))))
+    }
+
     async fn take_buffer(&'static self, way: Way, side: &Side) -> Buffer {
-        let count = if self.settings.small_buffers { 1 } else { 16 };
-        let pool = self.devices.staging.pool.get_or_init(|| {
-            Pool::new(BUFFER_SIZE, count).unwrap_or_else(|error| {
-                self.fatal(&format!(
-                    "cannot map buffers for device memory: {error}; raise `ulimit -v`"
-                ))
+        let count = if self.staging.small_buffers { 1 } else { 16 };
+        let pool = self.staging.pool.get_or_init(|| {
+            Pool::new(self.transport, BUFFER_SIZE, count).unwrap_or_else(|error| {
+                let reason =
+                    format!("cannot map buffers for device memory: {error}; raise `ulimit -v`");
+                self.transport.platform.fatal(&reason)
             })
         });
-        self.devices
-            .until_some(|| pool.try_take(way, side.gpu.as_ref().map(|gpu| gpu.device)))
-            .await
+        self.until_some(|| pool.try_take(way, side.gpu.as_ref().map(|gpu| gpu.device))).await
     }
 
     /// Packs a side into a buffer that goes out, or unpacks one that has come in.
-    async fn repack(&'static self, side: &Side, buffer: &Buffer, way: Way) {
+    async fn repack(&self, side: &Side, buffer: &Buffer, way: Way) {
         let pairs = packed(&side.spans, buffer.address).map(|(span, place)| match way {
             Way::Out => (place, span),
             Way::In => (span, place),
@@ -152,189 +195,159 @@ impl Runtime {
         let lease = gpu.lease().and_then(|lease| unsafe { lease.copy(pairs) }.map(|()| lease));
         let lease = match lease {
             Err(error) if error.is_shutdown() => std::future::pending().await,
-            lease => lease.unwrap_or_else(|error| self.device_failed(error)),
+            lease => lease.unwrap_or_else(|error| self.fail(error)),
         };
-        let is_idle = || lease.is_idle().unwrap_or_else(|error| self.device_failed(error));
-        self.devices.until(is_idle).await;
+        self.until(|| lease.is_idle().unwrap_or_else(|error| self.fail(error))).await;
     }
 
-    /// Offers a side's bytes in `letter`. `source_read` is dropped when the side may be used again.
-    async fn send_chunk(
+    /// Gives `send` a side's contents for `rank`, and waits until its memory has been read.
+    /// `source_read` is dropped when the side may be used again.
+    async fn send_chunk<T>(
         &'static self,
         rank: Rank,
         side: Side,
-        (mut letter, is_put): (Letter, bool),
         mut source_read: Option<Arc<Pending>>,
-    ) {
+        send: impl FnOnce(&[u8]) -> T,
+    ) -> T {
         let (len, mut buffer) = (side.len(), None);
         let address = match side.in_place() {
             Some(address) => address,
             None => {
                 let buffer = buffer.insert(self.take_buffer(Way::Out, &side).await);
                 self.repack(&side, buffer, Way::Out).await;
-                source_read = None;
+                source_read.take();
                 buffer.address
             }
         };
         if len <= MAX_INLINE {
-            letter.data = vec![0; len];
+            let mut bytes = vec![0; len];
             // SAFETY: both have `len` bytes.
-            unsafe { copy(letter.data.as_mut_ptr(), address as *const u8, len) };
-            drop((buffer, source_read));
-            return if is_put {
-                drop(self.ask(rank, letter).await)
-            } else {
-                self.tell(rank, letter)
-            };
+            unsafe { copy(bytes.as_mut_ptr(), address as *const u8, len) };
+            return send(&bytes);
         }
-        let mut window = None;
-        letter.offer(match &buffer {
-            Some(buffer) => buffer.source(self),
-            None => self.attached_source(address, len).unwrap_or_else(|| {
-                let region = *window.insert(self.net.open_window(address, len));
-                (Target { rank: self.rank, region, key: None, packed: false }, 0)
-            }),
-        });
-        self.ask(rank, letter).await;
-        window.inspect(|window| self.net.close_region(*window));
+        let (offer, ready) = self.control.offer(rank, address, len);
+        let sent = send(bytemuck::bytes_of(&ready));
+        self.until(|| offer.read.is_done()).await;
+        sent
     }
 
-    /// The region and offset of a range of the attached segment, which RDMA can read.
-    fn attached_source(&self, address: usize, len: usize) -> Option<(Target, usize)> {
-        let (target, offset, _) = self.locate("put", self.rank.into(), address, len).ok()?;
-        Some((target, offset))
-    }
-
-    /// Stores the bytes that `offer` offers in a side.
-    async fn receive_chunk(&'static self, side: Side, offer: &Letter, is_put: bool) {
-        let (rank, len) = (offer.header.source, side.len());
+    /// Stores in a side the contents that `rank` has sent.
+    async fn receive_chunk(&'static self, rank: Rank, side: Side, contents: Vec<u8>) {
+        let (control, len) = (self.control, side.len());
         let buffer = match side.in_place() {
             Some(_) => None,
             None => Some(self.take_buffer(Way::In, &side).await),
         };
         let address = buffer.as_ref().map_or(side.spans[0].address, |buffer| buffer.address);
-        if len <= MAX_INLINE {
-            if offer.data.len() != len {
-                self.refuse_letter(rank, MALFORMED);
-            }
+        if len <= MAX_INLINE && contents.len() == len {
             // SAFETY: both have `len` bytes.
-            unsafe { copy(address as *mut u8, offer.data.as_ptr(), len) };
+            unsafe { copy(address as *mut u8, contents.as_ptr(), len) };
         } else {
-            let ((mut source, offset), mut fetched) = (offer.offered(), Event::new());
-            source.key = source.key.filter(|_| self.topology.neighbour(rank).is_none());
-            // SAFETY: the destination has `len` bytes, and is kept until they are there.
+            let ready = bytemuck::try_pod_read_unaligned::<ReadyToSend>(&contents).ok();
+            let ready =
+                ready.filter(|it| it.len == len as u64).unwrap_or_else(|| control.malformed(rank));
+            let mut fetched = Event::new();
+            // SAFETY: both ends have `len` bytes, and the destination is kept until they are there.
             unsafe {
-                self.net_fetch(source, Run::contiguous(address as _, offset, len), &mut fetched)
-            };
-            self.devices.until(|| fetched.is_done()).await;
-            if !is_put {
-                self.tell(rank, offer.answer(Verb::Done));
+                match control.locate(rank, &ready) {
+                    Place::Mapped(from) => copy(address as *mut u8, from, len),
+                    Place::Far(target) => fetched = control.fetch(target, address as *mut u8, len),
+                }
             }
+            self.until(|| fetched.is_done()).await;
+            control.finish(rank, &ready);
         }
         if let Some(buffer) = buffer {
             self.repack(&side, &buffer, Way::In).await;
-        }
-        if is_put {
-            self.tell(rank, offer.answer(Verb::Done));
         }
     }
 
     /// Has the owner of a flag in device memory change it, so that its changes come one at a time.
     pub(super) async fn signal_device(&'static self, at: Location, flag: usize, atomic: Atomic) {
-        let mut letter = Letter::new(Verb::Signal, at.endpoint, vec![Span::contiguous(flag, 8)]);
-        (letter.header.op, letter.header.operand) = (atomic.op as u32, atomic.operand);
-        self.ask(at.rank, letter).await;
+        let (endpoint, op, operand) = (at.endpoint, atomic.op as u8, atomic.operand);
+        self.call(at.rank, &Request::Signal { endpoint, flag, op, operand }, &[]).await;
     }
 
-    async fn change_flag(&'static self, flag: Side, letter: Letter) {
-        let rank = letter.header.source;
-        let Some(&op) = AtomicOp::ALL.get(letter.header.op as usize).filter(|_| flag.len() == 8)
-        else {
-            self.refuse_letter(rank, MALFORMED)
-        };
-        let is_signalling = &self.devices.staging.is_signalling;
-        self.devices.until(|| !is_signalling.swap(true, Relaxed)).await;
+    async fn change_flag(&'static self, flag: Side, op: AtomicOp, operand: u64) {
+        let is_signalling = &self.staging.is_signalling;
+        self.until(|| !is_signalling.swap(true, Relaxed)).await;
         let buffer = self.take_buffer(Way::In, &flag).await;
         if op != AtomicOp::Set {
             self.repack(&flag, &buffer, Way::Out).await;
         }
-        let atomic =
-            Atomic { ty: AtomicType::U64, op, operand: letter.header.operand, comparand: 0 };
+        let atomic = Atomic { ty: AtomicType::U64, op, operand, comparand: 0 };
         // SAFETY: a buffer is aligned, and this task's alone.
         unsafe { apply_atomic(buffer.address as *mut u8, atomic) };
         self.repack(&flag, &buffer, Way::In).await;
         is_signalling.store(false, Relaxed);
-        self.tell(rank, letter.answer(Verb::Done));
     }
 
-    /// Waits until each rank has unmapped and forgotten the segment of an endpoint of this one.
-    pub(super) fn recall_segment(
-        &'static self,
-        audience: impl IntoIterator<Item = (Rank, Endpoint)>,
-    ) {
-        let mut forgotten = Event::new();
-        for (rank, endpoint) in audience {
-            let pending = forgotten.hold();
-            self.devices.spawn(async move {
-                self.ask(rank, Letter::new(Verb::Recall, endpoint, Vec::new())).await;
-                drop(pending);
-            });
-        }
-        self.wait_in_any_context(&forgotten);
+    /// Holds `done` until `rank` has unmapped and forgotten the segment of an endpoint of this one.
+    pub fn ask_to_forget(&'static self, rank: Rank, endpoint: Endpoint, done: &mut Event) {
+        let (pending, response) = (done.hold(), self.call(rank, &Request::Forget(endpoint), &[]));
+        self.spawn(async move { drop((response.await, pending)) });
     }
 
-    /// Takes a system record for which [`is_letter`](super::is_letter) holds.
-    pub(crate) fn deliver_letter(&'static self, record: &[u8]) {
-        let Some((verb, mut letter)) =
-            Letter::decode(record).filter(|(_, letter)| letter.header.source < self.size())
-        else {
-            self.fatal(&format!("a message about device memory {MALFORMED}"))
+    /// Serves a call from `rank`.
+    pub fn receive(&'static self, rank: Rank, (DeviceCall(ticket), payload): (DeviceCall, &[u8])) {
+        let control = self.control;
+        let respond = move |contents: &[u8]| control.respond(rank, ticket, contents);
+        let Ok((request, contents)) = postcard::take_from_bytes(payload) else {
+            control.malformed(rank)
         };
-        let (rank, endpoint) = (letter.header.source, letter.header.endpoint);
-        let mut side = || self.own_side(rank, endpoint, std::mem::take(&mut letter.spans));
-        match verb {
-            Verb::Put => {
-                let side = side();
-                self.devices.spawn(async move { self.receive_chunk(side, &letter, true).await });
+        match request {
+            Request::Put(endpoint, spans) => {
+                let stored = self.receive_chunk(
+                    rank,
+                    self.own_side(rank, endpoint, spans),
+                    contents.to_vec(),
+                );
+                self.spawn(async move {
+                    stored.await;
+                    respond(&[]);
+                });
             }
-            Verb::Get => {
-                let (side, offer) = (side(), letter.answer(Verb::Offer));
-                self.devices.spawn(self.send_chunk(rank, side, (offer, false), None));
+            Request::Get(endpoint, spans) => {
+                self.spawn(self.send_chunk(
+                    rank,
+                    self.own_side(rank, endpoint, spans),
+                    None,
+                    respond,
+                ));
             }
-            Verb::Signal => self.devices.spawn(self.change_flag(side(), letter)),
-            Verb::Recall => {
-                self.forget_segment(Location { rank, endpoint });
-                self.tell(rank, letter.answer(Verb::Done));
+            Request::Signal { endpoint, flag, op, operand } => {
+                let flag = self.own_side(rank, endpoint, vec![Span::contiguous(flag, 8)]);
+                let Some(&op) = AtomicOp::ALL.get(usize::from(op)) else { control.malformed(rank) };
+                self.spawn(async move {
+                    self.change_flag(flag, op, operand).await;
+                    respond(&[]);
+                });
             }
-            Verb::Offer | Verb::Done => {
-                if !self.devices.staging.post.deliver(letter) {
-                    self.refuse_letter(rank, MALFORMED);
-                }
+            Request::Forget(endpoint) => {
+                self.transport.regions.bind(Location { rank, endpoint }, None);
+                respond(&[]);
             }
         }
-        self.rouse_progress_thread();
+        self.transport.doorbell.wake_for_retry();
     }
 
     /// Checks the spans that `rank` has named in a segment of this rank.
-    fn own_side(&'static self, rank: Rank, endpoint: Endpoint, spans: Vec<Span>) -> Side {
-        let at = Location { rank: self.rank, endpoint };
-        if !self.segment(at).is_some_and(|view| spans.iter().all(|span| span.lies_in(view))) {
-            self.refuse_letter(
-                rank,
-                "names memory outside this rank's segments; was one destroyed in use?",
-            );
+    fn own_side(&self, rank: Rank, endpoint: Endpoint, spans: Vec<Span>) -> Side {
+        let (at, regions) =
+            (Location { rank: self.transport.rank, endpoint }, self.transport.regions);
+        if !regions
+            .segment(at)
+            .is_some_and(|view| spans.iter().all(|span| span.lies_in(view.range())))
+        {
+            self.transport.platform.fatal(&format!(
+                "a transfer of device memory from rank {rank} names memory outside this rank's \
+                 segments; was one destroyed in use?"
+            ));
         }
         let add = |len: usize, span: &Span| len.checked_add(span.element.checked_mul(span.count)?);
         if !spans.iter().try_fold(0, add).is_some_and(|len| (1..=BUFFER_SIZE).contains(&len)) {
-            self.refuse_letter(rank, MALFORMED);
+            self.control.malformed(rank);
         }
-        Side { gpu: self.devices.bound(at).map(|memory| Arc::clone(memory.gpu())), spans }
-    }
-
-    #[cold]
-    fn refuse_letter(&'static self, rank: Rank, refusal: &str) -> ! {
-        self.fatal(&format!("a transfer of device memory from rank {rank} {refusal}"))
+        Side { gpu: regions.bound_on_device(at).and_then(|region| region.gpu().cloned()), spans }
     }
 }
-
-const MALFORMED: &str = "is malformed; do all ranks run the same version of Gasline?";

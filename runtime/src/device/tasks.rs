@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::task::{Context, Poll, Waker};
 
 use super::Devices;
+use crate::event::DeferWakers;
 use crate::sync::{lock, try_lock};
 use crate::thread::Thread;
 
@@ -42,6 +43,7 @@ impl Devices {
 
     /// Runs the tasks until all wait. Returns whether any got further.
     pub(super) fn run_tasks(&self) -> bool {
+        let _wakers = DeferWakers::new();
         let Some(mut running) = try_lock(&self.tasks.running) else { return false };
         let (mut context, mut worked) = (Context::from_waker(Waker::noop()), false);
         loop {

@@ -3,241 +3,207 @@
 use std::sync::Arc;
 
 use gasline_conduit::Atomic;
-use gasline_pshm::Class;
 
-use super::memory::DeviceMemory;
-use super::span::{Pair, Span, pairs};
-use crate::am::Message;
-use crate::event::{Completion, Event, Local, Mode};
-use crate::net::Run;
-use crate::runtime::Runtime;
-use crate::segment::{Location, Place};
-use crate::vis::Piece;
+use super::Devices;
+use crate::event::{Completion, Event, Local, Waiter, WhenFull};
+use crate::layout::{Direction, Pair, Piece, Run, Span, pairs};
+use crate::memory::{Location, Region, SegmentView};
+use crate::thread::Thread;
+use crate::transport::Place;
+use crate::transport::net::Target;
+use crate::transport::record::OwnedRecord;
 use crate::{Error, Result};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Put,
-    Get,
-}
-
-/// The ends of a transfer, at least one of which is in device memory.
+/// The ends of a transfer, each with its segment if that is in device memory. At least one is.
 pub(crate) struct Ends {
     call: &'static str,
+    direction: Direction,
     at: Location,
-    local: Option<Arc<DeviceMemory>>,
-    remote: Option<Arc<DeviceMemory>>,
+    local: Option<Arc<Region>>,
+    remote: Option<Arc<Region>>,
 }
 
-/// What follows a put's data.
-enum Sequel {
-    Request {
-        handler: u8,
-        args: Vec<u32>,
-        payload: Option<Vec<u8>>,
-    },
-    /// The flag's endpoint and address.
-    Signal(Location, usize, Atomic),
+/// The remote completion of a put.
+pub(crate) enum Then {
+    Request(OwnedRecord),
+    /// With the flag's endpoint and range.
+    Signal(Location, Piece, Atomic),
 }
 
-impl Runtime {
+impl Devices {
     /// The ends of a transfer with `at` whose first local byte is `local`, unless both are in host memory.
     #[inline(always)]
-    pub(crate) fn device_ends(
+    pub fn ends(
         &self,
         call: &'static str,
+        direction: Direction,
         at: Location,
         local: impl FnOnce() -> *const u8,
     ) -> Option<Ends> {
-        self.devices.is_used().then(|| self.find_device_ends(call, at, local() as usize))?
+        self.transport
+            .regions
+            .has_devices()
+            .then(|| self.find_ends(call, direction, at, local() as usize))?
     }
 
     #[inline(never)]
-    fn find_device_ends(&self, call: &'static str, at: Location, local: usize) -> Option<Ends> {
-        let (local, remote) = (self.devices.holding(local), self.devices.bound(at));
-        (local.is_some() || remote.is_some()).then_some(Ends { call, at, local, remote })
+    fn find_ends(
+        &self,
+        call: &'static str,
+        direction: Direction,
+        at: Location,
+        local: usize,
+    ) -> Option<Ends> {
+        let regions = self.transport.regions;
+        // Host and device addresses never clash.
+        let local = regions.local_holding(local, 1).filter(|region| region.device().is_some());
+        let remote = regions.bound_on_device(at);
+        (local.is_some() || remote.is_some()).then_some(Ends { call, direction, at, local, remote })
     }
 
-    /// Starts a put or a get. The runs' offsets count from `extent`, which holds their remote
-    /// sides. `notice` is sent as a request once the data is there.
+    fn check_range(&self, call: &'static str, at: Location, range: Piece) -> Result<SegmentView> {
+        self.transport.topology.route(call, at.rank)?;
+        Ok(self.transport.regions.find(call, at, range, 0)?.view)
+    }
+
+    /// Checks the signal of a put. The flag of a device segment may be in its owner's host segment.
+    pub fn signal_after(&self, ends: &Ends, flag: Piece, atomic: Atomic) -> Result<Then> {
+        let host = Location::from(ends.at.rank);
+        let is_on_host = ends.remote.is_some() && self.check_range(ends.call, host, flag).is_ok();
+        let at = if is_on_host { host } else { ends.at };
+        self.check_range(ends.call, at, flag).map(|_| Then::Signal(at, flag, atomic))
+    }
+
+    /// Starts a put or a get. The runs' offsets count from `extent`, which holds their remote sides.
     ///
     /// # Safety
-    /// As for [`put`](Self::put) or [`get`](Self::get), for each element.
+    /// As for a put or a get, for each element.
     #[inline(never)]
-    pub(crate) unsafe fn device_transfer(
-        &'static self,
-        (direction, ends): (Direction, Ends),
-        (extent, runs): (Piece, impl Iterator<Item = Run>),
-        notice: Option<Message<'_>>,
-        completion: Completion<'_>,
-    ) -> Result<()> {
-        let sequel = notice.map(|Message { handler, args, payload }| Sequel::Request {
-            handler,
-            args: args.to_vec(),
-            payload: payload.map(<[u8]>::to_vec),
-        });
-        let pairs = pairs(runs, extent.address);
-        // SAFETY: the caller's promise.
-        unsafe { self.start_with_sequel((direction, ends), (extent, pairs), sequel, completion) }
-    }
-
-    /// Starts a put with a signal. The flag of a device segment may be in its owner's host segment.
-    ///
-    /// # Safety
-    /// As for [`put_signal`](Self::put_signal).
-    #[inline(never)]
-    pub(crate) unsafe fn device_put_signal(
+    pub unsafe fn transfer(
         &'static self,
         ends: Ends,
-        (extent, source): (Piece, *const u8),
-        (flag, atomic): (usize, Atomic),
-        completion: Completion<'_>,
-    ) -> Result<()> {
-        let holds_flag =
-            |at| self.segment(at).is_some_and(|view| view.offset_of(flag, 8).is_some());
-        let host = Location::from(ends.at.rank);
-        let at = if ends.remote.is_some() && holds_flag(host) { host } else { ends.at };
-        self.check_range(ends.call, at, flag, 8)?;
-        let run = Run::contiguous(source.cast_mut(), 0, extent.len);
-        let data = (extent, pairs([run].into_iter(), extent.address));
-        let sequel = Some(Sequel::Signal(at, flag, atomic));
-        // SAFETY: the caller's promise.
-        unsafe { self.start_with_sequel((Direction::Put, ends), data, sequel, completion) }
-    }
-
-    unsafe fn start_with_sequel(
-        &'static self,
-        (direction, ends): (Direction, Ends),
-        (extent, pairs): (Piece, Vec<Pair>),
-        sequel: Option<Sequel>,
+        extent: Piece,
+        runs: impl IntoIterator<Item = Run>,
+        then: Option<Then>,
         Completion { done, local, mode }: Completion<'_>,
+        waiter: &dyn Waiter,
     ) -> Result<()> {
-        let (at, mut source_read, mut arrived) = (ends.at, Event::new(), Event::new());
-        let local = match local {
-            Local::Now if direction == Direction::Put => Some(&mut source_read),
-            Local::Event(event) if direction == Direction::Put => Some(event),
-            _ => None,
-        };
-        if sequel.is_some() {
-            self.wait_for_device_room(mode, || self.devices.staging.has_room())?;
-        }
-        if !pairs.is_empty() {
-            let data = if sequel.is_some() { &mut arrived } else { &mut *done };
-            // SAFETY: the caller's promise.
-            unsafe { self.start_data((direction, ends), (extent, pairs), (data, local), mode) }?;
-        }
-        if let Some(sequel) = sequel {
-            let held = (self.devices.staging.count_transfer(), done.hold());
-            self.devices.spawn(async move {
-                self.devices.until(|| arrived.is_done()).await;
-                self.follow(at, sequel).await;
-                drop(held);
-            });
-        }
-        self.devices.run_tasks();
-        self.progress.note_poll();
-        self.rouse_progress_thread();
-        self.wait_in_any_context(&source_read);
-        Ok(())
+        let (at, pairs, when_full) =
+            (ends.at, pairs(runs.into_iter(), extent.address), WhenFull::new(mode, waiter));
+        let local = if ends.direction == Direction::Put { local } else { Local::WithRemote };
+        local.track(waiter, |local| {
+            let mut arrived = Event::new();
+            if then.is_some() {
+                self.wait_for_room(when_full, || self.staging.has_room())?;
+            }
+            if !pairs.is_empty() {
+                let data = if then.is_some() { &mut arrived } else { &mut *done };
+                // SAFETY: the caller's promise.
+                unsafe { self.start_data(ends, extent, pairs, data, local, when_full) }?;
+            }
+            if let Some(then) = then {
+                let held = (self.staging.count_transfer(), done.hold());
+                self.spawn(async move {
+                    self.until(|| arrived.is_done()).await;
+                    self.complete_remotely(at, then).await;
+                    drop(held);
+                });
+            }
+            self.run_tasks();
+            self.transport.doorbell.note_poll();
+            self.transport.doorbell.wake_for_retry();
+            Ok(())
+        })
     }
 
     unsafe fn start_data(
         &'static self,
-        (direction, Ends { call, at, local, remote }): (Direction, Ends),
-        (extent, pairs): (Piece, Vec<Pair>),
-        events: (&mut Event, Option<&mut Event>),
-        mode: Mode,
+        Ends { call, direction, at, local, remote }: Ends,
+        extent: Piece,
+        pairs: Vec<Pair>,
+        done: &mut Event,
+        source_read: Option<&mut Event>,
+        when_full: WhenFull<'_>,
     ) -> Result<()> {
-        let view = self.check_range(call, at, extent.address, extent.len)?;
-        if let Some(memory) = &local
-            && let Some(pair) = pairs.iter().find(|pair| !pair.local.lies_in(memory.view))
+        let view = self.check_range(call, at, extent)?;
+        if let Some(own) = local.as_ref().map(|region| region.view)
+            && let Some(pair) = pairs.iter().find(|pair| !pair.local.lies_in(own.range()))
         {
-            let (address, len) = (pair.local.address, pair.local.len());
-            let (base, size) = (memory.view.base, memory.view.len);
-            return Err(Error::OutsideSegment { call, rank: self.rank, address, len, base, size });
+            let (rank, address, len) = (self.transport.rank, pair.local.address, pair.local.len());
+            return Err(Error::OutsideSegment {
+                call,
+                rank,
+                address,
+                len,
+                base: own.base,
+                size: own.len,
+            });
         }
-        let own_gpu = local.as_ref().map(|memory| memory.gpu());
-        let reach = match &remote {
+        let own_gpu = local.as_ref().and_then(|region| region.gpu());
+        let reach = match remote.as_ref().and_then(|region| region.device()) {
             Some(memory) => memory.access().map(|way| (own_gpu.unwrap_or(&way.gpu), way.base)),
             None => own_gpu.zip(Some(view.local).filter(|base| *base != 0)),
         };
         let Some((gpu, base)) = reach else {
-            self.wait_for_device_room(mode, || self.devices.staging.has_room())?;
+            self.wait_for_room(when_full, || self.staging.has_room())?;
             // SAFETY: the caller's promise.
-            unsafe { self.stage((direction, at), own_gpu.cloned(), pairs, events) };
+            unsafe { self.stage(direction, at, own_gpu.cloned(), pairs, done, source_read) };
             return Ok(());
         };
-        let (host, mut copies) = (&self.devices.host, Vec::with_capacity(pairs.len()));
+        let (regions, mut copies) = (self.transport.regions, Vec::with_capacity(pairs.len()));
         let mut add = |here, there| {
             copies.push(if direction == Direction::Put { (there, here) } else { (here, there) });
         };
         for Pair { local: here, remote: there } in pairs {
             let there = Span { address: there.address - view.base + base, ..there };
             match (&local, &remote) {
-                (None, _) => host.pin((here, there), gpu.device, &mut add),
-                (_, None) => host.pin((there, here), gpu.device, |there, here| add(here, there)),
+                (None, _) => regions.pin(here, there, gpu.device, &mut add),
+                (_, None) => regions.pin(there, here, gpu.device, |there, here| add(here, there)),
                 _ => add(here, there),
             }
         }
         // SAFETY: the remote side is checked, and the caller vouches for the local one.
-        unsafe { self.copy_directly(gpu, copies.into_iter(), events, mode) }
+        unsafe { self.copy_directly(gpu, copies.into_iter(), done, source_read, when_full) }
     }
 
-    pub(super) fn wait_for_device_room(
-        &'static self,
-        mode: Mode,
+    pub(super) fn wait_for_room(
+        &self,
+        when_full: WhenFull<'_>,
         mut has_room: impl FnMut() -> bool,
     ) -> Result<()> {
-        if mode == Mode::Wait {
-            return self.wait_until(has_room);
+        match when_full {
+            WhenFull::Wait(waiter) => waiter.wait_for(&mut has_room),
+            _ if has_room() || (self.advance() && has_room()) => {}
+            _ => return Err(Error::WouldBlock),
         }
-        if !has_room() {
-            self.advance_lanes();
-            self.devices.run_tasks();
-        }
-        if has_room() { Ok(()) } else { Err(Error::WouldBlock) }
+        Ok(())
     }
 
-    async fn follow(&'static self, to: Location, sequel: Sequel) {
-        match sequel {
-            Sequel::Request { handler, args, payload } => {
-                let message = Message { handler, args: &args, payload: payload.as_deref() };
-                self.send_regardless(to.rank, Class::Request, message);
+    async fn complete_remotely(&'static self, to: Location, then: Then) {
+        let (transport, mut changed) = (self.transport, Event::new());
+        let sent = match then {
+            Then::Request(record) => transport.destination("put", to.rank).and_then(|to| {
+                transport.send(Thread::current(), to, record.message(), WhenFull::Queue)
+            }),
+            Then::Signal(at, flag, atomic) if transport.regions.bound_on_device(at).is_some() => {
+                return self.signal_device(at, flag.address, atomic).await;
             }
-            Sequel::Signal(at, flag, atomic) if self.devices.bound(at).is_some() => {
-                self.signal_device(at, flag, atomic).await;
-            }
-            Sequel::Signal(at, flag, atomic) => {
-                let mut changed = Event::new();
-                self.devices.until(|| self.try_signal_host(at, flag, atomic, &mut changed)).await;
-                self.devices.until(|| changed.is_done()).await;
-            }
-        }
-    }
-
-    /// Returns whether there was room to start.
-    fn try_signal_host(
-        &'static self,
-        at: Location,
-        flag: usize,
-        atomic: Atomic,
-        done: &mut Event,
-    ) -> bool {
-        let place = self.place("put with signal", at, flag, 8);
-        match place.unwrap_or_else(|error| self.fatal(&error.to_string())) {
-            Place::Mapped(flag) => {
-                // SAFETY: the flag was checked, and the put's caller vouched for it.
-                unsafe { self.signal_mapped(at.rank, flag, atomic) };
-                true
-            }
-            Place::Far(mut target, offset) => {
-                target.key = None;
-                let completion =
-                    Completion { done, local: Local::WithRemote, mode: Mode::Immediate };
-                // SAFETY: as above; and nothing is fetched.
-                unsafe { self.net_atomic(target, offset, atomic, std::ptr::null_mut(), completion) }
-                    .is_ok()
-            }
-        }
+            // SAFETY: the flag is checked, the put's caller vouched for it, and nothing is fetched.
+            Then::Signal(at, flag, atomic) => unsafe {
+                transport.place("put with signal", at, flag, None).and_then(|place| match place {
+                    Place::Mapped(flag) => {
+                        transport.signal_mapped(at.rank, flag, atomic);
+                        Ok(())
+                    }
+                    Place::Far(target) => {
+                        let (target, nowhere) =
+                            (Target { key: None, ..target }, std::ptr::null_mut());
+                        transport.net.atomic(target, atomic, nowhere, &mut changed, WhenFull::Queue)
+                    }
+                })
+            },
+        };
+        sent.unwrap_or_else(|error| transport.platform.fatal(&error.to_string()));
+        self.until(|| changed.is_done()).await;
     }
 }

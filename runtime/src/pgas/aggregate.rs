@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use super::agreement::Motion;
 use super::handler::{Route, sender};
 use super::message::{Message, append, for_each};
-use super::post::{BATCH, Receiver, Request, Waiter};
+use super::messenger::{BATCH, Receiver, Request};
 use super::team::Team;
 use crate::event::Event;
 use crate::sync::lock;
@@ -56,9 +56,9 @@ impl Outbox {
     /// as for [`Route::agree`].
     #[track_caller]
     pub fn open<F, M>(team: &Team, object: u64, receiver: impl Receiver) -> Result<Rc<Self>> {
-        let index = team.shared.post.add_temporary(receiver);
+        let index = team.shared.messenger.add_temporary(receiver);
         let route = Route::agree::<F, M>(team, object, index);
-        route.map(Self::new).inspect_err(|_| team.shared.post.remove_temporary(index))
+        route.map(Self::new).inspect_err(|_| team.shared.messenger.remove_temporary(index))
     }
 
     /// Flushes all those of the calling thread.
@@ -90,8 +90,8 @@ impl Outbox {
         Thread::client("flush")?;
         let (job_rank, index) = self.route.target("flush", rank)?;
         let mut batch = std::mem::take(&mut self.buffers.borrow_mut()[rank as usize]);
-        let waiter = Waiter { reply: None, _pending: self.handled.borrow_mut().hold() };
-        self.route.post.send_for(waiter, job_rank, index | BATCH, &batch)?;
+        let handled = self.handled.borrow_mut().hold();
+        self.route.messenger.call(job_rank, index | BATCH, &batch, handled, None)?;
         let buffer = &mut self.buffers.borrow_mut()[rank as usize];
         if buffer.is_empty() && batch.len() < 2 * self.full {
             batch.clear();
@@ -129,9 +129,9 @@ impl Outbox {
 
     pub fn finish(&self) -> Result<()> {
         self.wait()?;
-        let Route { team, post, id, .. } = &self.route;
+        let Route { team, messenger, id, .. } = &self.route;
         team.confirm(Motion::Finish, *id)?;
-        post.remove_temporary(self.route.target("finish", team.rank())?.1);
+        messenger.remove_temporary(self.route.target("finish", team.rank())?.1);
         Ok(())
     }
 }

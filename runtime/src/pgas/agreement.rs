@@ -7,6 +7,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use bytemuck::{Pod, Zeroable};
 
 use super::team::Team;
+use crate::collective::Name;
 use crate::thread::Thread;
 use crate::{Error, Rank, Result};
 
@@ -68,7 +69,13 @@ impl Team {
         let (job_rank, members) = (self.runtime.rank(), self.members);
         let vote = |&remark| Vote { motion: motion as u32, job_rank, members, subject, remark };
         let mine: Vec<Vote> = remarks.iter().map(vote).collect();
-        let votes = self.runtime.exchange_votes(self.raw(), &mine)?;
+        let runtime = self.runtime;
+        let votes = runtime.collectives.allgather_values(
+            Name::Agreement,
+            self.raw(),
+            &mine,
+            runtime.progress,
+        )?;
         for (index, vote) in votes.iter().enumerate() {
             let rank = (index / mine.len()) as Rank;
             let theirs = if vote.motion != motion as u32 {

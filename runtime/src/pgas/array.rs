@@ -16,8 +16,8 @@ use super::team::Team;
 use super::transfer::Awaited;
 use super::{check_index, check_length};
 use crate::event::{Completion, Event};
+use crate::raw::{Piece, Strided};
 use crate::thread::Thread;
-use crate::vis::{Piece, Strided};
 use crate::{Error, Rank, Result};
 
 /// How many indices a gather or scatter sorts by owner at a time, so that they stay in cache.

@@ -8,8 +8,9 @@ use gasline_conduit::{AtomicOp, AtomicType};
 
 use super::check_length;
 use super::pointer::{GlobalPtr, GlobalSlice};
-use crate::atomic::{AtomicDomain, apply_atomic};
 use crate::event::{Completion, Event};
+use crate::memory::apply_atomic;
+use crate::rma::AtomicDomain;
 use crate::rma::Signal;
 use crate::{Error, Result};
 

@@ -10,10 +10,10 @@ use super::check_length;
 use super::pointer::{GlobalPtr, GlobalSlice};
 use super::transfer::Scope;
 use crate::event::{Completion, Event};
+use crate::memory::Location;
+use crate::raw::Strided;
 use crate::rma::Signal;
 use crate::runtime::Runtime;
-use crate::segment::Location;
-use crate::vis::Strided;
 use crate::{Error, Result};
 
 /// One end of a copy: a [`GlobalSlice`] or a [`DeviceSlice`](crate::DeviceSlice), or evenly spaced

@@ -14,8 +14,8 @@ use super::transfer::Transfer;
 use crate::collective::Reduction;
 use crate::error::panic_text;
 use crate::event::Event;
+use crate::raw::Piece;
 use crate::runtime::Runtime;
-use crate::vis::Piece;
 use crate::{Error, Rank, Result};
 
 /// Applies a closure as a reduction operator.

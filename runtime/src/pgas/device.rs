@@ -13,7 +13,8 @@ use super::team::Team;
 use super::transfer::Transfer;
 use super::{check_length, check_range};
 use crate::event::{Completion, Event};
-use crate::segment::{Endpoint, Location, Segment};
+use crate::memory::{Endpoint, Location};
+use crate::segment::Segment;
 use crate::sync::lock;
 use crate::{Device, Error, Rank, Result};
 

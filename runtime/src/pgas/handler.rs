@@ -12,7 +12,7 @@ use gasline_boot::Progress;
 use super::aggregate::Batch;
 use super::agreement::{Motion, digest};
 use super::message::{Message, for_each};
-use super::post::{NO_REPLY, Post, Request, Waiter};
+use super::messenger::{Messenger, NO_REPLY, Request};
 use super::team::Team;
 use crate::event::Event;
 use crate::runtime::Runtime;
@@ -23,7 +23,7 @@ use crate::{Error, Rank, Result};
 #[derive(Clone)]
 pub(super) struct Route {
     pub team: Team,
-    pub post: &'static Post,
+    pub messenger: &'static Messenger,
     /// The same on all members.
     pub id: u64,
     /// For each member, its rank in the job and the closure's index there.
@@ -46,8 +46,8 @@ impl Route {
             error
         })?;
         let targets = team.job_ranks().zip(remarks.iter().map(|[index, ..]| *index as u32));
-        let (post, id) = (&team.shared.post, remarks[0][1]);
-        Ok(Self { team: team.clone(), post, id, targets: targets.collect() })
+        let (messenger, id) = (&team.shared.messenger, remarks[0][1]);
+        Ok(Self { team: team.clone(), messenger, id, targets: targets.collect() })
     }
 
     #[inline(always)]
@@ -111,15 +111,20 @@ impl Team {
         F: Fn(Rank, A) -> R + Send + Sync + 'static,
     {
         let team = self.clone();
-        let index = self.shared.post.add_lasting(move |request: &mut Request<'_>, bytes: &[u8]| {
-            let from = sender(&team, request)?;
-            if request.is_batch() {
-                for_each(bytes, |argument| drop(body(from, argument)))?;
-                return request.reply(&[]);
-            }
-            let result = body(from, A::decode(bytes)?);
-            if request.wants_reply() { result.encode(|bytes| request.reply(bytes)) } else { Ok(()) }
-        });
+        let index =
+            self.shared.messenger.add_lasting(move |request: &mut Request<'_>, bytes: &[u8]| {
+                let from = sender(&team, request)?;
+                if request.is_batch() {
+                    for_each(bytes, |argument| drop(body(from, argument)))?;
+                    return request.reply(&[]);
+                }
+                let result = body(from, A::decode(bytes)?);
+                if request.wants_reply() {
+                    result.encode(|bytes| request.reply(bytes))
+                } else {
+                    Ok(())
+                }
+            });
         Ok(Handler { route: Route::agree::<F, (A, R)>(self, 0, index)?, types: PhantomData })
     }
 }
@@ -130,14 +135,14 @@ impl<A: Message, R: Message> Handler<A, R> {
     #[inline]
     pub fn send(&self, rank: Rank, argument: &A) -> Result<()> {
         let (rank, index) = self.route.target("send", rank)?;
-        argument.encode(|bytes| self.route.post.send(rank, [index, NO_REPLY], bytes))
+        argument.encode(|bytes| self.route.messenger.send(rank, [index, NO_REPLY], bytes))
     }
 
     /// Has `rank` run the closure, and returns its result.
     #[inline]
     pub fn call(&self, rank: Rank, argument: &A) -> Result<R> {
         let target = self.route.target("call", rank)?;
-        match self.route.post.caller() {
+        match self.route.messenger.caller() {
             Some(caller) => argument.encode(|bytes| caller.call(target, bytes, R::decode)),
             None => self.call_async(rank, argument)?.wait(),
         }
@@ -147,8 +152,8 @@ impl<A: Message, R: Message> Handler<A, R> {
     pub fn call_async(&self, rank: Rank, argument: &A) -> Result<Reply<R>> {
         let (rank, index) = self.route.target("call", rank)?;
         let (mut done, bytes) = (Event::new(), Arc::default());
-        let waiter = Waiter { reply: Some(Arc::clone(&bytes)), _pending: done.hold() };
-        argument.encode(|bytes| self.route.post.send_for(waiter, rank, index, bytes))?;
+        let (pending, reply) = (done.hold(), Some(Arc::clone(&bytes)));
+        argument.encode(|bytes| self.route.messenger.call(rank, index, bytes, pending, reply))?;
         Ok(Reply { runtime: self.route.team.runtime, done, bytes, result: PhantomData })
     }
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::agreement::digest;
 use super::allocation::Memory;
-use super::post::Post;
+use super::messenger::Messenger;
 use crate::runtime::Runtime;
 use crate::{Error, Rank, Result, raw};
 
 /// What all the teams of this process share.
 pub struct Common {
     pub memory: Memory,
-    pub post: Post,
+    pub messenger: Messenger,
 }
 
 /// An ordered set of ranks, this one among them. [`World`](crate::World) is the team of all.

@@ -11,7 +11,7 @@ use gasline_conduit::AtomicOp;
 use super::atomic::{Atomic, Number};
 use super::pointer::{GlobalPtr, GlobalSlice};
 use crate::Result;
-use crate::event::Event;
+use crate::event::{Event, Waiter};
 use crate::runtime::Runtime;
 
 /// An event that is waited for when dropped, even by a panic.
@@ -24,7 +24,7 @@ impl Drop for Awaited {
         if !self.0.is_done()
             && let Some(runtime) = Runtime::current()
         {
-            runtime.wait_in_any_context(&self.0);
+            runtime.progress.wait_for(&mut || self.0.is_done());
         }
     }
 }

@@ -7,12 +7,12 @@ use gasline_boot::Progress;
 
 use super::aggregate::Outbox;
 use super::allocation::Memory;
-use super::post::Post;
+use super::messenger::Messenger;
 use super::team::{Common, Team};
 use crate::Result;
 use crate::error::panic_text;
+use crate::memory::SegmentView;
 use crate::runtime::{Config, Runtime};
-use crate::segment::SegmentView;
 
 /// The default segment where the conduit registers memory, which may pin all of it at start-up.
 const REGISTERED_SEGMENT: usize = 1 << 30;
@@ -88,17 +88,18 @@ impl Builder {
     fn start(&self) -> Result<World> {
         let runtime = Runtime::init(&self.config)?;
         let SegmentView { base, len, .. } = self.attach(runtime)?;
-        let common = Common { memory: Memory::new(base..base + len), post: Post::new(runtime) };
+        let common =
+            Common { memory: Memory::new(base..base + len), messenger: Messenger::new(runtime) };
         let common = Box::leak(Box::new(common));
         // The first registration is collective, so nothing is sent before every rank is here.
-        common.post.open()?;
+        common.messenger.open()?;
         Ok(World(Team::world(runtime, common)))
     }
 
     /// Halves a default size that the limits on address space or locked memory refuse.
     fn attach(&self, runtime: &'static Runtime) -> Result<SegmentView> {
         let mut default = runtime.max_segment_size();
-        if runtime.net.registers_memory() && runtime.settings.max_segment.is_none() {
+        if runtime.transport.net.has_rdma && runtime.segments.settings.max_segment.is_none() {
             default = (default / 4).min(REGISTERED_SEGMENT);
         }
         loop {

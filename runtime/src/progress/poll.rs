@@ -1,259 +1,317 @@
-//! One pass over everything that can advance.
+//! One pass over everything that can advance, and the dispatch of what arrives.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use gasline_pshm::{Answer, Class, Record};
+use gasline_pshm::Class;
 
-use super::Wait;
-use crate::Result;
-use crate::device::is_letter;
-use crate::net::FRAME;
-use crate::runtime::Runtime;
+use super::wait::SPINS;
+use super::{ProgressEngine, Wait};
+use crate::control::{Exit, Topic};
+use crate::event::Mode;
+use crate::platform::Nanos;
 use crate::thread::{Context, Thread};
+use crate::transport::Arrival;
+use crate::transport::net::Channels;
+use crate::transport::record::Envelope;
 
-/// How often a quiet network is polled by a thread that spins on shared memory, in nanoseconds.
-const QUIET_NETWORK_PERIOD: u64 = 20_000;
+/// How often quiet channels are polled by a thread that spins on shared memory.
+const QUIET_NETWORK_PERIOD: Nanos = 20_000;
 
-/// A thread whose 256 polls took longer than this, in nanoseconds, is not spinning.
-const SLOW_TICK: u64 = 1_000_000;
+/// A thread whose 256 polls took longer than this is not spinning.
+const SLOW_TICK: Nanos = 1_000_000;
+
+/// A thread with no neighbours looks at one idle channel of others' once in this many polls.
+const POLLS_PER_VISIT: u8 = 4;
+
+/// A thread that only sends still runs handlers, once in this many requests.
+const REQUESTS_PER_POLL: u8 = 64;
+
+/// With no progress thread, how long a poll waits for a neighbour that takes none of its replies.
+const LINGER: Nanos = 100_000_000;
 
 /// What a pass may do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Scope {
+pub(super) enum Scope {
     /// The runtime's own work, and no client handler.
     Runtime,
     All,
-    /// All but cutting short the packing of a burst.
+    /// All, but a burst that is being packed is left to grow.
     Sending,
-    /// All, for a caller that will come straight back unless a reply or a collective's message ends
-    /// its wait. It takes one of those from a ring, since to look for a second is a cache miss.
+    /// All, but only one reply or control message from each ring. That one may end the caller's
+    /// wait, and to look for a second would cost a cache miss.
     Waiting,
+    /// All, for a pass that is itself waiting for the backlog to empty.
+    Lingering,
 }
 
-impl Scope {
-    /// Handlers never nest.
-    pub fn allowed(thread: &Thread) -> Self {
-        if thread.context.get() == Context::Client { Self::All } else { Self::Runtime }
-    }
-}
-
-impl Runtime {
-    /// Runs the handlers of what has arrived, and advances whatever is in flight. Returns whether
-    /// there was anything to do.
+impl ProgressEngine {
+    /// A client's poll. Returns whether there was anything to do.
     #[inline]
-    pub fn poll(&'static self) -> Result<bool> {
-        let thread = Thread::client("poll")?;
-        self.progress.note_poll();
-        // With no thread to stand in, a client that has stopped spinning must not wait for a tick.
-        if !self.progress.has_thread() && self.progress.now() - thread.last_tick.get() > SLOW_TICK {
+    pub fn poll(&self, thread: &Thread) -> bool {
+        self.doorbell.note_poll();
+        // With no progress thread, a client that polls rarely must tick on every poll.
+        if !self.doorbell.has_thread() && self.platform.now() - thread.last_tick.get() > SLOW_TICK {
             thread.polls.set(u8::MAX);
         }
         if self.make_progress(thread, Scope::All) {
             thread.empty_polls.set(0);
-            return Ok(true);
+            return true;
         }
         // The caller may be spinning on the processor of the rank that it waits for.
-        thread.empty_polls.set(thread.empty_polls.get() + self.poll_cost());
-        if thread.empty_polls.get()
-            >= if thread.shares_processor.get() { 2 } else { super::wait::SPINS }
-        {
+        thread.empty_polls.set(thread.empty_polls.get() + self.poll_cost(thread));
+        if thread.empty_polls.get() >= if thread.shares_processor.get() { 2 } else { SPINS } {
             thread.empty_polls.set(0);
-            self.check_meetings();
-            self.yield_processor(thread, self.progress.now());
+            self.collectives.check_shm_barriers();
+            self.yield_processor(thread, self.platform.now());
         }
-        Ok(false)
+        false
+    }
+
+    /// Polls once in a while for a thread that is sending requests.
+    #[inline(always)]
+    pub fn note_request(&self, mode: Mode) {
+        #[inline(never)]
+        fn poll(engine: &ProgressEngine, thread: &Thread) {
+            engine.doorbell.note_poll();
+            if engine.doorbell.has_thread() {
+                engine.serve(thread, Scope::Sending);
+            } else {
+                engine.make_progress(thread, Scope::All);
+            }
+        }
+        let thread = Thread::current();
+        thread.requests.set(thread.requests.get().wrapping_add(1));
+        if thread.requests.get().is_multiple_of(REQUESTS_PER_POLL) && mode == Mode::Wait {
+            poll(self, thread);
+        }
+    }
+
+    /// Keeps this rank's messages moving and serves its peers, with no client handler.
+    pub fn poll_while_ending(&self) {
+        let thread = Thread::current();
+        self.poll_channels(thread, self.net.all());
+        // A handler or a reduction operator may hold a lock that serving needs.
+        if thread.context.get() == Context::Handler {
+            self.transport.shm.flush_backlog(thread);
+        } else {
+            self.net.all().for_each(|channel| self.net.adopt(thread, channel));
+            self.serve(thread, Scope::Runtime);
+        }
     }
 
     /// What an empty poll counts for, in polls of shared memory alone. One of the network takes
     /// far longer than this, but the spinning must outlast a round trip.
     #[inline(always)]
-    pub(super) fn poll_cost(&self) -> u32 {
-        if self.net.is_open && !self.net.is_quiet.load(Relaxed) { 2 } else { 1 }
+    pub(super) fn poll_cost(&self, thread: &Thread) -> u32 {
+        if self.net.is_open && self.channels_to_spin_on(thread).0 != 0 { 2 } else { 1 }
+    }
+
+    /// A poll of the network is slow enough to delay neighbours, so then quiet channels are left out.
+    #[inline(always)]
+    pub(super) fn channels_to_spin_on(&self, thread: &Thread) -> Channels {
+        let is_wanted = |channel: &usize| self.pshm.size() == 1 || !self.net.is_quiet(*channel);
+        self.net.served_by(thread).filter(is_wanted).collect()
     }
 
     #[inline(always)]
-    pub(crate) fn make_progress(&'static self, thread: &Thread, scope: Scope) -> bool {
+    pub(super) fn make_progress(&self, thread: &Thread, scope: Scope) -> bool {
         thread.polls.set(thread.polls.get().wrapping_add(1));
         let is_due = thread.polls.get() == 0 && self.tick(thread);
-        let arrived = self.net.is_open
-            && (is_due || !self.net.is_quiet.load(Relaxed) || thread.polls_rarely.get())
-            && self.poll_network(thread);
-        if arrived {
-            self.progress.wake_waiters();
-        }
+        let arrived = self.net.is_open && self.poll_network(thread, is_due);
         self.serve(thread, scope) | arrived
     }
 
-    /// Does what needs a clock. Returns whether a quiet network is due a poll.
+    #[inline(always)]
+    fn poll_network(&self, thread: &Thread, is_due: bool) -> bool {
+        let (polls, unattended) = (thread.polls.get(), thread.unattended_channels.get());
+        let channels = if thread.polls_rarely.get() {
+            self.net.all().0
+        } else if is_due {
+            self.net.served_by(thread).0 | unattended
+        } else if unattended != 0 && self.pshm.size() == 1 && polls.is_multiple_of(POLLS_PER_VISIT)
+        {
+            let turn = u32::from(polls / POLLS_PER_VISIT) % unattended.count_ones();
+            self.net.served_by(thread).0
+                | Channels(unattended).nth(turn as usize).map_or(0, |at| 1 << at)
+        } else {
+            self.channels_to_spin_on(thread).0
+        };
+        channels != 0 && self.poll_channels(thread, Channels(channels))
+    }
+
     #[inline(never)]
-    fn tick(&'static self, thread: &Thread) -> bool {
-        if thread.is_progress_thread.get() || (!self.net.is_open && self.progress.has_thread()) {
+    pub(super) fn poll_channels(&self, thread: &Thread, channels: Channels) -> bool {
+        let mut arrived = false;
+        for channel in channels {
+            let worked = self.net.poll(thread, channel);
+            if worked || self.net.work(channel).is_any() {
+                self.net.adopt(thread, channel);
+            }
+            arrived |= worked;
+        }
+        if arrived {
+            self.parking.wake_all();
+        }
+        arrived
+    }
+
+    /// Does what needs a clock. Returns whether quiet channels are due a poll.
+    #[inline(never)]
+    fn tick(&self, thread: &Thread) -> bool {
+        let has_thread = self.doorbell.has_thread();
+        if thread.is_progress_thread.get() || (!self.net.is_open && has_thread) {
             return true;
         }
-        let now = self.progress.now();
+        let now = self.platform.now();
         let before = thread.last_tick.replace(now);
-        self.progress.last_spin.store(now, Relaxed);
+        self.net.tick(thread, now);
         thread.polls_rarely.set(now - before > SLOW_TICK);
-        if !self.progress.has_thread() && now / SLOW_TICK != before / SLOW_TICK {
-            self.obey_launcher();
+        if !has_thread && now / SLOW_TICK != before / SLOW_TICK {
+            self.platform.obey_launcher();
         }
-        let is_due = now - thread.last_network_poll.get() >= QUIET_NETWORK_PERIOD;
+        let is_due = now - thread.last_full_poll.get() >= QUIET_NETWORK_PERIOD;
         if is_due {
-            thread.last_network_poll.set(now);
+            thread.last_full_poll.set(now);
         }
         is_due
     }
 
     /// A progress thread that never gets to sleep must still hear that the job has ended.
-    #[inline(always)]
-    pub(super) fn mind_launcher(&'static self, thread: &Thread) {
-        #[inline(never)]
-        fn mind(runtime: &'static Runtime, thread: &Thread) {
-            let now = runtime.progress.now();
-            if now - thread.last_tick.get() > 10 * SLOW_TICK {
-                thread.last_tick.set(now);
-                runtime.obey_launcher();
-            }
-        }
-        if thread.is_progress_thread.get() {
-            mind(self, thread);
+    #[inline(never)]
+    pub(super) fn check_launcher(&self, thread: &Thread) {
+        let now = self.platform.now();
+        if now - thread.last_tick.get() > 10 * SLOW_TICK {
+            thread.last_tick.set(now);
+            self.platform.obey_launcher();
         }
     }
 
+    /// Everything but a poll of the conduits.
     #[inline(always)]
-    fn handle(
-        &'static self,
-        thread: &Thread,
-        record: Record,
-        class: Class,
-        answer: Option<Answer>,
-    ) {
-        self.dispatch(record, class == Class::Request, answer);
-        self.mind_launcher(thread);
-    }
-
-    /// Everything but a poll of the conduit.
-    #[inline(always)]
-    pub(crate) fn serve(&'static self, thread: &Thread, scope: Scope) -> bool {
-        let in_batches = scope != Scope::Waiting;
-        let mut worked =
-            self.pshm.has_records(Class::System) && self.receive_system(thread, in_batches);
+    pub(super) fn serve(&self, thread: &Thread, scope: Scope) -> bool {
+        let (pshm, just_one) = (self.pshm, scope == Scope::Waiting);
+        let mut worked = pshm.has_records(Class::System) && self.receive_control(thread, just_one);
         if scope != Scope::Runtime {
-            worked |= self.pshm.has_records(Class::Request) && self.receive_requests(thread);
-            worked |=
-                self.pshm.has_records(Class::Reply) && self.receive_replies(thread, in_batches);
+            worked |= pshm.has_records(Class::Request) && self.receive_requests(thread);
+            worked |= pshm.has_records(Class::Reply) && self.receive_replies(thread, just_one);
         }
-        worked |= self.pass_meetings();
-        let is_stalled = self.collectives.is_stalled() | self.devices.is_busy();
-        if self.net.has_chores() | is_stalled | !self.backlog.is_empty() {
-            worked |= self.do_chores(thread, scope);
+        worked |= self.collectives.pass_shm_barriers();
+        let has_pending_work = self.net.has_work_for(thread, scope != Scope::Runtime)
+            | self.transport.needs_retry()
+            | self.collectives.has_runnable()
+            | self.devices.is_busy();
+        if has_pending_work {
+            worked |= self.do_pending_work(thread, scope);
         }
         if worked {
-            self.progress.wake_waiters();
+            self.parking.wake_all();
         }
         worked
     }
 
-    #[inline(never)]
-    fn receive_requests(&'static self, thread: &Thread) -> bool {
-        let may_reply = || !self.backlog.holds(Class::Reply);
-        let take = |record, answer| {
-            self.handle(thread, record, Class::Request, answer);
-            may_reply()
-        };
-        may_reply() && thread.as_handler(|| self.pshm.receive(Class::Request, take))
+    #[inline(always)]
+    fn run_handler(&self, thread: &Thread, arrival: Arrival) {
+        self.am.dispatch(arrival);
+        if thread.is_progress_thread.get() {
+            self.check_launcher(thread);
+        }
     }
 
-    #[inline(never)]
-    fn receive_replies(&'static self, thread: &Thread, in_batches: bool) -> bool {
-        let take = |record, _| {
-            self.handle(thread, record, Class::Reply, None);
-            in_batches
-        };
-        thread.as_handler(|| self.pshm.receive(Class::Reply, take))
-    }
-
-    #[inline(never)]
-    fn receive_system(&'static self, thread: &Thread, in_batches: bool) -> bool {
-        let take = |record: Record, _| {
-            // SAFETY: a neighbour wrote the record, which begins with two aligned words.
-            let ([kind, source], bytes) = unsafe {
-                let bytes = std::slice::from_raw_parts(record.bytes, record.len);
-                (record.bytes.cast::<[u32; 2]>().read(), bytes)
-            };
-            match kind {
-                FRAME => self.receive_frame(source, &bytes[8..]),
-                _ => self.deliver_to_collective(bytes),
+    /// The one dispatcher of control messages.
+    #[inline(always)]
+    fn dispatch_control(&self, envelope: Envelope, body: &[u8]) {
+        let (control, collectives, source) = (self.control, self.collectives, envelope.source());
+        match envelope.topic() {
+            Some(Topic::CollectiveData) => {
+                collectives.receive_data(source, control.decode(source, body))
             }
-            in_batches
-        };
-        thread.as_handler(|| self.pshm.receive(Class::System, take))
+            Some(Topic::CollectiveReady) => {
+                collectives.receive_ready(source, control.decode(source, body))
+            }
+            Some(Topic::CollectiveCredit) => {
+                collectives.receive_credit(source, control.decode(source, body))
+            }
+            Some(Topic::Response) => control.receive_response(source, control.decode(source, body)),
+            Some(Topic::Device) => self.devices.receive(source, control.decode(source, body)),
+            Some(Topic::Exit) => {
+                self.platform.follow_exit(control.decode::<Exit>(source, body).0.0)
+            }
+            Some(Topic::Stream) | None => control.malformed(source),
+        }
     }
 
     #[inline(never)]
-    fn do_chores(&'static self, thread: &Thread, scope: Scope) -> bool {
-        let mut worked = false;
+    fn receive_requests(&self, thread: &Thread) -> bool {
+        let handle = |arrival| self.run_handler(thread, arrival);
+        thread.as_handler(|| self.transport.receive_near(Class::Request, false, handle))
+    }
+
+    #[inline(never)]
+    fn receive_replies(&self, thread: &Thread, just_one: bool) -> bool {
+        let handle = |arrival| self.run_handler(thread, arrival);
+        thread.as_handler(|| self.transport.receive_near(Class::Reply, just_one, handle))
+    }
+
+    #[inline(never)]
+    fn receive_control(&self, thread: &Thread, just_one: bool) -> bool {
+        let handle = |envelope, body: &[u8]| self.dispatch_control(envelope, body);
+        thread.as_handler(|| self.transport.receive_control_near(just_one, handle))
+    }
+
+    #[inline(never)]
+    fn do_pending_work(&self, thread: &Thread, scope: Scope) -> bool {
+        let (transport, net, mut worked) = (self.transport, self.net, false);
+        let handle = |arrival| self.run_handler(thread, arrival);
+        if transport.needs_retry() && transport.retry(thread) {
+            self.linger_until.store(0, Relaxed);
+            worked = true;
+        }
         thread.as_handler(|| {
-            let mut take = |class, handle: &dyn Fn(Record)| {
-                worked |= self.net.has_arrivals(class) && self.take_arrivals(class, handle);
-            };
-            take(Class::System, &|record| {
-                // SAFETY: the record is ours until this returns.
-                match unsafe { std::slice::from_raw_parts(record.bytes, record.len) } {
-                    bytes if is_letter(bytes) => self.deliver_letter(bytes),
-                    bytes => self.deliver_to_collective(bytes),
-                }
-            });
-            if scope != Scope::Runtime {
+            for channel in net.served_by(thread) {
+                let control = |envelope, body: &[u8]| self.dispatch_control(envelope, body);
+                worked |= net.work(channel).has_arrivals(Class::System)
+                    && transport.receive_control_far(channel, control);
                 for class in [Class::Reply, Class::Request] {
-                    take(class, &|record| self.handle(thread, record, class, None));
+                    worked |= scope != Scope::Runtime
+                        && net.work(channel).has_arrivals(class)
+                        && transport.receive_far(channel, class, handle);
                 }
             }
-            worked |= self.collectives.is_stalled() && self.retry_collectives();
+            worked |= scope != Scope::Runtime && transport.receive_deferred(handle);
+            worked |= self.collectives.has_runnable() && self.collectives.resume();
             worked |= self.devices.is_busy() && self.advance_devices(thread);
         });
-        let has_thread = self.progress.has_thread();
-        if self.net.has_unsent() && scope != Scope::Sending {
-            worked |= self.flush_network();
+        for channel in net.served_by(thread).filter(|_| scope != Scope::Sending) {
+            worked |= net.work(channel).has_unsent() && net.flush(thread, channel);
         }
-        worked |= !self.backlog.is_empty() && self.flush_backlog(thread);
-        // With no thread to send them later, replies must leave before this poll returns.
-        let mut wait = Wait::default();
-        while !has_thread && scope != Scope::Runtime && self.backlog.holds(Class::Reply) {
-            if self.receive_replies(thread, true) {
-                wait = Wait::default();
-            }
-            self.pause(thread, Scope::Runtime, &mut wait);
+        if !matches!(scope, Scope::Runtime | Scope::Lingering) && !self.doorbell.has_thread() {
+            self.linger(thread);
         }
         worked
     }
 
-    /// Whether a request or a reply waits for its handler.
-    pub(crate) fn has_client_messages(&self) -> bool {
-        let waits = |class| self.pshm.has_records(class) || self.net.has_arrivals(class);
-        waits(Class::Request) || waits(Class::Reply)
-    }
-
-    /// Whether a poll would run one of them now.
-    pub(super) fn has_takeable_messages(&self) -> bool {
-        [Class::Request, Class::Reply].into_iter().any(|class| {
-            let is_held_up = class == Class::Request && self.backlog.holds(Class::Reply);
-            (self.pshm.has_records(class) && !self.pshm.is_receiving(class) && !is_held_up)
-                || (self.net.has_arrivals(class) && !self.net.is_handling(class))
-        })
-    }
-
-    /// Collective over the job: returns once every operation that any rank started before its own
-    /// call is complete, and every request and its reply has been handled. Meanwhile no thread
-    /// starts another.
-    pub fn quiesce(&'static self) -> Result<()> {
-        for class in [Class::Request, Class::Reply] {
-            self.wait_until(|| self.backlog.is_empty() && !self.devices.is_busy())?;
-            self.net_fence()?;
-            // After this, every message of the class is in its target's memory.
-            self.barrier_blocking(&self.world)?;
-            self.wait_until(|| self.pshm.is_drained(class) && !self.net.has_unhandled(class))?;
+    /// Returns whether the caller should poll again at once.
+    fn advance_devices(&self, thread: &Thread) -> bool {
+        let worked = self.devices.advance();
+        // A client that waits for the GPU spins, as the driver would: a nap would outlast the copy.
+        let spins = !worked && !thread.is_progress_thread.get() && self.devices.is_copying();
+        if spins && self.crowded {
+            self.platform.yield_now();
         }
-        self.barrier_blocking(&self.world)
+        worked || spins
+    }
+
+    /// With no thread to send them later, replies should leave before a poll returns. A neighbour
+    /// that has stalled is given up on, so that it holds up nothing else.
+    fn linger(&self, thread: &Thread) {
+        let mut wait = Wait::default();
+        while self.transport.shm.has_backlog_of(Class::Reply) {
+            let now = self.platform.now();
+            let set = self.linger_until.compare_exchange(0, now + LINGER, Relaxed, Relaxed);
+            if set.is_err_and(|until| until <= now) {
+                return;
+            }
+            self.pause(thread, Scope::Lingering, &mut wait);
+        }
     }
 }

@@ -8,8 +8,8 @@
 //!
 //! Without standby, every sender would pay for a waking that only steals the client's processor.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use gasline_boot::Progress;
 use gasline_pshm::{Class, Reasons};
@@ -17,25 +17,25 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::unistd::Pid;
 
+use super::ProgressEngine;
 use super::poll::Scope;
-use super::sleep::EVERYTHING;
-use crate::runtime::Runtime;
+use super::wait::EVERYTHING;
+use crate::platform::Nanos;
 use crate::thread::Thread;
+use crate::transport::net::Channels;
 use crate::{Error, Result};
 
-/// The longest that a packed message or a full ring goes untended.
-const TICK: Duration = Duration::from_millis(1);
+/// The longest that a packed message or a full ring goes without a retry.
+const RETRY: Duration = Duration::from_millis(1);
 const LONGEST_STANDBY: Duration = Duration::from_millis(16);
-/// A client that was spinning this many nanoseconds ago is taken to be spinning still.
-const SPINNING: u64 = 300_000;
 const FIRST_NAP: Duration = Duration::from_millis(4);
-const SPIN: Duration = Duration::from_micros(100);
+const SPIN: Nanos = 100_000;
 
-impl Runtime {
-    pub(crate) fn spawn_progress_thread(&'static self) -> Result<()> {
+impl ProgressEngine {
+    pub fn spawn_thread(&'static self) -> Result<()> {
         let mut cpus = CpuSet::new();
-        let core = self.settings.progress_core;
-        for cpu in core.as_ref().map_or(&self.progress.cpus[..], std::slice::from_ref) {
+        let core = self.policy.core;
+        for cpu in core.as_ref().map_or(&self.policy.cpus[..], std::slice::from_ref) {
             // A number that is too large leaves the set empty, which is reported below.
             let _ = cpus.set(*cpu);
         }
@@ -50,13 +50,13 @@ impl Runtime {
             std::thread::Builder::new().name("gasline-progress".into()).stack_size(8 << 20);
         let spawned = builder.spawn(move || {
             if let (Err(error), Some(core)) = (sched_setaffinity(Pid::from_raw(0), &cpus), core) {
-                self.fatal(&format!(
+                self.platform.fatal(&format!(
                     "cannot pin the progress thread to processor {core} ({error}); choose one of {:?}",
-                    self.progress.cpus
+                    self.policy.cpus
                 ));
             }
             ask_for_short_slices();
-            self.run_progress_thread();
+            self.run_thread();
         });
         let _ = mask.and_then(|mask| mask.thread_set_mask());
         spawned.map(drop).map_err(|error| {
@@ -68,115 +68,103 @@ impl Runtime {
 
     /// Makes the calling thread the progress thread until the job ends. It returns at once if
     /// there is one already.
-    pub fn run_progress_thread(&'static self) {
-        let shared = &self.progress;
-        if shared.has_thread.swap(true, SeqCst) {
+    pub fn run_thread(&self) {
+        if self.doorbell.set_has_thread(true) {
             return;
         }
         let thread = Thread::current();
         thread.is_progress_thread.set(true);
-        let scope = if shared.mode == Progress::Handlers { Scope::All } else { Scope::Runtime };
-        let has_processor = shared.roomy || self.settings.progress_core.is_some();
-        let (mut last_work, mut nap, mut armed) = (Instant::now(), FIRST_NAP, Reasons::NONE);
+        let scope =
+            if self.policy.mode == Progress::Handlers { Scope::All } else { Scope::Runtime };
+        let ranks = self.transport.topology.host_ranks.len();
+        let has_processor = 2 * ranks <= self.policy.cpus.len() || self.policy.core.is_some();
+        let (mut last_work, mut nap, mut armed) = (self.platform.now(), FIRST_NAP, Reasons::NONE);
         let mut standby_since = None;
-        while !shared.stop.load(SeqCst) {
-            self.mind_launcher(thread);
-            let client_polls = shared.polled.swap(false, Relaxed);
-            // To take the network from a client that is spinning on it would only hold it up.
-            let last_spin = shared.last_spin.load(Relaxed);
-            let is_served =
-                client_polls && shared.now() - last_spin < SPINNING && !self.net.has_unsent();
-            let arrived = !is_served && self.poll_network(thread);
-            let worked = (!is_served && self.serve(thread, scope)) | arrived;
-            let wake_wanted = shared.wake_wanted.load(SeqCst);
-            if arrived || (wake_wanted && self.has_takeable_messages()) {
-                shared.wake_waiters();
-            }
+        while !self.has_stopped() {
+            self.check_launcher(thread);
+            let client_polls = self.doorbell.take_polled();
+            let (worked, now) = (self.look(thread, scope, client_polls), self.platform.now());
             if client_polls {
                 armed = Reasons::NONE;
-                let since = *standby_since.get_or_insert_with(Instant::now);
-                if !self.stand_by(since.elapsed()) {
-                    standby_since = None;
-                }
+                let since = *standby_since.get_or_insert(now);
+                standby_since =
+                    self.stand_by(thread, Duration::from_nanos(now - since)).then_some(since);
                 continue;
             }
             standby_since = None;
-            // These end when a neighbour makes room or another thread lets go, which rings no bell.
-            let is_stalled = self.net.has_unsent()
-                || self.collectives.is_stalled()
-                || self.devices.is_busy()
-                || !self.backlog.is_empty()
-                || self.pshm.has_records(Class::System)
-                || (scope == Scope::All && self.has_client_messages());
+            let needs_retry = self.needs_retry(scope);
             if worked {
-                last_work = Instant::now();
+                last_work = now;
                 continue;
-            } else if (has_processor || is_stalled) && last_work.elapsed() < SPIN {
-                std::thread::yield_now();
+            } else if (has_processor || needs_retry) && now - last_work < SPIN {
+                self.platform.yield_now();
                 continue;
             }
-            self.check_meetings();
+            self.collectives.check_shm_barriers();
             let reasons = match scope {
-                _ if shared.wake_wanted.load(SeqCst) => EVERYTHING,
+                _ if self.parking.is_wanted.load(SeqCst) => EVERYTHING,
                 Scope::Runtime => Reasons::of(Class::System).or(Reasons::TIMER),
                 _ => Class::ALL.map(Reasons::of).into_iter().fold(Reasons::TIMER, Reasons::or),
             };
             if self.pshm.arm(reasons) {
-                // Disarmed by a sender with nothing to show for it: that was a signal.
+                // A sender disarmed it and left no message, so it changed a flag for a client.
                 if std::mem::replace(&mut armed, reasons) == reasons {
-                    shared.wake_waiters();
+                    self.parking.wake_all();
                 }
                 nap = FIRST_NAP;
-            } else if self.sleep(true, if is_stalled { TICK } else { nap }) && !is_stalled {
+            } else if self.sleep(self.net.all(), if needs_retry { RETRY } else { nap })
+                && !needs_retry
+            {
                 nap = (nap * 8).min(Duration::from_secs(3600));
             }
         }
         thread.is_progress_thread.set(false);
-        shared.has_thread.store(false, SeqCst);
+        self.doorbell.set_has_thread(false);
+    }
+
+    /// One pass. Returns whether there was anything to do.
+    fn look(&self, thread: &Thread, scope: Scope, client_polls: bool) -> bool {
+        // To take a channel from a client that is spinning on it would only hold it up.
+        let is_served = client_polls && self.net.has_spinner(self.platform.now());
+        let channels = if is_served { self.net.with_unsent() } else { self.net.all() };
+        let worked =
+            channels.0 != 0 && (self.poll_channels(thread, channels) | self.serve(thread, scope));
+        if scope == Scope::Runtime {
+            self.net.publish_orphans();
+        }
+        if self.parking.is_wanted.load(SeqCst) && self.transport.has_unclaimed_messages() {
+            self.parking.wake_all();
+        }
+        worked
+    }
+
+    /// Whether work waits for a peer to make room or a thread to let go, which rings no doorbell.
+    fn needs_retry(&self, scope: Scope) -> bool {
+        self.net.with_unsent().0 != 0
+            || self.transport.needs_retry()
+            || self.collectives.has_runnable()
+            || self.devices.is_busy()
+            || self.pshm.has_records(Class::System)
+            || (scope == Scope::All && self.transport.has_messages())
     }
 
     /// Each look costs the client microseconds, so they grow rarer as it keeps polling.
     /// Returns whether the nap ran its course.
-    fn stand_by(&'static self, so_far: Duration) -> bool {
-        let needs_timers = self.net.is_open && !self.net.is_quiet.load(Relaxed);
-        let nap = (so_far / 8).clamp(TICK, LONGEST_STANDBY / if needs_timers { 2 } else { 1 });
-        self.pshm.arm(if nap > TICK { Reasons::TIMER } else { Reasons::NONE });
-        self.sleep(false, nap)
+    fn stand_by(&self, thread: &Thread, so_far: Duration) -> bool {
+        let needs_timers = self.net.is_open && self.channels_to_spin_on(thread).0 != 0;
+        let nap = (so_far / 8).clamp(RETRY, LONGEST_STANDBY / if needs_timers { 2 } else { 1 });
+        self.pshm.arm(if nap > RETRY { Reasons::TIMER } else { Reasons::NONE });
+        self.sleep(Channels(0), nap)
     }
 
     /// Returns when the progress thread has stopped, or after `limit`.
-    pub(crate) fn stop_progress_thread(&self, limit: Duration) {
-        let started = Instant::now();
-        self.progress.stop.store(true, SeqCst);
-        while self.progress.has_thread() && started.elapsed() < limit {
+    pub fn stop_thread(&self, limit: Nanos) {
+        let started = self.platform.now();
+        self.stop.store(true, SeqCst);
+        while self.doorbell.has_thread() && self.platform.now() - started < limit {
             self.pshm.ring(self.pshm.index());
-            std::thread::sleep(Duration::from_micros(100));
+            self.platform.sleep(&mut [], Duration::from_micros(100));
         }
-    }
-
-    /// Wakes the progress thread if it is asleep, because there is something for it to time.
-    #[inline]
-    pub(crate) fn rouse_progress_thread(&self) {
-        if self.progress.has_thread() {
-            self.pshm.wake(self.pshm.index(), Reasons::TIMER);
-        }
-    }
-
-    /// The same for a timer of the conduit's, which may wait for the next look of a standby.
-    #[inline]
-    pub(crate) fn rouse_sleeping_progress_thread(&self) {
-        if self.progress.has_thread() {
-            self.pshm.wake(self.pshm.index(), Reasons::of(Class::System));
-        }
-    }
-
-    /// Ends standby, for a client that will not poll. Returns whether there is a progress thread.
-    pub(crate) fn hand_over_progress(&self) -> bool {
-        if self.progress.has_thread() {
-            self.progress.polled.store(false, Relaxed);
-            self.pshm.ring(self.pshm.index());
-        }
-        self.progress.has_thread()
     }
 }
 

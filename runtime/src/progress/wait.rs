@@ -1,36 +1,50 @@
 //! Waiting: spin, then yield the processor, then sleep.
 
-use std::sync::PoisonError;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
+use gasline_conduit::Sleep;
+use gasline_pshm::{Class, Reasons};
+use nix::poll::{PollFd, PollFlags};
+
+use super::ProgressEngine;
 use super::poll::Scope;
-use super::sleep::EVERYTHING;
-use crate::event::Event;
-use crate::runtime::Runtime;
-use crate::sync::lock;
+use crate::Result;
+use crate::collective::Team;
+use crate::event::{Event, Mode, Waiter};
+use crate::platform::{Nanos, unpark_all};
 use crate::thread::{Context, Thread};
-use crate::{Rank, Result};
+use crate::transport::net::Channels;
 
 /// Empty polls before the first yield: a few microseconds.
 pub(super) const SPINS: u32 = 256;
 
-/// A yield that takes longer than this, in nanoseconds, has let another thread run.
-const SWITCH: u64 = 1000;
+/// A yield that takes longer than this has let another thread run.
+const SWITCH: Nanos = 1000;
 
 /// One that takes longer than this has given a whole time slice to a thread that computes.
-const SLICE: u64 = 500_000;
+const SLICE: Nanos = 500_000;
 
-/// How long a thread then goes without yielding, or each round trip could cost a slice. It lets a
-/// peer wake and answer, yet is well under a slice, so two waiters never take each other for busy.
-const GRACE: u64 = 200_000;
+/// After such a yield, a thread spins for this long without another, or each round trip could cost a
+/// slice. It is long enough for a peer to wake and reply. It is well under [`SLICE`], so that two
+/// waiters on one processor do not take each other for threads that compute.
+const SPIN_AFTER_SLICE: Nanos = 200_000;
 
-/// A wait this long, in nanoseconds, goes to sleep.
-const PATIENCE: u64 = 2_000_000;
+/// A wait this long goes to sleep.
+const SLEEP_AFTER: Nanos = 2_000_000;
 
 /// Some changes wake nobody, such as a put or a store by another thread. So a sleeper looks again
 /// after an eighth of the time that it has waited, and at least this often.
 const LONGEST_NAP: Duration = Duration::from_millis(10);
+
+/// Every reason to wake a rank.
+pub(super) const EVERYTHING: Reasons = Reasons::of(Class::System)
+    .or(Reasons::of(Class::Request))
+    .or(Reasons::of(Class::Reply))
+    .or(Reasons::SIGNAL)
+    .or(Reasons::TIMER);
 
 /// The state of one wait. All zero is the start.
 #[repr(C)]
@@ -40,84 +54,82 @@ pub struct Wait {
     /// Odd if this thread has asked to be woken; the rest is the generation at that time.
     ticket: u32,
     /// When it began to yield.
-    since: u64,
+    since: Nanos,
 }
 
-/// Names a wait in hang reports until it is dropped.
-pub(crate) struct Note<'a>(&'a Runtime, (&'static str, Rank));
-
-impl Drop for Note<'_> {
-    fn drop(&mut self) {
-        let mut notes = lock(&self.0.progress.notes);
-        if let Some(index) = notes.iter().position(|note| *note == self.1) {
-            notes.swap_remove(index);
-        }
-    }
+/// Where clients sleep while the progress thread watches for them.
+#[derive(Default)]
+pub(super) struct Parking {
+    /// Set by a thread that is about to park, and cleared by whoever wakes it.
+    pub is_wanted: AtomicBool,
+    /// Counts wakings, in twos.
+    generation: AtomicU32,
 }
 
-impl Runtime {
-    /// Makes progress until `event` is done.
+impl Parking {
+    /// Tells parked threads that what they wait for may have come.
     #[inline(always)]
-    pub fn wait(&'static self, event: &Event) -> Result<()> {
-        if event.is_done() { Ok(()) } else { self.wait_for_pending(event) }
-    }
-
-    #[inline(never)]
-    fn wait_for_pending(&'static self, event: &Event) -> Result<()> {
-        let _scope = crate::diagnostics::scope(|| tracing::trace_span!("wait"));
-        self.wait_until(|| event.is_done())
-    }
-
-    /// Makes progress until `condition` holds.
-    #[inline]
-    pub fn wait_until(&'static self, mut condition: impl FnMut() -> bool) -> Result<()> {
-        let (thread, mut wait) = (Thread::client("wait")?, Wait::default());
-        while !condition() {
-            self.pause(thread, Scope::Waiting, &mut wait);
+    pub fn wake_all(&self) {
+        if self.is_wanted.load(Relaxed) && self.is_wanted.swap(false, SeqCst) {
+            self.generation.fetch_add(2, SeqCst);
+            unpark_all(&self.generation);
         }
-        Ok(())
     }
+}
 
-    /// One step of a wait, for a caller that tests its own condition between steps.
-    #[inline]
-    pub fn wait_step(&'static self, wait: &mut Wait) -> Result<()> {
-        self.pause(Thread::client("wait")?, Scope::Waiting, wait);
-        Ok(())
-    }
-
-    /// For an event that needs no handler to run, and so may be awaited inside one.
-    #[inline]
-    pub(crate) fn wait_in_any_context(&'static self, event: &Event) {
+impl Waiter for ProgressEngine {
+    fn wait_for(&self, condition: &mut dyn FnMut() -> bool) {
         let (thread, mut wait) = (Thread::current(), Wait::default());
-        while !event.is_done() {
-            // A destructor may wait while a message is prepared, and must keep off its lane.
-            if thread.context.get() == Context::Prepared {
-                self.poll_network(thread);
-                self.pass_meetings();
-                self.obey_launcher();
-                std::thread::yield_now();
-            } else {
-                self.pause(thread, Scope::allowed(thread), &mut wait);
-            }
+        // Handlers never nest, and never run while a message is prepared.
+        let scope =
+            if thread.context.get() == Context::Client { Scope::All } else { Scope::Runtime };
+        while !condition() {
+            self.pause(thread, scope, &mut wait);
         }
     }
 
-    pub(crate) fn note_wait(&self, what: &'static str, rank: Rank) -> Note<'_> {
-        lock(&self.progress.notes).push((what, rank));
-        Note(self, (what, rank))
+    fn count_request(&self, mode: Mode) {
+        self.note_request(mode);
+    }
+}
+
+impl ProgressEngine {
+    /// One step of a client's wait.
+    #[inline(always)]
+    pub fn wait_step(&self, thread: &Thread, wait: &mut Wait) {
+        self.pause(thread, Scope::Waiting, wait);
+    }
+
+    /// Collective over `world`: waits until all that was started is complete, and all that was sent
+    /// has been handled.
+    pub fn quiesce(&self, world: &Team) -> Result<()> {
+        Thread::client("wait")?;
+        for class in [Class::Request, Class::Reply] {
+            self.wait_for(&mut || !self.transport.shm.has_backlog() && !self.devices.is_busy());
+            let mut received = Event::new();
+            self.net
+                .all()
+                .for_each(|at| self.wait_for(&mut || self.net.try_fence(at, &mut received)));
+            self.wait_for(&mut || received.is_done());
+            // After this, every message of the class is in its target's memory.
+            self.collectives.barrier_blocking(world, self)?;
+            self.wait_for(&mut || self.transport.is_drained(class));
+        }
+        self.collectives.barrier_blocking(world, self)
     }
 
     #[inline(always)]
-    pub(crate) fn pause(&'static self, thread: &Thread, scope: Scope, wait: &mut Wait) {
+    pub(super) fn pause(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
         // A thread that sleeps leaves the work to the progress thread.
         if wait.ticket == 0 && !thread.is_progress_thread.get() {
-            self.progress.note_poll();
+            self.doorbell.note_poll();
         }
         if self.make_progress(thread, scope) {
             *wait = Wait::default();
         } else if wait.spins < SPINS && !thread.shares_processor.get() {
-            wait.spins += self.poll_cost();
-            // A pause would delay an answer that is on its way, but later it spares a sibling thread.
+            wait.spins += self.poll_cost(thread);
+            // Early on, the hint would delay a reply that is on its way. Later it lets the core's
+            // other hardware thread run.
             if wait.spins > SPINS / 2 {
                 std::hint::spin_loop();
             }
@@ -128,52 +140,54 @@ impl Runtime {
 
     /// Where ranks outnumber processors, most may still be asleep. A yield that comes straight back
     /// shows that nobody wants this one, so that the next wait may spin.
-    pub(super) fn yield_processor(&self, thread: &Thread, now: u64) {
+    pub(super) fn yield_processor(&self, thread: &Thread, now: Nanos) {
         if now < thread.next_yield.get() {
             return;
         }
-        std::thread::yield_now();
-        let back = self.progress.now();
-        if self.progress.crowded {
+        self.platform.yield_now();
+        let back = self.platform.now();
+        if self.crowded {
             thread.shares_processor.set(back - now > SWITCH);
             self.pshm.note_processor();
         } else if back - now > SLICE {
-            thread.next_yield.set(back + GRACE);
+            thread.next_yield.set(back + SPIN_AFTER_SLICE);
         }
     }
 
     #[inline(never)]
-    fn give_way(&'static self, thread: &Thread, scope: Scope, wait: &mut Wait) {
+    fn give_way(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
+        let topology = self.transport.topology;
         // The last rank of a processor to reach a barrier gains nothing by waking the others there.
-        let elsewhere = |rank| {
-            self.topology.neighbour(rank).is_some_and(|at| !self.pshm.shares_processor_with(at))
-        };
-        if wait.spins < SPINS && self.collective_waits_only_for(elsewhere) {
+        let elsewhere =
+            |rank| topology.neighbour(rank).is_some_and(|at| !self.pshm.shares_processor_with(at));
+        if wait.spins < SPINS && self.collectives.waits_only_for(elsewhere) {
             wait.spins += 2;
             return;
         }
-        let now = self.progress.now();
+        let now = self.platform.now();
         if wait.since == 0 {
             wait.since = now;
         }
         let waited = now - wait.since;
-        if waited < PATIENCE {
+        if waited < SLEEP_AFTER {
             // These polls may be serving a peer's RDMA unseen, so spin again between yields.
             if self.net.is_open {
                 wait.spins = 0;
             }
             return self.yield_processor(thread, now);
         }
-        self.check_meetings();
-        let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP * self.progress.nap_scale);
+        self.collectives.check_shm_barriers();
+        // Naps are stretched when ranks are so many that their waking would fill the host.
+        let scale = topology.host_ranks.len().div_ceil(8 * self.policy.cpus.len().max(1));
+        let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP * scale as u32);
         if scope == Scope::Runtime {
             // Inside a handler, which may be on the progress thread: the doorbell is not ours.
-            self.obey_launcher();
-            std::thread::sleep(nap.min(Duration::from_millis(1)));
-        } else if self.progress.has_thread() {
+            self.platform.obey_launcher();
+            self.platform.sleep(&mut [], nap.min(Duration::from_millis(1)));
+        } else if self.doorbell.has_thread() {
             self.park(nap, wait);
         } else if !self.pshm.arm(EVERYTHING) {
-            self.sleep(true, nap);
+            self.sleep(self.net.all(), nap);
         }
         thread.polls_rarely.set(true);
     }
@@ -181,20 +195,42 @@ impl Runtime {
     /// Sleeps until another thread has done some work, then asks to be woken again. The caller
     /// tests its condition between the asking and the next sleep, so no waking is missed.
     fn park(&self, nap: Duration, wait: &mut Wait) {
-        let shared = &self.progress;
-        let ticket = || shared.generation.load(SeqCst) << 1 | 1;
+        let Parking { is_wanted, generation } = &self.parking;
         if wait.ticket != 0 {
-            let asleep = |(): &mut ()| ticket() == wait.ticket;
-            let woken = shared.parked.wait_timeout_while(lock(&shared.parking), nap, asleep);
-            if !woken.unwrap_or_else(PoisonError::into_inner).1.timed_out() {
+            self.platform.park(generation, wait.ticket - 1, nap);
+            if generation.load(SeqCst) != wait.ticket - 1 {
                 *wait = Wait::default();
                 return;
             }
         }
-        wait.ticket = ticket();
-        if !shared.wake_wanted.swap(true, SeqCst) {
-            shared.polled.store(false, Relaxed);
-            self.pshm.ring(self.pshm.index());
+        wait.ticket = generation.load(SeqCst) + 1;
+        if !is_wanted.swap(true, SeqCst) {
+            self.doorbell.hand_over();
         }
+    }
+
+    /// Sleeps on the doorbell, the launcher and `channels`. Returns whether all of `limit` passed.
+    pub(super) fn sleep(&self, channels: Channels, limit: Duration) -> bool {
+        let (launcher, mut timeout) = (self.platform.launcher(), limit);
+        let mut descriptors: Vec<_> = [self.pshm.doorbell()].into_iter().chain(launcher).collect();
+        for channel in channels.filter(|_| self.net.is_open) {
+            let Sleep::Until { readable, timeout: timer } = self.net.prepare_sleep(channel) else {
+                return false;
+            };
+            timeout = timeout.min(timer.unwrap_or(limit));
+            // SAFETY: a conduit's descriptors stay open until it closes, after the last sleep.
+            descriptors
+                .extend(readable.into_iter().map(|raw| unsafe { BorrowedFd::borrow_raw(raw) }));
+        }
+        let mut watched: Vec<_> =
+            descriptors.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let timed_out = self.platform.sleep(&mut watched, timeout);
+        if watched[0].any() == Some(true) {
+            self.pshm.hear();
+        }
+        if launcher.is_some() && watched[1].any() == Some(true) {
+            self.platform.obey_launcher();
+        }
+        timed_out && timeout == limit
     }
 }

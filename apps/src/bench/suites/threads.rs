@@ -1,20 +1,26 @@
 //! Two sending threads against one.
 
+use gasline::raw::{Message, Mode, discarding_runtime};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+
 use super::bench::WINDOW;
 use super::messages::send_shorts;
 use super::transfers::Slots;
-use super::{Bench, Case, Meter, Result, Row, Suite};
+use super::{Bench, Case, Meter, Result, Row, Suite, expect};
 use crate::bench::results::Kind;
 
 pub const SUITE: Suite = Suite {
     name: "threads",
     title: "Threads",
     about: "The total rate of a stream that one or two threads of rank 0 send, timed in turns. The \
-            threads have only the CPUs to which their rank is bound.",
+            threads have only the CPUs to which their rank is bound, except in the inject rows: \
+            there each has a CPU of the job and a channel, on a conduit that discards.",
     cases: |_| {
         vec![
             Case::new("am_threads", 0, messages).weight(8),
             Case::new("put_threads", 8, puts).weight(8),
+            Case::new("inject_threads", 0, injection).weight(8),
         ]
     },
 };
@@ -62,5 +68,33 @@ fn puts(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
     let seed = bench.fill(WINDOW);
     two((WINDOW / meter.bytes()) as u64)?;
     bench.check_remote(WINDOW, seed)?;
+    Ok(rows)
+}
+
+/// The send path alone, which shows whether channels share anything that a network would hide.
+fn injection(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
+    let (runtime, cpus) = discarding_runtime(bench.runtime)?;
+    let requests = || {
+        let counters = runtime.counters().into_iter().flat_map(|(_, counters)| counters);
+        counters.filter(|(name, _)| *name == "requests").map(|(_, count)| count).sum::<u64>()
+    };
+    let inject = |cpu: &mut usize, count| {
+        let mut set = CpuSet::new();
+        set.set(*cpu)?;
+        sched_setaffinity(Pid::from_raw(0), &set)?;
+        let message = Message { handler: 0, args: &[], payload: None };
+        Ok((0..count).try_for_each(|_| runtime.request(1, message, Mode::Wait))?)
+    };
+    let (before, sent) = (requests(), &std::cell::Cell::new(0));
+    let with = |threads| {
+        let mut cpus: Vec<usize> = cpus.iter().copied().cycle().take(threads).collect();
+        move |count| share(&mut cpus, count, inject).map(|()| sent.set(sent.get() + count))
+    };
+    let ways = [("inject_1_thread", &mut with(1) as _), ("inject_2_threads", &mut with(2) as _)];
+    let rows = meter.side_by_side(Kind::Rate, ways)?;
+    expect(
+        requests() - before == sent.get(),
+        "the channels counted other requests than were sent",
+    )?;
     Ok(rows)
 }

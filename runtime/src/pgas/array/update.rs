@@ -10,7 +10,7 @@ use super::DistArray;
 use crate::pgas::aggregate::Outbox;
 use crate::pgas::check_index;
 use crate::pgas::message::for_each;
-use crate::pgas::post::Request;
+use crate::pgas::messenger::Request;
 use crate::sync::lock;
 use crate::{Error, Result};
 

@@ -1,0 +1,107 @@
+//! Teams: ordered sets of ranks that do collectives together.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+
+use super::tree::{Place, Tree};
+use crate::topology::Topology;
+use crate::{Error, Rank, Result};
+
+/// An ordered set of ranks, this one among them. Members start its collectives in one order.
+/// Dropping it needs no communication, and collectives in flight carry on.
+#[derive(Debug)]
+pub struct Team {
+    /// The same on every member, and 0 for the world.
+    pub(crate) id: u64,
+    pub(super) place: Place,
+    /// The number of collectives started. Written under the collectives' lock.
+    pub(crate) sequence: AtomicU32,
+    /// The number of times that teams have been made from this one.
+    generations: AtomicU32,
+    /// The job rank of each member, unless that is its own rank.
+    members: Option<Box<[Rank]>>,
+    ranks: OnceLock<FxHashMap<Rank, Rank>>,
+}
+
+impl Team {
+    fn new(id: u64, rank: Rank, members: Option<Box<[Rank]>>, neighbourhoods: &[u32]) -> Self {
+        Self {
+            id,
+            place: Tree::new(neighbourhoods).place(rank),
+            sequence: AtomicU32::new(0),
+            generations: AtomicU32::new(0),
+            members,
+            ranks: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn world(topology: &Topology) -> Self {
+        Self::new(0, topology.rank, None, &topology.neighbourhoods)
+    }
+
+    /// This process's rank in the team.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.place.rank
+    }
+
+    /// The number of members.
+    #[inline]
+    pub fn size(&self) -> Rank {
+        self.place.size
+    }
+
+    /// The job rank of the member `rank`, if there is one.
+    #[inline]
+    pub fn job_rank(&self, rank: Rank) -> Option<Rank> {
+        match &self.members {
+            None => (rank < self.size()).then_some(rank),
+            Some(members) => members.get(rank as usize).copied(),
+        }
+    }
+
+    /// The rank in this team of `job_rank`, if it is a member.
+    pub fn rank_of(&self, job_rank: Rank) -> Option<Rank> {
+        let Some(members) = &self.members else { return self.job_rank(job_rank) };
+        let ranks = self.ranks.get_or_init(|| members.iter().copied().zip(0..).collect());
+        ranks.get(&job_rank).copied()
+    }
+
+    /// The team of `members`, which are ranks in `parent`, unless there are none.
+    pub(crate) fn create(
+        parent: &Self,
+        members: &[Rank],
+        topology: &Topology,
+    ) -> Result<Option<Self>> {
+        let generation = parent.generations.fetch_add(1, Relaxed);
+        if members.is_empty() {
+            return Ok(None);
+        }
+        let (call, size) = ("create team", parent.size());
+        let job_rank =
+            |&rank: &Rank| parent.job_rank(rank).ok_or(Error::RankOutOfRange { call, rank, size });
+        let job_ranks: Box<[Rank]> = members.iter().map(job_rank).collect::<Result<_>>()?;
+        let mut sorted = members.to_vec();
+        sorted.sort_unstable();
+        if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(Error::Invalid(format!("{call}: rank {} is listed twice", pair[0])));
+        }
+        let Some(rank) = members.iter().position(|member| *member == parent.rank()) else {
+            return Err(Error::Invalid(format!(
+                "{call}: the caller, rank {}, is not in its own list; give an empty list to join \
+                 no team",
+                parent.rank()
+            )));
+        };
+        // A hash needs no agreement, and at 64 bits a collision is not a practical concern.
+        let mut id = DefaultHasher::new();
+        (parent.id, generation, members[0]).hash(&mut id);
+        let neighbourhood = |rank: &Rank| topology.neighbourhoods[*rank as usize];
+        let neighbourhoods: Vec<u32> = job_ranks.iter().map(neighbourhood).collect();
+        Ok(Some(Team::new(id.finish() | 1, rank as Rank, Some(job_ranks), &neighbourhoods)))
+    }
+}

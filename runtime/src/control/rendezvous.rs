@@ -1,0 +1,97 @@
+//! Passing a buffer that is too large to copy into a message.
+//!
+//! The sender makes an [`Offer`], and sends its [`ReadyToSend`] in a message of its own. The receiver
+//! reads the buffer in place if it is mapped there, gets it otherwise, and then says that it has.
+
+use bytemuck::{Pod, Zeroable};
+use gasline_conduit::RegionKey;
+
+use super::Control;
+use crate::Rank;
+use crate::event::{Event, WhenFull};
+use crate::layout::Run;
+use crate::memory::{Backing, Region, RegionId, Regions};
+use crate::transport::Place;
+use crate::transport::net::Target;
+
+/// Where a receiver finds the bytes of an offer.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct ReadyToSend {
+    ticket: u32,
+    /// 0 for the attached segment, or else a window.
+    region: RegionId,
+    offset: u64,
+    pub len: u64,
+    has_key: u64,
+    key: [u64; 4],
+}
+
+/// A buffer that a peer may read. Keep it, and the buffer, until `read` is done.
+pub(crate) struct Offer {
+    pub rank: Rank,
+    pub read: Event,
+    window: Option<(&'static Regions, RegionId)>,
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        self.window.inspect(|(regions, window)| regions.close_window(*window));
+    }
+}
+
+impl Control {
+    /// Lets `rank` read `len` bytes of host memory.
+    pub fn offer(&self, rank: Rank, address: usize, len: usize) -> (Offer, ReadyToSend) {
+        let (own, regions) = (self.transport.rank, self.transport.regions);
+        let window = regions.mapped(own.into(), address, len).is_none().then(|| {
+            // A window on a whole segment has its key, so RDMA can read it.
+            let segment = regions.local_holding(address, len);
+            let bare = || Region::local(address, len, [].into(), Backing::Host);
+            (regions, regions.open_window(segment.unwrap_or_else(bare)))
+        });
+        let region = window.map_or(0, |(_, window)| window);
+        let found = regions.lookup(own, region, 0).expect("the region has just been seen");
+        let mut read = Event::new();
+        let ready = ReadyToSend {
+            ticket: self.calls.open(rank, read.hold(), None),
+            region,
+            offset: (address - found.view.base) as u64,
+            len: len as u64,
+            has_key: found.key.is_some().into(),
+            key: found.key.unwrap_or_default().0,
+        };
+        (Offer { rank, read, window }, ready)
+    }
+
+    /// The best way to the bytes that `rank` has offered.
+    pub fn locate(&self, rank: Rank, ready: &ReadyToSend) -> Place {
+        let (regions, region, offset) =
+            (self.transport.regions, ready.region, ready.offset as usize);
+        let attached = regions.attached().get(rank as usize).filter(|_| region == 0);
+        let mapped = attached.and_then(|view| {
+            regions.mapped(rank.into(), view.base.wrapping_add(offset), ready.len as usize)
+        });
+        let uses_rdma = ready.has_key != 0 && self.transport.topology.neighbour(rank).is_none();
+        let key = uses_rdma.then_some(RegionKey(ready.key));
+        let target = Target { rank, channel: 0, region, offset, key, packed: false };
+        mapped.map_or(Place::Far(target), Place::Mapped)
+    }
+
+    /// Starts to get offered bytes that are not mapped here.
+    ///
+    /// # Safety
+    /// `to` is writable for `len` bytes until the event is done.
+    pub unsafe fn fetch(&self, target: Target, to: *mut u8, len: usize) -> Event {
+        let (runs, mut done) = ([Run::contiguous(to, 0, len)], Event::new());
+        // SAFETY: the caller's promise; and the sender checks the range as it serves it.
+        let started = unsafe { self.transport.net.get(target, runs, &mut done, WhenFull::Queue) };
+        started.expect("an operation that is queued is never refused");
+        done
+    }
+
+    /// Tells `rank` that its offer has been read.
+    pub fn finish(&self, rank: Rank, ready: &ReadyToSend) {
+        self.respond(rank, ready.ticket, &[]);
+    }
+}

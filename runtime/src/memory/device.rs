@@ -1,0 +1,146 @@
+//! Device memory: allocating it, adopting the client's, and mapping a neighbour's.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use bytemuck::{Pod, Zeroable};
+use gasline_cuda::{Driver, IpcHandle};
+
+use super::Endpoint;
+use crate::gpu::{Device, Gpu};
+use crate::{Error, Rank, Result};
+
+/// What a neighbour needs to map a segment.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+pub(crate) struct Export {
+    handle: [u8; 64],
+    uuid: [u8; 16],
+    /// Of the segment in its allocation.
+    offset: u64,
+    /// 0 if the driver cannot share this memory.
+    is_valid: u64,
+}
+
+/// How this process names a device segment to the driver.
+pub(crate) struct Access {
+    pub gpu: Arc<Gpu>,
+    pub base: usize,
+}
+
+/// The memory of a device segment of any rank.
+pub(crate) struct DeviceMemory {
+    pub export: Export,
+    /// Set from the start in the owner, and by the first transfer in another rank.
+    access: OnceLock<Option<Access>>,
+    origin: Origin,
+    /// The neighbours that may have mapped it, each with the endpoint that they know it by.
+    pub importers: Mutex<BTreeSet<(Rank, Endpoint)>>,
+}
+
+#[derive(PartialEq)]
+enum Origin {
+    Allocated,
+    Adopted,
+    Neighbour,
+    Far,
+}
+
+impl DeviceMemory {
+    /// Another rank's.
+    pub fn remote(export: Export, is_neighbours: bool) -> Self {
+        let origin = if is_neighbours { Origin::Neighbour } else { Origin::Far };
+        Self { export, access: OnceLock::new(), origin, importers: Mutex::default() }
+    }
+
+    /// Zeroed memory in a device's primary context, and its address.
+    pub fn allocate(device: Device, len: usize) -> Result<(Self, usize)> {
+        let gpu = device.primary()?;
+        let (current, lease) = (gpu.context.enter()?, gpu.lease()?);
+        let base = current.allocate(len).map_err(|error| {
+            let cause = match current.memory() {
+                Ok((free, total)) if error.is_out_of_memory() || len > total => {
+                    format!("it is out of memory, with {free} of {total} bytes free; ask for less")
+                }
+                _ => error.to_string(),
+            };
+            Error::Resource(format!(
+                "cannot create a segment of {len} bytes on CUDA device {}: {cause}",
+                device.number
+            ))
+        })?;
+        let memory = Self::own(gpu, base, base, Origin::Allocated);
+        // SAFETY: the memory is new, and this waits for the stream.
+        unsafe { current.fill(base, 0, len, lease.stream()) }?;
+        current.synchronize(lease.stream())?;
+        Ok((memory, base))
+    }
+
+    /// The client's memory, from any context of `device`.
+    pub fn adopt(device: Device, base: usize, len: usize) -> Result<Self> {
+        let refused = |cause: String| {
+            Error::Invalid(format!("cannot make a segment of {len} bytes at {base:#x}: {cause}"))
+        };
+        let primary = device.primary()?;
+        let Some(allocation) = primary.context.enter()?.allocation(base)? else {
+            return Err(refused("that is not device memory; allocate it with cuMemAlloc".into()));
+        };
+        if allocation.device != device.number {
+            let (found, named) = (allocation.device, device.number);
+            return Err(refused(format!("that is on CUDA device {found}, not {named}")));
+        }
+        let room = (allocation.base + allocation.len).saturating_sub(base);
+        if len > room {
+            return Err(refused(format!("its allocation ends after {room} bytes")));
+        }
+        let other = allocation.context.filter(|context| *context != primary.context);
+        let gpu = other.map_or(primary, |context| Gpu::new(device, context));
+        Ok(Self::own(gpu, base, allocation.base, Origin::Adopted))
+    }
+
+    fn own(gpu: Arc<Gpu>, base: usize, allocation: usize, origin: Origin) -> Self {
+        let export = || -> gasline_cuda::Result<_> {
+            let current = gpu.context.enter()?;
+            // Or else a client's cuMemcpy could return, and a peer be told, before the data is
+            // there. Memory that is not from cuMemAlloc refuses both this and the export.
+            let _ = current.make_copies_synchronous(base);
+            Ok(Export {
+                handle: current.export(allocation)?.0,
+                uuid: Driver::get()?.device_uuid(gpu.device.number)?,
+                offset: (base - allocation) as u64,
+                is_valid: 1,
+            })
+        };
+        let note = |error: &_| tracing::info!(%error, "neighbours cannot map this device segment");
+        let export = export().inspect_err(note).unwrap_or(Export::zeroed());
+        let access = Some(Access { gpu, base }).into();
+        Self { export, access, origin, importers: Mutex::default() }
+    }
+
+    /// None if only its owner can reach it.
+    pub fn access(&self) -> Option<&Access> {
+        let import = || -> Result<_> {
+            let gpu = Device::for_reaching(self.export.uuid)?.primary()?;
+            let allocation = gpu.context.enter()?.import(IpcHandle(self.export.handle))?;
+            Ok(Access { gpu, base: allocation + self.export.offset as usize })
+        };
+        let may_map = self.origin == Origin::Neighbour && self.export.is_valid != 0;
+        let note = |error: &_| tracing::info!(%error, "a neighbour's device segment is not mapped");
+        self.access.get_or_init(|| may_map.then(import)?.inspect_err(note).ok()).as_ref()
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        let Some(Some(Access { gpu, base })) = self.access.get() else { return };
+        // SAFETY: a segment leaves the table only when it is destroyed, and so no longer in use.
+        let released = gpu.context.enter().and_then(|current| unsafe {
+            match self.origin {
+                Origin::Allocated => current.free(*base),
+                Origin::Neighbour => current.close_import(base - self.export.offset as usize),
+                Origin::Adopted | Origin::Far => Ok(()),
+            }
+        });
+        drop(released.inspect_err(|error| tracing::warn!(%error, "device memory not released")));
+    }
+}

@@ -1,0 +1,298 @@
+//! The one table of memory regions.
+//!
+//! A region is a range of host or device memory of some rank. Peers name it by its owner and a
+//! [`RegionId`]. The attached segments never change once they are there, and are read with no lock.
+//! Everything else is behind a sharded lock, so that readers on different threads write no common
+//! cache line. Nothing else is locked while that is held, and regions are dropped after it.
+
+mod atomic;
+mod device;
+mod pinned;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, PoisonError};
+
+use crossbeam_utils::sync::ShardedLock;
+use gasline_conduit::RegionKey;
+
+pub(crate) use self::atomic::apply_atomic;
+pub(crate) use self::device::{DeviceMemory, Export};
+pub(crate) use self::pinned::Pinnable;
+use crate::gpu::{Device, Gpu};
+use crate::layout::{Piece, Span};
+use crate::{Error, Rank, Result};
+
+/// One of a rank's endpoints. Every rank has endpoint 0. They share the rank's handlers.
+pub type Endpoint = u16;
+
+/// An endpoint's number, for the segment that is bound to it; or above those, a window's. A window
+/// lets peers read a buffer for the length of one rendezvous.
+pub(crate) type RegionId = u32;
+
+pub(crate) const FIRST_WINDOW: RegionId = Endpoint::MAX as RegionId + 1;
+
+/// An endpoint of some rank.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Location {
+    /// The rank.
+    pub rank: Rank,
+    /// Its endpoint.
+    pub endpoint: Endpoint,
+}
+
+impl From<Rank> for Location {
+    #[inline]
+    fn from(rank: Rank) -> Self {
+        Self { rank, endpoint: 0 }
+    }
+}
+
+/// A segment as this rank sees it.
+#[repr(C)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SegmentView {
+    /// Its first address, in its owner's address space.
+    pub base: usize,
+    /// Its size in bytes.
+    pub len: usize,
+    /// Its first address in this process, or 0 if it is not mapped here. For this rank's own device
+    /// segment it is the device's address.
+    pub local: usize,
+}
+
+impl SegmentView {
+    /// Its range in its owner's address space.
+    #[inline(always)]
+    pub(crate) fn range(&self) -> Piece {
+        Piece { address: self.base, len: self.len }
+    }
+
+    #[inline(always)]
+    pub(crate) fn offset_of(&self, address: usize, len: usize) -> Option<usize> {
+        self.range().offset_of(address, len)
+    }
+}
+
+pub(crate) struct Region {
+    pub view: SegmentView,
+    /// One for each channel, or none if RDMA cannot reach it.
+    pub keys: Box<[RegionKey]>,
+    pub backing: Backing,
+}
+
+pub(crate) enum Backing {
+    /// Host memory that is not mapped here, or not for long.
+    Host,
+    Mapped(Pinnable),
+    Device(DeviceMemory),
+}
+
+impl Region {
+    /// Memory of this process.
+    pub fn local(base: usize, len: usize, keys: Box<[RegionKey]>, backing: Backing) -> Arc<Self> {
+        Arc::new(Self { view: SegmentView { base, len, local: base }, keys, backing })
+    }
+
+    pub fn device(&self) -> Option<&DeviceMemory> {
+        if let Backing::Device(memory) = &self.backing { Some(memory) } else { None }
+    }
+
+    /// The context through which this process reaches it, if it is device memory.
+    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
+        Some(&self.device()?.access()?.gpu)
+    }
+}
+
+/// Where a checked range is.
+pub(crate) struct Found {
+    pub view: SegmentView,
+    pub offset: usize,
+    pub key: Option<RegionKey>,
+    pub is_on_device: bool,
+}
+
+struct Attached {
+    views: Box<[SegmentView]>,
+    /// By rank and then by channel; or none.
+    keys: Box<[RegionKey]>,
+}
+
+#[derive(Default)]
+struct Entries {
+    /// This rank's bound segments and windows, and the segments that others have published.
+    named: BTreeMap<(Rank, RegionId), Arc<Region>>,
+    /// The segments that this process can address, bound or not, oldest first.
+    local: Vec<Arc<Region>>,
+    last_window: RegionId,
+}
+
+pub(crate) struct Regions {
+    pub rank: Rank,
+    attached: OnceLock<Attached>,
+    has_devices: AtomicBool,
+    entries: ShardedLock<Entries>,
+}
+
+impl Regions {
+    pub fn new(rank: Rank) -> Self {
+        let (attached, has_devices, entries) = Default::default();
+        Self { rank, attached, has_devices, entries }
+    }
+
+    fn read<T>(&self, look: impl FnOnce(&Entries) -> T) -> T {
+        look(&self.entries.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn write<T>(&self, change: impl FnOnce(&mut Entries) -> T) -> T {
+        change(&mut self.entries.write().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Whether this rank has had a device segment, or heard of one.
+    #[inline(always)]
+    pub fn has_devices(&self) -> bool {
+        self.has_devices.load(Relaxed)
+    }
+
+    /// Enters every rank's attached segment, once.
+    pub fn attach(&self, views: Box<[SegmentView]>, keys: Box<[RegionKey]>) {
+        self.attached.get_or_init(|| Attached { views, keys });
+    }
+
+    /// Empty before [`attach`](Self::attach).
+    #[inline(always)]
+    pub fn attached(&self) -> &[SegmentView] {
+        self.attached.get().map_or(&[], |attached| &attached.views)
+    }
+
+    /// This process's address for a range of an attached segment, if it is mapped and in bounds.
+    #[inline(always)]
+    pub fn mapped(&self, at: Location, address: usize, len: usize) -> Option<*mut u8> {
+        let view = self.attached().get(at.rank as usize).filter(|_| at.endpoint == 0)?;
+        let offset = view.offset_of(address, len).filter(|_| view.local != 0)?;
+        Some((view.local + offset) as *mut u8)
+    }
+
+    /// Enters a segment that this process can address.
+    pub fn add_local(&self, region: Arc<Region>) {
+        self.has_devices.fetch_or(region.device().is_some(), Relaxed);
+        self.write(|entries| entries.local.push(region));
+    }
+
+    /// The newest such segment that holds the range.
+    pub fn local_holding(&self, address: usize, len: usize) -> Option<Arc<Region>> {
+        let holds = |region: &&Arc<Region>| region.view.offset_of(address, len).is_some();
+        self.read(|entries| entries.local.iter().rfind(holds).cloned())
+    }
+
+    /// Page-locks a `host` span if it is in a segment. `take` gets it and its `other` side, in
+    /// pieces that the driver will copy.
+    pub fn pin(&self, host: Span, other: Span, device: Device, mut take: impl FnMut(Span, Span)) {
+        // The oldest, so that memory which is in two segments is always locked through the same one.
+        let holds = |region: &&Arc<Region>| region.view.offset_of(host.address, 1).is_some();
+        let region = self.read(|entries| entries.local.iter().find(holds).cloned());
+        match region.as_ref().map(|region| &region.backing) {
+            Some(Backing::Mapped(pinnable)) => pinnable.cut(host, other, device, &mut take),
+            _ => take(host, other),
+        }
+    }
+
+    /// Takes a segment of this rank out of the table, and off its endpoints.
+    pub fn remove_local(&self, region: &Arc<Region>) {
+        self.write(|entries| {
+            entries.local.retain(|other| !Arc::ptr_eq(other, region));
+            let own = (self.rank, 0)..(self.rank, FIRST_WINDOW);
+            entries.named.extract_if(own, |_, other| Arc::ptr_eq(other, region)).for_each(drop);
+        });
+    }
+
+    /// Sets or clears the segment of an endpoint.
+    pub fn bind(&self, at: Location, region: Option<Arc<Region>>) {
+        self.has_devices.fetch_or(region.iter().any(|it| it.device().is_some()), Relaxed);
+        let name = (at.rank, at.endpoint.into());
+        drop(self.write(|entries| match region {
+            Some(region) => entries.named.insert(name, region),
+            None => entries.named.remove(&name),
+        }));
+    }
+
+    /// The segment of an endpoint, unless it is an attached one.
+    pub fn bound(&self, at: Location) -> Option<Arc<Region>> {
+        self.read(|entries| entries.named.get(&(at.rank, at.endpoint.into())).cloned())
+    }
+
+    /// The segment of an endpoint, if it is in device memory.
+    pub fn bound_on_device(&self, at: Location) -> Option<Arc<Region>> {
+        (at.endpoint != 0).then(|| self.bound(at))?.filter(|region| region.device().is_some())
+    }
+
+    /// A window's number is not used again for a long time, so a stale one finds nothing.
+    pub fn open_window(&self, region: Arc<Region>) -> RegionId {
+        self.write(|Entries { named, last_window, .. }| {
+            loop {
+                *last_window = last_window.wrapping_add(1).max(FIRST_WINDOW);
+                if !named.contains_key(&(self.rank, *last_window)) {
+                    named.insert((self.rank, *last_window), region);
+                    return *last_window;
+                }
+            }
+        })
+    }
+
+    pub fn close_window(&self, window: RegionId) {
+        drop(self.write(|entries| entries.named.remove(&(self.rank, window))));
+    }
+
+    /// A whole region, with its key on `channel`.
+    #[inline]
+    pub fn lookup(&self, rank: Rank, id: RegionId, channel: usize) -> Option<Found> {
+        if let (0, Some(Attached { views, keys })) = (id, self.attached.get()) {
+            let view = *views.get(rank as usize)?;
+            let channels = if keys.is_empty() { 0 } else { keys.len() / views.len() };
+            let key = keys.get(rank as usize * channels + channel).copied();
+            return Some(Found { view, offset: 0, key, is_on_device: false });
+        }
+        self.read(|entries| {
+            let region = entries.named.get(&(rank, id))?;
+            let (key, is_on_device) =
+                (region.keys.get(channel).copied(), region.device().is_some());
+            Some(Found { view: region.view, offset: 0, key, is_on_device })
+        })
+    }
+
+    pub fn segment(&self, at: Location) -> Option<SegmentView> {
+        self.lookup(at.rank, at.endpoint.into(), 0).map(|found| found.view)
+    }
+
+    /// Checks that a range lies in the segment of an endpoint.
+    #[inline]
+    pub fn find(
+        &self,
+        call: &'static str,
+        Location { rank, endpoint }: Location,
+        Piece { address, len }: Piece,
+        channel: usize,
+    ) -> Result<Found> {
+        let found = self.lookup(rank, endpoint.into(), channel);
+        let found = found.ok_or(Error::NoSegment { call, rank, endpoint })?;
+        let Some(offset) = found.view.offset_of(address, len) else {
+            let (base, size) = (found.view.base, found.view.len);
+            return Err(Error::OutsideSegment { call, rank, address, len, base, size });
+        };
+        Ok(Found { offset, ..found })
+    }
+
+    /// An endpoint of `rank` whose segment holds the range.
+    pub fn endpoint_holding(&self, rank: Rank, address: usize, len: usize) -> Option<Endpoint> {
+        let holds = |view: &SegmentView| view.offset_of(address, len).is_some();
+        if self.attached().get(rank as usize).is_some_and(holds) {
+            return Some(0);
+        }
+        self.read(|entries| {
+            let mut segments = entries.named.range((rank, 0)..(rank, FIRST_WINDOW));
+            segments.find(|(_, region)| holds(&region.view)).map(|((_, id), _)| *id as Endpoint)
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! Remote atomics.
+
+use gasline_conduit::{Atomic, AtomicOp, AtomicType};
+
+use super::Rma;
+use crate::event::{Completion, WhenFull};
+use crate::layout::Piece;
+use crate::memory::{Location, apply_atomic};
+use crate::thread::Thread;
+use crate::transport::Place;
+use crate::transport::net::Target;
+use crate::{Error, Result};
+
+/// A type and a set of operations, for which one mechanism is chosen: the adapter's atomics or the
+/// processor's, which need not be atomic with each other. Every rank chooses alike.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct AtomicDomain {
+    ty: AtomicType,
+    ops: u16,
+    native: bool,
+}
+
+impl AtomicDomain {
+    /// Every operation, done by the processor of the word's owner or of a neighbour.
+    pub(crate) fn by_processor(ty: AtomicType) -> Self {
+        Self { ty, ops: u16::MAX, native: false }
+    }
+
+    /// Whether the adapter does the work. If not, a processor's atomic on a mapped word is equivalent.
+    #[inline]
+    pub fn is_native(&self) -> bool {
+        self.native
+    }
+}
+
+/// Whether `op` has a meaning for `ty`.
+fn is_defined(ty: AtomicType, op: AtomicOp) -> bool {
+    !matches!(ty, AtomicType::F32 | AtomicType::F64)
+        || !matches!(op, AtomicOp::And | AtomicOp::Or | AtomicOp::Xor)
+}
+
+#[inline(always)]
+pub(super) fn check_alignment(call: &str, address: usize, ty: AtomicType) -> Result<()> {
+    #[cold]
+    fn misaligned(call: &str, address: usize, size: usize) -> Error {
+        Error::Invalid(format!("{call}: address {address:#x} is not aligned to {size} bytes"))
+    }
+    if address & (ty.size() - 1) == 0 { Ok(()) } else { Err(misaligned(call, address, ty.size())) }
+}
+
+impl Rma {
+    pub fn atomic_domain(&self, ty: AtomicType, ops: &[AtomicOp]) -> Result<AtomicDomain> {
+        if let Some(op) = ops.iter().find(|op| !is_defined(ty, **op)) {
+            return Err(Error::Invalid(format!(
+                "atomic domain: {op:?} needs integers, not {ty:?}"
+            )));
+        }
+        let native =
+            !ops.is_empty() && ops.iter().all(|op| self.transport.net.has_native_atomic(ty, *op));
+        Ok(AtomicDomain { ty, ops: ops.iter().fold(0, |set, op| set | 1 << *op as u8), native })
+    }
+
+    #[inline(always)]
+    pub unsafe fn atomic(
+        &self,
+        domain: AtomicDomain,
+        at: Location,
+        address: usize,
+        atomic: Atomic,
+        fetched: *mut u8,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        Thread::client("atomic")?;
+        let Atomic { ty, op, .. } = atomic;
+        if ty != domain.ty || domain.ops & 1 << op as u8 == 0 {
+            return Err(outside_domain(ty, op));
+        }
+        check_alignment("atomic", address, ty)?;
+        let word = match self.transport.regions.mapped(at, address, ty.size()) {
+            Some(word) if !domain.native => word,
+            _ => match self.place_word(domain, at, Piece { address, len: ty.size() })? {
+                Place::Mapped(word) => word,
+                Place::Far(target) => {
+                    let (net, when_full) =
+                        (&self.transport.net, WhenFull::new(completion.mode, self.waiter));
+                    // SAFETY: the word is checked, and the caller vouches for `fetched`.
+                    return unsafe {
+                        net.atomic(target, atomic, fetched, completion.done, when_full)
+                    };
+                }
+            },
+        };
+        // SAFETY: the word is in bounds and aligned, and the caller vouches for `fetched`.
+        unsafe {
+            let old = apply_atomic(word, atomic);
+            match ty.size() {
+                _ if fetched.is_null() => {}
+                4 => fetched.cast::<u32>().write_unaligned(old as u32),
+                _ => fetched.cast::<u64>().write_unaligned(old),
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn place_word(&self, domain: AtomicDomain, at: Location, word: Piece) -> Result<Place> {
+        Ok(match self.transport.place("atomic", at, word, domain.native.then_some(0))? {
+            // Even this rank's own words go through the adapter.
+            _ if domain.native => {
+                let found = self.transport.regions.find("atomic", at, word, 0)?;
+                let (rank, region, offset, key) =
+                    (at.rank, at.endpoint.into(), found.offset, found.key);
+                Place::Far(Target { rank, channel: 0, region, offset, key, packed: false })
+            }
+            Place::Far(target) => Place::Far(Target { key: None, ..target }),
+            mapped => mapped,
+        })
+    }
+}
+
+#[cold]
+fn outside_domain(ty: AtomicType, op: AtomicOp) -> Error {
+    Error::Invalid(format!("atomic: {op:?} on {ty:?} was not named when the domain was created"))
+}

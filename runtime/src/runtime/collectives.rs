@@ -1,0 +1,231 @@
+//! Teams and collectives.
+
+use bytemuck::Pod;
+
+use super::Runtime;
+use crate::collective::{Call, Name, Reduction, Team};
+use crate::event::Event;
+use crate::layout::Piece;
+use crate::{Error, Rank, Result};
+
+/// Every member of a team starts the same collectives in the same order; a mismatch that is seen
+/// ends the job. Roots are ranks in the team. Buffers may be anywhere, and stay in use until `done`
+/// is done. A source is only read, and is either the same buffer as the destination or apart from it.
+impl Runtime {
+    /// Starts a barrier.
+    #[inline]
+    pub fn barrier(&'static self, team: &Team, done: &mut Event) -> Result<()> {
+        self.collectives.barrier(team, done)
+    }
+
+    /// A barrier that returns when every member has reached it.
+    pub fn barrier_blocking(&'static self, team: &Team) -> Result<()> {
+        let mut done = Event::new();
+        self.barrier(team, &mut done)?;
+        self.wait(&done)
+    }
+
+    /// Starts to copy `len` bytes from the root's `source` to every member's `destination`.
+    ///
+    /// # Safety
+    /// The buffers have `len` bytes. `source` matters only on the root.
+    pub unsafe fn broadcast(
+        &'static self,
+        team: &Team,
+        root: Rank,
+        (destination, source): (*mut u8, *const u8),
+        len: usize,
+        done: &mut Event,
+    ) -> Result<()> {
+        let call = Call::checked(Name::Broadcast, team, root, 1, len)?;
+        // SAFETY: the plan keeps within the buffers.
+        unsafe {
+            self.collectives.start(team, call, None, done, |plan| {
+                plan.broadcast(root, destination, source, len)
+            })
+        }
+    }
+
+    /// Starts to combine the members' `count` elements, in rank order, into the root's `destination`.
+    ///
+    /// # Safety
+    /// The buffers have `count` elements. `destination` matters only on the root.
+    pub unsafe fn reduce(
+        &'static self,
+        team: &Team,
+        root: Rank,
+        (destination, source): (*mut u8, *const u8),
+        count: usize,
+        reduction: Reduction,
+        done: &mut Event,
+    ) -> Result<()> {
+        let (size, call) =
+            (reduction.size(), Call::reducing(Name::Reduce, team, root, count, &reduction)?);
+        // SAFETY: the plan keeps within the buffers.
+        unsafe {
+            self.collectives.start(team, call, Some(reduction), done, |plan| {
+                plan.reduce(root, destination, source, size, count);
+            })
+        }
+    }
+
+    /// Like [`reduce`](Self::reduce), but every member gets the result, and the very same one.
+    ///
+    /// # Safety
+    /// The buffers have `count` elements.
+    pub unsafe fn allreduce(
+        &'static self,
+        team: &Team,
+        (destination, source): (*mut u8, *const u8),
+        count: usize,
+        reduction: Reduction,
+        done: &mut Event,
+    ) -> Result<()> {
+        let (size, call) =
+            (reduction.size(), Call::reducing(Name::Allreduce, team, 0, count, &reduction)?);
+        // SAFETY: the plan keeps within the buffers.
+        unsafe {
+            self.collectives.start(team, call, Some(reduction), done, |plan| {
+                plan.allreduce(destination, source, size, count);
+            })
+        }
+    }
+
+    /// Starts to give each member the reduction over the members up to and including itself.
+    ///
+    /// # Safety
+    /// The buffers have `count` elements.
+    pub unsafe fn scan(
+        &'static self,
+        team: &Team,
+        (destination, source): (*mut u8, *const u8),
+        count: usize,
+        reduction: Reduction,
+        done: &mut Event,
+    ) -> Result<()> {
+        let call = Call::reducing(Name::Scan, team, 0, count, &reduction)?;
+        let len = reduction.size() * count;
+        // SAFETY: the plan keeps within the buffers.
+        unsafe {
+            self.collectives.start(team, call, Some(reduction), done, |plan| {
+                plan.scan(destination, source, len)
+            })
+        }
+    }
+
+    /// Starts to collect each member's `block` bytes, in rank order, in the root's `destination`.
+    ///
+    /// # Safety
+    /// `source` has one block, and on the root `destination` has one for each member. They are apart.
+    pub unsafe fn gather(
+        &'static self,
+        team: &Team,
+        root: Rank,
+        (destination, source): (*mut u8, *const u8),
+        block: usize,
+        done: &mut Event,
+    ) -> Result<()> {
+        let call = Call::of_blocks(Name::Gather, team, root, block)?;
+        // SAFETY: the plan keeps within the buffers.
+        unsafe {
+            self.collectives
+                .start(team, call, None, done, |plan| plan.gather(root, destination, source, block))
+        }
+    }
+
+    /// Like [`gather`](Self::gather), but every member gets the result.
+    ///
+    /// # Safety
+    /// `source` has one block, and `destination` has one for each member. They are apart.
+    pub unsafe fn allgather(
+        &'static self,
+        team: &Team,
+        (destination, source): (*mut u8, *const u8),
+        block: usize,
+        done: &mut Event,
+    ) -> Result<()> {
+        let call = Call::of_blocks(Name::Allgather, team, 0, block)?;
+        // SAFETY: the plan keeps within the buffers.
+        unsafe {
+            self.collectives
+                .start(team, call, None, done, |plan| plan.allgather(destination, source, block))
+        }
+    }
+
+    /// Starts to deal the blocks of the root's `source` to the members, in rank order.
+    ///
+    /// # Safety
+    /// `destination` has one block, and on the root `source` has one for each member. They are apart.
+    pub unsafe fn scatter(
+        &'static self,
+        team: &Team,
+        root: Rank,
+        (destination, source): (*mut u8, *const u8),
+        block: usize,
+        done: &mut Event,
+    ) -> Result<()> {
+        let call = Call::of_blocks(Name::Scatter, team, root, block)?;
+        // SAFETY: the plan keeps within the buffers.
+        unsafe {
+            self.collectives.start(team, call, None, done, |plan| {
+                plan.scatter(root, destination, source, block)
+            })
+        }
+    }
+
+    /// Starts to copy `sources[i]` to member `i`, and from member `i` to `destinations[i]`. Lengths
+    /// may vary, but the two ends of each copy agree.
+    ///
+    /// # Safety
+    /// The pieces are valid, and no destination overlaps another piece.
+    pub unsafe fn all_to_all(
+        &'static self,
+        team: &Team,
+        (destinations, sources): (&[Piece], &[Piece]),
+        done: &mut Event,
+    ) -> Result<()> {
+        let (size, own) = (team.size() as usize, team.rank() as usize);
+        if destinations.len() != size
+            || sources.len() != size
+            || destinations[own].len != sources[own].len
+        {
+            return Err(Error::Invalid(format!(
+                "all-to-all: give each of the {size} members one source and one destination, and \
+                 make the caller's own two the same length"
+            )));
+        }
+        let call = Call::new(Name::AllToAll, 0, 0);
+        // SAFETY: the plan keeps within the pieces.
+        unsafe {
+            self.collectives
+                .start(team, call, None, done, |plan| plan.all_to_all(destinations, sources))
+        }
+    }
+
+    /// A blocking allgather of as many values from each member.
+    pub fn allgather_values<T: Pod>(&'static self, team: &Team, mine: &[T]) -> Result<Vec<T>> {
+        self.collectives.allgather_values(Name::Allgather, team, mine, self.progress)
+    }
+
+    /// Collective: makes a team of each `colour`, ordered by `key` and then by rank in `parent`. A
+    /// rank that gives no colour joins none.
+    pub fn split_team(
+        &'static self,
+        parent: &Team,
+        colour: Option<i64>,
+        key: i64,
+    ) -> Result<Option<Team>> {
+        let mine = [colour.is_some().into(), colour.unwrap_or(0), key];
+        let all = self.allgather_values(parent, &[mine])?;
+        let joins = |rank: &Rank| colour.is_some() && all[*rank as usize][..2] == mine[..2];
+        let mut members: Vec<Rank> = (0..parent.size()).filter(joins).collect();
+        members.sort_by_key(|rank| all[*rank as usize][2]);
+        self.create_team(parent, &members)
+    }
+
+    /// Collective, though it needs no communication: makes the team of `members`, which are ranks
+    /// in `parent`. Each member gives the same list, and a rank that joins no team an empty one.
+    pub fn create_team(&self, parent: &Team, members: &[Rank]) -> Result<Option<Team>> {
+        Team::create(parent, members, self.transport.topology)
+    }
+}

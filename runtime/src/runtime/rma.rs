@@ -1,0 +1,281 @@
+//! Put, get and atomics.
+//!
+//! The local side of a strided or vector transfer is all in host memory, or all in one device
+//! segment of this rank.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
+
+use gasline_conduit::{Atomic, AtomicOp, AtomicType};
+use gasline_pshm::copy;
+
+use super::Runtime;
+use crate::Result;
+use crate::event::{Completion, Event};
+use crate::layout::Piece;
+use crate::layout::vis::Strided;
+use crate::memory::Location;
+use crate::rma::{AtomicDomain, Notice, Signal};
+use crate::thread::Thread;
+use crate::transport::record::Message;
+
+impl Runtime {
+    /// Starts to copy `len` bytes from `source` to `address` in the segment of `to`. The source is
+    /// host memory.
+    ///
+    /// # Safety
+    /// `source` is readable until local completion, and the owner of the target range expects it
+    /// to change.
+    #[inline(always)]
+    pub unsafe fn put(
+        &'static self,
+        to: Location,
+        address: usize,
+        source: *const u8,
+        len: usize,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        Thread::client("put")?;
+        // SAFETY: the remote range is checked, and the caller vouches for the local one.
+        unsafe {
+            match self.mapped(to, address, len) {
+                Some(destination) => copy(destination, source, len),
+                None => return self.rma.put(to, Piece { address, len }, source, completion),
+            }
+        }
+        // The put is complete, so no later one may be seen before it.
+        fence(Release);
+        Ok(())
+    }
+
+    /// Like [`put`](Self::put), from host memory or a device segment of this rank.
+    ///
+    /// # Safety
+    /// As for `put`.
+    pub unsafe fn put_from_any(
+        &'static self,
+        to: Location,
+        address: usize,
+        source: *const u8,
+        len: usize,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        Thread::client("put")?;
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.put(to, Piece { address, len }, source, completion) }
+    }
+
+    /// Like [`put_from_any`](Self::put_from_any), and then changes a flag. The flag never
+    /// precedes the data.
+    ///
+    /// # Safety
+    /// As for `put`; and the flag is changed by signals and the processor's atomics only.
+    pub unsafe fn put_signal(
+        &'static self,
+        to: Location,
+        address: usize,
+        (source, len): (*const u8, usize),
+        signal: Signal,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.put_signal(to, Piece { address, len }, source, signal, completion) }
+    }
+
+    /// Starts to copy `len` bytes from `address` in the segment of `from` to `destination`, which
+    /// is host memory.
+    ///
+    /// # Safety
+    /// `destination` is writable, and otherwise unused, until completion.
+    #[inline(always)]
+    pub unsafe fn get(
+        &'static self,
+        destination: *mut u8,
+        from: Location,
+        address: usize,
+        len: usize,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        Thread::client("get")?;
+        // SAFETY: the remote range is checked, and the caller vouches for the local one.
+        unsafe {
+            match self.mapped(from, address, len) {
+                Some(source) => copy(destination, source, len),
+                None => return self.rma.get(destination, from, Piece { address, len }, completion),
+            }
+        }
+        fence(Acquire);
+        Ok(())
+    }
+
+    /// Like [`get`](Self::get), into host memory or a device segment of this rank.
+    ///
+    /// # Safety
+    /// As for `get`.
+    pub unsafe fn get_into_any(
+        &'static self,
+        destination: *mut u8,
+        from: Location,
+        address: usize,
+        len: usize,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        Thread::client("get")?;
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.get(destination, from, Piece { address, len }, completion) }
+    }
+
+    /// A [`put`](Self::put) that returns when the data is there.
+    ///
+    /// # Safety
+    /// As for `put`.
+    #[inline(always)]
+    pub unsafe fn put_blocking(
+        &'static self,
+        to: Location,
+        address: usize,
+        source: *const u8,
+        len: usize,
+    ) -> Result<()> {
+        let mut done = Event::new();
+        // SAFETY: the caller's promise lasts until the wait ends.
+        unsafe { self.put(to, address, source, len, Completion::new(&mut done)) }?;
+        self.wait(&done)
+    }
+
+    /// A [`get`](Self::get) that returns when the data is here.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline(always)]
+    pub unsafe fn get_blocking(
+        &'static self,
+        destination: *mut u8,
+        from: Location,
+        address: usize,
+        len: usize,
+    ) -> Result<()> {
+        let mut done = Event::new();
+        // SAFETY: the caller's promise lasts until the wait ends.
+        unsafe { self.get(destination, from, address, len, Completion::new(&mut done)) }?;
+        self.wait(&done)
+    }
+
+    /// Starts a strided put. `notice`, if any, is sent as a request once the data is there.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put), for each element.
+    pub unsafe fn put_strided(
+        &'static self,
+        to: Location,
+        block: &Strided<'_>,
+        notice: Option<Message<'_>>,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.put_strided(to, block, notice.map(Notice::Request), completion) }
+    }
+
+    /// Starts a strided get.
+    ///
+    /// # Safety
+    /// As for [`get`](Self::get), for each element.
+    pub unsafe fn get_strided(
+        &'static self,
+        from: Location,
+        block: &Strided<'_>,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.get_strided(from, block, completion) }
+    }
+
+    /// Starts to copy the bytes of the `local` pieces to the `remote` ones, which may be cut
+    /// differently. `notice`, if any, is sent as a request once the data is there.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put), for each piece; and a clone of a list gives the same pieces.
+    pub unsafe fn put_vector(
+        &'static self,
+        to: Location,
+        remote: impl Iterator<Item = Piece> + Clone,
+        local: impl Iterator<Item = Piece> + Clone,
+        notice: Option<Message<'_>>,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.put_vector(to, remote, local, notice.map(Notice::Request), completion) }
+    }
+
+    /// Starts to copy the bytes of the `remote` pieces to the `local` ones.
+    ///
+    /// # Safety
+    /// As for [`get`](Self::get), for each piece; and a clone of a list gives the same pieces.
+    pub unsafe fn get_vector(
+        &'static self,
+        local: impl Iterator<Item = Piece> + Clone,
+        from: Location,
+        remote: impl Iterator<Item = Piece> + Clone,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.get_vector(local, from, remote, completion) }
+    }
+
+    /// Like [`put_strided`](Self::put_strided), but the notice is a peer completion: its handler sees
+    /// a Medium that is not a request.
+    ///
+    /// # Safety
+    /// As for `put_strided`.
+    pub unsafe fn put_strided_with_peer_completion(
+        &'static self,
+        to: Location,
+        block: &Strided<'_>,
+        notice: Option<Message<'_>>,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.put_strided(to, block, notice.map(Notice::PeerCompletion), completion) }
+    }
+
+    /// The same for [`put_vector`](Self::put_vector).
+    ///
+    /// # Safety
+    /// As for `put_vector`.
+    pub unsafe fn put_vector_with_peer_completion(
+        &'static self,
+        to: Location,
+        remote: impl Iterator<Item = Piece> + Clone,
+        local: impl Iterator<Item = Piece> + Clone,
+        notice: Option<Message<'_>>,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.rma.put_vector(to, remote, local, notice.map(Notice::PeerCompletion), completion)
+        }
+    }
+
+    /// The domain for `ops` on words of type `ty`. It needs no communication.
+    pub fn atomic_domain(&self, ty: AtomicType, ops: &[AtomicOp]) -> Result<AtomicDomain> {
+        self.rma.atomic_domain(ty, ops)
+    }
+
+    /// Starts `atomic` on the word at `address`. The old value goes to `fetched` unless that is null.
+    ///
+    /// # Safety
+    /// `fetched` is null, or writable for one word until completion. Meanwhile the word is used
+    /// through this domain alone.
+    #[inline(always)]
+    pub unsafe fn atomic(
+        &'static self,
+        domain: AtomicDomain,
+        (at, address): (Location, usize),
+        atomic: Atomic,
+        fetched: *mut u8,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.atomic(domain, at, address, atomic, fetched, completion) }
+    }
+}

@@ -1,0 +1,150 @@
+//! Start-up: joining the job, and putting the layers together.
+
+use std::sync::Mutex;
+
+use gasline_boot::{Job, Progress, Settings};
+use gasline_pshm::{Address, Invitation, Neighbourhood};
+use serde::{Deserialize, Serialize};
+
+use super::termination::Process;
+use super::{Config, RUNTIME, Runtime};
+use crate::am::ActiveMessages;
+use crate::collective::{Collectives, Team};
+use crate::control::Control;
+use crate::device::Devices;
+use crate::platform::Platform;
+use crate::progress::{Policy, ProgressEngine};
+use crate::rma::Rma;
+use crate::segment::Segments;
+use crate::sync::{leak, lock};
+use crate::topology::{Topology, host_identity};
+use crate::transport::Transport;
+use crate::transport::net::Network;
+use crate::{Error, Result, conduits, diagnostics};
+
+/// All that the layers need from outside.
+pub(crate) struct Parts {
+    pub topology: Topology,
+    pub pshm: Neighbourhood,
+    pub network: Network,
+    pub platform: &'static dyn Platform,
+    pub policy: Policy,
+    pub settings: Settings,
+}
+
+/// Builds the layers, from the bottom up.
+pub(crate) fn assemble(
+    Parts { topology, pshm, network, platform, policy, settings }: Parts,
+) -> Runtime {
+    let transport = leak(Transport::new(topology, pshm, network, platform));
+    let (control, am) = (leak(Control::new(transport)), leak(ActiveMessages::new(transport)));
+    let collectives = leak(Collectives::new(control, settings.small_buffers));
+    let devices = leak(Devices::new(control, settings.small_buffers));
+    let progress = leak(ProgressEngine::new(control, am, collectives, devices, policy));
+    let (waiter, attaching, last_endpoint) = (progress, false.into(), 0.into());
+    Runtime {
+        rank: transport.rank,
+        world: Team::world(transport.topology),
+        transport,
+        control,
+        am,
+        rma: Rma { transport, devices, waiter },
+        collectives,
+        segments: Segments {
+            transport,
+            collectives,
+            devices,
+            waiter,
+            settings,
+            attaching,
+            last_endpoint,
+        },
+        progress,
+    }
+}
+
+/// What each rank tells the others at start-up.
+#[derive(Serialize, Deserialize)]
+struct Introduction<'a> {
+    address: Address,
+    /// The settings on which all ranks must agree.
+    choices: &'a str,
+    host_identity: &'a str,
+    host_name: &'a str,
+}
+
+pub fn init(config: &Config) -> Result<&'static Runtime> {
+    static TRIED: Mutex<bool> = Mutex::new(false);
+    if std::mem::replace(&mut *lock(&TRIED), true) {
+        return Err(Error::Invalid("Gasline was started before in this process".into()));
+    }
+    let job: &Job = leak(Job::join()?);
+    let parts = connect(job, config).inspect_err(|error| {
+        // The others cannot start without this rank, and may all be failing in the same way.
+        if job.size() > 1 {
+            gasline_boot::flush_and_exit(job.exit(1, Some(&error.to_string()), &mut || {}));
+        }
+    })?;
+    let runtime = RUNTIME.get_or_init(|| assemble(parts));
+    Process::get().watch_for_exit(runtime);
+    if runtime.progress_mode() != Progress::Off && !config.defer_progress_thread {
+        runtime.progress.spawn_thread()?;
+    }
+    tracing::debug!(
+        conduit = runtime.conduit(),
+        channels = runtime.transport.net.all().count(),
+        neighbours = runtime.neighbours().len(),
+        progress = ?runtime.progress_mode(),
+        "started"
+    );
+    Ok(runtime)
+}
+
+fn connect(job: &'static Job, config: &Config) -> Result<Parts> {
+    let settings = Settings::from_env()?;
+    diagnostics::start(job, &settings)?;
+    let _scope = diagnostics::scope(|| tracing::trace_span!("start"));
+    let wanted = settings.conduit.as_deref().or(config.conduit.as_deref());
+    let driver = wanted.map(conduits::named).transpose()?;
+    let no_sharing =
+        |error| Error::Resource(format!("cannot set up shared memory on this host: {error}"));
+    let invitation = Invitation::new().map_err(no_sharing)?;
+
+    let (rank, limit) = (job.rank(), settings.pshm_size.unwrap_or(u32::MAX).max(1));
+    let choices = format!(
+        "conduit {}, pshm size {}{}",
+        wanted.unwrap_or("unset"),
+        settings.pshm_size.map_or("unset".into(), |size| size.to_string()),
+        settings.channels.map(|count| format!(", {count} channels")).unwrap_or_default(),
+    );
+    let (identity, host_name) = (host_identity(job.host_name()), job.host_name());
+    let mine = Introduction {
+        address: invitation.address(),
+        choices: &choices,
+        host_identity: &identity,
+        host_name,
+    };
+    let encoded = job.allgather(&postcard::to_stdvec(&mine).expect("it is plain data"))?;
+    let all: Vec<Introduction> = (encoded.iter().map(|bytes| postcard::from_bytes(bytes).ok()))
+        .collect::<Option<_>>()
+        .ok_or_else(|| Error::Invalid("the ranks run different versions of Gasline".into()))?;
+    if let Some(other) = all.iter().position(|other| other.choices != all[0].choices) {
+        return Err(Error::Invalid(format!(
+            "rank 0 has {}, but rank {other} has {}; give every rank the same settings",
+            all[0].choices, all[other].choices
+        )));
+    }
+
+    let identities: Vec<&str> = all.iter().map(|other| other.host_identity).collect();
+    let mut topology = Topology::new(rank, &identities, limit);
+    topology.name_hosts(all.iter().map(|other| other.host_name));
+    let addresses = topology.neighbours.iter().map(|rank| all[*rank as usize].address);
+    let place = topology.neighbour(rank).expect("a rank is its own neighbour");
+    let pshm = invitation.meet(addresses.collect(), place).map_err(no_sharing)?;
+
+    let network = conduits::open(driver, job, &settings, &topology)?;
+    let mode = settings.progress.unwrap_or(config.progress);
+    let policy = Policy { mode, cpus: job.cpus(), core: settings.progress_core };
+    let platform = Process::set(job, settings.stats);
+    Ok(Parts { topology, pshm, network, platform, policy, settings })
+}

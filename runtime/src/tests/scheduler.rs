@@ -1,0 +1,197 @@
+//! Real threads that run one at a time, in an order that a seed chooses, on a clock of their own.
+//!
+//! A thread gives up its turn only where the runtime would yield or sleep, and so never under a lock.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::MS;
+use super::network::Wires;
+use crate::Rank;
+use crate::error::panic_text;
+use crate::platform::{Nanos, Platform};
+use crate::sync::lock;
+
+/// A job that takes longer than this has hung.
+const LIMIT: Nanos = 30_000 * MS;
+
+type Condition = Box<dyn Fn(&State) -> bool + Send>;
+
+struct Task {
+    rank: Rank,
+    thread: std::thread::Thread,
+    /// It can run from this time on, or as soon as `wakes` holds.
+    deadline: Nanos,
+    wakes: Condition,
+    has_ended: bool,
+}
+
+pub struct State {
+    pub now: Nanos,
+    pub random: fastrand::Rng,
+    pub wires: Wires,
+    tasks: Vec<Task>,
+    running: Option<usize>,
+    /// A rank that is stopped, and the time until which it is.
+    stopped: Option<(Rank, Nanos)>,
+    /// For each rank, the turns that its threads have had.
+    pub turns: [u64; 8],
+    outcome: Option<Result<(), String>>,
+    owner: std::thread::Thread,
+}
+
+pub struct Scheduler {
+    state: Mutex<State>,
+    pub finished: AtomicU64,
+}
+
+impl State {
+    fn end(&mut self, outcome: Result<(), String>) {
+        self.running = None;
+        self.outcome.get_or_insert(outcome);
+        self.owner.unpark();
+    }
+
+    /// Gives the turn to a thread that can run, moving the clock on if there is none.
+    fn pass_turn(&mut self) {
+        while self.outcome.is_none() {
+            let alive = || self.tasks.iter().enumerate().filter(|(_, task)| !task.has_ended);
+            let is_stopped = |rank| self.stopped.is_some_and(|it| it.0 == rank && it.1 > self.now);
+            let can_run = |task: &Task| {
+                !is_stopped(task.rank) && (task.deadline <= self.now || (task.wakes)(self))
+            };
+            let ready: Vec<_> =
+                alive().filter(|(_, task)| can_run(task)).map(|(at, _)| at).collect();
+            let times = alive().map(|(_, task)| task.deadline).chain(self.stopped.map(|it| it.1));
+            let next = times.chain(self.wires.due_times()).filter(|time| *time > self.now).min();
+            if alive().count() == 0 {
+                self.end(Ok(()));
+            } else if self.now > LIMIT {
+                self.end(Err("the job has hung".into()));
+            } else if let Some(at) = self.random.choice(ready) {
+                self.running = Some(at);
+                self.turns[self.tasks[at].rank as usize] += 1;
+                return self.tasks[at].thread.unpark();
+            } else {
+                self.now = next.unwrap_or(Nanos::MAX).min(LIMIT + 1);
+            }
+        }
+    }
+}
+
+impl Scheduler {
+    pub fn new(seed: u64) -> Self {
+        let (wires, tasks, running, stopped, turns, outcome) = Default::default();
+        let (now, random, owner) =
+            (10 * MS, fastrand::Rng::with_seed(seed), std::thread::current());
+        let state = State { now, random, wires, tasks, running, stopped, turns, outcome, owner };
+        Self { state: state.into(), finished: AtomicU64::new(0) }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub fn spawn(&'static self, rank: Rank, body: impl FnOnce() + Send + 'static) {
+        let mut state = self.state();
+        let at = state.tasks.len();
+        let thread = std::thread::spawn(move || {
+            self.await_turn(at);
+            let result = catch_unwind(AssertUnwindSafe(body));
+            let mut state = self.state();
+            state.tasks[at].has_ended = true;
+            match result {
+                Ok(()) => state.pass_turn(),
+                Err(panic) => state.end(Err(format!("rank {rank}: {}", panic_text(&*panic)))),
+            }
+        });
+        let (thread, wakes) = (thread.thread().clone(), Box::new(|_: &State| false));
+        state.tasks.push(Task { rank, thread, deadline: 0, wakes, has_ended: false });
+    }
+
+    fn await_turn(&self, at: usize) {
+        while self.state().running != Some(at) {
+            std::thread::park();
+        }
+    }
+
+    /// Runs every thread to its end. After a failure, those that are left stay parked.
+    pub fn run(&self) -> Result<(), String> {
+        self.state().pass_turn();
+        loop {
+            if let Some(outcome) = self.state().outcome.clone() {
+                return outcome;
+            }
+            std::thread::park();
+        }
+    }
+
+    /// Gives up the turn until `wakes` holds or `time` has passed.
+    pub fn block(&self, time: Nanos, wakes: impl Fn(&State) -> bool + Send + 'static) {
+        let mut state = self.state();
+        let (at, deadline) = (state.running.expect("the caller is running"), state.now + time);
+        (state.tasks[at].deadline, state.tasks[at].wakes) = (deadline, Box::new(wakes));
+        state.pass_turn();
+        drop(state);
+        self.await_turn(at);
+    }
+
+    /// Runs no thread of another rank for a while, as SIGSTOP would.
+    pub fn stop(&self, rank: Rank, time: Nanos) {
+        let mut state = self.state();
+        state.stopped = Some((rank, state.now + time));
+    }
+}
+
+/// A rank's platform.
+pub struct Clock {
+    pub scheduler: &'static Scheduler,
+    pub rank: Rank,
+}
+
+impl Platform for Clock {
+    fn now(&self) -> Nanos {
+        let mut state = self.scheduler.state();
+        state.now += 20;
+        state.now
+    }
+
+    fn yield_now(&self) {
+        self.scheduler.state().now += 10_000;
+        self.scheduler.block(0, |_| false);
+    }
+
+    fn sleep(&self, watched: &mut [PollFd<'_>], limit: Duration) -> bool {
+        let (rank, deadline) = (self.rank, self.now() + limit.as_nanos() as Nanos);
+        let descriptors: Vec<_> = watched.iter().map(|it| it.as_fd().as_raw_fd()).collect();
+        let is_armed = self.scheduler.state().wires.take_armed(rank);
+        self.scheduler.block(limit.as_nanos() as Nanos, move |state| {
+            // SAFETY: the sleeper keeps them open, and this is called only while it sleeps.
+            let watch =
+                |raw: &i32| PollFd::new(unsafe { BorrowedFd::borrow_raw(*raw) }, PollFlags::POLLIN);
+            (is_armed && state.wires.has_due(rank, state.now))
+                || poll(&mut Vec::from_iter(descriptors.iter().map(watch)), PollTimeout::ZERO)
+                    != Ok(0)
+        });
+        poll(watched, PollTimeout::ZERO) == Ok(0) && self.now() >= deadline
+    }
+
+    fn park(&self, word: &AtomicU32, seen: u32, limit: Duration) {
+        // SAFETY: the word is in a layer, and those last for ever.
+        let word: &'static AtomicU32 = unsafe { &*std::ptr::from_ref(word) };
+        self.scheduler.block(limit.as_nanos() as Nanos, move |_| word.load(SeqCst) != seen);
+    }
+
+    fn fatal(&self, reason: &str) -> ! {
+        self.scheduler.state().end(Err(format!("rank {} ended the job: {reason}", self.rank)));
+        loop {
+            std::thread::park();
+        }
+    }
+}

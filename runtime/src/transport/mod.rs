@@ -1,0 +1,424 @@
+//! Moving records and bytes between ranks, within bounds.
+//!
+//! A neighbour is reached through [`shm`], and any other rank through a channel of [`net`]. Nothing
+//! here knows what a record means: arrivals are handed to the caller, with no lock held. An
+//! operation that finds no room does as its [`WhenFull`] says.
+
+mod deferred;
+mod doorbell;
+pub mod net;
+pub mod record;
+mod shm;
+
+use bytemuck::Pod;
+use gasline_conduit::Atomic;
+use gasline_pshm::{Answer, Class, MAX_ANSWER, Neighbourhood, Reasons, Record, copy};
+
+use self::deferred::{Deferred, Request};
+pub(crate) use self::doorbell::Doorbell;
+use self::net::{Channels, Net, Network, Target};
+use self::record::{Encoded, Envelope, Header, OwnedRecord, Topic};
+pub(crate) use self::shm::{Reservation, Shm};
+use crate::event::WhenFull;
+use crate::layout::Piece;
+use crate::memory::{Location, Regions, apply_atomic};
+use crate::platform::Platform;
+use crate::sync::leak;
+use crate::thread::Thread;
+use crate::topology::{Route, Topology};
+use crate::{Error, Rank, Result};
+
+/// The deferred requests that one poll runs.
+const DEFERRED_BATCH: usize = 64;
+
+pub(crate) struct Transport {
+    pub rank: Rank,
+    pub topology: &'static Topology,
+    pub regions: &'static Regions,
+    pub platform: &'static dyn Platform,
+    pub doorbell: &'static Doorbell,
+    pub shm: Shm,
+    pub net: Net,
+    deferred: Deferred,
+}
+
+/// Where a message goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Destination {
+    pub rank: Rank,
+    pub route: Route,
+    pub class: Class,
+    /// None for the calling thread's own. A reply goes back the way that its request came.
+    pub channel: Option<usize>,
+}
+
+/// An active message that has arrived. The record is the receiver's until it returns.
+pub(crate) struct Arrival {
+    pub record: Record,
+    pub class: Class,
+    pub channel: Option<usize>,
+    /// Where a small reply may go, if the requester polls its own request's line.
+    pub in_place: Option<Answer>,
+}
+
+/// Where the bytes of a checked range are.
+pub(crate) enum Place {
+    Mapped(*mut u8),
+    Far(Target),
+}
+
+impl Transport {
+    pub fn new(
+        topology: Topology,
+        pshm: Neighbourhood,
+        network: Network,
+        platform: &'static dyn Platform,
+    ) -> Self {
+        let (rank, topology, pshm) = (topology.rank, leak(topology), leak(pshm));
+        let (regions, doorbell) = (leak(Regions::new(rank)), leak(Doorbell::new(pshm)));
+        let net = Net::new(network, net::Context { topology, regions, pshm, doorbell, platform });
+        let (shm, deferred) = (Shm::new(pshm, doorbell), Deferred::default());
+        Self { rank, topology, regions, platform, doorbell, shm, net, deferred }
+    }
+
+    /// Where a request to `rank` goes.
+    #[inline(always)]
+    pub fn destination(&self, call: &'static str, rank: Rank) -> Result<Destination> {
+        let route = self.topology.route(call, rank)?;
+        Ok(Destination { rank, route, class: Class::Request, channel: None })
+    }
+
+    /// Checks a range of host memory, and gives the best way to it.
+    #[inline]
+    pub fn place(
+        &'static self,
+        call: &'static str,
+        at: Location,
+        range: Piece,
+        channel: Option<usize>,
+    ) -> Result<Place> {
+        let is_neighbour = matches!(self.topology.route(call, at.rank)?, Route::Neighbour(_));
+        // One ring carries a neighbour's stream, so one channel does.
+        let channel = if is_neighbour { 0 } else { self.net.channel_or_home(channel) };
+        let found = self.regions.find(call, at, range, channel)?;
+        let Location { rank, endpoint } = at;
+        if found.is_on_device {
+            return Err(Error::Invalid(format!(
+                "{call}: endpoint {endpoint} of rank {rank} is in device memory, which takes only \
+                 puts and gets; use a host segment"
+            )));
+        }
+        if found.view.local != 0 {
+            return Ok(Place::Mapped((found.view.local + found.offset) as *mut u8));
+        }
+        // Shared-memory messages beat a loop through the adapter.
+        let key = found.key.filter(|_| !is_neighbour);
+        Ok(Place::Far(Target {
+            rank,
+            channel,
+            region: endpoint.into(),
+            offset: found.offset,
+            key,
+            packed: false,
+        }))
+    }
+
+    /// Changes a flag of `rank` that is mapped here, and wakes that rank.
+    ///
+    /// # Safety
+    /// The flag is aligned, and changed by atomics only.
+    #[inline]
+    pub unsafe fn signal_mapped(&self, rank: Rank, flag: *mut u8, atomic: Atomic) {
+        // SAFETY: the caller's promise.
+        unsafe { apply_atomic(flag, atomic) };
+        if let Some(neighbour) = self.topology.neighbour(rank) {
+            self.shm.pshm.wake(neighbour, Reasons::SIGNAL);
+        }
+    }
+
+    /// Sends an active message. A reply must not be given [`WhenFull::Wait`].
+    #[inline(always)]
+    pub fn send(
+        &'static self,
+        thread: &Thread,
+        to: Destination,
+        message: Encoded<'_>,
+        when_full: WhenFull<'_>,
+    ) -> Result<()> {
+        match to.route {
+            Route::Neighbour(place)
+                if self.shm.try_send_message(thread, place, to.class, message) =>
+            {
+                // With no thread to flush a backlog, requests stop before there would be one.
+                if to.class == Class::Reply
+                    && !self.doorbell.has_thread()
+                    && !self.shm.has_room_for_replies(place)
+                {
+                    self.pause(to.rank, 0);
+                }
+                Ok(())
+            }
+            Route::Neighbour(place) => self.send_to_full_ring(place, to.class, message, when_full),
+            Route::Network => self.send_far(to.rank, to.class, to.channel, message, when_full),
+        }
+    }
+
+    #[cold]
+    fn send_to_full_ring(
+        &'static self,
+        place: usize,
+        class: Class,
+        message: Encoded<'_>,
+        when_full: WhenFull<'_>,
+    ) -> Result<()> {
+        match when_full {
+            WhenFull::Refuse => return Err(Error::WouldBlock),
+            WhenFull::Wait(waiter) => self.shm.wait_to_send(place, message, waiter),
+            WhenFull::Queue => self.shm.add_to_backlog(place, class, message.to_vec()),
+        }
+        if class == Class::Reply {
+            self.pause(self.topology.neighbours[place], 0);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn send_far(
+        &'static self,
+        rank: Rank,
+        class: Class,
+        channel: Option<usize>,
+        message: Encoded<'_>,
+        when_full: WhenFull<'_>,
+    ) -> Result<()> {
+        let channel = self.net.channel_or_home(channel);
+        let has_credit_left = self.net.send_message(rank, channel, class, message, when_full)?;
+        if class == Class::Reply && !has_credit_left {
+            self.pause(rank, 1 << channel);
+        }
+        Ok(())
+    }
+
+    /// Writes a reply over its request if it fits there, and returns whether it did.
+    #[inline(always)]
+    pub fn try_reply_in_place(
+        &self,
+        route: Route,
+        line: &mut Option<Answer>,
+        message: Encoded<'_>,
+    ) -> bool {
+        let Route::Neighbour(place) = route else { return false };
+        let Some(line) = line.take_if(|_| message.len() <= MAX_ANSWER) else { return false };
+        // SAFETY: the line has room for that length.
+        line.send(message.len(), move |record| unsafe { message.write(record) });
+        self.shm.pshm.wake(place, Reasons::of(Class::Reply));
+        true
+    }
+
+    /// Whether a record of `len` bytes could be sent at once.
+    pub fn has_room(&'static self, to: Destination, len: usize) -> bool {
+        match to.route {
+            Route::Neighbour(place) => self.shm.has_room(place, to.class, len),
+            Route::Network => {
+                self.net.has_credit(to.rank, self.net.channel_or_home(to.channel), to.class)
+            }
+        }
+    }
+
+    /// For a call that has work to do before it sends, and cannot undo it: if the call may be refused,
+    /// it is refused now. Returns what the send is to do if the room has gone by then.
+    pub fn refuse_now_or_never<'a>(
+        &'static self,
+        to: Destination,
+        len: usize,
+        when_full: WhenFull<'a>,
+    ) -> Result<WhenFull<'a>> {
+        match when_full {
+            WhenFull::Refuse if self.has_room(to, len) => Ok(WhenFull::Queue),
+            WhenFull::Refuse => Err(Error::WouldBlock),
+            other => Ok(other),
+        }
+    }
+
+    /// Sends a control message at once, or queues it. Its payload will be aligned to 16 bytes if the
+    /// size of `head` is a multiple of that.
+    #[inline(always)]
+    pub fn send_control<H: Pod>(&'static self, rank: Rank, topic: Topic, head: H, payload: &[u8]) {
+        let envelope = Envelope::new(topic, self.rank);
+        let offset = size_of::<Envelope>() + size_of::<H>();
+        let place = self.topology.neighbour(rank);
+        // SAFETY: the ring gives room for the length asked.
+        let fill = move |record: *mut u8| unsafe {
+            copy(record.add(offset), payload.as_ptr(), payload.len());
+            record.add(size_of::<Envelope>()).cast::<H>().write_unaligned(head);
+            record.cast::<Envelope>().write(envelope);
+        };
+        let (thread, len) = (Thread::current(), offset + payload.len());
+        if !place.is_some_and(|place| self.shm.try_send(thread, place, Class::System, len, fill)) {
+            self.send_control_slowly(rank, envelope, head, payload);
+        }
+    }
+
+    #[inline(never)]
+    fn send_control_slowly<H: Pod>(
+        &'static self,
+        rank: Rank,
+        envelope: Envelope,
+        head: H,
+        payload: &[u8],
+    ) {
+        let parts = [bytemuck::bytes_of(&envelope), bytemuck::bytes_of(&head), payload];
+        match self.topology.neighbour(rank) {
+            Some(place) => self.shm.add_to_backlog(place, Class::System, parts.concat()),
+            None => self.net.send_control(rank, parts),
+        }
+    }
+
+    /// Sets the requests of `rank` aside until it has room for replies, in its rings and on `channels`.
+    #[cold]
+    pub fn pause(&self, rank: Rank, channels: u64) {
+        self.deferred.pause(rank, channels, |rank, is_paused| self.tell_paused(rank, is_paused));
+        self.doorbell.wake_for_retry();
+    }
+
+    fn tell_paused(&self, rank: Rank, is_paused: bool) {
+        if let Some(place) = self.topology.neighbour(rank) {
+            self.shm.pshm.pause_requests(place, is_paused);
+        }
+    }
+
+    /// Gives `handle` a record, unless it is a request of a peer that is paused.
+    #[inline(always)]
+    fn deliver(&self, arrival: Arrival, handle: impl FnOnce(Arrival)) {
+        let may_wait = arrival.class == Class::Request && self.deferred.is_active();
+        if !(may_wait && self.defer(arrival.record, arrival.channel)) {
+            handle(arrival);
+        }
+    }
+
+    #[cold]
+    fn defer(&self, record: Record, channel: Option<usize>) -> bool {
+        // SAFETY: the record is whole, and ours until it has been delivered.
+        let bytes = unsafe { std::slice::from_raw_parts(record.bytes, record.len) };
+        let source = Header::of(bytes).source();
+        self.deferred.defer(source, || {
+            channel.inspect(|channel| self.net.withhold_credit(*channel, bytes));
+            Request { record: OwnedRecord::new(bytes), channel }
+        })
+    }
+
+    /// Gives `handle` a batch of the requests or replies in this rank's rings, or with `just_one`
+    /// the first of each ring. Returns whether there were any.
+    #[inline(always)]
+    pub fn receive_near(&self, class: Class, just_one: bool, handle: impl Fn(Arrival)) -> bool {
+        self.shm.pshm.receive(class, |record, in_place| {
+            self.deliver(Arrival { record, class, channel: None, in_place }, &handle);
+            !just_one
+        })
+    }
+
+    /// The same for those that have come on `channel`.
+    pub fn receive_far(&self, channel: usize, class: Class, handle: impl Fn(Arrival)) -> bool {
+        self.net.take_arrivals(channel, class, |record| {
+            self.deliver(
+                Arrival { record, class, channel: Some(channel), in_place: None },
+                &handle,
+            );
+        })
+    }
+
+    /// The same for the requests of peers that are no longer paused.
+    pub fn receive_deferred(&self, handle: impl Fn(Arrival)) -> bool {
+        let run = |Request { mut record, channel }| {
+            channel.inspect(|channel| self.net.repay_credit(*channel, record.bytes()));
+            handle(Arrival {
+                record: record.get(),
+                class: Class::Request,
+                channel,
+                in_place: None,
+            });
+        };
+        let run_one = |_: &usize| self.deferred.run_one(|rank, to| self.tell_paused(rank, to), run);
+        self.deferred.has_runnable() && (0..DEFERRED_BATCH).take_while(run_one).count() > 0
+    }
+
+    /// Gives `handle` the control messages in this rank's rings, and serves neighbours' streams.
+    #[inline(always)]
+    pub fn receive_control_near(&self, just_one: bool, handle: impl Fn(Envelope, &[u8])) -> bool {
+        self.shm.pshm.receive(Class::System, |record, _| {
+            // SAFETY: a neighbour wrote the record, and it is ours until this returns.
+            match unsafe { Envelope::open(record) } {
+                (envelope, frame) if envelope.topic() == Some(Topic::Stream) => {
+                    self.net.receive_frame(envelope.source(), frame);
+                }
+                (envelope, body) => handle(envelope, body),
+            }
+            !just_one
+        })
+    }
+
+    /// Gives `handle` the control messages that have come on `channel`.
+    pub fn receive_control_far(&self, channel: usize, handle: impl Fn(Envelope, &[u8])) -> bool {
+        self.net.take_arrivals(channel, Class::System, |record| {
+            // SAFETY: the record was checked as it arrived, and is ours until this returns.
+            let (envelope, body) = unsafe { Envelope::open(record) };
+            handle(envelope, body);
+        })
+    }
+
+    /// Whether a backlog or a paused peer waits for room, which rings no doorbell when it comes.
+    #[inline(always)]
+    pub fn needs_retry(&self) -> bool {
+        self.shm.has_backlog() | self.deferred.is_active()
+    }
+
+    /// Returns whether any of that got further.
+    pub fn retry(&'static self, thread: &Thread) -> bool {
+        let has_room = |rank, channels| {
+            self.topology.neighbour(rank).is_none_or(|at| self.shm.has_room_for_replies(at))
+                && Channels(channels).all(|at| self.net.has_credit(rank, at, Class::Reply))
+        };
+        let tell = |rank, is_paused| self.tell_paused(rank, is_paused);
+        (self.shm.has_backlog() && self.shm.flush_backlog(thread))
+            | (self.deferred.is_active() && self.deferred.resume(has_room, tell))
+    }
+
+    /// Whether a request or a reply is waiting for a poll to run its handler.
+    pub fn has_messages(&self) -> bool {
+        self.has_messages_in(|_| true)
+    }
+
+    /// The same, leaving out rings that another thread is already reading.
+    pub fn has_unclaimed_messages(&self) -> bool {
+        self.has_messages_in(|class| !self.shm.pshm.is_receiving(class))
+    }
+
+    fn has_messages_in(&self, counts: impl Fn(Class) -> bool) -> bool {
+        let in_rings = |class| self.shm.pshm.has_records(class) && counts(class);
+        (in_rings(Class::Request) || in_rings(Class::Reply))
+            || self.net.with_messages().0 != 0
+            || self.deferred.has_runnable()
+    }
+
+    /// Whether every message of the class that has come has been handled, on whatever thread.
+    pub fn is_drained(&self, class: Class) -> bool {
+        // A request moves to the deferred ones before it leaves the others, so those come last.
+        self.shm.pshm.is_drained(class)
+            && self.net.is_drained(class)
+            && (class != Class::Request || self.deferred.is_drained())
+    }
+
+    /// The lines of a hang report.
+    pub fn waiting_for(&self) -> Vec<String> {
+        let mut lines = self.net.waiting_for();
+        let mut rings = self.shm.waiting_for();
+        rings.sort_unstable();
+        rings.dedup();
+        lines.extend(rings.into_iter().map(|(what, place)| {
+            format!("waiting for room for {what} at rank {}", self.topology.neighbours[place])
+        }));
+        let paused = self.deferred.paused().into_iter();
+        lines.extend(paused.map(|rank| format!("waiting for rank {rank} to poll for its replies")));
+        lines
+    }
+}

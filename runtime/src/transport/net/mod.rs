@@ -1,0 +1,196 @@
+//! Everything that is not a direct copy or a ring of a neighbour's.
+//!
+//! A rank has one or more [`channel`]s, each with its own conduit and lock. On a channel, each peer
+//! has one ordered stream of [`wire`] operations. Put, get and atomics are emulated on it wherever
+//! the conduit has no RDMA. A neighbour's memory that is not mapped here is reached the same way,
+//! with its inbox in place of the conduit.
+//!
+//! One-sided operations are served as they arrive, and messages are queued for the caller to take
+//! after the lock is released. So a stream never waits on a handler, and [`credit`] bounds the queue.
+
+mod arrivals;
+mod channel;
+pub(crate) mod credit;
+mod link;
+mod outbox;
+mod rdma;
+mod serve;
+mod streams;
+mod submit;
+mod wire;
+
+use std::sync::atomic::AtomicU64;
+
+use crossbeam_utils::CachePadded;
+use gasline_conduit::{AtomicOp, AtomicType, Conduit, RegionKey};
+use gasline_pshm::Neighbourhood;
+
+use self::channel::Channel;
+pub(crate) use self::channel::Channels;
+pub(crate) use self::credit::MAX_COPIED_REPLY;
+pub(crate) use self::streams::{Limits, RemoteCompletion, Tracking};
+use super::Doorbell;
+use crate::layout::Piece;
+use crate::memory::{RegionId, Regions};
+use crate::platform::Platform;
+use crate::topology::Topology;
+use crate::{Error, Rank, Result};
+
+/// A place in a region of another rank, and the way to it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Target {
+    pub rank: Rank,
+    pub channel: usize,
+    pub region: RegionId,
+    /// The offsets of a transfer's runs count from here.
+    pub offset: usize,
+    /// Present if RDMA is to be used.
+    pub key: Option<RegionKey>,
+    /// Whether small pieces travel packed in messages even so.
+    pub packed: bool,
+}
+
+/// An open network, as start-up leaves it.
+pub(crate) struct Network {
+    pub name: &'static str,
+    /// One for each channel. Every rank has as many.
+    pub conduits: Vec<Box<dyn Conduit>>,
+    /// The [`atomic_bit`] of each operation that the adapters are to do.
+    pub native_atomics: u128,
+    pub limits: Limits,
+}
+
+pub(crate) fn atomic_bit(ty: AtomicType, op: AtomicOp) -> u128 {
+    1 << (ty as usize * AtomicOp::ALL.len() + op as usize)
+}
+
+/// What every channel reads.
+#[derive(Clone, Copy)]
+pub(super) struct Context {
+    pub topology: &'static Topology,
+    pub regions: &'static Regions,
+    pub pshm: &'static Neighbourhood,
+    pub doorbell: &'static Doorbell,
+    pub platform: &'static dyn Platform,
+}
+
+pub(crate) struct Net {
+    /// The conduit's.
+    pub name: &'static str,
+    /// Whether any rank is beyond this neighbourhood.
+    pub is_open: bool,
+    /// Whether the conduit has RDMA, and so registers memory.
+    pub has_rdma: bool,
+    /// The most that every channel could register when it opened.
+    pub largest_region: Option<usize>,
+    native_atomics: u128,
+    channels: Box<[CachePadded<Channel>]>,
+    /// A bit for each channel on which the progress thread has left messages for a client to take.
+    orphans: CachePadded<AtomicU64>,
+    context: Context,
+}
+
+impl Net {
+    pub(super) fn new(network: Network, context: Context) -> Self {
+        let Network { name, mut conduits, native_atomics, limits } = network;
+        let (count, rdma) = (conduits.len(), conduits[0].rdma());
+        Self {
+            name,
+            is_open: context.topology.neighbourhood_count > 1,
+            has_rdma: rdma.is_some(),
+            largest_region: rdma.and_then(|rdma| Some(rdma.room_to_register()? / count)),
+            native_atomics,
+            channels: conduits
+                .into_iter()
+                .map(|it| Channel::new(it, limits, context).into())
+                .collect(),
+            orphans: CachePadded::default(),
+            context,
+        }
+    }
+
+    /// Such atomics all go on channel 0, since two adapters need not be atomic with each other.
+    pub fn has_native_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool {
+        self.native_atomics & atomic_bit(ty, op) != 0
+    }
+
+    /// Registers memory with every channel, if the conduit has RDMA.
+    ///
+    /// # Safety
+    /// The range stays mapped and writable until it is [`release`](Self::release)d.
+    pub unsafe fn register(&self, range: Piece) -> Result<Box<[RegionKey]>> {
+        let mut keys = Vec::new();
+        for channel in self.channels.iter().filter(|_| range.len > 0) {
+            let mut link = channel.lock();
+            let Some(rdma) = link.conduit.rdma() else { break };
+            // SAFETY: the caller's promise.
+            let key = unsafe { rdma.register(range.address as *mut u8, range.len) };
+            drop(link);
+            let undo = |error: gasline_conduit::Error| {
+                self.release(range, &keys);
+                Error::Resource(error.to_string())
+            };
+            keys.push(key.map_err(undo)?);
+        }
+        Ok(keys.into())
+    }
+
+    /// Lets go of memory that has left the table of regions. Afterwards no channel touches it.
+    pub fn release(&self, range: Piece, keys: &[RegionKey]) {
+        for (index, channel) in self.channels.iter().enumerate() {
+            channel.lock().release(range, keys.get(index).copied());
+        }
+    }
+
+    /// The counts for `--stats`, summed over the channels: the runtime's, then the conduit's own.
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        let each = |channel: &CachePadded<Channel>| channel.inspect(|link| link.counters());
+        let (mut totals, mut used) = (Vec::new(), 0);
+        for counters in self.channels.iter().filter_map(each) {
+            let is_use =
+                |(name, count): &(_, u64)| matches!(*name, "messages" | "rdma_ops") && *count > 0;
+            used += u64::from(counters.iter().any(is_use));
+            for (name, count) in counters {
+                match totals.iter_mut().find(|(other, _)| *other == name) {
+                    Some((_, total)) => *total += count,
+                    None => totals.push((name, count)),
+                }
+            }
+        }
+        totals.extend([("channels", self.channels.len() as u64), ("channels_used", used)]);
+        totals
+    }
+
+    /// One line for each thing that a peer owes this rank.
+    pub fn waiting_for(&self) -> Vec<String> {
+        let each = |channel: &CachePadded<Channel>| channel.inspect(|link| link.waiting_for());
+        self.channels.iter().filter_map(each).flatten().collect()
+    }
+
+    /// Releases the conduits. Nothing can be sent after this.
+    pub fn close(&self) {
+        self.channels.iter().for_each(|channel| channel.lock().close());
+    }
+
+    /// The same, but for channels that a thread is in.
+    pub fn try_close(&self) {
+        self.channels.iter().filter_map(|it| it.try_lock()).for_each(|mut link| link.close());
+    }
+
+    /// Ends the job if a channel has failed. Its lock has been released.
+    #[inline]
+    fn or_fail<T>(&self, result: gasline_conduit::Result<T>) -> T {
+        result.unwrap_or_else(|error| self.fail(error))
+    }
+
+    #[cold]
+    fn fail(&self, error: gasline_conduit::Error) -> ! {
+        self.context.platform.fatal(&match error {
+            gasline_conduit::Error::Peer { rank, cause } => {
+                let host = self.context.topology.host_name(rank).unwrap_or("an unknown host");
+                format!("rank {rank} on {host} is unreachable over {}: {cause}", self.name)
+            }
+            local => local.to_string(),
+        })
+    }
+}

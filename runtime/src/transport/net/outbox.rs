@@ -1,0 +1,196 @@
+//! What waits to go to one peer.
+//!
+//! Each [`Queue`] keeps its own order, and none waits for another to empty.
+
+use std::collections::VecDeque;
+
+use gasline_conduit::Ticket;
+use gasline_pshm::Class;
+
+use super::wire::{At, MAX_HEAD, Op, Queue};
+use crate::event::Pending;
+
+/// What an item that holds no bytes of its own counts against the limits.
+const ITEM_COST: usize = 1024;
+
+const MAX_SPARE_FRAMES: usize = 16;
+
+/// A large put, or the data of a large get, read from its source only as the conduit takes it.
+pub struct Bulk {
+    pub source: usize,
+    pub len: usize,
+    /// Where a put goes. None for a get.
+    pub to: Option<At>,
+    pub acknowledge: bool,
+    /// Dropped with the item, when the source has been read.
+    pub local: Option<Pending>,
+}
+
+pub enum Item {
+    /// Operations packed into one message.
+    Frame(Vec<u8>),
+    Bulk(Bulk),
+}
+
+/// The buffers and the byte count that all the outboxes of a channel share.
+#[derive(Default)]
+pub struct Pool {
+    spare: Vec<Vec<u8>>,
+    pub queued: usize,
+}
+
+pub struct Outbox {
+    queues: [VecDeque<Item>; 3],
+    /// The bytes in each queue. RDMA counts with the transfers.
+    pub queued: [usize; 3],
+    /// Operations that the conduit is to perform itself.
+    rdma: VecDeque<Ticket>,
+    /// The queue that sent last.
+    last: Queue,
+    pub max_message: usize,
+}
+
+impl Outbox {
+    pub fn new(max_message: usize) -> Self {
+        let (queues, queued, rdma) = Default::default();
+        Self { queues, queued, rdma, last: Queue::Control, max_message }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queued == [0; 3]
+    }
+
+    /// The most data that one operation can carry.
+    pub fn max_data(&self) -> usize {
+        self.max_message - MAX_HEAD
+    }
+
+    /// The last frame of a queue if it has room for `len` more bytes, or else a new one.
+    #[inline(always)]
+    pub fn frame(&mut self, pool: &mut Pool, queue: Queue, len: usize) -> &mut Vec<u8> {
+        let items = &mut self.queues[queue as usize];
+        let fits = |frame: &Vec<u8>| frame.len() + len <= self.max_message;
+        if !matches!(items.back(), Some(Item::Frame(frame)) if fits(frame)) {
+            items.push_back(Item::Frame(pool.spare.pop().unwrap_or_default()));
+        }
+        self.queued[queue as usize] += len;
+        pool.queued += len;
+        match items.back_mut() {
+            Some(Item::Frame(frame)) => frame,
+            _ => unreachable!("the last item is a frame"),
+        }
+    }
+
+    /// Packs an operation whose data is at most [`max_data`](Self::max_data).
+    #[inline(always)]
+    pub fn pack(
+        &mut self,
+        pool: &mut Pool,
+        queue: Queue,
+        op: Op,
+        acknowledge: bool,
+        data: &[&[u8]],
+    ) {
+        let len = data.iter().map(|part| part.len()).sum();
+        let head = op.head(acknowledge, len);
+        let frame = self.frame(pool, queue, head.len() + len);
+        frame.extend_from_slice(&head);
+        data.iter().filter(|part| !part.is_empty()).for_each(|part| frame.extend_from_slice(part));
+    }
+
+    /// Packs a record of any length.
+    #[inline(always)]
+    pub fn pack_record(&mut self, pool: &mut Pool, queue: Queue, class: Class, parts: &[&[u8]]) {
+        let mut left: usize = parts.iter().map(|part| part.len()).sum();
+        if left <= self.max_data() {
+            return self.pack(pool, queue, Op::Record(class), false, parts);
+        }
+        let most = self.max_data();
+        for piece in parts.iter().flat_map(|part| part.chunks(most)) {
+            left -= piece.len();
+            let op = Op::Part { queue, class, is_last: left == 0 };
+            self.pack(pool, queue, op, false, &[piece]);
+        }
+    }
+
+    pub fn push_bulk(&mut self, pool: &mut Pool, bulk: Bulk) {
+        self.queues[Queue::Transfers as usize].push_back(Item::Bulk(bulk));
+        self.count(pool, Queue::Transfers, ITEM_COST as isize);
+    }
+
+    pub fn push_rdma(&mut self, pool: &mut Pool, ticket: Ticket) {
+        self.rdma.push_back(ticket);
+        self.count(pool, Queue::Transfers, ITEM_COST as isize);
+    }
+
+    fn count(&mut self, pool: &mut Pool, queue: Queue, bytes: isize) {
+        for total in [&mut self.queued[queue as usize], &mut pool.queued] {
+            *total = total.wrapping_add_signed(bytes);
+        }
+    }
+
+    #[inline]
+    pub fn next_rdma(&self) -> Option<Ticket> {
+        self.rdma.front().copied()
+    }
+
+    pub fn pop_rdma(&mut self, pool: &mut Pool) {
+        self.rdma.pop_front();
+        self.count(pool, Queue::Transfers, -(ITEM_COST as isize));
+    }
+
+    /// Whether a queue has something to send, other than a last frame that is to `keep_filling`.
+    #[inline]
+    fn is_ready(&self, queue: Queue, keep_filling: bool) -> bool {
+        let items = &self.queues[queue as usize];
+        match items.len() {
+            1 if keep_filling => matches!(items[0], Item::Bulk(_)),
+            len => len > 0,
+        }
+    }
+
+    /// The queue that is to send a message next: control first, and the others in turn.
+    #[inline]
+    pub fn next_queue(&self, keep_filling: bool) -> Option<Queue> {
+        use Queue::{Control, Messages, Transfers};
+        let order =
+            if self.last == Transfers { [Messages, Transfers] } else { [Transfers, Messages] };
+        let control = Some(Control).filter(|_| self.is_ready(Control, false));
+        control.or_else(|| order.into_iter().find(|queue| self.is_ready(*queue, keep_filling)))
+    }
+
+    #[inline]
+    pub fn front(&mut self, queue: Queue) -> &mut Item {
+        &mut self.queues[queue as usize][0]
+    }
+
+    /// Notes that a queue has sent a message, and forgets its first item if that was the end of it.
+    #[inline]
+    pub fn sent(&mut self, pool: &mut Pool, queue: Queue) {
+        if queue != Queue::Control {
+            self.last = queue;
+        }
+        let has_gone = |item: &mut Item| !matches!(item, Item::Bulk(Bulk { len: 1.., .. }));
+        let bytes = match self.queues[queue as usize].pop_front_if(has_gone) {
+            Some(Item::Frame(mut frame)) => {
+                let len = frame.len();
+                if pool.spare.len() < MAX_SPARE_FRAMES {
+                    frame.clear();
+                    pool.spare.push(frame);
+                }
+                len
+            }
+            Some(Item::Bulk(_)) => ITEM_COST,
+            None => 0,
+        };
+        self.count(pool, queue, -(bytes as isize));
+    }
+
+    /// For an empty outbox: gives back what a burst has left in it, so that an idle peer stays small.
+    pub fn reset(&mut self) {
+        self.queues.iter_mut().for_each(|items| items.shrink_to(4));
+        self.rdma.shrink_to(4);
+        self.last = Queue::Control;
+    }
+}

@@ -1,0 +1,93 @@
+//! Operations that the conduit performs itself.
+
+use gasline_conduit::{Atomic, Posted, Rdma, Remote, Result, Ticket};
+
+use super::Target;
+use super::streams::{RemoteCompletion, Streams};
+use crate::Rank;
+use crate::event::{Event, Pending};
+use crate::layout::{MAX_PACKED_ELEMENT, Run};
+
+#[derive(Clone, Copy)]
+pub enum Verb {
+    Put,
+    Get,
+    /// The run's local side takes the old value, unless it is null.
+    Atomic(Atomic),
+}
+
+pub struct RdmaOp {
+    verb: Verb,
+    target: Target,
+    run: Run,
+    local: Option<Pending>,
+    _done: Option<Pending>,
+    /// To be sent once it cannot overtake the data, with the event that it must hold open.
+    pub then: Option<(RemoteCompletion, Option<Event>)>,
+}
+
+impl Target {
+    #[inline]
+    pub(super) fn uses_rdma(&self, run: &Run) -> bool {
+        self.key.is_some() && run.count == 1 && !(self.packed && run.len() <= MAX_PACKED_ELEMENT)
+    }
+}
+
+impl Streams {
+    /// # Safety
+    /// The run's local side is the conduit's until `local`, or failing that `done`, is done.
+    pub unsafe fn start_rdma(
+        &mut self,
+        verb: Verb,
+        target: Target,
+        run: Run,
+        local: Option<&mut Event>,
+        done: Option<&mut Event>,
+    ) -> Ticket {
+        self.counts.rdma += 1;
+        let (local, _done) = (local.map(Event::hold), done.map(Event::hold));
+        let op = RdmaOp { verb, target, run, local, _done, then: None };
+        let ticket = self.tickets.insert(op) as Ticket;
+        let (peer, pool) = self.peer(target.rank);
+        peer.outbox.push_rdma(pool, ticket);
+        ticket
+    }
+
+    /// Gives the conduit as many of a peer's operations as it takes. Returns whether it took any.
+    pub fn post_rdma(&mut self, rank: Rank, rdma: &mut dyn Rdma) -> Result<bool> {
+        let mut moved = false;
+        while let Some(ticket) = self.peer(rank).0.outbox.next_rdma() {
+            let op = &mut self.tickets[ticket as usize];
+            let (Run { local, offset, element: len, .. }, target) = (op.run, op.target);
+            let remote = Remote { rank, key: target.key.expect("RDMA needs a key"), offset };
+            // SAFETY: `start_rdma`'s caller vouched for the local side.
+            let posted = unsafe {
+                match op.verb {
+                    Verb::Put => rdma.try_put(remote, local, len, ticket),
+                    Verb::Get => rdma.try_get(remote, local, len, ticket),
+                    Verb::Atomic(atomic) => rdma.try_atomic(remote, atomic, local, ticket),
+                }
+            }?;
+            match posted {
+                Posted::Retry => break,
+                Posted::Copied => op.local = None,
+                Posted::Borrowed => {}
+            }
+            if let Some((then, mut done)) = op.then.take_if(|_| rdma.orders_message_after_put(len))
+            {
+                self.complete_remotely(target, then, done.as_mut());
+            }
+            let (peer, pool) = self.peer(rank);
+            peer.outbox.pop_rdma(pool);
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    pub fn complete(&mut self, ticket: Ticket) {
+        let mut op = self.tickets.remove(ticket as usize);
+        if let Some((then, mut done)) = op.then.take() {
+            self.complete_remotely(op.target, then, done.as_mut());
+        }
+    }
+}

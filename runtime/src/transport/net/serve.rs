@@ -1,0 +1,283 @@
+//! Doing what arrives on a stream. No message can reach outside a region.
+
+use gasline_pshm::{Class, MAX_RECORD, copy, copy_strided};
+
+use super::credit::cost;
+use super::outbox::Bulk;
+use super::streams::{MAX_PACKED, Peer, Streams};
+use super::wire::{At, Op, Queue, Spacing};
+use crate::Rank;
+use crate::layout::{MAX_PACKED_ELEMENT, Run};
+use crate::memory::{FIRST_WINDOW, Regions, apply_atomic};
+use crate::transport::record::{Envelope, Header, accept_record};
+
+/// The most data of one strided get.
+const MAX_STRIDED: usize = 4 << 20;
+
+/// Why a message could not be served. It is worded to follow "a message from rank N".
+pub type Refusal = &'static str;
+
+const MALFORMED: Refusal = "is malformed; do all ranks run the same version of Gasline?";
+const OUTSIDE: Refusal = "names memory outside this rank's segments; was one destroyed in use?";
+
+/// A range of a segment or a window of this rank.
+#[inline]
+fn readable(regions: &Regions, at: At, len: u64) -> Result<*mut u8, Refusal> {
+    let found = regions.lookup(regions.rank, at.region, 0).filter(|found| !found.is_on_device);
+    let view = found.ok_or(OUTSIDE)?.view;
+    at.offset.checked_add(len).filter(|end| *end <= view.len as u64).ok_or(OUTSIDE)?;
+    Ok((view.base + at.offset as usize) as *mut u8)
+}
+
+#[inline]
+fn writable(regions: &Regions, at: At, len: u64) -> Result<*mut u8, Refusal> {
+    if at.region >= FIRST_WINDOW { Err(OUTSIDE) } else { readable(regions, at, len) }
+}
+
+/// The elements as a run whose local side is in a segment.
+fn elements(regions: &Regions, at: At, spacing: Spacing) -> Result<Run, Refusal> {
+    let (element, count) = (spacing.element as usize, spacing.count as usize);
+    if !(1..=MAX_PACKED_ELEMENT).contains(&element) || count == 0 || element * count > MAX_STRIDED {
+        return Err(MALFORMED);
+    }
+    let reach = spacing.stride.checked_mul(count as i64 - 1).ok_or(OUTSIDE)?;
+    let last = at.offset.checked_add_signed(reach).ok_or(OUTSIDE)?;
+    writable(regions, At { offset: last, ..at }, element as u64)?;
+    let first = Run::contiguous(writable(regions, at, element as u64)?, 0, element);
+    Ok(Run { local_stride: spacing.stride as isize, count, ..first })
+}
+
+impl Peer {
+    fn acknowledge(&mut self, mut count: u32) -> Result<(), Refusal> {
+        while count > 0 {
+            let (_, left) = self.unacknowledged.front_mut().ok_or(MALFORMED)?;
+            let taken = count.min(*left);
+            (count, *left) = (count - taken, *left - taken);
+            if *left == 0 {
+                self.unacknowledged.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores the next bytes of the oldest get.
+    fn store(&mut self, data: &[u8]) -> Result<(), Refusal> {
+        let awaited = self.awaited.front_mut().ok_or(MALFORMED)?;
+        let run = &mut awaited.run;
+        if data.len() > run.len() || (run.count > 1 && !data.len().is_multiple_of(run.element)) {
+            return Err(MALFORMED);
+        }
+        // SAFETY: no more arrives than the get asked for, and its caller vouched for that much.
+        unsafe {
+            if run.count > 1 {
+                let count = data.len() / run.element;
+                let source = (data.as_ptr(), run.element as isize);
+                copy_strided((run.local, run.local_stride), source, run.element, count);
+                run.local =
+                    run.local.wrapping_offset(run.local_stride.wrapping_mul(count as isize));
+                run.count -= count;
+            } else {
+                copy(run.local, data.as_ptr(), data.len());
+                run.local = run.local.add(data.len());
+                run.element -= data.len();
+            }
+        }
+        if run.len() == 0 {
+            self.awaited_cost -= awaited.cost;
+            self.awaited.pop_front();
+        }
+        Ok(())
+    }
+}
+
+impl Streams {
+    /// Serves one message. Whatever it calls for is left in the outbox of `source`.
+    pub fn receive(&mut self, source: Rank, mut message: &[u8]) -> Result<(), Refusal> {
+        while !message.is_empty() {
+            let (op, acknowledge, data) = Op::take(&mut message).ok_or(MALFORMED)?;
+            self.serve(source, op, data)?;
+            if acknowledge {
+                self.peer(source).0.acknowledgements_owed += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks a whole record, and queues it.
+    #[inline]
+    fn arrive(&mut self, source: Rank, class: Class, record: &[u8]) -> Result<(), Refusal> {
+        let regions = self.regions;
+        let in_segment = |address, len| {
+            regions.endpoint_holding(regions.rank, address as usize, len as usize).is_some()
+        };
+        let cost = match class {
+            Class::System => {
+                let envelope: [u8; 8] = *record.first_chunk().ok_or(MALFORMED)?;
+                (bytemuck::cast::<_, Envelope>(envelope).source() == source).then_some(0)
+            }
+            _ => accept_record(record, source, in_segment)
+                .then(|| cost(class, Header::of(record), record.len(), record)),
+        };
+        self.arrivals[class as usize].push(source, record, cost.ok_or(MALFORMED)?);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn serve(&mut self, source: Rank, op: Op, data: &[u8]) -> Result<(), Refusal> {
+        match op {
+            Op::Record(class) => self.arrive(source, class, data)?,
+            Op::Part { queue, class, is_last } => {
+                let partial = &mut self.peer(source).0.partial[queue as usize];
+                if partial.len() + data.len() > MAX_RECORD {
+                    return Err(MALFORMED);
+                }
+                partial.extend_from_slice(data);
+                if is_last {
+                    let record = std::mem::take(partial);
+                    self.arrive(source, class, &record)?;
+                }
+            }
+            Op::Credit(class, flow, amount) => {
+                let notices = self.credits[class as usize].receive(source, flow, amount);
+                notices.into_iter().for_each(|notice| self.tell(class, notice));
+            }
+            Op::Acknowledge(count) => self.peer(source).0.acknowledge(count)?,
+            Op::Data => self.peer(source).0.store(data)?,
+            Op::Put(at) => {
+                let to = writable(self.regions, at, data.len() as u64)?;
+                // SAFETY: the range lies in a segment.
+                unsafe { copy(to, data.as_ptr(), data.len()) };
+            }
+            Op::PutStrided(at, spacing) => {
+                let run = elements(self.regions, at, spacing)?;
+                if data.len() != run.len() {
+                    return Err(MALFORMED);
+                }
+                let source = (data.as_ptr(), run.element as isize);
+                // SAFETY: the first and last elements lie in a segment, and so do those between.
+                unsafe {
+                    copy_strided((run.local, run.local_stride), source, run.element, run.count)
+                };
+            }
+            Op::Get(at, len) => {
+                let run = Run::contiguous(readable(self.regions, at, len)?, 0, len as usize);
+                let has_room = self.pool.queued < self.limits.all_queued;
+                let (peer, pool) = self.peer(source);
+                if run.len() <= MAX_PACKED.min(peer.outbox.max_data()) && has_room {
+                    // SAFETY: the range lies in a region.
+                    unsafe { peer.pack_elements(pool, Op::Data, false, run) };
+                } else {
+                    let (source, len) = (run.local as usize, run.len());
+                    let bulk = Bulk { source, len, to: None, acknowledge: false, local: None };
+                    peer.outbox.push_bulk(pool, bulk);
+                }
+            }
+            Op::GetStrided(at, spacing) => {
+                let run = elements(self.regions, at, spacing)?;
+                let (peer, pool) = self.peer(source);
+                for run in run.chunks(peer.outbox.max_data() / run.element) {
+                    // SAFETY: as for a strided put.
+                    unsafe { peer.pack_elements(pool, Op::Data, false, run) };
+                }
+            }
+            Op::Atomic(at, atomic, fetch) => {
+                let size = atomic.ty.size();
+                let word = writable(self.regions, at, size as u64)?;
+                if !(word as usize).is_multiple_of(size) {
+                    return Err(MALFORMED);
+                }
+                // SAFETY: the word is aligned and lies in a segment.
+                let old = unsafe { apply_atomic(word, atomic) }.to_le_bytes();
+                if fetch {
+                    let (peer, pool) = self.peer(source);
+                    peer.outbox.pack(pool, Queue::Transfers, Op::Data, false, &[&old[..size]]);
+                }
+            }
+            Op::Nothing => {}
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gasline_conduit::{Atomic, AtomicOp, AtomicType};
+    use proptest::prelude::*;
+
+    use super::super::credit::Flow;
+    use super::super::streams::Limits;
+    use super::*;
+    use crate::memory::SegmentView;
+
+    const SEGMENT: usize = 64;
+
+    fn any_op() -> impl Strategy<Value = Op> {
+        let number = || prop_oneof![0..80u64, any::<u64>(), (0..80u64).prop_map(u64::wrapping_neg)];
+        let at = || (0..2u32, number()).prop_map(|(region, offset)| At { region, offset });
+        let spacing = || {
+            let spacing =
+                |(stride, element, count)| Spacing { stride: stride as i64, element, count };
+            (number(), 0..10u32, 0..6u32).prop_map(spacing)
+        };
+        let atomic = (0..6usize, 0..11usize, any::<u64>()).prop_map(|(ty, op, operand)| Atomic {
+            ty: AtomicType::ALL[ty],
+            op: AtomicOp::ALL[op],
+            operand,
+            comparand: !operand,
+        });
+        prop_oneof![
+            (0..3usize).prop_map(|class| Op::Record(Class::ALL[class])),
+            proptest::sample::select(vec![Op::Data, Op::Nothing]),
+            (0..3usize, 0..3usize, any::<bool>()).prop_map(|(queue, class, is_last)| Op::Part {
+                queue: Queue::ALL[queue],
+                class: Class::ALL[class],
+                is_last
+            }),
+            (0..2usize, 0..4usize, any::<u32>()).prop_map(|(class, flow, amount)| Op::Credit(
+                Class::ALL[class],
+                Flow::ALL[flow],
+                amount
+            )),
+            any::<u32>().prop_map(Op::Acknowledge),
+            at().prop_map(Op::Put),
+            (at(), spacing()).prop_map(|(at, spacing)| Op::PutStrided(at, spacing)),
+            (at(), number()).prop_map(|(at, len)| Op::Get(at, len)),
+            (at(), spacing()).prop_map(|(at, spacing)| Op::GetStrided(at, spacing)),
+            (at(), atomic, any::<bool>())
+                .prop_map(|(at, atomic, fetch)| Op::Atomic(at, atomic, fetch)),
+        ]
+    }
+
+    /// Serves `message` on a segment that lies between two guards, and checks them.
+    fn serve_between_guards(message: &[u8]) {
+        let mut memory = [[0xA5u64; SEGMENT / 8]; 3];
+        let (regions, base) =
+            (crate::sync::leak(Regions::new(0)), memory.as_mut_ptr() as usize + SEGMENT);
+        regions.attach([SegmentView { base, len: SEGMENT, local: base }].into(), [].into());
+        let mut streams = Streams::new(regions, Box::new([1024]), Limits::new(1, 1));
+        let _ = streams.receive(0, message);
+        assert_eq!([memory[0], memory[2]], [[0xA5; SEGMENT / 8]; 2]);
+        assert!(streams.pool.queued <= 16 * message.len() + 1024);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 4000, failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn operations_decode_as_encoded_and_stay_in_the_segment(
+            op in any_op(),
+            flag in any::<bool>(),
+            data in proptest::collection::vec(any::<u8>(), 0..24),
+        ) {
+            let message = [&op.head(flag, data.len())[..], &data].concat();
+            prop_assert_eq!(Op::take(&mut &message[..]), Some((op, flag, &data[..])));
+            serve_between_guards(&message);
+            prop_assert_eq!(Op::take(&mut &message[..message.len() - 1]), None);
+        }
+
+        #[test]
+        fn noise_stays_in_the_segment(code in 0..14u8, body in proptest::collection::vec(any::<u8>(), 0..48)) {
+            serve_between_guards(&[&[code, body.len() as u8, 0, 0], &body[..]].concat());
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! Starting operations: finding room, queueing, and sending at once or leaving them to be packed.
+
+use gasline_conduit::Atomic;
+use gasline_pshm::Class;
+
+use super::channel::Locked;
+use super::rdma::Verb;
+use super::streams::{MAX_PACKED, Need, RemoteCompletion, Streams, Tracking};
+use super::{Net, Target};
+use crate::event::{Event, WhenFull};
+use crate::layout::Run;
+use crate::thread::{Context, Thread};
+use crate::transport::record::Encoded;
+use crate::{Error, Rank, Result};
+
+const TRANSFER: Need = Need { transfer: true, credit: None };
+
+impl Net {
+    /// Takes the lock once there is room for an operation to `rank`.
+    #[inline]
+    fn admit(
+        &self,
+        rank: Rank,
+        channel: usize,
+        need: Need,
+        when_full: WhenFull<'_>,
+    ) -> Result<Locked<'_>> {
+        let link = self.channels[channel].lock();
+        if link.streams.has_room(rank, need) || matches!(when_full, WhenFull::Queue) {
+            return Ok(link);
+        }
+        drop(link);
+        self.wait_for_room(rank, channel, need, when_full)
+    }
+
+    #[cold]
+    fn wait_for_room(
+        &self,
+        rank: Rank,
+        channel: usize,
+        need: Need,
+        when_full: WhenFull<'_>,
+    ) -> Result<Locked<'_>> {
+        let (thread, mut admitted) = (Thread::current(), None);
+        let mut try_admit = || {
+            self.adopt(thread, channel);
+            admitted =
+                Some(self.channels[channel].lock()).filter(|it| it.streams.has_room(rank, need));
+            admitted.is_some()
+        };
+        if let WhenFull::Wait(waiter) = when_full {
+            waiter.wait_for(&mut try_admit);
+        } else {
+            // What is being packed must leave, or the room would never come.
+            self.poll(thread, channel);
+            self.flush(thread, channel);
+            try_admit();
+        }
+        admitted.ok_or(Error::WouldBlock)
+    }
+
+    /// Sends what was queued for `rank` under this lock, unless it is small and part of a burst.
+    #[inline]
+    fn launch(&self, mut link: Locked<'_>, rank: Rank, channel: usize, is_small: bool) {
+        let (thread, doorbell) = (Thread::current(), self.context.doorbell);
+        // Somebody must come back for what is kept: the thread, or the poll that runs this handler.
+        let will_flush = doorbell.has_thread() || thread.context.get() == Context::Handler;
+        let (result, has_unsent) = (link.start(rank, is_small && will_flush), link.has_unsent());
+        drop(link);
+        self.or_fail(result);
+        if thread.is_progress_thread.get() {
+            return;
+        }
+        self.adopt(thread, channel);
+        if has_unsent {
+            // Standby keeps the thread from cutting a burst short. A lone send is no reason for it.
+            doorbell.note_poll();
+            doorbell.wake_for_retry();
+        } else {
+            doorbell.wake_if_asleep();
+        }
+    }
+
+    pub fn has_credit(&self, rank: Rank, channel: usize, class: Class) -> bool {
+        let need = Need { transfer: false, credit: Some(class) };
+        self.channels[channel].lock().streams.has_room(rank, need)
+    }
+
+    /// Sends an active message. Returns whether there is room for another.
+    #[inline]
+    pub fn send_message(
+        &self,
+        rank: Rank,
+        channel: usize,
+        class: Class,
+        message: Encoded<'_>,
+        when_full: WhenFull<'_>,
+    ) -> Result<bool> {
+        let need = Need { transfer: false, credit: Some(class) };
+        let mut link = self.admit(rank, channel, need, when_full)?;
+        let has_credit = link.streams.message(rank, class, message);
+        self.launch(link, rank, channel, true);
+        Ok(has_credit)
+    }
+
+    /// Sends the envelope, head and payload of a control message, whether there is room or not.
+    pub fn send_control(&self, rank: Rank, parts: [&[u8]; 3]) {
+        let mut link = self.channels[0].lock();
+        link.streams.control(rank, parts);
+        self.launch(link, rank, 0, false);
+    }
+
+    /// Gives `queue` each run of a transfer. A caller that may wait does so between runs too; any
+    /// other goes on once it has begun. Returns the lock, and whether all the runs were small.
+    #[inline]
+    fn queue_runs(
+        &self,
+        Target { rank, channel, offset, .. }: Target,
+        runs: impl IntoIterator<Item = Run>,
+        need: Need,
+        when_full: WhenFull<'_>,
+        mut queue: impl FnMut(&mut Streams, Run),
+    ) -> Result<(Locked<'_>, bool)> {
+        let (mut link, mut is_small) = (self.admit(rank, channel, need, when_full)?, true);
+        for (index, run) in runs.into_iter().enumerate().filter(|(_, run)| run.len() > 0) {
+            let may_wait = index > 0 && matches!(when_full, WhenFull::Wait(_));
+            if may_wait && !link.streams.has_room(rank, TRANSFER) {
+                self.launch(link, rank, channel, false);
+                link = self.admit(rank, channel, TRANSFER, when_full)?;
+            }
+            is_small &= run.len() <= MAX_PACKED;
+            queue(&mut link.streams, Run { offset: offset + run.offset, ..run });
+        }
+        Ok((link, is_small))
+    }
+
+    /// Puts `runs`, and sends `then` after them, in which case at most one run goes by RDMA. Returns
+    /// whether there is room for another message like `then`.
+    ///
+    /// # Safety
+    /// The runs are in bounds, and their local sides readable until local completion.
+    #[inline]
+    pub unsafe fn put(
+        &self,
+        mut target: Target,
+        runs: impl IntoIterator<Item = Run>,
+        then: Option<RemoteCompletion>,
+        mut tracking: Tracking<'_>,
+        when_full: WhenFull<'_>,
+    ) -> Result<bool> {
+        target.packed |= then.is_some();
+        target.key = target.key.filter(|_| !tracking.copy);
+        let credit = then.as_ref().and_then(RemoteCompletion::class);
+        // A reply is bounded by its credit alone, so that this rank's own puts cannot refuse it.
+        let need = Need { transfer: credit != Some(Class::Reply), credit };
+        let mut ticket = None;
+        // SAFETY: the caller's promise.
+        let queue = |streams: &mut Streams, run: Run| unsafe {
+            if target.uses_rdma(&run) {
+                let (local, done) = (tracking.local.as_deref_mut(), tracking.done.as_deref_mut());
+                ticket = Some(streams.start_rdma(Verb::Put, target, run, local, done));
+            } else {
+                streams.put(target, run, &mut tracking);
+            }
+        };
+        let (mut link, is_small) = self.queue_runs(target, runs, need, when_full, queue)?;
+        let has_credit =
+            then.is_none_or(|it| link.streams.follow(target, ticket, it, tracking.done));
+        self.launch(link, target.rank, target.channel, is_small);
+        Ok(has_credit)
+    }
+
+    /// # Safety
+    /// The runs are in bounds, and their local sides writable until `done` is done.
+    #[inline]
+    pub unsafe fn get(
+        &self,
+        target: Target,
+        runs: impl IntoIterator<Item = Run>,
+        done: &mut Event,
+        when_full: WhenFull<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let queue = |streams: &mut Streams, run: Run| unsafe {
+            if target.uses_rdma(&run) {
+                streams.start_rdma(Verb::Get, target, run, None, Some(done));
+            } else {
+                streams.get(target, run, done);
+            }
+        };
+        let (link, is_small) = self.queue_runs(target, runs, TRANSFER, when_full, queue)?;
+        // The runtime's own gets are never part of a burst.
+        let may_pack = is_small && !matches!(when_full, WhenFull::Queue);
+        self.launch(link, target.rank, target.channel, may_pack);
+        Ok(())
+    }
+
+    /// By the adapter if `target` has a key.
+    ///
+    /// # Safety
+    /// The word is in bounds and aligned, and `fetched` null or writable until `done` is done.
+    #[inline(never)]
+    pub unsafe fn atomic(
+        &self,
+        target: Target,
+        atomic: Atomic,
+        fetched: *mut u8,
+        done: &mut Event,
+        when_full: WhenFull<'_>,
+    ) -> Result<()> {
+        let mut link = self.admit(target.rank, target.channel, TRANSFER, when_full)?;
+        let word = Run::contiguous(fetched, target.offset, atomic.ty.size());
+        // SAFETY: the caller's promise.
+        unsafe {
+            if target.key.is_some() {
+                link.streams.start_rdma(Verb::Atomic(atomic), target, word, None, Some(done));
+            } else {
+                link.streams.atomic(target, word, atomic, Some(done));
+            }
+        }
+        self.launch(link, target.rank, target.channel, true);
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! The operations of a stream, as bytes.
+//!
+//! A message is a run of operations. Each is 4 bytes (a code, a flag that asks for an
+//! acknowledgement, and the length of the rest), its fields, and its data; all little-endian.
+//! Data and acknowledgements come in the order in which they were asked for, so they need no names,
+//! and no address is sent.
+
+use gasline_conduit::{Atomic, AtomicOp, AtomicType};
+use gasline_pshm::Class;
+
+use super::credit::Flow;
+use crate::memory::RegionId;
+
+/// The most that an operation takes before its data.
+pub const MAX_HEAD: usize = 40;
+
+const ACKNOWLEDGE: u8 = 0x80;
+
+/// A sender's queues for one peer. Their messages are interleaved on the stream.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Queue {
+    /// Control messages, credit and acknowledgements.
+    Control,
+    /// Active messages.
+    Messages,
+    /// Puts, gets, atomics, the data that they ask for, and whatever must follow a put.
+    Transfers,
+}
+
+impl Queue {
+    pub const ALL: [Self; 3] = [Self::Control, Self::Messages, Self::Transfers];
+}
+
+/// A place in the receiver's memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct At {
+    pub region: RegionId,
+    pub offset: u64,
+}
+
+/// The spacing of elements there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Spacing {
+    pub stride: i64,
+    pub element: u32,
+    pub count: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Op {
+    Record(Class),
+    /// Bytes of a record that does not fit one message.
+    Part {
+        queue: Queue,
+        class: Class,
+        is_last: bool,
+    },
+    Credit(Class, Flow, u32),
+    /// This many more operations that asked for it have been done.
+    Acknowledge(u32),
+    /// The next bytes of the oldest get or fetching atomic.
+    Data,
+    Put(At),
+    PutStrided(At, Spacing),
+    Get(At, u64),
+    GetStrided(At, Spacing),
+    /// With whether to send the old value back.
+    Atomic(At, Atomic, bool),
+    Nothing,
+}
+
+/// An operation's bytes before its data.
+pub struct Head {
+    bytes: [u8; MAX_HEAD],
+    len: usize,
+}
+
+impl std::ops::Deref for Head {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+impl Head {
+    #[inline(always)]
+    fn push<const N: usize>(&mut self, field: [u8; N]) -> &mut Self {
+        self.bytes[self.len..][..N].copy_from_slice(&field);
+        self.len += N;
+        self
+    }
+
+    #[inline(always)]
+    fn at(&mut self, at: At) -> &mut Self {
+        self.push(at.region.to_le_bytes()).push(at.offset.to_le_bytes())
+    }
+
+    #[inline(always)]
+    fn spacing(&mut self, spacing: Spacing) -> &mut Self {
+        self.push(spacing.stride.to_le_bytes());
+        self.push(spacing.element.to_le_bytes()).push(spacing.count.to_le_bytes())
+    }
+}
+
+impl Op {
+    #[inline(always)]
+    pub fn head(self, acknowledge: bool, data: usize) -> Head {
+        let mut head = Head { bytes: [0; MAX_HEAD], len: 4 };
+        let (code, _) = match self {
+            Self::Record(class) => (class as u8, &mut head),
+            Self::Part { queue, class, is_last } => {
+                (3, head.push([queue as u8, class as u8, is_last.into()]))
+            }
+            Self::Credit(class, flow, amount) => {
+                (4, head.push([class as u8, flow as u8]).push(amount.to_le_bytes()))
+            }
+            Self::Acknowledge(count) => (5, head.push(count.to_le_bytes())),
+            Self::Data => (6, &mut head),
+            Self::Put(at) => (7, head.at(at)),
+            Self::PutStrided(at, spacing) => (8, head.at(at).spacing(spacing)),
+            Self::Get(at, len) => (9, head.at(at).push(len.to_le_bytes())),
+            Self::GetStrided(at, spacing) => (10, head.at(at).spacing(spacing)),
+            Self::Atomic(at, atomic, fetch) => {
+                head.at(at).push([atomic.ty as u8, atomic.op as u8, fetch.into()]);
+                (11, head.push(atomic.operand.to_le_bytes()).push(atomic.comparand.to_le_bytes()))
+            }
+            Self::Nothing => (12, &mut head),
+        };
+        let code = code | if acknowledge { ACKNOWLEDGE } else { 0 };
+        let word = ((head.len - 4 + data) as u32) << 8 | u32::from(code);
+        head.bytes[..4].copy_from_slice(&word.to_le_bytes());
+        head
+    }
+
+    /// Takes the first operation off `message`, with its flag and its data.
+    #[inline(always)]
+    pub fn take<'a>(message: &mut &'a [u8]) -> Option<(Self, bool, &'a [u8])> {
+        let word = u32::from_le_bytes(field(message)?);
+        let mut data = message.split_off(..(word >> 8) as usize)?;
+        let rest = &mut data;
+        let op = match word as u8 & !ACKNOWLEDGE {
+            class @ 0..3 => Self::Record(Class::ALL[usize::from(class)]),
+            3 => {
+                let [queue, class, is_last] = field(rest)?.map(usize::from);
+                let (queue, class) = (*Queue::ALL.get(queue)?, *Class::ALL.get(class)?);
+                Self::Part { queue, class, is_last: is_last != 0 }
+            }
+            4 => {
+                let [class, flow] = field(rest)?.map(usize::from);
+                let (class, flow) = (*Class::ALL[..2].get(class)?, *Flow::ALL.get(flow)?);
+                Self::Credit(class, flow, u32::from_le_bytes(field(rest)?))
+            }
+            5 => Self::Acknowledge(u32::from_le_bytes(field(rest)?)),
+            6 => Self::Data,
+            7 => Self::Put(at(rest)?),
+            8 => Self::PutStrided(at(rest)?, spacing(rest)?),
+            9 => Self::Get(at(rest)?, u64::from_le_bytes(field(rest)?)),
+            10 => Self::GetStrided(at(rest)?, spacing(rest)?),
+            11 => {
+                let (at, [ty, op, fetch]) = (at(rest)?, field(rest)?);
+                let atomic = Atomic {
+                    ty: *AtomicType::ALL.get(usize::from(ty))?,
+                    op: *AtomicOp::ALL.get(usize::from(op))?,
+                    operand: u64::from_le_bytes(field(rest)?),
+                    comparand: u64::from_le_bytes(field(rest)?),
+                };
+                Self::Atomic(at, atomic, fetch != 0)
+            }
+            12 => Self::Nothing,
+            _ => return None,
+        };
+        Some((op, word as u8 & ACKNOWLEDGE != 0, data))
+    }
+}
+
+#[inline(always)]
+fn field<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    bytes.split_off(..N)?.try_into().ok()
+}
+
+#[inline(always)]
+fn at(bytes: &mut &[u8]) -> Option<At> {
+    Some(At {
+        region: u32::from_le_bytes(field(bytes)?),
+        offset: u64::from_le_bytes(field(bytes)?),
+    })
+}
+
+#[inline(always)]
+fn spacing(bytes: &mut &[u8]) -> Option<Spacing> {
+    Some(Spacing {
+        stride: i64::from_le_bytes(field(bytes)?),
+        element: u32::from_le_bytes(field(bytes)?),
+        count: u32::from_le_bytes(field(bytes)?),
+    })
+}

@@ -1,0 +1,303 @@
+//! The bytes of a message, which are the same in shared memory and on a network.
+//!
+//! A record always starts 8 bytes past a multiple of 16, so that its payload is aligned to 16. An
+//! active message's is a [`Header`], the arguments, padding and the payload; a Long's payload is its
+//! address and length. A control message's is an [`Envelope`] and what its topic calls for.
+
+use bytemuck::{Pod, Zeroable};
+use gasline_pshm::Record;
+
+use crate::{Error, Rank, Result};
+
+/// The most arguments that a message takes.
+pub const MAX_ARGS: usize = 16;
+/// The largest payload of a Medium.
+pub const MAX_MEDIUM: usize = 64 << 10;
+/// The largest payload of a Long.
+pub const MAX_LONG: usize = 1 << 30;
+
+const HEADER: usize = size_of::<Header>();
+
+/// In a header, in place of a [`Kind`]: a Medium that reports a put's arrival to its target.
+pub(crate) const PEER_COMPLETION: u8 = 3;
+
+/// What a message carries besides its arguments.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// Nothing.
+    Short,
+    /// A payload in the runtime's memory, aligned to 16 bytes, that lasts until the handler returns.
+    Medium,
+    /// A payload in the target's segment.
+    Long,
+}
+
+/// An active message.
+#[derive(Debug, Clone, Copy)]
+pub struct Message<'a> {
+    /// The index of the handler on the target.
+    pub handler: u8,
+    /// At most [`MAX_ARGS`].
+    pub args: &'a [u32],
+    /// None for a Short.
+    pub payload: Option<&'a [u8]>,
+}
+
+/// One word, made in a register. If it were stored by field and then loaded whole, the load would
+/// wait for the previous message's cache line.
+#[repr(transparent)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Header(u64);
+
+impl Header {
+    #[inline(always)]
+    pub fn new(source: Rank, handler: u8, kind: u8, args: usize, payload_offset: usize) -> Self {
+        let shape = u64::from(kind) | (args as u64) << 8 | (payload_offset as u64) << 16;
+        Self(u64::from(source) | u64::from(handler) << 32 | shape << 40)
+    }
+
+    #[inline]
+    pub fn of(record: &[u8]) -> Self {
+        bytemuck::pod_read_unaligned(&record[..HEADER])
+    }
+
+    #[inline(always)]
+    pub fn source(self) -> Rank {
+        self.0 as Rank
+    }
+
+    #[inline(always)]
+    pub fn handler(self) -> u8 {
+        (self.0 >> 32) as u8
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> u8 {
+        (self.0 >> 40) as u8
+    }
+
+    #[inline(always)]
+    pub fn args(self) -> usize {
+        usize::from((self.0 >> 48) as u8)
+    }
+
+    #[inline(always)]
+    pub fn payload_offset(self) -> usize {
+        (self.0 >> 56) as usize
+    }
+}
+
+/// A message that is ready to be copied.
+#[derive(Clone, Copy)]
+pub(crate) struct Encoded<'a> {
+    pub header: Header,
+    pub args: &'a [u32],
+    pub payload: &'a [u8],
+}
+
+/// A large payload starts on a cache line, where it copies faster.
+#[inline(always)]
+pub(crate) fn payload_offset(args: usize, len: usize) -> usize {
+    let end = 8 + HEADER + 4 * args;
+    (if len >= 256 { end.next_multiple_of(64) } else { end.next_multiple_of(16) }) - 8
+}
+
+impl<'a> Message<'a> {
+    #[inline(always)]
+    pub(crate) fn check(&self, call: &'static str, limit: usize) -> Result<()> {
+        check_sizes(call, self.args.len(), self.payload.map_or(0, <[u8]>::len), limit)
+    }
+
+    #[inline(always)]
+    pub(crate) fn encode(&self, source: Rank) -> Encoded<'a> {
+        let kind = if self.payload.is_some() { Kind::Medium } else { Kind::Short };
+        self.encode_as(source, kind as u8, self.payload.unwrap_or_default())
+    }
+
+    /// The record that announces a Long whose payload is at `place`: an address and a length.
+    pub(crate) fn encode_long(&self, source: Rank, place: &'a [u64; 2]) -> Encoded<'a> {
+        self.encode_as(source, Kind::Long as u8, bytemuck::bytes_of(place))
+    }
+
+    #[inline(always)]
+    pub(crate) fn encode_as(&self, source: Rank, kind: u8, payload: &'a [u8]) -> Encoded<'a> {
+        let Self { handler, args, .. } = *self;
+        let offset = payload_offset(args.len(), payload.len());
+        Encoded { header: Header::new(source, handler, kind, args.len(), offset), args, payload }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn check_sizes(call: &'static str, args: usize, len: usize, limit: usize) -> Result<()> {
+    if args > MAX_ARGS {
+        return Err(Error::TooManyArguments { call, count: args, limit: MAX_ARGS });
+    }
+    if len > limit {
+        return Err(Error::PayloadTooLarge { call, len, limit });
+    }
+    Ok(())
+}
+
+impl Encoded<'_> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.header.payload_offset() + self.payload.len()
+    }
+
+    /// # Safety
+    /// `record` is writable for [`len`](Self::len) bytes.
+    #[inline(always)]
+    pub unsafe fn write(&self, record: *mut u8) {
+        // SAFETY: all three parts lie within `len`.
+        unsafe {
+            // The receiver is polling the first line, so that is written last and all at once.
+            let payload = record.add(self.header.payload_offset());
+            copy_short(payload, self.payload);
+            copy_short(record.add(HEADER), bytemuck::cast_slice(self.args));
+            record.cast::<Header>().write_unaligned(self.header);
+        }
+    }
+
+    /// Gives `body` everything before the payload.
+    #[inline]
+    pub fn with_head<T>(&self, body: impl FnOnce(&[u8]) -> T) -> T {
+        let mut head = [0; 128];
+        // SAFETY: without its payload, a record is at most 120 bytes.
+        unsafe { Self { payload: &[], ..*self }.write(head.as_mut_ptr()) };
+        body(&head[..self.header.payload_offset()])
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        self.with_head(|head| [head, self.payload].concat())
+    }
+
+    pub fn to_record(self) -> OwnedRecord {
+        OwnedRecord::new(&self.to_vec())
+    }
+}
+
+/// A copy of a record, aligned as in a ring.
+pub(crate) struct OwnedRecord {
+    words: Box<[u128]>,
+    len: usize,
+}
+
+impl OwnedRecord {
+    pub fn new(record: &[u8]) -> Self {
+        let mut words: Box<[u128]> = vec![0; (8 + record.len()).div_ceil(16)].into();
+        bytemuck::cast_slice_mut(&mut words)[8..][..record.len()].copy_from_slice(record);
+        Self { words, len: record.len() }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[8..][..self.len]
+    }
+
+    pub fn get(&mut self) -> Record {
+        Record { bytes: self.words.as_mut_ptr().cast::<u8>().wrapping_add(8), len: self.len }
+    }
+
+    /// The active message that it holds.
+    pub fn message(&self) -> Encoded<'_> {
+        let (bytes, header) = (self.bytes(), Header::of(self.bytes()));
+        let args = bytemuck::cast_slice(&bytes[HEADER..][..4 * header.args()]);
+        Encoded { header, args, payload: &bytes[header.payload_offset()..] }
+    }
+}
+
+/// Every kind of control message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Topic {
+    /// Operations of a stream between neighbours. The transport serves these itself.
+    Stream,
+    /// The response to a call, or the end of a rendezvous.
+    Response,
+    /// A step of a collective, with its data.
+    CollectiveData,
+    /// A step of a collective, whose data is ready to be read.
+    CollectiveReady,
+    CollectiveCredit,
+    /// A call about device memory.
+    Device,
+    /// The job is ending.
+    Exit,
+}
+
+/// The topic and the sender of a control message. It is one word for the same reason as a [`Header`].
+#[repr(transparent)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Envelope(u64);
+
+impl Envelope {
+    #[inline(always)]
+    pub fn new(topic: Topic, source: Rank) -> Self {
+        Self(u64::from(source) | (topic as u64) << 32)
+    }
+
+    /// # Safety
+    /// The record holds at least an envelope, and lasts for `'a`.
+    #[inline(always)]
+    pub unsafe fn open<'a>(Record { bytes, len }: Record) -> (Self, &'a [u8]) {
+        // SAFETY: the caller's promise; and a record is aligned to 8.
+        unsafe { (bytes.cast::<Self>().read(), std::slice::from_raw_parts(bytes.add(8), len - 8)) }
+    }
+
+    #[inline(always)]
+    pub fn source(self) -> Rank {
+        self.0 as Rank
+    }
+
+    #[inline(always)]
+    pub fn topic(self) -> Option<Topic> {
+        use Topic::*;
+        let all =
+            [Stream, Response, CollectiveData, CollectiveReady, CollectiveCredit, Device, Exit];
+        all.get((self.0 >> 32) as usize).copied()
+    }
+}
+
+/// Spares a short copy the call to `memcpy`, by two moves that may overlap.
+#[inline(always)]
+unsafe fn copy_short(to: *mut u8, from: &[u8]) {
+    let len = from.len();
+    // SAFETY: the caller gives room for `len` bytes, and each arm's `width` is at most that.
+    let ends = |width: usize| unsafe {
+        to.copy_from_nonoverlapping(from.as_ptr(), width);
+        to.add(len - width).copy_from_nonoverlapping(from.as_ptr().add(len - width), width);
+    };
+    match len {
+        0 => {}
+        4..=8 => ends(4),
+        9..=16 => ends(8),
+        17..=32 => ends(16),
+        // SAFETY: as above.
+        _ => unsafe { to.copy_from_nonoverlapping(from.as_ptr(), len) },
+    }
+}
+
+/// Whether an active message from the network is whole, is `source`'s, and if a Long lies in a segment.
+pub(crate) fn accept_record(
+    record: &[u8],
+    source: Rank,
+    in_segment: impl Fn(u64, u64) -> bool,
+) -> bool {
+    let Some(header) = record.get(..HEADER).map(bytemuck::pod_read_unaligned::<Header>) else {
+        return false;
+    };
+    let (args, offset) = (header.args(), header.payload_offset());
+    let Some(payload) = record.get(offset..) else { return false };
+    let fits = match header.kind() {
+        kind if kind == Kind::Short as u8 => payload.is_empty(),
+        kind if kind == Kind::Medium as u8 || kind == PEER_COMPLETION => {
+            payload.len() <= MAX_MEDIUM
+        }
+        kind if kind == Kind::Long as u8 => bytemuck::try_pod_read_unaligned::<[u64; 2]>(payload)
+            .is_ok_and(|[address, len]| len == 0 || in_segment(address, len)),
+        _ => false,
+    };
+    fits && header.source() == source
+        && args <= MAX_ARGS
+        && offset >= HEADER + 4 * args
+        && offset % 16 == 8
+}

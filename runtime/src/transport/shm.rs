@@ -1,0 +1,234 @@
+//! Sending to neighbours, through the rings of their mailboxes.
+//!
+//! A record that finds no room, and whose sender cannot wait, goes to a backlog for that neighbour
+//! and class. Each stays short: a neighbour that is owed replies has its requests deferred, a request
+//! gets here only if there was room a moment before, and control messages have their own bounds.
+
+use std::cell::OnceCell;
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use gasline_pshm::{Class, MAX_RECORD, Neighbourhood, Sender, Slot};
+use rustc_hash::FxHashMap;
+
+use super::doorbell::Doorbell;
+use super::record::Encoded;
+use crate::event::Waiter;
+use crate::sync::{lock, try_lock};
+use crate::thread::Thread;
+
+type Backlog = FxHashMap<(usize, u8), VecDeque<Vec<u8>>>;
+
+pub(crate) struct Shm {
+    pub pshm: &'static Neighbourhood,
+    doorbell: &'static Doorbell,
+    /// A bit for each class that is in the backlog. Written under its lock.
+    backlogged: AtomicU8,
+    /// By neighbour and class. No queue in it is empty.
+    backlog: Mutex<Backlog>,
+    /// Those of threads that have ended, with their lanes.
+    #[expect(clippy::vec_box, reason = "a thread holds its sender by a pointer")]
+    idle_senders: Mutex<Vec<Box<Sender>>>,
+    /// The neighbours for whose rings threads are waiting, for a hang report.
+    awaited: Mutex<Vec<usize>>,
+    process: u32,
+}
+
+/// Hands a thread's sender on when the thread ends.
+struct SenderLease(&'static Shm);
+
+impl Drop for SenderLease {
+    fn drop(&mut self) {
+        // In a forked child, the lock may be held by a thread that is not there.
+        if self.0.process == std::process::id() {
+            self.0.replace_sender(std::ptr::null_mut());
+        }
+    }
+}
+
+/// Room in a lane. It takes the sender from its thread, which gets another if it must send meanwhile.
+pub(crate) struct Reservation {
+    pub slot: Slot<'static>,
+    _sender: BorrowedSender,
+}
+
+struct BorrowedSender(&'static Shm, *mut Sender);
+
+impl Drop for BorrowedSender {
+    fn drop(&mut self) {
+        self.0.replace_sender(self.1);
+    }
+}
+
+impl Reservation {
+    /// Sends the first `len` bytes.
+    pub fn commit(self, len: usize) {
+        self.slot.commit(len);
+    }
+}
+
+impl Shm {
+    pub fn new(pshm: &'static Neighbourhood, doorbell: &'static Doorbell) -> Self {
+        let (backlogged, backlog, idle_senders, awaited) = Default::default();
+        let process = std::process::id();
+        Self { pshm, doorbell, backlogged, backlog, idle_senders, awaited, process }
+    }
+
+    /// Valid until the thread next reserves or ends.
+    #[inline(always)]
+    fn sender(&'static self, thread: &Thread) -> *mut Sender {
+        if thread.sender.get().is_null() {
+            self.adopt_sender(thread);
+        }
+        thread.sender.get()
+    }
+
+    #[cold]
+    fn adopt_sender(&'static self, thread: &Thread) {
+        thread_local!(static LEASE: OnceCell<SenderLease> = const { OnceCell::new() });
+        // This fails only in a thread that is ending, whose sender is then leaked.
+        let _ = LEASE.try_with(|lease| _ = lease.get_or_init(|| SenderLease(self)));
+        let idle = lock(&self.idle_senders).pop();
+        thread.sender.set(Box::into_raw(idle.unwrap_or_else(|| Box::new(Sender::new(self.pshm)))));
+    }
+
+    fn replace_sender(&self, sender: *mut Sender) {
+        let old = Thread::current().sender.replace(sender);
+        if !old.is_null() {
+            // SAFETY: the thread owned it, and borrows it only within one send.
+            lock(&self.idle_senders).push(unsafe { Box::from_raw(old) });
+        }
+    }
+
+    /// Sends the `len` bytes that `fill` copies, or returns false if there is no room.
+    #[inline(always)]
+    pub fn try_send(
+        &'static self,
+        thread: &Thread,
+        neighbour: usize,
+        class: Class,
+        len: usize,
+        fill: impl FnOnce(*mut u8),
+    ) -> bool {
+        // SAFETY: the sender is this thread's, and `fill` sends nothing.
+        unsafe { (*self.sender(thread)).try_send(neighbour, class, len, fill) }
+    }
+
+    #[inline(always)]
+    fn is_paused(&self, neighbour: usize, class: Class) -> bool {
+        class == Class::Request && self.pshm.is_paused_by(neighbour)
+    }
+
+    #[inline(always)]
+    pub fn try_send_message(
+        &'static self,
+        thread: &Thread,
+        neighbour: usize,
+        class: Class,
+        message: Encoded<'_>,
+    ) -> bool {
+        // SAFETY: the ring gives room for the length asked.
+        let fill = move |record| unsafe { message.write(record) };
+        !self.is_paused(neighbour, class)
+            && self.try_send(thread, neighbour, class, message.len(), fill)
+    }
+
+    /// Sends a request once there is room for it.
+    pub fn wait_to_send(
+        &'static self,
+        neighbour: usize,
+        message: Encoded<'_>,
+        waiter: &dyn Waiter,
+    ) {
+        lock(&self.awaited).push(neighbour);
+        let thread = Thread::current();
+        waiter.wait_for(&mut || self.try_send_message(thread, neighbour, Class::Request, message));
+        let mut awaited = lock(&self.awaited);
+        let index = awaited.iter().position(|other| *other == neighbour);
+        index.map(|index| awaited.swap_remove(index));
+    }
+
+    /// Room in a lane for up to `len` bytes, if this thread has a lane with room.
+    pub fn reserve(
+        &'static self,
+        neighbour: usize,
+        class: Class,
+        len: usize,
+    ) -> Option<Reservation> {
+        let thread = Thread::current();
+        let sender = Some(self.sender(thread)).filter(|_| !self.is_paused(neighbour, class))?;
+        // SAFETY: the thread gives up the sender until the slot is gone.
+        let slot = unsafe { (*sender).reserve(neighbour, class, len) }?;
+        thread.sender.set(std::ptr::null_mut());
+        Some(Reservation { slot, _sender: BorrowedSender(self, sender) })
+    }
+
+    /// Whether a record of `len` bytes could be sent at once.
+    pub fn has_room(&'static self, neighbour: usize, class: Class, len: usize) -> bool {
+        !self.is_paused(neighbour, class)
+            && !self.has_backlog_for(neighbour, class)
+            // SAFETY: the sender is this thread's, and the borrow ends with this expression.
+            && unsafe { (*self.sender(Thread::current())).has_room(neighbour, class, len) }
+    }
+
+    /// Whether the next reply would find room, however large.
+    #[inline]
+    pub fn has_room_for_replies(&self, neighbour: usize) -> bool {
+        !self.has_backlog_for(neighbour, Class::Reply)
+            && self.pshm.has_room_in_order(neighbour, Class::Reply, 2 * MAX_RECORD)
+    }
+
+    #[inline(always)]
+    pub fn has_backlog(&self) -> bool {
+        self.backlogged.load(Acquire) != 0
+    }
+
+    #[inline]
+    pub fn has_backlog_of(&self, class: Class) -> bool {
+        self.backlogged.load(Acquire) & 1 << class as u8 != 0
+    }
+
+    #[inline]
+    fn has_backlog_for(&self, neighbour: usize, class: Class) -> bool {
+        self.has_backlog_of(class) && lock(&self.backlog).contains_key(&(neighbour, class as u8))
+    }
+
+    #[cold]
+    pub fn add_to_backlog(&self, neighbour: usize, class: Class, record: Vec<u8>) {
+        let mut backlog = lock(&self.backlog);
+        backlog.entry((neighbour, class as u8)).or_default().push_back(record);
+        self.backlogged.fetch_or(1 << class as u8, Release);
+        drop(backlog);
+        self.doorbell.wake_for_retry();
+    }
+
+    /// Returns whether anything left. A neighbour with no room costs one try.
+    pub fn flush_backlog(&'static self, thread: &Thread) -> bool {
+        let Some(mut backlog) = try_lock(&self.backlog) else { return false };
+        let (mut moved, mut classes) = (false, 0);
+        backlog.retain(|&(neighbour, class), records| {
+            let send = |record: &mut Vec<u8>| {
+                // SAFETY: the ring gives room for the length asked.
+                let fill = |to: *mut u8| unsafe { to.copy_from(record.as_ptr(), record.len()) };
+                self.try_send(thread, neighbour, Class::ALL[class as usize], record.len(), fill)
+            };
+            while records.pop_front_if(send).is_some() {
+                moved = true;
+            }
+            classes |= u8::from(!records.is_empty()) << class;
+            !records.is_empty()
+        });
+        self.backlogged.store(classes, Release);
+        moved
+    }
+
+    /// For a hang report: what lacks room, and at which neighbour.
+    pub fn waiting_for(&self) -> Vec<(&'static str, usize)> {
+        let (awaited, backlog) = (try_lock(&self.awaited), try_lock(&self.backlog));
+        let requests = awaited.iter().flat_map(|all| all.iter()).map(|at| ("a request", *at));
+        let rest = backlog.iter().flat_map(|all| all.keys()).map(|(at, _)| ("a message", *at));
+        requests.chain(rest).collect()
+    }
+}
