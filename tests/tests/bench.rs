@@ -69,6 +69,7 @@ fn every_setup_is_measured_and_written_in_every_format() {
                 "am_long_stream",
                 "all_to_all",
                 "am_2_threads",
+                "inject_2_threads",
                 "put_safe",
                 "gups",
                 "sort",

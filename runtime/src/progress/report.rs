@@ -14,6 +14,7 @@ impl ProgressEngine {
             ("bytes", requests.1 + replies.1 + system.1),
             ("requests", requests.0),
             ("replies", replies.0),
+            ("by_inbox", Class::ALL.map(|class| self.pshm.received_by_inbox(class)).iter().sum()),
         ];
         let mut paths = vec![("pshm", pshm)];
         paths.extend(self.net.is_open.then(|| (self.net.name, self.net.counters())));

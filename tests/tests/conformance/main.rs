@@ -2,6 +2,7 @@
 //! the same suite on their conduits.
 
 mod faults;
+mod load;
 mod progress;
 mod suite;
 

@@ -38,6 +38,15 @@ fn each_progress_mode() {
 }
 
 #[test]
+fn several_channels() {
+    for mode in ["handlers", "runtime", "off"] {
+        let job = Job::conformance(3).flags(MIXED).flags(["--progress", mode]);
+        let ended = job.env("GASLINE_CHANNELS", "3").run();
+        assert_eq!(ended.conformed().counted("udp", "channels_used"), 9);
+    }
+}
+
+#[test]
 fn the_smallest_buffers() {
     Job::conformance(4).flags(MIXED).env("GASLINE_SMALL_BUFFERS", "1").run().conformed();
 }

@@ -8,7 +8,7 @@ use gasline::raw::{AtomicOp, AtomicType, Completion, Event, MAX_MEDIUM, Message,
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 use crate::atomics::add;
-use crate::support::{Job, SEGMENT, assert_same, counter, pattern, short};
+use crate::support::{Job, SEGMENT, assert_same, counter, kibibytes, pattern, short};
 
 const THREADS: u32 = 3;
 
@@ -120,13 +120,6 @@ impl<'a> Traffic<'a> {
 
 pub fn flood(job: &Job) {
     Traffic::new(job).round(1);
-}
-
-/// The KiB on a line of `/proc/self/status`.
-fn kibibytes(field: &str) -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// Round after round for `GASLINE_TEST_SECONDS`, under a 1 kHz signal that interrupts system calls.

@@ -6,6 +6,7 @@
 mod atomics;
 mod collectives;
 mod flood;
+mod load;
 mod messages;
 mod misuse;
 mod progress;
@@ -54,6 +55,11 @@ const OTHERS: &[Case] = &[
     ("threads", progress::count_threads),
     ("exchange", flood::exchange),
     ("soak", flood::soak),
+    ("many-collectives", load::many_collectives),
+    ("new-teams", load::new_teams),
+    ("unread-replies", load::unread_replies),
+    ("stopped-peer", load::stopped_peer),
+    ("blocked-handler", load::blocked_handler),
     ("unregistered", misuse::unregistered_handler),
     ("mismatch", misuse::mismatched_collectives),
     ("mismatch-waiting", misuse::mismatch_while_waiting),

@@ -149,3 +149,10 @@ pub fn assert_same(got: &[u8], expected: &[u8]) {
         panic!("{} bytes differ at {at:?} from the {} expected", got.len(), expected.len());
     }
 }
+
+/// The KiB on a line of `/proc/self/status`.
+pub fn kibibytes(field: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
