@@ -7,6 +7,13 @@
 //! splits large ones, limits the requests in flight and emulates what [`Rdma`] lacks. It takes
 //! every message that [`Conduit::poll`] offers, so a stream never waits on client code. It calls a
 //! conduit under a lock, from any thread, and no call but `open` and `close` may block.
+//!
+//! A refusal, whether `false` or [`Posted::Retry`], concerns one peer: others may still have room.
+//! Room can come with no sign from the network, so what was refused is offered again after each
+//! poll, whatever that found.
+//!
+//! The RDMA conduits also share their working parts here: [`transfer`], [`Regions`], [`Buffers`],
+//! [`Quota`] and [`Watchdog`].
 
 pub mod liveness;
 pub mod memlock;

@@ -26,6 +26,7 @@ struct Silence {
     time: Duration,
     checks: u32,
     probe: Option<Probe>,
+    is_paused: bool,
 }
 
 /// Measures the silence of peers.
@@ -107,7 +108,8 @@ impl Watchdog {
             };
             let state = probe();
             silence.checks += 1;
-            if state == PeerState::Paused || state == PeerState::Polling && !is_idle {
+            silence.is_paused = state == PeerState::Paused;
+            if silence.is_paused || state == PeerState::Polling && !is_idle {
                 (silence.time, silence.checks) = (Duration::ZERO, 0);
             } else if silence.time >= self.limit && silence.checks >= CHECKS {
                 return Err(Error::Peer { rank, cause: explain(self.limit, state) });
@@ -117,8 +119,16 @@ impl Watchdog {
     }
 
     /// How long `peer` has owed an answer with no excuse.
-    pub fn silence(&self, peer: Rank) -> Duration {
+    fn silence(&self, peer: Rank) -> Duration {
         self.silences.get(&peer).map_or(Duration::ZERO, |silence| silence.time)
+    }
+
+    /// What is known of the silence of `peer`, for a hang report.
+    pub fn describe(&self, peer: Rank) -> String {
+        match self.silences.get(&peer).is_some_and(|silence| silence.is_paused) {
+            true => "stopped, busy or behind with its messages".into(),
+            false => format!("silent for {} s", self.silence(peer).as_secs()),
+        }
     }
 }
 

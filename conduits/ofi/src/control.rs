@@ -26,10 +26,10 @@ const INJECT_WANTED: usize = 64;
 const INJECT_MOST: usize = 256;
 /// The largest message that `ofi_rxm` ordinarily sends without a rendezvous.
 const MAX_MESSAGE: usize = 16 << 10;
-/// The bytes of a rank's buffers in each direction, and the least number, which its channels
-/// divide, down to the last figure.
+/// The bytes of a rank's buffers in each direction, and the least number of them.
 const BUDGET: usize = 1 << 20;
 const FEWEST_BUFFERS: usize = 16;
+/// A rank's channels divide its buffers, but each gets this many.
 const FEWEST_IN_CHANNEL: usize = 8;
 /// The most send buffers, however many peers have stalled.
 const MAX_SENDS: usize = 16 << 10;

@@ -21,10 +21,12 @@ use crate::endpoint::{Batch, Endpoint};
 use crate::info::RMA;
 use crate::{atomic, provider};
 
-/// The ops that peers share, those that each is sure of, and the most that stalled ones can add to.
+/// The ops that peers share.
 const OPS: usize = 512;
+/// The ops that a peer can have however many others have stalled, up to `MAX_OPS` in all.
 const OPS_FLOOR: u16 = 4;
 const MAX_OPS: usize = 16 << 10;
+/// The bytes in a stage.
 const STAGE: usize = 256;
 /// The most places that one write scatters to.
 const MAX_TARGETS: usize = 8;

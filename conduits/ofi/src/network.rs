@@ -239,10 +239,8 @@ impl Network {
             peers.entry(peer).or_insert(("confirmed", 0)).1 += 1;
         }
         let line = |(peer, (messages, transfers))| {
-            let silence = self.watchdog.silence(peer).as_secs();
-            format!(
-                "rank {peer}: messages {messages}, {transfers} transfers open, silent for {silence} s"
-            )
+            let silence = self.watchdog.describe(peer);
+            format!("rank {peer}: messages {messages}, {transfers} transfers open, {silence}")
         };
         peers.into_iter().map(line).collect()
     }

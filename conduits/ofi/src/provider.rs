@@ -98,9 +98,11 @@ pub fn probe() -> Result<Probe> {
 
 fn affordable_channels(provider: &str, nics: usize, is_memlock_limited: bool) -> usize {
     match core(provider) {
-        "tcp" | "net" => usize::MAX,
-        // The other software providers spend threads or many megabytes on each endpoint.
-        name if SOFTWARE.contains(&name) || SCARCE_CONTEXTS.contains(&name) => 1,
+        // Each domain has threads of its own.
+        "sockets" => 1,
+        // The provider spends about 8 MiB on each channel.
+        name if SOFTWARE.contains(&name) => 4,
+        name if SCARCE_CONTEXTS.contains(&name) => 1,
         // Each channel registers the segment again.
         _ if is_memlock_limited => 1,
         // An adapter's endpoints and their buffers are shared by all the ranks of its host.
@@ -259,10 +261,10 @@ mod tests {
 
     #[test]
     fn scarce_contexts_and_limited_locked_memory_afford_one_channel() {
-        let names = ["tcp;ofi_rxm", "udp;ofi_rxd", "opx", "verbs;ofi_rxm"];
-        let affords = |is_limited| names.map(|name| affordable_channels(name, 4, is_limited));
-        assert_eq!(affords(false), [usize::MAX, 1, 1, 4]);
-        assert_eq!(affords(true), [usize::MAX, 1, 1, 1]);
+        let names = ["tcp;ofi_rxm", "sockets", "opx", "verbs;ofi_rxm"];
+        let affords = |is_limited| names.map(|name| affordable_channels(name, 8, is_limited));
+        assert_eq!(affords(false), [4, 1, 1, 8]);
+        assert_eq!(affords(true), [4, 1, 1, 1]);
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! Connects to a peer on first use.
 //!
-//! A rank that has work for a peer makes its end of the connection, and sends a handshake
-//! until it gets an answer. Whoever gets a handshake joins its own end to the sender's, and answers.
-//! A rank posts work only when it knows that the other end is joined, from an answer or a message.
-//! Every step can be repeated, so handshakes may be lost, doubled or crossed.
+//! A rank that has work for a peer makes its end of the connection, and sends a request to connect
+//! until it gets an answer. Whoever gets either of these handshakes joins its own end to the
+//! sender's. A rank posts work only when it knows that the other end is joined, from an answer or a
+//! message. Every step can be repeated, so handshakes may be lost, doubled or crossed.
 
 use std::collections::VecDeque;
 use std::io;
@@ -30,7 +30,7 @@ const NOT_READY_WAIT: u8 = 12;
 /// And tries for as long as the peer keeps saying so, which shows that it is alive.
 const NOT_READY_RETRIES: u8 = 7;
 
-/// A handshake that has had no answer.
+/// A request to connect that has had no answer.
 pub struct ConnectionRequest {
     /// The peer.
     pub peer: Rank,

@@ -78,9 +78,9 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let ports = ports::choose(&settings)?;
     let place = hosts[..rank as usize].iter().filter(|host| **host == hosts[rank as usize]).count();
     let home = ports::home(&ports, place + channel.index) as u16;
-    let mut published = RankAddress { rails: ports.len() as u16, home, ..RankAddress::zeroed() };
+    let mut mine = RankAddress { rails: ports.len() as u16, home, ..RankAddress::zeroed() };
     let (mut rails, mut listeners) = (Vec::new(), Vec::new());
-    for (port, address) in ports.into_iter().zip(&mut published.addresses) {
+    for (port, address) in ports.into_iter().zip(&mut mine.addresses) {
         tracing::debug!(port = port.describe(), "opening");
         let rail = Rail::new(port, &sizes, hosts.len())?;
         let listener = Listener::new(&rail, sizes.handshakes, job)?;
@@ -89,7 +89,7 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         listeners.push(listener);
     }
 
-    let plan = Plan::new(&(setup.allgather)(bytemuck::bytes_of(&published))?)?;
+    let plan = Plan::new(&(setup.allgather)(bytemuck::bytes_of(&mine))?)?;
     let (watchdog, probes) = Watchdog::open(&mut setup)?;
     listeners.truncate(plan.rails);
     rails.truncate(plan.rails);
@@ -331,7 +331,12 @@ impl Conduit for Ibv {
             let pending: usize = peer.links.iter().flatten().map(|link| link.pending.len()).sum();
             let connecting = self.connecting.iter().any(|request| request.peer as usize == rank);
             let waits = [
-                connecting.then(|| "an answer to a request to connect".to_owned()),
+                connecting.then(|| {
+                    format!(
+                        "an answer to a request to connect ({})",
+                        self.watchdog.describe(rank as Rank)
+                    )
+                }),
                 (peer.credits == 0).then(|| "receive credits".to_owned()),
                 (pending > 0).then(|| format!("{pending} work requests")),
             ];

@@ -154,17 +154,15 @@ impl Plan {
     /// Reads the result of the exchange.
     pub fn new(gathered: &[Vec<u8>]) -> Result<Self> {
         let read = |(rank, bytes): (usize, &Vec<u8>)| {
-            let published = bytemuck::try_pod_read_unaligned::<RankAddress>(bytes).ok();
-            published
-                .filter(|published| (1..=MAX_RAILS).contains(&published.rails.into()))
-                .ok_or_else(|| {
-                    Error::Local(format!("rank {rank} runs another build of the ibv conduit"))
-                })
+            let theirs = bytemuck::try_pod_read_unaligned::<RankAddress>(bytes).ok();
+            theirs.filter(|theirs| (1..=MAX_RAILS).contains(&theirs.rails.into())).ok_or_else(
+                || Error::Local(format!("rank {rank} runs another build of the ibv conduit")),
+            )
         };
         let ranks = gathered.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
-        let rails = ranks.iter().map(|published| published.rails.into()).min().unwrap_or(1);
-        let differs = |published: &RankAddress| {
-            (0..rails).any(|at| published.addresses[at].ethernet != ranks[0].addresses[at].ethernet)
+        let rails = ranks.iter().map(|theirs| theirs.rails.into()).min().unwrap_or(1);
+        let differs = |theirs: &RankAddress| {
+            (0..rails).any(|at| theirs.addresses[at].ethernet != ranks[0].addresses[at].ethernet)
         };
         if let Some(rank) = ranks.iter().position(differs) {
             return Err(Error::Local(format!(
@@ -172,7 +170,7 @@ impl Plan {
                  one network in GASLINE_IBV_PORTS"
             )));
         }
-        let addresses = || ranks.iter().flat_map(|published| &published.addresses[..rails]);
+        let addresses = || ranks.iter().flat_map(|theirs| &theirs.addresses[..rails]);
         let max_piece = addresses().map(|address| address.max_piece as usize).min().unwrap_or(0);
         let atomics = addresses().all(|address| address.atomics != 0);
         Ok(Self { ranks, rails, max_piece, atomics })
@@ -188,7 +186,7 @@ impl Plan {
 mod tests {
     use super::*;
 
-    fn published(rails: u16, home: u16, change: impl Fn(&mut Address)) -> Vec<u8> {
+    fn encoded(rails: u16, home: u16, change: impl Fn(&mut Address)) -> Vec<u8> {
         let mut address = Address { max_piece: 1 << 30, atomics: 1, ..Address::zeroed() };
         change(&mut address);
         bytemuck::bytes_of(&RankAddress { addresses: [address; MAX_RAILS], rails, home }).to_vec()
@@ -197,17 +195,16 @@ mod tests {
     #[test]
     fn unlike_hosts_settle_on_what_both_have() {
         let lesser = |address: &mut Address| (address.max_piece, address.atomics) = (1 << 20, 0);
-        let plan = Plan::new(&[published(4, 3, |_| ()), published(2, 0, lesser)]).unwrap();
+        let plan = Plan::new(&[encoded(4, 3, |_| ()), encoded(2, 0, lesser)]).unwrap();
         assert_eq!((plan.rails, plan.max_piece, plan.atomics), (2, 1 << 20, false));
         assert_eq!((plan.primary(0, 1), plan.primary(1, 0)), (1, 1));
     }
 
     #[test]
     fn mixed_networks_and_foreign_addresses_are_refused() {
-        let refusal =
-            |other| Plan::new(&[published(1, 0, |_| ()), other]).err().unwrap().to_string();
-        assert!(refusal(published(1, 0, |address| address.ethernet = 1)).contains("other on RoCE"));
-        assert!(refusal(published(0, 0, |_| ())).contains("another build"));
+        let refusal = |other| Plan::new(&[encoded(1, 0, |_| ()), other]).err().unwrap().to_string();
+        assert!(refusal(encoded(1, 0, |address| address.ethernet = 1)).contains("other on RoCE"));
+        assert!(refusal(encoded(0, 0, |_| ())).contains("another build"));
         assert!(refusal(vec![1, 2]).contains("another build"));
     }
 

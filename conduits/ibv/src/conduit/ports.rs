@@ -195,9 +195,8 @@ pub fn home(ports: &[Port], turn: usize) -> usize {
 
 /// The number of rails that [`home`] chooses among.
 pub fn homes(ports: &[Port]) -> usize {
-    Some(ports.iter().filter(|port| port.is_near()).count())
-        .filter(|near| *near > 0)
-        .unwrap_or(ports.len())
+    let near = ports.iter().filter(|port| port.is_near()).count();
+    if near > 0 { near } else { ports.len() }
 }
 
 fn take_turns(near: &[bool], turn: usize) -> usize {

@@ -82,6 +82,7 @@ fn a_peer_that_does_not_poll_may_take_any_time_to_connect() {
             job.nodes[0].poll().unwrap();
             sleep(Duration::from_millis(5));
         }
+        assert!(job.nodes[0].conduit.waiting_for()[0].contains("connect (stopped, busy or"));
         job.send(0, 1, b"hello");
         assert_eq!(job.receive(1), (0, b"hello".to_vec()));
     });

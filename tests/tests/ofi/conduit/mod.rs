@@ -83,7 +83,8 @@ fn the_soft_limit_on_descriptors_is_raised() {
 
 #[test]
 fn a_rank_that_cannot_accept_a_connection_says_why() {
-    with_environment(&[("FI_PROVIDER", "tcp;ofi_rxm")], load::no_descriptors);
+    let settings = [("FI_PROVIDER", "tcp;ofi_rxm"), ("GASLINE_PEER_TIMEOUT", "0.1")];
+    with_environment(&settings, load::no_descriptors);
 }
 
 #[test]

@@ -49,8 +49,6 @@ pub fn channels() {
             node.meet();
         })
     };
-    // libfabric is loaded, and its variables are set, before any other thread reads them.
-    (gasline_conduit_ofi::DRIVER.probe)().unwrap();
     std::thread::scope(|scope| (0..3).for_each(|index| _ = scope.spawn(move || channel(index))));
 }
 
