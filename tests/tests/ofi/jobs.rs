@@ -119,7 +119,7 @@ fn libfabric_is_needed_only_by_a_job_that_asks_for_it() {
     scratch.file("libfabric.so.1", "");
     let run = |conduit| {
         let job = Job::new(2, program("network-ranks")).flags(["--no-pshm", "--conduit", conduit]);
-        job.arg("greet").env("LD_LIBRARY_PATH", scratch.path()).run()
+        job.arg("sparse").env("LD_LIBRARY_PATH", scratch.path()).run()
     };
     run("udp").succeeded();
     refused(run("ofi"), &["cannot load libfabric.so.1", "install libfabric"]);
@@ -127,10 +127,10 @@ fn libfabric_is_needed_only_by_a_job_that_asks_for_it() {
 
 #[test]
 fn bad_settings_are_explained() {
-    refused(pair("pigeon", "greet").run(), &["FI_PROVIDER=pigeon", "tcp", "sockets"]);
-    refused(pair("shm", "greet").run(), &["FI_PROVIDER=shm", "smp conduit"]);
+    refused(pair("pigeon", "sparse").run(), &["FI_PROVIDER=pigeon", "tcp", "sockets"]);
+    refused(pair("shm", "sparse").run(), &["FI_PROVIDER=shm", "smp conduit"]);
     for (name, value) in [("GASLINE_OFI_INJECT", "2"), ("GASLINE_PEER_TIMEOUT", "-1")] {
-        refused(pair(PROVIDERS[0], "greet").env(name, value).run(), &[name, "expected"]);
+        refused(pair(PROVIDERS[0], "sparse").env(name, value).run(), &[name, "expected"]);
     }
 }
 
