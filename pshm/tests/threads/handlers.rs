@@ -122,7 +122,7 @@ fn replies_flow_past_the_stuck_handler_of_an_answer() {
 }
 
 #[test]
-fn each_of_a_chain_of_handlers_waits_for_the_next() {
+pub fn each_of_a_chain_of_handlers_waits_for_the_next() {
     const CHAIN: u64 = 12;
     for has_lane in [false, true] {
         let (rank, class) = (ranks(1)[0], Class::Request);
@@ -159,7 +159,7 @@ fn the_runtimes_own_records_have_one_reader_and_keep_their_order() {
 
 /// Senders come and go, so lanes and watches pass, and some handlers are slow, so the turn does.
 #[test]
-fn every_request_of_32_threads_and_its_reply_is_handled_once() {
+pub fn every_request_of_32_threads_and_its_reply_is_handled_once() {
     const SENDERS: u64 = 32;
     const EACH: u64 = 8000;
     let ranks = ranks(3);

@@ -26,7 +26,7 @@ fn ask(receiver: &Neighbourhood, sender: &mut Sender, number: u64) -> bool {
 }
 
 #[test]
-fn each_phase_of_eight_among_32_senders_gets_the_lanes() {
+pub fn each_phase_of_eight_among_32_senders_gets_the_lanes() {
     let (ranks, mut senders) = job(32);
     for class in Class::ALL {
         for phase in [0, 1, 2, 3, 0, 2] {

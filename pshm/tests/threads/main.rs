@@ -2,6 +2,7 @@
 
 mod handlers;
 mod lanes;
+mod no_membarrier;
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
