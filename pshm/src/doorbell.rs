@@ -5,6 +5,8 @@
 //! sender does not fence, so for the moment that its record sits in a store buffer each side can
 //! miss the other. A sleeper therefore rescans after a short time, and then ever more rarely.
 //!
+//! Only the sleeping rank sets the word. The one sender that clears it rings the doorbell.
+//!
 //! A socket serves better than an eventfd here: one descriptor rings any number of neighbours.
 
 use std::io;
@@ -81,8 +83,8 @@ impl Doorbell {
     #[cold]
     pub fn ring(&self, address: Address) {
         let Ok(name) = name(address) else { return };
-        // Rings that are not yet heard count against the sending socket, so a full one proves
-        // nothing about this neighbour. Any other failure means that the neighbour has ended.
+        // Unread datagrams count against the sending socket, so it may be full of those for other
+        // neighbours: try a fresh one. Any other failure means that the neighbour has ended.
         if self.0.send_to_addr(&[0], &name).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock)
             && let Ok(fresh) = UnixDatagram::unbound()
             && fresh.set_nonblocking(true).is_ok()

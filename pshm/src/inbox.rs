@@ -2,6 +2,12 @@
 //!
 //! Headers have an array of their own: a writer cannot clear the line after its record, as in a
 //! lane, because another writer may have claimed it.
+//!
+//! | Field | Touched by |
+//! |---|---|
+//! | `claimed` | any writer, and a reader that skips a pinned record, by compare-and-swap |
+//! | `released` | the [reader](crate::reader) with the turn or the lock; writers only read it |
+//! | a record's lines | the writer until it stores the header, then the reader until it releases |
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -25,6 +31,7 @@ const _: () = assert!(MAX_RECORD < 1 << LEN_BITS);
 #[cfg_attr(test, derive(Default))]
 pub struct Inbox {
     claimed: CachePadded<AtomicU64>,
+    /// Writers may claim up to a whole ring past this.
     released: CachePadded<AtomicU64>,
     headers: [AtomicU64; LINES as usize],
     lines: [Line; (LINES + SPARE_LINES) as usize],

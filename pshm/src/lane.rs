@@ -1,21 +1,29 @@
 //! A single-producer ring that moves one cache line for a small record, with no locked instruction.
 //!
 //! Positions count lines and never wrap. The writer fills a record and then stores its header,
-//! which holds a stamp of the position and the length. The reader polls that header, clears it or
-//! [answers](crate::answer) in it, and gives lines back a quarter of a ring at a time.
+//! which holds the length and a *stamp*: the low bits of the position. The reader polls that
+//! header, clears it or [replies](crate::in_place) in it, and gives lines back a quarter of a ring
+//! at a time.
 //!
-//! A large record goes in one of two bays if one is free, and only its header in the ring. Requests
-//! that wait for their replies then reuse memory that is still in the nearest cache.
+//! A record of 1 to 4 KiB goes in one of two *payload slots* if one is free, and only its header in
+//! the ring. Requests that wait for their replies then reuse memory that is still in cache.
 //!
 //! The writer is whichever thread holds the lane's [lease](crate::lease). Its state is in the lane,
 //! so the next holder goes on where the last stopped, and the reader sees no change.
+//!
+//! | Field | Touched by |
+//! |---|---|
+//! | `writing` | the holder of the lease, inside a [`LaneWriter`] |
+//! | `reading` | the [reader](crate::reader) with the turn or the lock; senders only read it |
+//! | a record's lines | the writer until it stores the header, then the reader until it releases |
+//! | an open record's line | after the reply, the thread that takes it from the watch |
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
-use crate::answer::{Answer, MAX_ANSWER, OPEN, WAITING, Watch, len_in};
+use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, OPEN, ReplyWatch, WAITING, len_in};
 use crate::lease::{Flag, InUse, Lease, Leased, Ticket};
 use crate::line::{Line, Record, body, body_at, lines_for, prefetch, prefetch_for_write};
 use crate::sync::{AtomicBool, AtomicU64};
@@ -28,21 +36,21 @@ pub const MAX_RECORD: usize = if cfg!(test) { 100 } else { (16 << 10) + 120 };
 /// A record that reaches the end of the ring runs on into these, so that it is contiguous.
 const SPARE_LINES: u64 = lines_for(MAX_RECORD) - 1;
 
-/// The lengths that go in a bay: up to a page of payload, for which a mailbox has room.
-const BAY_FROM: usize = if cfg!(test) { 70 } else { 1 << 10 };
-const BAY_UP_TO: usize = if cfg!(test) { 90 } else { (4 << 10) + 120 };
+/// The lengths that go in a payload slot: up to a page of payload, for which a mailbox has room.
+const PAYLOAD_SLOT_FROM: usize = if cfg!(test) { 70 } else { 1 << 10 };
+const PAYLOAD_SLOT_UP_TO: usize = if cfg!(test) { 90 } else { (4 << 10) + 120 };
 
 /// How many lines ahead of need the writer fetches.
 const AHEAD: u64 = 8;
 
-/// The lines by which a reader should trail a stream, and how long it waits if it does not: a
-/// microsecond or two.
+/// A reader that is fewer than this many lines behind a stream waits for this many pause
+/// instructions, a microsecond or two. See [`Lane::keep_distance`].
 const DISTANCE: u64 = 64;
 const PAUSES: u32 = 96;
 
-/// In a header, above the length: the record is in the first or the second bay.
-const IN_BAY: [u64; 2] = [1 << 60, 1 << 59];
-const IN_EITHER_BAY: u64 = IN_BAY[0] | IN_BAY[1];
+/// In a header, above the length: the record is in the first or the second payload slot.
+const IN_PAYLOAD_SLOT: [u64; 2] = [1 << 60, 1 << 59];
+const IN_EITHER_SLOT: u64 = IN_PAYLOAD_SLOT[0] | IN_PAYLOAD_SLOT[1];
 
 /// Valid when all zero.
 #[repr(C)]
@@ -51,7 +59,7 @@ pub struct Lane {
     writing: CachePadded<Writing>,
     reading: CachePadded<Reading>,
     lines: [Line; (LINES + SPARE_LINES) as usize],
-    bays: [[Line; lines_for(BAY_UP_TO) as usize]; 2],
+    payload_slots: [[Line; lines_for(PAYLOAD_SLOT_UP_TO) as usize]; 2],
 }
 
 /// The writing end. Its cells are touched only inside a use of the lease.
@@ -68,8 +76,8 @@ struct Writing {
     open: Cell<u64>,
     /// The distance in bytes from the lane to the watch on that record, or zero if there is none.
     watch: Cell<usize>,
-    /// For each bay, the position after the last record that it held.
-    bays_until: [Cell<u64>; 2],
+    /// For each payload slot, the position after the last record that it held.
+    payload_slots_until: [Cell<u64>; 2],
 }
 
 // SAFETY: the lease gives the cells to one thread at a time, by release and acquire.
@@ -110,7 +118,7 @@ impl Entry {
         Record { bytes: body_at(self.first), len: len_in(self.header) }
     }
 
-    /// Whether it may be answered in its line.
+    /// Whether its reply may be written over it.
     #[inline(always)]
     pub fn is_open(self) -> bool {
         self.header & OPEN != 0
@@ -129,7 +137,7 @@ impl Entry {
     pub fn clear(self) {
         // SAFETY: `peek` found the record's lines inside the lane, which is never unmapped.
         let clear = |index| unsafe { &*self.first.add(index) }.header.store(0, Relaxed);
-        if self.header >> 32 <= MAX_ANSWER as u64 {
+        if self.header >> 32 <= MAX_IN_PLACE_REPLY as u64 {
             clear(0);
         } else if !self.is_open() {
             (0..lines_for(len_in(self.header)) as usize).for_each(clear);
@@ -168,29 +176,29 @@ impl Lane {
             return None;
         }
         let ring = &self.lines[(position % LINES) as usize..];
-        if (header & !OPEN) >> 32 <= MAX_ANSWER as u64 {
+        if (header & !OPEN) >> 32 <= MAX_IN_PLACE_REPLY as u64 {
             return Some(Entry { first: ring.as_ptr(), header, next: position + 1 });
         }
         let count = lines_for(len_in(header)) as usize;
-        if header & IN_EITHER_BAY == 0 {
+        if header & IN_EITHER_SLOT == 0 {
             let first = ring[..count].as_ptr();
             return Some(Entry { first, header, next: position + count as u64 });
         }
-        let lines = &self.bays[usize::from(header & IN_BAY[1] != 0)][..count];
+        let lines = &self.payload_slots[usize::from(header & IN_PAYLOAD_SLOT[1] != 0)][..count];
         lines.iter().for_each(|line| prefetch(line));
         Some(Entry { first: lines.as_ptr(), header, next: position + 1 })
     }
 
     /// For the reader of an open record, once.
     #[inline(always)]
-    pub fn answer(&'static self, position: u64) -> Answer {
-        Answer::new(self.line(position), stamp(position))
+    pub fn in_place_reply(&'static self, position: u64) -> InPlaceReply {
+        InPlaceReply::new(self.line(position), stamp(position))
     }
 
     /// Finishes with the cleared record at `position`, and all before it.
     #[inline(always)]
     pub fn consume(&self, position: u64, entry: Entry) {
-        if entry.header & IN_EITHER_BAY != 0 || entry.next ^ position >= LINES / 4 {
+        if entry.header & IN_EITHER_SLOT != 0 || entry.next ^ position >= LINES / 4 {
             self.reading.released.store(entry.next, Release);
         }
     }
@@ -206,7 +214,7 @@ impl Lane {
     pub fn writer<'a>(&'static self, ticket: Ticket, flag: &'a Flag) -> Option<LaneWriter<'a>> {
         let in_use = self.writing.lease.enter(ticket, flag)?;
         let next = self.writing.lease.progress.load(Relaxed);
-        Some(LaneWriter { lane: self, next, bay: None, _in_use: in_use })
+        Some(LaneWriter { lane: self, next, payload_slot: None, _in_use: in_use })
     }
 
     /// For a reader that has reached `position` in a stream of one-line records. Close behind the
@@ -223,24 +231,24 @@ impl Lane {
 pub struct LaneWriter<'a> {
     lane: &'static Lane,
     next: u64,
-    /// The bay that is reserved, if one is.
-    bay: Option<u8>,
+    /// The payload slot that is reserved, if one is.
+    payload_slot: Option<u8>,
     _in_use: InUse<'a>,
 }
 
 /// These are for a [`LaneWriter`] alone. They take the lane, so that a writer stays in registers.
 impl Lane {
     #[inline(always)]
-    fn is_free(&self, bay: usize) -> bool {
-        self.writing.bays_until[bay].get() + LINES <= self.writing.limit.get()
+    fn is_free(&self, slot: usize) -> bool {
+        self.writing.payload_slots_until[slot].get() + LINES <= self.writing.limit.get()
     }
 
     #[inline(always)]
-    fn distance_to(&self, watch: &Watch) -> usize {
+    fn distance_to(&self, watch: &ReplyWatch) -> usize {
         std::ptr::from_ref(watch).expose_provenance().wrapping_sub(std::ptr::from_ref(self).addr())
     }
 
-    fn watch(&self) -> Option<&'static Watch> {
+    fn watch(&self) -> Option<&'static ReplyWatch> {
         let distance = self.writing.watch.get();
         let address = std::ptr::from_ref(self).addr().wrapping_add(distance);
         // SAFETY: a writer made the number from a watch of the same mapping, which is permanent.
@@ -265,10 +273,10 @@ impl Lane {
     }
 
     /// Gets ready for another record like the last, while cache misses delay nothing.
-    fn prepare_bay(&self, bay: usize, len: usize) {
+    fn prepare_payload_slot(&self, slot: usize, len: usize) {
         self.update_limit();
-        if self.is_free(bay) {
-            let lines = &self.bays[bay][..lines_for(len) as usize];
+        if self.is_free(slot) {
+            let lines = &self.payload_slots[slot][..lines_for(len) as usize];
             lines.iter().for_each(|line| prefetch_for_write(line));
         }
     }
@@ -279,9 +287,13 @@ impl LaneWriter<'_> {
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         let (lane, writing) = (self.lane, &self.lane.writing);
-        let is_free = |bay: &u8| lane.is_free(usize::from(*bay));
-        self.bay = if (BAY_FROM..=BAY_UP_TO).contains(&len) { (0..2).find(is_free) } else { None };
-        let lines = if self.bay.is_some() { 1 } else { lines_for(len) };
+        let is_free = |slot: &u8| lane.is_free(usize::from(*slot));
+        self.payload_slot = if (PAYLOAD_SLOT_FROM..=PAYLOAD_SLOT_UP_TO).contains(&len) {
+            (0..2).find(is_free)
+        } else {
+            None
+        };
+        let lines = if self.payload_slot.is_some() { 1 } else { lines_for(len) };
         let end = self.next + lines;
         // The line after the record must be ours too, since `commit` may clear its header.
         if end >= writing.limit.get() && end >= lane.update_limit() {
@@ -290,8 +302,8 @@ impl LaneWriter<'_> {
         if lines > 1 {
             writing.payload_until.set(writing.payload_until.get().max(end + LINES));
         }
-        Some(match self.bay {
-            Some(bay) => body(&lane.bays[usize::from(bay)], 0),
+        Some(match self.payload_slot {
+            Some(slot) => body(&lane.payload_slots[usize::from(slot)], 0),
             None => body(&lane.lines, (self.next % LINES) as usize),
         })
     }
@@ -302,7 +314,7 @@ impl LaneWriter<'_> {
     }
 
     /// The watch that, when room was last sought, kept a line that the reader has given back.
-    pub fn blocking_watch(&self) -> Option<&'static Watch> {
+    pub fn blocking_watch(&self) -> Option<&'static ReplyWatch> {
         let is_read = || self.lane.writing.open.get() < self.lane.reading.released.load(Relaxed);
         self.lane.watch().filter(|_| is_read())
     }
@@ -310,10 +322,10 @@ impl LaneWriter<'_> {
     /// Publishes the first `len` bytes of what was reserved.
     #[inline(always)]
     pub fn commit(&mut self, len: usize) {
-        if let Some(bay) = self.bay.map(usize::from) {
-            self.publish(len, 1, IN_BAY[bay]);
-            self.lane.writing.bays_until[bay].set(self.next);
-            return self.lane.prepare_bay(1 - bay, len);
+        if let Some(slot) = self.payload_slot.map(usize::from) {
+            self.publish(len, 1, IN_PAYLOAD_SLOT[slot]);
+            self.lane.writing.payload_slots_until[slot].set(self.next);
+            return self.lane.prepare_payload_slot(1 - slot, len);
         }
         self.publish(len, lines_for(len), 0);
         if self.next + AHEAD < self.lane.writing.limit.get() {
@@ -324,19 +336,19 @@ impl LaneWriter<'_> {
     /// Whether a record may be opened under `watch`, which is free. A lane remembers one open
     /// record, and that of an earlier holder may still be watched.
     #[inline(always)]
-    pub fn may_open(&mut self, watch: &Watch) -> bool {
+    pub fn may_open(&mut self, watch: &ReplyWatch) -> bool {
         self.lane.writing.watch.get() == self.lane.distance_to(watch) || {
             self.lane.update_limit();
             self.lane.writing.watch.get() == 0
         }
     }
 
-    /// Publishes a record of one line that may be answered there. The caller is using the lease on
-    /// the watch, and has asked [`may_open`](Self::may_open).
+    /// Publishes a record of one line whose reply may be written over it. The caller is using the
+    /// lease on the watch, and has asked [`may_open`](Self::may_open).
     #[inline(always)]
-    pub fn commit_open(&mut self, len: usize, watch: &'static Watch) {
-        debug_assert!(len <= MAX_ANSWER && watch.is_free());
-        // Set first, or a rank that the answer wakes could find nothing and sleep again.
+    pub fn commit_open(&mut self, len: usize, watch: &'static ReplyWatch) {
+        debug_assert!(len <= MAX_IN_PLACE_REPLY && watch.is_free());
+        // Set first, or a rank that the reply wakes could find nothing and sleep again.
         watch.set(self.lane.line(self.next), stamp(self.next));
         self.lane.writing.open.set(self.next);
         self.lane.writing.watch.set(self.lane.distance_to(watch));
@@ -358,8 +370,8 @@ impl LaneWriter<'_> {
 
 #[cfg(test)]
 impl Lane {
-    pub fn bay_of(&self, record: *mut u8) -> Option<usize> {
-        self.bays.iter().position(|bay| body(bay, 0) == record)
+    pub fn payload_slot_of(&self, record: *mut u8) -> Option<usize> {
+        self.payload_slots.iter().position(|slot| body(slot, 0) == record)
     }
 
     /// Writes payload that looks like the header that the next lap will have at `position`.

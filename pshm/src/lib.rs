@@ -4,12 +4,21 @@
 //! single-producer lanes, which go to the busiest sending threads, and one multi-producer inbox for
 //! everyone else and for large records. Its size and the cost of polling it are therefore the same
 //! however many neighbours there are.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `neighbourhood`, `mailbox`, `memory` | meeting, and the layout of what is shared |
+//! | `sender`, `reader` | choosing a ring for a record; running handlers on any polling thread |
+//! | `lane`, `inbox`, `line` | the two kinds of ring |
+//! | `in_place` | a reply that is written over its request |
+//! | `lease`, `fence` | passing a lane from one thread to another |
+//! | `doorbell`, `barrier`, `copy` | waking a rank; a small barrier; a copy that tolerates races |
 
-mod answer;
-mod board;
+mod barrier;
 mod copy;
 mod doorbell;
 mod fence;
+mod in_place;
 mod inbox;
 mod lane;
 mod lease;
@@ -22,10 +31,10 @@ mod neighbourhood;
 mod reader;
 mod sender;
 
-pub use answer::{Answer, MAX_ANSWER};
-pub use board::{Board, Mark};
+pub use barrier::{Mark, SharedBarrier};
 pub use copy::{copy, copy_strided};
 pub use doorbell::Reasons;
+pub use in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 pub use line::Record;
 pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD};
 pub use memory::{Mapping, page_size};

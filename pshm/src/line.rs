@@ -1,4 +1,6 @@
 //! The unit that rings are made of.
+//!
+//! Any thread may load a header. A body belongs to one thread at a time, as its ring decides.
 
 use std::cell::UnsafeCell;
 

@@ -1,13 +1,23 @@
 //! The layout of one rank's shared memory.
+//!
+//! | Field | Written by | Read by |
+//! |---|---|---|
+//! | `armed` | the owner to set it, and the sender that wakes it to clear it | senders |
+//! | `processor`, `paused` | the owner | neighbours |
+//! | `barrier` | each rank, its own word | every rank |
+//! | `registry`, `lanes_used`, `lanes_granted` | any sender, atomically | any thread |
+//! | `flags` | each of the owner's senders, its own pair | contenders for a [lease](crate::lease) |
+//!
+//! The watches and the rings have their rules in their own modules.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 
-use crate::answer::Watch;
-use crate::board::Board;
+use crate::barrier::SharedBarrier;
 use crate::doorbell::Armed;
+use crate::in_place::ReplyWatch;
 use crate::inbox::Inbox;
 use crate::lane::Lane;
 use crate::lease::{Flag, MAX_LEASES, Registry};
@@ -16,7 +26,7 @@ pub use crate::inbox::MAX_RECORD;
 
 pub const LANES: usize = if cfg!(test) { 1 } else { MAX_LEASES };
 
-/// The number of a rank's threads at a time whose requests can be answered in place.
+/// The number of a rank's threads at a time whose requests can get their replies in place.
 const WATCHES: usize = 4;
 
 /// A rank has two flags for each sender. The first 128 senders share no cache line.
@@ -49,15 +59,15 @@ impl Class {
 #[repr(C)]
 pub struct Mailbox {
     pub armed: CachePadded<Armed>,
-    /// The processor on which the owner last gave way to another rank.
+    /// The processor on which the owner last yielded.
     pub processor: CachePadded<AtomicU32>,
     /// Only the first rank's is used.
-    pub board: Board,
+    pub barrier: SharedBarrier,
     /// Only the first rank's is used.
     pub registry: CachePadded<Registry>,
     /// A bit for each neighbour that the owner has asked to send no requests.
     paused: CachePadded<[AtomicU64; 64]>,
-    pub watches: [Watch; WATCHES],
+    pub watches: [ReplyWatch; WATCHES],
     flags: [CachePadded<[Flag; FLAGS_IN_ROW]>; FLAG_ROWS],
     queues: [Queue; 3],
 }

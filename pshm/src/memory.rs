@@ -1,4 +1,4 @@
-//! Nameless memory, backed only where it is touched.
+//! Memory with no name in the file system, whose pages are allocated when first touched.
 
 use std::fs::File;
 use std::io;
@@ -25,7 +25,7 @@ impl Mapping {
 
     /// Sizes `file` and maps all of it. Every sharer gives the same length, in any order.
     pub(crate) fn shared(file: &File, len: usize) -> io::Result<Self> {
-        // Past this limit the kernel would answer with a signal, not an error.
+        // Past this limit the kernel would respond with a signal, not an error.
         let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
         if len as u64 > limit {
             return Err(io::Error::other(format!(

@@ -1,4 +1,8 @@
 //! The ranks that share memory: how they meet, and what each can do to the others.
+//!
+//! Any thread may call any method of a [`Neighbourhood`] at any time. Its fields are fixed once the
+//! ranks have met, except for the [readers](crate::reader) and two that senders change atomically:
+//! `watches_used`, which only grows, and `flags_claimed`.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -16,10 +20,10 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
-use crate::answer::{Answer, MAX_ANSWER, Watch};
-use crate::board::Board;
+use crate::barrier::SharedBarrier;
 use crate::doorbell::{Doorbell, Reasons};
 use crate::fence::{self, Scope};
+use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, ReplyWatch};
 use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
 use crate::line::{Record, prefetch_for_write};
 use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, MAX_RECORD, Mailbox};
@@ -171,10 +175,10 @@ impl Neighbourhood {
         &self.mailboxes[neighbour]
     }
 
-    /// Where these ranks meet, if they are few enough.
+    /// The barrier of these ranks, if there are at most [`SharedBarrier::RANKS`].
     #[inline(always)]
-    pub fn board(&self) -> &Board {
-        &self.mailboxes[0].board
+    pub fn barrier(&self) -> &SharedBarrier {
+        &self.mailboxes[0].barrier
     }
 
     /// Takes two flags for a sender, if any are left, and gives the number of the first.
@@ -209,28 +213,28 @@ impl Neighbourhood {
         &self,
         contender: &mut Contender,
         flag: u32,
-    ) -> Option<(&'static Watch, Ticket)> {
+    ) -> Option<(&'static ReplyWatch, Ticket)> {
         let (index, ticket) = self.contend(contender, &self.own.watches, 1, flag)?;
         self.watches_used.fetch_max(index + 1, Relaxed);
         Some((&self.own.watches[index], ticket))
     }
 
     #[inline(always)]
-    fn watches(&self, class: Class) -> &[Watch] {
+    fn watches(&self, class: Class) -> &[ReplyWatch] {
         let used = if class == Class::Reply { self.watches_used.load(Relaxed) } else { 0 };
         &self.own.watches[..used.min(self.own.watches.len())]
     }
 
-    /// Frees the line of an answer that its rank has not come for, by sending it as a plain reply.
+    /// Frees the line of a reply that its rank has not collected, by sending it the usual way.
     #[cold]
-    pub(crate) fn move_answer_to_inbox(&self, watch: &Watch) {
+    pub(crate) fn move_reply_to_inbox(&self, watch: &ReplyWatch) {
         let offset = std::ptr::from_ref(watch).addr() - self.mailboxes.as_ptr().addr();
         let requester = offset / MAILBOX_BYTES;
-        if self.has_room_in_order(requester, Class::Reply, MAX_ANSWER)
+        if self.has_room_in_order(requester, Class::Reply, MAX_IN_PLACE_REPLY)
             && let Some(taken) = watch.take()
         {
             let Record { bytes, len } = taken.record;
-            // SAFETY: the inbox gives room for the length asked, and the taken answer is ours.
+            // SAFETY: the inbox gives room for the length asked, and the taken reply is ours.
             let fill = |to: *mut u8| unsafe { to.copy_from_nonoverlapping(bytes, len) };
             if self.try_send_in_order(requester, Class::Reply, len, fill) {
                 taken.finish();
@@ -291,14 +295,14 @@ impl Neighbourhood {
     /// threads may spin on it. While another thread is receiving, it is only a hint.
     #[inline(always)]
     pub fn has_records(&self, class: Class) -> bool {
-        self.watches(class).iter().any(Watch::has_answer)
+        self.watches(class).iter().any(ReplyWatch::has_reply)
             || self.readers[class as usize].has_records(self.own.queue(class))
     }
 
     /// True only if every record that has come has been handled to the end.
     pub fn is_drained(&self, class: Class) -> bool {
-        // In this order, since an answer may move from its watch to the inbox.
-        self.watches(class).iter().all(Watch::is_drained)
+        // In this order, since a reply may move from its watch to the inbox.
+        self.watches(class).iter().all(ReplyWatch::is_drained)
             && self.readers[class as usize].is_drained(self.own.queue(class))
     }
 
@@ -306,7 +310,7 @@ impl Neighbourhood {
     /// pointless now. A thread that is in the handler of a request or a reply is not.
     pub fn is_receiving(&self, class: Class) -> bool {
         self.readers[class as usize].is_exclusive()
-            && !self.watches(class).iter().any(Watch::has_answer)
+            && !self.watches(class).iter().any(ReplyWatch::has_reply)
     }
 
     /// Gives `take` a bounded batch of records. When `take` returns false, the rest of that
@@ -319,14 +323,14 @@ impl Neighbourhood {
     pub fn receive(
         &self,
         class: Class,
-        mut take: impl FnMut(Record, Option<Answer>) -> bool,
+        mut take: impl FnMut(Record, Option<InPlaceReply>) -> bool,
     ) -> bool {
         let (reader, queue) = (&self.readers[class as usize], self.own.queue(class));
         let mut took = false;
         for watch in self.watches(class) {
             if let Some(taken) = watch.take() {
-                // Another request will likely follow, in the next line: win it during the handler.
-                prefetch_for_write(taken.record.bytes.wrapping_add(MAX_ANSWER).cast());
+                // Another request will likely follow in the next line, so fetch that now.
+                prefetch_for_write(taken.record.bytes.wrapping_add(MAX_IN_PLACE_REPLY).cast());
                 taken.count();
                 take(taken.record, None);
                 taken.finish();
@@ -341,8 +345,8 @@ impl Neighbourhood {
 
     /// The records and bytes that have been given to handlers so far.
     pub fn received(&self, class: Class) -> (u64, u64) {
-        let answers = self.watches(class).iter().map(Watch::totals);
-        answers.fold(self.readers[class as usize].totals(), |a, b| (a.0 + b.0, a.1 + b.1))
+        let in_place = self.watches(class).iter().map(ReplyWatch::totals);
+        in_place.fold(self.readers[class as usize].totals(), |a, b| (a.0 + b.0, a.1 + b.1))
     }
 
     /// How many of those records came through the inbox, not a lane.
@@ -393,7 +397,7 @@ impl Neighbourhood {
         self.doorbell.descriptor()
     }
 
-    /// Answers the doorbell.
+    /// Takes one ring from the doorbell.
     pub fn hear(&self) {
         self.doorbell.hear();
     }

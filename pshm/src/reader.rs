@@ -7,8 +7,8 @@
 //!
 //! The thread with the turn names its record in a `running` word, clears the word after the
 //! handler, and then reads `must_lock`. A thread that takes over sets `must_lock`, runs a
-//! [heavy fence](crate::fence), and then reads the word, all under the lock. So if it sees a handler
-//! running, that handler's thread will take the lock and learn that it has lost the turn.
+//! [heavy fence](crate::fence), and then reads the word, all under the lock. So if it sees a
+//! handler running, that handler's thread will take the lock and learn that it has lost the turn.
 //!
 //! | Field | Written by | Read by |
 //! |---|---|---|
@@ -27,14 +27,14 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
-use crate::answer::{Answer, MAX_ANSWER};
 use crate::fence::{self, Scope};
+use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 use crate::lane::Lane;
 use crate::line::{Record, lines_for};
 use crate::mailbox::{Class, LANES, Queue};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard};
 
-/// The records taken from one ring before the next gets its turn.
+/// The records taken from one ring before the next is read.
 const BATCH: u64 = 64;
 
 /// Rings are numbered: the lanes, and then the inbox.
@@ -156,7 +156,7 @@ impl Reader {
         &self,
         queue: &'static Queue,
         class: Class,
-        mut take: impl FnMut(Record, Option<Answer>) -> bool,
+        mut take: impl FnMut(Record, Option<InPlaceReply>) -> bool,
     ) -> bool {
         let mut first = 0;
         if !self.try_get_turn() {
@@ -226,7 +226,7 @@ impl Reader {
         takeovers.pins.push(Pin { handler, ring, lines });
         self.current.store(successor as u8, Relaxed);
         self.release(queue, &mut takeovers, ring);
-        // The rings take turns, or one with many slow records would starve those after it.
+        // Go on after this ring, or one with many slow records would starve the later ones.
         let waits = |ring: &usize| {
             let cursor = self.cursors[*ring].load(Relaxed);
             match *ring {
@@ -277,7 +277,7 @@ impl<'a> Turn<'a> {
         self,
         ring: usize,
         lane: &'static Lane,
-        take: &mut impl FnMut(Record, Option<Answer>) -> bool,
+        take: &mut impl FnMut(Record, Option<InPlaceReply>) -> bool,
     ) -> Result<(), Lost> {
         let start = self.reader.cursors[ring].load(Relaxed);
         let mut position = start;
@@ -286,15 +286,15 @@ impl<'a> Turn<'a> {
             let mut record = entry.record();
             let mut copy = MaybeUninit::<[u128; 4]>::uninit();
             // The handler may still read its request after it has replied over it.
-            let answer = (self.class == Class::Request && entry.is_open()).then(|| {
+            let reply = (self.class == Class::Request && entry.is_open()).then(|| {
                 let bytes = copy.as_mut_ptr().cast::<u8>().wrapping_add(8);
-                // SAFETY: both are the body of a line, and the lane's is ours until the answer.
-                unsafe { bytes.copy_from_nonoverlapping(record.bytes, MAX_ANSWER) };
+                // SAFETY: both are the body of a line, and the lane's is ours until the reply.
+                unsafe { bytes.copy_from_nonoverlapping(record.bytes, MAX_IN_PLACE_REPLY) };
                 record.bytes = bytes;
-                lane.answer(position)
+                lane.in_place_reply(position)
             });
             self.begin(ring, position..entry.next(), record);
-            let go_on = take(record, answer);
+            let go_on = take(record, reply);
             entry.clear();
             match self.end() {
                 None => lane.consume(position, entry),
@@ -312,7 +312,10 @@ impl<'a> Turn<'a> {
     }
 
     #[inline(always)]
-    fn read_inbox(self, take: &mut impl FnMut(Record, Option<Answer>) -> bool) -> Result<(), Lost> {
+    fn read_inbox(
+        self,
+        take: &mut impl FnMut(Record, Option<InPlaceReply>) -> bool,
+    ) -> Result<(), Lost> {
         for _ in 0..BATCH {
             let position = self.reader.cursors[INBOX].load(Relaxed);
             let Some(record) = self.queue.inbox.peek(position) else { break };

@@ -5,8 +5,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::answer::{MAX_ANSWER, Watch};
 use crate::doorbell::Reasons;
+use crate::in_place::{MAX_IN_PLACE_REPLY, ReplyWatch};
 use crate::lane::{self, Lane, LaneWriter};
 use crate::lease::{Contender, Flag, InUse, Leased, Ticket};
 use crate::mailbox::{Class, Mailbox};
@@ -18,7 +18,7 @@ const RECORDS_BEFORE_LANE: u32 = 8;
 /// A thread that got no lane tries again after this many more.
 const RECORDS_BETWEEN_TRIES: u32 = 64;
 
-/// A thread whose open request has not been answered sends this many before it tries another.
+/// A thread whose open request has had no reply sends this many before it tries another.
 const REQUESTS_BEFORE_REOPENING: u8 = 255;
 
 struct Route {
@@ -39,7 +39,7 @@ pub struct Sender {
     flag_number: Option<u32>,
     lane_flag: &'static Flag,
     watch_flag: &'static Flag,
-    watch: Option<(&'static Watch, Ticket)>,
+    watch: Option<(&'static ReplyWatch, Ticket)>,
     watch_contender: Contender,
     until_reopening: u8,
 }
@@ -105,7 +105,7 @@ impl Sender {
         };
         fill(slot.record);
         if class == Class::Request
-            && len <= MAX_ANSWER
+            && len <= MAX_IN_PLACE_REPLY
             && let Some((watch, _in_use)) = self.free_watch(&mut slot.writer)
         {
             slot.writer.commit_open(len, watch);
@@ -116,13 +116,13 @@ impl Sender {
         true
     }
 
-    /// The watch, if requests have lately been answered before the next was sent. In a stream, an
-    /// open line would only cost cache misses.
+    /// The watch, if each request has lately had its reply before the next was sent. In a stream,
+    /// an open line would only cost cache misses.
     #[inline(always)]
     fn free_watch(
         &mut self,
         writer: &mut LaneWriter<'_>,
-    ) -> Option<(&'static Watch, InUse<'static>)> {
+    ) -> Option<(&'static ReplyWatch, InUse<'static>)> {
         if self.until_reopening > 0 {
             self.until_reopening -= 1;
             if self.until_reopening == 0 {
@@ -178,7 +178,7 @@ impl Sender {
             return true;
         };
         if let Some(watch) = writer.blocking_watch() {
-            self.neighbourhood.move_answer_to_inbox(watch);
+            self.neighbourhood.move_reply_to_inbox(watch);
             return true;
         }
         class == Class::Reply || writer.is_pinned()

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::thread::spawn;
 
 use super::{Bodies, Senders, model, model_with_preemptions, shared, sole_writer};
-use crate::answer::Watch;
+use crate::in_place::ReplyWatch;
 use crate::lane::{Lane, LaneWriter};
 use crate::lease::Contender;
 use crate::line::Record;
@@ -24,7 +24,7 @@ fn a_lane_has_one_writer_at_a_time_and_loses_no_record_as_it_passes() {
                 (shared::<Lane>(), shared::<Senders>(), shared::<Bodies>());
             let send = move |ticket, flag: usize, len| {
                 let mut writer = lane.writer(ticket, &senders.flags[flag])?;
-                // Every writer touches the same cell, so loom fails the model unless they take turns.
+                // Both write this cell, so loom fails the model unless they take turns.
                 bodies.write(0, 8, 0);
                 writer.reserve(len).unwrap();
                 writer.commit(len);
@@ -45,13 +45,13 @@ fn a_lane_has_one_writer_at_a_time_and_loses_no_record_as_it_passes() {
 }
 
 #[test]
-fn one_of_two_threads_takes_an_answer_and_it_is_not_drained_until_then() {
+fn one_of_two_threads_takes_an_in_place_reply_and_it_is_not_drained_until_then() {
     model(|| {
-        let ((lane, watch), bodies) = (shared::<(Lane, Watch)>(), shared::<Bodies>());
+        let ((lane, watch), bodies) = (shared::<(Lane, ReplyWatch)>(), shared::<Bodies>());
         let mut writer = sole_writer(lane);
         writer.reserve(8).unwrap();
         writer.commit_open(8, watch);
-        lane.answer(0).send(9, |_| ());
+        lane.in_place_reply(0).send(9, |_| ());
         let take = move || {
             let taken = watch.take()?;
             bodies.write(0, 9, 1);

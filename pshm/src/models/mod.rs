@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
 
-use crate::answer::Watch;
-use crate::board::{Board, Mark};
+use crate::barrier::{Mark, SharedBarrier};
 use crate::doorbell::{Armed, Reasons};
+use crate::in_place::ReplyWatch;
 use crate::inbox::Inbox;
 use crate::lane::{self, Entry, Lane, LaneWriter};
 use crate::lease::{Applicant, Contender, Flag, Registry, Ticket};
@@ -122,12 +122,12 @@ fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
 }
 
 #[test]
-fn a_bay_is_not_reused_until_its_record_has_been_read() {
+fn a_payload_slot_is_not_reused_until_its_record_has_been_read() {
     const LENS: [usize; 4] = [80, 81, 82, 83];
     model(|| {
         let (lane, bodies) = (shared::<Lane>(), [(); 3].map(|()| shared::<Bodies>()));
-        let place = move |bytes: *mut u8, position| match lane.bay_of(bytes) {
-            Some(bay) => (bodies[bay], 0),
+        let place = move |bytes: *mut u8, position| match lane.payload_slot_of(bytes) {
+            Some(slot) => (bodies[slot], 0),
             None => (bodies[2], position),
         };
         let (mut writer, mut position) = (sole_writer(lane), 0);
@@ -137,7 +137,7 @@ fn a_bay_is_not_reused_until_its_record_has_been_read() {
                 let (bodies, at) = place(bytes, position);
                 bodies.write(at, len, len as u64);
                 writer.commit(len);
-                position += if lane.bay_of(bytes).is_some() { 1 } else { lines_for(len) };
+                position += if lane.payload_slot_of(bytes).is_some() { 1 } else { lines_for(len) };
             }
         });
         let mut position = 0;
@@ -152,10 +152,10 @@ fn a_bay_is_not_reused_until_its_record_has_been_read() {
 }
 
 #[test]
-fn a_line_is_not_reused_until_its_answer_has_been_read() {
-    for answers in [true, false] {
+fn a_line_is_not_reused_until_its_reply_has_been_read() {
+    for replies in [true, false] {
         model(move || {
-            let ((lane, watch), bodies) = (shared::<(Lane, Watch)>(), shared::<Bodies>());
+            let ((lane, watch), bodies) = (shared::<(Lane, ReplyWatch)>(), shared::<Bodies>());
             let mut writer = sole_writer(lane);
             writer.reserve(8).unwrap();
             writer.commit_open(8, watch);
@@ -166,11 +166,11 @@ fn a_line_is_not_reused_until_its_answer_has_been_read() {
             let responder = spawn(move || {
                 let entries = [0, 1].map(|position| lane.peek(position).unwrap());
                 assert!(entries[0].is_open());
-                let answer = lane.answer(0);
-                if answers {
-                    answer.send(9, |_| bodies.write(0, 9, 77));
+                let reply = lane.in_place_reply(0);
+                if replies {
+                    reply.send(9, |_| bodies.write(0, 9, 77));
                 } else {
-                    drop(answer);
+                    drop(reply);
                 }
                 consume(lane, consume(lane, 0, entries[0]), entries[1]);
             });
@@ -192,8 +192,8 @@ fn a_line_is_not_reused_until_its_answer_has_been_read() {
             let sent = sent.count();
             responder.join().unwrap();
             let read = poller.join().unwrap().is_some();
-            assert_eq!(read || watch.has_answer(), answers);
-            assert!(sent == 0 || read || !answers);
+            assert_eq!(read || watch.has_reply(), replies);
+            assert!(sent == 0 || read || !replies);
         });
     }
 }
@@ -251,14 +251,14 @@ fn a_sleeper_sees_the_record_or_is_rung_once() {
 #[test]
 fn a_barrier_publishes_earlier_stores_and_somebody_sees_it_complete() {
     model(|| {
-        let (board, bodies) = (shared::<Board>(), shared::<Bodies>());
+        let (barrier, bodies) = (shared::<SharedBarrier>(), shared::<Bodies>());
         // The count wraps here.
         let before = Mark(u64::MAX);
-        (0..2).for_each(|rank| _ = board.arrive(rank, before, 2));
+        (0..2).for_each(|rank| _ = barrier.arrive(rank, before, 2));
         let meet = move |rank: usize| {
             bodies.write(rank as u64, 8, 7);
-            let was_last = board.arrive(rank, before.next(0), 2);
-            until(|| board.missing(before.next(0), 2).next().is_none().then_some(()));
+            let was_last = barrier.arrive(rank, before.next(0), 2);
+            until(|| barrier.missing(before.next(0), 2).next().is_none().then_some(()));
             assert_eq!(bodies.read(1 - rank as u64, 8), [7]);
             was_last
         };

@@ -18,7 +18,7 @@ impl Stuck {
         let ((entered, has_entered), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
         let thread = spawn(move || {
             until(|| {
-                rank.receive(class, |record, _answer| {
+                rank.receive(class, |record, _reply| {
                     let number = read(record);
                     entered.send(()).unwrap();
                     resumed.recv().unwrap();
@@ -60,7 +60,7 @@ fn flow(rank: &Neighbourhood, class: Class, mut try_send: impl FnMut(usize, u64)
 #[test]
 fn traffic_flows_past_a_stuck_handler_whose_record_stays_whole() {
     for class in [Class::Request, Class::Reply] {
-        // In a line that may be answered, in the ring, in a bay, and in the inbox.
+        // In a line that is open for a reply, in the ring, in a payload slot, and in the inbox.
         for len in [16, 300, 3000, MAX_RECORD] {
             let ranks = ranks(2);
             let mut senders = [Sender::new(ranks[1])];
@@ -99,17 +99,17 @@ fn the_inbox_flows_around_several_stuck_handlers() {
 }
 
 #[test]
-fn replies_flow_past_the_stuck_handler_of_an_answer() {
+fn replies_flow_past_the_stuck_handler_of_an_in_place_reply() {
     let ranks = ranks(2);
     let (mut requester, mut responder) = (Sender::new(ranks[0]), Sender::new(ranks[1]));
-    let mut is_answered = false;
+    let mut has_replied = false;
     until(|| {
         assert!(requester.try_send(1, Class::Request, 8, |to| write(to, 8, 0)));
-        ranks[1].receive(Class::Request, |_, answer| {
-            is_answered = answer.map(|it| it.send(40, |to| write(to, 40, 999))).is_some();
+        ranks[1].receive(Class::Request, |_, reply| {
+            has_replied = reply.map(|it| it.send(40, |to| write(to, 40, 999))).is_some();
             true
         });
-        is_answered
+        has_replied
     });
     let stuck = Stuck::start(ranks[0], Class::Reply);
     assert!(!ranks[0].has_records(Class::Reply) && !ranks[0].is_drained(Class::Reply));
@@ -181,11 +181,11 @@ pub fn every_request_of_32_threads_and_its_reply_is_handled_once() {
     let serve = || {
         let mut sender = Sender::new(ranks[0]);
         until(|| {
-            let mut take = |record, answer: Option<gasline_pshm::Answer>| {
+            let mut take = |record, reply: Option<gasline_pshm::InPlaceReply>| {
                 let number = handle(&requests, record);
                 let (to, fill) = (requester(number), |to| write(to, 32, number));
-                match answer.filter(|_| !number.is_multiple_of(7)) {
-                    Some(answer) => answer.send(32, fill),
+                match reply.filter(|_| !number.is_multiple_of(7)) {
+                    Some(reply) => reply.send(32, fill),
                     None => until(|| sender.try_send(to, Class::Reply, 32, fill)),
                 }
                 true

@@ -16,13 +16,13 @@ fn job(count: usize) -> (Vec<&'static Neighbourhood>, Vec<Sender>) {
 /// Sends a small request and replies to it if that can be done in place. Returns whether it could.
 fn ask(receiver: &Neighbourhood, sender: &mut Sender, number: u64) -> bool {
     assert!(try_send(sender, Class::Request, 16, number));
-    let mut is_answered = false;
-    assert!(receiver.receive(Class::Request, |record, answer| {
+    let mut has_replied = false;
+    assert!(receiver.receive(Class::Request, |record, reply| {
         assert_eq!(read(record), number);
-        is_answered = answer.map(|it| it.send(24, |to| write(to, 24, number))).is_some();
+        has_replied = reply.map(|it| it.send(24, |to| write(to, 24, number))).is_some();
         true
     }));
-    is_answered
+    has_replied
 }
 
 #[test]
@@ -91,13 +91,13 @@ fn a_held_slot_keeps_its_lane_and_no_other() {
 }
 
 #[test]
-fn an_answer_that_nobody_came_for_outlives_the_passing_of_its_lane() {
+fn an_in_place_reply_that_nobody_came_for_outlives_the_passing_of_its_lane() {
     let (ranks, mut senders) = job(2 * LANES);
     let (first, second) = senders.split_at_mut(LANES);
     win_lanes(ranks[0], first, Class::Request);
     first.iter_mut().for_each(|sender| until(|| ask(ranks[0], sender, 5)));
     win_lanes(ranks[0], second, Class::Request);
-    // In its first lap, each finds the old answer in its way once.
+    // In its first lap, each finds the old reply in its way once.
     assert!(exchange(ranks[0], second, Class::Request, 5000) <= LANES as u64);
     for rank in &ranks[1..=LANES] {
         assert!(!rank.is_drained(Class::Reply));
@@ -113,12 +113,12 @@ fn watches_pass_to_the_threads_that_make_round_trips_now() {
     let mut senders: Vec<_> = (0..12).map(|_| Sender::new(ranks[1])).collect();
     for sender in &mut senders {
         let mut call = |number| {
-            let is_answered = ask(ranks[0], sender, number);
+            let has_replied = ask(ranks[0], sender, number);
             assert_eq!(
                 drain(ranks[1], Class::Reply),
-                Vec::from_iter(is_answered.then_some(number))
+                Vec::from_iter(has_replied.then_some(number))
             );
-            is_answered
+            has_replied
         };
         until(|| call(0));
         assert!((0..2000).all(call));

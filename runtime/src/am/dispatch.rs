@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use gasline_pshm::{Answer, Class};
+use gasline_pshm::{Class, InPlaceReply};
 
 use super::ActiveMessages;
 use crate::transport::Arrival;
@@ -57,7 +57,7 @@ pub struct Token {
     is_peer_completion: bool,
     pub(super) replied: bool,
     pub(super) channel: Option<u8>,
-    pub(super) in_place: Option<Answer>,
+    pub(super) in_place: Option<InPlaceReply>,
 }
 
 impl Token {

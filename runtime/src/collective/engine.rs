@@ -8,7 +8,7 @@ use std::collections::hash_map::Entry;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
-use gasline_pshm::{Board, Neighbourhood};
+use gasline_pshm::{Neighbourhood, SharedBarrier};
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
@@ -146,7 +146,7 @@ impl Collectives {
         Self {
             transport,
             pshm,
-            world_uses_shm_barrier: !transport.net.is_open && pshm.size() <= Board::RANKS,
+            world_uses_shm_barrier: !transport.net.is_open && pshm.size() <= SharedBarrier::RANKS,
             oldest_shm_barrier: Oldest::default(),
             runnable: Runnable::new(transport.doorbell),
             table: Table { operations, shm_barriers, windows, latest, spare, messenger }.into(),

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use gasline_pshm::{Board, Class, Mark, Neighbourhood, Reasons};
+use gasline_pshm::{Class, Mark, Neighbourhood, Reasons, SharedBarrier};
 
 use super::call::Call;
 use super::engine::{Collectives, span};
@@ -32,7 +32,7 @@ impl Oldest {
     #[inline(always)]
     pub fn missing(&self, pshm: &Neighbourhood) -> Option<impl Iterator<Item = Rank>> {
         let mark = self.is_any.load(Relaxed).then(|| Mark(self.mark.load(Relaxed)))?;
-        Some(pshm.board().missing(mark, pshm.size()).map(|rank| rank as Rank))
+        Some(pshm.barrier().missing(mark, pshm.size()).map(|rank| rank as Rank))
     }
 
     #[inline]
@@ -64,7 +64,7 @@ impl Collectives {
             let (key, pshm) = (table.next_key(world), self.pshm);
             let (mark, _span) = (table.shm_barriers.reached.next(key.1), span("barrier", key));
             table.shm_barriers.reached = mark;
-            if pshm.board().arrive(pshm.index(), mark, pshm.size()) {
+            if pshm.barrier().arrive(pshm.index(), mark, pshm.size()) {
                 let others = (0..pshm.size()).filter(|rank| *rank != pshm.index());
                 others.for_each(|rank| pshm.wake(rank, Reasons::of(Class::System)));
             } else {
@@ -90,7 +90,7 @@ impl Collectives {
         let (Some(table), pshm) = (try_lock(&self.table), self.pshm) else { return false };
         self.locked(table, |table| {
             let is_full =
-                |open: &mut Open| pshm.board().missing(open.mark, pshm.size()).count() == 0;
+                |open: &mut Open| pshm.barrier().missing(open.mark, pshm.size()).count() == 0;
             let passed =
                 std::iter::from_fn(|| table.shm_barriers.open.pop_front_if(is_full)).count();
             self.oldest_shm_barrier.set(&table.shm_barriers);
@@ -132,20 +132,21 @@ impl ShmBarriers {
     fn stray(&self, pshm: &Neighbourhood) -> Option<(Rank, Key)> {
         let mark = self.open.front()?.mark;
         let is_later = |(_, name): &(usize, u32)| name.wrapping_sub(mark.name()) as i32 > 0;
-        let (rank, _) = pshm.board().present(mark, pshm.size()).find(is_later)?;
+        let (rank, _) = pshm.barrier().present(mark, pshm.size()).find(is_later)?;
         Some((rank as Rank, (0, mark.name())))
     }
 
     /// The ranks that are in a barrier which this one has not reached, each with its name for it.
     fn ahead(&self, pshm: &Neighbourhood) -> impl Iterator<Item = (Rank, Key)> {
-        let ahead = pshm.board().present(self.reached.next(0), pshm.size().min(Board::RANKS));
+        let ahead =
+            pshm.barrier().present(self.reached.next(0), pshm.size().min(SharedBarrier::RANKS));
         ahead.map(|(rank, sequence)| (rank as Rank, (0, sequence)))
     }
 
     /// The lines of a hang report, each with its collective.
     pub fn waiting_for(&self, pshm: &Neighbourhood) -> impl Iterator<Item = (Key, String)> {
         let oldest = self.open.front().map(|&Open { mark, .. }| {
-            let (key, missing) = ((0, mark.name()), pshm.board().missing(mark, pshm.size()));
+            let (key, missing) = ((0, mark.name()), pshm.barrier().missing(mark, pshm.size()));
             (key, wording::waiting(Call::BARRIER, key, missing.map(|rank| rank as Rank).collect()))
         });
         let ahead =

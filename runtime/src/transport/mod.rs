@@ -12,7 +12,7 @@ mod shm;
 
 use bytemuck::Pod;
 use gasline_conduit::Atomic;
-use gasline_pshm::{Answer, Class, MAX_ANSWER, Neighbourhood, Reasons, Record, copy};
+use gasline_pshm::{Class, InPlaceReply, MAX_IN_PLACE_REPLY, Neighbourhood, Reasons, Record, copy};
 
 use self::deferred::{Deferred, Request};
 pub(crate) use self::doorbell::Doorbell;
@@ -58,7 +58,7 @@ pub(crate) struct Arrival {
     pub class: Class,
     pub channel: Option<usize>,
     /// Where a small reply may go, if the requester polls its own request's line.
-    pub in_place: Option<Answer>,
+    pub in_place: Option<InPlaceReply>,
 }
 
 /// Where the bytes of a checked range are.
@@ -204,11 +204,13 @@ impl Transport {
     pub fn try_reply_in_place(
         &self,
         route: Route,
-        line: &mut Option<Answer>,
+        line: &mut Option<InPlaceReply>,
         message: Encoded<'_>,
     ) -> bool {
         let Route::Neighbour(place) = route else { return false };
-        let Some(line) = line.take_if(|_| message.len() <= MAX_ANSWER) else { return false };
+        let Some(line) = line.take_if(|_| message.len() <= MAX_IN_PLACE_REPLY) else {
+            return false;
+        };
         // SAFETY: the line has room for that length.
         line.send(message.len(), move |record| unsafe { message.write(record) });
         self.shm.pshm.wake(place, Reasons::of(Class::Reply));

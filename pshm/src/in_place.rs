@@ -1,16 +1,15 @@
 //! A small reply that is written over its request, so that a round trip moves one cache line.
 //!
-//! The requester marks a one-line request as open, and names the line in a [`Watch`] that any of
-//! its threads can poll. The responder then answers in the line or closes it. The line is not
-//! reused while the watch names it.
-//!
-//! A watch is in the requester's mailbox, so that a later holder of the lane can see it too.
+//! The requester marks a one-line request as *open*, and names the line in a *watch*
+//! ([`ReplyWatch`]) that any of its threads can poll. The responder then writes its reply in the
+//! line, or *closes* it to say that none will be there. The line is not reused while a watch names
+//! it. A watch is in the requester's mailbox, so that a later holder of the lane can see it too.
 //!
 //! | Its request goes from | To | By |
 //! |---|---|---|
 //! | free | waiting | the holder of its lease |
 //! | waiting, line closed | free | any thread, by compare-and-swap |
-//! | waiting, line answered | taken | any thread, by compare-and-swap |
+//! | waiting, reply written | taken | any thread, by compare-and-swap |
 //! | taken | free, or waiting again | the thread that took it |
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -20,11 +19,11 @@ use crate::line::{Line, Record, body};
 use crate::sync::AtomicU64;
 
 /// The longest record that fits one line.
-pub const MAX_ANSWER: usize = 56;
+pub const MAX_IN_PLACE_REPLY: usize = 56;
 
 // The states of such a line, above the length in its header.
 pub const OPEN: u64 = 1 << 63;
-const ANSWERED: u64 = 1 << 62;
+const REPLIED: u64 = 1 << 62;
 const CLOSED: u64 = 1 << 61;
 
 /// The length in a lane's header.
@@ -35,64 +34,64 @@ pub fn len_in(header: u64) -> usize {
 
 /// The right to reply in a request's line. Dropping it tells the requester that no reply is there.
 #[derive(Debug)]
-pub struct Answer {
+pub struct InPlaceReply {
     line: &'static Line,
     stamp: u32,
 }
 
-impl Answer {
+impl InPlaceReply {
     #[inline(always)]
     pub(crate) fn new(line: &'static Line, stamp: u32) -> Self {
         Self { line, stamp }
     }
 
-    /// Sends the `len` bytes, at most [`MAX_ANSWER`], that `fill` writes. The caller then wakes the
-    /// requester.
+    /// Sends the `len` bytes, at most [`MAX_IN_PLACE_REPLY`], that `fill` writes. The caller then
+    /// wakes the requester.
     #[inline(always)]
     pub fn send(self, len: usize, fill: impl FnOnce(*mut u8)) {
-        assert!(len <= MAX_ANSWER, "an answer is longer than its line");
+        assert!(len <= MAX_IN_PLACE_REPLY, "a reply is longer than its line");
         fill(body(std::slice::from_ref(self.line), 0));
-        self.line.header.store(ANSWERED | (len as u64) << 32 | u64::from(self.stamp), Release);
+        self.line.header.store(REPLIED | (len as u64) << 32 | u64::from(self.stamp), Release);
         std::mem::forget(self);
     }
 }
 
-impl Drop for Answer {
+impl Drop for InPlaceReply {
     #[inline(always)]
     fn drop(&mut self) {
         self.line.header.store(CLOSED | u64::from(self.stamp), Release);
     }
 }
 
-/// Every stamp has this bit. A watch's copy of the stamp loses it when the answer is taken.
+/// Every stamp has this bit. A watch's copy of the stamp loses it when the reply is taken.
 pub const WAITING: u64 = 1 << 31;
 
 /// Valid, and free, when all zero.
 #[repr(C, align(128))]
 #[cfg_attr(test, derive(Default))]
-pub struct Watch {
+pub struct ReplyWatch {
     /// Zero, or an open request: the distance in lines from here to its line, and its stamp.
     request: AtomicU64,
     lease: Lease,
-    /// The answers handled, and their bytes. Only a thread that has taken one writes these.
+    /// The replies handled, and their bytes. Only a thread that has taken one writes these.
     totals: [std::sync::atomic::AtomicU64; 2],
 }
 
-impl Leased for Watch {
+impl Leased for ReplyWatch {
     #[inline(always)]
     fn lease(&self) -> &Lease {
         &self.lease
     }
 }
 
-/// An answer that one thread has to itself.
+/// A reply that one thread has to itself.
 pub struct Taken<'a> {
-    watch: &'a Watch,
+    watch: &'a ReplyWatch,
     request: u64,
     pub record: Record,
 }
 
-impl Watch {
+impl ReplyWatch {
     #[inline(always)]
     fn address(&self) -> usize {
         std::ptr::from_ref(self).expose_provenance()
@@ -140,40 +139,40 @@ impl Watch {
 
     /// The line may have been reused since the request was read, so the caller checks that again.
     #[inline(always)]
-    fn answer(&self) -> Option<(u64, Record)> {
+    fn reply(&self) -> Option<(u64, Record)> {
         let request = self.request.load(Acquire);
         if request & WAITING == 0 {
             return None;
         }
         let (line, header) = self.look(request);
         let record = Record { bytes: body(std::slice::from_ref(line), 0), len: len_in(header) };
-        (header & ANSWERED != 0).then_some((request, record))
+        (header & REPLIED != 0).then_some((request, record))
     }
 
-    /// Whether an answer has come that no thread has taken.
+    /// Whether a reply has come that no thread has taken.
     #[inline(always)]
-    pub fn has_answer(&self) -> bool {
-        self.answer().is_some_and(|(request, _)| self.request.load(Acquire) == request)
+    pub fn has_reply(&self) -> bool {
+        self.reply().is_some_and(|(request, _)| self.request.load(Acquire) == request)
     }
 
-    /// Whether no answer waits or is being handled or moved.
+    /// Whether no reply waits or is being handled or moved.
     pub fn is_drained(&self) -> bool {
         let request = self.request.load(Acquire);
         request == 0
             || (request & WAITING != 0
-                && self.look(request).1 & ANSWERED == 0
+                && self.look(request).1 & REPLIED == 0
                 && self.request.load(Acquire) == request)
     }
 
-    /// The answer, if it has come and no other thread has it.
+    /// The reply, if it has come and no other thread has it.
     #[inline(always)]
     pub fn take(&self) -> Option<Taken<'_>> {
-        let (request, record) = self.answer()?;
+        let (request, record) = self.reply()?;
         self.request.compare_exchange(request, request & !WAITING, Acquire, Relaxed).ok()?;
         Some(Taken { watch: self, request, record })
     }
 
-    /// The answers that have been given to handlers, and their bytes.
+    /// The replies that have been given to handlers, and their bytes.
     pub fn totals(&self) -> (u64, u64) {
         (self.totals[0].load(Relaxed), self.totals[1].load(Relaxed))
     }
@@ -193,7 +192,7 @@ impl Taken<'_> {
         self.watch.request.store(0, Release);
     }
 
-    /// Leaves the answer for another thread.
+    /// Leaves the reply for another thread.
     pub fn put_back(self) {
         self.watch.request.store(self.request, Release);
     }

@@ -1,7 +1,8 @@
 //! A barrier for a few neighbours in one cache line.
 //!
 //! Each rank has a word in which it marks the last barrier that it has reached. So a barrier costs
-//! a rank one store, where messages would cost it a send to each of the others.
+//! a rank one store, where messages would cost it a send to each of the others. A word is
+//! written by one thread of its own rank at a time, and read by anyone.
 
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
@@ -38,9 +39,9 @@ impl Mark {
 /// Valid when all zero.
 #[repr(C, align(128))]
 #[cfg_attr(test, derive(Default))]
-pub struct Board([AtomicU64; Self::RANKS]);
+pub struct SharedBarrier([AtomicU64; Self::RANKS]);
 
-impl Board {
+impl SharedBarrier {
     /// The most ranks that it serves.
     pub const RANKS: usize = 8;
 
