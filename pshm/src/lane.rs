@@ -212,9 +212,27 @@ impl Lane {
     /// The writing end, if `ticket` is still good.
     #[inline(always)]
     pub fn writer<'a>(&'static self, ticket: Ticket, flag: &'a Flag) -> Option<LaneWriter<'a>> {
-        let in_use = self.writing.lease.enter(ticket, flag)?;
-        let next = self.writing.lease.progress.load(Relaxed);
-        Some(LaneWriter { lane: self, next, payload_slot: None, _in_use: in_use })
+        Some(LaneWriter::new(self, self.writing.lease.enter(ticket, flag)?))
+    }
+
+    /// The common case of [`writer`](Self::writer) and [`LaneWriter::reserve`]: a record for the
+    /// ring, where room is known. It makes no call, so a stream's sender saves no registers.
+    #[inline(always)]
+    pub fn reserve_quickly<'a>(
+        &'static self,
+        ticket: Ticket,
+        flag: &'a Flag,
+        len: usize,
+    ) -> Option<(LaneWriter<'a>, *mut u8)> {
+        let writer = LaneWriter::new(self, self.writing.lease.enter_quickly(ticket, flag)?);
+        if len >= PAYLOAD_SLOT_FROM && (len > MAX_RECORD || self.free_slot(len).is_some()) {
+            return None;
+        }
+        if writer.next + lines_for(len) >= self.writing.limit.get() {
+            return None;
+        }
+        let record = writer.ring_record(lines_for(len));
+        Some((writer, record))
     }
 
     /// For a reader that has reached `position` in a stream of one-line records. Close behind the
@@ -241,6 +259,13 @@ impl Lane {
     #[inline(always)]
     fn is_free(&self, slot: usize) -> bool {
         self.writing.payload_slots_until[slot].get() + LINES <= self.writing.limit.get()
+    }
+
+    /// The payload slot for a record of this length, if it should have one and one is free.
+    #[inline(always)]
+    fn free_slot(&self, len: usize) -> Option<u8> {
+        let fits = (PAYLOAD_SLOT_FROM..=PAYLOAD_SLOT_UP_TO).contains(&len);
+        if fits { (0..2).find(|slot| self.is_free(usize::from(*slot))) } else { None }
     }
 
     #[inline(always)]
@@ -282,30 +307,38 @@ impl Lane {
     }
 }
 
-impl LaneWriter<'_> {
+impl<'a> LaneWriter<'a> {
+    #[inline(always)]
+    fn new(lane: &'static Lane, in_use: InUse<'a>) -> Self {
+        let next = lane.writing.lease.progress.load(Relaxed);
+        Self { lane, next, payload_slot: None, _in_use: in_use }
+    }
+
     /// Room for up to `len` bytes, at most [`MAX_RECORD`]. Not to commit is to cancel.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         let (lane, writing) = (self.lane, &self.lane.writing);
-        let is_free = |slot: &u8| lane.is_free(usize::from(*slot));
-        self.payload_slot = if (PAYLOAD_SLOT_FROM..=PAYLOAD_SLOT_UP_TO).contains(&len) {
-            (0..2).find(is_free)
-        } else {
-            None
-        };
+        self.payload_slot = lane.free_slot(len);
         let lines = if self.payload_slot.is_some() { 1 } else { lines_for(len) };
         let end = self.next + lines;
         // The line after the record must be ours too, since `commit` may clear its header.
         if end >= writing.limit.get() && end >= lane.update_limit() {
             return None;
         }
-        if lines > 1 {
-            writing.payload_until.set(writing.payload_until.get().max(end + LINES));
-        }
         Some(match self.payload_slot {
             Some(slot) => body(&lane.payload_slots[usize::from(slot)], 0),
-            None => body(&lane.lines, (self.next % LINES) as usize),
+            None => self.ring_record(lines),
         })
+    }
+
+    /// Where the next record goes, which has room for this many lines in the ring.
+    #[inline(always)]
+    fn ring_record(&self, lines: u64) -> *mut u8 {
+        if lines > 1 {
+            let until = &self.lane.writing.payload_until;
+            until.set(until.get().max(self.next + lines + LINES));
+        }
+        body(&self.lane.lines, (self.next % LINES) as usize)
     }
 
     /// Whether the lane will stay full until a slow handler returns.

@@ -54,6 +54,15 @@ pub struct Ticket(u64);
 /// One use of a lease, during which it cannot be taken.
 pub struct InUse<'a>(&'a Flag);
 
+impl Flag {
+    #[inline(always)]
+    fn raise(&self, ticket: Ticket) -> InUse<'_> {
+        self.0.store(ticket.0, Release);
+        fence::light();
+        InUse(self)
+    }
+}
+
 impl Drop for InUse<'_> {
     #[inline(always)]
     fn drop(&mut self) {
@@ -65,10 +74,15 @@ impl Lease {
     /// Starts a use, unless the lease is lost for good. `flag` is the one that the ticket names.
     #[inline(always)]
     pub fn enter<'a>(&self, ticket: Ticket, flag: &'a Flag) -> Option<InUse<'a>> {
-        flag.0.store(ticket.0, Release);
-        let in_use = InUse(flag);
-        fence::light();
+        let in_use = flag.raise(ticket);
         (self.ticket.load(Relaxed) == ticket.0 || self.enter_slowly(ticket)).then_some(in_use)
+    }
+
+    /// The same with no call, so it also refuses a holder that must fence for itself.
+    #[inline(always)]
+    pub fn enter_quickly<'a>(&self, ticket: Ticket, flag: &'a Flag) -> Option<InUse<'a>> {
+        let in_use = flag.raise(ticket);
+        (self.ticket.load(Relaxed) == ticket.0).then_some(in_use)
     }
 
     #[cold]

@@ -100,20 +100,36 @@ impl Sender {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
-        let Some(mut slot) = self.slot(neighbour, class, len) else {
-            return self.try_send_by_inbox(neighbour, class, len, fill);
+        let route = &self.routes[neighbour][class as usize];
+        let quick = |(lane, ticket)| Lane::reserve_quickly(lane, ticket, self.lane_flag, len);
+        let Some((writer, record)) = route.lane.and_then(quick) else {
+            return self.try_send_slowly(neighbour, class, len, fill);
         };
-        fill(slot.record);
-        if class == Class::Request
-            && len <= MAX_IN_PLACE_REPLY
-            && let Some((watch, _in_use)) = self.free_watch(&mut slot.writer)
-        {
-            slot.writer.commit_open(len, watch);
-        } else {
-            slot.writer.commit(len);
+        fill(record);
+        self.commit(writer, class, len);
+        if self.routes[neighbour][class as usize].mailbox.armed.take(Reasons::of(class)) {
+            self.neighbourhood.ring(neighbour);
         }
-        slot.wake();
         true
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, mut writer: LaneWriter<'_>, class: Class, len: usize) {
+        if class == Class::Request && len <= MAX_IN_PLACE_REPLY {
+            if self.until_reopening <= 1 {
+                return self.commit_open_if_possible(writer, len);
+            }
+            self.until_reopening -= 1;
+        }
+        writer.commit(len);
+    }
+
+    #[inline(never)]
+    fn commit_open_if_possible(&mut self, mut writer: LaneWriter<'_>, len: usize) {
+        match self.free_watch(&mut writer) {
+            Some((watch, _in_use)) => writer.commit_open(len, watch),
+            None => writer.commit(len),
+        }
     }
 
     /// The watch, if each request has lately had its reply before the next was sent. In a stream,
@@ -123,11 +139,9 @@ impl Sender {
         &mut self,
         writer: &mut LaneWriter<'_>,
     ) -> Option<(&'static ReplyWatch, InUse<'static>)> {
-        if self.until_reopening > 0 {
-            self.until_reopening -= 1;
-            if self.until_reopening == 0 {
-                self.prepare_watch();
-            }
+        if self.until_reopening == 1 {
+            self.until_reopening = 0;
+            self.prepare_watch();
             return None;
         }
         if let Some((watch, ticket)) = self.watch {
@@ -155,13 +169,19 @@ impl Sender {
     }
 
     #[inline(never)]
-    fn try_send_by_inbox(
+    fn try_send_slowly(
         &mut self,
         neighbour: usize,
         class: Class,
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
+        if let Some(Slot { writer, record, .. }) = self.slot(neighbour, class, len) {
+            fill(record);
+            self.commit(writer, class, len);
+            self.neighbourhood.wake(neighbour, Reasons::of(class));
+            return true;
+        }
         let is_sent = self.may_use_inbox(neighbour, class, len)
             && self.neighbourhood.try_send_in_order(neighbour, class, len, fill);
         if is_sent && len <= lane::MAX_RECORD {
@@ -248,11 +268,6 @@ impl Slot<'_> {
     pub fn commit(mut self, len: usize) {
         assert!(len <= self.len, "a record is longer than its slot");
         self.writer.commit(len);
-        self.wake();
-    }
-
-    #[inline(always)]
-    fn wake(self) {
         drop(self.writer);
         if self.mailbox.armed.take(Reasons::of(self.class)) {
             self.neighbourhood.ring(self.neighbour);
