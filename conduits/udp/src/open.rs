@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use gasline_conduit::liveness::Listener;
 use gasline_conduit::settings::{peer_timeout_or, variable};
 use gasline_conduit::{
-    Conduit, Error, MIN_MESSAGE, Probe, Rank, Result, Setup, reserve_descriptors,
+    Channel, Conduit, Error, MIN_MESSAGE, Probe, Rank, Result, Setup, reserve_descriptors,
 };
 use nix::sys::resource::{Resource, getrlimit};
 
@@ -69,6 +69,13 @@ fn cannot_open(cause: std::io::Error) -> Error {
     Error::Local(format!("cannot open the udp conduit's sockets: {cause}{remedy}"))
 }
 
+/// The rank to ping now and then. One channel is enough to notice a partition, and the others can
+/// then sleep while they are unused.
+fn successor(rank: Rank, hosts: &[u32], channel: Channel) -> Option<Rank> {
+    let next = (rank as usize + 1) % hosts.len();
+    (channel.index == 0 && hosts[next] != hosts[rank as usize]).then_some(next as Rank)
+}
+
 pub fn probe() -> Result<Probe> {
     let all = nic::list().map_err(cannot_open)?;
     let offered = offered(&all)?;
@@ -122,10 +129,19 @@ pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
 
     let log = vec![format!("udp: opened port {}, {}", endpoint.udp_port, socket.offloads())];
     let link = Link { socket, directory, origin: (ip, 0).into(), largest: limits.message, log };
-    let next = (rank as usize + 1) % hosts.len();
-    // One channel is enough to notice a partition, and the others stay asleep while unused.
-    let successor = (channel.index == 0 && hosts[next] != here).then_some(next as Rank);
-    let liveness = Liveness::new(listener, timeout, successor);
+    let liveness = Liveness::new(listener, timeout, successor(rank, hosts, channel));
     let endpoint = Endpoint::new(rank, hosts.len(), &secret, limits.pool, link);
     Ok(Box::new(Udp::new(endpoint, liveness, hosts.len() as Rank)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_channel_0_pings_the_next_host() {
+        let ring =
+            |index| [0, 1, 2].map(|rank| successor(rank, &[5, 5, 9], Channel { index, count: 2 }));
+        assert_eq!([ring(0), ring(1)], [[None, Some(2), Some(0)], [None; 3]]);
+    }
 }
