@@ -100,17 +100,28 @@ impl Sender {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
+        self.try_send_quickly(neighbour, class, len, fill)
+            .map_or_else(|fill| self.try_send_slowly(neighbour, class, len, fill), |()| true)
+    }
+
+    /// The usual case of [`try_send`](Self::try_send): a lane with room. Otherwise `fill` comes back.
+    #[inline(always)]
+    pub fn try_send_quickly<F: FnOnce(*mut u8)>(
+        &mut self,
+        neighbour: usize,
+        class: Class,
+        len: usize,
+        fill: F,
+    ) -> Result<(), F> {
         let route = &self.routes[neighbour][class as usize];
         let quick = |(lane, ticket)| Lane::reserve_quickly(lane, ticket, self.lane_flag, len);
-        let Some((writer, record)) = route.lane.and_then(quick) else {
-            return self.try_send_slowly(neighbour, class, len, fill);
-        };
+        let Some((writer, record)) = route.lane.and_then(quick) else { return Err(fill) };
         fill(record);
         self.commit(writer, class, len);
         if self.routes[neighbour][class as usize].mailbox.armed.take(Reasons::of(class)) {
             self.neighbourhood.ring(neighbour);
         }
-        true
+        Ok(())
     }
 
     #[inline(always)]

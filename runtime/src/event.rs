@@ -18,8 +18,25 @@ use crate::thread::Thread;
 struct Counter {
     /// The number of operations, and [`AWAITED`].
     pending: AtomicUsize,
-    /// One for each task that awaits a clone of the event, keyed by the waker's two pointers.
-    wakers: Mutex<FxHashMap<(usize, usize), Waker>>,
+    wakers: Mutex<Wakers>,
+}
+
+/// One for each task that awaits a clone of an event.
+#[derive(Debug, Default)]
+struct Wakers {
+    first: Option<Waker>,
+    /// Keyed by a waker's two pointers.
+    others: FxHashMap<(usize, usize), Waker>,
+}
+
+impl Wakers {
+    /// Returns the same task's earlier waker, if there is one.
+    fn insert(&mut self, waker: Waker) -> Option<Waker> {
+        if self.first.as_ref().is_none_or(|first| first.will_wake(&waker)) {
+            return self.first.replace(waker);
+        }
+        self.others.insert((waker.data().addr(), std::ptr::from_ref(waker.vtable()).addr()), waker)
+    }
 }
 
 /// Set once a waker has been registered, so that other events never touch theirs.
@@ -91,9 +108,8 @@ impl Event {
     pub(crate) fn is_done_or_wake(&self, waker: &Waker) -> bool {
         let Some(counter) = self.0.as_ref().filter(|_| !self.is_done()) else { return true };
         // Cloning and dropping a waker run the client's code, so both stay outside the lock.
-        let (key, waker) =
-            ((waker.data().addr(), std::ptr::from_ref(waker.vtable()).addr()), waker.clone());
-        let replaced = lock(&counter.wakers).insert(key, waker);
+        let waker = waker.clone();
+        let replaced = lock(&counter.wakers).insert(waker);
         drop(replaced);
         counter.pending.fetch_or(AWAITED, AcqRel) & !AWAITED == 0
     }
@@ -136,20 +152,25 @@ impl Drop for Pending {
 #[cold]
 fn wake_all(counter: &Counter) {
     let (thread, wakers) = (Thread::current(), std::mem::take(&mut *lock(&counter.wakers)));
-    DEFERRED.with_borrow_mut(|deferred| deferred.extend(wakers.into_values()));
-    thread.has_deferred_wakers.set(true);
+    let wakers = wakers.first.into_iter().chain(wakers.others.into_values());
     if thread.locks_held.get() == 0 {
-        run_wakers(thread);
+        return wakers.for_each(|waker| wake(thread, waker));
     }
+    DEFERRED.with_borrow_mut(|deferred| deferred.extend(wakers));
+    thread.has_deferred_wakers.set(true);
+}
+
+#[cold]
+fn wake_deferred(thread: &Thread) {
+    thread.has_deferred_wakers.set(false);
+    let wakers = DEFERRED.with_borrow_mut(|deferred| std::mem::take(&mut **deferred));
+    wakers.into_iter().for_each(|waker| wake(thread, waker));
 }
 
 /// A waker is the client's code, run in the middle of a call that may have lent out buffers. So it
 /// may no more communicate than a handler may, and must not unwind.
-#[cold]
-fn run_wakers(thread: &Thread) {
-    thread.has_deferred_wakers.set(false);
-    let wakers = DEFERRED.with_borrow_mut(|deferred| std::mem::take(&mut **deferred));
-    if thread.as_handler(|| catch_unwind(|| wakers.into_iter().for_each(Waker::wake))).is_err() {
+fn wake(thread: &Thread, waker: Waker) {
+    if thread.as_handler(|| catch_unwind(|| waker.wake())).is_err() {
         std::process::abort();
     }
 }
@@ -172,7 +193,7 @@ impl Drop for DeferWakers {
     fn drop(&mut self) {
         self.0.locks_held.set(self.0.locks_held.get() - 1);
         if self.0.has_deferred_wakers.get() && self.0.locks_held.get() == 0 {
-            run_wakers(self.0);
+            wake_deferred(self.0);
         }
     }
 }

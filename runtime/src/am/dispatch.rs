@@ -33,8 +33,8 @@ impl Handler {
             payload: *mut u8,
             len: usize,
         ) {
-            let (handler, source) = (token.handler, token.source);
-            let message = if token.is_request { "request" } else { "reply" };
+            let (handler, source) = (token.handler(), token.source());
+            let message = if token.is_request() { "request" } else { "reply" };
             let _scope = tracing::trace_span!("handler", message, handler, source, len).entered();
             // SAFETY: the context is the handler that is leaked below.
             unsafe {
@@ -49,13 +49,10 @@ impl Handler {
 /// The message that a handler is handling.
 #[derive(Debug)]
 pub struct Token {
-    source: Rank,
-    handler: u8,
-    kind: Kind,
-    /// Whether it travelled as a request, as a peer completion does too.
-    is_request: bool,
-    is_peer_completion: bool,
-    pub(super) replied: bool,
+    header: Header,
+    /// A peer completion travels as a request too.
+    class: Class,
+    pub(super) may_reply: bool,
     pub(super) channel: Option<u8>,
     pub(super) in_place: Option<InPlaceReply>,
 }
@@ -64,34 +61,38 @@ impl Token {
     /// The sender.
     #[inline]
     pub fn source(&self) -> Rank {
-        self.source
+        self.header.source()
     }
 
     /// The handler's index.
     #[inline]
     pub fn handler(&self) -> u8 {
-        self.handler
+        self.header.handler()
     }
 
     /// The message's kind.
     #[inline]
     pub fn kind(&self) -> Kind {
-        self.kind
+        match self.header.kind() {
+            kind if kind == Kind::Short as u8 => Kind::Short,
+            kind if kind == Kind::Long as u8 => Kind::Long,
+            _ => Kind::Medium,
+        }
     }
 
     /// Whether it is a request, not a reply or a peer completion.
     #[inline]
     pub fn is_request(&self) -> bool {
-        self.is_request && !self.is_peer_completion
+        self.class == Class::Request && self.header.kind() != PEER_COMPLETION
     }
 
     #[inline(always)]
     pub(super) fn check_may_reply(&self) -> Result<()> {
-        let (handler, rank) = (self.handler, self.source);
-        match (self.is_request, self.replied) {
-            (true, false) => Ok(()),
-            (true, true) => Err(Error::SecondReply { handler, rank }),
-            (false, _) => Err(Error::ReplyToReply { handler }),
+        let (handler, rank) = (self.handler(), self.source());
+        match self.class {
+            _ if self.may_reply => Ok(()),
+            Class::Request => Err(Error::SecondReply { handler, rank }),
+            _ => Err(Error::ReplyToReply { handler }),
         }
     }
 }
@@ -128,29 +129,15 @@ impl ActiveMessages {
             let args = std::slice::from_raw_parts(args, header.args());
             let offset = header.payload_offset();
             let (mut payload, mut len) = (record.bytes.add(offset), record.len - offset);
-            let kind = match header.kind() {
-                kind if kind == Kind::Short as u8 => Kind::Short,
-                kind if kind == Kind::Long as u8 => {
-                    let place = payload.cast::<[u64; 2]>().read();
-                    (payload, len) = (place[0] as *mut u8, place[1] as usize);
-                    Kind::Long
-                }
-                _ => Kind::Medium,
-            };
-            let source = header.source();
-            let mut token = Token {
-                source,
-                handler: header.handler(),
-                kind,
-                is_request,
-                is_peer_completion: header.kind() == PEER_COMPLETION,
-                replied: false,
-                channel: channel.map(|channel| channel as u8),
-                in_place,
-            };
+            if header.kind() == Kind::Long as u8 {
+                let place = payload.cast::<[u64; 2]>().read();
+                (payload, len) = (place[0] as *mut u8, place[1] as usize);
+            }
+            let channel = channel.map(|channel| channel as u8);
+            let mut token = Token { header, class, may_reply: is_request, channel, in_place };
             let run = || (handler.run)(handler.context, &mut token, args, payload, len);
             if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
-                self.handler_panicked(source, &*panic);
+                self.handler_panicked(token.source(), &*panic);
             }
         }
     }

@@ -3,7 +3,7 @@
 use super::ActiveMessages;
 use super::dispatch::Token;
 use super::prepare::{Prepared, check_commit, check_range};
-use crate::event::{Local, Mode, Waiter, WhenFull};
+use crate::event::{Local, Mode, Waiter};
 use crate::transport::record::{Kind, MAX_LONG, MAX_MEDIUM, Message};
 use crate::{Error, Rank, Result};
 
@@ -139,9 +139,7 @@ impl Negotiated<'_> {
                 // SAFETY: the caller's promise; and our own buffer is read before this returns.
                 unsafe {
                     match (to, is_long) {
-                        (Recipient::Rank(rank), false) => am
-                            .request(*rank, message, WhenFull::new(mode, waiter))
-                            .inspect(|()| waiter.count_request(mode)),
+                        (Recipient::Rank(rank), false) => am.request(*rank, message, mode, waiter),
                         (Recipient::Requester(token), false) => am.reply(token, message, mode),
                         (Recipient::Rank(rank), true) => {
                             am.request_long(*rank, message, address, local, mode, waiter)

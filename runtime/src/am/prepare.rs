@@ -156,7 +156,7 @@ impl Prepared<'_> {
                 transport.send(Thread::current(), to, message, when_full)?;
             }
         }
-        token.into_iter().for_each(|token| token.replied = true);
+        token.into_iter().for_each(|token| token.may_reply = false);
         if to.class == Class::Request {
             waiter.count_request(mode);
         }

@@ -1,6 +1,6 @@
 //! Sending requests and replies.
 
-use gasline_pshm::{Class, copy};
+use gasline_pshm::{Class, InPlaceReply, copy};
 
 use super::ActiveMessages;
 use super::dispatch::Token;
@@ -41,32 +41,92 @@ impl ActiveMessages {
         Ok(Destination { class: Class::Reply, channel: token.channel.map(usize::from), ..back })
     }
 
+    /// Returns false if the call needs the general path, be it only to fail there.
     #[inline(always)]
-    pub fn request(&self, rank: Rank, message: Message<'_>, when_full: WhenFull<'_>) -> Result<()> {
-        const CALL: &str = "request";
-        let thread = Thread::client(CALL)?;
-        message.check(CALL, MAX_MEDIUM)?;
-        let to = self.transport.destination(CALL, rank)?;
-        self.transport.send(thread, to, message.encode(self.transport.rank), when_full)
+    fn try_quickly(
+        &self,
+        rank: Rank,
+        class: Class,
+        line: &mut Option<InPlaceReply>,
+        message: Message<'_>,
+    ) -> bool {
+        let (thread, transport) = (Thread::current(), self.transport);
+        let usual = if class == Class::Request { Context::Client } else { Context::Handler };
+        thread.context.get() == usual
+            && message.fits(MAX_MEDIUM)
+            && transport.try_send_quickly(thread, rank, class, line, message.encode(transport.rank))
+    }
+
+    #[inline(always)]
+    pub fn request(
+        &self,
+        rank: Rank,
+        message: Message<'_>,
+        mode: Mode,
+        waiter: &dyn Waiter,
+    ) -> Result<()> {
+        if !self.try_quickly(rank, Class::Request, &mut None, message) {
+            self.request_generally(
+                rank,
+                message.handler,
+                message.args,
+                message.payload,
+                mode,
+                waiter,
+            )?;
+        }
+        waiter.count_request(mode);
+        Ok(())
+    }
+
+    // These two take a message in parts, or the quick path would have to store it for them.
+    #[inline(never)]
+    fn request_generally(
+        &self,
+        rank: Rank,
+        handler: u8,
+        args: &[u32],
+        payload: Option<&[u8]>,
+        mode: Mode,
+        waiter: &dyn Waiter,
+    ) -> Result<()> {
+        let (to, message) =
+            (self.for_request("request", rank)?, Message { handler, args, payload });
+        message.check("request", MAX_MEDIUM)?;
+        let (message, when_full) =
+            (message.encode(self.transport.rank), WhenFull::new(mode, waiter));
+        self.transport.send(Thread::current(), to, message, when_full)
+    }
+
+    #[inline(never)]
+    fn reply_generally(
+        &self,
+        token: &Token,
+        handler: u8,
+        args: &[u32],
+        payload: Option<&[u8]>,
+        mode: Mode,
+    ) -> Result<()> {
+        let (to, message) = (self.for_reply("reply", token)?, Message { handler, args, payload });
+        message.check("reply", MAX_MEDIUM)?;
+        let when_full = if mode == Mode::Wait { WhenFull::Queue } else { WhenFull::Refuse };
+        self.transport.send(Thread::current(), to, message.encode(self.transport.rank), when_full)
     }
 
     #[inline(always)]
     pub fn reply(&self, token: &mut Token, message: Message<'_>, mode: Mode) -> Result<()> {
-        const CALL: &str = "reply";
-        let to = self.for_reply(CALL, token)?;
-        message.check(CALL, MAX_MEDIUM)?;
-        let message = message.encode(self.transport.rank);
-        if !self.transport.try_reply_in_place(to.route, &mut token.in_place, message) {
-            let when_full = if mode == Mode::Wait { WhenFull::Queue } else { WhenFull::Refuse };
-            self.transport.send(Thread::current(), to, message, when_full)?;
+        if !(token.may_reply
+            && self.try_quickly(token.source(), Class::Reply, &mut token.in_place, message))
+        {
+            self.reply_generally(token, message.handler, message.args, message.payload, mode)?;
         }
-        token.replied = true;
+        token.may_reply = false;
         Ok(())
     }
 
     /// Sends one of several replies to a request, for a response that one Medium cannot hold.
     pub fn reply_in_part(&self, token: &mut Token, message: Message<'_>) -> Result<()> {
-        token.replied = false;
+        token.may_reply = true;
         self.reply(token, message, Mode::Wait)
     }
 
@@ -102,7 +162,7 @@ impl ActiveMessages {
         let to = self.for_reply("Long reply", token)?;
         // SAFETY: the caller's promise.
         unsafe { self.send_long(to, message, address, local, mode, waiter) }?;
-        token.replied = true;
+        token.may_reply = false;
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::call::Call;
 use super::messages::{Credit, Header, Key, Messenger, Ready};
-use super::operation::{Contents, Mismatch, Operation, Phase, Runnable};
+use super::operation::{Contents, Operation, Outcome, Phase, Runnable};
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
 use super::shm_barrier::{Oldest, ShmBarriers};
@@ -47,8 +47,10 @@ pub(super) struct Table {
     /// Those that this rank has called, and those of which it has only had messages.
     pub operations: FxHashMap<Key, Box<Operation>>,
     pub shm_barriers: ShmBarriers,
-    /// By team. Idle ones are left for a while, since their teams will likely be used again.
+    /// By team, while it has active collectives.
     windows: FxHashMap<u64, Window>,
+    /// One that was called while no other was active. That is the usual case, and needs no window.
+    lone: Option<Key>,
     /// The one that this rank called last.
     latest: Key,
     #[expect(clippy::vec_box, reason = "they move to and from the map without a copy")]
@@ -89,8 +91,8 @@ impl Table {
         runnable: &'static Runnable,
         key: Key,
         done: Option<&mut Event>,
-        change: impl FnOnce(&mut Operation, &mut Messenger) -> std::result::Result<(), Mismatch>,
-    ) -> std::result::Result<bool, Mismatch> {
+        change: impl FnOnce(&mut Operation, &mut Messenger) -> Outcome<()>,
+    ) -> Outcome<bool> {
         let mut slot = match self.operations.entry(key) {
             Entry::Occupied(slot) => slot,
             Entry::Vacant(slot) => slot.insert_entry(self.spare.pop().unwrap_or_default()),
@@ -108,40 +110,62 @@ impl Table {
         Ok(true)
     }
 
-    /// Gives the place of a collective that has finished to the next of its team, if one is queued.
-    fn pass_on_place(
-        &mut self,
-        runnable: &'static Runnable,
-        team: u64,
-    ) -> std::result::Result<(), Mismatch> {
+    /// Returns whether a collective that has just been called may be active. If not, it is queued.
+    #[inline]
+    fn take_place(&mut self, key: Key) -> bool {
+        if self.lone.is_none() && self.windows.is_empty() {
+            self.lone = Some(key);
+            return true;
+        }
+        let window = self.windows.entry(key.0).or_default();
+        let has_place = window.active < WINDOW;
+        if has_place {
+            window.active += 1
+        } else {
+            window.queued.push_back(key.1)
+        }
+        has_place
+    }
+
+    /// Frees the place of a collective that has finished.
+    #[inline]
+    fn free_place(&mut self, runnable: &'static Runnable, key: Key) -> Outcome<()> {
+        if self.operations.capacity() > KEPT_ENTRIES + 8 * self.operations.len() {
+            self.operations.shrink_to_fit();
+        }
+        if self.lone.take_if(|lone| *lone == key).is_some() {
+            Ok(())
+        } else {
+            self.pass_on_place(runnable, key.0)
+        }
+    }
+
+    /// Gives a place to the next collective of the team, and so on for as long as they finish at once.
+    fn pass_on_place(&mut self, runnable: &'static Runnable, team: u64) -> Outcome<()> {
         loop {
             let window = self.windows.get_mut(&team).expect("an active collective has a window");
             let Some(sequence) = window.queued.pop_front() else {
                 window.active -= 1;
-                break;
+                if window.active == 0 {
+                    self.windows.remove(&team);
+                }
+                return Ok(());
             };
             let activate = |operation: &mut Operation, _: &mut _| {
                 operation.phase = Phase::Active;
                 Ok(())
             };
             if !self.update(runnable, (team, sequence), None, activate)? {
-                break;
+                return Ok(());
             }
         }
-        let kept = KEPT_ENTRIES + 4 * self.operations.len();
-        if self.windows.len() > kept || self.operations.capacity() > 2 * kept {
-            self.windows.retain(|_, window| window.active > 0);
-            self.windows.shrink_to_fit();
-            self.operations.shrink_to_fit();
-        }
-        Ok(())
     }
 }
 
 impl Collectives {
     pub fn new(control: &'static Control, small_buffers: bool) -> Self {
         let (transport, messenger) = (control.transport, Messenger::new(control, small_buffers));
-        let (operations, shm_barriers, windows, latest, spare) = Default::default();
+        let (operations, shm_barriers, windows, lone, latest, spare) = Default::default();
         let pshm = transport.shm.pshm;
         Self {
             transport,
@@ -149,7 +173,8 @@ impl Collectives {
             world_uses_shm_barrier: !transport.net.is_open && pshm.size() <= SharedBarrier::RANKS,
             oldest_shm_barrier: Oldest::default(),
             runnable: Runnable::new(transport.doorbell),
-            table: Table { operations, shm_barriers, windows, latest, spare, messenger }.into(),
+            table: Table { operations, shm_barriers, windows, lone, latest, spare, messenger }
+                .into(),
         }
     }
 
@@ -158,7 +183,7 @@ impl Collectives {
     pub(super) fn locked<T>(
         &self,
         mut table: MutexGuard<'_, Table>,
-        body: impl FnOnce(&mut Table) -> std::result::Result<T, Mismatch>,
+        body: impl FnOnce(&mut Table) -> Outcome<T>,
     ) -> T {
         let wakers = DeferWakers::new();
         let result = Thread::current().as_handler(|| body(&mut table));
@@ -182,13 +207,7 @@ impl Collectives {
         self.locked(lock(&self.table), |table| {
             let key = table.next_key(team);
             table.latest = key;
-            let window = table.windows.entry(team.id).or_default();
-            let has_place = window.active < WINDOW;
-            if has_place {
-                window.active += 1
-            } else {
-                window.queued.push_back(key.1)
-            }
+            let has_place = table.take_place(key);
             let plan = |operation: &mut Operation, _: &mut _| {
                 operation.span = span(call.name(), key);
                 operation.is_flat =
@@ -207,7 +226,7 @@ impl Collectives {
                 Ok(())
             };
             let is_finished = table.update(&self.runnable, key, Some(done), plan)?;
-            if is_finished { table.pass_on_place(&self.runnable, key.0) } else { Ok(()) }
+            if is_finished { table.free_place(&self.runnable, key) } else { Ok(()) }
         });
         Ok(())
     }
@@ -240,7 +259,7 @@ impl Collectives {
                 it.deliver(messenger, source, header, contents)
             };
             let is_finished = table.update(&self.runnable, key, None, deliver)?;
-            if is_finished { table.pass_on_place(&self.runnable, key.0) } else { Ok(()) }
+            if is_finished { table.free_place(&self.runnable, key) } else { Ok(()) }
         });
     }
 
@@ -253,10 +272,10 @@ impl Collectives {
     /// Advances those whose rendezvous have finished. Returns whether it looked at any.
     pub fn resume(&'static self) -> bool {
         let resume = |table: &mut Table| {
-            for key in self.runnable.take() {
+            while let Some(key) = self.runnable.pop() {
                 let is_known = table.operations.contains_key(&key);
                 if is_known && table.update(&self.runnable, key, None, |_, _| Ok(()))? {
-                    table.pass_on_place(&self.runnable, key.0)?;
+                    table.free_place(&self.runnable, key)?;
                 }
             }
             Ok(())

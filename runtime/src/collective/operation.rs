@@ -23,8 +23,8 @@ use crate::transport::{Doorbell, Place};
 /// A buffer that a large collective has grown past this is given back.
 const KEPT_BYTES: usize = 2 << 20;
 
-/// Why the job must end.
-pub type Mismatch = String;
+/// An error is a mismatch between members, for which the job must end.
+pub type Outcome<T> = Result<T, String>;
 
 /// What a message brings.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ enum Early {
 /// The collectives that were waiting for a rendezvous, and can go on.
 pub struct Runnable {
     is_any: AtomicBool,
-    keys: Mutex<Vec<Key>>,
+    keys: Mutex<VecDeque<Key>>,
     doorbell: &'static Doorbell,
 }
 
@@ -58,10 +58,10 @@ impl Runnable {
         self.is_any.load(Acquire)
     }
 
-    pub fn take(&self) -> Vec<Key> {
-        let mut keys = lock(&self.keys);
-        self.is_any.store(false, Release);
-        std::mem::take(&mut keys)
+    pub fn pop(&self) -> Option<Key> {
+        let mut keys = self.is_any().then(|| lock(&self.keys))?;
+        self.is_any.store(keys.len() > 1, Release);
+        keys.pop_front()
     }
 
     /// Returns whether `event` is done. If it is not, `key` becomes runnable when it is.
@@ -82,7 +82,7 @@ struct Resume(&'static Runnable, Key);
 impl Wake for Resume {
     fn wake(self: Arc<Self>) {
         let mut keys = lock(&self.0.keys);
-        keys.push(self.1);
+        keys.push_back(self.1);
         self.0.is_any.store(true, Release);
         drop(keys);
         self.0.doorbell.wake_if_asleep();
@@ -137,7 +137,7 @@ impl Operation {
         (team, sequence): Key,
         call: Call,
         reduction: Option<Reduction>,
-    ) -> Result<(), Mismatch> {
+    ) -> Outcome<()> {
         self.header = Header { team, sequence, tag: 0, call };
         (self.phase, self.reduction) = (Phase::Queued, reduction);
         let other = self.early.iter().find(|(_, (theirs, _))| *theirs != call);
@@ -145,7 +145,7 @@ impl Operation {
     }
 
     #[cold]
-    pub fn mismatch(&self, rank: Rank, peer: Rank, theirs: &dyn std::fmt::Display) -> Mismatch {
+    pub fn mismatch(&self, rank: Rank, peer: Rank, theirs: &dyn std::fmt::Display) -> String {
         wording::mismatch(self.header.key(), (rank, self.header.call), (peer, theirs))
     }
 
@@ -156,7 +156,7 @@ impl Operation {
         source: Rank,
         header: &Header,
         contents: Contents<'_>,
-    ) -> Result<(), Mismatch> {
+    ) -> Outcome<()> {
         if self.phase != Phase::Early && header.call != self.header.call {
             return Err(self.mismatch(messenger.control.transport.rank, source, &header.call));
         }
@@ -182,11 +182,7 @@ impl Operation {
 
     /// Takes the message that the current step waits for.
     #[inline]
-    fn receive(
-        &mut self,
-        messenger: &mut Messenger,
-        contents: Contents<'_>,
-    ) -> Result<(), Mismatch> {
+    fn receive(&mut self, messenger: &mut Messenger, contents: Contents<'_>) -> Outcome<()> {
         let Step::Receive { peer, to, len, with, .. } = self.steps[self.next] else {
             unreachable!("both callers have seen the step")
         };
@@ -244,7 +240,7 @@ impl Operation {
         &mut self,
         messenger: &mut Messenger,
         runnable: &'static Runnable,
-    ) -> Result<bool, Mismatch> {
+    ) -> Outcome<bool> {
         if self.phase != Phase::Active {
             return Ok(false);
         }

@@ -69,7 +69,7 @@ impl ProgressEngine {
 
     /// Polls once in a while for a thread that is sending requests.
     #[inline(always)]
-    pub fn note_request(&self, mode: Mode) {
+    pub(super) fn note_request(&self, mode: Mode) {
         #[inline(never)]
         fn poll(engine: &ProgressEngine, thread: &Thread) {
             engine.doorbell.note_poll();
@@ -242,14 +242,27 @@ impl ProgressEngine {
 
     #[inline(never)]
     fn receive_requests(&self, thread: &Thread) -> bool {
-        let handle = |arrival| self.run_handler(thread, arrival);
-        thread.as_handler(|| self.transport.receive_near(Class::Request, false, handle))
+        self.receive_near(thread, Class::Request, false)
     }
 
     #[inline(never)]
     fn receive_replies(&self, thread: &Thread, just_one: bool) -> bool {
-        let handle = |arrival| self.run_handler(thread, arrival);
-        thread.as_handler(|| self.transport.receive_near(Class::Reply, just_one, handle))
+        self.receive_near(thread, Class::Reply, just_one)
+    }
+
+    #[inline(always)]
+    fn receive_near(&self, thread: &Thread, class: Class, just_one: bool) -> bool {
+        thread.as_handler(
+            #[inline(always)]
+            || {
+                self.transport.receive_near(
+                    class,
+                    just_one,
+                    #[inline(always)]
+                    |arrival| self.run_handler(thread, arrival),
+                )
+            },
+        )
     }
 
     #[inline(never)]

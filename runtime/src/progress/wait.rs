@@ -88,6 +88,7 @@ impl Waiter for ProgressEngine {
         }
     }
 
+    #[inline(always)]
     fn count_request(&self, mode: Mode) {
         self.note_request(mode);
     }

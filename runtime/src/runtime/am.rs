@@ -2,7 +2,7 @@
 
 use super::Runtime;
 use crate::am::{Handler, Negotiated, Negotiation, Prepared, Recipient, Token};
-use crate::event::{Local, Mode, WhenFull};
+use crate::event::{Local, Mode};
 use crate::transport::record::Message;
 use crate::{Rank, Result};
 
@@ -20,9 +20,7 @@ impl Runtime {
     /// `Immediate`, this may run handlers.
     #[inline(always)]
     pub fn request(&'static self, rank: Rank, message: Message<'_>, mode: Mode) -> Result<()> {
-        self.am.request(rank, message, WhenFull::new(mode, self.progress))?;
-        self.progress.note_request(mode);
-        Ok(())
+        self.am.request(rank, message, mode, self.progress)
     }
 
     /// Sends a Short or Medium reply. The payload is copied before this returns.

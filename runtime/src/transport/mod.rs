@@ -137,7 +137,7 @@ impl Transport {
     }
 
     /// Sends an active message. A reply must not be given [`WhenFull::Wait`].
-    #[inline(always)]
+    #[inline(never)]
     pub fn send(
         &'static self,
         thread: &Thread,
@@ -182,7 +182,7 @@ impl Transport {
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn send_far(
         &'static self,
         rank: Rank,
@@ -199,22 +199,24 @@ impl Transport {
         Ok(())
     }
 
-    /// Writes a reply over its request if it fits there, and returns whether it did.
+    /// Sends a message to a neighbour if that is quick to do: over its request's `line`, or in a lane.
     #[inline(always)]
-    pub fn try_reply_in_place(
+    pub fn try_send_quickly(
         &self,
-        route: Route,
+        thread: &Thread,
+        rank: Rank,
+        class: Class,
         line: &mut Option<InPlaceReply>,
         message: Encoded<'_>,
     ) -> bool {
-        let Route::Neighbour(place) = route else { return false };
-        let Some(line) = line.take_if(|_| message.len() <= MAX_IN_PLACE_REPLY) else {
-            return false;
-        };
-        // SAFETY: the line has room for that length.
-        line.send(message.len(), move |record| unsafe { message.write(record) });
-        self.shm.pshm.wake(place, Reasons::of(Class::Reply));
-        true
+        let Some(place) = self.topology.neighbour(rank) else { return false };
+        if let Some(line) = line.take_if(|_| message.len() <= MAX_IN_PLACE_REPLY) {
+            // SAFETY: the line has room for that length.
+            line.send(message.len(), move |record| unsafe { message.write(record) });
+            self.shm.pshm.wake(place, Reasons::of(class));
+            return true;
+        }
+        self.shm.try_send_quickly(thread, place, class, message)
     }
 
     /// Whether a record of `len` bytes could be sent at once.
@@ -289,13 +291,10 @@ impl Transport {
         }
     }
 
-    /// Gives `handle` a record, unless it is a request of a peer that is paused.
+    /// Sets a record aside if it is a request of a peer that is paused.
     #[inline(always)]
-    fn deliver(&self, arrival: Arrival, handle: impl FnOnce(Arrival)) {
-        let may_wait = arrival.class == Class::Request && self.deferred.is_active();
-        if !(may_wait && self.defer(arrival.record, arrival.channel)) {
-            handle(arrival);
-        }
+    fn is_deferred(&self, class: Class, record: Record, channel: Option<usize>) -> bool {
+        class == Class::Request && self.deferred.is_active() && self.defer(record, channel)
     }
 
     #[cold]
@@ -313,19 +312,24 @@ impl Transport {
     /// the first of each ring. Returns whether there were any.
     #[inline(always)]
     pub fn receive_near(&self, class: Class, just_one: bool, handle: impl Fn(Arrival)) -> bool {
-        self.shm.pshm.receive(class, |record, in_place| {
-            self.deliver(Arrival { record, class, channel: None, in_place }, &handle);
-            !just_one
-        })
+        self.shm.pshm.receive(
+            class,
+            #[inline(always)]
+            |record, in_place| {
+                if !self.is_deferred(class, record, None) {
+                    handle(Arrival { record, class, channel: None, in_place });
+                }
+                !just_one
+            },
+        )
     }
 
     /// The same for those that have come on `channel`.
     pub fn receive_far(&self, channel: usize, class: Class, handle: impl Fn(Arrival)) -> bool {
         self.net.take_arrivals(channel, class, |record| {
-            self.deliver(
-                Arrival { record, class, channel: Some(channel), in_place: None },
-                &handle,
-            );
+            if !self.is_deferred(class, record, Some(channel)) {
+                handle(Arrival { record, class, channel: Some(channel), in_place: None });
+            }
         })
     }
 

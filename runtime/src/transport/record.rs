@@ -47,7 +47,7 @@ pub struct Message<'a> {
 /// One word, made in a register. If it were stored by field and then loaded whole, the load would
 /// wait for the previous message's cache line.
 #[repr(transparent)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
 pub(crate) struct Header(u64);
 
 impl Header {
@@ -104,6 +104,12 @@ pub(crate) fn payload_offset(args: usize, len: usize) -> usize {
 }
 
 impl<'a> Message<'a> {
+    /// Whether [`check`](Self::check) would pass.
+    #[inline(always)]
+    pub(crate) fn fits(&self, limit: usize) -> bool {
+        self.args.len() <= MAX_ARGS && self.payload.map_or(0, <[u8]>::len) <= limit
+    }
+
     #[inline(always)]
     pub(crate) fn check(&self, call: &'static str, limit: usize) -> Result<()> {
         check_sizes(call, self.args.len(), self.payload.map_or(0, <[u8]>::len), limit)

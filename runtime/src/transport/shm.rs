@@ -121,6 +121,31 @@ impl Shm {
         class == Class::Request && self.pshm.is_paused_by(neighbour)
     }
 
+    /// Sends an active message if this thread has a lane with room, which is the usual case.
+    #[inline(always)]
+    pub fn try_send_quickly(
+        &self,
+        thread: &Thread,
+        neighbour: usize,
+        class: Class,
+        message: Encoded<'_>,
+    ) -> bool {
+        // SAFETY: the sender is this thread's, and the ring gives room for the length asked.
+        unsafe {
+            let Some(sender) = thread.sender.get().as_mut() else { return false };
+            !self.is_paused(neighbour, class)
+                && sender
+                    .try_send_quickly(
+                        neighbour,
+                        class,
+                        message.len(),
+                        #[inline(always)]
+                        move |to| message.write(to),
+                    )
+                    .is_ok()
+        }
+    }
+
     #[inline(always)]
     pub fn try_send_message(
         &'static self,
@@ -129,10 +154,9 @@ impl Shm {
         class: Class,
         message: Encoded<'_>,
     ) -> bool {
-        // SAFETY: the ring gives room for the length asked.
-        let fill = move |record| unsafe { message.write(record) };
         !self.is_paused(neighbour, class)
-            && self.try_send(thread, neighbour, class, message.len(), fill)
+            // SAFETY: the ring gives room for the length asked.
+            && self.try_send(thread, neighbour, class, message.len(), #[inline(always)] move |to| unsafe { message.write(to) })
     }
 
     /// Sends a request once there is room for it.
