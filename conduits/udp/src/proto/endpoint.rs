@@ -30,7 +30,7 @@ pub struct Endpoint<N: Network> {
     suspects: Vec<Rank>,
     /// Peers whose messages may hold loans.
     borrowers: Vec<Rank>,
-    ping_budget: PingBudget,
+    pub(super) ping_budget: PingBudget,
     /// Separate, so that unacknowledged messages and early arrivals cannot starve each other.
     pub(super) outgoing: Pool,
     pub(super) incoming: Pool,

@@ -212,6 +212,8 @@ fn stopped_peers_do_not_delay_the_repair_of_a_loss() {
     let mut job = with_stopped_ranks(60);
     // The first losses are repaired with pings that the peer has earned, and the rest regardless.
     for limit in [2 * MILLISECOND; 3].into_iter().chain([3 * SECOND; 8]) {
+        // As if more ranks had just stopped, and drawn the last of the common pings.
+        while job.ranks[0].ping_budget.take(job.now, 0) {}
         job.weather.loss = 100;
         job.plan(0, 1, [8]);
         job.run(MICROSECOND, |_| false);
