@@ -14,7 +14,7 @@ pub struct BadValue(String);
 impl BadValue {
     /// `text` was given where `expected` ("a number from 0 to 255") was wanted.
     pub fn new(text: &str, expected: &str) -> Self {
-        Self(format!("{} is not {expected}", quoted(text)))
+        Self(format!("expected {expected}, not {}", quoted(text)))
     }
 }
 
@@ -102,7 +102,7 @@ mod tests {
             assert_eq!([read(on, switch), read(off, switch)], [Ok(Some(true)), Ok(Some(false))]);
         }
         assert_eq!(read(" ", switch), Ok(None));
-        assert_eq!(read("2", switch).unwrap_err(), "NAME: \"2\" is not 0 or 1 (or no or yes)");
+        assert_eq!(read("2", switch).unwrap_err(), "NAME: expected 0 or 1 (or no or yes), not \"2\"");
     }
 
     #[test]

@@ -246,7 +246,7 @@ pub enum Local<'a> {
 
 impl Local<'_> {
     /// Gives `start` the event for the source, if one is wanted, and for `Now` waits for it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn track<T>(
         self,
         waiter: &dyn Waiter,

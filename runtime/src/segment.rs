@@ -136,7 +136,7 @@ impl Segments {
             return Err(Error::Resource(format!(
                 "attach: rank {rank} asked for a segment of {len} bytes, but the memory of its \
                  host allows {limit} a rank; ask for less, run fewer ranks there, or set \
-                 GASLINE_MAX_SEGSIZE"
+                 GASLINE_MAX_SEGSIZE; `ulimit -f` and `ulimit -v` limit it too"
             )));
         }
         Ok(requests.iter().map(|[len, _]| len.next_multiple_of(page_size())).collect())

@@ -24,7 +24,7 @@ struct Request {
 }
 
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+    gasline_env::ENVIRONMENT.get(name, gasline_env::text).ok().flatten()
 }
 
 /// Runs as the launcher called `name`.

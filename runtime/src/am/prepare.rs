@@ -153,7 +153,7 @@ impl Prepared<'_> {
                 } else {
                     WhenFull::Queue
                 };
-                transport.send(Thread::current(), to, message, when_full)?;
+                transport.send(to, message, when_full)?;
             }
         }
         token.into_iter().for_each(|token| token.may_reply = false);

@@ -95,7 +95,7 @@ impl ActiveMessages {
         message.check("request", MAX_MEDIUM)?;
         let (message, when_full) =
             (message.encode(self.transport.rank), WhenFull::new(mode, waiter));
-        self.transport.send(Thread::current(), to, message, when_full)
+        self.transport.send(to, message, when_full)
     }
 
     #[inline(never)]
@@ -110,7 +110,7 @@ impl ActiveMessages {
         let (to, message) = (self.for_reply("reply", token)?, Message { handler, args, payload });
         message.check("reply", MAX_MEDIUM)?;
         let when_full = if mode == Mode::Wait { WhenFull::Queue } else { WhenFull::Refuse };
-        self.transport.send(Thread::current(), to, message.encode(self.transport.rank), when_full)
+        self.transport.send(to, message.encode(self.transport.rank), when_full)
     }
 
     #[inline(always)]
@@ -184,9 +184,9 @@ impl ActiveMessages {
         let (transport, payload) = (self.transport, message.payload.unwrap_or_default());
         let (place, len) = ([address as u64, payload.len() as u64], payload.len());
         let record = message.encode_long(transport.rank, &place);
-        let (thread, when_full) = (Thread::current(), when_full(to.class, mode, waiter));
+        let when_full = when_full(to.class, mode, waiter);
         if payload.is_empty() {
-            return transport.send(thread, to, record, when_full);
+            return transport.send(to, record, when_full);
         }
         let endpoint = transport.regions.endpoint_holding(to.rank, address, 1).unwrap_or(0);
         let at = Location { rank: to.rank, endpoint };
@@ -196,7 +196,7 @@ impl ActiveMessages {
                 let when_full = transport.refuse_now_or_never(to, record.len(), when_full)?;
                 // SAFETY: the range is checked, and the caller vouches that it may change.
                 unsafe { copy(destination, payload.as_ptr(), len) };
-                transport.send(thread, to, record, when_full)
+                transport.send(to, record, when_full)
             }
             Place::Far(target) => {
                 let local = if let Local::WithRemote = local { Local::Now } else { local };
@@ -209,8 +209,8 @@ impl ActiveMessages {
                     let tracking = Tracking { done: None, local, copy };
                     // SAFETY: as above; and the caller keeps the payload until local completion.
                     let has_room =
-                        unsafe { transport.net.put(target, runs, then, tracking, when_full) }?;
-                    if to.class == Class::Reply && !has_room {
+                        unsafe { transport.net.put(&target, runs, then, tracking, when_full) }?;
+                    if !has_room {
                         transport.pause(to.rank, 1 << target.channel);
                     }
                     Ok(())

@@ -85,7 +85,7 @@ impl Control {
     pub unsafe fn fetch(&self, target: Target, to: *mut u8, len: usize) -> Event {
         let (runs, mut done) = ([Run::contiguous(to, 0, len)], Event::new());
         // SAFETY: the caller's promise; and the sender checks the range as it serves it.
-        let started = unsafe { self.transport.net.get(target, runs, &mut done, WhenFull::Queue) };
+        let started = unsafe { self.transport.net.get(&target, runs, &mut done, WhenFull::Queue) };
         started.expect("an operation that is queued is never refused");
         done
     }

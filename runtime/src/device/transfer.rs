@@ -8,7 +8,6 @@ use super::Devices;
 use crate::event::{Completion, Event, Local, Waiter, WhenFull};
 use crate::layout::{Direction, Pair, Piece, Run, Span, pairs};
 use crate::memory::{Location, Region, SegmentView};
-use crate::thread::Thread;
 use crate::transport::Place;
 use crate::transport::net::Target;
 use crate::transport::record::OwnedRecord;
@@ -182,9 +181,9 @@ impl Devices {
     async fn complete_remotely(&'static self, to: Location, then: Then) {
         let (transport, mut changed) = (self.transport, Event::new());
         let sent = match then {
-            Then::Request(record) => transport.destination("put", to.rank).and_then(|to| {
-                transport.send(Thread::current(), to, record.message(), WhenFull::Queue)
-            }),
+            Then::Request(record) => transport
+                .destination("put", to.rank)
+                .and_then(|to| transport.send(to, record.message(), WhenFull::Queue)),
             Then::Signal(at, flag, atomic) if transport.regions.bound_on_device(at).is_some() => {
                 return self.signal_device(at, flag.address, atomic).await;
             }
@@ -198,7 +197,13 @@ impl Devices {
                     Place::Far(target) => {
                         let (target, nowhere) =
                             (Target { key: None, ..target }, std::ptr::null_mut());
-                        transport.net.atomic(target, atomic, nowhere, &mut changed, WhenFull::Queue)
+                        transport.net.atomic(
+                            &target,
+                            atomic,
+                            nowhere,
+                            &mut changed,
+                            WhenFull::Queue,
+                        )
                     }
                 })
             },

@@ -118,6 +118,7 @@ struct Attached {
     views: Box<[SegmentView]>,
     /// By rank and then by channel; or none.
     keys: Box<[RegionKey]>,
+    channels: usize,
 }
 
 #[derive(Default)]
@@ -158,7 +159,7 @@ impl Regions {
 
     /// Enters every rank's attached segment, once.
     pub fn attach(&self, views: Box<[SegmentView]>, keys: Box<[RegionKey]>) {
-        self.attached.get_or_init(|| Attached { views, keys });
+        self.attached.get_or_init(|| Attached { channels: keys.len() / views.len(), views, keys });
     }
 
     /// Empty before [`attach`](Self::attach).
@@ -246,14 +247,18 @@ impl Regions {
     }
 
     /// A whole region, with its key on `channel`.
-    #[inline]
+    #[inline(always)]
     pub fn lookup(&self, rank: Rank, id: RegionId, channel: usize) -> Option<Found> {
-        if let (0, Some(Attached { views, keys })) = (id, self.attached.get()) {
+        if let (0, Some(Attached { views, keys, channels })) = (id, self.attached.get()) {
             let view = *views.get(rank as usize)?;
-            let channels = if keys.is_empty() { 0 } else { keys.len() / views.len() };
             let key = keys.get(rank as usize * channels + channel).copied();
             return Some(Found { view, offset: 0, key, is_on_device: false });
         }
+        self.lookup_named(rank, id, channel)
+    }
+
+    #[inline(never)]
+    fn lookup_named(&self, rank: Rank, id: RegionId, channel: usize) -> Option<Found> {
         self.read(|entries| {
             let region = entries.named.get(&(rank, id))?;
             let (key, is_on_device) =
@@ -267,7 +272,7 @@ impl Regions {
     }
 
     /// Checks that a range lies in the segment of an endpoint.
-    #[inline]
+    #[inline(always)]
     pub fn find(
         &self,
         call: &'static str,

@@ -85,7 +85,7 @@ impl Rma {
                         (&self.transport.net, WhenFull::new(completion.mode, self.waiter));
                     // SAFETY: the word is checked, and the caller vouches for `fetched`.
                     return unsafe {
-                        net.atomic(target, atomic, fetched, completion.done, when_full)
+                        net.atomic(&target, atomic, fetched, completion.done, when_full)
                     };
                 }
             },

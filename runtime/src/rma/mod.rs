@@ -62,17 +62,17 @@ impl Rma {
             }
             match self.transport.place(CALL, to, range, None)? {
                 Place::Mapped(destination) => copy(destination, source, range.len),
-                Place::Far(target) => return self.put_far(target, runs, None, completion),
+                Place::Far(target) => return self.put_far(&target, runs, None, completion),
             }
         }
         fence(Release);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn put_far(
         &self,
-        target: Target,
+        target: &Target,
         runs: impl IntoIterator<Item = Run>,
         then: Option<RemoteCompletion>,
         Completion { done, local, mode }: Completion<'_>,
@@ -116,7 +116,7 @@ impl Rma {
                 }
                 (Place::Far(Target { offset, .. }), Place::Far(target)) => {
                     let then = Some(RemoteCompletion::Signal { offset, atomic });
-                    self.put_far(target, runs, then, completion)
+                    self.put_far(&target, runs, then, completion)
                 }
                 _ => unreachable!("both ranges are in one segment"),
             }
@@ -146,7 +146,7 @@ impl Rma {
                 Place::Mapped(source) => copy(destination, source, range.len),
                 Place::Far(target) => {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
-                    self.transport.net.get(target, runs, completion.done, when_full)?;
+                    self.transport.net.get(&target, runs, completion.done, when_full)?;
                 }
             }
         }

@@ -101,7 +101,8 @@ impl Rma {
         notice: Option<Notice<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
-        let (transport, thread, mode) = (self.transport, Thread::client(call)?, completion.mode);
+        Thread::client(call)?;
+        let (transport, mode) = (self.transport, completion.mode);
         let (to, mut when_full) =
             (transport.destination(call, at.rank)?, WhenFull::new(mode, self.waiter));
         let notice = notice.map(|notice| notice.encode(call, transport.rank)).transpose()?;
@@ -136,7 +137,7 @@ impl Rma {
                         let then =
                             notice.map(|it| RemoteCompletion::Message(Class::Request, it.to_vec()));
                         return self.put_far(
-                            Target { key, packed: true, ..target },
+                            &Target { key, packed: true, ..target },
                             runs,
                             then,
                             completion,
@@ -147,7 +148,7 @@ impl Rma {
         }
         fence(Release);
         if let Some(notice) = notice {
-            transport.send(thread, to, notice, when_full)?;
+            transport.send(to, notice, when_full)?;
             self.waiter.count_request(mode);
         }
         Ok(())
@@ -181,7 +182,7 @@ impl Rma {
                 Place::Far(target) => {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
                     self.transport.net.get(
-                        Target { packed: true, ..target },
+                        &Target { packed: true, ..target },
                         runs,
                         completion.done,
                         when_full,

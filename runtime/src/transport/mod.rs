@@ -89,7 +89,7 @@ impl Transport {
     }
 
     /// Checks a range of host memory, and gives the best way to it.
-    #[inline]
+    #[inline(always)]
     pub fn place(
         &'static self,
         call: &'static str,
@@ -137,63 +137,56 @@ impl Transport {
     }
 
     /// Sends an active message. A reply must not be given [`WhenFull::Wait`].
-    #[inline(never)]
+    #[inline(always)]
     pub fn send(
         &'static self,
-        thread: &Thread,
         to: Destination,
         message: Encoded<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
         match to.route {
-            Route::Neighbour(place)
-                if self.shm.try_send_message(thread, place, to.class, message) =>
-            {
-                // With no thread to flush a backlog, requests stop before there would be one.
-                if to.class == Class::Reply
-                    && !self.doorbell.has_thread()
-                    && !self.shm.has_room_for_replies(place)
-                {
-                    self.pause(to.rank, 0);
-                }
-                Ok(())
+            Route::Neighbour(place) => self.send_near(place, to.class, &message, when_full),
+            Route::Network => {
+                let channel = self.net.channel_or_home(to.channel);
+                self.send_far(to.rank, channel, to.class, &message, when_full)
             }
-            Route::Neighbour(place) => self.send_to_full_ring(place, to.class, message, when_full),
-            Route::Network => self.send_far(to.rank, to.class, to.channel, message, when_full),
         }
     }
 
-    #[cold]
-    fn send_to_full_ring(
+    #[inline(never)]
+    fn send_near(
         &'static self,
         place: usize,
         class: Class,
-        message: Encoded<'_>,
+        message: &Encoded<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
+        let is_sent = self.shm.try_send_message(Thread::current(), place, class, *message);
         match when_full {
+            _ if is_sent => {}
             WhenFull::Refuse => return Err(Error::WouldBlock),
-            WhenFull::Wait(waiter) => self.shm.wait_to_send(place, message, waiter),
+            WhenFull::Wait(waiter) => self.shm.wait_to_send(place, *message, waiter),
             WhenFull::Queue => self.shm.add_to_backlog(place, class, message.to_vec()),
         }
-        if class == Class::Reply {
+        // With no thread to flush a backlog, requests stop before there would be one.
+        let is_nearly_full =
+            || !self.doorbell.has_thread() && !self.shm.has_room_for_replies(place);
+        if class == Class::Reply && (!is_sent || is_nearly_full()) {
             self.pause(self.topology.neighbours[place], 0);
         }
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn send_far(
-        &'static self,
+        &self,
         rank: Rank,
+        channel: usize,
         class: Class,
-        channel: Option<usize>,
-        message: Encoded<'_>,
+        message: &Encoded<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
-        let channel = self.net.channel_or_home(channel);
-        let has_credit_left = self.net.send_message(rank, channel, class, message, when_full)?;
-        if class == Class::Reply && !has_credit_left {
+        if !self.net.send_message(rank, channel, class, message, when_full)? {
             self.pause(rank, 1 << channel);
         }
         Ok(())

@@ -165,17 +165,30 @@ impl Encoded<'_> {
         }
     }
 
-    /// Gives `body` everything before the payload.
-    #[inline]
-    pub fn with_head<T>(&self, body: impl FnOnce(&[u8]) -> T) -> T {
-        let mut head = [0; 128];
-        // SAFETY: without its payload, a record is at most 120 bytes.
-        unsafe { Self { payload: &[], ..*self }.write(head.as_mut_ptr()) };
-        body(&head[..self.header.payload_offset()])
+    /// The same, and zeroes the padding, so that no stale byte leaves the process.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write).
+    #[inline(always)]
+    pub unsafe fn write_padded(&self, record: *mut u8) {
+        let start = HEADER + size_of_val(self.args);
+        // SAFETY: the padding lies within the record.
+        unsafe {
+            copy_short(record.add(start), &[0; 64][..self.header.payload_offset() - start]);
+            self.write(record);
+        }
+    }
+
+    /// Everything before the payload.
+    pub fn head(&self) -> Vec<u8> {
+        Self { payload: &[], ..*self }.to_vec()
     }
 
     pub fn to_vec(self) -> Vec<u8> {
-        self.with_head(|head| [head, self.payload].concat())
+        let mut record = vec![0; self.len()];
+        // SAFETY: it has that length.
+        unsafe { self.write(record.as_mut_ptr()) };
+        record
     }
 
     pub fn to_record(self) -> OwnedRecord {

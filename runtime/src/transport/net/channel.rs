@@ -105,7 +105,7 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let classes = self.streams.arrivals.iter().enumerate();
         let arrivals = classes.fold(0, |bits, (class, it)| bits | u8::from(it.has_work()) << class);

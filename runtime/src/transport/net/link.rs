@@ -159,7 +159,7 @@ impl Link {
     }
 
     /// Sends what has just been queued for `rank`, or keeps it to be packed with more.
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, rank: Rank, may_pack: bool) -> Result<()> {
         let (peer, _) = self.streams.peer(rank);
         let is_repeat = std::mem::replace(&mut peer.epoch, self.epoch) == self.epoch;
@@ -168,7 +168,7 @@ impl Link {
             return self.flush().map(drop);
         }
         self.packing = true;
-        if peer.outbox.next_queue(true).is_some() || peer.outbox.next_rdma().is_some() {
+        if std::mem::take(&mut peer.outbox.is_due) {
             self.pump(rank, true)?;
         }
         Ok(())

@@ -48,12 +48,14 @@ pub struct Outbox {
     /// The queue that sent last.
     last: Queue,
     pub max_message: usize,
+    /// Set when something is queued that cannot gain by waiting to be packed.
+    pub is_due: bool,
 }
 
 impl Outbox {
     pub fn new(max_message: usize) -> Self {
         let (queues, queued, rdma) = Default::default();
-        Self { queues, queued, rdma, last: Queue::Control, max_message }
+        Self { queues, queued, rdma, last: Queue::Control, max_message, is_due: false }
     }
 
     #[inline]
@@ -66,23 +68,46 @@ impl Outbox {
         self.max_message - MAX_HEAD
     }
 
-    /// The last frame of a queue if it has room for `len` more bytes, or else a new one.
+    /// Packs an operation whose `len` bytes of data, at most [`max_data`](Self::max_data), `fill` writes.
+    ///
+    /// # Safety
+    /// It writes them all.
     #[inline(always)]
-    pub fn frame(&mut self, pool: &mut Pool, queue: Queue, len: usize) -> &mut Vec<u8> {
-        let items = &mut self.queues[queue as usize];
-        let fits = |frame: &Vec<u8>| frame.len() + len <= self.max_message;
-        if !matches!(items.back(), Some(Item::Frame(frame)) if fits(frame)) {
-            items.push_back(Item::Frame(pool.spare.pop().unwrap_or_default()));
+    pub unsafe fn pack_with(
+        &mut self,
+        pool: &mut Pool,
+        queue: Queue,
+        op: Op,
+        acknowledge: bool,
+        len: usize,
+        fill: impl FnOnce(*mut u8),
+    ) {
+        let (head, items) = (op.head(acknowledge, len), &mut self.queues[queue as usize]);
+        let total = head.len() + len;
+        let frame = match items.back_mut() {
+            Some(Item::Frame(frame)) if frame.len() + total <= self.max_message => frame,
+            _ => {
+                self.is_due |= !items.is_empty() || queue == Queue::Control;
+                let Item::Frame(frame) =
+                    items.push_back_mut(Item::Frame(pool.spare.pop().unwrap_or_default()))
+                else {
+                    unreachable!("it is a frame")
+                };
+                frame
+            }
+        };
+        frame.reserve(total);
+        // SAFETY: there is room for both parts, and the caller vouches for the second.
+        unsafe {
+            let to = frame.as_mut_ptr().add(frame.len());
+            to.copy_from_nonoverlapping(head.as_ptr(), head.len());
+            fill(to.add(head.len()));
+            frame.set_len(frame.len() + total);
         }
-        self.queued[queue as usize] += len;
-        pool.queued += len;
-        match items.back_mut() {
-            Some(Item::Frame(frame)) => frame,
-            _ => unreachable!("the last item is a frame"),
-        }
+        self.count(pool, queue, total as isize);
     }
 
-    /// Packs an operation whose data is at most [`max_data`](Self::max_data).
+    /// The same for data in parts.
     #[inline(always)]
     pub fn pack(
         &mut self,
@@ -93,14 +118,18 @@ impl Outbox {
         data: &[&[u8]],
     ) {
         let len = data.iter().map(|part| part.len()).sum();
-        let head = op.head(acknowledge, len);
-        let frame = self.frame(pool, queue, head.len() + len);
-        frame.extend_from_slice(&head);
-        data.iter().filter(|part| !part.is_empty()).for_each(|part| frame.extend_from_slice(part));
+        // SAFETY: the parts fill the length exactly.
+        unsafe {
+            self.pack_with(pool, queue, op, acknowledge, len, |mut to| {
+                for part in data {
+                    to.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                    to = to.add(part.len());
+                }
+            });
+        }
     }
 
     /// Packs a record of any length.
-    #[inline(always)]
     pub fn pack_record(&mut self, pool: &mut Pool, queue: Queue, class: Class, parts: &[&[u8]]) {
         let mut left: usize = parts.iter().map(|part| part.len()).sum();
         if left <= self.max_data() {
@@ -116,14 +145,17 @@ impl Outbox {
 
     pub fn push_bulk(&mut self, pool: &mut Pool, bulk: Bulk) {
         self.queues[Queue::Transfers as usize].push_back(Item::Bulk(bulk));
+        self.is_due = true;
         self.count(pool, Queue::Transfers, ITEM_COST as isize);
     }
 
     pub fn push_rdma(&mut self, pool: &mut Pool, ticket: Ticket) {
         self.rdma.push_back(ticket);
+        self.is_due = true;
         self.count(pool, Queue::Transfers, ITEM_COST as isize);
     }
 
+    #[inline(always)]
     fn count(&mut self, pool: &mut Pool, queue: Queue, bytes: isize) {
         for total in [&mut self.queued[queue as usize], &mut pool.queued] {
             *total = total.wrapping_add_signed(bytes);

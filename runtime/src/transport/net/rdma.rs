@@ -28,8 +28,8 @@ pub struct RdmaOp {
 
 impl Target {
     #[inline]
-    pub(super) fn uses_rdma(&self, run: &Run) -> bool {
-        self.key.is_some() && run.count == 1 && !(self.packed && run.len() <= MAX_PACKED_ELEMENT)
+    pub(super) fn uses_rdma(&self, run: &Run, packed: bool) -> bool {
+        self.key.is_some() && run.count == 1 && !(packed && run.len() <= MAX_PACKED_ELEMENT)
     }
 }
 
@@ -39,7 +39,7 @@ impl Streams {
     pub unsafe fn start_rdma(
         &mut self,
         verb: Verb,
-        target: Target,
+        &target: &Target,
         run: Run,
         local: Option<&mut Event>,
         done: Option<&mut Event>,
@@ -75,7 +75,7 @@ impl Streams {
             }
             if let Some((then, mut done)) = op.then.take_if(|_| rdma.orders_message_after_put(len))
             {
-                self.complete_remotely(target, then, done.as_mut());
+                self.complete_remotely(&target, then, done.as_mut());
             }
             let (peer, pool) = self.peer(rank);
             peer.outbox.pop_rdma(pool);
@@ -87,7 +87,7 @@ impl Streams {
     pub fn complete(&mut self, ticket: Ticket) {
         let mut op = self.tickets.remove(ticket as usize);
         if let Some((then, mut done)) = op.then.take() {
-            self.complete_remotely(op.target, then, done.as_mut());
+            self.complete_remotely(&op.target, then, done.as_mut());
         }
     }
 }

@@ -104,7 +104,7 @@ impl Streams {
     }
 
     /// Checks a whole record, and queues it.
-    #[inline]
+    #[inline(always)]
     fn arrive(&mut self, source: Rank, class: Class, record: &[u8]) -> Result<(), Refusal> {
         let regions = self.regions;
         let in_segment = |address, len| {

@@ -184,21 +184,18 @@ impl Peer {
     ///
     /// # Safety
     /// The run's local side is readable.
+    #[inline(always)]
     pub unsafe fn pack_elements(&mut self, pool: &mut Pool, op: Op, acknowledge: bool, run: Run) {
-        let head = op.head(acknowledge, run.len());
-        let frame = self.outbox.frame(pool, Queue::Transfers, head.len() + run.len());
-        frame.extend_from_slice(&head);
-        frame.reserve(run.len());
-        // SAFETY: the copy fills the bytes just reserved.
+        let (from, step) = ((run.local.cast_const(), run.local_stride), run.element as isize);
+        // SAFETY: the copy fills the run's length.
         unsafe {
-            let to = (frame.as_mut_ptr().add(frame.len()), run.element as isize);
-            copy_strided(to, (run.local, run.local_stride), run.element, run.count);
-            frame.set_len(frame.len() + run.len());
+            let fill = |to| copy_strided((to, step), from, run.element, run.count);
+            self.outbox.pack_with(pool, Queue::Transfers, op, acknowledge, run.len(), fill);
         }
     }
 }
 
-fn at(target: Target, run: &Run) -> At {
+fn at(target: &Target, run: &Run) -> At {
     At { region: target.region, offset: run.offset as u64 }
 }
 
@@ -261,32 +258,49 @@ impl Streams {
         (!transfer || fits_transfer()) && credit.is_none_or(fits_message)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tell(&mut self, class: Class, notice: Option<Notice>) {
-        if let Some((rank, flow, amount)) = notice {
-            let (peer, pool) = self.peer(rank);
-            peer.outbox.pack(pool, Queue::Control, Op::Credit(class, flow, amount), false, &[]);
-        }
+        notice.into_iter().for_each(|notice| self.send_credit(class, notice));
     }
 
-    /// Pays for a message. Returns whether there is room for another.
+    #[inline(never)]
+    fn send_credit(&mut self, class: Class, (rank, flow, amount): Notice) {
+        let (peer, pool) = self.peer(rank);
+        peer.outbox.pack(pool, Queue::Control, Op::Credit(class, flow, amount), false, &[]);
+    }
+
+    /// Pays for a message. Returns false for a reply that leaves no room for another.
     #[inline(always)]
     fn spend(&mut self, rank: Rank, class: Class, cost: usize) -> bool {
-        self.counts.requests += u64::from(class == Class::Request);
-        self.counts.replies += u64::from(class == Class::Reply);
         let notice = self.credits[class as usize].spend(rank, cost);
         self.tell(class, notice);
+        if class == Class::Request {
+            self.counts.requests += 1;
+            return true;
+        }
+        self.counts.replies += 1;
         self.has_room(rank, Need { transfer: false, credit: Some(class) })
     }
 
-    /// Queues an active message. Returns whether there is room for another.
-    #[inline]
-    pub fn message(&mut self, rank: Rank, class: Class, message: Encoded<'_>) -> bool {
-        let (peer, pool) = self.peer_to_fence(rank);
-        message.with_head(|head| {
-            peer.outbox.pack_record(pool, Queue::Messages, class, &[head, message.payload]);
-        });
-        self.spend(rank, class, cost(class, message.header, message.len(), message.payload))
+    /// Queues an active message, and returns what [`spend`](Self::spend) does.
+    #[inline(always)]
+    pub fn message(&mut self, rank: Rank, class: Class, message: &Encoded<'_>) -> bool {
+        let ((peer, pool), len) = (self.peer_to_fence(rank), message.len());
+        if len <= peer.outbox.max_data() {
+            let (op, queue) = (Op::Record(class), Queue::Messages);
+            // SAFETY: the message fills its length.
+            unsafe {
+                peer.outbox.pack_with(pool, queue, op, false, len, |to| message.write_padded(to))
+            };
+        } else {
+            peer.outbox.pack_record(
+                pool,
+                Queue::Messages,
+                class,
+                &[&message.head(), message.payload],
+            );
+        }
+        self.spend(rank, class, cost(class, message.header, len, message.payload))
     }
 
     pub fn control(&mut self, rank: Rank, parts: [&[u8]; 3]) {
@@ -295,10 +309,10 @@ impl Streams {
     }
 
     /// Has `then` follow the put that was just queued, which has a `ticket` if it goes by RDMA.
-    /// Returns whether there is room for another.
+    /// Returns what [`spend`](Self::spend) does.
     pub fn follow(
         &mut self,
-        target: Target,
+        target: &Target,
         ticket: Option<Ticket>,
         then: RemoteCompletion,
         done: Option<&mut Event>,
@@ -318,7 +332,7 @@ impl Streams {
 
     pub fn complete_remotely(
         &mut self,
-        target: Target,
+        target: &Target,
         then: RemoteCompletion,
         done: Option<&mut Event>,
     ) {
@@ -338,24 +352,36 @@ impl Streams {
     /// # Safety
     /// The run's local side is readable until local completion.
     #[inline]
-    pub unsafe fn put(&mut self, target: Target, run: Run, tracking: &mut Tracking<'_>) {
+    pub unsafe fn put(&mut self, target: &Target, run: Run, tracking: &mut Tracking<'_>) {
         self.counts.emulated += 1;
         let (peer, pool) = self.peer_to_fence(target.rank);
         let acknowledge = peer.expect_acknowledgement(tracking.done.as_deref_mut());
         let (most, mut left) = (peer.outbox.max_data(), run.len());
-        let mut pack = |op, run: Run| {
+        let mut is_last = |run: &Run| {
             left -= run.len();
-            // SAFETY: the caller's promise.
-            unsafe { peer.pack_elements(pool, op, acknowledge && left == 0, run) };
+            left == 0
         };
         if run.count > 1 {
-            let strided = |run| pack(Op::PutStrided(at(target, &run), spacing(&run)), run);
-            run.chunks(most / run.element).for_each(strided);
+            for run in run.chunks(most / run.element) {
+                let op = Op::PutStrided(at(target, &run), spacing(&run));
+                // SAFETY: the caller's promise.
+                unsafe { peer.pack_elements(pool, op, is_last(&run) && acknowledge, run) };
+            }
         } else if run.len() <= MAX_PACKED || tracking.copy {
-            for start in (0..run.len()).step_by(most) {
+            let mut start = 0;
+            while start < run.len() {
                 let len = most.min(run.len() - start);
                 let run = Run::contiguous(run.local.wrapping_add(start), run.offset + start, len);
-                pack(Op::Put(at(target, &run)), run);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    peer.pack_elements(
+                        pool,
+                        Op::Put(at(target, &run)),
+                        is_last(&run) && acknowledge,
+                        run,
+                    )
+                };
+                start += len;
             }
         } else {
             let (source, len, to) = (run.local as usize, run.len(), Some(at(target, &run)));
@@ -366,7 +392,7 @@ impl Streams {
 
     /// # Safety
     /// The run's local side is writable until `done` is done.
-    pub unsafe fn get(&mut self, target: Target, run: Run, done: &mut Event) {
+    pub unsafe fn get(&mut self, target: &Target, run: Run, done: &mut Event) {
         self.counts.emulated += 1;
         let (peer, pool) = self.peer_to_fence(target.rank);
         let op = match run.count {
@@ -381,7 +407,7 @@ impl Streams {
     /// The local side of `word` is null, or takes the old value and is writable until `done` is done.
     pub unsafe fn atomic(
         &mut self,
-        target: Target,
+        target: &Target,
         word: Run,
         atomic: Atomic,
         done: Option<&mut Event>,

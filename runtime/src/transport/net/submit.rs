@@ -17,7 +17,7 @@ const TRANSFER: Need = Need { transfer: true, credit: None };
 
 impl Net {
     /// Takes the lock once there is room for an operation to `rank`.
-    #[inline]
+    #[inline(always)]
     fn admit(
         &self,
         rank: Rank,
@@ -25,14 +25,19 @@ impl Net {
         need: Need,
         when_full: WhenFull<'_>,
     ) -> Result<Locked<'_>> {
-        let link = self.channels[channel].lock();
-        if link.streams.has_room(rank, need) || matches!(when_full, WhenFull::Queue) {
-            return Ok(link);
+        loop {
+            let link = self.channels[channel].lock();
+            if matches!(when_full, WhenFull::Queue) || link.streams.has_room(rank, need) {
+                return Ok(link);
+            }
+            drop(link);
+            if !self.wait_for_room(rank, channel, need, when_full) {
+                return Err(Error::WouldBlock);
+            }
         }
-        drop(link);
-        self.wait_for_room(rank, channel, need, when_full)
     }
 
+    /// Returns whether there was room.
     #[cold]
     fn wait_for_room(
         &self,
@@ -40,27 +45,24 @@ impl Net {
         channel: usize,
         need: Need,
         when_full: WhenFull<'_>,
-    ) -> Result<Locked<'_>> {
-        let (thread, mut admitted) = (Thread::current(), None);
-        let mut try_admit = || {
+    ) -> bool {
+        let thread = Thread::current();
+        let mut has_room = || {
             self.adopt(thread, channel);
-            admitted =
-                Some(self.channels[channel].lock()).filter(|it| it.streams.has_room(rank, need));
-            admitted.is_some()
+            self.channels[channel].lock().streams.has_room(rank, need)
         };
         if let WhenFull::Wait(waiter) = when_full {
-            waiter.wait_for(&mut try_admit);
-        } else {
-            // What is being packed must leave, or the room would never come.
-            self.poll(thread, channel);
-            self.flush(thread, channel);
-            try_admit();
+            waiter.wait_for(&mut has_room);
+            return true;
         }
-        admitted.ok_or(Error::WouldBlock)
+        // What is being packed must leave, or the room would never come.
+        self.poll(thread, channel);
+        self.flush(thread, channel);
+        has_room()
     }
 
     /// Sends what was queued for `rank` under this lock, unless it is small and part of a burst.
-    #[inline]
+    #[inline(always)]
     fn launch(&self, mut link: Locked<'_>, rank: Rank, channel: usize, is_small: bool) {
         let (thread, doorbell) = (Thread::current(), self.context.doorbell);
         // Somebody must come back for what is kept: the thread, or the poll that runs this handler.
@@ -86,14 +88,14 @@ impl Net {
         self.channels[channel].lock().streams.has_room(rank, need)
     }
 
-    /// Sends an active message. Returns whether there is room for another.
-    #[inline]
+    /// Sends an active message. Returns false for a reply that leaves no room for another.
+    #[inline(always)]
     pub fn send_message(
         &self,
         rank: Rank,
         channel: usize,
         class: Class,
-        message: Encoded<'_>,
+        message: &Encoded<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<bool> {
         let need = Need { transfer: false, credit: Some(class) };
@@ -112,10 +114,10 @@ impl Net {
 
     /// Gives `queue` each run of a transfer. A caller that may wait does so between runs too; any
     /// other goes on once it has begun. Returns the lock, and whether all the runs were small.
-    #[inline]
+    #[inline(always)]
     fn queue_runs(
         &self,
-        Target { rank, channel, offset, .. }: Target,
+        &Target { rank, channel, offset, .. }: &Target,
         runs: impl IntoIterator<Item = Run>,
         need: Need,
         when_full: WhenFull<'_>,
@@ -135,28 +137,27 @@ impl Net {
     }
 
     /// Puts `runs`, and sends `then` after them, in which case at most one run goes by RDMA. Returns
-    /// whether there is room for another message like `then`.
+    /// false if that is a reply which leaves no room for another.
     ///
     /// # Safety
     /// The runs are in bounds, and their local sides readable until local completion.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn put(
         &self,
-        mut target: Target,
+        target: &Target,
         runs: impl IntoIterator<Item = Run>,
         then: Option<RemoteCompletion>,
         mut tracking: Tracking<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<bool> {
-        target.packed |= then.is_some();
-        target.key = target.key.filter(|_| !tracking.copy);
+        let packed = target.packed || then.is_some();
         let credit = then.as_ref().and_then(RemoteCompletion::class);
         // A reply is bounded by its credit alone, so that this rank's own puts cannot refuse it.
         let need = Need { transfer: credit != Some(Class::Reply), credit };
         let mut ticket = None;
         // SAFETY: the caller's promise.
         let queue = |streams: &mut Streams, run: Run| unsafe {
-            if target.uses_rdma(&run) {
+            if target.uses_rdma(&run, packed) && !tracking.copy {
                 let (local, done) = (tracking.local.as_deref_mut(), tracking.done.as_deref_mut());
                 ticket = Some(streams.start_rdma(Verb::Put, target, run, local, done));
             } else {
@@ -175,14 +176,14 @@ impl Net {
     #[inline]
     pub unsafe fn get(
         &self,
-        target: Target,
+        target: &Target,
         runs: impl IntoIterator<Item = Run>,
         done: &mut Event,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         let queue = |streams: &mut Streams, run: Run| unsafe {
-            if target.uses_rdma(&run) {
+            if target.uses_rdma(&run, target.packed) {
                 streams.start_rdma(Verb::Get, target, run, None, Some(done));
             } else {
                 streams.get(target, run, done);
@@ -202,7 +203,7 @@ impl Net {
     #[inline(never)]
     pub unsafe fn atomic(
         &self,
-        target: Target,
+        target: &Target,
         atomic: Atomic,
         fetched: *mut u8,
         done: &mut Event,
