@@ -100,9 +100,11 @@ impl Messenger {
         from: *const u8,
         len: usize,
     ) -> Option<Unread> {
-        // SAFETY: the caller's promise.
-        let bytes =
-            || if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(from, len) } };
+        let bytes = || match len {
+            0 => &[],
+            // SAFETY: the caller's promise.
+            _ => unsafe { std::slice::from_raw_parts(from, len) },
+        };
         let is_far = || self.control.transport.topology.neighbour(peer).is_none();
         let (is_small, cost) =
             (len <= NEAR_EAGER || (len <= FAR_EAGER && is_far()), cost(&header.call, len));

@@ -10,6 +10,7 @@ mod device;
 mod pinned;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, PoisonError};
@@ -234,8 +235,8 @@ impl Regions {
         self.write(|Entries { named, last_window, .. }| {
             loop {
                 *last_window = last_window.wrapping_add(1).max(FIRST_WINDOW);
-                if !named.contains_key(&(self.rank, *last_window)) {
-                    named.insert((self.rank, *last_window), region);
+                if let Entry::Vacant(entry) = named.entry((self.rank, *last_window)) {
+                    entry.insert(region);
                     return *last_window;
                 }
             }

@@ -55,14 +55,13 @@ fn a_peer_that_reads_no_replies_is_paused_alone() {
             node.register(REQUEST, move |token, _, _| {
                 handled.fetch_add((token.source() == 0).into(), SeqCst);
                 let (reply, address) = (medium(REPLY, LARGEST), node.address(token.source(), 0));
-                match is_long {
+                let sent = if is_long {
                     // SAFETY: the source is a constant, and nothing reads the range.
-                    true => {
-                        unsafe { runtime.reply_long(token, reply, address, Local::Now, Mode::Wait) }
-                            .unwrap()
-                    }
-                    false => runtime.reply(token, reply, Mode::Wait).unwrap(),
-                }
+                    unsafe { runtime.reply_long(token, reply, address, Local::Now, Mode::Wait) }
+                } else {
+                    runtime.reply(token, reply, Mode::Wait)
+                };
+                sent.unwrap();
             });
             if node.rank == 0 {
                 let accepted =
