@@ -102,7 +102,10 @@ mod tests {
             assert_eq!([read(on, switch), read(off, switch)], [Ok(Some(true)), Ok(Some(false))]);
         }
         assert_eq!(read(" ", switch), Ok(None));
-        assert_eq!(read("2", switch).unwrap_err(), "NAME: expected 0 or 1 (or no or yes), not \"2\"");
+        assert_eq!(
+            read("2", switch).unwrap_err(),
+            "NAME: expected 0 or 1 (or no or yes), not \"2\""
+        );
     }
 
     #[test]

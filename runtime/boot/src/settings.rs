@@ -201,7 +201,8 @@ mod tests {
         let channels = |value| read(&[("GASLINE_CHANNELS", value)]).map(|read| read.channels);
         assert_eq!(["", "1", "64"].map(channels), [Ok(None), Ok(Some(1)), Ok(Some(64))]);
         for bad in ["0", "65", "-1", "2.5", "all"] {
-            let expected = format!("GASLINE_CHANNELS: expected a count from 1 to 64, not \"{bad}\"");
+            let expected =
+                format!("GASLINE_CHANNELS: expected a count from 1 to 64, not \"{bad}\"");
             assert_eq!(channels(bad).unwrap_err().to_string(), expected);
         }
     }

@@ -57,7 +57,8 @@ fn random_traffic_arrives_once_and_whole() {
             node.register(REPLY, move |_, args, payload| check(args, payload));
             node.register(REQUEST, move |token, args, payload| {
                 check(args, payload);
-                let data = pattern(args[0], args[0] as usize % MAX_MEDIUM);
+                let most = if args[0] >> 28 == 0 { MAX_MEDIUM } else { 2000 };
+                let data = pattern(args[0], args[0] as usize % most);
                 runtime
                     .reply(
                         token,

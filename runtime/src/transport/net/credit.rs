@@ -4,8 +4,8 @@
 //! that it has not handled. A sender with any credit left may send a message of any size.
 //!
 //! Every window starts at a base, which is small in a large job. A sender that runs out says so, and
-//! is lent more from a pool. When the pool is low, a borrower with more than its share is repaid
-//! less, and idle ones are asked to return what they are not using.
+//! is lent more from a pool. When the pool is empty, idle borrowers are asked to return what they are
+//! not using; and while a sender lacks its share, those with more than theirs are repaid less.
 
 use std::collections::VecDeque;
 
@@ -93,6 +93,8 @@ pub struct Credits {
     accounts: Box<[Account]>,
     /// What is left of the pool.
     spare: usize,
+    /// What senders that ran out have lacked of their shares.
+    shortfall: usize,
     /// Those that have had a loan, in the order in which they are asked to return it.
     borrowers: VecDeque<Rank>,
 }
@@ -100,7 +102,7 @@ pub struct Credits {
 impl Credits {
     pub fn new(bounds: Bounds, ranks: usize) -> Self {
         let accounts = bytemuck::zeroed_slice_box(ranks);
-        Self { bounds, accounts, spare: bounds.pool, borrowers: VecDeque::new() }
+        Self { bounds, accounts, spare: bounds.pool, shortfall: 0, borrowers: VecDeque::new() }
     }
 
     #[inline]
@@ -130,16 +132,17 @@ impl Credits {
     }
 
     fn grant_owed(&mut self, rank: Rank) -> Option<Notice> {
-        let (is_low, share) = (self.spare < self.bounds.most, self.share());
+        let share = self.share();
         let account = &mut self.accounts[rank as usize];
         let owed = std::mem::take(&mut account.owed) as u32;
-        let kept = if is_low { account.loan.saturating_sub(share as u32).min(owed) } else { 0 };
+        let kept = account.loan.saturating_sub(share as u32).min(owed).min(self.shortfall as u32);
         account.loan -= kept;
         self.spare += kept as usize;
+        self.shortfall -= kept as usize;
         (owed > kept).then_some((rank, Flow::Grant, owed - kept))
     }
 
-    /// A fair loan when the pool is low.
+    /// A fair loan when the pool is empty.
     fn share(&self) -> usize {
         self.bounds.pool / self.borrowers.len().max(1)
     }
@@ -178,8 +181,11 @@ impl Credits {
         let lent = wanted.min(self.spare);
         self.spare -= lent;
         account.loan += lent as u32;
-        let lacks_share = (account.loan as usize) < self.share();
-        let recall = (lent < wanted).then(|| self.recall(rank, lacks_share)).flatten();
+        let loan = account.loan as usize;
+        let lacking = self.share().saturating_sub(loan).min(wanted - lent);
+        self.shortfall =
+            if lacking > 0 { self.bounds.pool.min(self.shortfall + lacking) } else { 0 };
+        let recall = (lent < wanted).then(|| self.recall(rank, lacking > 0)).flatten();
         [(lent > 0).then_some((rank, Flow::Grant, lent as u32)), recall]
     }
 
