@@ -61,6 +61,9 @@ impl Client {
         config.conduit = Some(conduit.to_string().to_lowercase()).filter(|name| name != "auto");
         config.defer_progress_thread = flags & c::GEX_FLAG_DEFER_THREADS != 0;
         let runtime = Runtime::init(&config)?;
+        if let Ok(Some(mode)) = crate::job::EARLY_WAIT_MODE.lock().as_deref() {
+            runtime.set_wait_mode(*mode);
+        }
         gaslinei_set_reporting((runtime.rank() == 0).into());
         gaslinei_debug_init();
 

@@ -1,9 +1,10 @@
 //! Questions about the job, polling, and ending it.
 
 use std::ffi::{c_char, c_int};
+use std::sync::Mutex;
 
 use gasline::raw::{Piece, Runtime, Wait};
-use gasline::{Progress, Rank};
+use gasline::{Progress, Rank, WaitMode};
 
 use crate::abi::Out;
 use crate::c;
@@ -31,6 +32,24 @@ layout!(Wait = 16);
 extern "C" fn gaslinei_wait_step(wait: &mut Wait) {
     const CALL: &str = "GASNET_BLOCKUNTIL";
     runtime(CALL).wait_step(wait).or_fail(CALL);
+}
+
+/// The mode of a client that set one before it started.
+pub static EARLY_WAIT_MODE: Mutex<Option<WaitMode>> = Mutex::new(None);
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_set_waitmode(mode: c_int) -> Status {
+    let mode = match mode as u32 {
+        c::GASNET_WAIT_SPIN => WaitMode::Spin,
+        c::GASNET_WAIT_BLOCK => WaitMode::Block,
+        c::GASNET_WAIT_SPINBLOCK => WaitMode::SpinThenBlock,
+        _ => return c::GASNET_ERR_BAD_ARG,
+    };
+    match Runtime::current() {
+        Some(runtime) => runtime.set_wait_mode(mode),
+        None => EARLY_WAIT_MODE.lock().into_iter().for_each(|mut early| *early = Some(mode)),
+    }
+    c::GASNET_OK
 }
 
 /// Clients print their rank in messages about a failed start, so this has an answer even then.

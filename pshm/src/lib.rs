@@ -12,7 +12,7 @@
 //! | `lane`, `inbox`, `line` | the two kinds of ring |
 //! | `in_place` | a reply that is written over its request |
 //! | `lease`, `fence` | passing a lane from one thread to another |
-//! | `doorbell`, `barrier`, `copy` | waking a rank; a small barrier; a copy that tolerates races |
+//! | `doorbell`, `barrier`, `copy` | waking a rank; barriers that carry a value; a copy that tolerates races |
 
 mod barrier;
 mod copy;
@@ -31,13 +31,13 @@ mod neighbourhood;
 mod reader;
 mod sender;
 
-pub use barrier::{Mark, SharedBarrier};
+pub use barrier::{Barriers, Entry, OPEN_ROUNDS, SharedBarrier, Value};
 pub use copy::{copy, copy_strided};
 pub use doorbell::Reasons;
 pub use in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 pub use line::Record;
-pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD};
-pub use memory::{Mapping, page_size};
+pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, STAGING_BYTES};
+pub use memory::{Handle, Mapping, Shareable, huge_page_size, page_size};
 pub use neighbourhood::{Address, Invitation, Neighbourhood};
 pub use sender::{Sender, Slot};
 

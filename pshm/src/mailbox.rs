@@ -4,18 +4,18 @@
 //! |---|---|---|
 //! | `armed` | the owner to set it, and the sender that wakes it to clear it | senders |
 //! | `processor`, `paused` | the owner | neighbours |
-//! | `barrier` | each rank, its own word | every rank |
 //! | `registry`, `lanes_used`, `lanes_granted` | any sender, atomically | any thread |
 //! | `flags` | each of the owner's senders, its own pair | contenders for a [lease](crate::lease) |
 //!
 //! The watches and the rings have their rules in their own modules.
 
+use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 
-use crate::barrier::SharedBarrier;
+use crate::barrier::Barriers;
 use crate::doorbell::Armed;
 use crate::in_place::ReplyWatch;
 use crate::inbox::Inbox;
@@ -62,8 +62,6 @@ pub struct Mailbox {
     /// The processor on which the owner last yielded.
     pub processor: CachePadded<AtomicU32>,
     /// Only the first rank's is used.
-    pub barrier: SharedBarrier,
-    /// Only the first rank's is used.
     pub registry: CachePadded<Registry>,
     /// A bit for each neighbour that the owner has asked to send no requests.
     paused: CachePadded<[AtomicU64; 64]>,
@@ -71,6 +69,20 @@ pub struct Mailbox {
     flags: [CachePadded<[Flag; FLAGS_IN_ROW]>; FLAG_ROWS],
     queues: [Queue; 3],
 }
+
+/// The room in which a rank can leave copies of its private memory for neighbours to read.
+pub const STAGING_BYTES: usize = 3 << 20;
+
+/// What a rank shares for collectives. Valid when all zero.
+#[repr(C, align(4096))]
+pub struct Workspace {
+    pub staging: UnsafeCell<[u8; STAGING_BYTES]>,
+    pub barriers: Barriers,
+}
+const _: () = assert!(size_of::<Workspace>() <= 4 << 20);
+
+// SAFETY: the staging area is reached only by raw pointers.
+unsafe impl Sync for Workspace {}
 
 /// The rings of one class.
 #[repr(C)]

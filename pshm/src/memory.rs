@@ -1,26 +1,76 @@
 //! Memory with no name in the file system, whose pages are allocated when first touched.
 
+use std::ffi::c_void;
 use std::fs::File;
 use std::io;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::ptr::NonNull;
 
-use memmap2::{MmapOptions, MmapRaw};
+use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{SysconfVar, sysconf};
+
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+/// From Linux 6.1. Not every C library names it.
+const MADV_COLLAPSE: i32 = 25;
 
 /// The size of a page in bytes.
 pub fn page_size() -> usize {
     sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
 }
 
-/// Zeroed, page-aligned memory that is unmapped on drop.
+/// The size of a transparent huge page, which is what one page of page-table entries maps.
+pub fn huge_page_size() -> usize {
+    page_size() * (page_size() / size_of::<u64>())
+}
+
+/// Zeroed memory that is unmapped on drop. It starts on a huge page if it is as long as one.
 #[derive(Debug)]
-pub struct Mapping(MmapRaw);
+pub struct Mapping {
+    /// Addresses that hold it, with room to align it.
+    reserved: (NonNull<c_void>, usize),
+    base: *mut u8,
+    len: NonZeroUsize,
+}
+
+// SAFETY: it owns its addresses, and only gives out a raw pointer to them.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the addresses are this value's own.
+        let _ = unsafe { munmap(self.reserved.0, self.reserved.1) };
+    }
+}
 
 impl Mapping {
     /// Memory of this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
-        Ok(Self(MmapOptions::new().len(len).no_reserve_swap().map_anon()?.into()))
+        let (mapping, flags) =
+            (Self::reserve(len)?, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE);
+        let at = NonZeroUsize::new(mapping.base.addr());
+        // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
+        unsafe { mmap_anonymous(at, mapping.len, READ_WRITE, flags | MapFlags::MAP_FIXED) }?;
+        Ok(mapping)
+    }
+
+    fn reserve(len: usize) -> io::Result<Self> {
+        let align = if len >= huge_page_size() { huge_page_size() } else { page_size() };
+        let len = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
+        let padded = len.saturating_add(align - page_size());
+        // SAFETY: the kernel chooses addresses that are free.
+        let start =
+            unsafe { mmap_anonymous(None, padded, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE) }?;
+        let base = start.as_ptr().map_addr(|start| start.next_multiple_of(align)).cast();
+        Ok(Self { reserved: (start, padded.get()), base, len })
     }
 
     /// Sizes `file` and maps all of it. Every sharer gives the same length, in any order.
@@ -33,13 +83,96 @@ impl Mapping {
             )));
         }
         file.set_len(len as u64)?;
-        Ok(Self(MmapOptions::new().len(len).map_raw(file)?))
+        let (mapping, flags) = (Self::reserve(len)?, MapFlags::MAP_SHARED | MapFlags::MAP_FIXED);
+        let at = NonZeroUsize::new(mapping.base.addr());
+        // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
+        unsafe { mmap(at, mapping.len, READ_WRITE, flags, file, 0) }?;
+        Ok(mapping)
     }
 
     /// The first byte.
     pub fn base(&self) -> *mut u8 {
-        self.0.as_mut_ptr()
+        self.base
     }
+
+    /// Has it use huge pages as it is touched, where the system is set to give them on request.
+    pub fn ask_for_huge_pages(&self) {
+        // SAFETY: the contents stay. A kernel with no such pages refuses, and small ones serve.
+        unsafe { libc::madvise(self.base.cast(), self.len.get(), libc::MADV_HUGEPAGE) };
+    }
+
+    /// Allocates huge pages for these of its bytes at once, whatever the system's default is.
+    pub fn insist_on_huge_pages(&self, bytes: Range<usize>) -> io::Result<()> {
+        assert!(bytes.end <= self.len.get());
+        for page in bytes.step_by(huge_page_size()).map(|at| self.base().wrapping_add(at)) {
+            // SAFETY: the page is in the mapping, and keeps its contents. The kernel collapses only
+            // what has been touched.
+            let collapse = || unsafe {
+                page.read_volatile();
+                nix::Error::result(libc::madvise(page.cast(), huge_page_size(), MADV_COLLAPSE))
+            };
+            // It gives up on a page that is in use for a moment.
+            let mut tries = std::iter::repeat_with(collapse).take(100);
+            tries.find(|it| *it != Err(nix::Error::EAGAIN)).unwrap_or_else(collapse)?;
+        }
+        Ok(())
+    }
+}
+
+/// Memory that another process of the same user can map, given its [`Handle`].
+#[derive(Debug)]
+pub struct Shareable {
+    /// It, in this process.
+    pub mapping: Mapping,
+    file: File,
+}
+
+/// A process, its descriptor of a file, and that file's inode.
+pub type Handle = [u64; 3];
+
+impl Shareable {
+    /// Makes `len` bytes of it.
+    pub fn new(len: usize) -> io::Result<Self> {
+        let file = nameless_file("gasline-segment")?;
+        Ok(Self { mapping: Mapping::shared(&file, len)?, file })
+    }
+
+    /// What another process must be told.
+    pub fn handle(&self) -> io::Result<Handle> {
+        Ok([std::process::id().into(), self.file.as_raw_fd() as u64, self.file.metadata()?.ino()])
+    }
+
+    /// Maps another process's. This fails across process namespaces, or if it cannot be traced.
+    pub fn open([process, descriptor, inode]: Handle, len: usize) -> io::Result<Mapping> {
+        let path = format!("/proc/{process}/fd/{descriptor}");
+        // In another namespace the path could lead to any file, which must not even be opened.
+        let found = std::fs::metadata(&path)?;
+        if (found.ino(), found.len(), found.nlink()) != (inode, len as u64, 0) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Mapping::shared(&File::options().read(true).write(true).open(path)?, len)
+    }
+}
+
+impl Drop for Shareable {
+    /// Frees the pages, though others may have them mapped still.
+    fn drop(&mut self) {
+        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        let _ = fallocate(&self.file, flags, 0, self.mapping.len.get() as _);
+    }
+}
+
+/// Has the pages of `shared` come from a NUMA node, whichever process touches them first.
+pub(crate) fn prefer_node<T>(shared: &T, node: usize) {
+    let start = std::ptr::from_ref(shared).addr();
+    let (first, end) = (start.next_multiple_of(page_size()), start + size_of::<T>());
+    let (len, mut nodes) = ((end - first) / page_size() * page_size(), vec![0u64; node / 64 + 2]);
+    nodes[node / 64] = 1 << (node % 64);
+    // SAFETY: it changes no contents, and reads that many bits. A refusal costs only speed.
+    unsafe {
+        let bits = 64 * nodes.len();
+        libc::syscall(libc::SYS_mbind, first, len, libc::MPOL_PREFERRED, nodes.as_ptr(), bits, 0)
+    };
 }
 
 pub(crate) fn nameless_file(label: &str) -> io::Result<File> {

@@ -20,14 +20,14 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
-use crate::barrier::SharedBarrier;
+use crate::barrier::Barriers;
 use crate::doorbell::{Doorbell, Reasons};
 use crate::fence::{self, Scope};
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, ReplyWatch};
 use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
 use crate::line::{Record, prefetch_for_write};
-use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, MAX_RECORD, Mailbox};
-use crate::memory::{Mapping, nameless_file};
+use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, MAX_RECORD, Mailbox, Workspace};
+use crate::memory::{Mapping, nameless_file, prefer_node};
 use crate::reader::Reader;
 
 /// A random number that names a rank's sockets on its host.
@@ -61,8 +61,12 @@ impl Invitation {
     /// Collective over `addresses`, of which this rank's is at `index`. The first rank makes the
     /// memory and hands it to the others.
     pub fn meet(self, addresses: Vec<Address>, index: usize) -> io::Result<Neighbourhood> {
-        let [queues, segments] = if index == 0 {
-            let files = [nameless_file("gasline-queues")?, nameless_file("gasline-segments")?];
+        let [queues, workspaces, segments] = if index == 0 {
+            let files = [
+                nameless_file("gasline-queues")?,
+                nameless_file("gasline-collectives")?,
+                nameless_file("gasline-segments")?,
+            ];
             let mut missing = addresses.len() - 1;
             while missing > 0 {
                 let (stream, _) = self.listener.accept()?;
@@ -75,17 +79,15 @@ impl Invitation {
         } else {
             take(&connect(addresses[0])?)?
         };
-        // Never unmapped: other threads poll it until the process is gone.
-        let mapping =
-            Box::leak(Box::new(Mapping::shared(&queues, addresses.len() * MAILBOX_BYTES)?));
-        // SAFETY: the mapping is page-aligned, of this length and permanent, and a mailbox is valid
-        // when zeroed and changes only through atomics and cells.
-        let mailboxes: &[Mailbox] =
-            unsafe { std::slice::from_raw_parts(mapping.base().cast(), addresses.len()) };
+        // SAFETY: both types are valid when zeroed, and change only through atomics and cells.
+        let (mailboxes, workspaces): (&[Mailbox], _) = unsafe {
+            (map_each(&queues, addresses.len())?, map_each(&workspaces, addresses.len())?)
+        };
         let can_fence = fence::register(Scope::Process);
         Ok(Neighbourhood {
             own: &mailboxes[index],
             mailboxes,
+            workspaces,
             readers: Class::ALL.map(|_| Reader::new(can_fence)),
             watches_used: AtomicUsize::new(0),
             flags_claimed: (0..FLAGS / 2).map(|_| AtomicBool::new(false)).collect(),
@@ -96,6 +98,16 @@ impl Invitation {
             segments,
         })
     }
+}
+
+/// Maps one `T` for each of `ranks`, for good: other threads poll them until the process is gone.
+///
+/// # Safety
+/// A `T` is valid when zeroed, and whatever other processes do to it.
+unsafe fn map_each<T>(file: &File, ranks: usize) -> io::Result<&'static [T]> {
+    let mapping = std::mem::ManuallyDrop::new(Mapping::shared(file, ranks * size_of::<T>())?);
+    // SAFETY: the caller's promise; and the mapping is page-aligned, of this length and permanent.
+    Ok(unsafe { std::slice::from_raw_parts(mapping.base().cast(), ranks) })
 }
 
 fn is_same_user(stream: &UnixStream) -> io::Result<bool> {
@@ -113,7 +125,7 @@ fn connect(address: Address) -> io::Result<UnixStream> {
     }
 }
 
-fn give(mut stream: UnixStream, files: &[File; 2]) -> io::Result<()> {
+fn give(mut stream: UnixStream, files: &[File; 3]) -> io::Result<()> {
     let descriptors = files.each_ref().map(File::as_raw_fd);
     let rights = [ControlMessage::ScmRights(&descriptors)];
     let byte = [IoSlice::new(&[0])];
@@ -122,8 +134,8 @@ fn give(mut stream: UnixStream, files: &[File; 2]) -> io::Result<()> {
     stream.read_to_end(&mut Vec::new()).map(drop)
 }
 
-fn take(stream: &UnixStream) -> io::Result<[File; 2]> {
-    let mut space = nix::cmsg_space!([RawFd; 2]);
+fn take(stream: &UnixStream) -> io::Result<[File; 3]> {
+    let mut space = nix::cmsg_space!([RawFd; 3]);
     loop {
         let mut byte = [0];
         let mut buffers = [IoSliceMut::new(&mut byte)];
@@ -134,9 +146,9 @@ fn take(stream: &UnixStream) -> io::Result<[File; 2]> {
             result => result?,
         };
         return match message.cmsgs().map_err(|_| Errno::EMFILE)?.next() {
-            Some(ControlMessageOwned::ScmRights(descriptors)) if descriptors.len() == 2 => {
+            Some(ControlMessageOwned::ScmRights(descriptors)) if descriptors.len() == 3 => {
                 // SAFETY: the kernel has just made these descriptors for this process.
-                Ok([0, 1].map(|index| unsafe { File::from_raw_fd(descriptors[index]) }))
+                Ok([0, 1, 2].map(|index| unsafe { File::from_raw_fd(descriptors[index]) }))
             }
             _ => Err(io::Error::other("the first rank on this host ended during start-up")),
         };
@@ -147,6 +159,7 @@ fn take(stream: &UnixStream) -> io::Result<[File; 2]> {
 pub struct Neighbourhood {
     own: &'static Mailbox,
     mailboxes: &'static [Mailbox],
+    workspaces: &'static [Workspace],
     readers: [Reader; 3],
     /// How many of the watches have ever had a sender. Only those are polled.
     watches_used: AtomicUsize,
@@ -175,10 +188,20 @@ impl Neighbourhood {
         &self.mailboxes[neighbour]
     }
 
-    /// The barrier of these ranks, if there are at most [`SharedBarrier::RANKS`].
-    #[inline(always)]
-    pub fn barrier(&self) -> &SharedBarrier {
-        &self.mailboxes[0].barrier
+    /// Keeps the memory that this rank polls on a NUMA node, though its neighbours write it first.
+    pub fn keep_on_node(&self, node: usize) {
+        prefer_node(self.own, node);
+        prefer_node(&self.workspaces[self.index], node);
+    }
+
+    /// The barriers of the groups whose first member is `neighbour`.
+    pub fn barriers(&self, neighbour: usize) -> &'static Barriers {
+        &self.workspaces[neighbour].barriers
+    }
+
+    /// The [`STAGING_BYTES`](crate::STAGING_BYTES) that only `neighbour` writes.
+    pub fn staging(&self, neighbour: usize) -> *mut u8 {
+        self.workspaces[neighbour].staging.get().cast()
     }
 
     /// Takes two flags for a sender, if any are left, and gives the number of the first.
@@ -376,6 +399,12 @@ impl Neighbourhood {
     /// record that was being sent at that moment may ring no bell: rescan soon.
     pub fn arm(&self, reasons: Reasons) -> bool {
         self.own.armed.set(reasons)
+    }
+
+    /// Returns whether this rank had asked to be woken for `reason`. If so, the caller must see to it.
+    #[inline]
+    pub fn disarm(&self, reason: Reasons) -> bool {
+        self.own.armed.take(reason)
     }
 
     /// Wakes `neighbour` if it has asked to be woken for `reason`.

@@ -36,7 +36,6 @@ mod conduits;
 mod control;
 mod device;
 mod diagnostics;
-mod discard;
 mod error;
 mod event;
 mod gpu;
@@ -48,6 +47,7 @@ mod progress;
 mod rma;
 mod runtime;
 mod segment;
+mod stand_in;
 mod sync;
 #[cfg(test)]
 mod tests;
@@ -64,6 +64,7 @@ pub use pgas::{
     Element, GlobalAddress, GlobalPtr, GlobalSlice, Handler, Integer, Local, MainResult, Message,
     Number, Reply, Scope, Serde, Shared, Team, Test, Transfer, Updater, World, run, scope, test,
 };
+pub use progress::WaitMode;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]

@@ -35,6 +35,17 @@ pub trait Platform: Sync {
         futex(word, libc::FUTEX_WAIT, seen, limit.as_ref());
     }
 
+    /// Sets the one alarm, whether or not it is set already.
+    fn set_alarm(&self, _after: Nanos) {}
+
+    /// Notes that the alarm has rung, if it has.
+    fn hear_alarm(&self) {}
+
+    /// Readable from when the alarm rings until it is heard or set again.
+    fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
     /// Readable when the launcher has an order.
     fn launcher(&self) -> Option<BorrowedFd<'_>> {
         None

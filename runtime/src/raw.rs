@@ -13,8 +13,6 @@ pub use gasline_pshm::copy;
 pub use crate::am::{Handler, HandlerFn, Negotiated, Negotiation, Prepared, Recipient, Token};
 pub use crate::collective::{Reduction, Team, UserOperator};
 pub use crate::conduits::{ConduitStatus, conduits};
-#[doc(hidden)]
-pub use crate::discard::discarding_runtime;
 pub use crate::event::{Completion, Event, Local, Mode};
 pub use crate::layout::Piece;
 pub use crate::layout::vis::Strided;
@@ -23,4 +21,6 @@ pub use crate::progress::Wait;
 pub use crate::rma::{AtomicDomain, Signal};
 pub use crate::runtime::{Config, Runtime};
 pub use crate::segment::Segment;
+#[doc(hidden)]
+pub use crate::stand_in::{discarding_runtime, lone_message_jobs};
 pub use crate::transport::record::{Kind, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message};

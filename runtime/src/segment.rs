@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use bytemuck::{Pod, Zeroable};
 use gasline_boot::Settings;
 use gasline_conduit::RegionKey;
-use gasline_pshm::{Mapping, page_size};
+use gasline_pshm::{Handle, Mapping, Shareable, huge_page_size, page_size};
 
 use crate::collective::{Collectives, Name, Team};
 use crate::device::Devices;
@@ -19,13 +19,19 @@ use crate::memory::{
 };
 use crate::sync::lock;
 use crate::transport::Transport;
-use crate::{Error, Rank, Result};
+use crate::{Error, Rank, Result, diagnostics};
 
 /// Memory of this rank that can be bound to endpoints.
 pub struct Segment {
     region: Arc<Region>,
     /// Leaked unless the segment is destroyed, since peers may still write to it.
-    mapping: ManuallyDrop<Option<Mapping>>,
+    mapping: ManuallyDrop<Option<Allocation>>,
+}
+
+/// The memory of a segment that the runtime has created.
+enum Allocation {
+    Shareable(Shareable),
+    Private(Mapping),
 }
 
 impl std::fmt::Debug for Segment {
@@ -61,13 +67,23 @@ struct Descriptor {
     is_on_device: u8,
     base: usize,
     len: usize,
+    /// All zero if neighbours cannot map it.
+    handle: Handle,
 }
 
 impl Descriptor {
     fn new(Location { rank, endpoint }: Location, region: &Region) -> Self {
         let (SegmentView { base, len, .. }, is_on_device) =
             (region.view, region.device().is_some());
-        Self { rank, endpoint, exists: 1, is_on_device: is_on_device.into(), base, len }
+        Self {
+            rank,
+            endpoint,
+            exists: 1,
+            is_on_device: is_on_device.into(),
+            base,
+            len,
+            handle: region.handle.unwrap_or_default(),
+        }
     }
 
     fn view(&self, local: usize) -> SegmentView {
@@ -119,6 +135,7 @@ impl Segments {
 
     /// Collective over `world`.
     pub fn attach(&self, world: &Team, len: usize) -> Result<SegmentView> {
+        let _scope = diagnostics::scope(|| tracing::trace_span!("attach", len));
         let has_one = self.transport.regions.segment(self.transport.rank.into()).is_some();
         if has_one || self.attaching.swap(true, Relaxed) {
             return Err(Error::Invalid("attach: this rank has a segment already".into()));
@@ -142,16 +159,36 @@ impl Segments {
         Ok(requests.iter().map(|[len, _]| len.next_multiple_of(page_size())).collect())
     }
 
+    /// For a new mapping, of which this rank owns `len` bytes at `offset`.
+    fn use_huge_pages(&self, mapping: &Mapping, offset: usize, len: usize) -> Result<()> {
+        if self.settings.huge_pages != Some(false) {
+            mapping.ask_for_huge_pages();
+        }
+        let whole =
+            if self.settings.huge_pages == Some(true) { len - len % huge_page_size() } else { 0 };
+        mapping.insist_on_huge_pages(offset..offset + whole).map_err(|error| {
+            Error::Resource(format!(
+                "GASLINE_HUGE_PAGES=1, but {whole} bytes of huge pages cannot be had: {error}; that \
+                 needs the memory to be free, Linux 6.1, and transparent huge pages that are not \
+                 denied; ask for a smaller segment, or unset it"
+            ))
+        })
+    }
+
     fn attach_all(&self, world: &Team, sizes: &[usize]) -> Result<SegmentView> {
         let Transport { rank, topology, regions, ref net, ref shm, .. } = *self.transport;
-        let mut offsets = vec![0];
-        for neighbour in &topology.neighbours {
-            offsets.push(offsets[offsets.len() - 1] + sizes[*neighbour as usize]);
+        let (mut offsets, mut total) = (Vec::new(), 0);
+        for size in topology.neighbours.iter().map(|neighbour| sizes[*neighbour as usize]) {
+            let is_large = size >= huge_page_size();
+            offsets
+                .push(usize::next_multiple_of(total, if is_large { huge_page_size() } else { 1 }));
+            total = offsets[offsets.len() - 1] + size;
         }
-        let (total, len) = (offsets[offsets.len() - 1].max(page_size()), sizes[rank as usize]);
+        let (total, len) = (total.max(page_size()), sizes[rank as usize]);
         let mine = (shm.pshm.map_segments(total))
             .map_err(|error| Error::Resource(format!("cannot map {total} bytes: {error}")))
             .and_then(|mapping| {
+                self.use_huge_pages(&mapping, offsets[shm.pshm.index()], len)?;
                 let address = mapping.base() as usize + offsets[shm.pshm.index()];
                 // SAFETY: the mapping is kept for good, or else released below.
                 let keys = unsafe { net.register(Piece { address, len }) }?;
@@ -198,21 +235,37 @@ impl Segments {
         };
         let len = len.max(1).checked_next_multiple_of(page_size());
         let len = len.ok_or_else(|| refused(&"it is larger than the address space"))?;
-        let mapping = Mapping::private(len).map_err(|error| refused(&error))?;
+        // Where descriptors or the file size limit run out, neighbours reach it by messages.
+        let shareable = (self.transport.shm.pshm.size() > 1).then(|| Shareable::new(len).ok());
+        let allocation = match shareable.flatten() {
+            Some(shareable) => Allocation::Shareable(shareable),
+            None => Allocation::Private(Mapping::private(len).map_err(|error| refused(&error))?),
+        };
+        let (mapping, handle) = match &allocation {
+            Allocation::Shareable(it) => (&it.mapping, it.handle().ok()),
+            Allocation::Private(mapping) => (mapping, None),
+        };
+        self.use_huge_pages(mapping, 0, len)?;
         // SAFETY: the segment keeps the mapping until it is destroyed.
-        let mut segment = unsafe { self.adopt(mapping.base() as usize, len) }?;
-        *segment.mapping = Some(mapping);
+        let mut segment = unsafe { self.adopt(mapping.base() as usize, len, handle) }?;
+        *segment.mapping = Some(allocation);
         Ok(segment)
     }
 
     /// # Safety
     /// The range stays writable, and other ranks may change it, until the segment is destroyed.
-    pub unsafe fn adopt(&self, address: usize, len: usize) -> Result<Segment> {
+    pub unsafe fn adopt(
+        &self,
+        address: usize,
+        len: usize,
+        handle: Option<Handle>,
+    ) -> Result<Segment> {
         // SAFETY: the caller keeps the range until `destroy` releases it.
         let (keys, pinnable) = unsafe {
             (self.transport.net.register(Piece { address, len })?, Pinnable::new(address, len))
         };
-        Ok(self.add(Region::local(address, len, keys, Backing::Mapped(pinnable))))
+        let view = SegmentView { base: address, len, local: address };
+        Ok(self.add(Arc::new(Region { view, keys, backing: Backing::Mapped(pinnable), handle })))
     }
 
     pub fn add_on_device(&self, memory: DeviceMemory, base: usize, len: usize) -> Segment {
@@ -284,18 +337,27 @@ impl Segments {
     }
 
     fn learn(&self, descriptor: &Descriptor, keys: &[RegionKey], export: Option<Export>) {
-        let (at, view) =
-            (Location { rank: descriptor.rank, endpoint: descriptor.endpoint }, descriptor.view(0));
+        let at = Location { rank: descriptor.rank, endpoint: descriptor.endpoint };
         let Transport { topology, regions, .. } = *self.transport;
-        // Device memory that is published again may be mapped here, and in use.
-        let is_same =
-            |known: Arc<Region>| known.view == view && known.device().map(|it| it.export) == export;
-        if !regions.bound_on_device(at).is_some_and(is_same) {
-            let remote =
-                |export| DeviceMemory::remote(export, topology.neighbour(at.rank).is_some());
-            let backing = export.map(remote).map_or(Backing::Host, Backing::Device);
-            regions.bind(at, Some(Arc::new(Region { view, keys: keys.into(), backing })));
+        let (mut view, is_near) = (descriptor.view(0), topology.neighbour(at.rank).is_some());
+        let handle = Some(descriptor.handle).filter(|handle| is_near && *handle != [0; _]);
+        // Memory that is published again may be mapped here, and in use.
+        let is_same = |known: Arc<Region>| {
+            let names = (known.handle, known.device().map(|it| it.export));
+            SegmentView { local: 0, ..known.view } == view && names == (handle, export)
+        };
+        if (handle.is_some() || export.is_some()) && regions.bound(at).is_some_and(is_same) {
+            return;
         }
+        let backing = match (export, handle.map(|handle| Shareable::open(handle, view.len))) {
+            (Some(export), _) => Backing::Device(DeviceMemory::remote(export, is_near)),
+            (None, Some(Ok(mapping))) => {
+                view.local = mapping.base() as usize;
+                Backing::Neighbour { _mapping: mapping }
+            }
+            (None, _) => Backing::Host,
+        };
+        regions.bind(at, Some(Arc::new(Region { view, keys: keys.into(), backing, handle })));
     }
 
     /// `is_in_job` is false once this rank has finished, and can ask nothing of its neighbours.

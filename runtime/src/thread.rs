@@ -42,8 +42,12 @@ pub struct Thread {
     pub requests: Cell<u8>,
     /// Polls in a row that found nothing.
     pub empty_polls: Cell<u32>,
-    /// Counts polls. A tick, which reads the clock, comes each time that it wraps.
+    /// Counts polls of the network.
     pub polls: Cell<u8>,
+    /// Falls by the cost of each poll. A tick, which reads the clock, comes when it runs out.
+    pub until_tick: Cell<i32>,
+    /// Whether it has spun for a while and found nothing.
+    pub is_idle: Cell<bool>,
     pub last_tick: Cell<Nanos>,
     /// When it last polled the channels that are quiet.
     pub last_full_poll: Cell<Nanos>,
@@ -53,6 +57,10 @@ pub struct Thread {
     pub shares_processor: Cell<bool>,
     /// The earliest time at which it yields.
     pub next_yield: Cell<Nanos>,
+    /// When a yield last came back from giving a whole time slice away.
+    pub last_lost_slice: Cell<Nanos>,
+    /// Until this time, its processor counts as wanted by a thread that computes.
+    pub contended_until: Cell<Nanos>,
 }
 
 thread_local! {
@@ -69,11 +77,15 @@ thread_local! {
             requests: Cell::new(0),
             empty_polls: Cell::new(0),
             polls: Cell::new(0),
+            until_tick: Cell::new(0),
+            is_idle: Cell::new(false),
             last_tick: Cell::new(0),
             last_full_poll: Cell::new(0),
             polls_rarely: Cell::new(true),
             shares_processor: Cell::new(false),
             next_yield: Cell::new(0),
+            last_lost_slice: Cell::new(0),
+            contended_until: Cell::new(0),
         }
     };
 }

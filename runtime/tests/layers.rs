@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 /// From the bottom up. A module may use only those that come before it.
 const LAYERS: &str = "error sync platform thread diagnostics event topology layout gpu memory \
                       transport conduits control am collective device rma segment progress \
-                      runtime discard raw pgas tests";
+                      runtime stand_in raw pgas tests";
 
 /// The most files that may add methods to `Runtime`, so that it stays a thin face.
 const MAX_FACE_FILES: usize = 6;

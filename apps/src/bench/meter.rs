@@ -123,11 +123,21 @@ impl<'a> Meter<'a> {
         };
         let names = ways.each_ref().map(|way| way.0);
         let samples = self.sample(first, |_| least, ways.map(|way| way.1))?;
+        Ok(self.rows(kind, names, samples))
+    }
+
+    /// The rows for ways that were timed in turns.
+    pub fn rows<const N: usize>(
+        &self,
+        kind: Kind,
+        names: [&str; N],
+        all: [Samples; N],
+    ) -> Vec<Row> {
         let row = |(name, samples)| Row {
             versus: (name != names[0]).then(|| names[0].into()),
             ..self.row(name, kind, samples)
         };
-        Ok(names.into_iter().zip(samples).map(row).collect())
+        names.into_iter().zip(all).map(row).collect()
     }
 
     /// Collective: repeats `run`, which says how many operations it did and in what time.

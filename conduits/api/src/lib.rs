@@ -42,6 +42,11 @@ pub type Rank = u32;
 /// The least that [`Conduit::max_message`] may be.
 pub const MIN_MESSAGE: usize = 1024;
 
+/// The [`Conduit::poll_time`] of one that reads a queue in memory, and of one that asks the kernel.
+pub const MEMORY_POLL: Duration = Duration::from_nanos(50);
+/// See [`MEMORY_POLL`].
+pub const SYSTEM_CALL_POLL: Duration = Duration::from_nanos(500);
+
 /// A failure that a conduit cannot recover from. The text names the cause and the remedy.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
@@ -174,6 +179,12 @@ pub trait Conduit: Send {
     /// Runs timers and gives `sink` a bounded batch of what has arrived. Returns whether anything
     /// did, be it only an acknowledgement.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool>;
+
+    /// About how long a poll takes that finds nothing. A rank that is busy with its neighbours
+    /// polls a quiet network more rarely the longer this is.
+    fn poll_time(&self) -> Duration {
+        SYSTEM_CALL_POLL
+    }
 
     /// Arms the conduit's descriptors. Other threads may use the conduit while one sleeps.
     fn prepare_sleep(&mut self) -> Result<Sleep>;

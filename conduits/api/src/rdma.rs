@@ -160,6 +160,11 @@ pub trait Rdma {
         ticket: Ticket,
     ) -> Result<Posted>;
 
+    /// Whether each operation is a message in software, so that several are faster packed in one.
+    fn is_emulated(&self) -> bool {
+        false
+    }
+
     /// Whether a message sent after a put of `len` bytes was accepted always arrives after the
     /// put's data is visible. If not, the runtime holds such a notice until the put completes.
     fn orders_message_after_put(&self, len: usize) -> bool;

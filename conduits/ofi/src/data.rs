@@ -404,6 +404,10 @@ impl Rdma for Data {
         unsafe { transfer::start(self, Span { is_put: false, remote, local, len }, ticket) }
     }
 
+    fn is_emulated(&self) -> bool {
+        crate::provider::emulates_rma(&self.endpoint.domain.info.provider())
+    }
+
     /// Nothing orders one endpoint's traffic against another's.
     fn orders_message_after_put(&self, _: usize) -> bool {
         false

@@ -29,11 +29,13 @@ const GRACE: Duration = Duration::from_secs(1);
 
 fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let network = Network::open(setup)?;
-    Ok(Box::new(Ofi { max_message: network.max_message, network: Some(network), failure: None }))
+    let (max_message, poll_time) = (network.max_message, network.poll_time());
+    Ok(Box::new(Ofi { max_message, poll_time, network: Some(network), failure: None }))
 }
 
 struct Ofi {
     max_message: usize,
+    poll_time: Duration,
     /// `None` once closed.
     network: Option<Network>,
     /// The first failure, and when to report it.
@@ -59,6 +61,10 @@ impl Ofi {
 impl Conduit for Ofi {
     fn max_message(&self, _: Rank) -> usize {
         self.max_message
+    }
+
+    fn poll_time(&self) -> Duration {
+        self.poll_time
     }
 
     fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {

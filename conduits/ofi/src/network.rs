@@ -170,6 +170,10 @@ impl Network {
         Ok(())
     }
 
+    pub fn poll_time(&self) -> Duration {
+        provider::poll_time(&self.data.endpoint.domain.info.provider())
+    }
+
     /// A provider that cannot accept a connection says nothing, and the peer's probe cannot be
     /// accepted either, so the peer would take this rank for paused and wait for ever.
     fn check_descriptors(&mut self) -> Result<()> {

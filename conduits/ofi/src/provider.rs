@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use gasline_conduit::settings::{self, Interfaces};
-use gasline_conduit::{Error, Probe, Result, Setup, memlock};
+use gasline_conduit::{Error, MEMORY_POLL, Probe, Result, SYSTEM_CALL_POLL, Setup, memlock};
 
 use crate::info::{Info, MESSAGES, RMA};
 use crate::library::{Libfabric, adapter_present, undisturbed};
@@ -25,6 +25,16 @@ pub fn core(provider: &str) -> &str {
 /// Whether the provider connects to each peer with a socket.
 pub fn has_socket_per_peer(provider: &str) -> bool {
     matches!(core(provider), "tcp" | "net" | "sockets")
+}
+
+/// What an empty poll of the provider costs.
+pub fn poll_time(provider: &str) -> std::time::Duration {
+    if SOFTWARE.contains(&core(provider)) { SYSTEM_CALL_POLL } else { MEMORY_POLL }
+}
+
+/// Whether the provider does RMA by messages, which the target's polls serve.
+pub fn emulates_rma(provider: &str) -> bool {
+    matches!(core(provider), "tcp" | "net" | "udp")
 }
 
 /// Lower is better, and 0 is RDMA hardware.

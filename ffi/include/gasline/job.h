@@ -86,13 +86,11 @@ void gaslinei_wait_step(struct gaslinei_waiting *wait);
     gasnett_local_rmb();                                  \
   } while (0)
 
-/* Waiting adapts by itself, so the mode is checked and changes nothing. */
+/* Until a mode is set, a wait spins for as long as nothing else wants its processor, up to 0.25 s. */
 #define GASNET_WAIT_SPIN 0
 #define GASNET_WAIT_BLOCK 1
 #define GASNET_WAIT_SPINBLOCK 2
-GASLINEI_INLINE int gasnet_set_waitmode(int mode) {
-  return mode >= GASNET_WAIT_SPIN && mode <= GASNET_WAIT_SPINBLOCK ? GASNET_OK : GASNET_ERR_BAD_ARG;
-}
+int gasnet_set_waitmode(int mode);
 
 /* The library finds its per-thread state without help. */
 typedef void *gasnet_threadinfo_t;

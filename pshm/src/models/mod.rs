@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
 
-use crate::barrier::{Mark, SharedBarrier};
+use crate::barrier::{self, Barriers};
 use crate::doorbell::{Armed, Reasons};
 use crate::in_place::ReplyWatch;
 use crate::inbox::Inbox;
@@ -251,18 +251,31 @@ fn a_sleeper_sees_the_record_or_is_rung_once() {
 #[test]
 fn a_barrier_publishes_earlier_stores_and_somebody_sees_it_complete() {
     model(|| {
-        let (barrier, bodies) = (shared::<SharedBarrier>(), shared::<Bodies>());
-        // The count wraps here.
-        let before = Mark(u64::MAX);
-        (0..2).for_each(|rank| _ = barrier.arrive(rank, before, 2));
+        let (entries, bodies) = (shared::<[barrier::Entry; 2]>(), shared::<Bodies>());
         let meet = move |rank: usize| {
             bodies.write(rank as u64, 8, 7);
-            let was_last = barrier.arrive(rank, before.next(0), 2);
-            until(|| barrier.missing(before.next(0), 2).next().is_none().then_some(()));
+            entries[rank].write(1, [rank as u64 + 5, 0, 0]);
+            let was_last = entries[1 - rank].has(1);
+            until(|| entries[1 - rank].has(1).then_some(()));
             assert_eq!(bodies.read(1 - rank as u64, 8), [7]);
+            assert_eq!(entries[1 - rank].value()[0], 6 - rank as u64);
             was_last
         };
         let other = spawn(move || meet(1));
         assert!(meet(0) | other.join().unwrap());
+    });
+}
+
+#[test]
+fn members_agree_on_a_place_while_another_group_leaves_it() {
+    model(|| {
+        let barriers = shared::<Barriers>();
+        let earlier = barriers.claim(5, 1, 2).unwrap();
+        earlier.round(0)[0].write(1, [0; 3]);
+        let claim = move || barriers.claim(7, 2, 2).map(|it| it.round(0)[0].has(1));
+        let (leaving, other) = (spawn(move || earlier.leave()), spawn(claim));
+        let found = claim();
+        assert!(found == other.join().unwrap() && found != Some(true));
+        leaving.join().unwrap();
     });
 }

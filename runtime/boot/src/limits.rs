@@ -25,7 +25,10 @@ pub fn max_segment_bytes(settings: &Settings, ranks_on_host: usize) -> usize {
     // The segments of a neighbourhood are one file in memory, and each of its ranks maps it all.
     let neighbours = settings.pshm_size.map_or(ranks, |size| ranks.min(size.max(1).into()));
     let file = mappable_bytes(soft(Resource::RLIMIT_AS)).min(soft(Resource::RLIMIT_FSIZE));
-    (wanted.min(file / neighbours) / page_bytes()).max(1) as usize * page_bytes() as usize
+    // One that can hold a huge page starts on one, so its share of the file is whole ones.
+    let (share, huge_page) = (file / neighbours, page_bytes() * page_bytes() / 8);
+    let share = if share < huge_page { share } else { share - share % huge_page };
+    (wanted.min(share) / page_bytes()).max(1) as usize * page_bytes() as usize
 }
 
 /// What segments may take of an address space of `limit` bytes: half of what was free when this

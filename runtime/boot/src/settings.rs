@@ -58,6 +58,7 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_PSHM_SIZE", "the most ranks in a neighbourhood (--pshm-size)"),
     variable("GASLINE_CHANNELS", "the independent network channels of each rank, from 1 to 64"),
     variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
+    variable("GASLINE_HUGE_PAGES", "1 insists on huge pages for segments, and 0 asks for none"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
     variable("GASLINE_OFI_INJECT", "0 sends small ofi messages from registered memory too"),
     variable("GASLINE_IBV_PORTS", "the verbs ports to use, as in mlx5_0,mlx5_2:1"),
@@ -100,6 +101,8 @@ pub struct Settings {
     pub small_buffers: bool,
     /// A cap on the size of segments.
     pub max_segment: Option<SegmentLimit>,
+    /// Whether segments must have huge pages, or are not to ask for them.
+    pub huge_pages: Option<bool>,
     /// The filter for log lines.
     pub log: Option<String>,
     /// The file for a timeline.
@@ -132,6 +135,7 @@ impl Settings {
                 None => source.get("GASNET_MAX_SEGSIZE", str::parse)?,
                 limit => limit,
             },
+            huge_pages: source.get("GASLINE_HUGE_PAGES", switch)?,
             log: source.get("GASLINE_LOG", text)?,
             trace: source.get("GASLINE_TRACE", text)?.map(PathBuf::from),
         })

@@ -202,7 +202,8 @@ impl ActiveMessages {
                 let local = if let Local::WithRemote = local { Local::Now } else { local };
                 let must_not_wait = mode == Mode::Immediate
                     || (to.class == Class::Reply && len <= MAX_COPIED_REPLY);
-                let copy = must_not_wait && matches!(local, Local::Now);
+                let copy = (must_not_wait || transport.net.prefers_copy(&target, len))
+                    && matches!(local, Local::Now);
                 let runs = [Run::contiguous(payload.as_ptr().cast_mut(), 0, len)];
                 let then = Some(RemoteCompletion::Message(to.class, record.to_vec()));
                 local.track(waiter, |local| {

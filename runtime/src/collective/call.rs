@@ -43,6 +43,9 @@ impl Name {
     }
 }
 
+/// In place of an operator.
+const VARYING: u16 = u16::MAX - 1;
+
 #[repr(C)]
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 pub struct Call {
@@ -93,6 +96,22 @@ impl Call {
             .map(|_| Self::new(name, root, block))
     }
 
+    /// The form of this call in which each member has its own number of `T`s.
+    pub fn varying<T>(self) -> Self {
+        Self { operator: VARYING, bytes: size_of::<T>() as u64, ..self }
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes as usize
+    }
+
+    /// Tells apart the calls that have no root and fewer than 256 bytes. It is never zero.
+    #[inline]
+    pub fn fingerprint(&self) -> u32 {
+        u32::from(self.operator) << 16 | (self.bytes as u32) << 8 | u32::from(self.name + 1)
+    }
+
     #[inline]
     pub fn name(&self) -> &'static str {
         NAMES.get(usize::from(self.name)).unwrap_or(&"an unknown collective")
@@ -108,10 +127,12 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.name())?;
-        if self.bytes > 0 && self.name != Name::Agreement as u16 {
+        if self.operator == VARYING {
+            write!(out, " of varying numbers of {}-byte elements", self.bytes)?;
+        } else if self.bytes > 0 && self.name != Name::Agreement as u16 {
             write!(out, " of {} bytes", self.bytes)?;
         }
-        if self.operator != 0 {
+        if !matches!(self.operator, 0 | VARYING) {
             write!(out, " by {}", Reduction::describe(self.operator))?;
         }
         if self.name >= Name::Broadcast as u16 {

@@ -8,16 +8,17 @@ use std::collections::hash_map::Entry;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
-use gasline_pshm::{Neighbourhood, SharedBarrier};
+use gasline_pshm::Neighbourhood;
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
-use super::messages::{Credit, Header, Key, Messenger, Ready};
+use super::messages::{Credit, Header, Key, Messenger, PROBE, Ready};
 use super::operation::{Contents, Operation, Outcome, Phase, Runnable};
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
-use super::shm_barrier::{Oldest, ShmBarriers};
+use super::shm_barrier::{ShmBarriers, Watch};
 use super::team::Team;
+use super::tree::Place;
 use super::wording;
 use crate::control::Control;
 use crate::event::{DeferWakers, Event};
@@ -55,14 +56,13 @@ pub(super) struct Table {
     latest: Key,
     #[expect(clippy::vec_box, reason = "they move to and from the map without a copy")]
     spare: Vec<Box<Operation>>,
-    messenger: Messenger,
+    pub messenger: Messenger,
 }
 
 pub(crate) struct Collectives {
     pub(super) transport: &'static Transport,
     pub(super) pshm: &'static Neighbourhood,
-    pub(super) world_uses_shm_barrier: bool,
-    pub(super) oldest_shm_barrier: Oldest,
+    pub(super) watch: Watch,
     runnable: Runnable,
     pub(super) table: Mutex<Table>,
 }
@@ -82,6 +82,20 @@ impl Table {
         let sequence = team.sequence.load(Relaxed);
         team.sequence.store(sequence.wrapping_add(1), Relaxed);
         (team.id, sequence)
+    }
+
+    /// For a call that goes through shared memory: checks it against any messages that have come.
+    #[inline(always)]
+    pub fn check_early(&mut self, rank: Rank, key: Key, call: Call) -> Outcome<()> {
+        if self.operations.is_empty() {
+            return Ok(());
+        }
+        let Entry::Occupied(mut early) = self.operations.entry(key) else { return Ok(()) };
+        early.get_mut().call(rank, key, call, None)?;
+        if !early.get_mut().forget_probes() {
+            early.remove();
+        }
+        Ok(())
     }
 
     /// Changes an operation and advances it. If it is left unfinished, it holds `done`.
@@ -170,8 +184,7 @@ impl Collectives {
         Self {
             transport,
             pshm,
-            world_uses_shm_barrier: !transport.net.is_open && pshm.size() <= SharedBarrier::RANKS,
-            oldest_shm_barrier: Oldest::default(),
+            watch: Watch::default(),
             runnable: Runnable::new(transport.doorbell),
             table: Table { operations, shm_barriers, windows, lone, latest, spare, messenger }
                 .into(),
@@ -231,6 +244,42 @@ impl Collectives {
         Ok(())
     }
 
+    /// Starts the part of a barrier or small allreduce that goes between runs, in place in `buffer`.
+    /// It takes no place in its team's window, since a run has few open rounds.
+    #[expect(clippy::too_many_arguments, reason = "they are those of a call, and its place")]
+    pub(super) fn start_stage(
+        &'static self,
+        table: &mut Table,
+        key: Key,
+        call: Call,
+        reduction: Option<Reduction>,
+        place: &Place,
+        buffer: *mut u8,
+        done: &mut Event,
+    ) -> Outcome<()> {
+        let plan = |operation: &mut Operation, _: &mut _| {
+            let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
+            let mut plan = Plan { place, steps, scratch, tag: 0 };
+            match reduction {
+                Some(_) => plan.allreduce(buffer, buffer, 1, call.bytes()),
+                None => plan.barrier(),
+            }
+            operation.call(self.transport.rank, key, call, reduction)?;
+            operation.phase = Phase::Active;
+            Ok(())
+        };
+        table.update(&self.runnable, key, Some(done), plan).map(drop)
+    }
+
+    /// For an operation that a message or a rendezvous has finished.
+    #[inline]
+    fn finished(&'static self, table: &mut Table, key: Key) -> Outcome<()> {
+        match table.shm_barriers.call_of(key) {
+            Some(_) => self.advance_shared(table).map(drop),
+            None => table.free_place(&self.runnable, key),
+        }
+    }
+
     #[inline]
     pub fn receive_data(&'static self, source: Rank, (header, data): (Header, &[u8])) {
         self.receive(source, &header, Contents::Data(data));
@@ -251,15 +300,20 @@ impl Collectives {
     fn receive(&'static self, source: Rank, header: &Header, contents: Contents<'_>) {
         self.locked(lock(&self.table), |table| {
             let key = header.key();
-            if key.0 == 0 && table.shm_barriers.is_open(key.1) {
-                let ours = (self.transport.rank, Call::BARRIER);
+            if let Some(ours) = table.shm_barriers.call_of(key).filter(|it| *it != header.call) {
+                let ours = (self.transport.rank, ours);
                 return Err(wording::mismatch(key, ours, (source, header.call)));
+            }
+            let is_called =
+                || table.operations.get(&key).is_some_and(|it| it.phase != Phase::Early);
+            if header.tag == PROBE && table.shm_barriers.has_reached(key) && !is_called() {
+                return Ok(());
             }
             let deliver = |it: &mut Operation, messenger: &mut _| {
                 it.deliver(messenger, source, header, contents)
             };
             let is_finished = table.update(&self.runnable, key, None, deliver)?;
-            if is_finished { table.free_place(&self.runnable, key) } else { Ok(()) }
+            if is_finished { self.finished(table, key) } else { Ok(()) }
         });
     }
 
@@ -275,7 +329,7 @@ impl Collectives {
             while let Some(key) = self.runnable.pop() {
                 let is_known = table.operations.contains_key(&key);
                 if is_known && table.update(&self.runnable, key, None, |_, _| Ok(()))? {
-                    table.free_place(&self.runnable, key)?;
+                    self.finished(table, key)?;
                 }
             }
             Ok(())
@@ -286,10 +340,10 @@ impl Collectives {
     /// Whether the latest collective needs every member, has heard from all but those that are
     /// `elsewhere`, and so keeps the rest waiting too.
     pub fn waits_only_for(&self, elsewhere: impl Fn(Rank) -> bool) -> bool {
-        if let Some(mut missing) = self.oldest_shm_barrier.missing(self.pshm) {
+        let Some(table) = try_lock(&self.table) else { return false };
+        if let Some(mut missing) = table.shm_barriers.missing_in_flat_run() {
             return missing.all(elsewhere);
         }
-        let Some(table) = try_lock(&self.table) else { return false };
         let latest = table.operations.get(&table.latest);
         latest.is_some_and(|it| {
             it.is_flat && it.missing().next().is_some() && it.missing().all(elsewhere)
@@ -302,7 +356,7 @@ impl Collectives {
         let operations = table.operations.iter().filter(|(_, it)| it.phase != Phase::Queued);
         let mut lines: Vec<_> =
             operations.filter_map(|(key, it)| Some((*key, it.waiting_for(*key)?))).collect();
-        lines.extend(table.shm_barriers.waiting_for(self.pshm));
+        lines.extend(table.shm_barriers.waiting_for());
         lines.sort_by_key(|(key, _)| *key);
         lines.dedup_by_key(|((team, _), _)| *team);
         lines.into_iter().map(|(_, line)| line).collect()

@@ -4,12 +4,14 @@
 //! as it uses the data. Any other goes by rendezvous, and so holds its sender's collective open until
 //! the receiver has started its own. That stops a root from running ahead, on however many teams.
 
+use std::sync::Arc;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::call::Call;
 use super::plan::SLICE_ABOVE;
 use crate::Rank;
-use crate::control::{Control, Head, Offer, ReadyToSend, Topic};
+use crate::control::{Control, Head, Offer, ReadyToSend, Staged, Topic};
 use crate::transport::net::credit::{Bounds, Credits, Flow, Notice};
 
 /// The most that travels in a message to a neighbour, and to any other rank.
@@ -22,6 +24,9 @@ const _: () = assert!(SLICE_ABOVE <= NEAR_EAGER && NEAR_EAGER <= FAR_EAGER);
 
 /// Names a collective: its team, and its number there.
 pub type Key = (u64, u32);
+
+/// The tag of a message that only says which call its sender is waiting in.
+pub const PROBE: u32 = u32::MAX;
 
 /// Begins a message that holds its data. In a ring, this leaves 16 bytes of the first line for that.
 #[repr(C)]
@@ -91,7 +96,7 @@ impl Messenger {
 
     /// # Safety
     /// `from` has `len` bytes, which stay as they are until any offer has been read, unless they are
-    /// at most [`NEAR_EAGER`].
+    /// at most [`NEAR_EAGER`]. So have the bytes of `staged`, since it was made.
     #[inline]
     pub unsafe fn send(
         &mut self,
@@ -99,6 +104,7 @@ impl Messenger {
         header: Header,
         from: *const u8,
         len: usize,
+        staged: &mut Option<Arc<Staged>>,
     ) -> Option<Unread> {
         let bytes = || match len {
             0 => &[],
@@ -117,8 +123,12 @@ impl Messenger {
             return None;
         }
         let copy: Option<Box<[u8]>> = (len <= NEAR_EAGER).then(|| bytes().into());
+        if copy.is_some() {
+            // An earlier copy may have had this one's address.
+            *staged = None;
+        }
         let address = copy.as_ref().map_or(from, |copy| copy.as_ptr()) as usize;
-        let (offer, ready) = self.control.offer(peer, address, len);
+        let (offer, ready) = self.control.offer_staged(peer, address, len, staged);
         self.control.send(peer, Ready(header, ready), &[]);
         Some(Unread { offer, _copy: copy })
     }

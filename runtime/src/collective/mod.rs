@@ -15,25 +15,79 @@ mod shm_barrier;
 mod simulation;
 mod team;
 mod tree;
+mod varying;
 mod wording;
 
 use bytemuck::Pod;
 
 pub(crate) use self::call::{Call, Name};
 pub(crate) use self::engine::Collectives;
+pub(crate) use self::plan::Blocks;
+use self::plan::Plan;
 pub use self::reduction::{Reduction, UserOperator};
+use self::shm_barrier::MAX_SHARED;
 pub use self::team::Team;
+pub(crate) use self::varying::Varying;
 use crate::Result;
 use crate::event::{Event, Waiter};
+use crate::thread::Thread;
 
 impl Collectives {
     #[inline]
     pub fn barrier(&'static self, team: &Team, done: &mut Event) -> Result<()> {
-        if team.id == 0 && self.world_uses_shm_barrier {
-            return self.start_shm_barrier(team, done);
-        }
+        Thread::client("barrier")?;
+        let (call, nothing) = (Call::BARRIER, std::ptr::null_mut());
         // SAFETY: a barrier has no buffers.
-        unsafe { self.start(team, Call::BARRIER, None, done, |plan| plan.barrier()) }
+        unsafe {
+            if !self.has_shm_barrier(team) {
+                return self.start(team, call, None, done, |plan| plan.barrier());
+            }
+            self.start_shared(team, call, None, (nothing, nothing), done);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The buffers have `count` elements until `done` is done.
+    #[inline]
+    pub unsafe fn allreduce(
+        &'static self,
+        team: &Team,
+        (destination, source): (*mut u8, *const u8),
+        count: usize,
+        reduction: Reduction,
+        done: &mut Event,
+    ) -> Result<()> {
+        let call = Call::reducing(Name::Allreduce, team, 0, count, &reduction)?;
+        Thread::client("allreduce")?;
+        let plan =
+            |plan: &mut Plan<'_>| plan.allreduce(destination, source, reduction.size(), count);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if call.bytes() > MAX_SHARED || !self.has_shm_barrier(team) {
+                return self.start(team, call, Some(reduction), done, plan);
+            }
+            self.start_shared(team, call, Some(reduction), (destination, source), done);
+        }
+        Ok(())
+    }
+
+    /// Starts a collective that has no operator, and waits for it.
+    ///
+    /// # Safety
+    /// The buffers in the steps that `build` plans outlast this call.
+    pub unsafe fn run(
+        &'static self,
+        team: &Team,
+        call: Call,
+        waiter: &dyn Waiter,
+        build: impl FnOnce(&mut Plan<'_>),
+    ) -> Result<()> {
+        let mut done = Event::new();
+        // SAFETY: the caller's promise.
+        unsafe { self.start(team, call, None, &mut done, build) }?;
+        waiter.wait_for(&mut || done.is_done());
+        Ok(())
     }
 
     pub fn barrier_blocking(&'static self, team: &Team, waiter: &dyn Waiter) -> Result<()> {
@@ -51,15 +105,12 @@ impl Collectives {
         mine: &[T],
         waiter: &dyn Waiter,
     ) -> Result<Vec<T>> {
-        let (call, mut done) = (Call::of_blocks(name, team, 0, size_of_val(mine))?, Event::new());
-        let mut all = vec![T::zeroed(); mine.len().saturating_mul(team.size() as usize)];
-        // SAFETY: the buffers have these sizes and outlast the wait.
-        unsafe {
-            self.start(team, call, None, &mut done, |plan| {
-                plan.allgather(all.as_mut_ptr().cast(), mine.as_ptr().cast(), size_of_val(mine))
-            })
-        }?;
-        waiter.wait_for(&mut || done.is_done());
+        let (block, mut all) = (size_of_val(mine), Vec::new());
+        let call = Call::of_blocks(name, team, 0, block)?;
+        all.resize(mine.len().saturating_mul(team.size() as usize), T::zeroed());
+        let buffers = (all.as_mut_ptr().cast(), mine.as_ptr().cast());
+        // SAFETY: the buffers have these sizes.
+        unsafe { self.run(team, call, waiter, |it| it.allgather(buffers, Blocks::Equal(block))) }?;
         Ok(all)
     }
 }

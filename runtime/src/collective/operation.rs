@@ -10,12 +10,12 @@ use gasline_pshm::copy;
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
-use super::messages::{Header, Key, Messenger, Unread};
+use super::messages::{Header, Key, Messenger, PROBE, Unread};
 use super::plan::{Step, With};
 use super::reduction::Reduction;
 use super::wording;
 use crate::Rank;
-use crate::control::ReadyToSend;
+use crate::control::{Control, ReadyToSend, Staged};
 use crate::event::{Event, Pending};
 use crate::sync::lock;
 use crate::transport::{Doorbell, Place};
@@ -112,11 +112,14 @@ pub struct Operation {
     early: FxHashMap<(Rank, u32), (Call, Early)>,
     early_data: Vec<u128>,
     pub scratch: Vec<u128>,
-    /// The get that the current step is waiting for.
-    fetch: Option<Box<(Event, ReadyToSend)>>,
+    /// The gets under way, oldest first.
+    fetches: VecDeque<(Event, Rank, ReadyToSend)>,
+    /// Whether the current step waits for the last of those.
+    is_fetching: bool,
     /// Where that puts bytes which are then to be combined.
     landing: Vec<u128>,
-    unread: VecDeque<Unread>,
+    /// Each with the index of its step.
+    unread: VecDeque<(usize, Unread)>,
     waker: Option<Waker>,
     pub done: Option<Pending>,
     /// Whether every member hears from every other directly.
@@ -142,6 +145,12 @@ impl Operation {
         (self.phase, self.reduction) = (Phase::Queued, reduction);
         let other = self.early.iter().find(|(_, (theirs, _))| *theirs != call);
         other.map_or(Ok(()), |((peer, _), (theirs, _))| Err(self.mismatch(rank, *peer, theirs)))
+    }
+
+    /// Returns whether other messages have come early.
+    pub fn forget_probes(&mut self) -> bool {
+        self.early.retain(|(_, tag), _| *tag != PROBE);
+        !self.early.is_empty()
     }
 
     #[cold]
@@ -207,14 +216,17 @@ impl Operation {
                 }
                 Place::Far(target) => {
                     let mut landing = to;
-                    if !matches!(with, With::Nothing) {
+                    if matches!(with, With::Left(_) | With::Right(_)) {
                         self.landing.resize(self.landing.len().max(len.div_ceil(16)), 0);
                         landing = self.landing.as_mut_ptr().cast();
                     }
                     // SAFETY: the landing has `len` bytes, and is left alone until the get is done.
-                    self.fetch =
-                        Some(Box::new((unsafe { control.fetch(target, landing, len) }, *ready)));
-                    return Ok(());
+                    let fetched = unsafe { control.fetch(target, landing, len) };
+                    self.fetches.push_back((fetched, peer, *ready));
+                    if !matches!(with, With::Deferred) {
+                        self.is_fetching = true;
+                        return Ok(());
+                    }
                 }
             },
         }
@@ -244,32 +256,36 @@ impl Operation {
         if self.phase != Phase::Active {
             return Ok(false);
         }
+        let (control, mut staged): (_, Option<Arc<Staged>>) = (messenger.control, None);
         while let Some(&step) = self.steps.get(self.next) {
+            // A copy that was made for one send serves the next, but any other step may outdate it.
+            staged.take_if(|_| !matches!(step, Step::Send { .. }));
             match step {
                 Step::Send { peer, tag, from, len } => {
+                    let header = Header { tag, ..self.header };
                     // SAFETY: a plan keeps within its caller's buffers, and fences what it reuses.
-                    let unread =
-                        unsafe { messenger.send(peer, Header { tag, ..self.header }, from, len) };
-                    self.unread.extend(unread);
+                    let unread = unsafe { messenger.send(peer, header, from, len, &mut staged) };
+                    self.unread.extend(unread.map(|unread| (self.next, unread)));
                 }
                 Step::Take { from, to, len, with } => self.combine(from, to, len, with),
-                Step::Fence if self.is_all_read(runnable) => {}
-                Step::Fence => return Ok(false),
-                Step::Receive { peer, to, len, with, .. }
-                    if let Some((fetched, ready)) = self.fetch.as_deref() =>
-                {
-                    if !runnable.is_done_or_resume(fetched, self.header.key(), &mut self.waker) {
+                Step::Fence(before) if self.is_read(before, runnable) => {}
+                Step::Fence(_) => return Ok(self.block(control, runnable)),
+                Step::Join if self.is_fetched(control, runnable) => {}
+                Step::Join => return Ok(false),
+                Step::Receive { to, len, with, .. } if self.is_fetching => {
+                    if !self.is_fetched(control, runnable) {
                         return Ok(false);
                     }
-                    messenger.control.finish(peer, ready);
-                    if !matches!(with, With::Nothing) {
+                    if matches!(with, With::Left(_) | With::Right(_)) {
                         self.combine(self.landing.as_ptr().cast(), to, len, with);
                     }
-                    self.fetch = None;
+                    self.is_fetching = false;
                 }
                 Step::Receive { peer, tag, .. } => {
                     let early = (!self.early.is_empty()).then(|| self.early.remove(&(peer, tag)));
-                    let Some(Some((_, early))) = early else { return Ok(false) };
+                    let Some(Some((_, early))) = early else {
+                        return Ok(self.block(control, runnable));
+                    };
                     let data = std::mem::take(&mut self.early_data);
                     let contents = match &early {
                         Early::Data(start, len) => {
@@ -284,14 +300,35 @@ impl Operation {
             }
             self.next += 1;
         }
-        Ok(self.unread.is_empty() || self.is_all_read(runnable))
+        Ok(self.is_read(usize::MAX, runnable))
     }
 
-    fn is_all_read(&mut self, runnable: &'static Runnable) -> bool {
+    /// For an operation that must wait: its senders may be waiting to hear of its gets. Returns false.
+    #[inline]
+    fn block(&mut self, control: &Control, runnable: &'static Runnable) -> bool {
+        self.is_fetched(control, runnable);
+        false
+    }
+
+    #[inline]
+    fn is_fetched(&mut self, control: &Control, runnable: &'static Runnable) -> bool {
         let (key, waker) = (self.header.key(), &mut self.waker);
-        let mut is_read = |it: &mut Unread| runnable.is_done_or_resume(&it.offer.read, key, waker);
+        let mut is_done = |it: &mut (Event, _, _)| runnable.is_done_or_resume(&it.0, key, waker);
+        while let Some((_, peer, ready)) = self.fetches.pop_front_if(&mut is_done) {
+            control.finish(peer, &ready);
+        }
+        self.fetches.is_empty()
+    }
+
+    /// Whether the sends before the step with this index have been read.
+    #[inline]
+    fn is_read(&mut self, before: usize, runnable: &'static Runnable) -> bool {
+        let (key, waker) = (self.header.key(), &mut self.waker);
+        let mut is_read = |(step, it): &mut (usize, Unread)| {
+            *step < before && runnable.is_done_or_resume(&it.offer.read, key, waker)
+        };
         while self.unread.pop_front_if(&mut is_read).is_some() {}
-        self.unread.is_empty()
+        self.unread.front().is_none_or(|(step, _)| *step >= before)
     }
 
     /// Completes a finished operation, and makes it ready for another use.
@@ -321,11 +358,13 @@ impl Operation {
     /// Its line in a hang report.
     pub fn waiting_for(&self, key: Key) -> Option<String> {
         if self.phase == Phase::Early {
-            return Some(wording::not_started(self.early.values().next()?.0, key));
+            let message = self.early.iter().find(|((_, tag), _)| *tag != PROBE);
+            return Some(wording::not_started(message.map(|(_, (call, _))| *call), key));
         }
         let mut missing: Vec<Rank> = self.missing().collect();
+        missing.extend(self.fetches.iter().map(|(_, peer, _)| *peer));
         if missing.is_empty() {
-            let offers = self.unread.iter().map(|unread| &unread.offer);
+            let offers = self.unread.iter().map(|(_, unread)| &unread.offer);
             missing.extend(offers.filter(|offer| !offer.read.is_done()).map(|offer| offer.rank));
         }
         Some(wording::waiting(self.header.call, key, missing))

@@ -1,156 +1,449 @@
-//! Barriers of a world that is a few neighbours. They use one shared cache line, and no messages.
+//! Barriers and small allreduces, done through shared memory among a team's *run* of neighbours.
 //!
-//! A rank's mark in that line names the barrier by its number among the world's collectives, so a
-//! member that makes another call at that point still shows as a mismatch.
+//! Each member writes its value in its entry. If the run is a whole team of a few members, each reads
+//! them all. Otherwise its first member does, acts for the run across the network, and writes the
+//! result in its own entry for the others to read.
+//!
+//! An entry's mark names the collective and the call, so members that disagree never pass. One that
+//! has waited long sends a probe, by which its peer finds such a mismatch as it would by any message.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::{Arc, Mutex};
 
-use gasline_pshm::{Class, Mark, Neighbourhood, Reasons, SharedBarrier};
+use gasline_pshm::{Class, Entry, OPEN_ROUNDS, Reasons, SharedBarrier, Value, copy};
+use rustc_hash::FxHashMap;
 
 use super::call::Call;
-use super::engine::{Collectives, span};
-use super::messages::Key;
-use super::operation::Phase;
+use super::engine::{Collectives, Table, span};
+use super::messages::{Header, Key, PROBE};
+use super::operation::Outcome;
+use super::reduction::Reduction;
 use super::team::Team;
+use super::tree::{NEAR, Place};
 use super::wording;
+use crate::Rank;
 use crate::event::{Event, Pending};
+use crate::platform::Nanos;
 use crate::sync::{lock, try_lock};
-use crate::thread::Thread;
-use crate::{Rank, Result};
 
-/// The oldest barrier that is still open, for polls to read without a lock.
+/// The most bytes of an allreduce that go this way.
+pub const MAX_SHARED: usize = size_of::<Value>();
+
+/// A probe wakes a rank that may only be computing, so it is sent after this long.
+const PROBE_AFTER: Nanos = 150_000_000;
+
+/// What polls read, with no lock, to learn whether any of these can advance.
 #[derive(Default)]
-pub struct Oldest {
-    is_any: AtomicBool,
+pub struct Watch {
+    /// Null if none is open.
+    entry: AtomicPtr<Entry>,
     mark: AtomicU64,
+    /// Set if there is more to watch than that entry.
+    must_look: AtomicBool,
 }
 
-impl Oldest {
-    /// The ranks that it waits for, if there is one.
-    #[inline(always)]
-    pub fn missing(&self, pshm: &Neighbourhood) -> Option<impl Iterator<Item = Rank>> {
-        let mark = self.is_any.load(Relaxed).then(|| Mark(self.mark.load(Relaxed)))?;
-        Some(pshm.barrier().missing(mark, pshm.size()).map(|rank| rank as Rank))
-    }
+/// Notes, when a team is dropped, that this rank has called its last collective.
+#[derive(Debug)]
+pub(super) struct Lease(u64, Arc<Mutex<Vec<u64>>>);
 
-    #[inline]
-    fn set(&self, barriers: &ShmBarriers) {
-        if let Some(oldest) = barriers.open.front() {
-            self.mark.store(oldest.mark.0, Relaxed);
-        }
-        self.is_any.store(!barriers.open.is_empty(), Relaxed);
+impl Drop for Lease {
+    fn drop(&mut self) {
+        lock(&self.1).push(self.0);
     }
 }
 
-struct Open {
-    mark: Mark,
-    _done: Pending,
+/// An operand, aligned for any operator.
+#[repr(align(16))]
+#[derive(Clone, Copy)]
+struct Operand(Value);
+
+enum Phase {
+    /// It is behind too many open rounds.
+    Queued,
+    /// It waits for the entries of the whole run.
+    Gathering,
+    /// The first member's operation across the network, and its buffer.
+    Across(Event, Box<Operand>),
+    /// It waits for the first member's entry.
+    Waiting,
+    Finished,
+}
+
+struct Round {
+    phase: Phase,
+    sequence: u32,
+    call: Call,
+    operand: Operand,
+    destination: usize,
+    reduction: Option<Reduction>,
+    done: Option<Pending>,
     _span: Option<Box<tracing::Span>>,
+}
+
+/// This rank's run of one team.
+struct Run {
+    barrier: SharedBarrier,
+    /// Each member's rank in the job and place in the neighbourhood.
+    members: Box<[(Rank, usize)]>,
+    index: usize,
+    /// Whether each member reads every entry.
+    is_flat: bool,
+    /// The tree above the runs, in job ranks, for a first member of a team that has others.
+    above: Option<Arc<Place>>,
+    rounds: VecDeque<Round>,
+    /// The number of the first of those.
+    first: u32,
+    /// That of the last collective to be called this way.
+    last_sequence: u32,
+    /// The round that was first when an idle rank last looked, and when it is to send probes.
+    stall: Option<(u32, Nanos)>,
+    is_active: bool,
 }
 
 #[derive(Default)]
 pub struct ShmBarriers {
-    reached: Mark,
-    open: VecDeque<Open>,
+    runs: FxHashMap<u64, Run>,
+    /// The teams with unfinished rounds.
+    active: Vec<u64>,
+    dropped: Arc<Mutex<Vec<u64>>>,
+}
+
+impl Round {
+    #[inline(always)]
+    fn mark(&self) -> u64 {
+        u64::from(self.sequence) << 32 | u64::from(self.call.fingerprint())
+    }
+
+    /// Combines the members' values in rank order. This rank is the one at `index`.
+    #[inline(always)]
+    fn combine(&self, entries: &[Entry], index: usize) -> Operand {
+        let Some(reduction) = &self.reduction else { return self.operand };
+        let operand =
+            |at: usize| if at == index { self.operand } else { Operand(entries[at].value()) };
+        let mut total = operand(0);
+        for mut next in (1..entries.len()).map(operand) {
+            let (out, left) = ((&raw mut next).cast::<u8>(), (&raw const total).cast());
+            // SAFETY: an operand has room for the call's bytes.
+            unsafe { reduction.combine(out, left, out, self.call.bytes()) };
+            total = next;
+        }
+        total
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, result: Operand) {
+        // SAFETY: the call's destination has its bytes, and is ours until `done` is dropped.
+        unsafe { copy(self.destination as *mut u8, (&raw const result).cast(), self.call.bytes()) };
+        (self.phase, self.done) = (Phase::Finished, None);
+    }
+}
+
+impl Run {
+    /// The members whose entries the open round at `at` waits for.
+    #[inline(always)]
+    fn missing(&self, at: usize) -> impl Iterator<Item = usize> {
+        let (round, entries) = (&self.rounds[at], self.entries(at));
+        let needed = match round.phase {
+            Phase::Gathering => entries.len(),
+            Phase::Waiting => 1,
+            _ => 0,
+        };
+        let is_missing = move |it: &usize| *it != self.index && !entries[*it].has(round.mark());
+        (0..needed).filter(is_missing)
+    }
+
+    #[inline(always)]
+    fn entries(&self, at: usize) -> &'static [Entry] {
+        self.barrier.round(self.first.wrapping_add(at as u32))
+    }
+
+    fn missing_ranks(&self) -> impl Iterator<Item = Rank> {
+        self.missing(0).map(|index| self.members[index].0)
+    }
+}
+
+/// An operation that the first member of a run is to start across the network.
+struct Stage {
+    key: Key,
+    above: Arc<Place>,
+    at: usize,
 }
 
 impl Collectives {
-    #[inline]
-    pub(super) fn start_shm_barrier(&self, world: &Team, done: &mut Event) -> Result<()> {
-        Thread::client("barrier")?;
-        self.locked(lock(&self.table), |table| {
-            let (key, pshm) = (table.next_key(world), self.pshm);
-            let (mark, _span) = (table.shm_barriers.reached.next(key.1), span("barrier", key));
-            table.shm_barriers.reached = mark;
-            if pshm.barrier().arrive(pshm.index(), mark, pshm.size()) {
-                let others = (0..pshm.size()).filter(|rank| *rank != pshm.index());
-                others.for_each(|rank| pshm.wake(rank, Reasons::of(Class::System)));
-            } else {
-                table.shm_barriers.open.push_back(Open { mark, _done: done.hold(), _span });
-                self.oldest_shm_barrier.set(&table.shm_barriers);
-            }
-            // Any message that has come for it belongs to another call.
-            let early = table.operations.get_mut(&key);
-            early.map_or(Ok(()), |it| it.call(self.transport.rank, key, Call::BARRIER, None))
-        });
-        Ok(())
+    /// Whether the team's barriers and small allreduces go this way, which all of a run agree on.
+    #[inline(always)]
+    pub(super) fn has_shm_barrier(&self, team: &Team) -> bool {
+        team.shm_barrier.get_or_init(|| self.claim(team)).is_some()
     }
 
-    /// Completes the barriers that every rank has reached. Returns whether there were any.
+    #[cold]
+    fn claim(&self, team: &Team) -> Option<Lease> {
+        let (place, topology) = (&team.place, self.transport.topology);
+        let job_rank = |rank| team.job_rank(rank).expect("a place names members only");
+        let member = |rank| (rank, topology.neighbour(rank).expect("a run is of neighbours"));
+        let members: Box<[_]> = place.run.clone().map(job_rank).map(member).collect();
+        if members.len() == 1 {
+            return None;
+        }
+        let shm = &mut lock(&self.table).shm_barriers;
+        lock(&shm.dropped).retain(|id| {
+            let is_active = shm.runs[id].is_active;
+            (!is_active)
+                .then(|| shm.runs.remove(id))
+                .flatten()
+                .into_iter()
+                .for_each(|it| it.barrier.leave());
+            is_active
+        });
+        let barriers = self.pshm.barriers(members[0].1);
+        let (index, is_whole) =
+            ((place.rank - place.run.start) as usize, members.len() == place.size as usize);
+        let run = Run {
+            barrier: barriers.claim(team.id, members.len(), self.pshm.size())?,
+            is_flat: is_whole && members.len() <= NEAR,
+            above: (index == 0 && !is_whole).then(|| place.above_runs(job_rank).into()),
+            members,
+            index,
+            rounds: VecDeque::new(),
+            first: 0,
+            last_sequence: 0,
+            stall: None,
+            is_active: false,
+        };
+        shm.runs.insert(team.id, run);
+        Some(Lease(team.id, Arc::clone(&shm.dropped)))
+    }
+
+    /// For a team that [has one](Self::has_shm_barrier).
+    ///
+    /// # Safety
+    /// The buffers have the call's bytes, at most [`MAX_SHARED`], until `done` is done.
+    #[inline]
+    pub(super) unsafe fn start_shared(
+        &'static self,
+        team: &Team,
+        call: Call,
+        reduction: Option<Reduction>,
+        (destination, source): (*mut u8, *const u8),
+        done: &mut Event,
+    ) {
+        let mut operand = Operand([0; _]);
+        // SAFETY: the caller's promise.
+        unsafe { copy((&raw mut operand).cast(), source, call.bytes()) };
+        self.locked(lock(&self.table), |table| {
+            let key = table.next_key(team);
+            table.check_early(self.transport.rank, key, call)?;
+            let shm = &mut table.shm_barriers;
+            let run = shm.runs.get_mut(&key.0).expect("the team has claimed its place");
+            run.last_sequence = key.1;
+            run.rounds.push_back(Round {
+                phase: Phase::Queued,
+                sequence: key.1,
+                call,
+                operand,
+                destination: destination as usize,
+                reduction,
+                done: None,
+                _span: span(call.name(), key),
+            });
+            let stage = self.advance_run(key.0, run);
+            if let Some(round) = run.rounds.back_mut() {
+                round.done = (!matches!(round.phase, Phase::Finished)).then(|| done.hold());
+                if !std::mem::replace(&mut run.is_active, true) {
+                    shm.active.push(key.0);
+                }
+                self.watch_run(run, shm.active.len());
+            }
+            if stage.is_some() { self.advance_shared(table).map(drop) } else { Ok(()) }
+        });
+    }
+
+    /// Takes the open rounds as far as they go, or up to one that must cross the network.
     #[inline(always)]
-    pub fn pass_shm_barriers(&self) -> bool {
-        let missing = self.oldest_shm_barrier.missing(self.pshm);
-        missing.is_some_and(|mut missing| missing.next().is_none()) && self.pass_now()
+    fn advance_run(&self, team: u64, run: &mut Run) -> Option<Stage> {
+        let mut at = 0;
+        while at < run.rounds.len().min(OPEN_ROUNDS) {
+            let (entries, mark) = (run.entries(at), run.rounds[at].mark());
+            let (is_first, round) = (run.index == 0, &mut run.rounds[at]);
+            let is_arriving = matches!(round.phase, Phase::Queued);
+            if is_arriving {
+                round.phase =
+                    if run.is_flat || is_first { Phase::Gathering } else { Phase::Waiting };
+                if run.is_flat || !is_first {
+                    entries[run.index].write(mark, round.operand.0);
+                }
+                if !run.is_flat && !is_first {
+                    self.wake_members(&run.members[..1]);
+                }
+            }
+            let has_all = run.missing(at).next().is_none();
+            let round = &mut run.rounds[at];
+            let result = match (&round.phase, &run.above) {
+                _ if !has_all => None,
+                (Phase::Gathering, Some(above)) => {
+                    return Some(Stage {
+                        key: (team, round.sequence),
+                        above: Arc::clone(above),
+                        at,
+                    });
+                }
+                (Phase::Gathering, None) => Some(round.combine(entries, run.index)),
+                (Phase::Across(done, total), _) if done.is_done() => Some(**total),
+                (Phase::Waiting, _) => Some(Operand(entries[0].value())),
+                _ => None,
+            };
+            if let Some(result) = result {
+                if is_first && !run.is_flat {
+                    entries[0].write(mark, result.0);
+                    self.wake_members(&run.members);
+                } else if run.is_flat && is_arriving {
+                    self.wake_members(&run.members);
+                }
+                round.finish(result);
+            }
+            if at == 0 && matches!(round.phase, Phase::Finished) {
+                run.rounds.pop_front();
+                run.first = run.first.wrapping_add(1);
+            } else {
+                at += 1;
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn wake_members(&self, members: &[(Rank, usize)]) {
+        let others = members.iter().filter(|(_, place)| *place != self.pshm.index());
+        others.for_each(|(_, place)| self.pshm.wake(*place, Reasons::of(Class::System)));
+    }
+
+    /// Points polls at what an unfinished run waits for, when `active` runs are.
+    #[inline(always)]
+    fn watch_run(&self, run: &Run, active: usize) {
+        // With none missing, one has come since the run was advanced; or it is across the network.
+        let (missing, watch) = (run.missing(0).next(), &self.watch);
+        let is_across = matches!(run.rounds[0].phase, Phase::Across(..));
+        let must_look =
+            active > 1 || if is_across { run.rounds.len() > 1 } else { missing.is_none() };
+        watch.must_look.store(must_look, Relaxed);
+        watch.mark.store(run.rounds[0].mark(), Relaxed);
+        let entry = &run.entries(0)[missing.unwrap_or(0)];
+        watch.entry.store(std::ptr::from_ref(entry).cast_mut(), Release);
+    }
+
+    /// Advances every unfinished run. Returns whether a round finished.
+    pub(super) fn advance_shared(&'static self, table: &mut Table) -> Outcome<bool> {
+        let (mut index, mut has_moved) = (0, false);
+        while let Some(&team) = table.shm_barriers.active.get(index) {
+            let shm = &mut table.shm_barriers;
+            let run = shm.runs.get_mut(&team).expect("an active run is kept");
+            let (before, stage) = (run.first, self.advance_run(team, run));
+            has_moved |= run.first != before || stage.is_some();
+            if let Some(Stage { key, above, at }) = stage {
+                let (round, mut done) = (&run.rounds[at], Event::new());
+                let (mut total, call, reduction) =
+                    (Box::new(round.combine(run.entries(at), 0)), round.call, round.reduction);
+                let buffer = (&raw mut *total).cast();
+                self.start_stage(table, key, call, reduction, &above, buffer, &mut done)?;
+                let run = table.shm_barriers.runs.get_mut(&team).expect("it is still there");
+                run.rounds[at].phase = Phase::Across(done, total);
+            } else if run.rounds.is_empty() {
+                run.is_active = false;
+                run.rounds.shrink_to(OPEN_ROUNDS);
+                shm.active.swap_remove(index);
+            } else {
+                index += 1;
+            }
+        }
+        let ShmBarriers { runs, active, .. } = &table.shm_barriers;
+        match active.first() {
+            Some(team) => self.watch_run(&runs[team], active.len()),
+            None => self.watch.entry.store(std::ptr::null_mut(), Relaxed),
+        }
+        Ok(has_moved)
+    }
+
+    /// Advances those whose entries have come. Returns whether any got further.
+    #[inline(always)]
+    pub fn pass_shm_barriers(&'static self) -> bool {
+        let Watch { entry, mark, must_look } = &self.watch;
+        // SAFETY: an entry is in memory that is never unmapped.
+        let Some(entry) = (unsafe { entry.load(Acquire).as_ref() }) else { return false };
+        (entry.has(mark.load(Relaxed)) || must_look.load(Relaxed)) && self.pass_now()
     }
 
     #[inline(never)]
-    fn pass_now(&self) -> bool {
-        let (Some(table), pshm) = (try_lock(&self.table), self.pshm) else { return false };
-        self.locked(table, |table| {
-            let is_full =
-                |open: &mut Open| pshm.barrier().missing(open.mark, pshm.size()).count() == 0;
-            let passed =
-                std::iter::from_fn(|| table.shm_barriers.open.pop_front_if(is_full)).count();
-            self.oldest_shm_barrier.set(&table.shm_barriers);
-            Ok(passed > 0)
-        })
+    fn pass_now(&'static self) -> bool {
+        try_lock(&self.table).is_some_and(|it| self.locked(it, |table| self.advance_shared(table)))
     }
 
-    /// Ends the job if one rank is in such a barrier in place of another's collective. No message
-    /// says so, and a rank that is idle has the time to look.
+    /// For a rank that is idle: probes the members for which it has long been waiting.
     pub fn check_shm_barriers(&self) {
-        let Some(Some(table)) = self.world_uses_shm_barrier.then(|| try_lock(&self.table)) else {
-            return;
-        };
-        let rank = self.transport.rank;
-        self.locked(table, |table| {
-            for (peer, key) in table.shm_barriers.ahead(self.pshm) {
-                if let Some(ours) = table.operations.get(&key).filter(|it| it.phase != Phase::Early)
-                {
-                    return Err(ours.mismatch(rank, peer, &Call::BARRIER));
+        let is_open = !self.watch.entry.load(Relaxed).is_null();
+        let Some(Some(table)) = is_open.then(|| try_lock(&self.table)) else { return };
+        let now = self.transport.platform.now();
+        self.locked(
+            table,
+            |Table { shm_barriers: ShmBarriers { runs, active, .. }, messenger, .. }| {
+                for team in active {
+                    let run = runs.get_mut(team).expect("an active run is kept");
+                    run.stall.take_if(|(round, _)| *round != run.first);
+                    let (_, due) = run.stall.get_or_insert((run.first, now + PROBE_AFTER));
+                    if let Some(round) = run.rounds.front().filter(|_| *due <= now) {
+                        *due = Nanos::MAX;
+                        let probe = Header {
+                            team: *team,
+                            sequence: round.sequence,
+                            tag: PROBE,
+                            call: round.call,
+                        };
+                        run.missing_ranks()
+                            .for_each(|rank| messenger.control.send(rank, probe, &[]));
+                    }
                 }
-            }
-            table.shm_barriers.stray(self.pshm).map_or(Ok(()), |(peer, key)| {
-                Err(wording::mismatch(key, (rank, Call::BARRIER), (peer, "another collective")))
-            })
-        });
+                Ok(())
+            },
+        );
     }
 }
 
 impl ShmBarriers {
-    /// Whether this rank is in a barrier that is the world's collective number `sequence`.
     #[inline]
-    pub fn is_open(&self, sequence: u32) -> bool {
-        let compare = |open: &Open| (open.mark.name().wrapping_sub(sequence) as i32).cmp(&0);
-        !self.open.is_empty() && self.open.binary_search_by(compare).is_ok()
+    pub fn is_any_open(&self) -> bool {
+        !self.active.is_empty()
     }
 
-    /// A rank that has made more calls than this one before the barrier that both are in, with
-    /// this rank's name for it.
-    fn stray(&self, pshm: &Neighbourhood) -> Option<(Rank, Key)> {
-        let mark = self.open.front()?.mark;
-        let is_later = |(_, name): &(usize, u32)| name.wrapping_sub(mark.name()) as i32 > 0;
-        let (rank, _) = pshm.barrier().present(mark, pshm.size()).find(is_later)?;
-        Some((rank as Rank, (0, mark.name())))
+    /// The call that this rank made as `key`, if it is an unfinished one of these.
+    #[inline]
+    pub fn call_of(&self, (team, sequence): Key) -> Option<Call> {
+        let rounds = &self.runs.get(&team).filter(|_| self.is_any_open())?.rounds;
+        let compare = |round: &Round| (round.sequence.wrapping_sub(sequence) as i32).cmp(&0);
+        Some(rounds[rounds.binary_search_by(compare).ok()?].call)
     }
 
-    /// The ranks that are in a barrier which this one has not reached, each with its name for it.
-    fn ahead(&self, pshm: &Neighbourhood) -> impl Iterator<Item = (Rank, Key)> {
-        let ahead =
-            pshm.barrier().present(self.reached.next(0), pshm.size().min(SharedBarrier::RANKS));
-        ahead.map(|(rank, sequence)| (rank as Rank, (0, sequence)))
+    /// Whether this rank has called one of these as `key` or later.
+    pub fn has_reached(&self, (team, sequence): Key) -> bool {
+        let has_called = |run: &&Run| run.first != 0 || !run.rounds.is_empty();
+        let run = self.runs.get(&team).filter(has_called);
+        run.is_some_and(|run| run.last_sequence.wrapping_sub(sequence) as i32 >= 0)
+    }
+
+    /// The ranks that the only unfinished run waits for, if each of its members waits for them all.
+    pub fn missing_in_flat_run(&self) -> Option<impl Iterator<Item = Rank>> {
+        let [team] = &self.active[..] else { return None };
+        let run = &self.runs[team];
+        (run.is_flat && !run.rounds.is_empty()).then(|| run.missing_ranks())
     }
 
     /// The lines of a hang report, each with its collective.
-    pub fn waiting_for(&self, pshm: &Neighbourhood) -> impl Iterator<Item = (Key, String)> {
-        let oldest = self.open.front().map(|&Open { mark, .. }| {
-            let (key, missing) = ((0, mark.name()), pshm.barrier().missing(mark, pshm.size()));
-            (key, wording::waiting(Call::BARRIER, key, missing.map(|rank| rank as Rank).collect()))
-        });
-        let ahead =
-            self.ahead(pshm).map(|(_, key)| (key, wording::not_started(Call::BARRIER, key)));
-        oldest.into_iter().chain(ahead)
+    pub fn waiting_for(&self) -> impl Iterator<Item = (Key, String)> {
+        self.active.iter().filter_map(|team| {
+            let run = &self.runs[team];
+            let (round, missing) = (run.rounds.front()?, Vec::from_iter(run.missing_ranks()));
+            let key = (*team, round.sequence);
+            (!missing.is_empty()).then(|| (key, wording::waiting(round.call, key, missing)))
+        })
     }
 }

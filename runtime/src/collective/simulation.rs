@@ -1,9 +1,9 @@
 //! Runs the plans of a whole team against each other, with no memory and no network, to see that
 //! every message meets its receive and to count what each collective costs at scale.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use super::plan::{Plan, Step};
+use super::plan::{Blocks, Plan, Step};
 use super::tree::Tree;
 use crate::Rank;
 use crate::layout::Piece;
@@ -19,10 +19,10 @@ const ALGORITHMS: [(&str, Algorithm); 8] = [
     ("broadcast", |plan, root| plan.broadcast(root, TO, FROM, 8)),
     ("reduce", |plan, root| plan.reduce(root, TO, FROM, 8, 1)),
     ("allreduce", |plan, _| plan.allreduce(TO, FROM, 8, 1)),
-    ("gather", |plan, root| plan.gather(root, TO, FROM, 8)),
-    ("scatter", |plan, root| plan.scatter(root, TO, FROM, 8)),
-    ("allgather", |plan, _| plan.allgather(TO, FROM, 8)),
-    ("scan", |plan, _| plan.scan(TO, FROM, 8)),
+    ("gather", |plan, root| plan.gather(root, (TO, FROM), Blocks::Equal(8), false)),
+    ("scatter", |plan, root| plan.scatter(root, (TO, FROM), Blocks::Equal(8), false)),
+    ("allgather", |plan, _| plan.allgather((TO, FROM), Blocks::Equal(8))),
+    ("scan", |plan, _| plan.scan(TO, FROM, 8, 1)),
 ];
 
 const ALL_TO_ALL: Algorithm = |plan, _| {
@@ -38,6 +38,8 @@ struct Cost {
     rounds: u32,
     /// The most messages that one member sends and receives.
     busiest: usize,
+    /// The most bytes that one member sends.
+    most_sent: usize,
 }
 
 #[derive(Default)]
@@ -45,7 +47,8 @@ struct Member {
     steps: Vec<Step>,
     next: usize,
     round: u32,
-    unread: usize,
+    /// The steps whose sends have not been read.
+    unread: BTreeSet<usize>,
 }
 
 /// Every send is treated as an offer, the case in which a fence has to wait.
@@ -59,6 +62,8 @@ fn simulate(neighbourhoods: &[u32], root: Rank, algorithm: Algorithm) -> Cost {
         );
         let is_message = |step: &&Step| matches!(step, Step::Send { .. } | Step::Receive { .. });
         cost.busiest = cost.busiest.max(steps.iter().filter(is_message).count());
+        let sent = |step: &Step| if let Step::Send { len, .. } = step { *len } else { 0 };
+        cost.most_sent = cost.most_sent.max(steps.iter().map(sent).sum());
     }
     let mut in_flight = HashMap::new();
     let mut ready: Vec<Rank> = (0..members.len() as Rank).collect();
@@ -67,22 +72,25 @@ fn simulate(neighbourhoods: &[u32], root: Rank, algorithm: Algorithm) -> Cost {
         while let Some(&step) = members[me].steps.get(members[me].next) {
             match step {
                 Step::Send { peer, tag, len, .. } => {
-                    let twin = in_flight.insert((rank, peer, tag), (len, members[me].round + 1));
+                    let Member { round, next, .. } = members[me];
+                    let twin = in_flight.insert((rank, peer, tag), (len, round + 1, next));
                     assert!(twin.is_none() && peer != rank, "{rank} to {peer} cannot be matched");
                     (cost.messages, cost.bytes) = (cost.messages + 1, cost.bytes + len);
-                    members[me].unread += 1;
+                    members[me].unread.insert(next);
                     ready.push(peer);
                 }
                 Step::Receive { peer, tag, len, .. } => {
-                    let Some((sent, round)) = in_flight.remove(&(peer, rank, tag)) else { break };
+                    let Some((sent, round, send)) = in_flight.remove(&(peer, rank, tag)) else {
+                        break;
+                    };
                     assert_eq!(sent, len);
                     members[me].round = members[me].round.max(round);
                     cost.rounds = cost.rounds.max(round);
-                    members[peer as usize].unread -= 1;
+                    members[peer as usize].unread.remove(&send);
                     ready.push(peer);
                 }
-                Step::Fence if members[me].unread > 0 => break,
-                Step::Fence | Step::Take { .. } => {}
+                Step::Fence(before) if members[me].unread.range(..before).next().is_some() => break,
+                Step::Fence(_) | Step::Join | Step::Take { .. } => {}
             }
             members[me].next += 1;
         }
@@ -93,10 +101,17 @@ fn simulate(neighbourhoods: &[u32], root: Rank, algorithm: Algorithm) -> Cost {
 
 #[test]
 fn every_plan_finishes_on_every_small_team() {
-    let in_pieces: [Algorithm; 3] = [
+    let in_pieces: [Algorithm; 10] = [
         |plan, root| plan.broadcast(root, TO, FROM, 3 << 20),
         |plan, root| plan.reduce(root, TO, TO, 24, 100_000),
         |plan, _| plan.allreduce(TO, TO, 24, 87_400),
+        |plan, _| plan.allreduce(TO, FROM, 5000, 3),
+        |plan, _| plan.scan(TO, FROM, 8, 300_000),
+        |plan, root| plan.gather(root, (TO, FROM), Blocks::Equal(1 << 20), false),
+        |plan, root| plan.scatter(root, (TO, FROM), Blocks::Equal(700_000), false),
+        |plan, _| plan.allgather((TO, FROM), Blocks::Equal(700_000)),
+        |plan, _| plan.all_to_all_equal((TO, FROM), 2_500_000),
+        |plan, _| plan.all_to_all_equal((TO, FROM), 8),
     ];
     let all = ALGORITHMS.map(|(_, algorithm)| algorithm).into_iter().chain(in_pieces);
     for algorithm in all.chain([ALL_TO_ALL]) {
@@ -128,4 +143,32 @@ fn costs_grow_no_faster_than_they_must() {
     let cost = simulate(&(0..1000).map(|rank| rank / 16).collect::<Vec<_>>(), 0, ALL_TO_ALL);
     println!("all-to-all on 1000: {cost:?}");
     assert_eq!((cost.messages, cost.rounds), (999_000, 1));
+}
+
+/// Prints the figures of docs/scaling.md.
+#[test]
+fn no_member_sends_much_more_than_twice_a_large_buffer() {
+    const LEN: usize = 4 << 20;
+    let large: [(&str, Algorithm); 2] = [
+        ("broadcast", |plan, root| plan.broadcast(root, TO, FROM, LEN)),
+        ("allreduce", |plan, _| plan.allreduce(TO, FROM, 8, LEN / 8)),
+    ];
+    for (hosts, each) in [(1024, 1), (1024, 2), (1024, 16), (1000, 3), (65, 9), (9, 1), (2, 128)] {
+        let neighbourhoods: Vec<u32> = (0..hosts * each).map(|rank| rank / each).collect();
+        for (name, algorithm) in large {
+            let times = simulate(&neighbourhoods, each, algorithm).most_sent as f64 / LEN as f64;
+            println!("{name} on {hosts} hosts of {each}: {times:.2} times the buffer");
+            assert!(times <= 2.5, "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_small_all_to_all_takes_a_message_for_each_binary_digit() {
+    for (size, digits) in [(9, 4), (1000, 10), (1024, 10)] {
+        let all_to_all: Algorithm = |plan, _| plan.all_to_all_equal((TO, FROM), 8);
+        let cost = simulate(&Vec::from_iter(0..size), 0, all_to_all);
+        println!("small all-to-all on {size}: {cost:?}");
+        assert_eq!((cost.busiest, cost.rounds), (2 * digits as usize, digits));
+    }
 }

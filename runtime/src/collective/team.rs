@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 
+use super::shm_barrier::Lease;
 use super::tree::{Place, Tree};
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
@@ -24,6 +25,8 @@ pub struct Team {
     generations: AtomicU32,
     /// The job rank of each member, unless that is its own rank.
     members: Option<Box<[Rank]>>,
+    /// Settled at its first barrier or small allreduce.
+    pub(super) shm_barrier: OnceLock<Option<Lease>>,
     ranks: OnceLock<FxHashMap<Rank, Rank>>,
 }
 
@@ -35,6 +38,7 @@ impl Team {
             sequence: AtomicU32::new(0),
             generations: AtomicU32::new(0),
             members,
+            shm_barrier: OnceLock::new(),
             ranks: OnceLock::new(),
         }
     }

@@ -10,14 +10,21 @@ use std::ops::Range;
 use crate::Rank;
 
 /// The size of a cluster within a neighbourhood, and across the network.
-const NEAR: usize = 8;
+pub const NEAR: usize = 8;
 const FAR: usize = 4;
+
+/// The most parts in a level of [`Place::levels`].
+const PARTS: Rank = 8;
 
 /// The ranks that a member stands for. It is the first of them.
 pub type Span = Range<Rank>;
 
-/// For each level, its members in order.
-pub struct Tree(Vec<Vec<Rank>>);
+pub struct Tree {
+    /// For each level, its members in order.
+    levels: Vec<Vec<Rank>>,
+    /// The first rank of each run, and then the team's size.
+    runs: Vec<Rank>,
+}
 
 /// One member's part of the tree.
 #[derive(Debug)]
@@ -31,6 +38,41 @@ pub struct Place {
     /// In rank order.
     pub children: Vec<Span>,
     pub top: Vec<Span>,
+    /// The consecutive members around it that are its neighbours.
+    pub run: Span,
+    /// For large buffers: the parts of the team, then those of its own part, and so on.
+    pub levels: Vec<Vec<Span>>,
+}
+
+impl Place {
+    /// The place of a run's first member among the others, with each named by `job_rank`.
+    pub fn above_runs(&self, job_rank: impl Fn(Rank) -> Rank) -> Self {
+        let alone = |span: &Span| job_rank(span.start)..job_rank(span.start) + 1;
+        let (run, far) = (alone(&self.run), |child: &&Span| child.start >= self.run.end);
+        Self {
+            rank: run.start,
+            size: self.size,
+            end: run.end,
+            parent: self.parent.map(&job_rank),
+            children: self.children.iter().filter(far).map(alone).collect(),
+            top: self.top.iter().map(alone).collect(),
+            run,
+            levels: Vec::new(),
+        }
+    }
+}
+
+/// Splits `all` again and again, down to `own`. The last splits have the most parts, so that the
+/// slices which members own shrink fastest.
+fn levels_of(mut all: Span, own: Rank) -> impl Iterator<Item = Vec<Span>> {
+    std::iter::from_fn(move || {
+        let len = all.end - all.start;
+        let count = len.div_ceil(PARTS.pow((len - 1).checked_ilog(PARTS)?));
+        let edge = |part| all.start + (u64::from(len) * u64::from(part) / u64::from(count)) as Rank;
+        let parts = Vec::from_iter((0..count).map(|part| edge(part)..edge(part + 1)));
+        all = parts.iter().find(|part| part.contains(&own))?.clone();
+        Some(parts)
+    })
 }
 
 impl Tree {
@@ -40,6 +82,8 @@ impl Tree {
             |a: &Rank, b: &Rank| neighbourhoods[*a as usize] == neighbourhoods[*b as usize];
         let mut levels = Vec::new();
         let mut level: Vec<Rank> = (0..neighbourhoods.len() as Rank).collect();
+        let starts = level.chunk_by(together).map(|run| run[0]);
+        let starts = starts.chain([level.len() as Rank]).collect();
         loop {
             let runs = level.chunk_by(together).count();
             let is_top = level.len()
@@ -52,7 +96,7 @@ impl Tree {
                 };
             if is_top {
                 levels.push(level);
-                return Self(levels);
+                return Self { levels, runs: starts };
             }
             let first = |cluster: &[Rank]| cluster[0];
             let next = if runs == level.len() {
@@ -65,14 +109,27 @@ impl Tree {
     }
 
     pub fn place(&self, rank: Rank) -> Place {
-        let size = self.0[0].len() as Rank;
+        let size = self.levels[0].len() as Rank;
         let span =
             |level: &[Rank], index: usize| level[index]..*level.get(index + 1).unwrap_or(&size);
-        let top = &self.0[self.0.len() - 1];
+        let top = &self.levels[self.levels.len() - 1];
         let top = (0..top.len()).map(|index| span(top, index)).collect();
-        let mut place =
-            Place { rank, size, end: rank + 1, parent: None, children: Vec::new(), top };
-        for pair in self.0.windows(2) {
+        let own = self.runs.partition_point(|start| *start <= rank) as Rank - 1;
+        let ranks = |runs: Span| self.runs[runs.start as usize]..self.runs[runs.end as usize];
+        let far = levels_of(0..self.runs.len() as Rank - 1, own);
+        let (run, far) = (ranks(own..own + 1), far.map(|it| it.into_iter().map(ranks).collect()));
+        let levels = far.chain(levels_of(run.clone(), rank)).collect();
+        let mut place = Place {
+            rank,
+            size,
+            end: rank + 1,
+            parent: None,
+            children: Vec::new(),
+            top,
+            run,
+            levels,
+        };
+        for pair in self.levels.windows(2) {
             let (level, leaders) = (&pair[0], &pair[1]);
             let cluster = span(leaders, leaders.partition_point(|leader| *leader <= rank) - 1);
             if cluster.start != rank {

@@ -24,8 +24,12 @@ pub fn mismatch(key: Key, (rank, call): (Rank, Call), theirs: (Rank, impl Displa
     )
 }
 
-pub fn not_started(call: Call, key: Key) -> String {
-    format!("has not started {call} ({})", title(key))
+/// The `call` is given if a message of it has come. A prober names it in its own line.
+pub fn not_started(call: Option<Call>, key: Key) -> String {
+    match call {
+        Some(call) => format!("has not started {call} ({})", title(key)),
+        None => format!("has not started {}", title(key)),
+    }
 }
 
 pub fn waiting(call: Call, key: Key, mut missing: Vec<Rank>) -> String {

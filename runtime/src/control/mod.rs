@@ -7,12 +7,16 @@
 mod calls;
 mod rendezvous;
 
+use std::sync::Mutex;
+
 use bytemuck::{Pod, Zeroable};
+use gasline_pshm::STAGING_BYTES;
 
 pub(crate) use self::calls::{Calls, Response};
-pub(crate) use self::rendezvous::{Offer, ReadyToSend};
+pub(crate) use self::rendezvous::{Offer, ReadyToSend, Staged};
 use crate::Rank;
 use crate::event::Event;
+use crate::memory::Heap;
 use crate::transport::Transport;
 pub(crate) use crate::transport::record::Topic;
 
@@ -42,11 +46,13 @@ impl Head for Exit {
 pub(crate) struct Control {
     pub transport: &'static Transport,
     pub calls: Calls,
+    /// The free parts of this rank's staging area.
+    staging: Mutex<Heap>,
 }
 
 impl Control {
     pub fn new(transport: &'static Transport) -> Self {
-        Self { transport, calls: Calls::default() }
+        Self { transport, calls: Calls::default(), staging: Heap::new(0..STAGING_BYTES).into() }
     }
 
     #[inline(always)]

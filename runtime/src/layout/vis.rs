@@ -76,24 +76,29 @@ pub(crate) fn strided_runs(block: &Strided<'_>, base: usize) -> impl Iterator<It
 }
 
 /// The runs that pair two lists of pieces, with offsets from `base`.
+#[inline(always)]
 pub(crate) fn vector_runs(
-    local: impl Iterator<Item = Piece>,
-    remote: impl Iterator<Item = Piece>,
+    mut local: impl Iterator<Item = Piece>,
+    mut remote: impl Iterator<Item = Piece>,
     base: usize,
 ) -> impl Iterator<Item = Run> {
-    let mut local = local.filter(|piece| piece.len > 0).peekable();
-    let mut remote = remote.filter(|piece| piece.len > 0).peekable();
-    std::iter::from_fn(move || {
-        let (here, there) = (local.peek_mut()?, remote.peek_mut()?);
-        let len = here.len.min(there.len);
-        let run = Run::contiguous(here.address as *mut u8, there.address - base, len);
-        for piece in [here, there] {
-            *piece = Piece { address: piece.address + len, len: piece.len - len };
-        }
-        local.next_if(|piece| piece.len == 0);
-        remote.next_if(|piece| piece.len == 0);
-        Some(run)
-    })
+    let [mut here, mut there] = [Piece { address: 0, len: 0 }; 2];
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            while here.len == 0 {
+                here = local.next()?;
+            }
+            while there.len == 0 {
+                there = remote.next()?;
+            }
+            let len = here.len.min(there.len);
+            let run = Run::contiguous(here.address as *mut u8, there.address - base, len);
+            [here, there] =
+                [here, there].map(|it| Piece { address: it.address + len, len: it.len - len });
+            Some(run)
+        },
+    )
 }
 
 /// The least range that holds a block's remote elements, or `None` if it has none.

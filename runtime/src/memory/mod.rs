@@ -7,6 +7,7 @@
 
 mod atomic;
 mod device;
+mod heap;
 mod pinned;
 
 use std::collections::BTreeMap;
@@ -17,9 +18,11 @@ use std::sync::{Arc, OnceLock, PoisonError};
 
 use crossbeam_utils::sync::ShardedLock;
 use gasline_conduit::RegionKey;
+use gasline_pshm::{Handle, Mapping};
 
 pub(crate) use self::atomic::apply_atomic;
 pub(crate) use self::device::{DeviceMemory, Export};
+pub(crate) use self::heap::Heap;
 pub(crate) use self::pinned::Pinnable;
 use crate::gpu::{Device, Gpu};
 use crate::layout::{Piece, Span};
@@ -82,19 +85,25 @@ pub(crate) struct Region {
     /// One for each channel, or none if RDMA cannot reach it.
     pub keys: Box<[RegionKey]>,
     pub backing: Backing,
+    /// For a segment that was created to be mapped by neighbours.
+    pub handle: Option<Handle>,
 }
 
 pub(crate) enum Backing {
     /// Host memory that is not mapped here, or not for long.
     Host,
     Mapped(Pinnable),
+    /// A segment that a neighbour has created, and that is mapped here for as long as this lasts.
+    Neighbour {
+        _mapping: Mapping,
+    },
     Device(DeviceMemory),
 }
 
 impl Region {
     /// Memory of this process.
     pub fn local(base: usize, len: usize, keys: Box<[RegionKey]>, backing: Backing) -> Arc<Self> {
-        Arc::new(Self { view: SegmentView { base, len, local: base }, keys, backing })
+        Arc::new(Self { view: SegmentView { base, len, local: base }, keys, backing, handle: None })
     }
 
     pub fn device(&self) -> Option<&DeviceMemory> {

@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::agreement::{Motion, Remark};
-use super::heap::Heap;
 use super::team::Team;
 use crate::event::Event;
+use crate::memory::Heap;
 use crate::sync::lock;
 use crate::{Error, Rank, Result};
 

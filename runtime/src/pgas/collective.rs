@@ -11,10 +11,9 @@ use super::atomic::Number;
 use super::check_length;
 use super::team::Team;
 use super::transfer::Transfer;
-use crate::collective::Reduction;
+use crate::collective::{Call, Name, Reduction, Varying};
 use crate::error::panic_text;
 use crate::event::Event;
-use crate::raw::Piece;
 use crate::runtime::Runtime;
 use crate::{Error, Rank, Result};
 
@@ -36,10 +35,6 @@ unsafe extern "C" fn combine<T: Pod, F: Fn(T, T) -> T>(
     if let (Err(panic), Some(runtime)) = (catch_unwind(AssertUnwindSafe(all)), Runtime::current()) {
         runtime.fatal(&format!("a reduction's operator panicked: {}", panic_text(&*panic)));
     }
-}
-
-fn piece<T>(start: *const T, len: usize) -> Piece {
-    Piece { address: start as usize, len: len * size_of::<T>() }
 }
 
 /// # Collectives
@@ -193,43 +188,32 @@ impl Team {
                 values.len()
             )));
         }
-        let (block, mut received) = (values.len() / size, zeroed_vec::<T>(values.len()));
-        let cut = |all: *const T| -> Vec<Piece> {
-            (0..size).map(|rank| piece(all.wrapping_add(rank * block), block)).collect()
-        };
-        let (to, from) = (cut(received.as_mut_ptr()), cut(values.as_ptr()));
-        // SAFETY: the pieces are the blocks of two separate buffers.
-        self.complete(|done| unsafe { self.runtime.all_to_all(self.raw(), (&to, &from), done) })?;
+        let (block, mut received) = (size_of_val(values) / size, zeroed_vec::<T>(values.len()));
+        let buffers = (received.as_mut_ptr().cast(), values.as_ptr().cast());
+        let (runtime, call) = (self.runtime, Call::new(Name::AllToAll, 0, block));
+        // SAFETY: the buffers are apart, and each has a block for each member.
+        unsafe {
+            runtime.collectives.run(self.raw(), call, runtime.progress, |plan| {
+                plan.all_to_all_equal(buffers, block)
+            })
+        }?;
         Ok(received)
     }
 
     /// Sends `blocks[i]` to member `i`. Returns the block from each member.
     pub fn all_to_all_varying<T: Pod>(&self, blocks: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
-        check_length("all-to-all", blocks.len(), self.size() as usize)?;
-        // Asked once, since a second call of `as_ref` could give another slice.
-        let blocks: Vec<&[T]> = blocks.iter().map(AsRef::as_ref).collect();
-        let lengths: Vec<usize> = blocks.iter().map(|block| block.len()).collect();
-        let mut received: Vec<Vec<T>> =
-            self.all_to_all(&lengths)?.into_iter().map(zeroed_vec).collect();
-        let from: Vec<Piece> = blocks.iter().map(|it| piece(it.as_ptr(), it.len())).collect();
-        let to: Vec<Piece> =
-            received.iter_mut().map(|it| piece(it.as_mut_ptr(), it.len())).collect();
-        // SAFETY: each destination is a vector of its own.
-        self.complete(|done| unsafe { self.runtime.all_to_all(self.raw(), (&to, &from), done) })?;
-        Ok(received)
+        self.varying().all_to_all(&self.one_each("all-to-all", blocks)?)
     }
 
     /// Gives the root each member's values.
     pub fn gather_varying<T: Pod>(&self, root: Rank, values: &[T]) -> Result<Option<Vec<Vec<T>>>> {
         self.check_rank("gather", root)?;
-        let mut blocks = vec![&[][..]; self.size() as usize];
-        blocks[root as usize] = values;
-        Ok(Some(self.all_to_all_varying(&blocks)?).filter(|_| self.rank() == root))
+        self.varying().gather(root, values)
     }
 
     /// Gives every member each member's values.
     pub fn allgather_varying<T: Pod>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
-        self.all_to_all_varying(&vec![values; self.size() as usize])
+        self.varying().allgather(values)
     }
 
     /// Gives member `i` the root's `blocks[i]`. The others' `blocks` are ignored.
@@ -239,13 +223,26 @@ impl Team {
         blocks: &[impl AsRef<[T]>],
     ) -> Result<Vec<T>> {
         self.check_rank("scatter", root)?;
-        let mut received = if self.rank() == root {
-            check_length("scatter", blocks.len(), self.size() as usize)?;
-            self.all_to_all_varying(blocks)
-        } else {
-            self.all_to_all_varying(&vec![&[] as &[T]; self.size() as usize])
-        }?;
-        Ok(received.swap_remove(root as usize))
+        let blocks = (self.rank() == root).then(|| self.one_each("scatter", blocks)).transpose()?;
+        self.varying().scatter(root, &blocks.unwrap_or_default())
+    }
+
+    fn varying(&self) -> Varying<'_> {
+        Varying {
+            collectives: self.runtime.collectives,
+            team: self.raw(),
+            waiter: self.runtime.progress,
+        }
+    }
+
+    /// Asks for each block once, since a second call of `as_ref` could give another slice.
+    fn one_each<'a, T>(
+        &self,
+        call: &'static str,
+        blocks: &'a [impl AsRef<[T]>],
+    ) -> Result<Vec<&'a [T]>> {
+        check_length(call, blocks.len(), self.size() as usize)?;
+        Ok(blocks.iter().map(AsRef::as_ref).collect())
     }
 
     /// Starts a collective and waits for it. The wait is never refused if the start was not, so

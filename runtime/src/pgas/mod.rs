@@ -14,7 +14,6 @@ mod block;
 mod collective;
 mod device;
 mod handler;
-mod heap;
 mod message;
 mod messenger;
 mod pointer;

@@ -10,6 +10,7 @@ use super::allocation::Memory;
 use super::messenger::Messenger;
 use super::team::{Common, Team};
 use crate::Result;
+use crate::WaitMode;
 use crate::error::panic_text;
 use crate::memory::SegmentView;
 use crate::runtime::{Config, Runtime};
@@ -58,7 +59,7 @@ impl Builder {
     /// Sets the bytes that this rank has for all its allocations.
     ///
     /// The default is its share of the host's memory, which costs nothing until it is used. On a
-    /// conduit that registers memory it is at most 1 GiB, unless `GASLINE_MAX_SEGSIZE` is set.
+    /// conduit that registers memory, or with `GASLINE_HUGE_PAGES=1`, it is at most 1 GiB, unless `GASLINE_MAX_SEGSIZE` is set.
     pub fn segment_size(self, bytes: usize) -> Self {
         Self { segment_size: Some(bytes), ..self }
     }
@@ -99,7 +100,9 @@ impl Builder {
     /// Halves a default size that the limits on address space or locked memory refuse.
     fn attach(&self, runtime: &'static Runtime) -> Result<SegmentView> {
         let mut default = runtime.max_segment_size();
-        if runtime.transport.net.has_rdma && runtime.segments.settings.max_segment.is_none() {
+        let settings = &runtime.segments.settings;
+        let is_allocated = runtime.transport.net.has_rdma || settings.huge_pages == Some(true);
+        if is_allocated && settings.max_segment.is_none() {
             default = (default / 4).min(REGISTERED_SEGMENT);
         }
         loop {
@@ -156,6 +159,11 @@ impl World {
     #[inline]
     pub fn wait_until(&self, condition: impl FnMut() -> bool) -> Result<()> {
         self.runtime.wait_until(condition)
+    }
+
+    /// Sets how long this rank's threads spin in a wait before they sleep.
+    pub fn set_wait_mode(&self, mode: WaitMode) {
+        self.runtime.set_wait_mode(mode);
     }
 
     /// The name of the job's conduit.

@@ -1,6 +1,7 @@
 //! Making progress: [`poll`]ing every layer below, [`wait`]ing, and the [`thread`] that does both
 //! when the client does neither.
 
+mod alarm;
 mod poll;
 mod report;
 mod thread;
@@ -9,11 +10,13 @@ mod wait;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use crossbeam_utils::CachePadded;
 use gasline_boot::Progress;
 use gasline_pshm::Neighbourhood;
 
+use self::alarm::Alarm;
 use self::wait::Parking;
-pub use self::wait::Wait;
+pub use self::wait::{Wait, WaitMode};
 use crate::am::ActiveMessages;
 use crate::collective::Collectives;
 use crate::control::Control;
@@ -27,6 +30,10 @@ pub(crate) struct Policy {
     pub mode: Progress,
     /// The processors that the job has on this host.
     pub cpus: Vec<usize>,
+    /// Whether a control group allows the host's ranks less time than a processor each.
+    pub is_rationed: bool,
+    /// Those on which the progress thread may run.
+    pub thread_cpus: Vec<usize>,
     /// The one to which the progress thread is pinned.
     pub core: Option<usize>,
 }
@@ -45,6 +52,12 @@ pub(crate) struct ProgressEngine {
     pub policy: Policy,
     /// Whether ranks outnumber processors, so that spinning may keep another rank from running.
     crowded: bool,
+    /// Whether a quiet network is polled as often as shared memory.
+    always_polls_network: bool,
+    /// How long a waiter with a processor to itself spins before it sleeps.
+    spin_time: AtomicU64,
+    /// None where a rank that computes owes no prompt answers, or could not give them.
+    alarm: Option<CachePadded<Alarm>>,
     stop: AtomicBool,
     parking: Parking,
     /// With no thread: when polls stop waiting for the replies in the backlog to leave, or 0.
@@ -60,17 +73,23 @@ impl ProgressEngine {
         policy: Policy,
     ) -> Self {
         let transport = control.transport;
+        let (pshm, net) = (transport.shm.pshm, &transport.net);
+        let crowded = transport.topology.host_ranks.len() > policy.cpus.len();
+        let owes_answers = net.is_open || policy.mode == Progress::Handlers;
         Self {
             transport,
             control,
             am,
             collectives,
             devices,
-            pshm: transport.shm.pshm,
-            net: &transport.net,
+            pshm,
+            net,
             doorbell: transport.doorbell,
             platform: transport.platform,
-            crowded: transport.topology.host_ranks.len() > policy.cpus.len(),
+            crowded,
+            always_polls_network: pshm.size() == 1 || net.poll_time <= poll::CHEAP_POLL,
+            spin_time: WaitMode::default().spin_time().into(),
+            alarm: (owes_answers && !crowded).then(CachePadded::default),
             policy,
             stop: AtomicBool::new(false),
             parking: Parking::default(),

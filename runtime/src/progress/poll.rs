@@ -14,13 +14,20 @@ use crate::transport::Arrival;
 use crate::transport::net::Channels;
 use crate::transport::record::Envelope;
 
-/// How often quiet channels are polled by a thread that spins on shared memory.
-const QUIET_NETWORK_PERIOD: Nanos = 20_000;
+/// A network whose polls take no longer than this hardly delays neighbours.
+pub(super) const CHEAP_POLL: Nanos = 100;
 
-/// A thread whose 256 polls took longer than this is not spinning.
+/// A thread that is busy with its neighbours spends one part in this many on a quiet network.
+const QUIET_NETWORK_SHARE: Nanos = 32;
+
+/// The polls of shared memory between ticks, and what a poll of the network counts for.
+const POLLS_PER_TICK: i32 = 256;
+const NETWORK_POLL: i32 = 8;
+
+/// A thread whose ticks are further apart than this is not spinning.
 const SLOW_TICK: Nanos = 1_000_000;
 
-/// A thread with no neighbours looks at one idle channel of others' once in this many polls.
+/// A thread that spins on the network looks at one idle channel of others' once in this many polls.
 const POLLS_PER_VISIT: u8 = 4;
 
 /// A thread that only sends still runs handlers, once in this many requests.
@@ -51,7 +58,7 @@ impl ProgressEngine {
         self.doorbell.note_poll();
         // With no progress thread, a client that polls rarely must tick on every poll.
         if !self.doorbell.has_thread() && self.platform.now() - thread.last_tick.get() > SLOW_TICK {
-            thread.polls.set(u8::MAX);
+            thread.until_tick.set(0);
         }
         if self.make_progress(thread, Scope::All) {
             thread.empty_polls.set(0);
@@ -62,7 +69,8 @@ impl ProgressEngine {
         if thread.empty_polls.get() >= if thread.shares_processor.get() { 2 } else { SPINS } {
             thread.empty_polls.set(0);
             self.collectives.check_shm_barriers();
-            self.yield_processor(thread, self.platform.now());
+            thread.is_idle.set(true);
+            self.yield_processor(thread, self.platform.now(), 0);
         }
         false
     }
@@ -106,17 +114,22 @@ impl ProgressEngine {
         if self.net.is_open && self.channels_to_spin_on(thread).0 != 0 { 2 } else { 1 }
     }
 
-    /// A poll of the network is slow enough to delay neighbours, so then quiet channels are left out.
+    /// Whether the thread can poll quiet channels without delaying its neighbours.
+    #[inline(always)]
+    fn can_afford_network(&self, thread: &Thread) -> bool {
+        self.always_polls_network || thread.is_idle.get()
+    }
+
     #[inline(always)]
     pub(super) fn channels_to_spin_on(&self, thread: &Thread) -> Channels {
-        let is_wanted = |channel: &usize| self.pshm.size() == 1 || !self.net.is_quiet(*channel);
+        let is_wanted = |at: &usize| self.can_afford_network(thread) || !self.net.is_quiet(*at);
         self.net.served_by(thread).filter(is_wanted).collect()
     }
 
     #[inline(always)]
     pub(super) fn make_progress(&self, thread: &Thread, scope: Scope) -> bool {
-        thread.polls.set(thread.polls.get().wrapping_add(1));
-        let is_due = thread.polls.get() == 0 && self.tick(thread);
+        thread.until_tick.set(thread.until_tick.get() - 1);
+        let is_due = thread.until_tick.get() < 0 && self.tick(thread);
         let arrived = self.net.is_open && self.poll_network(thread, is_due);
         self.serve(thread, scope) | arrived
     }
@@ -124,19 +137,25 @@ impl ProgressEngine {
     #[inline(always)]
     fn poll_network(&self, thread: &Thread, is_due: bool) -> bool {
         let (polls, unattended) = (thread.polls.get(), thread.unattended_channels.get());
+        let is_visiting =
+            || polls.is_multiple_of(POLLS_PER_VISIT) && self.can_afford_network(thread);
         let channels = if thread.polls_rarely.get() {
             self.net.all().0
         } else if is_due {
             self.net.served_by(thread).0 | unattended
-        } else if unattended != 0 && self.pshm.size() == 1 && polls.is_multiple_of(POLLS_PER_VISIT)
-        {
+        } else if unattended != 0 && is_visiting() {
             let turn = u32::from(polls / POLLS_PER_VISIT) % unattended.count_ones();
             self.net.served_by(thread).0
                 | Channels(unattended).nth(turn as usize).map_or(0, |at| 1 << at)
         } else {
             self.channels_to_spin_on(thread).0
         };
-        channels != 0 && self.poll_channels(thread, Channels(channels))
+        if channels == 0 {
+            return false;
+        }
+        thread.polls.set(polls.wrapping_add(1));
+        thread.until_tick.set(thread.until_tick.get() - NETWORK_POLL);
+        self.poll_channels(thread, Channels(channels))
     }
 
     #[inline(never)]
@@ -150,6 +169,7 @@ impl ProgressEngine {
             arrived |= worked;
         }
         if arrived {
+            thread.is_idle.set(false);
             self.parking.wake_all();
         }
         arrived
@@ -158,18 +178,24 @@ impl ProgressEngine {
     /// Does what needs a clock. Returns whether quiet channels are due a poll.
     #[inline(never)]
     fn tick(&self, thread: &Thread) -> bool {
+        thread.until_tick.set(POLLS_PER_TICK);
         let has_thread = self.doorbell.has_thread();
-        if thread.is_progress_thread.get() || (!self.net.is_open && has_thread) {
+        let needs_clock =
+            self.net.is_open || !has_thread || (self.alarm.is_some() && thread.is_idle.get());
+        if thread.is_progress_thread.get() || !needs_clock {
             return true;
         }
         let now = self.platform.now();
         let before = thread.last_tick.replace(now);
+        if let Some(alarm) = self.alarm.as_ref().filter(|_| thread.is_idle.get()) {
+            alarm.postpone(self.platform, now);
+        }
         self.net.tick(thread, now);
         thread.polls_rarely.set(now - before > SLOW_TICK);
         if !has_thread && now / SLOW_TICK != before / SLOW_TICK {
             self.platform.obey_launcher();
         }
-        let is_due = now - thread.last_full_poll.get() >= QUIET_NETWORK_PERIOD;
+        let is_due = now - thread.last_full_poll.get() >= QUIET_NETWORK_SHARE * self.net.poll_time;
         if is_due {
             thread.last_full_poll.set(now);
         }
@@ -204,6 +230,7 @@ impl ProgressEngine {
             worked |= self.do_pending_work(thread, scope);
         }
         if worked {
+            thread.is_idle.set(false);
             self.parking.wake_all();
         }
         worked

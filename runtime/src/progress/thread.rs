@@ -2,7 +2,7 @@
 //!
 //! | State | Doorbell | What it does |
 //! |---|---|---|
-//! | standby | off | the client is polling: it only looks in, every 1 to 16 ms |
+//! | standby | off | the client is polling: it only looks in, every 1 to 16 ms, or when the [alarm](super::alarm) rings |
 //! | active | off | serves messages, and spins a little after the last if it has a processor |
 //! | asleep | armed | waits to be rung, rescanning after naps that grow without limit |
 //!
@@ -18,6 +18,7 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::unistd::Pid;
 
 use super::ProgressEngine;
+use super::alarm::Watcher;
 use super::poll::Scope;
 use super::wait::EVERYTHING;
 use crate::platform::Nanos;
@@ -28,6 +29,8 @@ use crate::{Error, Result};
 /// The longest that a packed message or a full ring goes without a retry.
 const RETRY: Duration = Duration::from_millis(1);
 const LONGEST_STANDBY: Duration = Duration::from_millis(16);
+/// The kernel's slack makes this about 60 µs.
+const GLANCE: Duration = Duration::from_micros(10);
 const FIRST_NAP: Duration = Duration::from_millis(4);
 const SPIN: Nanos = 100_000;
 
@@ -35,7 +38,7 @@ impl ProgressEngine {
     pub fn spawn_thread(&'static self) -> Result<()> {
         let mut cpus = CpuSet::new();
         let core = self.policy.core;
-        for cpu in core.as_ref().map_or(&self.policy.cpus[..], std::slice::from_ref) {
+        for cpu in core.as_ref().map_or(&self.policy.thread_cpus[..], std::slice::from_ref) {
             // A number that is too large leaves the set empty, which is reported below.
             let _ = cpus.set(*cpu);
         }
@@ -80,6 +83,7 @@ impl ProgressEngine {
         let has_processor = 2 * ranks <= self.policy.cpus.len() || self.policy.core.is_some();
         let (mut last_work, mut nap, mut armed) = (self.platform.now(), FIRST_NAP, Reasons::NONE);
         let mut standby_since = None;
+        let mut watcher = self.alarm.as_deref().map(Watcher::new);
         while !self.has_stopped() {
             self.check_launcher(thread);
             let client_polls = self.doorbell.take_polled();
@@ -87,11 +91,15 @@ impl ProgressEngine {
             if client_polls {
                 armed = Reasons::NONE;
                 let since = *standby_since.get_or_insert(now);
-                standby_since =
-                    self.stand_by(thread, Duration::from_nanos(now - since)).then_some(since);
+                if watcher.as_mut().is_some_and(|watcher| watcher.note_polls(now)) {
+                    self.platform.sleep(&mut [], GLANCE);
+                } else if !self.stand_by(thread, Duration::from_nanos(now - since)) {
+                    standby_since = None;
+                }
                 continue;
             }
             standby_since = None;
+            watcher.iter_mut().for_each(Watcher::note_absence);
             let needs_retry = self.needs_retry(scope);
             if worked {
                 last_work = now;

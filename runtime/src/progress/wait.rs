@@ -1,4 +1,7 @@
 //! Waiting: spin, then yield the processor, then sleep.
+//!
+//! To be woken takes 100 µs or more, and a put wakes nobody. So a thread spins for long while no
+//! other wants its processor, and finds that out by yielding now and then.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -32,12 +35,23 @@ const SLICE: Nanos = 500_000;
 /// waiters on one processor do not take each other for threads that compute.
 const SPIN_AFTER_SLICE: Nanos = 200_000;
 
-/// A wait this long goes to sleep.
-const SLEEP_AFTER: Nanos = 2_000_000;
+/// One such yield may be a daemon's doing. After a second within the first of these times, the
+/// processor counts as wanted for the second.
+const SLICES_APART: Nanos = 5_000_000;
+const CONTENDED: Nanos = 50_000_000;
+
+/// A yield that is back sooner than this has found no other thread to run.
+const NO_SWITCH: Nanos = 4000;
+
+/// The next one then comes after a quarter of the time waited, and at least this often.
+const LONGEST_BETWEEN_YIELDS: Nanos = 50_000;
+
+/// A thread whose processor is wanted sleeps after this long.
+const SHORT_SPIN: Nanos = 2_000_000;
 
 /// Some changes wake nobody, such as a put or a store by another thread. So a sleeper looks again
 /// after an eighth of the time that it has waited, and at least this often.
-const LONGEST_NAP: Duration = Duration::from_millis(10);
+const LONGEST_NAP: Duration = Duration::from_millis(16);
 
 /// Every reason to wake a rank.
 pub(super) const EVERYTHING: Reasons = Reasons::of(Class::System)
@@ -45,6 +59,33 @@ pub(super) const EVERYTHING: Reasons = Reasons::of(Class::System)
     .or(Reasons::of(Class::Reply))
     .or(Reasons::SIGNAL)
     .or(Reasons::TIMER);
+
+/// How long a rank's waiting threads spin before they sleep. While they spin, they yield to any
+/// other thread that wants the processor.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitMode {
+    /// For a quarter of a second on a processor that nothing else wants, and otherwise for 2 ms.
+    #[default]
+    Adaptive,
+    /// For as long as the wait lasts.
+    Spin,
+    /// For 2 ms.
+    SpinThenBlock,
+    /// For 50 µs, which is about what it costs to sleep.
+    Block,
+}
+
+impl WaitMode {
+    pub(super) fn spin_time(self) -> Nanos {
+        match self {
+            Self::Adaptive => 250_000_000,
+            Self::Spin => Nanos::MAX,
+            Self::SpinThenBlock => SHORT_SPIN,
+            Self::Block => 50_000,
+        }
+    }
+}
 
 /// The state of one wait. All zero is the start.
 #[repr(C)]
@@ -95,6 +136,10 @@ impl Waiter for ProgressEngine {
 }
 
 impl ProgressEngine {
+    pub fn set_wait_mode(&self, mode: WaitMode) {
+        self.spin_time.store(mode.spin_time(), Relaxed);
+    }
+
     /// One step of a client's wait.
     #[inline(always)]
     pub fn wait_step(&self, thread: &Thread, wait: &mut Wait) {
@@ -125,6 +170,10 @@ impl ProgressEngine {
         if wait.ticket == 0 && !thread.is_progress_thread.get() {
             self.doorbell.note_poll();
         }
+        // What a new wait is for may be a neighbour's put, which no poll would count as work.
+        if wait.spins == 0 && wait.since == 0 {
+            thread.is_idle.set(false);
+        }
         if self.make_progress(thread, scope) {
             *wait = Wait::default();
         } else if wait.spins < SPINS && !thread.shares_processor.get() {
@@ -141,7 +190,7 @@ impl ProgressEngine {
 
     /// Where ranks outnumber processors, most may still be asleep. A yield that comes straight back
     /// shows that nobody wants this one, so that the next wait may spin.
-    pub(super) fn yield_processor(&self, thread: &Thread, now: Nanos) {
+    pub(super) fn yield_processor(&self, thread: &Thread, now: Nanos, waited: Nanos) {
         if now < thread.next_yield.get() {
             return;
         }
@@ -152,7 +201,22 @@ impl ProgressEngine {
             self.pshm.note_processor();
         } else if back - now > SLICE {
             thread.next_yield.set(back + SPIN_AFTER_SLICE);
+            let last = thread.last_lost_slice.replace(back);
+            if now < (last + SLICES_APART).max(thread.contended_until.get()) {
+                thread.contended_until.set(back + CONTENDED);
+            }
+        } else if back - now < NO_SWITCH {
+            thread.next_yield.set(back + (waited / 4).min(LONGEST_BETWEEN_YIELDS));
         }
+    }
+
+    fn spin_time(&self, thread: &Thread, scope: Scope, now: Nanos) -> Nanos {
+        let time = self.spin_time.load(Relaxed);
+        let is_wanted =
+            self.crowded || self.policy.is_rationed || now < thread.contended_until.get();
+        // These two wait for a peer that has stalled, not for an answer.
+        let is_stalled = matches!(scope, Scope::Runtime | Scope::Lingering);
+        if is_stalled || (is_wanted && time != Nanos::MAX) { time.min(SHORT_SPIN) } else { time }
     }
 
     #[inline(never)]
@@ -170,14 +234,19 @@ impl ProgressEngine {
             wait.since = now;
         }
         let waited = now - wait.since;
-        if waited < SLEEP_AFTER {
+        thread.is_idle.set(true);
+        if waited > SHORT_SPIN && now >= thread.next_yield.get() {
+            self.collectives.check_shm_barriers();
+        }
+        if wait.ticket == 0 && waited < self.spin_time(thread, scope, now) {
             // These polls may be serving a peer's RDMA unseen, so spin again between yields.
             if self.net.is_open {
                 wait.spins = 0;
+            } else if !self.crowded {
+                wait.spins = SPINS / 2;
             }
-            return self.yield_processor(thread, now);
+            return self.yield_processor(thread, now, waited);
         }
-        self.collectives.check_shm_barriers();
         // Naps are stretched when ranks are so many that their waking would fill the host.
         let scale = topology.host_ranks.len().div_ceil(8 * self.policy.cpus.len().max(1));
         let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP * scale as u32);
@@ -210,10 +279,15 @@ impl ProgressEngine {
         }
     }
 
-    /// Sleeps on the doorbell, the launcher and `channels`. Returns whether all of `limit` passed.
+    /// Sleeps on the doorbell, the launcher, the alarm and `channels`. Returns whether all of `limit`
+    /// passed.
     pub(super) fn sleep(&self, channels: Channels, limit: Duration) -> bool {
         let (launcher, mut timeout) = (self.platform.launcher(), limit);
-        let mut descriptors: Vec<_> = [self.pshm.doorbell()].into_iter().chain(launcher).collect();
+        let mut descriptors: Vec<_> = [self.pshm.doorbell()]
+            .into_iter()
+            .chain(launcher)
+            .chain(self.platform.alarm())
+            .collect();
         for channel in channels.filter(|_| self.net.is_open) {
             let Sleep::Until { readable, timeout: timer } = self.net.prepare_sleep(channel) else {
                 return false;
@@ -231,6 +305,9 @@ impl ProgressEngine {
         }
         if launcher.is_some() && watched[1].any() == Some(true) {
             self.platform.obey_launcher();
+        }
+        if !timed_out {
+            self.platform.hear_alarm();
         }
         timed_out && timeout == limit
     }

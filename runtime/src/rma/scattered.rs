@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 
-use gasline_pshm::{Class, copy_strided};
+use gasline_pshm::{Class, copy, copy_strided};
 
 use super::Rma;
 use crate::device::Then;
@@ -129,7 +129,7 @@ impl Rma {
                 match transport.place(call, at, extent, None)? {
                     Place::Mapped(start) => runs.for_each(|run| {
                         let remote = (start.wrapping_add(run.offset), run.remote_stride);
-                        copy_strided(remote, (run.local, run.local_stride), run.element, run.count)
+                        copy_run(remote, (run.local, run.local_stride), &run)
                     }),
                     Place::Far(target) => {
                         // One ordered stream is the cheapest way to put a notice after many pieces.
@@ -177,7 +177,7 @@ impl Rma {
             match self.transport.place(call, at, extent, None)? {
                 Place::Mapped(start) => runs.for_each(|run| {
                     let remote = (start.wrapping_add(run.offset).cast_const(), run.remote_stride);
-                    copy_strided((run.local, run.local_stride), remote, run.element, run.count)
+                    copy_run((run.local, run.local_stride), remote, &run)
                 }),
                 Place::Far(target) => {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
@@ -192,6 +192,19 @@ impl Rma {
         }
         fence(Acquire);
         Ok(())
+    }
+}
+
+/// # Safety
+/// As for [`copy_strided`].
+#[inline(always)]
+unsafe fn copy_run(to: (*mut u8, isize), from: (*const u8, isize), run: &Run) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match run.count {
+            1 => copy(to.0, from.0, run.element),
+            count => copy_strided(to, from, run.element, count),
+        }
     }
 }
 

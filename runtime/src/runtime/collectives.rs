@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::Runtime;
-use crate::collective::{Call, Name, Reduction, Team};
+use crate::collective::{Blocks, Call, Name, Reduction, Team};
 use crate::event::Event;
 use crate::layout::Piece;
 use crate::{Error, Rank, Result};
@@ -76,19 +76,13 @@ impl Runtime {
     pub unsafe fn allreduce(
         &'static self,
         team: &Team,
-        (destination, source): (*mut u8, *const u8),
+        buffers: (*mut u8, *const u8),
         count: usize,
         reduction: Reduction,
         done: &mut Event,
     ) -> Result<()> {
-        let (size, call) =
-            (reduction.size(), Call::reducing(Name::Allreduce, team, 0, count, &reduction)?);
-        // SAFETY: the plan keeps within the buffers.
-        unsafe {
-            self.collectives.start(team, call, Some(reduction), done, |plan| {
-                plan.allreduce(destination, source, size, count);
-            })
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.collectives.allreduce(team, buffers, count, reduction, done) }
     }
 
     /// Starts to give each member the reduction over the members up to and including itself.
@@ -104,11 +98,10 @@ impl Runtime {
         done: &mut Event,
     ) -> Result<()> {
         let call = Call::reducing(Name::Scan, team, 0, count, &reduction)?;
-        let len = reduction.size() * count;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, Some(reduction), done, |plan| {
-                plan.scan(destination, source, len)
+                plan.scan(destination, source, reduction.size(), count)
             })
         }
     }
@@ -128,8 +121,9 @@ impl Runtime {
         let call = Call::of_blocks(Name::Gather, team, root, block)?;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
-            self.collectives
-                .start(team, call, None, done, |plan| plan.gather(root, destination, source, block))
+            self.collectives.start(team, call, None, done, |plan| {
+                plan.gather(root, (destination, source), Blocks::Equal(block), false)
+            })
         }
     }
 
@@ -147,8 +141,9 @@ impl Runtime {
         let call = Call::of_blocks(Name::Allgather, team, 0, block)?;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
-            self.collectives
-                .start(team, call, None, done, |plan| plan.allgather(destination, source, block))
+            self.collectives.start(team, call, None, done, |plan| {
+                plan.allgather((destination, source), Blocks::Equal(block))
+            })
         }
     }
 
@@ -168,7 +163,7 @@ impl Runtime {
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, None, done, |plan| {
-                plan.scatter(root, destination, source, block)
+                plan.scatter(root, (destination, source), Blocks::Equal(block), false)
             })
         }
     }

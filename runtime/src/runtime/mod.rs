@@ -20,7 +20,7 @@ use crate::collective::{Collectives, Team};
 use crate::control::Control;
 use crate::event::Event;
 use crate::platform::Nanos;
-use crate::progress::{ProgressEngine, Wait};
+use crate::progress::{ProgressEngine, Wait, WaitMode};
 use crate::rma::Rma;
 use crate::segment::Segments;
 use crate::thread::Thread;
@@ -180,6 +180,11 @@ impl Runtime {
     pub fn wait_step(&'static self, wait: &mut Wait) -> Result<()> {
         self.progress.wait_step(Thread::client("wait")?, wait);
         Ok(())
+    }
+
+    /// Sets how this rank's threads wait from now on.
+    pub fn set_wait_mode(&self, mode: WaitMode) {
+        self.progress.set_wait_mode(mode);
     }
 
     /// Makes the calling thread the progress thread until the job ends. It returns at once if

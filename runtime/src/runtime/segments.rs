@@ -1,12 +1,12 @@
 //! Segments and endpoints.
 
 use super::Runtime;
+use crate::Result;
 use crate::collective::Team;
 use crate::gpu::Device;
 use crate::memory::{DeviceMemory, Endpoint, Location, SegmentView};
 use crate::segment::Segment;
 use crate::thread::Thread;
-use crate::{Result, diagnostics};
 
 impl Runtime {
     /// The largest segment that every rank on this host can attach at once.
@@ -18,7 +18,6 @@ impl Runtime {
     /// neighbours map. Sizes may differ, and are rounded up to whole pages. If any rank fails, all do.
     pub fn attach(&'static self, len: usize) -> Result<SegmentView> {
         Thread::client("attach")?;
-        let _scope = diagnostics::scope(|| tracing::trace_span!("attach", len));
         self.segments.attach(&self.world, len)
     }
 
@@ -45,7 +44,7 @@ impl Runtime {
         self.segments.create_endpoint()
     }
 
-    /// Makes a zeroed segment of at least `len` bytes. Neighbours reach it by messages.
+    /// Makes a zeroed segment of at least `len` bytes. Neighbours map it once it is published.
     pub fn create_segment(&self, len: usize) -> Result<Segment> {
         self.segments.create(len)
     }
@@ -56,7 +55,7 @@ impl Runtime {
     /// The range stays writable, and other ranks may change it, until the segment is destroyed.
     pub unsafe fn adopt_segment(&self, base: *mut u8, len: usize) -> Result<Segment> {
         // SAFETY: the caller's promise.
-        unsafe { self.segments.adopt(base as usize, len) }
+        unsafe { self.segments.adopt(base as usize, len, None) }
     }
 
     /// Makes a zeroed segment of at least `len` bytes in a device's primary context.

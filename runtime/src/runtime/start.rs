@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use gasline_boot::{Job, Progress, Settings};
+use gasline_boot::{Job, NumaNode, Progress, Settings, allowed_cpus, cpu_quota};
 use gasline_pshm::{Address, Invitation, Neighbourhood};
 use serde::{Deserialize, Serialize};
 
@@ -141,10 +141,17 @@ fn connect(job: &'static Job, config: &Config) -> Result<Parts> {
     let addresses = topology.neighbours.iter().map(|rank| all[*rank as usize].address);
     let place = topology.neighbour(rank).expect("a rank is its own neighbour");
     let pshm = invitation.meet(addresses.collect(), place).map_err(no_sharing)?;
+    let (own, cpus) = (allowed_cpus(), job.cpus());
+    let node = NumaNode::holding(&own, &cpus);
+    node.iter().for_each(|node| pshm.keep_on_node(node.number));
 
     let network = conduits::open(driver, job, &settings, &topology)?;
     let mode = settings.progress.unwrap_or(config.progress);
-    let policy = Policy { mode, cpus: job.cpus(), core: settings.progress_core };
-    let platform = Process::set(job, settings.stats);
+    let is_rationed = cpu_quota().is_some_and(|quota| quota < topology.host_ranks.len() as f64);
+    // With no processor to spare, the progress thread takes its time from its own rank.
+    let has_spare = cpus.len() > topology.host_ranks.len();
+    let thread_cpus = if has_spare { node.map_or(cpus.clone(), |node| node.cpus) } else { own };
+    let policy = Policy { mode, cpus, is_rationed, thread_cpus, core: settings.progress_core };
+    let platform = Process::set(job, settings.stats)?;
     Ok(Parts { topology, pshm, network, platform, policy, settings })
 }

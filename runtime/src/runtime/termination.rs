@@ -6,19 +6,20 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use gasline_boot::{Job, Order, Progress, flush_and_exit, flush_c_streams, limit_stdout_buffering};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use nix::unistd::{Pid, gettid};
 
 use super::Runtime;
 use crate::control::Exit;
-use crate::diagnostics;
-use crate::platform::Platform;
+use crate::platform::{Nanos, Platform};
+use crate::{Error, Result, diagnostics};
 
 /// Under a launcher that would only kill them, how long ranks have to end by themselves.
 const GRACE: Duration = Duration::from_millis(400);
@@ -34,6 +35,7 @@ pub struct Process {
     id: u32,
     /// Whether `--stats` has yet to be printed.
     owes_stats: AtomicBool,
+    alarm: TimerFd,
 }
 
 struct Ending {
@@ -92,8 +94,16 @@ extern "C" fn process_exits(status: c_int, _: *mut c_void) {
 }
 
 impl Process {
-    pub fn set(job: &'static Job, stats: bool) -> &'static Self {
-        PROCESS.get_or_init(|| Self { job, id: std::process::id(), owes_stats: stats.into() })
+    pub fn set(job: &'static Job, stats: bool) -> Result<&'static Self> {
+        let alarm = TimerFd::new(
+            ClockId::CLOCK_MONOTONIC,
+            TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
+        )
+        .map_err(|error| {
+            Error::Resource(format!("cannot make a timer: {error}; raise `ulimit -n`"))
+        })?;
+        let (id, owes_stats) = (std::process::id(), stats.into());
+        Ok(PROCESS.get_or_init(|| Self { job, id, owes_stats, alarm }))
     }
 
     pub fn get() -> &'static Self {
@@ -173,6 +183,20 @@ fn runtime() -> &'static Runtime {
 }
 
 impl Platform for Process {
+    fn set_alarm(&self, after: Nanos) {
+        // It refuses only a time that is not one.
+        let after = Expiration::OneShot(Duration::from_nanos(after).into());
+        let _ = self.alarm.set(after, TimerSetTimeFlags::empty());
+    }
+
+    fn hear_alarm(&self) {
+        let _ = self.alarm.wait();
+    }
+
+    fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.alarm.as_fd())
+    }
+
     fn launcher(&self) -> Option<BorrowedFd<'_>> {
         self.job.control_fd()
     }

@@ -3,16 +3,18 @@
 
 mod collectives;
 mod flow;
+mod large_collectives;
 mod network;
+mod packing;
 mod progress;
 mod scheduler;
+mod shm_barriers;
 mod transport;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use gasline_boot::Settings;
-use gasline_pshm::Invitation;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use self::network::MemoryConduit;
@@ -20,11 +22,12 @@ use self::scheduler::{Clock, Scheduler};
 use crate::platform::{Nanos, Platform};
 use crate::progress::Policy;
 use crate::raw::{Handler, Message, Runtime, Token};
-use crate::runtime::{Parts, assemble};
+use crate::runtime::Parts;
+use crate::stand_in::connect;
 use crate::sync::leak;
 use crate::topology::Topology;
 use crate::transport::net::{Limits, Network};
-use crate::{Progress, Rank};
+use crate::{Progress, Rank, WaitMode};
 
 const MS: Nanos = 1_000_000;
 const MODES: [Progress; 3] = [Progress::Handlers, Progress::Runtime, Progress::Off];
@@ -85,6 +88,8 @@ impl Job {
         let runtimes = self.connect(scheduler);
         for &runtime in &runtimes {
             let node = Node { runtime, rank: runtime.rank(), job: self, scheduler };
+            // To simulate long spinning takes as long as to do it.
+            runtime.set_wait_mode(WaitMode::SpinThenBlock);
             if self.progress != Progress::Off {
                 scheduler.spawn(node.rank, || runtime.run_progress_thread());
             }
@@ -102,13 +107,8 @@ impl Job {
     }
 
     fn connect(self, scheduler: &'static Scheduler) -> Vec<&'static Runtime> {
-        let invitations: Vec<_> = (0..self.ranks).map(|_| Invitation::new().unwrap()).collect();
-        let addresses: Vec<_> = invitations.iter().map(Invitation::address).collect();
-        let connect = |rank, invitation: Invitation| {
-            let topology = Topology::new(rank, &vec!["host"; addresses.len()], self.pshm_size);
-            let neighbours = topology.neighbours.iter().map(|rank| addresses[*rank as usize]);
-            let pshm =
-                invitation.meet(neighbours.collect(), topology.neighbour(rank).unwrap()).unwrap();
+        let build = |topology: Topology, pshm| {
+            let rank = topology.rank;
             let channels = if topology.neighbourhood_count > 1 { self.channels } else { 1 };
             let open =
                 |channel| Box::new(MemoryConduit::new(scheduler, rank, channel, self.rdma)) as _;
@@ -118,25 +118,22 @@ impl Job {
                 Limits::new(self.credit_as_for, channels)
             };
             let conduits = (0..channels).map(open).collect();
-            leak(assemble(Parts {
+            Ok(Parts {
                 topology,
                 pshm,
                 network: Network { name: "memory", conduits, native_atomics: 0, limits },
                 platform: leak(Clock { scheduler, rank }),
                 policy: Policy {
                     mode: self.progress,
-                    cpus: (0..addresses.len()).collect(),
+                    cpus: (0..self.ranks as usize).collect(),
+                    is_rationed: false,
+                    thread_cpus: Vec::new(),
                     core: None,
                 },
                 settings: Settings { small_buffers: self.small_buffers, ..Settings::default() },
-            }))
+            })
         };
-        // Neighbours wait for each other, so each needs a thread.
-        std::thread::scope(|scope| {
-            let spawn = |(rank, invitation)| scope.spawn(move || connect(rank, invitation));
-            let threads: Vec<_> = (0..).zip(invitations).map(spawn).collect();
-            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-        })
+        connect((self.ranks, &vec!["host"; self.ranks as usize]), self.pshm_size, build).unwrap()
     }
 }
 
@@ -218,7 +215,11 @@ impl Node {
 
     /// One of the network's counters, if none of its channels is locked.
     fn counted(&self, name: &str) -> Option<u64> {
-        let (_, counters) = self.runtime.counters().into_iter().find(|path| path.0 == "memory")?;
+        self.counted_on("memory", name)
+    }
+
+    fn counted_on(&self, path: &str, name: &str) -> Option<u64> {
+        let (_, counters) = self.runtime.counters().into_iter().find(|it| it.0 == path)?;
         Some(counters.iter().find(|counter| counter.0 == name)?.1)
     }
 

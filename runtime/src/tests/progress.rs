@@ -109,3 +109,89 @@ fn a_wait_while_a_message_is_prepared_ends_and_leaves_the_message_alone() {
         });
     }
 }
+
+/// A neighbour's put wakes nobody, so only a rank that is spinning sees it at once.
+#[test]
+fn a_wait_spins_as_its_mode_says() {
+    let cases = [
+        (WaitMode::Adaptive, 1, true),
+        (WaitMode::Adaptive, 10, true),
+        (WaitMode::Adaptive, 200, true),
+        (WaitMode::Adaptive, 300, false),
+        (WaitMode::Spin, 300, true),
+        (WaitMode::SpinThenBlock, 1, true),
+        (WaitMode::SpinThenBlock, 10, false),
+        (WaitMode::Block, 1, false),
+    ];
+    for (mode, time, spins) in cases {
+        let flag = counter();
+        Job { pshm_size: 2, ..Job::new(2, Progress::Runtime) }.run(move |node| {
+            node.runtime.set_wait_mode(mode);
+            node.barrier();
+            if node.rank == 1 {
+                return node.wait_for(flag, 1);
+            }
+            node.compute(time * MS);
+            let turns = node.scheduler.state().turns[1];
+            node.compute(MS / 2);
+            let turns = node.scheduler.state().turns[1] - turns;
+            assert_eq!(turns > 20, spins, "{mode:?} takes {turns} turns after {time} ms");
+            flag.store(1, SeqCst);
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_has_just_stopped_polling_answers_at_once() {
+    for job in each_path().filter(|job| job.progress == Progress::Handlers) {
+        let stopped = counter();
+        job.run(move |node| {
+            let (runtime, replies) = (node.runtime, node.register_counter(REPLY));
+            node.register(REQUEST, move |token, _, _| {
+                runtime.reply(token, short(REPLY), Mode::Wait).unwrap()
+            });
+            for (round, spell) in (1..).zip([1, 3, 20, 60, 1]) {
+                if node.rank == 1 {
+                    let end = node.now() + spell * MS;
+                    while node.now() < end {
+                        runtime.poll().unwrap();
+                    }
+                    stopped.store(round, SeqCst);
+                    node.compute(30 * MS);
+                } else {
+                    node.compute_until(|| stopped.load(SeqCst) == round);
+                    let start = node.now();
+                    runtime.request(1, short(REQUEST), Mode::Wait).unwrap();
+                    node.wait_for(replies, round);
+                    assert!(node.now() - start < 3 * MS / 10, "after {spell} ms of polling");
+                }
+                node.barrier();
+            }
+        });
+    }
+}
+
+#[test]
+fn neighbours_do_not_delay_a_lone_message_from_the_network() {
+    let times = [1, 2].map(|pshm_size| {
+        let total = counter();
+        Job { pshm_size, ..Job::new(3, Progress::Off) }.run(move |node| {
+            let (runtime, arrivals) = (node.runtime, counter());
+            node.register(REQUEST, move |_, args, _| {
+                total.fetch_add(node.now() - u64::from(args[0]), SeqCst);
+                arrivals.fetch_add(1, SeqCst);
+            });
+            match node.rank {
+                0 => node.wait_for(arrivals, 20),
+                1 => node.compute(40 * MS),
+                _ => (0..20).for_each(|_| {
+                    node.compute(MS);
+                    let args = &[node.now() as u32];
+                    runtime.request(0, Message { args, ..short(REQUEST) }, Mode::Wait).unwrap();
+                }),
+            }
+        });
+        total.load(SeqCst)
+    });
+    assert!(times[1] <= times[0] * 5 / 4, "{times:?}");
+}

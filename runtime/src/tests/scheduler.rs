@@ -2,11 +2,12 @@
 //!
 //! A thread gives up its turn only where the runtime would yield or sleep, and so never under a lock.
 
+use std::io::{PipeReader, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -20,6 +21,8 @@ use crate::sync::lock;
 
 /// A job that takes longer than this has hung.
 const LIMIT: Nanos = 30_000 * MS;
+
+const MAX_RANKS: usize = 32;
 
 type Condition = Box<dyn Fn(&State) -> bool + Send>;
 
@@ -41,7 +44,8 @@ pub struct State {
     /// A rank that is stopped, and the time until which it is.
     stopped: Option<(Rank, Nanos)>,
     /// For each rank, the turns that its threads have had.
-    pub turns: [u64; 8],
+    pub turns: [u64; MAX_RANKS],
+    alarms: [Option<Nanos>; MAX_RANKS],
     outcome: Option<Result<(), String>>,
     owner: std::thread::Thread,
 }
@@ -69,6 +73,7 @@ impl State {
             let ready: Vec<_> =
                 alive().filter(|(_, task)| can_run(task)).map(|(at, _)| at).collect();
             let times = alive().map(|(_, task)| task.deadline).chain(self.stopped.map(|it| it.1));
+            let times = times.chain(self.alarms.into_iter().flatten());
             let next = times.chain(self.wires.due_times()).filter(|time| *time > self.now).min();
             if alive().count() == 0 {
                 self.end(Ok(()));
@@ -87,10 +92,11 @@ impl State {
 
 impl Scheduler {
     pub fn new(seed: u64) -> Self {
-        let (wires, tasks, running, stopped, turns, outcome) = Default::default();
+        let (wires, tasks, running, stopped, turns, alarms, outcome) = Default::default();
         let (now, random, owner) =
             (10 * MS, fastrand::Rng::with_seed(seed), std::thread::current());
-        let state = State { now, random, wires, tasks, running, stopped, turns, outcome, owner };
+        let state =
+            State { now, random, wires, tasks, running, stopped, turns, alarms, outcome, owner };
         Self { state: state.into(), finished: AtomicU64::new(0) }
     }
 
@@ -149,6 +155,8 @@ impl Scheduler {
     }
 }
 
+static ALARM: LazyLock<(PipeReader, PipeWriter)> = LazyLock::new(|| std::io::pipe().unwrap());
+
 /// A rank's platform.
 pub struct Clock {
     pub scheduler: &'static Scheduler,
@@ -167,6 +175,21 @@ impl Platform for Clock {
         self.scheduler.block(0, |_| false);
     }
 
+    fn set_alarm(&self, after: Nanos) {
+        let state = &mut *self.scheduler.state();
+        state.alarms[self.rank as usize] = Some(state.now + after);
+    }
+
+    fn hear_alarm(&self) {
+        let state = &mut *self.scheduler.state();
+        state.alarms[self.rank as usize].take_if(|due| *due <= state.now);
+    }
+
+    /// A descriptor that is never readable, by which a sleep knows that the alarm is watched.
+    fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        Some(ALARM.0.as_fd())
+    }
+
     fn sleep(&self, watched: &mut [PollFd<'_>], limit: Duration) -> bool {
         let (rank, deadline) = (self.rank, self.now() + limit.as_nanos() as Nanos);
         let descriptors: Vec<_> = watched.iter().map(|it| it.as_fd().as_raw_fd()).collect();
@@ -175,7 +198,9 @@ impl Platform for Clock {
             // SAFETY: the sleeper keeps them open, and this is called only while it sleeps.
             let watch =
                 |raw: &i32| PollFd::new(unsafe { BorrowedFd::borrow_raw(*raw) }, PollFlags::POLLIN);
+            let has_rung = state.alarms[rank as usize].is_some_and(|due| due <= state.now);
             (is_armed && state.wires.has_due(rank, state.now))
+                || (has_rung && descriptors.contains(&ALARM.0.as_raw_fd()))
                 || poll(&mut Vec::from_iter(descriptors.iter().map(watch)), PollTimeout::ZERO)
                     != Ok(0)
         });

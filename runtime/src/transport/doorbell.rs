@@ -6,6 +6,10 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crossbeam_utils::CachePadded;
 use gasline_pshm::{Class, Neighbourhood, Reasons};
 
+use crate::platform::{Nanos, Platform};
+
+const SOON: Nanos = 150_000;
+
 pub(crate) struct Doorbell {
     pshm: &'static Neighbourhood,
     has_thread: AtomicBool,
@@ -52,6 +56,17 @@ impl Doorbell {
     #[inline]
     pub fn wake_if_asleep(&self) {
         self.wake(Reasons::of(Class::System));
+    }
+
+    /// Either of those, for a client that may be in a burst which a waking now would interrupt.
+    #[inline]
+    pub fn wake_soon(&self, platform: &dyn Platform, reason: Reasons) {
+        if self.has_thread() && self.pshm.disarm(reason) {
+            match platform.alarm() {
+                Some(_) => platform.set_alarm(SOON),
+                None => self.pshm.ring(self.pshm.index()),
+            }
+        }
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use gasline::{MainResult, Team};
 
-use crate::everywhere;
+use crate::{everywhere, network};
 
 /// Joins runs of consecutive ranks. It does not commute, so it shows any change of order.
 fn join(left: [u32; 2], right: [u32; 2]) -> [u32; 2] {
@@ -55,6 +55,12 @@ fn collectives_give_the_serial_answer() {
         check(&world.neighbourhood()?)?;
         check(&world.split(world.rank() % 2, world.size() - world.rank())?)
     });
+}
+
+#[test]
+fn a_team_of_several_levels_gives_the_serial_answer() {
+    let job = network(11, "udp").env("GASLINE_NO_PSHM", "0").env("GASLINE_PSHM_SIZE", "3");
+    job.run(|world| check(world));
 }
 
 #[test]

@@ -46,6 +46,11 @@ fn an_immediate_send_is_refused_rather_than_blocking() {
 }
 
 #[test]
+fn a_wait_sleeps_or_not_as_its_mode_says() {
+    passes(job(2, PATHS[0], &CLIENT), "wait_modes");
+}
+
+#[test]
 fn the_cuda_kind_works_or_says_why_not() {
     let driver = CudaDriver::stand_in();
     for client in [&*CLIENT, &*SANITIZED_CLIENT] {

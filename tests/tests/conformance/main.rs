@@ -3,6 +3,7 @@
 
 mod faults;
 mod load;
+mod placement;
 mod progress;
 mod suite;
 

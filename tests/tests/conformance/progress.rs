@@ -23,13 +23,13 @@ fn only_the_handlers_mode_runs_handlers_on_the_thread() {
 /// The bound tells sleeping from spinning. The figure itself is a benchmark's business.
 #[test]
 fn an_idle_or_waiting_rank_sleeps() {
-    for mode in ["handlers", "runtime", "off"] {
-        let ended = Job::conformance(3)
+    for (mode, ranks) in [("handlers", 3), ("runtime", 3), ("off", 3), ("runtime", 2)] {
+        let ended = Job::conformance(ranks)
             .flags(MIXED)
             .flags(["--progress", mode])
             .args(["idle", "owing"])
             .run();
-        let lines = ended.conformed().printed("%", 6).stdout.lines();
+        let lines = ended.conformed().printed("%", 2 * ranks as usize).stdout.lines();
         let mut shares = lines.filter_map(|line| line.strip_prefix("idle ")?.strip_suffix('%'));
         ended.check(shares.all(|share| share.parse::<f64>().unwrap() < 15.0), "a rank spun");
     }

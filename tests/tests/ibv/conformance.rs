@@ -44,6 +44,15 @@ fn ibv_with_the_smallest_buffers() {
 }
 
 #[test]
+fn ibv_on_several_channels() {
+    guest(|| {
+        let job = suite(2, "ibv").flags(["--no-pshm"]).args(["put-get", "endpoints", "flood"]);
+        let ended = job.env("GASLINE_CHANNELS", "2").run();
+        assert_eq!(ended.conformed().counted("ibv", "channels_used"), 4);
+    });
+}
+
+#[test]
 fn ofi_on_verbs() {
     guest(|| {
         let ended = suite(2, "ofi").flags(["--no-pshm"]).env("FI_PROVIDER", "verbs;ofi_rxm").run();

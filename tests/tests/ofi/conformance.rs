@@ -54,3 +54,9 @@ fn the_smallest_buffers_with_no_injection_and_no_thread() {
     assert!(ended.conformed().counted("ofi", "bounced_bytes") > 0);
     assert_eq!(ended.counted("ofi", "injected_sends"), 0);
 }
+
+#[test]
+fn several_channels() {
+    let ended = suite(3, PROVIDERS[0]).flags(MIXED).env("GASLINE_CHANNELS", "2").run();
+    assert_eq!(ended.conformed().counted("ofi", "channels_used"), 6);
+}

@@ -30,7 +30,7 @@ pub const SUITE: Suite = Suite {
     },
 };
 
-fn compute(time: Duration) {
+pub fn compute(time: Duration) {
     let start = Instant::now();
     while start.elapsed() < time {}
 }

@@ -7,11 +7,14 @@ mod busy;
 mod collectives;
 mod cuda;
 mod messages;
+mod neighbours;
 mod pattern;
 mod safe;
 mod sizes;
+mod spells;
 mod threads;
 mod transfers;
+mod windows;
 
 pub use self::bench::Bench;
 use super::Result;
@@ -26,6 +29,9 @@ pub const SUITES: &[Suite] = &[
     collectives::SUITE,
     threads::SUITE,
     busy::SUITE,
+    spells::SUITE,
+    windows::SUITE,
+    neighbours::SUITE,
     safe::SUITE,
     cuda::SUITE,
     applications::SUITE,

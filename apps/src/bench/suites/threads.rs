@@ -71,6 +71,13 @@ fn puts(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
+/// Binds the calling thread.
+pub fn pin(cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(cpu)?;
+    Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
+}
+
 /// The send path alone, which shows whether channels share anything that a network would hide.
 fn injection(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
     let (runtime, cpus) = discarding_runtime(bench.runtime)?;
@@ -79,9 +86,7 @@ fn injection(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
         counters.filter(|(name, _)| *name == "requests").map(|(_, count)| count).sum::<u64>()
     };
     let inject = |cpu: &mut usize, count| {
-        let mut set = CpuSet::new();
-        set.set(*cpu)?;
-        sched_setaffinity(Pid::from_raw(0), &set)?;
+        pin(*cpu)?;
         let message = Message { handler: 0, args: &[], payload: None };
         Ok((0..count).try_for_each(|_| runtime.request(1, message, Mode::Wait))?)
     };

@@ -96,6 +96,15 @@ impl Slots {
         })
     }
 
+    pub fn get(&mut self, bench: &Bench, count: u64) -> Result<()> {
+        let Bench { runtime, peer, local, remote, .. } = *bench;
+        let len = self.len;
+        // SAFETY: each slot is inside both buffers. Gets that share one write the same bytes.
+        self.stream(bench, count, |offset, completion| unsafe {
+            runtime.get((local + offset) as *mut u8, peer.into(), remote + offset, len, completion)
+        })
+    }
+
     /// The end of what the transfers so far have covered.
     pub fn reach(&self) -> usize {
         self.end.min(self.start + self.dealt as usize * self.len)
@@ -111,16 +120,9 @@ pub fn put_stream(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
 }
 
 pub fn get_stream(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
-    let Bench { runtime, peer, local, remote, .. } = *bench;
-    let len = meter.bytes();
-    let mut slots = Slots::new(len, (0, 1));
+    let mut slots = Slots::new(meter.bytes(), (0, 1));
     let seed = bench.fill_remote(slots.end)?;
-    let rows = meter.rate(&mut |count| {
-        // SAFETY: each slot is inside both buffers. Gets that share one write the same bytes.
-        slots.stream(bench, count, |offset, completion| unsafe {
-            runtime.get((local + offset) as *mut u8, peer.into(), remote + offset, len, completion)
-        })
-    })?;
+    let rows = meter.rate(&mut |count| slots.get(bench, count))?;
     check_local(bench, slots.reach(), seed)?;
     Ok(rows)
 }

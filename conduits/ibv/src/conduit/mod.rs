@@ -244,6 +244,10 @@ impl Conduit for Ibv {
         self.sizes.message
     }
 
+    fn poll_time(&self) -> std::time::Duration {
+        gasline_conduit::MEMORY_POLL
+    }
+
     fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
         self.send(peer, head, body)
     }

@@ -1,23 +1,20 @@
 //! Moves the streams of one channel through its conduit, and decides when.
 //!
-//! A lone operation leaves at once. Those that follow it closely are packed, and leave when a
-//! message is full, at the next poll, or at the progress thread's next look.
+//! What the [`Packer`] holds back leaves when a message is full, at the next poll, or at the progress
+//! thread's next look.
 
 use gasline_conduit::{Conduit, Error, RegionKey, Result, Sink, Sleep, Ticket};
 use gasline_pshm::{Class, MAX_RECORD};
 
 use super::Context;
 use super::outbox::{Bulk, Item};
+use super::packing::{Packer, Traffic};
 use super::serve::Refusal;
 use super::streams::{Limits, Streams};
 use super::wire::{Op, Queue};
 use crate::Rank;
 use crate::layout::Piece;
-use crate::platform::Nanos;
 use crate::transport::record::{Envelope, Topic};
-
-/// Operations further apart than this are no burst.
-const BURST_GAP: Nanos = 20_000;
 
 /// After this many empty polls in a row, the channel counts as quiet.
 const QUIET_POLLS: u32 = 1000;
@@ -31,11 +28,7 @@ pub struct Link {
     /// The conduit's lines for the log, to be written once the lock is released.
     pub log: Vec<String>,
     context: Context,
-    /// Counts polls, from 1.
-    epoch: u64,
-    last_flush: Nanos,
-    /// Whether anything is being kept back for packing.
-    packing: bool,
+    packer: Packer,
     /// Whether the conduit has taken something since its last flush.
     unflushed: bool,
     empty_polls: u32,
@@ -128,20 +121,20 @@ impl Wire<'_> {
 }
 
 impl Link {
-    pub fn new(conduit: Box<dyn Conduit>, limits: Limits, context: Context) -> Self {
+    pub fn new(mut conduit: Box<dyn Conduit>, limits: Limits, context: Context) -> Self {
         let max_message = |rank| {
             let near = context.topology.neighbour(rank).map(|_| MAX_RECORD - size_of::<Envelope>());
             near.unwrap_or_else(|| conduit.max_message(rank)).min(limits.message) as u32
         };
         let max_messages = (0..context.topology.size()).map(max_message).collect();
+        let mut streams = Streams::new(context.regions, max_messages, limits);
+        streams.packs_bursts = conduit.rdma().is_some_and(|rdma| rdma.is_emulated());
         Self {
-            streams: Streams::new(context.regions, max_messages, limits),
+            streams,
             conduit,
             log: Vec::new(),
             context,
-            epoch: 1,
-            last_flush: 0,
-            packing: false,
+            packer: Packer::new(),
             unflushed: false,
             empty_polls: QUIET_POLLS,
             closed: false,
@@ -158,18 +151,20 @@ impl Link {
         self.empty_polls >= QUIET_POLLS
     }
 
-    /// Sends what has just been queued for `rank`, or keeps it to be packed with more.
+    /// Sends what has just been queued for `rank`, or if it is `packable` may keep it for more.
     #[inline(always)]
-    pub fn start(&mut self, rank: Rank, may_pack: bool) -> Result<()> {
-        let (peer, _) = self.streams.peer(rank);
-        let is_repeat = std::mem::replace(&mut peer.epoch, self.epoch) == self.epoch;
-        let is_burst = || self.packing || self.context.platform.now() - self.last_flush < BURST_GAP;
-        if !(may_pack && is_repeat && is_burst()) {
+    pub fn start(&mut self, rank: Rank, packable: Option<Traffic>) -> Result<()> {
+        let (epoch, (peer, _)) = (self.streams.epoch, self.streams.peer(rank));
+        let is_repeat = std::mem::replace(&mut peer.epoch, epoch) == epoch;
+        let (platform, is_due) = (self.context.platform, std::mem::take(&mut peer.outbox.is_due));
+        let now = || platform.now();
+        if !(is_repeat && packable.is_some_and(|traffic| self.packer.holds(traffic, now))) {
             return self.flush().map(drop);
         }
-        self.packing = true;
-        if std::mem::take(&mut peer.outbox.is_due) {
+        if is_due {
+            self.packer.note_sending(now);
             self.pump(rank, true)?;
+            self.packer.note_sent(self.context.platform.now(), true);
         }
         Ok(())
     }
@@ -187,6 +182,7 @@ impl Link {
     /// Sends what has been queued since the last flush. Returns whether anything left.
     fn flush(&mut self) -> Result<bool> {
         let (mut moved, mut index) = (false, 0);
+        self.packer.note_sending(|| self.context.platform.now());
         while let Some(&rank) = self.streams.ready.get(index) {
             index += 1;
             let (peer, pool) = self.streams.peer(rank);
@@ -204,10 +200,9 @@ impl Link {
             }
         }
         self.streams.ready.clear();
-        self.packing = false;
         if std::mem::take(&mut self.unflushed) {
             self.conduit.flush()?;
-            self.last_flush = self.context.platform.now();
+            self.packer.note_sent(self.context.platform.now(), false);
         }
         Ok(moved)
     }
@@ -260,8 +255,9 @@ impl Link {
         if self.closed {
             return Ok((false, false));
         }
-        let flushed = self.packing && self.flush()?;
-        self.epoch += 1;
+        let flushed = self.packer.is_holding() && self.flush()?;
+        self.packer.note_poll(|| self.context.platform.now());
+        self.streams.epoch += 1;
         let (streams, log) = (&mut self.streams, &mut self.log);
         let mut receiver = Receiver { streams, log, worked: flushed, refusal: None };
         let saw_traffic = self.conduit.poll(&mut receiver)?;

@@ -12,7 +12,9 @@ mod arrivals;
 mod channel;
 pub(crate) mod credit;
 mod link;
+mod list;
 mod outbox;
+mod packing;
 mod rdma;
 mod serve;
 mod streams;
@@ -28,11 +30,12 @@ use gasline_pshm::Neighbourhood;
 use self::channel::Channel;
 pub(crate) use self::channel::Channels;
 pub(crate) use self::credit::MAX_COPIED_REPLY;
+use self::streams::MAX_COPIED;
 pub(crate) use self::streams::{Limits, RemoteCompletion, Tracking};
 use super::Doorbell;
 use crate::layout::Piece;
 use crate::memory::{RegionId, Regions};
-use crate::platform::Platform;
+use crate::platform::{Nanos, Platform};
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
 
@@ -81,8 +84,11 @@ pub(crate) struct Net {
     pub is_open: bool,
     /// Whether the conduit has RDMA, and so registers memory.
     pub has_rdma: bool,
+    is_rdma_emulated: bool,
     /// The most that every channel could register when it opened.
     pub largest_region: Option<usize>,
+    /// What a poll of one channel costs when nothing has come.
+    pub poll_time: Nanos,
     native_atomics: u128,
     channels: Box<[CachePadded<Channel>]>,
     /// A bit for each channel on which the progress thread has left messages for a client to take.
@@ -93,12 +99,15 @@ pub(crate) struct Net {
 impl Net {
     pub(super) fn new(network: Network, context: Context) -> Self {
         let Network { name, mut conduits, native_atomics, limits } = network;
+        let poll_time = conduits[0].poll_time().as_nanos() as Nanos;
         let (count, rdma) = (conduits.len(), conduits[0].rdma());
         Self {
             name,
             is_open: context.topology.neighbourhood_count > 1,
             has_rdma: rdma.is_some(),
+            is_rdma_emulated: rdma.as_ref().is_some_and(|rdma| rdma.is_emulated()),
             largest_region: rdma.and_then(|rdma| Some(rdma.room_to_register()? / count)),
+            poll_time,
             native_atomics,
             channels: conduits
                 .into_iter()
@@ -107,6 +116,12 @@ impl Net {
             orphans: CachePadded::default(),
             context,
         }
+    }
+
+    /// Whether a Long whose source must be free at once is best copied, and not waited for.
+    #[inline]
+    pub fn prefers_copy(&self, target: &Target, len: usize) -> bool {
+        len <= MAX_COPIED && (target.key.is_none() || self.is_rdma_emulated)
     }
 
     /// Such atomics all go on channel 0, since two adapters need not be atomic with each other.

@@ -13,6 +13,9 @@ use crate::event::Pending;
 /// What an item that holds no bytes of its own counts against the limits.
 const ITEM_COST: usize = 1024;
 
+/// A put is not cut for less room than this, so a small one always lands at once.
+const LEAST_PIECE: usize = 4 << 10;
+
 const MAX_SPARE_FRAMES: usize = 16;
 
 /// A large put, or the data of a large get, read from its source only as the conduit takes it.
@@ -66,6 +69,17 @@ impl Outbox {
     /// The most data that one operation can carry.
     pub fn max_data(&self) -> usize {
         self.max_message - MAX_HEAD
+    }
+
+    /// How much of a put with `left` bytes to pack next. A large one first fills the last frame.
+    #[inline]
+    pub fn next_piece(&self, left: usize) -> usize {
+        let filled = match self.queues[Queue::Transfers as usize].back() {
+            Some(Item::Frame(frame)) if left > LEAST_PIECE => frame.len(),
+            _ => 0,
+        };
+        let room = self.max_data().checked_sub(filled).filter(|room| *room >= LEAST_PIECE);
+        left.min(room.unwrap_or(self.max_data()))
     }
 
     /// Packs an operation whose `len` bytes of data, at most [`max_data`](Self::max_data), `fill` writes.

@@ -3,7 +3,7 @@
 use gasline_conduit::{Atomic, Posted, Rdma, Remote, Result, Ticket};
 
 use super::Target;
-use super::streams::{RemoteCompletion, Streams};
+use super::streams::{MAX_PACKED, RemoteCompletion, Streams};
 use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::layout::{MAX_PACKED_ELEMENT, Run};
@@ -26,14 +26,18 @@ pub struct RdmaOp {
     pub then: Option<(RemoteCompletion, Option<Event>)>,
 }
 
-impl Target {
-    #[inline]
-    pub(super) fn uses_rdma(&self, run: &Run, packed: bool) -> bool {
-        self.key.is_some() && run.count == 1 && !(packed && run.len() <= MAX_PACKED_ELEMENT)
-    }
-}
-
 impl Streams {
+    /// Whether `run` is to go by RDMA. If `packed`, the smallest do not.
+    #[inline]
+    pub fn uses_rdma(&self, target: &Target, run: &Run, packed: bool) -> bool {
+        let peer = || self.peers[target.rank as usize].as_ref();
+        let is_in_burst = || self.packs_bursts && peer().is_some_and(|it| it.epoch == self.epoch);
+        target.key.is_some()
+            && run.count == 1
+            && !(packed && run.len() <= MAX_PACKED_ELEMENT)
+            && !(run.len() <= MAX_PACKED && is_in_burst())
+    }
+
     /// # Safety
     /// The run's local side is the conduit's until `local`, or failing that `done`, is done.
     pub unsafe fn start_rdma(

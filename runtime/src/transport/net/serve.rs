@@ -3,12 +3,13 @@
 use gasline_pshm::{Class, MAX_RECORD, copy, copy_strided};
 
 use super::credit::cost;
+use super::list;
 use super::outbox::Bulk;
-use super::streams::{MAX_PACKED, Peer, Streams};
+use super::streams::{Destination, MAX_PACKED, Peer, Streams};
 use super::wire::{At, Op, Queue, Spacing};
 use crate::Rank;
-use crate::layout::{MAX_PACKED_ELEMENT, Run};
-use crate::memory::{FIRST_WINDOW, Regions, apply_atomic};
+use crate::layout::{MAX_PACKED_ELEMENT, Piece, Run};
+use crate::memory::{FIRST_WINDOW, RegionId, Regions, apply_atomic};
 use crate::transport::record::{Envelope, Header, accept_record};
 
 /// The most data of one strided get.
@@ -17,21 +18,61 @@ const MAX_STRIDED: usize = 4 << 20;
 /// Why a message could not be served. It is worded to follow "a message from rank N".
 pub type Refusal = &'static str;
 
-const MALFORMED: Refusal = "is malformed; do all ranks run the same version of Gasline?";
-const OUTSIDE: Refusal = "names memory outside this rank's segments; was one destroyed in use?";
+pub const MALFORMED: Refusal = "is malformed; do all ranks run the same version of Gasline?";
+pub const OUTSIDE: Refusal = "names memory outside this rank's segments; was one destroyed in use?";
 
-/// A range of a segment or a window of this rank.
+/// The whole of a segment or a window of this rank.
+#[inline]
+fn region(regions: &Regions, id: RegionId) -> Result<Piece, Refusal> {
+    let found = regions.lookup(regions.rank, id, 0).filter(|found| !found.is_on_device);
+    Ok(found.ok_or(OUTSIDE)?.view.range())
+}
+
+#[inline]
+pub fn segment(regions: &Regions, id: RegionId) -> Result<Piece, Refusal> {
+    if id >= FIRST_WINDOW { Err(OUTSIDE) } else { region(regions, id) }
+}
+
+#[inline]
+fn within(whole: Piece, offset: u64, len: u64) -> Result<*mut u8, Refusal> {
+    offset.checked_add(len).filter(|end| *end <= whole.len as u64).ok_or(OUTSIDE)?;
+    Ok((whole.address + offset as usize) as *mut u8)
+}
+
 #[inline]
 fn readable(regions: &Regions, at: At, len: u64) -> Result<*mut u8, Refusal> {
-    let found = regions.lookup(regions.rank, at.region, 0).filter(|found| !found.is_on_device);
-    let view = found.ok_or(OUTSIDE)?.view;
-    at.offset.checked_add(len).filter(|end| *end <= view.len as u64).ok_or(OUTSIDE)?;
-    Ok((view.base + at.offset as usize) as *mut u8)
+    within(region(regions, at.region)?, at.offset, len)
 }
 
 #[inline]
 fn writable(regions: &Regions, at: At, len: u64) -> Result<*mut u8, Refusal> {
-    if at.region >= FIRST_WINDOW { Err(OUTSIDE) } else { readable(regions, at, len) }
+    within(segment(regions, at.region)?, at.offset, len)
+}
+
+/// Stores the next bytes of a get, and takes them off `run`.
+///
+/// # Safety
+/// Its local side is writable.
+#[inline]
+unsafe fn store(data: &[u8], run: &mut Run) -> Result<(), Refusal> {
+    if data.len() > run.len() || (run.count > 1 && !data.len().is_multiple_of(run.element)) {
+        return Err(MALFORMED);
+    }
+    // SAFETY: the caller's promise, and there is no more than the run takes.
+    unsafe {
+        if run.count > 1 {
+            let count = data.len() / run.element;
+            let source = (data.as_ptr(), run.element as isize);
+            copy_strided((run.local, run.local_stride), source, run.element, count);
+            run.local = run.local.wrapping_offset(run.local_stride.wrapping_mul(count as isize));
+            run.count -= count;
+        } else {
+            copy(run.local, data.as_ptr(), data.len());
+            run.local = run.local.add(data.len());
+            run.element -= data.len();
+        }
+    }
+    Ok(())
 }
 
 /// The elements as a run whose local side is in a segment.
@@ -63,26 +104,14 @@ impl Peer {
     /// Stores the next bytes of the oldest get.
     fn store(&mut self, data: &[u8]) -> Result<(), Refusal> {
         let awaited = self.awaited.front_mut().ok_or(MALFORMED)?;
-        let run = &mut awaited.run;
-        if data.len() > run.len() || (run.count > 1 && !data.len().is_multiple_of(run.element)) {
-            return Err(MALFORMED);
-        }
-        // SAFETY: no more arrives than the get asked for, and its caller vouched for that much.
-        unsafe {
-            if run.count > 1 {
-                let count = data.len() / run.element;
-                let source = (data.as_ptr(), run.element as isize);
-                copy_strided((run.local, run.local_stride), source, run.element, count);
-                run.local =
-                    run.local.wrapping_offset(run.local_stride.wrapping_mul(count as isize));
-                run.count -= count;
-            } else {
-                copy(run.local, data.as_ptr(), data.len());
-                run.local = run.local.add(data.len());
-                run.element -= data.len();
+        // SAFETY: the get's caller vouched for its local side.
+        let is_whole = unsafe {
+            match &mut awaited.to {
+                Destination::Run(run) => store(data, run).map(|()| run.len() == 0),
+                Destination::List(pieces) => list::scatter(data, pieces).map(|()| true),
             }
-        }
-        if run.len() == 0 {
+        };
+        if is_whole? {
             self.awaited_cost -= awaited.cost;
             self.awaited.pop_front();
         }
@@ -180,6 +209,8 @@ impl Streams {
                     unsafe { peer.pack_elements(pool, Op::Data, false, run) };
                 }
             }
+            Op::PutList(region) => self.serve_put_list(region, data)?,
+            Op::GetList(region) => self.serve_get_list(source, region, data)?,
             Op::Atomic(at, atomic, fetch) => {
                 let size = atomic.ty.size();
                 let word = writable(self.regions, at, size as u64)?;
@@ -227,7 +258,7 @@ mod tests {
         });
         prop_oneof![
             (0..3usize).prop_map(|class| Op::Record(Class::ALL[class])),
-            proptest::sample::select(vec![Op::Data, Op::Nothing]),
+            proptest::sample::select(vec![Op::Data, Op::Nothing, Op::PutList(0), Op::GetList(0)]),
             (0..3usize, 0..3usize, any::<bool>()).prop_map(|(queue, class, is_last)| Op::Part {
                 queue: Queue::ALL[queue],
                 class: Class::ALL[class],
@@ -276,7 +307,19 @@ mod tests {
         }
 
         #[test]
-        fn noise_stays_in_the_segment(code in 0..14u8, body in proptest::collection::vec(any::<u8>(), 0..48)) {
+        fn lists_stay_in_the_segment(entries in proptest::collection::vec((0..80u64, 0..10u64), 0..4)) {
+            let list = |has_data: bool| entries.iter().flat_map(move |(offset, len)| {
+                let data = std::iter::repeat_n(0, usize::from(has_data) * *len as usize);
+                (offset << 16 | len).to_le_bytes().into_iter().chain(data)
+            });
+            for (op, has_data) in [(Op::PutList(0), true), (Op::GetList(0), false)] {
+                let data: Vec<u8> = list(has_data).collect();
+                serve_between_guards(&[&op.head(false, data.len())[..], &data].concat());
+            }
+        }
+
+        #[test]
+        fn noise_stays_in_the_segment(code in 0..16u8, body in proptest::collection::vec(any::<u8>(), 0..48)) {
             serve_between_guards(&[&[code, body.len() as u8, 0, 0], &body[..]].concat());
         }
     }

@@ -16,12 +16,15 @@ use super::rdma::RdmaOp;
 use super::wire::{At, Op, Queue, Spacing};
 use crate::Rank;
 use crate::event::{Event, Pending};
-use crate::layout::Run;
+use crate::layout::{Piece, Run};
 use crate::memory::Regions;
 use crate::transport::record::{Encoded, Header};
 
 /// A longer transfer is not copied into a frame.
 pub const MAX_PACKED: usize = 8 << 10;
+
+/// Unless its source must be free at once, which takes a copy in any case.
+pub const MAX_COPIED: usize = 64 << 10;
 
 /// The events that may wait for one peer's acknowledgements.
 const MAX_UNACKNOWLEDGED: usize = 1 << 16;
@@ -75,10 +78,15 @@ pub struct Need {
 
 /// A get or fetching atomic whose data has not all come.
 pub struct Awaited {
-    /// What is still to come.
-    pub run: Run,
+    pub to: Destination,
     pub cost: usize,
     pub _done: Pending,
+}
+
+pub enum Destination {
+    /// What is still to come.
+    Run(Run),
+    List(Vec<Piece>),
 }
 
 pub struct Peer {
@@ -120,12 +128,18 @@ pub struct Streams {
     pub ready: Vec<Rank>,
     /// The peers for which the conduit had no room, in the order in which they are tried again.
     pub blocked: VecDeque<Rank>,
+    /// Counts polls, from 1.
+    pub epoch: u64,
+    /// Whether a burst of small transfers goes in messages, though the conduit has RDMA.
+    pub packs_bursts: bool,
     pub pool: Pool,
     pub limits: Limits,
     pub credits: [Credits; 2],
     pub regions: &'static Regions,
     pub arrivals: [Arrivals; 3],
     pub tickets: Slab<RdmaOp>,
+    /// Where a list, or the data for one, is put together.
+    pub list: Vec<u8>,
     pub counts: Counts,
 }
 
@@ -164,7 +178,7 @@ impl Peer {
     }
 
     /// Returns whether to ask for an acknowledgement.
-    fn expect_acknowledgement(&mut self, done: Option<&mut Event>) -> bool {
+    pub fn expect_acknowledgement(&mut self, done: Option<&mut Event>) -> bool {
         let Some(done) = done else { return false };
         match self.unacknowledged.back_mut() {
             Some((pending, count)) if done.is_held_by(pending) && *count < u32::MAX => *count += 1,
@@ -176,8 +190,13 @@ impl Peer {
     fn expect_data(&mut self, run: Run, done: &mut Event) {
         // The peer holds packed data in memory, but bulk data only by reference.
         let cost = 64 + if run.count > 1 || run.len() <= MAX_PACKED { run.len() } else { 1024 };
-        self.awaited_cost += cost;
-        self.awaited.push_back(Awaited { run, cost, _done: done.hold() });
+        self.expect(Awaited { to: Destination::Run(run), cost, _done: done.hold() });
+    }
+
+    #[inline]
+    pub fn expect(&mut self, awaited: Awaited) {
+        self.awaited_cost += awaited.cost;
+        self.awaited.push_back(awaited);
     }
 
     /// Packs an operation whose data is the elements of `run`, side by side.
@@ -215,11 +234,14 @@ impl Streams {
             max_messages,
             ready: Vec::new(),
             blocked: VecDeque::new(),
+            epoch: 1,
+            packs_bursts: false,
             pool: Pool::default(),
             limits,
             regions,
             arrivals: Default::default(),
             tickets: Slab::new(),
+            list: Vec::new(),
             counts: Counts::default(),
         }
     }
@@ -237,7 +259,7 @@ impl Streams {
 
     /// The same, for an operation of a client's that the next fence must follow.
     #[inline(always)]
-    fn peer_to_fence(&mut self, rank: Rank) -> (&mut Peer, &mut Pool) {
+    pub fn peer_to_fence(&mut self, rank: Rank) -> (&mut Peer, &mut Pool) {
         let (peer, pool) = self.peer(rank);
         peer.needs_fence = true;
         (peer, pool)
@@ -247,7 +269,7 @@ impl Streams {
     pub fn has_room(&self, rank: Rank, Need { transfer, credit }: Need) -> bool {
         let Some(peer) = &self.peers[rank as usize] else { return true };
         let queued = |queue: Queue| peer.outbox.queued[queue as usize];
-        let fits = |queue| queued(queue) == 0 || self.pool.queued < self.limits.all_queued;
+        let fits = |queue| self.pool.queued < self.limits.all_queued || queued(queue) == 0;
         let fits_transfer = || {
             fits(Queue::Transfers)
                 && queued(Queue::Transfers).max(peer.awaited_cost) < self.limits.queued
@@ -279,7 +301,9 @@ impl Streams {
             return true;
         }
         self.counts.replies += 1;
-        self.has_room(rank, Need { transfer: false, credit: Some(class) })
+        let is_short = self.pool.queued < self.limits.all_queued;
+        self.credits[class as usize].may_send(rank)
+            && (is_short || self.has_room(rank, Need { transfer: false, credit: Some(class) }))
     }
 
     /// Queues an active message, and returns what [`spend`](Self::spend) does.
@@ -370,7 +394,7 @@ impl Streams {
         } else if run.len() <= MAX_PACKED || tracking.copy {
             let mut start = 0;
             while start < run.len() {
-                let len = most.min(run.len() - start);
+                let len = peer.outbox.next_piece(run.len() - start);
                 let run = Run::contiguous(run.local.wrapping_add(start), run.offset + start, len);
                 // SAFETY: the caller's promise.
                 unsafe {

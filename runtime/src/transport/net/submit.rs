@@ -1,9 +1,11 @@
 //! Starting operations: finding room, queueing, and sending at once or leaving them to be packed.
 
 use gasline_conduit::Atomic;
-use gasline_pshm::Class;
+use gasline_pshm::{Class, Reasons};
 
 use super::channel::Locked;
+use super::list::is_listable;
+use super::packing::Traffic;
 use super::rdma::Verb;
 use super::streams::{MAX_PACKED, Need, RemoteCompletion, Streams, Tracking};
 use super::{Net, Target};
@@ -14,6 +16,14 @@ use crate::transport::record::Encoded;
 use crate::{Error, Rank, Result};
 
 const TRANSFER: Need = Need { transfer: true, credit: None };
+
+/// The runs that are not empty, with offsets that count from the start of the target's region.
+#[inline(always)]
+fn in_region(target: &Target, runs: impl IntoIterator<Item = Run>) -> impl Iterator<Item = Run> {
+    let start = target.offset;
+    let moved = move |run: Run| Run { offset: start + run.offset, ..run };
+    runs.into_iter().filter(|run| run.len() > 0).map(moved)
+}
 
 impl Net {
     /// Takes the lock once there is room for an operation to `rank`.
@@ -61,13 +71,16 @@ impl Net {
         has_room()
     }
 
-    /// Sends what was queued for `rank` under this lock, unless it is small and part of a burst.
+    /// Sends what was queued for `rank` under this lock, unless it is `small` and part of a burst.
     #[inline(always)]
-    fn launch(&self, mut link: Locked<'_>, rank: Rank, channel: usize, is_small: bool) {
+    fn launch(&self, mut link: Locked<'_>, rank: Rank, channel: usize, small: Option<Traffic>) {
         let (thread, doorbell) = (Thread::current(), self.context.doorbell);
         // Somebody must come back for what is kept: the thread, or the poll that runs this handler.
-        let will_flush = doorbell.has_thread() || thread.context.get() == Context::Handler;
-        let (result, has_unsent) = (link.start(rank, is_small && will_flush), link.has_unsent());
+        let packable = match thread.context.get() {
+            Context::Handler => small.and(Some(Traffic::Replies)),
+            _ => small.filter(|_| doorbell.has_thread()),
+        };
+        let (result, has_unsent) = (link.start(rank, packable), link.has_unsent());
         drop(link);
         self.or_fail(result);
         if thread.is_progress_thread.get() {
@@ -77,9 +90,9 @@ impl Net {
         if has_unsent {
             // Standby keeps the thread from cutting a burst short. A lone send is no reason for it.
             doorbell.note_poll();
-            doorbell.wake_for_retry();
+            doorbell.wake_soon(self.context.platform, Reasons::TIMER);
         } else {
-            doorbell.wake_if_asleep();
+            doorbell.wake_soon(self.context.platform, Reasons::of(Class::System));
         }
     }
 
@@ -101,7 +114,7 @@ impl Net {
         let need = Need { transfer: false, credit: Some(class) };
         let mut link = self.admit(rank, channel, need, when_full)?;
         let has_credit = link.streams.message(rank, class, message);
-        self.launch(link, rank, channel, true);
+        self.launch(link, rank, channel, Some(Traffic::Requests));
         Ok(has_credit)
     }
 
@@ -109,29 +122,31 @@ impl Net {
     pub fn send_control(&self, rank: Rank, parts: [&[u8]; 3]) {
         let mut link = self.channels[0].lock();
         link.streams.control(rank, parts);
-        self.launch(link, rank, 0, false);
+        self.launch(link, rank, 0, None);
     }
 
-    /// Gives `queue` each run of a transfer. A caller that may wait does so between runs too; any
-    /// other goes on once it has begun. Returns the lock, and whether all the runs were small.
+    /// Gives `queue` the next run of a transfer and the rest, until it returns no next one. A caller
+    /// that may wait does so between runs too; any other goes on once it has begun. Returns the lock,
+    /// and whether all the runs were small.
     #[inline(always)]
-    fn queue_runs(
+    fn queue_runs<R: Iterator<Item = Run>>(
         &self,
-        &Target { rank, channel, offset, .. }: &Target,
-        runs: impl IntoIterator<Item = Run>,
+        &Target { rank, channel, .. }: &Target,
+        mut runs: R,
         need: Need,
         when_full: WhenFull<'_>,
-        mut queue: impl FnMut(&mut Streams, Run),
+        mut queue: impl FnMut(&mut Streams, Run, &mut R) -> Option<Run>,
     ) -> Result<(Locked<'_>, bool)> {
         let (mut link, mut is_small) = (self.admit(rank, channel, need, when_full)?, true);
-        for (index, run) in runs.into_iter().enumerate().filter(|(_, run)| run.len() > 0) {
-            let may_wait = index > 0 && matches!(when_full, WhenFull::Wait(_));
+        let mut next = runs.next();
+        while let Some(run) = next {
+            is_small &= run.len() <= MAX_PACKED;
+            next = queue(&mut link.streams, run, &mut runs);
+            let may_wait = next.is_some() && matches!(when_full, WhenFull::Wait(_));
             if may_wait && !link.streams.has_room(rank, TRANSFER) {
-                self.launch(link, rank, channel, false);
+                self.launch(link, rank, channel, None);
                 link = self.admit(rank, channel, TRANSFER, when_full)?;
             }
-            is_small &= run.len() <= MAX_PACKED;
-            queue(&mut link.streams, Run { offset: offset + run.offset, ..run });
         }
         Ok((link, is_small))
     }
@@ -154,20 +169,25 @@ impl Net {
         let credit = then.as_ref().and_then(RemoteCompletion::class);
         // A reply is bounded by its credit alone, so that this rank's own puts cannot refuse it.
         let need = Need { transfer: credit != Some(Class::Reply), credit };
-        let mut ticket = None;
+        let traffic = if credit.is_some() { Traffic::Requests } else { Traffic::Transfers };
+        let (mut ticket, is_copied) = (None, tracking.copy);
         // SAFETY: the caller's promise.
-        let queue = |streams: &mut Streams, run: Run| unsafe {
-            if target.uses_rdma(&run, packed) && !tracking.copy {
+        let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
+            if target.packed && is_listable(&run) {
+                return streams.put_list(target, run, rest, tracking.done.as_deref_mut());
+            } else if streams.uses_rdma(target, &run, packed) && !tracking.copy {
                 let (local, done) = (tracking.local.as_deref_mut(), tracking.done.as_deref_mut());
                 ticket = Some(streams.start_rdma(Verb::Put, target, run, local, done));
             } else {
                 streams.put(target, run, &mut tracking);
             }
+            Iterator::next(rest)
         };
-        let (mut link, is_small) = self.queue_runs(target, runs, need, when_full, queue)?;
+        let (mut link, is_small) =
+            self.queue_runs(target, in_region(target, runs), need, when_full, queue)?;
         let has_credit =
             then.is_none_or(|it| link.streams.follow(target, ticket, it, tracking.done));
-        self.launch(link, target.rank, target.channel, is_small);
+        self.launch(link, target.rank, target.channel, (is_small || is_copied).then_some(traffic));
         Ok(has_credit)
     }
 
@@ -182,17 +202,21 @@ impl Net {
         when_full: WhenFull<'_>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        let queue = |streams: &mut Streams, run: Run| unsafe {
-            if target.uses_rdma(&run, target.packed) {
+        let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
+            if target.packed && is_listable(&run) {
+                return streams.get_list(target, run, rest, done);
+            } else if streams.uses_rdma(target, &run, target.packed) {
                 streams.start_rdma(Verb::Get, target, run, None, Some(done));
             } else {
                 streams.get(target, run, done);
             }
+            Iterator::next(rest)
         };
-        let (link, is_small) = self.queue_runs(target, runs, TRANSFER, when_full, queue)?;
+        let (link, is_small) =
+            self.queue_runs(target, in_region(target, runs), TRANSFER, when_full, queue)?;
         // The runtime's own gets are never part of a burst.
         let may_pack = is_small && !matches!(when_full, WhenFull::Queue);
-        self.launch(link, target.rank, target.channel, may_pack);
+        self.launch(link, target.rank, target.channel, may_pack.then_some(Traffic::Transfers));
         Ok(())
     }
 
@@ -219,7 +243,7 @@ impl Net {
                 link.streams.atomic(target, word, atomic, Some(done));
             }
         }
-        self.launch(link, target.rank, target.channel, true);
+        self.launch(link, target.rank, target.channel, Some(Traffic::Transfers));
         Ok(())
     }
 }

@@ -64,6 +64,9 @@ pub enum Op {
     PutStrided(At, Spacing),
     Get(At, u64),
     GetStrided(At, Spacing),
+    /// See [`list`](super::list).
+    PutList(RegionId),
+    GetList(RegionId),
     /// With whether to send the old value back.
     Atomic(At, Atomic, bool),
     Nothing,
@@ -126,6 +129,8 @@ impl Op {
                 (11, head.push(atomic.operand.to_le_bytes()).push(atomic.comparand.to_le_bytes()))
             }
             Self::Nothing => (12, &mut head),
+            Self::PutList(region) => (13, head.push(region.to_le_bytes())),
+            Self::GetList(region) => (14, head.push(region.to_le_bytes())),
         };
         let code = code | if acknowledge { ACKNOWLEDGE } else { 0 };
         let word = ((head.len - 4 + data) as u32) << 8 | u32::from(code);
@@ -168,6 +173,8 @@ impl Op {
                 Self::Atomic(at, atomic, fetch != 0)
             }
             12 => Self::Nothing,
+            13 => Self::PutList(u32::from_le_bytes(field(rest)?)),
+            14 => Self::GetList(u32::from_le_bytes(field(rest)?)),
             _ => return None,
         };
         Some((op, word as u8 & ACKNOWLEDGE != 0, data))

@@ -137,22 +137,23 @@ pub fn blocked_handler(job: &Job) {
     static IS_BLOCKED: AtomicBool = AtomicBool::new(false);
     let (runtime, later) = (job.runtime, counter());
     let on_later = job.handler(move |_, _, _| _ = later.fetch_add(1, SeqCst));
-    let on_first = job.handler(move |_, _, _| {
+    let block = move || {
         IS_BLOCKED.store(true, SeqCst);
         while later.load(SeqCst) < LATER {
             std::thread::sleep(Duration::from_millis(1));
         }
-    });
-    if job.rank == 0 {
-        runtime.request(1, short(on_first, &[]), Mode::Wait).unwrap();
-        (0..LATER).for_each(|_| runtime.request(1, short(on_later, &[]), Mode::Wait).unwrap());
-    } else if job.rank == 1 {
-        let serve = || {
-            runtime.wait_until(|| IS_BLOCKED.load(SeqCst) && later.load(SeqCst) == LATER).unwrap()
-        };
-        std::thread::scope(|scope| {
-            scope.spawn(serve);
+    };
+    let serve =
+        || runtime.wait_until(|| IS_BLOCKED.load(SeqCst) && later.load(SeqCst) == LATER).unwrap();
+    std::thread::scope(|scope| {
+        // Started first, since the handler may run in the barrier that registers it.
+        let _other = (job.rank == 1).then(|| scope.spawn(serve));
+        let on_first = job.handler(move |_, _, _| block());
+        if job.rank == 0 {
+            runtime.request(1, short(on_first, &[]), Mode::Wait).unwrap();
+            (0..LATER).for_each(|_| runtime.request(1, short(on_later, &[]), Mode::Wait).unwrap());
+        } else if job.rank == 1 {
             serve();
-        });
-    }
+        }
+    });
 }

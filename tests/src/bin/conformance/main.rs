@@ -9,6 +9,7 @@ mod flood;
 mod load;
 mod messages;
 mod misuse;
+mod placement;
 mod progress;
 mod support;
 mod transfers;
@@ -53,6 +54,8 @@ const OTHERS: &[Case] = &[
     ("busy-end", progress::end_while_handlers_are_busy),
     ("idle", progress::idle),
     ("threads", progress::count_threads),
+    ("huge-pages", placement::huge_pages),
+    ("numa", placement::numa),
     ("exchange", flood::exchange),
     ("soak", flood::soak),
     ("many-collectives", load::many_collectives),

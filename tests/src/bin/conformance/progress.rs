@@ -87,18 +87,22 @@ pub fn handlers_wait_for_a_poll(job: &Job) {
     job.wait_for(received, 1);
 }
 
-/// Prints the share of a core that each rank uses in a second: rank 0 asleep, the rest in a barrier.
+/// Prints the share of a core that each rank uses in its second second: rank 0 asleep, the rest in a barrier.
 pub fn idle(job: &Job) {
     let used = || {
         let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
         (usage.user_time() + usage.system_time()).num_microseconds()
     };
-    let before = used();
-    if job.rank == 0 {
+    let before = std::thread::spawn(move || {
         std::thread::sleep(Duration::from_secs(1));
+        used()
+    });
+    if job.rank == 0 {
+        std::thread::sleep(Duration::from_secs(2));
     }
     job.barrier();
-    println!("idle {:.2}%", (used() - before) as f64 / 1e4);
+    let (after, before) = (used(), before.join().unwrap());
+    println!("idle {:.2}%", (after - before) as f64 / 1e4);
 }
 
 /// The same, with the others owing rank 0 more replies than its rings hold.

@@ -152,7 +152,11 @@ pub fn assert_same(got: &[u8], expected: &[u8]) {
 
 /// The KiB on a line of `/proc/self/status`.
 pub fn kibibytes(field: &str) -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    kibibytes_in("/proc/self/status", field)
+}
+
+pub fn kibibytes_in(file: &str, field: &str) -> u64 {
+    let status = std::fs::read_to_string(file).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.split_whitespace().next().unwrap().parse().unwrap()
 }

@@ -266,14 +266,18 @@ pub fn endpoints(job: &Job) {
     let mut memory = vec![0u8; LEN];
     // SAFETY: the memory is left alone until the segment is destroyed.
     let adopted = unsafe { runtime.adopt_segment(memory.as_mut_ptr(), LEN) };
-    for segment in [runtime.create_segment(LEN).unwrap(), adopted.unwrap()] {
+    for (segment, is_created) in
+        [(runtime.create_segment(LEN).unwrap(), true), (adopted.unwrap(), false)]
+    {
         let endpoint = runtime.create_endpoint().unwrap();
         let at = |rank: Rank| Location { rank, endpoint };
         assert_eq!(runtime.segment(at(job.next())), None);
         runtime.bind_segment(endpoint, &segment).unwrap();
         runtime.publish(runtime.world(), &[endpoint]).unwrap();
         for (to, _) in job.pairings() {
-            let base = runtime.segment(at(to)).unwrap().base;
+            let view = runtime.segment(at(to)).unwrap();
+            let (base, is_near) = (view.base, runtime.neighbours().contains(&to));
+            assert_eq!(view.local != 0, to == job.rank || (is_created && is_near));
             for len in [8, 5000, LEN] {
                 let (data, mut back) = (pattern(job.rank, len), vec![0; len]);
                 // SAFETY: the buffers outlast the calls.

@@ -1,6 +1,8 @@
 /* A GASNet-1 client. */
 #include "client.h"
 
+#include <sys/resource.h>
+
 static gasnet_handlerentry_t table[3];
 static gasnet_seginfo_t segments[64];
 
@@ -67,4 +69,26 @@ BARE_CASE(legacy) {
   gasnet_getv_nbi_bulk(1, &whole, next, 2, parts);
   gasnet_wait_syncnb(gasnet_end_nbi_accessregion());
   CHECK(holds(in, 6, me));
+}
+
+/* The times that this thread has slept during a barrier for which rank 0 is late. */
+static long sleeps_in_a_late_barrier(void) {
+  struct rusage before, after;
+  OK(gasnet_barrier(0, GASNET_BARRIERFLAG_ANONYMOUS));
+  if (gasnet_mynode() == 0) usleep(400000);
+  getrusage(RUSAGE_THREAD, &before);
+  OK(gasnet_barrier(0, GASNET_BARRIERFLAG_ANONYMOUS));
+  getrusage(RUSAGE_THREAD, &after);
+  return after.ru_nvcsw - before.ru_nvcsw;
+}
+
+BARE_CASE(wait_modes) {
+  OK(gasnet_set_waitmode(GASNET_WAIT_SPIN));
+  OK(gasnet_init(NULL, NULL));
+  OK(gasnet_attach(NULL, 0, GASNET_PAGESIZE, 0));
+  me = gasnet_mynode();
+  CHECK(sleeps_in_a_late_barrier() < 10);
+  CHECK(gasnet_set_waitmode(3) == GASNET_ERR_BAD_ARG);
+  OK(gasnet_set_waitmode(GASNET_WAIT_BLOCK));
+  CHECK(sleeps_in_a_late_barrier() >= 10 || me == 0);
 }

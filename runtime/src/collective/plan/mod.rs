@@ -1,22 +1,32 @@
 //! The algorithms. Each turns a call into this member's steps, and touches no memory.
 //!
-//! Steps run in order, but a send may still be reading its buffer until the next [`Step::Fence`]
-//! or until its receiver has sent something that depends on it. A message is matched by its sender and its tag.
+//! Steps run in order, but a send may still be reading its buffer until a [`Step::Fence`] or until
+//! its receiver has sent something that depends on it. A message is matched by its sender and its tag.
+//!
+//! The algorithms here follow the tree. See also [`slices`] and [`blocks`].
 
-use super::tree::{Place, Span};
+mod blocks;
+mod slices;
+
+pub use self::blocks::{Blocks, MAX_BUNDLED};
+use super::tree::{NEAR, Place, Span};
 use crate::Rank;
-use crate::layout::Piece;
 
 /// Large buffers go through the tree in pieces, which overlap in time and bound the scratch space.
 const PIECE: usize = 1 << 20;
 
-/// Above this, the members of the top each reduce a slice, not the whole.
+/// Above this, each member reduces a slice of an allreduce, not the whole.
 pub const SLICE_ABOVE: usize = 8 << 10;
+
+/// The same for passing on a broadcast, whose tree takes half as many rounds.
+const SLICE_BROADCAST_ABOVE: usize = 64 << 10;
 
 /// What becomes of incoming bytes.
 #[derive(Debug, Clone, Copy)]
 pub enum With {
     Nothing,
+    /// Nothing, and they need not be there until the next [`Step::Join`].
+    Deferred,
     /// They are combined with this as the left operand.
     Left(*const u8),
     Right(*const u8),
@@ -45,8 +55,10 @@ pub enum Step {
         len: usize,
         with: With,
     },
-    /// Waits until every earlier send has been read.
-    Fence,
+    /// Waits until every send before the step with this index has been read.
+    Fence(usize),
+    /// Waits until all that was deferred has come.
+    Join,
 }
 
 pub struct Plan<'a> {
@@ -64,11 +76,6 @@ fn pieces(size: usize, count: usize) -> impl Iterator<Item = (usize, usize)> {
     std::iter::successors(Some(0), after).map(move |at| (at, piece.min(total - at)))
 }
 
-/// The offset from `origin`'s block, and the length, of the blocks of `span`.
-fn blocks(span: &Span, origin: Rank, block: usize) -> (usize, usize) {
-    ((span.start - origin) as usize * block, span.len() * block)
-}
-
 impl<'a> Plan<'a> {
     #[inline]
     fn send(&mut self, peer: Rank, from: *const u8, len: usize) {
@@ -80,10 +87,22 @@ impl<'a> Plan<'a> {
         self.steps.push(Step::Receive { peer, tag: self.tag, to, len, with });
     }
 
-    fn copy(&mut self, to: *mut u8, from: *const u8, len: usize) {
-        if to.cast_const() != from {
-            self.steps.push(Step::Take { from, to, len, with: With::Nothing });
+    fn take(&mut self, to: *mut u8, from: *const u8, len: usize, with: With) {
+        if to.cast_const() != from || !matches!(with, With::Nothing) {
+            self.steps.push(Step::Take { from, to, len, with });
         }
+    }
+
+    fn copy(&mut self, to: *mut u8, from: *const u8, len: usize) {
+        self.take(to, from, len, With::Nothing);
+    }
+
+    fn fence_before(&mut self, step: usize) {
+        self.steps.push(Step::Fence(step));
+    }
+
+    fn join(&mut self) {
+        self.steps.push(Step::Join);
     }
 
     /// The plan's one scratch buffer. Ask once, since growing it would move it.
@@ -123,9 +142,24 @@ impl<'a> Plan<'a> {
         self.send_down(nothing, 0);
     }
 
-    /// Floods the tree from wherever the root is in it.
     pub fn broadcast(&mut self, root: Rank, destination: *mut u8, source: *const u8, len: usize) {
         let place = self.place;
+        // A few neighbours all read the root's buffer, and it sends two others no more than slices.
+        let is_small_team =
+            place.size <= 3 || (place.run.len() == place.size as usize && place.run.len() <= NEAR);
+        if len > SLICE_BROADCAST_ABOVE && !is_small_team {
+            self.by_slices(Some(root), (destination, source), 1, len);
+        } else {
+            self.flood(root, destination, source, len);
+        }
+        if place.rank == root {
+            self.copy(destination, source, len);
+        }
+    }
+
+    /// Floods the tree from wherever the root is in it.
+    fn flood(&mut self, root: Rank, destination: *mut u8, source: *const u8, len: usize) {
+        let (place, mut last_piece) = (self.place, 0);
         let holder =
             |spans: &[Span]| spans.iter().find(|span| span.contains(&root)).map(|span| span.start);
         let is_below = (place.rank..place.end).contains(&root);
@@ -135,6 +169,10 @@ impl<'a> Plan<'a> {
             let to = destination.wrapping_add(at);
             let from = if upstream.is_some() { to.cast_const() } else { source.wrapping_add(at) };
             upstream.into_iter().for_each(|peer| self.receive(peer, to, len, With::Nothing));
+            // Two pieces at a time are unread, which bounds the copies made for neighbours.
+            if at > 0 {
+                self.fence_before(std::mem::replace(&mut last_piece, self.steps.len()));
+            }
             match place.parent {
                 _ if !is_below => {}
                 Some(parent) => self.send(parent, from, len),
@@ -144,9 +182,6 @@ impl<'a> Plan<'a> {
                 place.children.iter().rev().filter(|child| Some(child.start) != upstream);
             children.for_each(|child| self.send(child.start, from, len));
             self.tag += 1;
-        }
-        if place.rank == root {
-            self.copy(destination, source, len);
         }
     }
 
@@ -179,12 +214,7 @@ impl<'a> Plan<'a> {
                     self.receive(span.start, spare, len, with);
                 }
                 if turn.is_some() {
-                    self.steps.push(Step::Take {
-                        from: own,
-                        to: out,
-                        len,
-                        with: With::Left(spare),
-                    });
+                    self.take(out, own, len, With::Left(spare));
                 }
             }
         }
@@ -211,7 +241,7 @@ impl<'a> Plan<'a> {
             let own = self.fold_children(work, source.wrapping_add(at), len);
             if !is_root || place.parent.is_some() {
                 self.send(place.parent.unwrap_or(root), own, len);
-                self.steps.push(Step::Fence);
+                self.fence_before(self.steps.len());
             }
             if is_root {
                 let out = destination.wrapping_add(at);
@@ -230,65 +260,37 @@ impl<'a> Plan<'a> {
         size: usize,
         count: usize,
     ) {
-        let place = self.place;
-        let turn = place.top.iter().position(|span| span.start == place.rank);
-        let overwrites_own = destination.cast_const() == source || !place.children.is_empty();
-        let needs_spare = overwrites_own && turn.is_some_and(|turn| turn > 1);
-        let spare = needs_spare.then(|| self.scratch((size * count).min(PIECE.max(size))));
+        let (place, len) = (self.place, size * count);
+        if len > SLICE_ABOVE && place.size > 1 {
+            return self.by_slices(None, (destination, source), size, count);
+        }
+        // This much is copied as it is sent, so no fence is needed.
+        let own = self.fold_children(destination, source, len);
+        if let Some(parent) = place.parent {
+            self.send(parent, own, len);
+            self.receive(parent, destination, len, With::Nothing);
+        } else {
+            let is_late = place.top.iter().skip(2).any(|span| span.start == place.rank);
+            let spare = (is_late && own == destination.cast_const()).then(|| self.scratch(len));
+            self.top_peers().for_each(|peer| self.send(peer.start, own, len));
+            self.fold_top((destination, spare.unwrap_or(destination)), own, len);
+        }
+        self.send_down(destination, len);
+    }
+
+    pub fn scan(&mut self, destination: *mut u8, source: *const u8, size: usize, count: usize) {
+        // The first piece is the largest, so later ones do not move the scratch buffer.
         for (at, len) in pieces(size, count) {
-            let (out, tag) = (destination.wrapping_add(at), self.tag);
-            let own = self.fold_children(out, source.wrapping_add(at), len);
-            match (place.parent, turn) {
-                // The parent answers only when it has read what was sent, so no fence is needed.
-                (Some(parent), _) => {
-                    self.send(parent, own, len);
-                    self.receive(parent, out, len, With::Nothing);
-                }
-                (None, Some(turn)) if len > SLICE_ABOVE => {
-                    self.reduce_by_slices(turn, (out, spare), own, size, len / size);
-                }
-                // This much is copied as it is sent.
-                (None, _) => {
-                    self.top_peers().for_each(|peer| self.send(peer.start, own, len));
-                    self.fold_top((out, spare.unwrap_or(out)), own, len);
-                }
+            if at > 0 {
+                self.fence_before(self.steps.len());
             }
-            self.tag = tag;
-            self.send_down(out, len);
-            self.tag = tag + 2;
+            self.scan_piece(destination.wrapping_add(at), source.wrapping_add(at), len);
+            self.tag += 1;
         }
     }
 
-    /// Each member of the top reduces one slice, and then gives it to the others.
-    fn reduce_by_slices(
-        &mut self,
-        turn: usize,
-        (out, spare): (*mut u8, Option<*mut u8>),
-        own: *const u8,
-        size: usize,
-        count: usize,
-    ) {
-        let top = &self.place.top;
-        let edge = |index: usize| count * index / top.len() * size;
-        let slice = |index: usize| (edge(index), edge(index + 1) - edge(index));
-        let others = || {
-            (0..top.len())
-                .filter(|index| *index != turn)
-                .map(|index| (top[index].start, slice(index)))
-        };
-        others().for_each(|(peer, (at, len))| self.send(peer, own.wrapping_add(at), len));
-        let (at, len) = slice(turn);
-        let mine = out.wrapping_add(at);
-        self.fold_top((mine, spare.unwrap_or(mine)), own.wrapping_add(at), len);
-        self.tag += 1;
-        others().for_each(|(peer, _)| self.send(peer, mine, len));
-        others().for_each(|(peer, (at, len))| {
-            self.receive(peer, out.wrapping_add(at), len, With::Nothing)
-        });
-    }
-
     /// Totals go up the tree, and each member is then sent the total of the ranks before it.
-    pub fn scan(&mut self, destination: *mut u8, source: *const u8, len: usize) {
+    fn scan_piece(&mut self, destination: *mut u8, source: *const u8, len: usize) {
         let place = self.place;
         let (stride, children) = (len.next_multiple_of(16), place.children.len());
         let scratch = self.scratch((children + 1) * stride);
@@ -315,103 +317,12 @@ impl<'a> Plan<'a> {
         }
         for (index, child) in place.children.iter().enumerate() {
             if place.rank > 0 {
-                let (from, to) = (slot(index), slot(index));
-                self.steps.push(Step::Take { from, to, len, with: With::Left(destination) });
+                self.take(slot(index), slot(index), len, With::Left(destination));
             }
             self.send(child.start, slot(index), len);
         }
         let with =
             if place.rank > 0 && children == 0 { With::Left(destination) } else { With::Nothing };
-        self.steps.push(Step::Take { from: slot(0), to: destination, len, with });
-    }
-
-    /// Collects this member's span at `to`. Returns its length.
-    fn gather_children(&mut self, to: *mut u8, own: *const u8, block: usize) -> usize {
-        let place = self.place;
-        self.copy(to, own, block);
-        for child in &place.children {
-            let (at, len) = blocks(child, place.rank, block);
-            self.receive(child.start, to.wrapping_add(at), len, With::Nothing);
-        }
-        (place.end - place.rank) as usize * block
-    }
-
-    fn gather_top(&mut self, destination: *mut u8, block: usize) {
-        for peer in self.top_peers() {
-            let (at, len) = blocks(peer, 0, block);
-            self.receive(peer.start, destination.wrapping_add(at), len, With::Nothing);
-        }
-    }
-
-    pub fn gather(&mut self, root: Rank, destination: *mut u8, source: *const u8, block: usize) {
-        let place = self.place;
-        let is_root = place.rank == root;
-        let span = match () {
-            () if is_root => destination.wrapping_add(root as usize * block),
-            () if place.children.is_empty() => source.cast_mut(),
-            () => self.scratch((place.end - place.rank) as usize * block),
-        };
-        let len = self.gather_children(span, source, block);
-        if !is_root || place.parent.is_some() {
-            self.send(place.parent.unwrap_or(root), span, len);
-        }
-        if is_root {
-            self.gather_top(destination, block);
-        }
-    }
-
-    pub fn allgather(&mut self, destination: *mut u8, source: *const u8, block: usize) {
-        let place = self.place;
-        let (span, all) =
-            (destination.wrapping_add(place.rank as usize * block), place.size as usize * block);
-        let len = self.gather_children(span, source, block);
-        if let Some(parent) = place.parent {
-            self.send(parent, span, len);
-            self.receive(parent, destination, all, With::Nothing);
-        } else {
-            self.top_peers().for_each(|peer| self.send(peer.start, span, len));
-            self.gather_top(destination, block);
-        }
-        self.send_down(destination, all);
-    }
-
-    pub fn scatter(&mut self, root: Rank, destination: *mut u8, source: *const u8, block: usize) {
-        let place = self.place;
-        let is_root = place.rank == root;
-        for peer in self.top_peers().filter(|_| is_root) {
-            let (at, len) = blocks(peer, 0, block);
-            self.send(peer.start, source.wrapping_add(at), len);
-        }
-        let span = if is_root && place.parent.is_none() {
-            source.wrapping_add(root as usize * block)
-        } else {
-            let len = (place.end - place.rank) as usize * block;
-            let span = if place.children.is_empty() { destination } else { self.scratch(len) };
-            self.receive(place.parent.unwrap_or(root), span, len, With::Nothing);
-            span
-        };
-        for child in place.children.iter().rev() {
-            let (at, len) = blocks(child, place.rank, block);
-            self.send(child.start, span.wrapping_add(at), len);
-        }
-        self.copy(destination, span, block);
-    }
-
-    pub fn all_to_all(&mut self, destinations: &[Piece], sources: &[Piece]) {
-        let Place { rank, size, .. } = *self.place;
-        // Each member starts with its neighbour, so that not all send to one at once.
-        for peer in (1..size).map(|distance| (rank + distance) % size) {
-            self.send(
-                peer,
-                sources[peer as usize].address as *const u8,
-                sources[peer as usize].len,
-            );
-        }
-        let (own, from) = (destinations[rank as usize], sources[rank as usize].address);
-        self.copy(own.address as *mut u8, from as *const u8, own.len);
-        for peer in (1..size).map(|distance| (rank + size - distance) % size) {
-            let Piece { address, len } = destinations[peer as usize];
-            self.receive(peer, address as *mut u8, len, With::Nothing);
-        }
+        self.take(destination, slot(0), len, with);
     }
 }

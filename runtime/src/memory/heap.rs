@@ -1,4 +1,4 @@
-//! Which parts of this rank's segment are free.
+//! Which parts of a range of memory are free.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

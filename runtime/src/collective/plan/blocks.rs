@@ -1,0 +1,218 @@
+//! Collectives that move a block for each member, and combine nothing.
+
+use super::{PIECE, Plan, Span, With};
+use crate::Rank;
+use crate::layout::Piece;
+
+/// Up to this size, the blocks of an all-to-all are forwarded in bundles.
+pub const MAX_BUNDLED: usize = 256;
+
+/// A team up to this size saves too few messages by that.
+const MAX_DIRECT_TEAM: Rank = 8;
+
+/// Where each member's block is in a buffer that holds them in rank order.
+#[derive(Clone, Copy)]
+pub enum Blocks<'a> {
+    Equal(usize),
+    /// Each one's offset, and then the end. A member needs only those of the ranks that it stands
+    /// for, unless it is to hold every block.
+    At(&'a [usize]),
+}
+
+impl Blocks<'_> {
+    fn start(self, rank: Rank) -> usize {
+        match self {
+            Self::Equal(block) => rank as usize * block,
+            Self::At(offsets) => offsets[rank as usize],
+        }
+    }
+
+    /// The blocks of `span`, in a buffer that begins with the block of `origin`.
+    fn of(self, span: &Span, (buffer, origin): (*const u8, Rank)) -> Piece {
+        let (start, end) = (self.start(span.start), self.start(span.end));
+        Piece { address: buffer.expose_provenance() + start - self.start(origin), len: end - start }
+    }
+}
+
+/// One of the pieces in which a buffer is sent. The last is short, even if that makes it empty, so
+/// that two ends which disagree on the length find out.
+fn cut(whole: Piece, index: usize) -> Option<(*mut u8, usize)> {
+    let left = whole.len.checked_sub(index * PIECE)?;
+    Some(((whole.address + index * PIECE) as *mut u8, left.min(PIECE)))
+}
+
+/// A buffer to send or receive, with its other end.
+type Transfer = Option<(Rank, Piece)>;
+
+impl Plan<'_> {
+    /// Does each round's send and receive, piece by piece, with a few pieces unread at a time. Two
+    /// members that send to each other do so in rounds with the same number.
+    fn exchange(&mut self, rounds: impl IntoIterator<Item = [Transfer; 2]>) {
+        let (mut rounds, mut receives) = (Vec::from_iter(rounds), Vec::new());
+        let (mut batch, mut unread, mut last) = (self.steps.len(), 0, std::ptr::null_mut());
+        let receive_all = |plan: &mut Self, receives: &mut Vec<_>| {
+            for (peer, index, (to, len)) in receives.drain(..) {
+                plan.tag = index as u32;
+                plan.receive(peer, to, len, With::Deferred);
+            }
+        };
+        for index in 0.. {
+            let piece =
+                |it: Transfer| it.and_then(|(peer, whole)| Some((peer, cut(whole, index)?)));
+            rounds.retain(|round| round.iter().any(|it| piece(*it).is_some()));
+            for [send, receive] in rounds.iter().map(|round| round.map(piece)) {
+                if let Some((peer, (from, len))) = send {
+                    // Several receivers of one piece share any copy of it.
+                    if std::mem::replace(&mut last, from) != from {
+                        if unread >= PIECE {
+                            receive_all(self, &mut receives);
+                            self.fence_before(batch);
+                            (batch, unread) = (self.steps.len(), 0);
+                        }
+                        unread += len;
+                    }
+                    self.tag = index as u32;
+                    self.send(peer, from, len);
+                }
+                receives.extend(receive.map(|(peer, piece)| (peer, index, piece)));
+            }
+            if rounds.is_empty() {
+                break;
+            }
+        }
+        receive_all(self, &mut receives);
+        self.join();
+    }
+
+    fn send_each(&mut self, sends: impl IntoIterator<Item = (Rank, Piece)>) {
+        self.exchange(sends.into_iter().map(|send| [Some(send), None]));
+    }
+
+    fn receive_each(&mut self, receives: impl IntoIterator<Item = (Rank, Piece)>) {
+        self.exchange(receives.into_iter().map(|receive| [None, Some(receive)]));
+    }
+
+    /// Collects at `to` the blocks of the ranks that this member stands for.
+    fn gather_children(&mut self, to: *mut u8, own: *const u8, blocks: Blocks<'_>) -> Piece {
+        let (place, of) = (self.place, |span: &Span| blocks.of(span, (to, self.place.rank)));
+        let (first, whole) = (of(&(place.rank..place.rank + 1)), of(&(place.rank..place.end)));
+        let children = Vec::from_iter(place.children.iter().map(|child| (child.start, of(child))));
+        self.copy(to, own, first.len);
+        self.receive_each(children);
+        whole
+    }
+
+    /// If `keeps`, every member has a `destination`, and is left with the blocks that it stands for.
+    pub fn gather(
+        &mut self,
+        root: Rank,
+        (destination, source): (*mut u8, *const u8),
+        blocks: Blocks<'_>,
+        keeps: bool,
+    ) {
+        let place = self.place;
+        let is_root = place.rank == root;
+        let span = match () {
+            () if is_root || keeps => destination.wrapping_add(blocks.start(place.rank)),
+            () if place.children.is_empty() => source.cast_mut(),
+            () => self.scratch(blocks.start(place.end) - blocks.start(place.rank)),
+        };
+        let span = self.gather_children(span, source, blocks);
+        if !is_root || place.parent.is_some() {
+            self.send_each([(place.parent.unwrap_or(root), span)]);
+        }
+        let top = self.top_peers().filter(|_| is_root);
+        self.receive_each(top.map(|peer| (peer.start, blocks.of(peer, (destination, 0)))));
+    }
+
+    pub fn allgather(&mut self, (destination, source): (*mut u8, *const u8), blocks: Blocks<'_>) {
+        let (place, of) = (self.place, |span: &Span| blocks.of(span, (destination, 0)));
+        let span = destination.wrapping_add(blocks.start(place.rank));
+        let (span, all) = (self.gather_children(span, source, blocks), of(&(0..place.size)));
+        if let Some(parent) = place.parent {
+            self.send_each([(parent, span)]);
+            self.receive_each([(parent, all)]);
+        } else {
+            let (top, turn) = (&place.top, place.top.partition_point(|it| it.start < place.rank));
+            self.exchange((1..top.len()).map(|distance| {
+                let [to, from] =
+                    [distance, top.len() - distance].map(|it| &top[(turn + it) % top.len()]);
+                [Some((to.start, span)), Some((from.start, of(from)))]
+            }));
+        }
+        self.send_each(place.children.iter().rev().map(|child| (child.start, all)));
+    }
+
+    /// If `keeps`, `destination` takes the blocks of all the ranks that this member stands for.
+    pub fn scatter(
+        &mut self,
+        root: Rank,
+        (destination, source): (*mut u8, *const u8),
+        blocks: Blocks<'_>,
+        keeps: bool,
+    ) {
+        let (place, own) = (self.place, self.place.rank..self.place.end);
+        let is_root = place.rank == root;
+        let top = self.top_peers().filter(|_| is_root);
+        self.send_each(top.map(|peer| (peer.start, blocks.of(peer, (source, 0)))));
+        let span = if is_root && place.parent.is_none() {
+            source.wrapping_add(blocks.start(root))
+        } else {
+            let len = blocks.start(own.end) - blocks.start(own.start);
+            let span = if keeps || own.len() == 1 { destination } else { self.scratch(len) };
+            self.receive_each([(place.parent.unwrap_or(root), blocks.of(&own, (span, own.start)))]);
+            span
+        };
+        let of = |ranks: &Span| blocks.of(ranks, (span, own.start));
+        self.send_each(place.children.iter().rev().map(|child| (child.start, of(child))));
+        let kept = if keeps { own.end } else { own.start + 1 };
+        self.copy(destination, span, of(&(own.start..kept)).len);
+    }
+
+    /// Sends each block straight to its member.
+    pub fn all_to_all(&mut self, destinations: &[Piece], sources: &[Piece]) {
+        let (rank, size) = (self.place.rank, self.place.size);
+        let (own, from) = (destinations[rank as usize], sources[rank as usize].address);
+        self.copy(own.address as *mut u8, from as *const u8, own.len);
+        // Each member starts with its neighbour, so that not all send to one at once.
+        self.exchange((1..size).map(|distance| {
+            let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
+            [Some((to, sources[to as usize])), Some((from, destinations[from as usize]))]
+        }));
+    }
+
+    /// An all-to-all in which every member knows every block to have this size. Small blocks go by
+    /// Bruck's algorithm: each moves by one binary digit of its distance in each round.
+    pub fn all_to_all_equal(&mut self, (destination, source): (*mut u8, *const u8), block: usize) {
+        let (rank, size) = (self.place.rank as usize, self.place.size as usize);
+        if block > MAX_BUNDLED || self.place.size <= MAX_DIRECT_TEAM {
+            let piece = |buffer, rank| Blocks::Equal(block).of(&(rank..rank + 1), (buffer, 0));
+            let cut = |buffer| Vec::from_iter((0..size as Rank).map(|rank| piece(buffer, rank)));
+            return self.all_to_all(&cut(destination), &cut(source));
+        }
+        // The blocks in transit, by distance; and room for a round's bundle each way.
+        let transit = self.scratch(3 * size * block);
+        let at = |index: usize| transit.wrapping_add(index * block);
+        self.copy(at(0), source.wrapping_add(rank * block), (size - rank) * block);
+        self.copy(at(size - rank), source, rank * block);
+        for digit in (0..=(size - 1).ilog2()).map(|power| 1 << power) {
+            // Each stretch of distances with that digit: its start, its place in a bundle, its bytes.
+            let starts = (digit..size).step_by(2 * digit).zip((0..).step_by(digit));
+            let stretches =
+                starts.map(|(start, place)| (start, place, digit.min(size - start) * block));
+            let len = stretches.clone().map(|(.., len)| len).sum();
+            stretches
+                .clone()
+                .for_each(|(start, place, len)| self.copy(at(size + place), at(start), len));
+            self.send(((rank + digit) % size) as Rank, at(size), len);
+            self.receive(((rank + size - digit) % size) as Rank, at(2 * size), len, With::Nothing);
+            stretches
+                .for_each(|(start, place, len)| self.copy(at(start), at(2 * size + place), len));
+            self.fence_before(self.steps.len());
+        }
+        for distance in 0..size {
+            let from = (rank + size - distance) % size;
+            self.copy(destination.wrapping_add(from * block), at(distance), block);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The algorithms for large buffers and large teams, on teams of every shape.
+
+use std::ffi::c_void;
+
+use super::*;
+use crate::collective::Varying;
+use crate::raw::{Event, Reduction};
+
+/// A range of ranks, and the place of the element in its buffer.
+type Element = [u32; 3];
+
+/// Joins ranges that follow each other. It does not commute, so it shows any change of order.
+unsafe extern "C" fn join(left: *const c_void, right: *mut c_void, count: usize, _: *const c_void) {
+    for index in 0..count {
+        // SAFETY: there are that many elements on each side.
+        let ([start, end, place], right) = unsafe {
+            (left.cast::<Element>().add(index).read(), &mut *right.cast::<Element>().add(index))
+        };
+        right[0] = if [end, place] == [right[0], right[2]] { start } else { u32::MAX };
+    }
+}
+
+pub fn joining() -> Reduction {
+    // SAFETY: the operator touches only its operands.
+    unsafe { Reduction::user(size_of::<Element>(), join, std::ptr::null()) }.unwrap()
+}
+
+#[test]
+fn slices_keep_rank_order_on_teams_of_several_levels() {
+    let shapes = [(2, 1), (5, 2), (9, 1), (10, 10), (11, 3), (19, 2), (20, 9)];
+    for (seed, (ranks, pshm_size)) in (0..).zip(shapes) {
+        let job = Job {
+            seed,
+            pshm_size,
+            rdma: seed % 2 == 0,
+            ..Job::new(ranks, MODES[seed as usize % 3])
+        };
+        job.run(move |node| {
+            let (runtime, me, mut done) = (node.runtime, node.rank, Event::new());
+            for (count, is_in_place) in [(700, true), (700, false), (200_000, seed % 2 == 1)] {
+                let elements = |start, end| Vec::from_iter((0..count).map(|at| [start, end, at]));
+                let (mine, mut result) = (elements(me, me + 1), elements(me, me + 1));
+                let to = result.as_mut_ptr().cast::<u8>();
+                let buffers =
+                    (to, if is_in_place { to.cast_const() } else { mine.as_ptr().cast() });
+                // SAFETY: the buffers have that many elements, and outlast the wait.
+                unsafe {
+                    runtime.allreduce(runtime.world(), buffers, mine.len(), joining(), &mut done)
+                }
+                .unwrap();
+                runtime.wait(&done).unwrap();
+                assert!(result == elements(0, ranks));
+            }
+            for (root, len) in [(ranks / 2, 70_001), (ranks - 1, 2_200_000)] {
+                let mut bytes = pattern(me, len);
+                let both = (bytes.as_mut_ptr(), bytes.as_ptr());
+                // SAFETY: the buffer outlasts the wait.
+                unsafe { runtime.broadcast(runtime.world(), root, both, len, &mut done) }.unwrap();
+                runtime.wait(&done).unwrap();
+                assert!(bytes == pattern(root, len));
+            }
+            // Private buffers reach neighbours through the staging area, and not in messages.
+            assert!(node.counted_on("pshm", "bytes").unwrap() < 250_000);
+        });
+    }
+}
+
+#[test]
+fn the_varying_forms_send_few_more_messages_than_the_plain_ones() {
+    const RANKS: Rank = 20;
+    let sent = [(); 4].map(|()| counter());
+    Job::new(RANKS, Progress::Off).run(move |node| {
+        let (runtime, me, root) = (node.runtime, node.rank, 7);
+        let varying = Varying {
+            collectives: runtime.collectives,
+            team: runtime.world(),
+            waiter: runtime.progress,
+        };
+        let parcel = |from: Rank, to: Rank| vec![[from, to]; ((from + to) % 3) as usize];
+        let outgoing = Vec::from_iter((0..RANKS).map(|to| parcel(me, to)));
+        let outgoing = Vec::from_iter(outgoing.iter().map(Vec::as_slice));
+        let to = |rank| Vec::from_iter((0..RANKS).map(|from| parcel(from, rank)));
+        let calls: [&dyn Fn() -> bool; 4] = [
+            &|| varying.gather(root, &parcel(me, root)).unwrap() == (me == root).then(|| to(root)),
+            &|| varying.scatter(root, &outgoing).unwrap() == parcel(root, me),
+            &|| varying.allgather(&parcel(me, 0)).unwrap() == to(0),
+            &|| varying.all_to_all(&outgoing).unwrap() == to(me),
+        ];
+        for (call, sent) in calls.into_iter().zip(sent) {
+            let before = node.counted("messages").unwrap();
+            assert!(call());
+            sent.fetch_add(node.counted("messages").unwrap() - before, SeqCst);
+        }
+    });
+    let plain = [RANKS, RANKS, 2 * RANKS, 5 * RANKS].map(u64::from);
+    let sent = sent.map(|it| it.load(SeqCst));
+    assert!(sent.iter().zip(plain).all(|(sent, plain)| *sent <= 2 * plain), "{sent:?}");
+}

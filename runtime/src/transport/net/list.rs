@@ -1,0 +1,189 @@
+//! Many small pieces of a vector or indexed transfer, as one operation.
+//!
+//! A list has an 8-byte entry for each piece, with its offset above its length. In a put, each entry
+//! is followed by its data. A get's data comes back side by side, in one operation.
+
+use gasline_pshm::copy;
+
+use super::Target;
+use super::serve::{MALFORMED, OUTSIDE, Refusal, segment};
+use super::streams::{Awaited, Destination, Streams};
+use super::wire::{Op, Queue};
+use crate::Rank;
+use crate::event::Event;
+use crate::layout::{MAX_PACKED_ELEMENT, Piece, Run};
+use crate::memory::RegionId;
+
+const ENTRY: usize = 8;
+const LENGTH_BITS: u32 = 16;
+
+/// Whether a run can be an entry.
+#[inline(always)]
+pub fn is_listable(run: &Run) -> bool {
+    run.count == 1 && run.element <= MAX_PACKED_ELEMENT && run.offset >> (64 - LENGTH_BITS) == 0
+}
+
+#[inline(always)]
+fn entry(run: &Run) -> [u8; ENTRY] {
+    ((run.offset as u64) << LENGTH_BITS | run.element as u64).to_le_bytes()
+}
+
+/// Where an entry's piece is, if that is within `segment`.
+#[inline(always)]
+fn locate(segment: Piece, entry: [u8; ENTRY]) -> Result<(*mut u8, usize), Refusal> {
+    let entry = u64::from_le_bytes(entry);
+    let (offset, len) = ((entry >> LENGTH_BITS) as usize, usize::from(entry as u16));
+    (offset + len <= segment.len).then(|| ((segment.address + offset) as _, len)).ok_or(OUTSIDE)
+}
+
+/// Gives `add` `first`, and the runs after it for as long as it takes them. Returns the next one.
+#[inline(always)]
+fn fill(
+    first: Run,
+    runs: &mut impl Iterator<Item = Run>,
+    mut add: impl FnMut(&Run) -> bool,
+) -> Option<Run> {
+    let mut run = first;
+    while is_listable(&run) && add(&run) {
+        run = runs.next()?;
+    }
+    Some(run)
+}
+
+/// Copies a get's data to its pieces.
+///
+/// # Safety
+/// They are writable.
+pub unsafe fn scatter(mut data: &[u8], pieces: &[Piece]) -> Result<(), Refusal> {
+    for piece in pieces {
+        let bytes = data.split_off(..piece.len).ok_or(MALFORMED)?;
+        // SAFETY: the caller's promise.
+        unsafe { copy(piece.address as *mut u8, bytes.as_ptr(), bytes.len()) };
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `from` has `len` readable bytes.
+#[inline(always)]
+unsafe fn append(bytes: &mut Vec<u8>, from: *const u8, len: usize) {
+    bytes.reserve(len);
+    // SAFETY: the caller's promise, and there is room.
+    unsafe {
+        copy(bytes.as_mut_ptr().add(bytes.len()), from, len);
+        bytes.set_len(bytes.len() + len);
+    }
+}
+
+impl Streams {
+    /// Queues a put of `first` and of as many of the next `runs` as fit. Returns the one after those.
+    ///
+    /// # Safety
+    /// Their local sides are readable.
+    #[inline(always)]
+    pub unsafe fn put_list(
+        &mut self,
+        target: &Target,
+        first: Run,
+        runs: &mut impl Iterator<Item = Run>,
+        done: Option<&mut Event>,
+    ) -> Option<Run> {
+        self.counts.emulated += 1;
+        let (mut list, (peer, pool)) = (self.take_list(), self.peer_to_fence(target.rank));
+        let most = peer.outbox.max_data();
+        let next = fill(first, runs, |run| {
+            let fits = list.len() + ENTRY + run.element <= most;
+            if fits {
+                list.extend_from_slice(&entry(run));
+                // SAFETY: the caller's promise.
+                unsafe { append(&mut list, run.local, run.element) };
+            }
+            fits
+        });
+        let (op, acknowledge) = (Op::PutList(target.region), peer.expect_acknowledgement(done));
+        peer.outbox.pack(pool, Queue::Transfers, op, acknowledge, &[&list]);
+        self.list = list;
+        next
+    }
+
+    /// The same for a get.
+    ///
+    /// # Safety
+    /// Their local sides are writable until `done` is done.
+    #[inline(always)]
+    pub unsafe fn get_list(
+        &mut self,
+        target: &Target,
+        first: Run,
+        runs: &mut impl Iterator<Item = Run>,
+        done: &mut Event,
+    ) -> Option<Run> {
+        self.counts.emulated += 1;
+        let (mut list, (peer, pool)) = (self.take_list(), self.peer_to_fence(target.rank));
+        let (most, mut pieces, mut len) = (peer.outbox.max_data(), Vec::new(), 0);
+        let mut last = Piece { address: first.local as usize, len: 0 };
+        let next = fill(first, runs, |run| {
+            if list.len() + ENTRY > most || len + run.element > most {
+                return false;
+            }
+            list.extend_from_slice(&entry(run));
+            if last.address + last.len != run.local as usize {
+                pieces.push(std::mem::replace(
+                    &mut last,
+                    Piece { address: run.local as usize, len: 0 },
+                ));
+            }
+            (last.len, len) = (last.len + run.element, len + run.element);
+            true
+        });
+        pieces.push(last);
+        peer.outbox.pack(pool, Queue::Transfers, Op::GetList(target.region), false, &[&list]);
+        let cost = 64 + len + size_of_val(&pieces[..]);
+        peer.expect(Awaited { to: Destination::List(pieces), cost, _done: done.hold() });
+        self.list = list;
+        next
+    }
+
+    fn take_list(&mut self) -> Vec<u8> {
+        self.list.clear();
+        std::mem::take(&mut self.list)
+    }
+
+    pub(super) fn serve_put_list(&self, region: RegionId, mut list: &[u8]) -> Result<(), Refusal> {
+        let segment = segment(self.regions, region)?;
+        while let Some((entry, rest)) = list.split_first_chunk() {
+            let (to, len) = locate(segment, *entry)?;
+            let data;
+            (data, list) = rest.split_at_checked(len).ok_or(MALFORMED)?;
+            // SAFETY: the piece lies in a segment.
+            unsafe { copy(to, data.as_ptr(), len) };
+        }
+        Ok(())
+    }
+
+    pub(super) fn serve_get_list(
+        &mut self,
+        source: Rank,
+        region: RegionId,
+        list: &[u8],
+    ) -> Result<(), Refusal> {
+        let (segment, mut data) = (segment(self.regions, region)?, self.take_list());
+        let (peer, pool) = self.peer(source);
+        let (most, mut total) = (peer.outbox.max_data(), 0);
+        data.reserve(most);
+        for entry in list.as_chunks().0 {
+            let (from, len) = locate(segment, *entry)?;
+            if total + len > most {
+                return Err(MALFORMED);
+            }
+            // SAFETY: the piece lies in a segment, and there is room for it.
+            unsafe { copy(data.as_mut_ptr().add(total), from, len) };
+            total += len;
+        }
+        // SAFETY: that much has been written.
+        unsafe { data.set_len(total) };
+        peer.outbox.pack(pool, Queue::Transfers, Op::Data, false, &[&data]);
+        self.list = data;
+        Ok(())
+    }
+}
