@@ -7,20 +7,24 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
+use gasline_pshm::MAX_RECORD;
 
 use super::call::Call;
 use super::plan::SLICE_ABOVE;
 use crate::Rank;
 use crate::control::{Control, Head, Offer, ReadyToSend, Staged, Topic};
 use crate::transport::net::credit::{Bounds, Credits, Flow, Notice};
+use crate::transport::record::Envelope;
 
 /// The most that travels in a message to a neighbour, and to any other rank.
 const NEAR_EAGER: usize = 8 << 10;
-const FAR_EAGER: usize = 60 << 10;
+const FAR_EAGER: usize = 64 << 10;
 
 // An allreduce that is not cut into slices overwrites a buffer as soon as it has sent it, with no
 // fence. That is right only because a buffer of up to `NEAR_EAGER` bytes is copied as it is sent.
 const _: () = assert!(SLICE_ABOVE <= NEAR_EAGER && NEAR_EAGER <= FAR_EAGER);
+
+const _: () = assert!(size_of::<Envelope>() + size_of::<Header>() + FAR_EAGER <= MAX_RECORD);
 
 /// Names a collective: its team, and its number there.
 pub type Key = (u64, u32);

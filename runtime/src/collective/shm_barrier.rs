@@ -27,12 +27,17 @@ use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::platform::Nanos;
 use crate::sync::{lock, try_lock};
+use crate::thread::Thread;
 
 /// The most bytes of an allreduce that go this way.
 pub const MAX_SHARED: usize = size_of::<Value>();
 
 /// A probe wakes a rank that may only be computing, so it is sent after this long.
 const PROBE_AFTER: Nanos = 150_000_000;
+
+/// A member that arrives looks this often for the others, which takes some 100 ns. That is less than
+/// it would cost to note the round as open and find it again.
+const LOOKS: usize = 400;
 
 /// What polls read, with no lock, to learn whether any of these can advance.
 #[derive(Default)]
@@ -238,7 +243,7 @@ impl Collectives {
             let shm = &mut table.shm_barriers;
             let run = shm.runs.get_mut(&key.0).expect("the team has claimed its place");
             run.last_sequence = key.1;
-            run.rounds.push_back(Round {
+            let mut round = Round {
                 phase: Phase::Queued,
                 sequence: key.1,
                 call,
@@ -247,7 +252,11 @@ impl Collectives {
                 reduction,
                 done: None,
                 _span: span(call.name(), key),
-            });
+            };
+            if run.is_flat && run.rounds.is_empty() && self.try_meet(run, &mut round) {
+                return Ok(());
+            }
+            run.rounds.push_back(round);
             let stage = self.advance_run(key.0, run);
             if let Some(round) = run.rounds.back_mut() {
                 round.done = (!matches!(round.phase, Phase::Finished)).then(|| done.hold());
@@ -258,6 +267,23 @@ impl Collectives {
             }
             if stage.is_some() { self.advance_shared(table).map(drop) } else { Ok(()) }
         });
+    }
+
+    /// Opens the only round of a flat run. Returns whether the others came in time to finish it.
+    #[inline(always)]
+    fn try_meet(&self, run: &mut Run, round: &mut Round) -> bool {
+        let (entries, mark) = (run.entries(0), round.mark());
+        entries[run.index].write(mark, round.operand.0);
+        round.phase = Phase::Gathering;
+        let mut looks =
+            0..if Thread::current().shares_processor.get() { entries.len() } else { LOOKS };
+        if !entries.iter().all(|entry| looks.any(|_| entry.has(mark))) {
+            return false;
+        }
+        self.wake_members(&run.members);
+        round.finish(round.combine(entries, run.index));
+        run.first = run.first.wrapping_add(1);
+        true
     }
 
     /// Takes the open rounds as far as they go, or up to one that must cross the network.

@@ -129,6 +129,7 @@ pub(crate) fn strided_extent(call: &str, block: &Strided<'_>) -> Result<Option<P
 }
 
 /// The least range that holds the remote pieces, or `None` if they are all empty.
+#[inline(never)]
 pub(crate) fn vector_extent(
     call: &str,
     local: impl Iterator<Item = Piece>,

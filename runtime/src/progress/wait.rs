@@ -226,7 +226,11 @@ impl ProgressEngine {
         let elsewhere =
             |rank| topology.neighbour(rank).is_some_and(|at| !self.pshm.shares_processor_with(at));
         if wait.spins < SPINS && self.collectives.waits_only_for(elsewhere) {
-            wait.spins += 2;
+            // Asking takes a lock, so one answer serves several polls.
+            wait.spins += 16;
+            if (0..8).any(|_| self.make_progress(thread, scope)) {
+                *wait = Wait::default();
+            }
             return;
         }
         let now = self.platform.now();

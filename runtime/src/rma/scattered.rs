@@ -127,10 +127,7 @@ impl Rma {
                     );
                 }
                 match transport.place(call, at, extent, None)? {
-                    Place::Mapped(start) => runs.for_each(|run| {
-                        let remote = (start.wrapping_add(run.offset), run.remote_stride);
-                        copy_run(remote, (run.local, run.local_stride), &run)
-                    }),
+                    Place::Mapped(start) => copy_runs::<true>(start, runs),
                     Place::Far(target) => {
                         // One ordered stream is the cheapest way to put a notice after many pieces.
                         let key = target.key.filter(|_| notice.is_none());
@@ -175,10 +172,7 @@ impl Rma {
                 return self.devices.transfer(ends, extent, runs, None, completion, self.waiter);
             }
             match self.transport.place(call, at, extent, None)? {
-                Place::Mapped(start) => runs.for_each(|run| {
-                    let remote = (start.wrapping_add(run.offset).cast_const(), run.remote_stride);
-                    copy_run((run.local, run.local_stride), remote, &run)
-                }),
+                Place::Mapped(start) => copy_runs::<false>(start, runs),
                 Place::Far(target) => {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
                     self.transport.net.get(
@@ -195,15 +189,23 @@ impl Rma {
     }
 }
 
+/// Copies runs to or from memory that is mapped at `start`. As a function of its own, it keeps the
+/// state of `runs` in registers.
+///
 /// # Safety
-/// As for [`copy_strided`].
-#[inline(always)]
-unsafe fn copy_run(to: (*mut u8, isize), from: (*const u8, isize), run: &Run) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match run.count {
-            1 => copy(to.0, from.0, run.element),
-            count => copy_strided(to, from, run.element, count),
+/// Both sides of every run are valid.
+#[inline(never)]
+unsafe fn copy_runs<const IS_PUT: bool>(start: *mut u8, runs: impl Iterator<Item = Run>) {
+    for run in runs {
+        let (local, remote) =
+            ((run.local, run.local_stride), (start.wrapping_add(run.offset), run.remote_stride));
+        let (to, (from, stride)) = if IS_PUT { (remote, local) } else { (local, remote) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match run.count {
+                1 => copy(to.0, from, run.element),
+                count => copy_strided(to, (from, stride), run.element, count),
+            }
         }
     }
 }

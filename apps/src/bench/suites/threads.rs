@@ -1,5 +1,7 @@
 //! Two sending threads against one.
 
+use std::sync::Barrier;
+
 use gasline::raw::{Message, Mode, discarding_runtime};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
@@ -85,15 +87,23 @@ fn injection(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
         let counters = runtime.counters().into_iter().flat_map(|(_, counters)| counters);
         counters.filter(|(name, _)| *name == "requests").map(|(_, count)| count).sum::<u64>()
     };
-    let inject = |cpu: &mut usize, count| {
-        pin(*cpu)?;
+    let inject = |cpu: usize, pinned: &Barrier, count| {
+        // Neither starts until both have moved, or one could wait for the other's time slice.
+        let moved = pin(cpu);
+        pinned.wait();
         let message = Message { handler: 0, args: &[], payload: None };
-        Ok((0..count).try_for_each(|_| runtime.request(1, message, Mode::Wait))?)
+        moved.and_then(|()| {
+            Ok((0..count).try_for_each(|_| runtime.request(1, message, Mode::Wait))?)
+        })
     };
     let (before, sent) = (requests(), &std::cell::Cell::new(0));
     let with = |threads| {
         let mut cpus: Vec<usize> = cpus.iter().copied().cycle().take(threads).collect();
-        move |count| share(&mut cpus, count, inject).map(|()| sent.set(sent.get() + count))
+        let pinned = Barrier::new(threads);
+        move |count| {
+            share(&mut cpus, count, |cpu, count| inject(*cpu, &pinned, count))
+                .map(|()| sent.set(sent.get() + count))
+        }
     };
     let ways = [("inject_1_thread", &mut with(1) as _), ("inject_2_threads", &mut with(2) as _)];
     let rows = meter.side_by_side(Kind::Rate, ways)?;

@@ -9,6 +9,14 @@ const LONGEST_TIMEOUT: Time = 500 * MILLISECOND;
 /// Allows for scheduling noise on a path whose round trip hardly varies.
 const LEAST_MARGIN: Time = 100 * MICROSECOND;
 
+/// A path whose shortest round trip takes this long is between sites, not within one.
+const LONG_PATH: Time = 2 * MILLISECOND;
+/// There the window may be this many times the peer's buffer, up to a limit, since the peer
+/// drains the buffer while most of the window is on the way.
+const LONG_WINDOW: (usize, usize) = (16, 4 << 20);
+/// The sending that pacing lets through at once.
+const PACING_BURST: Time = 500 * MICROSECOND;
+
 /// A smoothed round-trip time and its variation.
 #[derive(Default)]
 pub struct RoundTrip {
@@ -41,6 +49,11 @@ impl RoundTrip {
 
 /// A congestion window in bytes: doubles until the first loss, then grows by a step each round
 /// trip and shrinks by three tenths for each round trip with a loss.
+///
+/// On a long path that would take minutes to recover from a loss, and a window sent at once would
+/// overflow any queue. So there sending is paced, the window grows by a quarter while no queue
+/// builds, and a few losses are taken for noise. More cut it, but no further than to what the path
+/// has just been seen to carry.
 pub struct Window {
     size: usize,
     threshold: usize,
@@ -48,6 +61,16 @@ pub struct Window {
     limit: usize,
     /// The last transmission before the last cut. Losses up to it have been paid for.
     cut_at: Option<u32>,
+    /// The shortest round trip and the latest, or 0.
+    shortest: Time,
+    latest: Time,
+    /// When this round began, what has arrived and been lost in it, and what arrived in the best recent one.
+    round_at: Time,
+    delivered: usize,
+    lost: usize,
+    carried: usize,
+    /// The time at which all that has been sent would have left at the paced rate.
+    paced_until: Time,
 }
 
 impl Window {
@@ -55,36 +78,82 @@ impl Window {
     pub fn new(frame: usize, limit: usize) -> Self {
         let step = frame.max(8 << 10);
         let size = (2 * step).max(64 << 10).min(limit);
-        Self { size, threshold: limit, step, limit, cut_at: None }
+        let (cut_at, shortest, latest, round_at, delivered, lost, carried, paced_until) =
+            Default::default();
+        let threshold = usize::MAX;
+        Self {
+            size,
+            threshold,
+            step,
+            limit,
+            cut_at,
+            shortest,
+            latest,
+            round_at,
+            delivered,
+            lost,
+            carried,
+            paced_until,
+        }
     }
 
     pub fn size(&self) -> usize {
         self.size
     }
 
+    fn is_long(&self) -> bool {
+        self.shortest >= LONG_PATH
+    }
+
+    /// Whether it is long, and no queue has built up on it.
+    fn is_long_and_clear(&self) -> bool {
+        self.is_long() && self.latest < self.shortest * 5 / 4
+    }
+
     /// The most that the window can be.
     pub fn limit(&self) -> usize {
-        self.limit
+        let long = (self.limit * LONG_WINDOW.0).min(LONG_WINDOW.1);
+        if self.is_long() { long.max(self.limit) } else { self.limit }
+    }
+
+    pub fn sample(&mut self, round_trip: Time) {
+        self.latest = round_trip.max(1);
+        self.shortest =
+            if self.shortest == 0 { self.latest } else { self.shortest.min(self.latest) };
     }
 
     /// `bytes` of the `flying` have arrived, the newest as transmission `serial`.
-    pub fn arrived(&mut self, bytes: usize, flying: usize, serial: u32) {
+    pub fn arrived(&mut self, bytes: usize, flying: usize, serial: u32, now: Time) {
+        self.delivered += bytes;
+        if self.is_long() && now - self.round_at >= self.shortest {
+            let elapsed = now - std::mem::replace(&mut self.round_at, now);
+            let carried = std::mem::take(&mut self.delivered) as Time * self.shortest / elapsed;
+            (self.carried, self.lost) = ((carried as usize).max(self.carried * 15 / 16), 0);
+        }
         if self.predates_cut(serial) {
             return;
         }
         self.cut_at = None;
         // A window that is not being used has not been shown to be safe.
         if 2 * flying >= self.size {
-            let slow_start = self.size < self.threshold;
-            let growth = if slow_start { bytes } else { (self.step * bytes).div_ceil(self.size) };
-            self.size = (self.size + growth).min(self.limit);
+            let growth = if self.size < self.threshold {
+                bytes
+            } else if self.is_long_and_clear() {
+                bytes / 4
+            } else {
+                (self.step * bytes).div_ceil(self.size)
+            };
+            self.size = (self.size + growth).min(self.limit());
         }
     }
 
-    /// Transmission `serial` was lost, and `newest` is the last one made.
-    pub fn lost(&mut self, serial: u32, newest: u32) {
-        if !self.predates_cut(serial) {
-            self.size = (self.size * 7 / 10).max(2 * self.step).min(self.limit);
+    /// Transmission `serial` was lost with `bytes`, and `newest` is the last one made.
+    pub fn lost(&mut self, bytes: usize, serial: u32, newest: u32) {
+        self.lost += bytes;
+        let is_noise = self.is_long_and_clear() && self.lost <= self.size / 32;
+        if !is_noise && !self.predates_cut(serial) {
+            let floor = self.carried.min(self.size).max(2 * self.step);
+            self.size = (self.size * 7 / 10).max(floor).min(self.limit());
             self.threshold = self.size;
             self.cut_at = Some(newest);
         }
@@ -92,6 +161,27 @@ impl Window {
 
     fn predates_cut(&self, serial: u32) -> bool {
         self.cut_at.is_some_and(|cut| ahead(serial, cut) <= 0)
+    }
+
+    /// The bytes that pacing lets through in a round trip: enough more than the window to let it grow.
+    fn pace(&self) -> Time {
+        (self.size + if self.size < self.threshold { self.size } else { self.size / 4 }) as Time
+    }
+
+    /// The most that one system call may send, or else the time until which pacing allows none.
+    pub fn allowance(&self, now: Time) -> Result<usize, Time> {
+        match self.is_long() {
+            false => Ok(usize::MAX),
+            true if self.paced_until > now + PACING_BURST => Err(self.paced_until - PACING_BURST),
+            true => Ok(self.step.max((self.pace() * PACING_BURST / self.shortest) as usize)),
+        }
+    }
+
+    pub fn sent(&mut self, bytes: usize, now: Time) {
+        if self.is_long() {
+            self.paced_until =
+                self.paced_until.max(now) + bytes as Time * self.shortest / self.pace();
+        }
     }
 }
 

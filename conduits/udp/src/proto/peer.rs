@@ -6,10 +6,8 @@ use super::pool::Pool;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::wire::Frame;
-use super::{MICROSECOND, NEVER, Network, Output, SECOND, Time};
+use super::{NEVER, Network, Output, SECOND, Time};
 
-/// The wait after the socket had no room.
-const SOCKET_RETRY: Time = 50 * MICROSECOND;
 /// A peer that makes no progress is pinged whatever the budget says: after the first of these,
 /// then each time that the wait has doubled, and at least as often as the second.
 const FORCED_PING_GAPS: (Time, Time) = (2 * SECOND, 30 * SECOND);
@@ -108,12 +106,10 @@ impl<R: Copy> Peer<R> {
         if self.sender.has_work() {
             self.path.measure(&route, out);
             let way = (&route, self.path.size());
-            let (sent, refused) = self.sender.transmit(way, self.receiver.expected(), out);
+            let sent;
+            (sent, self.retry_at) = self.sender.transmit(way, self.receiver.expected(), out);
             if sent {
                 self.receiver.ack_piggybacked();
-            }
-            if refused {
-                self.retry_at = out.now + SOCKET_RETRY;
             }
         }
         if self.receiver.deadline() <= ack_by {

@@ -12,13 +12,18 @@ use std::ops::Range;
 use super::congestion::{RoundTrip, Window};
 use super::pool::Pool;
 use super::wire::{HEADER, Header, Kind, ahead};
-use super::{FIRST_NUMBER, MAX_BURST, MAX_QUEUE, MAX_SEGMENTS, Message, Network, Output, Time};
+use super::{
+    FIRST_NUMBER, MAX_BURST, MAX_QUEUE, MAX_SEGMENTS, MICROSECOND, Message, NEVER, Network, Output,
+    Time,
+};
 
 /// Roughly what a frame takes in the peer's socket buffer beyond its bytes.
 const OVERHEAD: usize = 512;
 /// Losses of one message after which the size of datagrams is suspected.
 const LOSSES_TO_SHRINK: u8 = 5;
 const MAX_REORDERING: u32 = 192;
+/// The wait after the socket had no room.
+const SOCKET_RETRY: Time = 50 * MICROSECOND;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -178,37 +183,49 @@ impl Sender {
     }
 
     /// Transmits what the window allows, lost messages first, in datagrams of up to `size` bytes
-    /// that acknowledge `ack`. Returns whether any left, and whether the socket refused more.
+    /// that acknowledge `ack`. Returns whether any left, and when to try again if not for an
+    /// acknowledgement.
     pub fn transmit<N: Network>(
         &mut self,
         (route, size): (&N::Route, usize),
         ack: u32,
         out: &mut Output<'_, N>,
-    ) -> (bool, bool) {
+    ) -> (bool, Time) {
         let mut from = if self.lost > 0 { 0 } else { self.sent };
         let mut any = false;
         loop {
             let mut places = [0; MAX_SEGMENTS];
-            let count = self.pick(from, size, &mut places);
+            let most = match self.window.allowance(out.now) {
+                Ok(bytes) => self.flying.saturating_add(bytes).min(self.window.size()),
+                Err(time) => return (any, time),
+            };
+            let (count, before) = (self.pick(from, (size, most), &mut places), self.flying);
             let places = &places[..count];
-            let Some(&last) = places.last() else { return (any, false) };
+            let Some(&last) = places.last() else { return (any, NEVER) };
             let Some(unasked) = self.emit(places, (route, size), ack, out) else {
-                return (any, true);
+                return (any, out.now + SOCKET_RETRY);
             };
             self.unasked = unasked;
             for &place in places {
                 out.counters.retransmits += u64::from(self.mark_sent(place.into(), out.now));
             }
+            self.window.sent(self.flying - before, out.now);
             (from, any) = (usize::from(last) + 1, true);
             if !self.has_work() {
-                return (true, false);
+                return (true, NEVER);
             }
         }
     }
 
     /// Chooses frames for one system call: any that fit one datagram together, or a run of one
     /// length (the last may be shorter) for the kernel to cut apart, or one that needs splitting.
-    fn pick(&self, from: usize, size: usize, places: &mut [u16; MAX_SEGMENTS]) -> usize {
+    /// No more than `most` is then in flight.
+    fn pick(
+        &self,
+        from: usize,
+        (size, most): (usize, usize),
+        places: &mut [u16; MAX_SEGMENTS],
+    ) -> usize {
         let (mut count, mut bytes, mut first, mut flying) = (0, 0, 0, self.flying);
         for (slot, place) in self.queue.range(from..).zip(from..) {
             if matches!(slot.state, State::Flying | State::Arrived) {
@@ -217,7 +234,7 @@ impl Sender {
             let len = slot.len();
             let regular = first <= size && bytes == count * first && len <= first;
             let joins = count == 0 || bytes + len <= size || regular && bytes + len <= MAX_BURST;
-            let allowed = flying == 0 || flying + slot.cost <= self.window.size();
+            let allowed = flying == 0 || flying + slot.cost <= most;
             if !joins || !allowed || count == MAX_SEGMENTS {
                 break;
             }
@@ -321,8 +338,11 @@ impl Sender {
         }
         if arrivals.cost > 0 {
             self.earned = if scarce { self.earned.saturating_add(arrivals.cost) } else { 0 };
-            self.window.arrived(arrivals.cost, flying, arrivals.serial);
-            arrivals.sent_at.into_iter().for_each(|at| self.round_trip.sample(now - at));
+            self.window.arrived(arrivals.cost, flying, arrivals.serial, now);
+            if let Some(at) = arrivals.sent_at {
+                self.round_trip.sample(now - at);
+                self.window.sample(now - at);
+            }
         }
         let mut news = News { progress: arrivals.cost > 0, ..News::default() };
         if let Some(echo) = echo {
@@ -372,7 +392,7 @@ impl Sender {
             slot.losses = slot.losses.saturating_add(1);
             self.lost += 1;
             self.flying -= slot.cost;
-            self.window.lost(slot.serial, self.serial);
+            self.window.lost(slot.cost, slot.serial, self.serial);
             (news.progress, news.loss) = (true, true);
             // Small messages count too, as they may have shared a large datagram.
             news.too_large |= slot.losses >= LOSSES_TO_SHRINK;

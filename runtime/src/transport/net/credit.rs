@@ -8,6 +8,7 @@
 //! not using; and while a sender lacks its share, those with more than theirs are repaid less.
 
 use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
 
 use bytemuck::Zeroable;
 use gasline_pshm::Class;
@@ -88,9 +89,32 @@ struct Account {
     is_busy: bool,
 }
 
+/// By rank. Unused ones at each end keep those of two channels off one pair of cache lines.
+struct Accounts(Box<[Account]>);
+
+impl Accounts {
+    const MARGIN: usize = 128usize.div_ceil(size_of::<Account>());
+}
+
+impl Index<Rank> for Accounts {
+    type Output = Account;
+
+    #[inline]
+    fn index(&self, rank: Rank) -> &Account {
+        &self.0[Self::MARGIN + rank as usize]
+    }
+}
+
+impl IndexMut<Rank> for Accounts {
+    #[inline]
+    fn index_mut(&mut self, rank: Rank) -> &mut Account {
+        &mut self.0[Self::MARGIN + rank as usize]
+    }
+}
+
 pub struct Credits {
     bounds: Bounds,
-    accounts: Box<[Account]>,
+    accounts: Accounts,
     /// What is left of the pool.
     spare: usize,
     /// What senders that ran out have lacked of their shares.
@@ -101,13 +125,13 @@ pub struct Credits {
 
 impl Credits {
     pub fn new(bounds: Bounds, ranks: usize) -> Self {
-        let accounts = bytemuck::zeroed_slice_box(ranks);
+        let accounts = Accounts(bytemuck::zeroed_slice_box(ranks + 2 * Accounts::MARGIN));
         Self { bounds, accounts, spare: bounds.pool, shortfall: 0, borrowers: VecDeque::new() }
     }
 
     #[inline]
     fn available(&self, rank: Rank) -> i64 {
-        self.bounds.base as i64 - self.accounts[rank as usize].spent
+        self.bounds.base as i64 - self.accounts[rank].spent
     }
 
     #[inline]
@@ -118,14 +142,14 @@ impl Credits {
     #[inline]
     pub fn spend(&mut self, rank: Rank, cost: usize) -> Option<Notice> {
         let is_last = (1..=cost as i64).contains(&self.available(rank));
-        self.accounts[rank as usize].spent += cost as i64;
+        self.accounts[rank].spent += cost as i64;
         (is_last && self.bounds.base < self.bounds.most).then_some((rank, Flow::Starved, 0))
     }
 
     /// Notes that messages of `rank` have been handled. Credit goes back a quarter window at a time.
     #[inline]
     pub fn repay(&mut self, rank: Rank, cost: i64) -> Option<Notice> {
-        let account = &mut self.accounts[rank as usize];
+        let account = &mut self.accounts[rank];
         account.owed += cost;
         let window = self.bounds.base + account.loan as usize;
         (account.owed >= window as i64 / 4).then(|| self.grant_owed(rank))?
@@ -133,7 +157,7 @@ impl Credits {
 
     fn grant_owed(&mut self, rank: Rank) -> Option<Notice> {
         let share = self.share();
-        let account = &mut self.accounts[rank as usize];
+        let account = &mut self.accounts[rank];
         let owed = std::mem::take(&mut account.owed) as u32;
         let kept = account.loan.saturating_sub(share as u32).min(owed).min(self.shortfall as u32);
         account.loan -= kept;
@@ -150,7 +174,7 @@ impl Credits {
     /// Takes what `rank` has said.
     pub fn receive(&mut self, rank: Rank, flow: Flow, amount: u32) -> [Option<Notice>; 2] {
         let unused = self.available(rank).clamp(0, amount.into());
-        let account = &mut self.accounts[rank as usize];
+        let account = &mut self.accounts[rank];
         match flow {
             Flow::Grant => account.spent -= i64::from(amount),
             Flow::Starved => return self.lend(rank),
@@ -171,7 +195,7 @@ impl Credits {
 
     /// Doubles the window of `rank` as far as the pool allows.
     fn lend(&mut self, rank: Rank) -> [Option<Notice>; 2] {
-        let account = &mut self.accounts[rank as usize];
+        let account = &mut self.accounts[rank];
         if !std::mem::replace(&mut account.is_borrower, true) {
             self.borrowers.push_back(rank);
         }
@@ -193,7 +217,7 @@ impl Credits {
     fn recall(&mut self, needy: Rank, lacks_share: bool) -> Option<Notice> {
         for _ in 0..self.borrowers.len() {
             let rank = self.borrowers.pop_front()?;
-            let account = &mut self.accounts[rank as usize];
+            let account = &mut self.accounts[rank];
             let was_busy = std::mem::take(&mut account.is_busy);
             account.is_borrower = account.loan > 0 || was_busy;
             self.borrowers.extend(account.is_borrower.then_some(rank));

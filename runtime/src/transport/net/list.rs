@@ -80,7 +80,7 @@ impl Streams {
     ///
     /// # Safety
     /// Their local sides are readable.
-    #[inline(always)]
+    #[inline(never)]
     pub unsafe fn put_list(
         &mut self,
         target: &Target,
@@ -110,7 +110,7 @@ impl Streams {
     ///
     /// # Safety
     /// Their local sides are writable until `done` is done.
-    #[inline(always)]
+    #[inline(never)]
     pub unsafe fn get_list(
         &mut self,
         target: &Target,
@@ -121,22 +121,24 @@ impl Streams {
         self.counts.emulated += 1;
         let (mut list, (peer, pool)) = (self.take_list(), self.peer_to_fence(target.rank));
         let (most, mut pieces, mut len) = (peer.outbox.max_data(), Vec::new(), 0);
-        let mut last = Piece { address: first.local as usize, len: 0 };
+        list.reserve(most);
+        let (room, mut count) = (list.spare_capacity_mut()[..most].as_chunks_mut::<ENTRY>().0, 0);
+        let (mut start, mut end) = (first.local as usize, first.local as usize);
         let next = fill(first, runs, |run| {
-            if list.len() + ENTRY > most || len + run.element > most {
+            let Some(slot) = room.get_mut(count).filter(|_| len + run.element <= most) else {
                 return false;
+            };
+            slot.write_copy_of_slice(&entry(run));
+            if end != run.local as usize {
+                pieces.push(Piece { address: start, len: end - start });
+                start = run.local as usize;
             }
-            list.extend_from_slice(&entry(run));
-            if last.address + last.len != run.local as usize {
-                pieces.push(std::mem::replace(
-                    &mut last,
-                    Piece { address: run.local as usize, len: 0 },
-                ));
-            }
-            (last.len, len) = (last.len + run.element, len + run.element);
+            (count, len, end) = (count + 1, len + run.element, run.local as usize + run.element);
             true
         });
-        pieces.push(last);
+        pieces.push(Piece { address: start, len: end - start });
+        // SAFETY: that many entries have been written.
+        unsafe { list.set_len(count * ENTRY) };
         peer.outbox.pack(pool, Queue::Transfers, Op::GetList(target.region), false, &[&list]);
         let cost = 64 + len + size_of_val(&pieces[..]);
         peer.expect(Awaited { to: Destination::List(pieces), cost, _done: done.hold() });

@@ -153,8 +153,9 @@ pub(crate) struct Tracking<'a> {
 }
 
 impl Peer {
-    fn new(max_message: usize) -> Self {
-        Self {
+    #[cold]
+    fn new(max_message: usize) -> Box<Self> {
+        Box::new(Self {
             outbox: Outbox::new(max_message),
             is_ready: false,
             is_blocked: false,
@@ -165,7 +166,7 @@ impl Peer {
             awaited: VecDeque::new(),
             awaited_cost: 0,
             partial: Default::default(),
-        }
+        })
     }
 
     /// For a peer with nothing to send: gives back what a burst has left in its queues.
@@ -249,8 +250,10 @@ impl Streams {
     /// The state for `rank`, which is noted as having something to be sent.
     #[inline(always)]
     pub fn peer(&mut self, rank: Rank) -> (&mut Peer, &mut Pool) {
-        let new = || Box::new(Peer::new(self.max_messages[rank as usize] as usize));
-        let peer = self.peers[rank as usize].get_or_insert_with(new);
+        let peer = match &mut self.peers[rank as usize] {
+            Some(peer) => peer,
+            none => none.insert(Peer::new(self.max_messages[rank as usize] as usize)),
+        };
         if !std::mem::replace(&mut peer.is_ready, true) {
             self.ready.push(rank);
         }

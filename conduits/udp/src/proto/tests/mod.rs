@@ -82,6 +82,21 @@ fn a_clean_network_is_filled_without_a_retransmission() {
     assert!(job.total(|counters| counters.acks) < 100);
 }
 
+/// 22 ms for a round trip, at 50 MB/s, behind a queue that holds a tenth of that.
+#[test]
+fn a_long_link_with_a_short_queue_is_filled() {
+    let link =
+        Weather { delay: 11 * MILLISECOND, byte_time: 20, longest_queue: 2 * MILLISECOND, ..FAIR };
+    // The second is the socket buffer that Linux allows by default.
+    for (window, loss) in [(2 << 20, 0), (208 << 10, 0), (2 << 20, 1)] {
+        let mut job = acquainted(Weather { window, loss, pool: 16 << 20, ..link });
+        job.plan(0, 1, [FULL; 60_000]);
+        let share = 100 * 60_000 * 1472 * link.byte_time / job.finish();
+        let resent = job.total(|counters| counters.retransmits);
+        assert!(share >= 70 && resent < 6000, "{share}% with {resent} resent, at {loss}% loss");
+    }
+}
+
 #[test]
 fn only_what_was_lost_is_sent_again() {
     let mut job = acquainted(Weather { loss: 5, ..FAIR });
