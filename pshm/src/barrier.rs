@@ -16,7 +16,7 @@ use crate::sync::{AtomicU32, AtomicU64};
 pub type Value = [u64; 3];
 
 /// The rounds that a member may have open at once.
-pub const OPEN_ROUNDS: usize = 4;
+pub const OPEN_ROUNDS: usize = 8;
 
 /// Twice that, so that all have finished with a round's entries before any can write them again.
 const ROUNDS: usize = 2 * OPEN_ROUNDS;
