@@ -5,7 +5,7 @@
 //! member's [`Barriers`].
 //!
 //! A group claims its place there with no messages, so every member must come to the same one. It
-//! tries a few that its name chooses. One that it finds taken it marks as *contested*, and that place
+//! tries a few that the low bits of its name choose. One that it finds taken it marks as *contested*, and that place
 //! is never given out again, so a member that comes later passes it by too.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -22,7 +22,7 @@ pub const OPEN_ROUNDS: usize = 8;
 const ROUNDS: usize = 2 * OPEN_ROUNDS;
 
 const PLACES: usize = if cfg!(test) { 2 } else { 256 };
-const ENTRIES: usize = if cfg!(test) { 64 } else { 32_000 };
+const ENTRIES: usize = if cfg!(test) { PLACES * ROUNDS * 4 } else { 32_000 };
 const TRIES: u64 = 4;
 
 /// A place holds 0, or a group's name, which is odd. Without its low bit, it is contested.
@@ -89,7 +89,8 @@ impl Barriers {
     pub fn claim(&'static self, name: u64, members: usize, most: usize) -> Option<SharedBarrier> {
         let size = ROUNDS * stride(most);
         let others = (ENTRIES / size).min(PLACES).checked_sub(1)? as u64;
-        let mut tries = (0..TRIES.min(others)).map(|nth| 1 + ((name / 2 + nth) % others) as usize);
+        let mut tries = (0..TRIES.min(others))
+            .map(|nth| 1 + ((u64::from((name / 2) as u16) + nth) % others) as usize);
         let place = if name == 0 { 0 } else { tries.find(|place| self.try_claim(*place, name))? };
         let entries = &self.entries[place * size..][..ROUNDS * stride(members)];
         Some(SharedBarrier { all: self, place, entries, members })

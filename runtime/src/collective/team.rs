@@ -102,10 +102,15 @@ impl Team {
             )));
         };
         // A hash needs no agreement, and at 64 bits a collision is not a practical concern.
-        let mut id = DefaultHasher::new();
-        (parent.id, generation, members[0]).hash(&mut id);
+        let mut hasher = DefaultHasher::new();
+        parent.id.hash(&mut hasher);
+        // The low bits count up, so that teams made one after another take different places in
+        // shared memory.
+        let count = u64::from((hasher.finish() as u16).wrapping_add(generation as u16));
+        (generation, members[0]).hash(&mut hasher);
+        let id = hasher.finish() << 17 | count << 1 | 1;
         let neighbourhood = |rank: &Rank| topology.neighbourhoods[*rank as usize];
         let neighbourhoods: Vec<u32> = job_ranks.iter().map(neighbourhood).collect();
-        Ok(Some(Team::new(id.finish() | 1, rank as Rank, Some(job_ranks), &neighbourhoods)))
+        Ok(Some(Team::new(id, rank as Rank, Some(job_ranks), &neighbourhoods)))
     }
 }

@@ -63,7 +63,7 @@ fn teams_without_a_place_use_messages_and_places_are_given_back() {
             team
         };
         let before = messages();
-        (0..400).map(new_team).for_each(drop);
+        (0..600).map(new_team).for_each(drop);
         assert_eq!(messages(), before);
         node.barrier();
         let kept = Vec::from_iter((0..300).map(new_team));
