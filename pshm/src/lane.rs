@@ -40,8 +40,10 @@ const SPARE_LINES: u64 = lines_for(MAX_RECORD) - 1;
 const PAYLOAD_SLOT_FROM: usize = if cfg!(test) { 70 } else { 1 << 10 };
 const PAYLOAD_SLOT_UP_TO: usize = if cfg!(test) { 90 } else { (4 << 10) + 120 };
 
-/// How many lines ahead of need the writer fetches.
+/// How many lines ahead of need the writer fetches, and the longest record that it fetches
+/// whole. The processor does better by itself with a longer one.
 const AHEAD: u64 = 8;
+const MOST_AHEAD: u64 = 32;
 
 /// A reader that is fewer than this many lines behind a stream waits for this many pause
 /// instructions, a microsecond or two. See [`Lane::keep_distance`].
@@ -361,8 +363,12 @@ impl<'a> LaneWriter<'a> {
             return self.lane.prepare_payload_slot(1 - slot, len);
         }
         self.publish(len, lines_for(len), 0);
-        if self.next + AHEAD < self.lane.writing.limit.get() {
-            prefetch_for_write(self.lane.line(self.next + AHEAD));
+        // Gets ready for another record like it.
+        let count = if lines_for(len) <= MOST_AHEAD { lines_for(len) } else { 1 };
+        let first = self.next + AHEAD;
+        if first + count <= self.lane.writing.limit.get() {
+            (first..first + count)
+                .for_each(|position| prefetch_for_write(self.lane.line(position)));
         }
     }
 

@@ -39,6 +39,7 @@ mod diagnostics;
 mod error;
 mod event;
 mod gpu;
+mod hot_lock;
 mod layout;
 mod memory;
 mod pgas;

@@ -31,8 +31,7 @@ pub trait Platform: Sync {
 
     /// Sleeps for at most `limit` while `word` holds `seen`. [`unpark_all`] ends it early.
     fn park(&self, word: &AtomicU32, seen: u32, limit: Duration) {
-        let limit = nix::sys::time::TimeSpec::from(limit);
-        futex(word, libc::FUTEX_WAIT, seen, limit.as_ref());
+        park(word, seen, limit);
     }
 
     /// Sets the one alarm, whether or not it is set already.
@@ -59,6 +58,11 @@ pub trait Platform: Sync {
 
     /// Ends the job. This makes progress, so the caller holds no lock of the transport.
     fn fatal(&self, reason: &str) -> !;
+}
+
+/// What [`Platform::park`] does outside a simulation.
+pub fn park(word: &AtomicU32, seen: u32, limit: Duration) {
+    futex(word, libc::FUTEX_WAIT, seen, nix::sys::time::TimeSpec::from(limit).as_ref());
 }
 
 /// Wakes the threads that are parked on `word`, which the caller has changed.

@@ -20,13 +20,3 @@ pub fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
 pub fn leak<T>(value: T) -> &'static T {
     Box::leak(Box::new(value))
 }
-
-/// For a report, which is worth a short wait but may be asked of the lock's own holder.
-pub fn lock_briefly<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    (0..1000).find_map(|_| {
-        try_lock(mutex).or_else(|| {
-            std::thread::sleep(std::time::Duration::from_micros(100));
-            None
-        })
-    })
-}

@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard};
 
 use gasline_pshm::Neighbourhood;
 use rustc_hash::FxHashMap;
@@ -22,7 +21,7 @@ use super::tree::Place;
 use super::wording;
 use crate::control::Control;
 use crate::event::{DeferWakers, Event};
-use crate::sync::{lock, lock_briefly, try_lock};
+use crate::hot_lock::{Guard, HotLock};
 use crate::thread::Thread;
 use crate::transport::Transport;
 use crate::{Rank, Result};
@@ -64,7 +63,7 @@ pub(crate) struct Collectives {
     pub(super) pshm: &'static Neighbourhood,
     pub(super) watch: Watch,
     runnable: Runnable,
-    pub(super) table: Mutex<Table>,
+    pub(super) table: HotLock<Table>,
 }
 
 /// A collective's place on the timeline.
@@ -195,7 +194,7 @@ impl Collectives {
     #[inline(always)]
     pub(super) fn locked<T>(
         &self,
-        mut table: MutexGuard<'_, Table>,
+        mut table: Guard<'_, Table>,
         body: impl FnOnce(&mut Table) -> Outcome<T>,
     ) -> T {
         let wakers = DeferWakers::new();
@@ -217,7 +216,7 @@ impl Collectives {
         build: impl FnOnce(&mut Plan<'_>),
     ) -> Result<()> {
         Thread::client(call.name())?;
-        self.locked(lock(&self.table), |table| {
+        self.locked(self.table.lock(), |table| {
             let key = table.next_key(team);
             table.latest = key;
             let has_place = table.take_place(key);
@@ -290,7 +289,7 @@ impl Collectives {
     }
 
     pub fn receive_credit(&self, source: Rank, (credit, _): (Credit, &[u8])) {
-        self.locked(lock(&self.table), |table| {
+        self.locked(self.table.lock(), |table| {
             table.messenger.receive_credit(source, credit);
             Ok(())
         });
@@ -298,7 +297,7 @@ impl Collectives {
 
     #[inline]
     fn receive(&'static self, source: Rank, header: &Header, contents: Contents<'_>) {
-        self.locked(lock(&self.table), |table| {
+        self.locked(self.table.lock(), |table| {
             let key = header.key();
             if let Some(ours) = table.shm_barriers.call_of(key).filter(|it| *it != header.call) {
                 let ours = (self.transport.rank, ours);
@@ -334,13 +333,13 @@ impl Collectives {
             }
             Ok(())
         };
-        try_lock(&self.table).map(|table| self.locked(table, resume)).is_some()
+        self.table.try_lock().map(|table| self.locked(table, resume)).is_some()
     }
 
     /// Whether the latest collective needs every member, has heard from all but those that are
     /// `elsewhere`, and so keeps the rest waiting too.
     pub fn waits_only_for(&self, elsewhere: impl Fn(Rank) -> bool) -> bool {
-        let Some(table) = try_lock(&self.table) else { return false };
+        let Some(table) = self.table.try_lock() else { return false };
         if let Some(mut missing) = table.shm_barriers.missing_in_flat_run() {
             return missing.all(elsewhere);
         }
@@ -352,7 +351,7 @@ impl Collectives {
 
     /// For a hang report: the oldest unfinished collective of each team.
     pub fn waiting_for(&self) -> Vec<String> {
-        let Some(table) = lock_briefly(&self.table) else { return Vec::new() };
+        let Some(table) = self.table.lock_briefly() else { return Vec::new() };
         let operations = table.operations.iter().filter(|(_, it)| it.phase != Phase::Queued);
         let mut lines: Vec<_> =
             operations.filter_map(|(key, it)| Some((*key, it.waiting_for(*key)?))).collect();

@@ -1,9 +1,9 @@
 //! One collective on one rank: running its steps, and matching messages to them.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
 use gasline_pshm::copy;
@@ -17,7 +17,7 @@ use super::wording;
 use crate::Rank;
 use crate::control::{Control, ReadyToSend, Staged};
 use crate::event::{Event, Pending};
-use crate::sync::lock;
+use crate::hot_lock::HotLock;
 use crate::transport::{Doorbell, Place};
 
 /// A buffer that a large collective has grown past this is given back.
@@ -44,13 +44,13 @@ enum Early {
 /// The collectives that were waiting for a rendezvous, and can go on.
 pub struct Runnable {
     is_any: AtomicBool,
-    keys: Mutex<VecDeque<Key>>,
+    keys: HotLock<VecDeque<Key>>,
     doorbell: &'static Doorbell,
 }
 
 impl Runnable {
     pub fn new(doorbell: &'static Doorbell) -> Self {
-        Self { is_any: AtomicBool::new(false), keys: Mutex::default(), doorbell }
+        Self { is_any: AtomicBool::new(false), keys: HotLock::default(), doorbell }
     }
 
     #[inline(always)]
@@ -59,7 +59,7 @@ impl Runnable {
     }
 
     pub fn pop(&self) -> Option<Key> {
-        let mut keys = self.is_any().then(|| lock(&self.keys))?;
+        let mut keys = self.is_any().then(|| self.keys.lock())?;
         self.is_any.store(keys.len() > 1, Release);
         keys.pop_front()
     }
@@ -81,7 +81,7 @@ struct Resume(&'static Runnable, Key);
 
 impl Wake for Resume {
     fn wake(self: Arc<Self>) {
-        let mut keys = lock(&self.0.keys);
+        let mut keys = self.0.keys.lock();
         keys.push_back(self.1);
         self.0.is_any.store(true, Release);
         drop(keys);

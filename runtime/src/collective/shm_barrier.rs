@@ -26,7 +26,7 @@ use super::wording;
 use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::platform::Nanos;
-use crate::sync::{lock, try_lock};
+use crate::sync::lock;
 use crate::thread::Thread;
 
 /// The most bytes of an allreduce that go this way.
@@ -192,7 +192,7 @@ impl Collectives {
         if members.len() == 1 {
             return None;
         }
-        let shm = &mut lock(&self.table).shm_barriers;
+        let shm = &mut self.table.lock().shm_barriers;
         lock(&shm.dropped).retain(|id| {
             let is_active = shm.runs[id].is_active;
             (!is_active)
@@ -237,7 +237,7 @@ impl Collectives {
         let mut operand = Operand([0; _]);
         // SAFETY: the caller's promise.
         unsafe { copy((&raw mut operand).cast(), source, call.bytes()) };
-        self.locked(lock(&self.table), |table| {
+        self.locked(self.table.lock(), |table| {
             let key = table.next_key(team);
             table.check_early(self.transport.rank, key, call)?;
             let shm = &mut table.shm_barriers;
@@ -402,13 +402,13 @@ impl Collectives {
 
     #[inline(never)]
     fn pass_now(&'static self) -> bool {
-        try_lock(&self.table).is_some_and(|it| self.locked(it, |table| self.advance_shared(table)))
+        self.table.try_lock().is_some_and(|it| self.locked(it, |table| self.advance_shared(table)))
     }
 
     /// For a rank that is idle: probes the members for which it has long been waiting.
     pub fn check_shm_barriers(&self) {
         let is_open = !self.watch.entry.load(Relaxed).is_null();
-        let Some(Some(table)) = is_open.then(|| try_lock(&self.table)) else { return };
+        let Some(Some(table)) = is_open.then(|| self.table.try_lock()) else { return };
         let now = self.transport.platform.now();
         self.locked(
             table,

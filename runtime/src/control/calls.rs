@@ -6,7 +6,8 @@ use slab::Slab;
 
 use crate::Rank;
 use crate::event::Pending;
-use crate::sync::{lock, try_lock};
+use crate::hot_lock::HotLock;
+use crate::sync::lock;
 
 /// Where the bytes of a response go.
 pub(crate) type Response = Arc<Mutex<Vec<u8>>>;
@@ -18,17 +19,17 @@ struct Call {
 }
 
 #[derive(Default)]
-pub(crate) struct Calls(Mutex<Slab<Call>>);
+pub(crate) struct Calls(HotLock<Slab<Call>>);
 
 impl Calls {
     /// Returns the ticket that `rank` must name in its response, until which `done` is held.
     pub fn open(&self, rank: Rank, done: Pending, response: Option<Response>) -> u32 {
-        lock(&self.0).insert(Call { rank, response, _done: done }) as u32
+        self.0.lock().insert(Call { rank, response, _done: done }) as u32
     }
 
     /// Returns whether the response was expected.
     pub fn complete(&self, ticket: u32, source: Rank, bytes: Vec<u8>) -> bool {
-        let mut calls = lock(&self.0);
+        let mut calls = self.0.lock();
         if calls.get(ticket as usize).is_none_or(|call| call.rank != source) {
             return false;
         }
@@ -42,7 +43,7 @@ impl Calls {
 
     /// The ranks that owe a response with bytes in it, for a hang report. It waits for no lock.
     pub fn awaited(&self) -> std::collections::BTreeSet<Rank> {
-        let calls = try_lock(&self.0);
+        let calls = self.0.try_lock();
         let all = calls.iter().flat_map(|calls| calls.iter());
         all.filter(|(_, call)| call.response.is_some()).map(|(_, call)| call.rank).collect()
     }

@@ -278,7 +278,7 @@ impl Envelope {
 
 /// Spares a short copy the call to `memcpy`, by two moves that may overlap.
 #[inline(always)]
-unsafe fn copy_short(to: *mut u8, from: &[u8]) {
+pub(super) unsafe fn copy_short(to: *mut u8, from: &[u8]) {
     let len = from.len();
     // SAFETY: the caller gives room for `len` bytes, and each arm's `width` is at most that.
     let ends = |width: usize| unsafe {

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use gasline_pshm::Record;
 
 use crate::Rank;
+use crate::transport::record::copy_short;
 
 /// A buffer that a burst has grown past this is given back.
 const KEPT_BYTES: usize = 1 << 20;
@@ -71,13 +72,18 @@ impl Arrivals {
         !self.has_work() && self.takers == 0
     }
 
+    #[inline]
     pub fn push(&mut self, source: Rank, record: &[u8], cost: usize) {
-        let start = self.filling.len();
-        self.filling.resize(start + words_for(record.len()), 0);
-        let (len, rest) =
-            bytemuck::cast_slice_mut::<_, u8>(&mut self.filling[start..]).split_at_mut(8);
-        len.copy_from_slice(&(record.len() as u64).to_ne_bytes());
-        rest[..record.len()].copy_from_slice(record);
+        let (start, words) = (self.filling.len(), words_for(record.len()));
+        self.filling.reserve(words);
+        // SAFETY: there is room for those words, and the length, the record and the zeroes fill them.
+        unsafe {
+            let first = self.filling.as_mut_ptr().add(start);
+            first.add(words - 1).write(0);
+            first.cast::<u64>().write(record.len() as u64);
+            copy_short(first.cast::<u8>().add(8), record);
+            self.filling.set_len(start + words);
+        }
         match self.filling_costs.last_mut() {
             Some((last, total)) if *last == source => *total += cost,
             _ => self.filling_costs.push((source, cost)),

@@ -9,7 +9,6 @@ use std::cell::OnceCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
-use std::sync::{Mutex, MutexGuard};
 
 use crossbeam_utils::CachePadded;
 use gasline_conduit::{Conduit, Sleep};
@@ -20,8 +19,8 @@ use super::streams::Limits;
 use super::{Context, Net};
 use crate::Rank;
 use crate::event::{DeferWakers, Event};
+use crate::hot_lock::{Guard, HotLock};
 use crate::platform::Nanos;
-use crate::sync::{lock, lock_briefly, try_lock};
 use crate::thread::Thread;
 
 /// A thread that had a tick this recently is taken to be spinning still.
@@ -71,7 +70,7 @@ impl Work {
 }
 
 pub(super) struct Channel {
-    link: Mutex<Link>,
+    link: HotLock<Link>,
     /// These two are written under the lock, and read without it.
     work: AtomicU8,
     is_quiet: AtomicBool,
@@ -83,7 +82,7 @@ pub(super) struct Channel {
 
 /// The lock of a channel. Releasing it publishes the channel's state, and then runs any wakers.
 pub(super) struct Locked<'a> {
-    link: MutexGuard<'a, Link>,
+    link: Guard<'a, Link>,
     channel: &'a Channel,
     _wakers: DeferWakers,
 }
@@ -129,17 +128,17 @@ impl Channel {
 
     #[inline]
     pub fn lock(&self) -> Locked<'_> {
-        Locked { link: lock(&self.link), channel: self, _wakers: DeferWakers::new() }
+        Locked { link: self.link.lock(), channel: self, _wakers: DeferWakers::new() }
     }
 
     #[inline]
     pub fn try_lock(&self) -> Option<Locked<'_>> {
-        Some(Locked { link: try_lock(&self.link)?, channel: self, _wakers: DeferWakers::new() })
+        Some(Locked { link: self.link.try_lock()?, channel: self, _wakers: DeferWakers::new() })
     }
 
     /// For a report, which does not wait long for the lock.
     pub fn inspect<T>(&self, look: impl FnOnce(&Link) -> T) -> Option<T> {
-        lock_briefly(&self.link).map(|link| look(&link))
+        self.link.lock_briefly().map(|link| look(&link))
     }
 
     fn has_spinner(&self, now: Nanos) -> bool {

@@ -27,7 +27,7 @@ const LEAST_LOAN: usize = 136 << 10;
 pub fn cost(class: Class, header: Header, len: usize, payload: &[u8]) -> usize {
     match payload.last_chunk() {
         // The fixed part bounds the work that small requests can queue.
-        _ if class == Class::Request => len + 248,
+        _ if class == Class::Request => len + 120,
         // A Long reply pays for the copy that its sender may be holding.
         Some(size) if header.kind() == Kind::Long as u8 => {
             len + (u64::from_ne_bytes(*size) as usize).min(MAX_COPIED_REPLY)

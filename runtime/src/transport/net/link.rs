@@ -154,7 +154,8 @@ impl Link {
     /// Sends what has just been queued for `rank`, or if it is `packable` may keep it for more.
     #[inline(always)]
     pub fn start(&mut self, rank: Rank, packable: Option<Traffic>) -> Result<()> {
-        let (epoch, (peer, _)) = (self.streams.epoch, self.streams.peer(rank));
+        let epoch = self.streams.epoch;
+        let Some(peer) = &mut self.streams.peers[rank as usize] else { return Ok(()) };
         let is_repeat = std::mem::replace(&mut peer.epoch, epoch) == epoch;
         let (platform, is_due) = (self.context.platform, std::mem::take(&mut peer.outbox.is_due));
         let now = || platform.now();
