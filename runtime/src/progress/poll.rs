@@ -187,7 +187,10 @@ impl ProgressEngine {
         }
         let now = self.platform.now();
         let before = thread.last_tick.replace(now);
-        if let Some(alarm) = self.alarm.as_ref().filter(|_| thread.is_idle.get()) {
+        // Polls that find nothing may still be serving a peer's RDMA, until the channel is quiet.
+        let is_quiet = |at| !self.net.is_open || self.net.is_quiet(at);
+        let is_idle = || thread.is_idle.get() && self.net.served_by(thread).all(is_quiet);
+        if let Some(alarm) = self.alarm.as_ref().filter(|_| is_idle()) {
             alarm.postpone(self.platform, now);
         }
         self.net.tick(thread, now);

@@ -21,7 +21,7 @@ const EAGER: u32 = 64;
 /// To send this many singly takes longer than the progress thread does to come.
 const LONG_BURST: u32 = 4 * EAGER;
 
-/// No more than this many are held, so that their receiver works while the next are packed.
+/// No more messages than this are held, so that their handlers run while the next are packed.
 const MOST_HELD: u32 = 1024;
 
 /// The bursts that must be followed by a prompt poll, after one that was not.
@@ -60,8 +60,8 @@ impl Packer {
     #[inline(always)]
     pub fn holds(&mut self, traffic: Traffic, now: impl FnOnce() -> Nanos) -> bool {
         if self.is_holding() {
-            self.held += 1;
-            return self.held < MOST_HELD;
+            self.held = self.held.saturating_add(1);
+            return self.held < MOST_HELD || traffic == Traffic::Transfers;
         }
         self.choose(traffic, now());
         self.is_holding()
