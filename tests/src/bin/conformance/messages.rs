@@ -172,10 +172,11 @@ pub fn try_send(job: &Job) {
     }
     let (runtime, last, received, go) = (job.runtime, job.size - 1, counter(), job.word(GO));
     go.store(0, SeqCst);
+    // Every thread that polls waits here for the first, or it would keep up with the sender.
+    let stall = std::sync::Once::new();
     let on_request = job.handler(move |_, _, _| {
-        if received.fetch_add(1, SeqCst) == 0 {
-            std::thread::sleep(std::time::Duration::from_millis(300));
-        }
+        received.fetch_add(1, SeqCst);
+        stall.call_once(|| std::thread::sleep(std::time::Duration::from_millis(300)));
     });
     if job.rank == 0 {
         let message = short(on_request, &[0; 16]);
