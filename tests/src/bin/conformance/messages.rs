@@ -172,11 +172,20 @@ pub fn try_send(job: &Job) {
     }
     let (runtime, last, received, go) = (job.runtime, job.size - 1, counter(), job.word(GO));
     go.store(0, SeqCst);
-    // Every thread that polls waits here for the first, or it would keep up with the sender.
-    let stall = std::sync::Once::new();
+    // No message can reach a rank whose polling threads are all stuck, so a file releases them.
+    let name = std::env::var("GASLINE_TEST_JOB").unwrap_or_default();
+    let stall = std::env::temp_dir().join(format!("gasline-stall-{name}"));
+    if job.rank == 0 {
+        std::fs::write(&stall, "").unwrap();
+    }
+    let (file, released) = (stall.clone(), std::sync::Once::new());
     let on_request = job.handler(move |_, _, _| {
         received.fetch_add(1, SeqCst);
-        stall.call_once(|| std::thread::sleep(std::time::Duration::from_millis(300)));
+        released.call_once(|| {
+            while file.exists() {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+        });
     });
     if job.rank == 0 {
         let message = short(on_request, &[0; 16]);
@@ -197,7 +206,9 @@ pub fn try_send(job: &Job) {
             assert!(sent < 2_000_000, "it is never refused");
             sent as u64
         };
-        job.put(last, GO, &(until_refused(&request) + until_refused(&notice)).to_ne_bytes());
+        let sent = until_refused(&request) + until_refused(&notice);
+        std::fs::remove_file(stall).unwrap();
+        job.put(last, GO, &sent.to_ne_bytes());
     }
     job.quiesce();
     assert_eq!(received.load(SeqCst), go.load(SeqCst));
