@@ -60,26 +60,40 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
     variable("GASLINE_HUGE_PAGES", "1 insists on huge pages for segments, and 0 asks for none"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
+    variable("GASLINE_PORTS", "the range of ports to use, as in 50000-50100"),
     variable("GASLINE_OFI_INJECT", "0 sends small ofi messages from registered memory too"),
     variable("GASLINE_IBV_PORTS", "the verbs ports to use, as in mlx5_0,mlx5_2:1"),
     variable("GASLINE_IBV_GID_INDEX", "the GID to use on each verbs port"),
     variable("GASLINE_IBV_FENCED_PUTS", "1 reads each verbs put back before it completes"),
+    variable("GASLINE_IBV_PKEY", "the partition key on InfiniBand"),
+    variable("GASLINE_IBV_SERVICE_LEVEL", "the service level, from 0 to 15"),
+    variable("GASLINE_IBV_TRAFFIC_CLASS", "the traffic class on RoCE, from 0 to 255"),
+    variable("GASLINE_IBV_MAX_CONNECTIONS", "the most connections that a channel keeps open"),
     variable("GASLINE_STATS", "1 prints each path's counters at the end (--stats)"),
     variable("GASLINE_LOG", "what to log, as in debug or gasline::progress=trace"),
     variable("GASLINE_TRACE", "a file for a timeline that opens in Perfetto (--trace)"),
     variable("GASLINE_SMALL_BUFFERS", "1 uses the least buffering that works, for tests"),
     variable("GASLINE_BIND", "auto, core or none (--bind)"),
     variable("GASLINE_TIMEOUT", "seconds after which the job is ended (--timeout)"),
+    variable("GASLINE_GRACE", "seconds that ranks get to end after a signal; 10 by default"),
     variable("GASLINE_RSH", "the remote shell (--rsh)"),
     variable("GASLINE_PMIX_LIBRARY", "the PMIx library; libpmix.so.2 by default"),
+    variable("GASLINE_PMI_LIBRARY", "the site's PMI library, where the launcher needs one"),
     variable("GASLINE_HOST_TIMEOUT", "seconds that a host may stay silent; 30 by default"),
     variable("GASLINE_PEER_TIMEOUT", "seconds that a peer may leave a conduit unanswered"),
     variable("GASLINE_START_TIMEOUT", "seconds that a rank may lag at start-up; 90 by default"),
 ];
 
 /// Names that Gasline sets, or that its build and tests read.
-const OTHER_NAMES: &[&str] =
-    &["GASLINE_JOB", "GASLINE_JOINED", "GASLINE_RANK", "GASLINE_SIZE", "GASLINE_SOAK_SECONDS"];
+const OTHER_NAMES: &[&str] = &[
+    "GASLINE_JOB",
+    "GASLINE_JOINED",
+    "GASLINE_LOCAL_RANK",
+    "GASLINE_LOCAL_SIZE",
+    "GASLINE_RANK",
+    "GASLINE_SIZE",
+    "GASLINE_SOAK_SECONDS",
+];
 const TEST_PREFIX: &str = "GASLINE_TEST_";
 
 /// The settings of one rank. `None` leaves the choice to the runtime.
