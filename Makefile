@@ -1,17 +1,21 @@
 PREFIX ?= /usr/local
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
+GASNET_TREE ?= $(CARGO_TARGET_DIR)/gasnet-tree
 
 # Each seeded fault test runs for this long, which makes about 20 minutes in all.
 SOAK_SECONDS ?= 360
 
-.PHONY: all install packages lint test soak
+.PHONY: all install gasnet-tree packages lint test soak
 
 all:
 	$(CARGO) build --release --locked -p gasline-cli -p gasline-ffi
 
 install: all
 	ffi/install '$(PREFIX)' '$(CARGO_TARGET_DIR)/release/gasline' '$(CARGO_TARGET_DIR)/release/libgasline_ffi.a'
+
+gasnet-tree:
+	CARGO='$(CARGO)' ffi/tree/write '$(GASNET_TREE)'
 
 packages:
 	tests/install-packages

@@ -4,13 +4,14 @@ use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
-const HEADERS: [&str; 6] = [
+const HEADERS: [&str; 7] = [
     "gasnet_fwd.h",
     "gasnet_config.h",
     "gasnet_vis.h",
     "gasline/job.h",
     "gasline/events.h",
     "gasline/am.h",
+    "gasline/old_collectives.h",
 ];
 
 /// Turns `#define NAME 0x1FU` or `#define NAME (1U << 3)` into a constant.
@@ -21,8 +22,8 @@ fn constant(line: &str) -> Option<(&str, u32)> {
         (_, Some(hex)) => u32::from_str_radix(hex.trim_end_matches('U'), 16).ok()?,
         _ => value.parse().ok()?,
     };
-    // The page's constants are defined twice, under a condition.
-    (!name.starts_with("GASNETT_")).then_some((name, value))
+    // These are defined twice, under a condition.
+    (!name.starts_with("GASNETT_") && name != "GASNET_PSHM").then_some((name, value))
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -43,7 +44,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err(format!("include/gasnet_config.h should say {version}").into());
     }
 
-    let sources = ["bytes", "debugging", "dispatch", "environment", "layout", "system"];
+    let sources =
+        ["bytes", "debugging", "dispatch", "environment", "layout", "sanitizer", "system"];
     cc::Build::new()
         .files(sources.map(|name| format!("c/{name}.c")))
         .include("include")

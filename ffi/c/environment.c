@@ -157,3 +157,12 @@ double gasnett_getenv_dbl_withdefault(const char *key, double otherwise) {
   gasnett_envdbl_display(key, value, !text);
   return value;
 }
+
+void gaslinei_set_defaults(const char *lines) {
+  char *rest = strdup(lines), *const copy = rest;
+  for (char *value; (value = strsep(&rest, "\n")) && *value;) {
+    const char *name = strsep(&value, "=");
+    setenv(name, value, 0);
+  }
+  free(copy);
+}

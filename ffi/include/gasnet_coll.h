@@ -20,6 +20,8 @@ gex_Event_t gex_Coll_ReduceToAllNB(gex_TM_t tm, void *dst, const void *src, gex_
                                    gex_Coll_ReduceFn_t user_op, void *user_cdata,
                                    gex_Flags_t flags);
 
+#include "gasline/old_collectives.h"
+
 GASNETT_END_EXTERNC
 
 #endif

@@ -4,7 +4,7 @@
 
 #define GASLINE_VERSION "0.1.0"
 
-/* The versions of the API offered. Build scripts read these lines with grep. */
+/* The versions of the API offered. Build scripts grep this file for them, so each name stands once. */
 #define GASNET_RELEASE_VERSION_MAJOR 2025
 #define GASNET_RELEASE_VERSION_MINOR 8
 #define GASNET_RELEASE_VERSION_PATCH 0
@@ -14,19 +14,43 @@
 #define GASNET_SPEC_VERSION_MINOR 8
 #define GASNETT_SPEC_VERSION_MAJOR 1
 #define GASNETT_SPEC_VERSION_MINOR 20
-#define GASNET_VERSION GASNET_SPEC_VERSION_MAJOR
-#define GASNETT_RELEASE_VERSION_MAJOR GASNET_RELEASE_VERSION_MAJOR
-#define GASNETT_RELEASE_VERSION_MINOR GASNET_RELEASE_VERSION_MINOR
-#define GASNETT_RELEASE_VERSION_PATCH GASNET_RELEASE_VERSION_PATCH
+#define GASNET_VERSION 1
+#define GASNETT_RELEASE_VERSION_MAJOR 2025
+#define GASNETT_RELEASE_VERSION_MINOR 8
+#define GASNETT_RELEASE_VERSION_PATCH 0
 
-#ifdef GASNET_SEGMENT_EVERYTHING
-#error "Gasline has no segment-everything mode: attach a segment, or use gex_Segment_Create"
-#endif
+/* What `configure` chose, if it was used. */
+
+#if defined(GASNET_SEGMENT_FAST) + defined(GASNET_SEGMENT_LARGE) + defined(GASNET_SEGMENT_EVERYTHING) > 1
+#error "Define only one of GASNET_SEGMENT_FAST, GASNET_SEGMENT_LARGE and GASNET_SEGMENT_EVERYTHING"
+#elif defined(GASNET_SEGMENT_EVERYTHING)
+#undef GASNET_SEGMENT_EVERYTHING
+#define GASNET_SEGMENT_EVERYTHING 1
+#define GASLINEI_SEGMENT "EVERYTHING"
+#elif defined(GASNET_SEGMENT_LARGE)
+#undef GASNET_SEGMENT_LARGE
+#define GASNET_SEGMENT_LARGE 1
+#define GASLINEI_SEGMENT "LARGE"
+#else
+#undef GASNET_SEGMENT_FAST
 #define GASNET_SEGMENT_FAST 1
+#define GASLINEI_SEGMENT "FAST"
+#endif
 #define GASNET_ALIGNED_SEGMENTS 0
+
+/* Whether a client may map its neighbours' segments. */
+#ifdef GASNET_SEGMENT_EVERYTHING
+#define GASNET_PSHM 0
+#else
 #define GASNET_PSHM 1
+#endif
 #ifndef GASNET_DEBUG
 #define GASNET_NDEBUG 1
+#endif
+
+/* Lines of NAME=VALUE, for variables that the user has not set. */
+#ifndef GASLINEI_DEFAULTS
+#define GASLINEI_DEFAULTS ""
 #endif
 
 #define GASNET_MAXNODES 0x7FFFFFFF

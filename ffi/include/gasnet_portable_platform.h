@@ -12,6 +12,27 @@
 #define GASLINEI_PASTE_(a, b) a##b
 #define GASLINEI_PASTE(a, b) GASLINEI_PASTE_(a, b)
 
+/* Open MPI's mpi.h has its own copy of these names. If it came first we replace them; if it comes
+ * later, its guard is set and it uses ours. */
+#ifndef OPAL_PORTABLE_PLATFORM_H
+#define OPAL_PORTABLE_PLATFORM_H
+#endif
+#undef PLATFORM_COMPILER_FAMILYNAME
+#undef PLATFORM_COMPILER_FAMILYID
+#undef PLATFORM_COMPILER_VERSION
+#undef PLATFORM_COMPILER_VERSION_STR
+#undef PLATFORM_COMPILER_VERSION_INT
+#undef PLATFORM_COMPILER_VERSION_LT
+#undef PLATFORM_COMPILER_VERSION_LE
+#undef PLATFORM_COMPILER_VERSION_EQ
+#undef PLATFORM_COMPILER_VERSION_GE
+#undef PLATFORM_COMPILER_VERSION_GT
+#undef PLATFORM_COMPILER_IDSTR
+#undef PLATFORM_COMPILER_C_LANGLVL
+#undef PLATFORM_COMPILER_CXX_LANGLVL
+#undef PLATFORM_OS_FAMILYNAME
+#undef PLATFORM_ARCH_FAMILYNAME
+
 #define PLATFORM_COMPILER_VERSION_INT(major, minor, patch) \
   (((major) << 16) | ((minor) << 8) | (patch))
 

@@ -94,14 +94,14 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
     char *near;                                                                                    \
     a.value = operand1;                                                                            \
     b.value = operand2;                                                                            \
-    if (flags & GEX_FLAG_AD_REL) __atomic_thread_fence(__ATOMIC_RELEASE);                          \
+    if (flags & GEX_FLAG_AD_REL) GASLINEI_FENCE(__ATOMIC_RELEASE);                                 \
     if (GASNETT_PREDICT_FALSE(                                                                     \
             !gaslinei_atomic_near(ad, GEX_DT_##D, rank, address, sizeof(T), op, flags, &near)))    \
       return gaslinei_atomic_far(ad, GEX_DT_##D, result, rank, address, op, a.bits, b.bits, flags, \
                                  mode, call);                                                      \
     old.bits = gaslinei_apply_##D((U *)(void *)near, op, a, b);                                    \
     if (op > GEX_OP_CAS && result) *result = old.value;                                            \
-    if (flags & GEX_FLAG_AD_ACQ) __atomic_thread_fence(__ATOMIC_ACQUIRE);                          \
+    if (flags & GEX_FLAG_AD_ACQ) GASLINEI_FENCE(__ATOMIC_ACQUIRE);                                 \
     return GEX_EVENT_INVALID;                                                                      \
   }                                                                                                \
   GASLINEI_INLINE gex_Event_t gex_AD_OpNB_##D(gex_AD_t ad, T *result, gex_Rank_t rank,             \

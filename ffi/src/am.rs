@@ -6,10 +6,10 @@ use gasline::Rank;
 use gasline::raw::{Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Mode, Token};
 
 use crate::abi::{Array, Flags};
-use crate::c;
 use crate::error::{Call, OrFail, runtime, valid};
 use crate::event::{Handle, LocalOption, mode, with_implicit};
 use crate::team::Tm;
+use crate::{c, sanitizer};
 
 const _: () = assert!(
     MAX_ARGS == c::GASLINEI_MAX_ARGS as usize
@@ -36,12 +36,14 @@ pub fn outcome(call: impl Call, sent: gasline::Result<()>) -> c_int {
 pub fn after_request(call: impl Call, rank: Rank, mode: Mode) {
     let runtime = runtime(call);
     if rank == runtime.rank() && mode == Mode::Wait {
+        let _inside = sanitizer::enter();
         runtime.poll().or_fail(call);
     }
 }
 
 #[inline(always)]
 fn request(call: &str, rank: Rank, message: Message<'_>, mode: Mode) -> c_int {
+    let _inside = sanitizer::enter();
     let refused = outcome(call, runtime(call).request(rank, message, mode));
     after_request(call, rank, mode);
     refused
@@ -53,6 +55,7 @@ pub fn send_long(
     option: LocalOption,
     send: impl FnOnce(Local<'_>) -> gasline::Result<()>,
 ) -> c_int {
+    let _inside = sanitizer::enter();
     let sent = match option {
         LocalOption::GROUP => with_implicit(c::GEX_EC_AM, |event| send(Local::Event(event))),
         _ if option.has_place() => {
@@ -89,6 +92,7 @@ extern "C" fn gaslinei_reply_short(
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_ReplyShort";
+    let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: None };
     outcome(CALL, runtime(CALL).reply(valid(CALL, token), message, mode(flags)))
 }
@@ -123,6 +127,7 @@ extern "C" fn gaslinei_reply_medium(
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_ReplyMedium";
+    let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
     local.report(Handle::DONE);
     outcome(CALL, runtime(CALL).reply(valid(CALL, token), message, mode(flags)))

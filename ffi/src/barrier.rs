@@ -8,8 +8,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use gasline::raw::{AtomicOp, AtomicType, Event, Reduction};
 
 use crate::abi::Out;
-use crate::c;
 use crate::error::{OrFail, Status, fail, runtime};
+use crate::{c, sanitizer};
 
 /// The greatest name, and the greatest complement of a name, each with [`NAMED`] set. If the names
 /// agree, the two are complements. Between notify and wait only the reduction touches them.
@@ -34,6 +34,7 @@ fn has_name(flags: u32) -> bool {
 }
 
 fn notify(call: &str, name: u32, flags: u32) -> Event {
+    let _inside = sanitizer::enter();
     if state().pending.is_some() {
         fail(call, "the last barrier has not been waited for; call gasnet_barrier_wait first");
     }
@@ -62,6 +63,7 @@ fn notified(call: &str) -> Event {
 }
 
 fn finish(call: &str, done: &Event, name: u32, flags: u32) -> Status {
+    let _inside = sanitizer::enter();
     runtime(call).wait(done).or_fail(call);
     let [most, complement] = VOTES.each_ref().map(|word| word.load(Relaxed));
     let agreed = (most != 0).then_some(most as u32);
@@ -88,6 +90,7 @@ extern "C" fn gasnet_barrier_wait(name: u32, flags: u32) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_barrier_try(name: u32, flags: u32) -> Status {
     const CALL: &str = "gasnet_barrier_try";
+    let _inside = sanitizer::enter();
     runtime(CALL).poll().or_fail(CALL);
     let done = notified(CALL);
     if done.is_done() {

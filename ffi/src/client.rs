@@ -6,14 +6,14 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Release;
 
 use gasline::raw::{Config, Runtime};
-use gasline::{Progress, Rank};
+use gasline::{Error, Progress, Rank};
 
 use crate::abi::{ClientData, Flags, Out, QuietFloats, Text};
 use crate::endpoint::Endpoint;
 use crate::error::{Call, Refusal, Status, bad_argument, fail, no_flags, status};
 use crate::segment::Window;
 use crate::team::Tm;
-use crate::{c, collective};
+use crate::{c, collective, sanitizer};
 
 static CLIENT: OnceLock<Client> = OnceLock::new();
 
@@ -37,6 +37,8 @@ pub struct Client {
     pub endpoints: [OnceLock<Endpoint>; c::GASNET_MAXEPS as usize],
     /// The largest segment here, and the least such size on any rank.
     pub max_segment: (usize, usize),
+    /// Whether this is segment-everything mode.
+    pub has_everything: bool,
     pub conduit: CString,
     name: CString,
     flags: Flags,
@@ -54,25 +56,43 @@ impl Client {
         self.endpoints[0].get().expect("a client is made with its first endpoint")
     }
 
-    fn start(name: Text, flags: Flags, conduit: Text) -> gasline::Result<Self> {
+    fn start(
+        name: Text,
+        flags: Flags,
+        conduit: Text,
+        has_everything: bool,
+    ) -> gasline::Result<Self> {
         let _quiet = QuietFloats::begin();
         let mut config = Config::default();
         config.progress = Progress::Runtime;
         config.conduit = Some(conduit.to_string().to_lowercase()).filter(|name| name != "auto");
-        config.defer_progress_thread = flags & c::GEX_FLAG_DEFER_THREADS != 0;
+        let is_deferred = flags & c::GEX_FLAG_DEFER_THREADS != 0;
+        config.defer_progress_thread = is_deferred || sanitizer::is_present();
         let runtime = Runtime::init(&config)?;
+        if sanitizer::is_present() && !is_deferred && runtime.progress_mode() != Progress::Off {
+            std::thread::Builder::new()
+                .spawn(|| (sanitizer::enter(), runtime.run_progress_thread()).1)
+                .map_err(|error| Error::Resource(format!("cannot start a thread: {error}")))?;
+        }
         if let Ok(Some(mode)) = crate::job::EARLY_WAIT_MODE.lock().as_deref() {
             runtime.set_wait_mode(*mode);
         }
         gaslinei_set_reporting((runtime.rank() == 0).into());
         gaslinei_debug_init();
 
-        let page = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
-        let here = runtime.max_segment_size() / page * page;
-        let least = collective::least(runtime, here as u64)?;
-
         let ranks = Vec::leak((0..runtime.size()).collect());
         let windows = Vec::leak(ranks.iter().map(|_| Window::default()).collect());
+        // SAFETY: a C client answers for its own addresses, and has asked for this mode.
+        let max_segment = unsafe {
+            runtime.allow_own_memory();
+            if has_everything {
+                runtime.attach_everything()?;
+                Window::open_all(windows, runtime);
+                (usize::MAX, usize::MAX)
+            } else {
+                largest_segments(runtime)?
+            }
+        };
         let endpoints = [const { OnceLock::new() }; _];
         endpoints[0].get_or_init(|| Endpoint::new(0, 0, windows, ranks));
         Ok(Self {
@@ -81,7 +101,8 @@ impl Client {
             windows,
             ranks,
             endpoints,
-            max_segment: (here, least as usize),
+            max_segment,
+            has_everything,
             conduit: CString::new(runtime.conduit()).unwrap_or_default(),
             name: name.get().into(),
             flags,
@@ -90,14 +111,36 @@ impl Client {
     }
 }
 
+/// Collective over the job.
+fn largest_segments(runtime: &'static Runtime) -> gasline::Result<(usize, usize)> {
+    let page = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
+    let here = runtime.max_segment_size() / page * page;
+    Ok((here, collective::least(runtime, here as u64)? as usize))
+}
+
+/// What programs call that were compiled with the headers of version 0.1.0.
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_init(
+    client: Out<&'static Client>,
+    endpoint: Out<&'static Endpoint>,
+    team: Out<&'static Tm>,
+    name: Text,
+    flags: Flags,
+    conduit: Text,
+    ident: Text,
+) -> Status {
+    gaslinei_start(client, endpoint, team, name, flags, conduit, c"FAST".into(), ident)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_start(
     client_out: Out<&'static Client>,
     endpoint_out: Out<&'static Endpoint>,
     team_out: Out<&'static Tm>,
     name: Text,
     flags: Flags,
     conduit: Text,
+    segment: Text,
     _ident: Text,
 ) -> Status {
     status("gex_Client_Init", || {
@@ -105,7 +148,7 @@ extern "C" fn gaslinei_init(
             let cause = "the job has started already; a process has one client";
             return Err(Refusal(c::GASNET_ERR_NOT_INIT, cause.into()));
         }
-        let client = Client::start(name, flags, conduit)?;
+        let client = Client::start(name, flags, conduit, segment.get() == c"EVERYTHING")?;
         let client = CLIENT.get_or_init(|| client);
         WORLD.store(std::ptr::from_ref(&client.world).cast_mut(), Release);
         client_out.set(client);
@@ -131,6 +174,7 @@ struct ProgressThreadInfo {
 layout!(ProgressThreadInfo = 32, roles @ 8, function @ 16, argument @ 24);
 
 extern "C" fn run_progress(client: &'static Client) -> *mut c_void {
+    let _inside = sanitizer::enter();
     client.runtime.run_progress_thread();
     // The specification says that this never returns.
     loop {

@@ -7,10 +7,10 @@ use gasline::raw::{AtomicOp, AtomicType, Event, Reduction, Runtime, Team, UserOp
 
 use crate::abi::Flags;
 use crate::atomic::{data_type, op_names, operation, type_name};
-use crate::c;
 use crate::error::{OrFail, fail, runtime, valid};
 use crate::event::Handle;
 use crate::team::Tm;
+use crate::{c, sanitizer};
 
 /// Collective over the job: the least of the ranks' values.
 pub fn least(runtime: &'static Runtime, mut value: u64) -> gasline::Result<u64> {
@@ -23,11 +23,12 @@ pub fn least(runtime: &'static Runtime, mut value: u64) -> gasline::Result<u64> 
 }
 
 #[inline(always)]
-fn start(
+pub fn start(
     call: &'static str,
     tm: Option<&Tm>,
     collective: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline::Result<()>,
 ) -> Handle {
+    let _inside = sanitizer::enter();
     let mut done = Event::new();
     collective(runtime(call), valid(call, tm).team(call), &mut done).or_fail(call);
     done.into()

@@ -4,14 +4,14 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use gasline::Rank;
-use gasline::raw::{self, SegmentView};
+use gasline::raw;
 
 use crate::abi::{Array, ClientData, Flags, Out};
 use crate::c;
 use crate::client::Client;
 use crate::error::{Refusal, Status, bad_argument, fail, no_flags, runtime, status, valid};
 use crate::event::Handle;
-use crate::segment::{Segment, Window};
+use crate::segment::{self, Segment, Window};
 use crate::team::Tm;
 
 pub struct Endpoint {
@@ -114,14 +114,12 @@ extern "C" fn gex_EP_PublishBoundSegment(
     })
 }
 
-fn find_segment(call: &str, tm: Option<&Tm>, rank: Rank) -> Option<SegmentView> {
-    runtime(call).segment(valid(call, tm).locate(call, rank))
+fn find_segment(call: &str, tm: Option<&Tm>, rank: Rank) -> Option<[usize; 3]> {
+    segment::describe(Client::get(call), valid(call, tm).locate(call, rank))
 }
 
-fn report(view: SegmentView, [base, local, size]: [Out<usize>; 3]) {
-    base.set(view.base);
-    local.set(view.local);
-    size.set(view.len);
+fn report(view: [usize; 3], outs: [Out<usize>; 3]) {
+    outs.iter().zip(view).for_each(|(out, value)| out.set(value));
 }
 
 #[unsafe(no_mangle)]

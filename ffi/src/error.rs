@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use gasline::Error;
 use gasline::raw::Runtime;
 
-use crate::c;
+use crate::{c, sanitizer};
 
 /// `GASNET_OK` or a `GASNET_ERR_*`.
 pub type Status = u32;
@@ -62,6 +62,7 @@ impl From<Error> for Refusal {
 
 /// Runs the body of a call that returns a status.
 pub fn status(call: &str, body: impl FnOnce() -> Result<(), Refusal>) -> Status {
+    let _inside = sanitizer::enter();
     let Err(Refusal(status, cause)) = body() else { return c::GASNET_OK };
     if VERBOSE.load(Relaxed) {
         say(&format!("{call}: {cause}"));

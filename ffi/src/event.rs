@@ -6,8 +6,8 @@ use std::mem::ManuallyDrop;
 use gasline::raw::{Completion, Event, Local, Mode, Wait};
 
 use crate::abi::{Array, Flags};
-use crate::c;
 use crate::error::{Call, OrFail, Status, fail, runtime};
+use crate::{c, sanitizer};
 
 /// `GASLINEI_BLOCKING`, `GASLINEI_NB` or `GASLINEI_NBI`.
 pub type Form = u32;
@@ -99,6 +99,7 @@ impl Handle {
 
     #[inline(always)]
     pub fn wait(self, call: impl Call) {
+        let _inside = sanitizer::enter();
         for part in self.checked(call).parts() {
             runtime(call).wait(&part.event()).or_fail(call);
         }
@@ -106,6 +107,7 @@ impl Handle {
     }
 
     pub fn test(self, call: impl Call) -> bool {
+        let _inside = sanitizer::enter();
         let done = self.checked(call).is_done();
         if done {
             self.release();
@@ -130,6 +132,7 @@ extern "C" fn gaslinei_wait(event: Handle) {
 
 /// Clears the events that are done. Returns whether there was one, and whether any is left.
 fn sweep(call: &str, events: &mut [Handle]) -> (bool, bool) {
+    let _inside = sanitizer::enter();
     let (mut cleared, mut left) = (false, false);
     // A leaf may be anywhere in the array. It is done if its root is, so leaves are looked at
     // second, and roots are freed last.
@@ -168,6 +171,7 @@ extern "C" fn gex_Event_TestAll(mut events: Array<Handle>, count: usize, _: Flag
 #[unsafe(no_mangle)]
 extern "C" fn gex_Event_WaitSome(mut events: Array<Handle>, count: usize, _: Flags) {
     const CALL: &str = "gex_Event_WaitSome";
+    let _inside = sanitizer::enter();
     let mut wait = Wait::default();
     while !some_done(CALL, events.get_mut(count)) {
         runtime(CALL).wait_step(&mut wait).or_fail(CALL);
@@ -315,6 +319,7 @@ impl Request {
         call: impl Call,
         transfer: impl FnOnce(Completion<'_>) -> gasline::Result<()>,
     ) -> Handle {
+        let _inside = sanitizer::enter();
         let Self { form, category, local: option, flags } = self;
         let begin = |done: &mut Event, source_free: &mut Event| {
             let local = match option {

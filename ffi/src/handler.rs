@@ -7,10 +7,10 @@ use gasline::Rank;
 use gasline::raw::{Handler, Kind, MAX_ARGS, Runtime, Token};
 
 use crate::abi::{Array, Flags, Out};
-use crate::c;
 use crate::client::Client;
 use crate::endpoint::Endpoint;
 use crate::error::{Refusal, Status, bad_argument, runtime, status, valid};
+use crate::{c, sanitizer};
 
 /// A `gex_AM_Fn_t`. Only the C code below knows how to call one.
 pub type Function = unsafe extern "C" fn();
@@ -89,6 +89,19 @@ unsafe fn run(function: *const (), token: &mut Token, args: &[u32], payload: *mu
     }
 }
 
+/// The same, in sight of ThreadSanitizer.
+unsafe fn run_visibly(
+    function: *const (),
+    token: &mut Token,
+    args: &[u32],
+    payload: *mut u8,
+    len: usize,
+) {
+    let _outside = sanitizer::leave();
+    // SAFETY: the caller's promise.
+    unsafe { run(function, token, args, payload, len) }
+}
+
 /// Registers all of `table` or none of it, and fills in the indices that are 0.
 pub fn register(runtime: &Runtime, table: &mut [Entry]) -> Result<(), Refusal> {
     static REGISTERING: Mutex<()> = Mutex::new(());
@@ -111,6 +124,7 @@ pub fn register(runtime: &Runtime, table: &mut [Entry]) -> Result<(), Refusal> {
         return Err(Refusal(c::GASNET_ERR_RESOURCE, cause));
     }
 
+    let run = if sanitizer::is_present() { run_visibly } else { run };
     for entry in table {
         if entry.index == 0 {
             entry.index = free.pop().expect("there are enough");

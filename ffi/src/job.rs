@@ -7,9 +7,9 @@ use gasline::raw::{Piece, Runtime, Wait};
 use gasline::{Progress, Rank, WaitMode};
 
 use crate::abi::Out;
-use crate::c;
 use crate::client::Client;
 use crate::error::{OrFail, Refusal, Status, bad_argument, runtime, status};
+use crate::{c, sanitizer, segment};
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_exit(code: c_int) -> ! {
@@ -22,6 +22,7 @@ extern "C" fn gasnet_exit(code: c_int) -> ! {
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_AMPoll() -> Status {
     const CALL: &str = "gasnet_AMPoll";
+    let _inside = sanitizer::enter();
     runtime(CALL).poll().or_fail(CALL);
     c::GASNET_OK
 }
@@ -31,6 +32,7 @@ layout!(Wait = 16);
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_wait_step(wait: &mut Wait) {
     const CALL: &str = "GASNET_BLOCKUNTIL";
+    let _inside = sanitizer::enter();
     runtime(CALL).wait_step(wait).or_fail(CALL);
 }
 
@@ -92,10 +94,19 @@ fn describe_group(ranks: &[Rank], rank: Rank, outs: (Out<*const Rank>, Out<Rank>
 }
 layout!(Rank = 4);
 
+/// For each rank, its neighbourhood. A client takes that to mean ranks whose segments it can map,
+/// and in segment-everything mode there are none.
+fn neighbourhoods(client: &Client) -> &[u32] {
+    if client.has_everything { client.ranks } else { client.runtime.neighbourhoods() }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn gex_System_QueryNbrhdInfo(info: Out<*const Rank>, count: Out<Rank>, mine: Out<Rank>) {
-    let runtime = runtime("gex_System_QueryNbrhdInfo");
-    describe_group(runtime.neighbours(), runtime.rank(), (info, count, mine));
+    let client = Client::get("gex_System_QueryNbrhdInfo");
+    let rank = client.runtime.rank();
+    let alone = &client.ranks[rank as usize..][..1];
+    let neighbours = if client.has_everything { alone } else { client.runtime.neighbours() };
+    describe_group(neighbours, rank, (info, count, mine));
 }
 
 #[unsafe(no_mangle)]
@@ -111,9 +122,10 @@ extern "C" fn gex_System_QueryMyPosition(
     host_count: Out<Rank>,
     host: Out<Rank>,
 ) {
-    let runtime = runtime("gex_System_QueryMyPosition");
+    let client = Client::get("gex_System_QueryMyPosition");
+    let runtime = client.runtime;
     for (groups, count, mine) in [
-        (runtime.neighbourhoods(), neighbourhood_count, neighbourhood),
+        (neighbourhoods(client), neighbourhood_count, neighbourhood),
         (runtime.hosts(), host_count, host),
     ] {
         count.set(groups.iter().max().map_or(0, |last| last + 1));
@@ -125,22 +137,21 @@ extern "C" fn gex_System_QueryMyPosition(
 fn describe_ranks<T>(
     call: &str,
     (table, room): (Out<T>, c_int),
-    entry: impl Fn(&Runtime, Rank) -> T,
+    entry: impl Fn(&Client, Rank) -> T,
 ) -> Status {
     status(call, || {
-        let runtime = runtime(call);
+        let client = Client::get(call);
         let room: Result<usize, Refusal> =
             room.try_into().map_err(|_| bad_argument(format!("the count is {room}")));
-        table.set_all(room?, (0..runtime.size()).map(|rank| entry(runtime, rank)));
+        table.set_all(room?, client.ranks.iter().map(|rank| entry(client, *rank)));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_getSegmentInfo(table: Out<Piece>, room: c_int) -> Status {
-    describe_ranks("gasnet_getSegmentInfo", (table, room), |runtime, rank| {
-        let view = runtime.segment(rank.into());
-        let (address, len) = view.map_or((0, 0), |view| (view.base, view.len));
+    describe_ranks("gasnet_getSegmentInfo", (table, room), |client, rank| {
+        let [address, _, len] = segment::describe(client, rank.into()).unwrap_or_default();
         Piece { address, len }
     })
 }
@@ -155,11 +166,11 @@ layout!(NodeInfo = 16, neighbourhood @ 4, offset @ 8);
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_getNodeInfo(table: Out<NodeInfo>, room: c_int) -> Status {
-    describe_ranks("gasnet_getNodeInfo", (table, room), |runtime, rank| {
-        let mapped = runtime.segment(rank.into()).filter(|view| view.local != 0);
+    describe_ranks("gasnet_getNodeInfo", (table, room), |client, rank| {
+        let mapped = client.runtime.segment(rank.into()).filter(|view| view.local != 0);
         NodeInfo {
-            host: runtime.hosts()[rank as usize],
-            neighbourhood: runtime.neighbourhoods()[rank as usize],
+            host: client.runtime.hosts()[rank as usize],
+            neighbourhood: neighbourhoods(client)[rank as usize],
             offset: mapped.map_or(0, |view| view.local.wrapping_sub(view.base)),
         }
     })

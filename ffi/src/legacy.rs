@@ -14,7 +14,7 @@ use crate::event::Handle;
 use crate::handler::{self, Entry, Function};
 use crate::segment::{self, Segment};
 use crate::team::Tm;
-use crate::{c, rma};
+use crate::{c, rma, sanitizer};
 
 #[repr(C)]
 struct LegacyEntry {
@@ -60,6 +60,7 @@ extern "C" fn gasnet_QueryGexObjects(
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_memset(rank: Rank, address: usize, value: c_int, len: usize) {
     const CALL: &str = "gasnet_memset";
+    let _inside = sanitizer::enter();
     const CHUNK: usize = 64 << 10;
     let runtime = runtime(CALL);
     let (pattern, mut done) = (vec![value as u8; len.min(CHUNK)], Event::new());

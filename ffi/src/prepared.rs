@@ -11,6 +11,7 @@ use crate::abi::{Array, Flags};
 use crate::am::{after_request, send_long, target};
 use crate::error::{OrFail, Status, fail, no_flags, runtime, status, valid};
 use crate::event::{LocalOption, mode};
+use crate::sanitizer;
 use crate::team::Tm;
 
 struct Draft {
@@ -71,6 +72,7 @@ impl Wish {
         to: Recipient<'static>,
         kind: Kind,
     ) -> *const Source {
+        let _inside = sanitizer::enter();
         let Self { buffer, least, most, local, flags, args } = self;
         let (args, target) =
             (args as usize, if let Recipient::Rank(rank) = to { Some(rank) } else { None });
@@ -151,6 +153,7 @@ extern "C" fn gaslinei_commit(
     args: Array<u32>,
     count: usize,
 ) -> c_int {
+    let _inside = sanitizer::enter();
     // Sending may run a handler, which may prepare a reply: so the descriptor is emptied first.
     let source = valid("gex_AM_Commit", source);
     let mut draft = source.take("gex_AM_Commit");

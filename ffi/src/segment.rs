@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use gasline::raw::{self, Runtime};
 
 use crate::abi::{ClientData, Flags, Out, QuietFloats};
-use crate::c;
 use crate::client::Client;
 use crate::error::{Call, Refusal, Status, bad_argument, fail, no_flags, status, valid};
 use crate::kind::Kind;
 use crate::team::Tm;
+use crate::{c, sanitizer};
 
 /// A rank's attached segment, for the inline calls. Its size is 0 unless it is mapped here.
 #[repr(C)]
@@ -23,6 +23,25 @@ pub struct Window {
     local: AtomicUsize,
 }
 layout!(Window = 24, size @ 8, local @ 16);
+
+impl Window {
+    /// Enters the segments that have just been attached.
+    pub fn open_all(windows: &[Self], runtime: &Runtime) {
+        for (window, view) in windows.iter().zip(runtime.attached_segments()) {
+            window.base.store(view.base, Relaxed);
+            window.local.store(view.local, Relaxed);
+            window.size.store(if view.local == 0 { 0 } else { view.len }, Release);
+        }
+    }
+}
+
+/// The segment of an endpoint as a client is told it: its owner's address, ours, and its size.
+pub fn describe(client: &Client, at: raw::Location) -> Option<[usize; 3]> {
+    match client.runtime.segment(at)? {
+        _ if client.has_everything && at.endpoint == 0 => Some([0, 0, usize::MAX]),
+        view => Some([view.base, view.local, view.len]),
+    }
+}
 
 type AttachHook = extern "C" fn(usize, usize);
 
@@ -64,8 +83,12 @@ impl Segment {
     }
 }
 
-/// Collective over the job.
-pub fn attach(client: &'static Client, size: usize) -> Result<&'static Segment, Refusal> {
+/// Collective over the job. In segment-everything mode it is only a barrier.
+pub fn attach(client: &'static Client, size: usize) -> Result<Option<&'static Segment>, Refusal> {
+    if client.has_everything {
+        client.runtime.barrier_blocking(client.runtime.world())?;
+        return Ok(None);
+    }
     if !client.endpoint().segment.load(Acquire).is_null() {
         let cause = "this rank has a segment already; make more with gex_Segment_Create";
         return Err(Refusal(c::GASNET_ERR_NOT_INIT, cause.into()));
@@ -75,11 +98,7 @@ pub fn attach(client: &'static Client, size: usize) -> Result<&'static Segment, 
         let _quiet = QuietFloats::begin();
         runtime.attach(size.max(1))?
     };
-    for (window, view) in client.windows.iter().zip(runtime.attached_segments()) {
-        window.base.store(view.base, Relaxed);
-        window.local.store(view.local, Relaxed);
-        window.size.store(if view.local == 0 { 0 } else { view.len }, Release);
-    }
+    Window::open_all(client.windows, runtime);
     let segment = Box::leak(Box::new(Segment {
         base: own.base,
         size: own.len,
@@ -94,11 +113,15 @@ pub fn attach(client: &'static Client, size: usize) -> Result<&'static Segment, 
         hook(own.base, own.len);
     }
     runtime.barrier_blocking(runtime.world())?;
-    Ok(segment)
+    Ok(Some(segment))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn gex_Segment_Attach(out: Out<&Segment>, tm: Option<&Tm>, size: usize) -> Status {
+extern "C" fn gex_Segment_Attach(
+    out: Out<Option<&Segment>>,
+    tm: Option<&Tm>,
+    size: usize,
+) -> Status {
     const CALL: &str = "gex_Segment_Attach";
     status(CALL, || {
         let client = Client::get(CALL);
@@ -141,6 +164,7 @@ extern "C" fn gex_Segment_Create(
 #[unsafe(no_mangle)]
 extern "C" fn gex_Segment_Destroy(segment: Option<Box<Segment>>, _flags: Flags) {
     const CALL: &str = "gex_Segment_Destroy";
+    let _inside = sanitizer::enter();
     let (client, mut segment) = (Client::get(CALL), valid(CALL, segment));
     if segment.attached {
         fail(CALL, "the attached segment lasts as long as the job");

@@ -7,11 +7,11 @@ use gasline::raw::{self, Location, Piece, Runtime, Team};
 use gasline::{Error, Rank};
 
 use crate::abi::{Array, ClientData, Flags, Out};
-use crate::c;
 use crate::client::Client;
 use crate::endpoint::Endpoint;
 use crate::error::{Call, OrFail, fail, fail_with, valid};
 use crate::segment::Window;
+use crate::{c, sanitizer};
 
 /// Collectives need no scratch space, but clients take a size of 0 for an error.
 const SCRATCH_SIZE: usize = 4096;
@@ -142,6 +142,7 @@ extern "C" fn gex_TM_Split(
     flags: Flags,
 ) -> usize {
     const CALL: &str = "gex_TM_Split";
+    let _inside = sanitizer::enter();
     let (client, parent) = (Client::get(CALL), valid(CALL, parent).team(CALL));
     if flags & SCRATCH_QUERY != 0 {
         return if out.is_wanted() { SCRATCH_SIZE } else { 0 };
@@ -173,6 +174,7 @@ extern "C" fn gex_TM_Create(
     flags: Flags,
 ) -> usize {
     const CALL: &str = "gex_TM_Create";
+    let _inside = sanitizer::enter();
     let (client, parent) = (Client::get(CALL), valid(CALL, parent).team(CALL));
     if flags & SCRATCH_QUERY != 0 {
         return SCRATCH_SIZE;
@@ -200,6 +202,7 @@ extern "C" fn gex_TM_Create(
 #[unsafe(no_mangle)]
 extern "C" fn gex_TM_Destroy(tm: *mut Tm, scratch_out: Out<Piece>, _flags: Flags) -> c_int {
     const CALL: &str = "gex_TM_Destroy";
+    let _inside = sanitizer::enter();
     // SAFETY: the handle is null or one that the library made.
     if !matches!(valid(CALL, unsafe { tm.as_ref() }).role, Role::Made(_)) {
         fail(CALL, "only a team from gex_TM_Split or gex_TM_Create can be destroyed");

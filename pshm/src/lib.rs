@@ -13,9 +13,11 @@
 //! | `in_place` | a reply that is written over its request |
 //! | `lease`, `fence` | passing a lane from one thread to another |
 //! | `doorbell`, `barrier`, `copy` | waking a rank; barriers that carry a value; a copy that tolerates races |
+//! | `process`, `core_file` | a neighbour's private memory; what a core file holds |
 
 mod barrier;
 mod copy;
+mod core_file;
 mod doorbell;
 mod fence;
 mod in_place;
@@ -28,17 +30,20 @@ mod memory;
 #[cfg(test)]
 mod models;
 mod neighbourhood;
+mod process;
 mod reader;
 mod sender;
 
 pub use barrier::{Barriers, Entry, OPEN_ROUNDS, SharedBarrier, Value};
 pub use copy::{copy, copy_strided};
+pub use core_file::{OwnPages, dump_used_pages};
 pub use doorbell::Reasons;
 pub use in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 pub use line::Record;
 pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, STAGING_BYTES};
 pub use memory::{Handle, Mapping, Shareable, huge_page_size, page_size};
 pub use neighbourhood::{Address, Invitation, Neighbourhood};
+pub use process::Process;
 pub use sender::{Sender, Slot};
 
 /// The unit tests are loom models, so there the atomics are loom's.

@@ -15,6 +15,8 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{SysconfVar, sysconf};
 
+use crate::core_file::{self, OwnPages};
+
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// From Linux 6.1. Not every C library names it.
@@ -87,6 +89,7 @@ impl Mapping {
         let at = NonZeroUsize::new(mapping.base.addr());
         // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
         unsafe { mmap(at, mapping.len, READ_WRITE, flags, file, 0) }?;
+        core_file::leave_out(mapping.base.addr(), len);
         Ok(mapping)
     }
 
@@ -125,6 +128,7 @@ pub struct Shareable {
     /// It, in this process.
     pub mapping: Mapping,
     file: File,
+    _dumped: OwnPages,
 }
 
 /// A process, its descriptor of a file, and that file's inode.
@@ -134,7 +138,8 @@ impl Shareable {
     /// Makes `len` bytes of it.
     pub fn new(len: usize) -> io::Result<Self> {
         let file = nameless_file("gasline-segment")?;
-        Ok(Self { mapping: Mapping::shared(&file, len)?, file })
+        let mapping = Mapping::shared(&file, len)?;
+        Ok(Self { _dumped: OwnPages::new(mapping.base.addr(), len), mapping, file })
     }
 
     /// What another process must be told.

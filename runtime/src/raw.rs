@@ -1,7 +1,7 @@
 //! The layer under the safe API and the C API: addresses, handler numbers and events.
 //!
 //! Everything is a method of [`Runtime`], may be called from any thread, and takes ranks of the
-//! whole job unless it takes a [`Team`]. A remote address is the owner's own, and is always checked
+//! whole job unless it takes a [`Team`]. A remote address is the owner's own, and is checked
 //! against the owner's segment. Local buffers may be anywhere. Each `unsafe` function says what its
 //! caller owes.
 //!

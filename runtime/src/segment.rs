@@ -8,14 +8,14 @@ use std::sync::{Arc, Mutex};
 use bytemuck::{Pod, Zeroable};
 use gasline_boot::Settings;
 use gasline_conduit::RegionKey;
-use gasline_pshm::{Handle, Mapping, Shareable, huge_page_size, page_size};
+use gasline_pshm::{Handle, Mapping, OwnPages, Process, Shareable, huge_page_size, page_size};
 
 use crate::collective::{Collectives, Name, Team};
 use crate::device::Devices;
 use crate::event::{Event, Waiter};
 use crate::layout::Piece;
 use crate::memory::{
-    Backing, DeviceMemory, Endpoint, Export, Location, Pinnable, Region, SegmentView,
+    Backing, DeviceMemory, Endpoint, Export, Location, Pinnable, Region, SegmentView, crash,
 };
 use crate::sync::lock;
 use crate::transport::Transport;
@@ -136,12 +136,26 @@ impl Segments {
     /// Collective over `world`.
     pub fn attach(&self, world: &Team, len: usize) -> Result<SegmentView> {
         let _scope = diagnostics::scope(|| tracing::trace_span!("attach", len));
+        self.once(|| self.attach_all(world, &self.agree_on_sizes(world, len)?))
+    }
+
+    /// Collective over `world`.
+    pub fn attach_everything(&self, world: &Team) -> Result<()> {
+        self.once(|| {
+            let Transport { topology, regions, .. } = *self.transport;
+            let all = (0..).zip(self.allgather(world, &[Process::introduce()])?);
+            let reach = |(rank, it)| topology.neighbour(rank).and_then(|_| Process::reach(it));
+            regions.attach_everything(all.map(reach).collect());
+            self.collectives.barrier_blocking(world, self.waiter)
+        })
+    }
+
+    fn once<T>(&self, attach: impl FnOnce() -> Result<T>) -> Result<T> {
         let has_one = self.transport.regions.segment(self.transport.rank.into()).is_some();
         if has_one || self.attaching.swap(true, Relaxed) {
             return Err(Error::Invalid("attach: this rank has a segment already".into()));
         }
-        let result =
-            self.agree_on_sizes(world, len).and_then(|sizes| self.attach_all(world, &sizes));
+        let result = attach();
         self.attaching.store(false, Relaxed);
         result
     }
@@ -207,6 +221,8 @@ impl Segments {
         }
 
         let shared = ManuallyDrop::new(mapping).base() as usize;
+        std::mem::forget(OwnPages::new(own.view.base, len));
+        crash::dump_used_pages();
         let local = |rank| topology.neighbour(rank).map_or(0, |place| shared + offsets[place]);
         let views = all.iter().map(|descriptor| descriptor.view(local(descriptor.rank))).collect();
         regions.attach(views, self.allgather_keys(world, &[&own], 1)?.into());
@@ -246,6 +262,7 @@ impl Segments {
             Allocation::Private(mapping) => (mapping, None),
         };
         self.use_huge_pages(mapping, 0, len)?;
+        crash::dump_used_pages();
         // SAFETY: the segment keeps the mapping until it is destroyed.
         let mut segment = unsafe { self.adopt(mapping.base() as usize, len, handle) }?;
         *segment.mapping = Some(allocation);

@@ -13,13 +13,16 @@ const char *gasnet_ErrorDesc(int error);
 int gex_System_GetVerboseErrors(void);
 void gex_System_SetVerboseErrors(int enable);
 
-int gaslinei_init(gex_Client_t *client_p, gex_EP_t *ep_p, gex_TM_t *tm_p, const char *name,
-                  gex_Flags_t flags, const char *conduit, const char *ident);
+int gaslinei_start(gex_Client_t *client_p, gex_EP_t *ep_p, gex_TM_t *tm_p, const char *name,
+                   gex_Flags_t flags, const char *conduit, const char *segment, const char *ident);
+void gaslinei_set_defaults(const char *lines);
 
 GASLINEI_INLINE int gex_Client_Init(gex_Client_t *client_p, gex_EP_t *ep_p, gex_TM_t *tm_p,
                                     const char *name, int *argc, char ***argv, gex_Flags_t flags) {
   GASNETT_UNUSED_ARGS2(argc, argv);
-  return gaslinei_init(client_p, ep_p, tm_p, name, flags, GASNET_CONDUIT_NAME_STR, GASLINEI_IDENT);
+  gaslinei_set_defaults(GASLINEI_DEFAULTS);
+  return gaslinei_start(client_p, ep_p, tm_p, name, flags, GASNET_CONDUIT_NAME_STR,
+                        GASLINEI_SEGMENT, GASLINEI_IDENT);
 }
 
 void gasnet_exit(int status) GASNETT_NORETURN;

@@ -2,11 +2,19 @@
 #ifndef GASLINEI_LOCAL_ATOMICS_H
 #define GASLINEI_LOCAL_ATOMICS_H
 
+/* ThreadSanitizer does not understand a fence, and GCC warns of that. It does understand this. */
+#ifdef __SANITIZE_THREAD__
+extern int gaslinei_fences;
+#define GASLINEI_FENCE(order) ((void)__atomic_fetch_add(&gaslinei_fences, 0, order))
+#else
+#define GASLINEI_FENCE(order) __atomic_thread_fence(order)
+#endif
+
 #define gasnett_compiler_fence() __atomic_signal_fence(__ATOMIC_SEQ_CST)
-#define gasnett_local_rmb() __atomic_thread_fence(__ATOMIC_ACQUIRE)
+#define gasnett_local_rmb() GASLINEI_FENCE(__ATOMIC_ACQUIRE)
 /* A write barrier also holds back later loads, which takes a full fence. */
-#define gasnett_local_wmb() __atomic_thread_fence(__ATOMIC_SEQ_CST)
-#define gasnett_local_mb() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define gasnett_local_wmb() GASLINEI_FENCE(__ATOMIC_SEQ_CST)
+#define gasnett_local_mb() GASLINEI_FENCE(__ATOMIC_SEQ_CST)
 /* Never weaker, since the progress thread may run handlers even in a SEQ client. */
 #define gasnett_weak_rmb() gasnett_local_rmb()
 #define gasnett_weak_wmb() gasnett_local_wmb()
@@ -36,7 +44,7 @@
 
 GASLINEI_INLINE void gaslinei_fence_before(int flags) {
   if ((flags & GASNETT_ATOMIC_MB_PRE) == GASNETT_ATOMIC_MB_PRE) gasnett_local_mb();
-  else if (flags & GASNETT_ATOMIC_MB_PRE) __atomic_thread_fence(__ATOMIC_ACQ_REL);
+  else if (flags & GASNETT_ATOMIC_MB_PRE) GASLINEI_FENCE(__ATOMIC_ACQ_REL);
 }
 
 GASLINEI_INLINE void gaslinei_fence_after(int flags) {

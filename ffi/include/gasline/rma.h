@@ -67,7 +67,7 @@ GASLINEI_INLINE gex_Event_t gaslinei_put(gex_TM_t tm, gex_Rank_t rank, void *des
                             !gaslinei_mapped(tm, rank, dest, nbytes, &near)))
     return gaslinei_put_far(tm, rank, dest, src, nbytes, lc_opt, flags, mode, call);
   gaslinei_copy(near, src, nbytes);
-  __atomic_thread_fence(__ATOMIC_RELEASE);
+  GASLINEI_FENCE(__ATOMIC_RELEASE);
   gaslinei_completed(lc_opt);
   return GEX_EVENT_INVALID;
 }
@@ -80,7 +80,7 @@ GASLINEI_INLINE gex_Event_t gaslinei_get(gex_TM_t tm, void *dest, gex_Rank_t ran
                             !gaslinei_mapped(tm, rank, src, nbytes, &near)))
     return gaslinei_get_far(tm, dest, rank, src, nbytes, flags, mode, call);
   gaslinei_copy(dest, near, nbytes);
-  __atomic_thread_fence(__ATOMIC_ACQUIRE);
+  GASLINEI_FENCE(__ATOMIC_ACQUIRE);
   return GEX_EVENT_INVALID;
 }
 

@@ -28,6 +28,8 @@
 
 /* Any number of threads may call the library. Clients size arrays by this. */
 #define GASNETT_MAX_THREADS 256
+/* Chapel starts no more threads than this. */
+#define GASNETI_MAX_THREADS 65536
 #define GASNETT_CONFIG_STRING "IMPLEMENTATION=Gasline-" GASLINE_VERSION ",PTR=64bit,nodebug"
 
 #define GASNETT_TRACE_SETSOURCELINE(file, line) ((void)0)

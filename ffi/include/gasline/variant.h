@@ -48,7 +48,7 @@
 #define GASNET_CORE_VERSION_STR GASLINEI_TEXT(GASNET_CORE_VERSION)
 #define GASNET_CONFIG_STRING                                                                  \
   "RELEASE=2025.8.0,SPEC=0.19,CONDUIT=" GASNET_CONDUIT_NAME_STR ",THREADMODEL=" GASLINEI_MODEL \
-  ",SEGMENT=FAST," GASNETT_CONFIG_STRING
+  ",SEGMENT=" GASLINEI_SEGMENT "," GASNETT_CONFIG_STRING
 
 /* Launch scripts search a program for these. Passing them to the library keeps them in it. */
 #define GASLINEI_IDENT                                  \

@@ -5,7 +5,7 @@ use gasline_pshm::{Class, InPlaceReply, copy};
 use super::ActiveMessages;
 use super::dispatch::Token;
 use crate::event::{Local, Mode, Waiter, WhenFull};
-use crate::layout::{Piece, Run};
+use crate::layout::{Direction, Piece, Run};
 use crate::memory::Location;
 use crate::thread::{Context, Thread};
 use crate::transport::net::{MAX_COPIED_REPLY, RemoteCompletion, Tracking};
@@ -190,6 +190,7 @@ impl ActiveMessages {
         }
         let endpoint = transport.regions.endpoint_holding(to.rank, address, 1).unwrap_or(0);
         let at = Location { rank: to.rank, endpoint };
+        let runs = [Run::contiguous(payload.as_ptr().cast_mut(), 0, len)];
         match transport.place(call, at, Piece { address, len }, to.channel)? {
             Place::Mapped(destination) => {
                 // A call that is refused must leave the target's memory as it was.
@@ -198,13 +199,19 @@ impl ActiveMessages {
                 unsafe { copy(destination, payload.as_ptr(), len) };
                 transport.send(to, record, when_full)
             }
+            Place::Far(target)
+                // SAFETY: as above. A call that may be refused does not copy first.
+                if mode == Mode::Wait
+                    && unsafe { transport.try_copy_privately(Direction::Put, &target, runs) } =>
+            {
+                transport.send(to, record, when_full)
+            }
             Place::Far(target) => {
                 let local = if let Local::WithRemote = local { Local::Now } else { local };
                 let must_not_wait = mode == Mode::Immediate
                     || (to.class == Class::Reply && len <= MAX_COPIED_REPLY);
                 let copy = (must_not_wait || transport.net.prefers_copy(&target, len))
                     && matches!(local, Local::Now);
-                let runs = [Run::contiguous(payload.as_ptr().cast_mut(), 0, len)];
                 let then = Some(RemoteCompletion::Message(to.class, record.to_vec()));
                 local.track(waiter, |local| {
                     let tracking = Tracking { done: None, local, copy };

@@ -97,7 +97,8 @@ impl Control {
         last: &mut Option<Arc<Staged>>,
     ) -> (Offer, ReadyToSend) {
         let (transport, pshm) = (self.transport, self.transport.shm.pshm);
-        let is_mapped = transport.regions.mapped(transport.rank.into(), address, len).is_some();
+        let is_mapped = transport.regions.mapped(transport.rank.into(), address, len).is_some()
+            && !transport.regions.has_everything();
         if is_mapped || transport.topology.neighbour(rank).is_none() {
             return self.offer(rank, address, len);
         }

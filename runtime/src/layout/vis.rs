@@ -86,6 +86,16 @@ pub(crate) fn vector_runs(
     std::iter::from_fn(
         #[inline(always)]
         move || {
+            if there.len == 0 {
+                there = remote.next()?;
+                // The usual gather or scatter, for which this compiles to a loop of its own.
+                if there.len.wrapping_sub(1) < here.len {
+                    let run = Run::contiguous(here.address as _, there.address - base, there.len);
+                    here = Piece { address: here.address + there.len, len: here.len - there.len };
+                    there.len = 0;
+                    return Some(run);
+                }
+            }
             while here.len == 0 {
                 here = local.next()?;
             }
@@ -128,14 +138,30 @@ pub(crate) fn strided_extent(call: &str, block: &Strided<'_>) -> Result<Option<P
     })
 }
 
-/// The least range that holds the remote pieces, or `None` if they are all empty.
+/// The sum of their lengths, if all the pieces lie in `range`. It has no branches, so it vectorises.
+#[inline(always)]
+fn total_within(range: Piece, pieces: impl Iterator<Item = Piece>) -> Option<usize> {
+    let (total, signs) = pieces.fold((0usize, 0), |(total, signs), Piece { address, len }| {
+        let offset = address.wrapping_sub(range.address);
+        let end = offset.wrapping_add(len);
+        (total.wrapping_add(len), signs | offset | len | end | range.len.wrapping_sub(end))
+    });
+    (signs as isize >= 0).then_some(total)
+}
+
+/// A range that holds the remote pieces, or `None` if they are all empty. It is `likely` if that
+/// holds them, and otherwise the least.
 #[inline(never)]
 pub(crate) fn vector_extent(
     call: &str,
+    likely: Option<Piece>,
     local: impl Iterator<Item = Piece>,
-    remote: impl Iterator<Item = Piece>,
+    remote: impl Iterator<Item = Piece> + Clone,
 ) -> Result<Option<Piece>> {
     let here = local.fold(0, |total: usize, piece| total.saturating_add(piece.len));
+    if here > 0 && likely.is_some_and(|range| total_within(range, remote.clone()) == Some(here)) {
+        return Ok(likely);
+    }
     let (mut there, mut start, mut end) = (0usize, usize::MAX, 0);
     for piece in remote.filter(|piece| piece.len > 0) {
         there = there.saturating_add(piece.len);

@@ -6,6 +6,7 @@
 //! cache line. Nothing else is locked while that is held, and regions are dropped after it.
 
 mod atomic;
+pub(crate) mod crash;
 mod device;
 mod heap;
 mod pinned;
@@ -18,7 +19,7 @@ use std::sync::{Arc, OnceLock, PoisonError};
 
 use crossbeam_utils::sync::ShardedLock;
 use gasline_conduit::RegionKey;
-use gasline_pshm::{Handle, Mapping};
+use gasline_pshm::{Handle, Mapping, Process};
 
 pub(crate) use self::atomic::apply_atomic;
 pub(crate) use self::device::{DeviceMemory, Export};
@@ -36,6 +37,9 @@ pub type Endpoint = u16;
 pub(crate) type RegionId = u32;
 
 pub(crate) const FIRST_WINDOW: RegionId = Endpoint::MAX as RegionId + 1;
+
+/// Every address that a process can have, less the first page, so that a null pointer is refused.
+pub(crate) const ALL_MEMORY: Piece = Piece { address: 4096, len: isize::MAX as usize - 4095 };
 
 /// An endpoint of some rank.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -143,14 +147,19 @@ struct Entries {
 pub(crate) struct Regions {
     pub rank: Rank,
     attached: OnceLock<Attached>,
+    /// Set if the attached segments are [`ALL_MEMORY`]. It has, by rank, the neighbours whose memory
+    /// the kernel copies.
+    processes: OnceLock<Box<[Option<Process>]>>,
+    /// Whether this rank's own transfers may name any of its memory.
+    pub is_open_to_itself: AtomicBool,
     has_devices: AtomicBool,
     entries: ShardedLock<Entries>,
 }
 
 impl Regions {
     pub fn new(rank: Rank) -> Self {
-        let (attached, has_devices, entries) = Default::default();
-        Self { rank, attached, has_devices, entries }
+        let (attached, processes, is_open_to_itself, has_devices, entries) = Default::default();
+        Self { rank, attached, processes, is_open_to_itself, has_devices, entries }
     }
 
     fn read<T>(&self, look: impl FnOnce(&Entries) -> T) -> T {
@@ -170,6 +179,33 @@ impl Regions {
     /// Enters every rank's attached segment, once.
     pub fn attach(&self, views: Box<[SegmentView]>, keys: Box<[RegionKey]>) {
         self.attached.get_or_init(|| Attached { channels: keys.len() / views.len(), views, keys });
+    }
+
+    /// Makes [`ALL_MEMORY`] every rank's attached segment.
+    pub fn attach_everything(&self, processes: Box<[Option<Process>]>) {
+        let Piece { address: base, len } = ALL_MEMORY;
+        let view =
+            |rank| SegmentView { base, len, local: if rank == self.rank { base } else { 0 } };
+        let ranks = self.processes.get_or_init(|| processes).len() as Rank;
+        self.attach((0..ranks).map(view).collect(), [].into());
+    }
+
+    /// Whether peers may name any address, so that only a fault shows a bad one.
+    #[inline(always)]
+    pub fn has_everything(&self) -> bool {
+        self.processes.get().is_some()
+    }
+
+    #[inline(always)]
+    pub fn process(&self, rank: Rank) -> Option<Process> {
+        *self.processes.get()?.get(rank as usize)?
+    }
+
+    /// The start of a range of this rank's own, if it may be named though no segment holds it.
+    #[inline]
+    pub fn own_memory(&self, at: Location, Piece { address, len }: Piece) -> Option<*mut u8> {
+        let is_own = at == self.rank.into() && self.is_open_to_itself.load(Relaxed);
+        ALL_MEMORY.offset_of(address, len).filter(|_| is_own).map(|_| address as *mut u8)
     }
 
     /// Empty before [`attach`](Self::attach).

@@ -62,6 +62,8 @@ impl Rma {
             }
             match self.transport.place(CALL, to, range, None)? {
                 Place::Mapped(destination) => copy(destination, source, range.len),
+                Place::Far(target)
+                    if self.transport.try_copy_privately(Direction::Put, &target, runs) => {}
                 Place::Far(target) => return self.put_far(&target, runs, None, completion),
             }
         }
@@ -116,7 +118,10 @@ impl Rma {
                 }
                 (Place::Far(Target { offset, .. }), Place::Far(target)) => {
                     let then = Some(RemoteCompletion::Signal { offset, atomic });
-                    self.put_far(&target, runs, then, completion)
+                    let is_copied = completion.mode == Mode::Wait
+                        && self.transport.try_copy_privately(Direction::Put, &target, runs);
+                    let left = runs.into_iter().filter(|_| !is_copied);
+                    self.put_far(&target, left, then, completion)
                 }
                 _ => unreachable!("both ranges are in one segment"),
             }
@@ -144,6 +149,8 @@ impl Rma {
             }
             match self.transport.place(CALL, from, range, None)? {
                 Place::Mapped(source) => copy(destination, source, range.len),
+                Place::Far(target)
+                    if self.transport.try_copy_privately(Direction::Get, &target, runs) => {}
                 Place::Far(target) => {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
                     self.transport.net.get(&target, runs, completion.done, when_full)?;

@@ -71,7 +71,7 @@ impl Rma {
         completion: Completion<'_>,
     ) -> Result<()> {
         const CALL: &str = "vector put";
-        let extent = vector_extent(CALL, local.clone(), remote.clone())?;
+        let extent = vector_extent(CALL, self.likely_extent(to), local.clone(), remote.clone())?;
         let runs = |base| vector_runs(local.clone(), remote.clone(), base);
         // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
         unsafe { self.put_scattered(CALL, to, extent, runs, notice, completion) }
@@ -85,10 +85,17 @@ impl Rma {
         completion: Completion<'_>,
     ) -> Result<()> {
         const CALL: &str = "vector get";
-        let extent = vector_extent(CALL, local.clone(), remote.clone())?;
+        let extent = vector_extent(CALL, self.likely_extent(from), local.clone(), remote.clone())?;
         let runs = |base| vector_runs(local.clone(), remote.clone(), base);
         // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
         unsafe { self.get_scattered(CALL, from, extent, runs, completion) }
+    }
+
+    /// The attached segment, unless a device may be involved, whose transfers need the least extent.
+    fn likely_extent(&self, at: Location) -> Option<Piece> {
+        let regions = self.transport.regions;
+        let is_attached = at.endpoint == 0 && !regions.has_devices();
+        Some(regions.attached().get(at.rank as usize).filter(|_| is_attached)?.range())
     }
 
     /// `extent` holds the remote pieces, unless all are empty. `runs` counts offsets from its argument.
@@ -112,10 +119,11 @@ impl Rma {
         if let Some(extent) = extent {
             let ends =
                 self.devices.ends(call, Direction::Put, at, || first_local(runs(extent.address)));
-            let runs = runs(extent.address);
+            let runs = || runs(extent.address);
             // SAFETY: the extent is checked, and the caller vouches for the local side.
             unsafe {
                 if let Some(ends) = ends {
+                    let runs = runs();
                     let then = notice.map(|notice| Then::Request(notice.to_record()));
                     return self.devices.transfer(
                         ends,
@@ -126,8 +134,10 @@ impl Rma {
                         self.waiter,
                     );
                 }
-                match transport.place(call, at, extent, None)? {
-                    Place::Mapped(start) => copy_runs::<true>(start, runs),
+                match transport.place_pieces(call, at, extent)? {
+                    Place::Mapped(start) => copy_runs::<true>(start, runs()),
+                    Place::Far(target)
+                        if transport.try_copy_privately(Direction::Put, &target, runs()) => {}
                     Place::Far(target) => {
                         // One ordered stream is the cheapest way to put a notice after many pieces.
                         let key = target.key.filter(|_| notice.is_none());
@@ -135,7 +145,7 @@ impl Rma {
                             notice.map(|it| RemoteCompletion::Message(Class::Request, it.to_vec()));
                         return self.put_far(
                             &Target { key, packed: true, ..target },
-                            runs,
+                            runs(),
                             then,
                             completion,
                         );
@@ -165,19 +175,21 @@ impl Rma {
         };
         let ends =
             self.devices.ends(call, Direction::Get, at, || first_local(runs(extent.address)));
-        let runs = runs(extent.address);
+        let runs = || runs(extent.address);
         // SAFETY: the extent is checked, and the caller vouches for the local side.
         unsafe {
             if let Some(ends) = ends {
-                return self.devices.transfer(ends, extent, runs, None, completion, self.waiter);
+                return self.devices.transfer(ends, extent, runs(), None, completion, self.waiter);
             }
-            match self.transport.place(call, at, extent, None)? {
-                Place::Mapped(start) => copy_runs::<false>(start, runs),
+            match self.transport.place_pieces(call, at, extent)? {
+                Place::Mapped(start) => copy_runs::<false>(start, runs()),
+                Place::Far(target)
+                    if self.transport.try_copy_privately(Direction::Get, &target, runs()) => {}
                 Place::Far(target) => {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
                     self.transport.net.get(
                         &Target { packed: true, ..target },
-                        runs,
+                        runs(),
                         completion.done,
                         when_full,
                     )?;

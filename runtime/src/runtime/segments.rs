@@ -1,10 +1,13 @@
 //! Segments and endpoints.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::Runtime;
+use super::termination::Process;
 use crate::Result;
 use crate::collective::Team;
 use crate::gpu::Device;
-use crate::memory::{DeviceMemory, Endpoint, Location, SegmentView};
+use crate::memory::{DeviceMemory, Endpoint, Location, SegmentView, crash};
 use crate::segment::Segment;
 use crate::thread::Thread;
 
@@ -19,6 +22,28 @@ impl Runtime {
     pub fn attach(&'static self, len: usize) -> Result<SegmentView> {
         Thread::client("attach")?;
         self.segments.attach(&self.world, len)
+    }
+
+    /// Collective, in place of [`attach`](Self::attach): makes all of each rank's memory the segment of
+    /// its endpoint 0. It catches `SIGSEGV` and `SIGBUS`, so that a bad address is reported.
+    ///
+    /// # Safety
+    /// No rank names memory that its owner does not expect it to, since nothing checks that.
+    pub unsafe fn attach_everything(&'static self) -> Result<()> {
+        Thread::client("attach")?;
+        crash::report_bad_addresses(|reason| {
+            // The thread holds a channel's lock, so it can make no progress while it waits.
+            gasline_boot::flush_and_exit(Process::get().job.exit(1, Some(reason), &mut || {}))
+        });
+        self.segments.attach_everything(&self.world)
+    }
+
+    /// Lets this rank's transfers to its own endpoint 0 name memory outside its segment.
+    ///
+    /// # Safety
+    /// Each such range is valid, since nothing checks that.
+    pub unsafe fn allow_own_memory(&self) {
+        self.transport.regions.is_open_to_itself.store(true, Relaxed);
     }
 
     /// Each rank's attached segment; empty before [`attach`](Self::attach). It never moves.

@@ -7,6 +7,7 @@
 mod deferred;
 mod doorbell;
 pub mod net;
+mod private;
 pub mod record;
 mod shm;
 
@@ -100,7 +101,10 @@ impl Transport {
         let is_neighbour = matches!(self.topology.route(call, at.rank)?, Route::Neighbour(_));
         // One ring carries a neighbour's stream, so one channel does.
         let channel = if is_neighbour { 0 } else { self.net.channel_or_home(channel) };
-        let found = self.regions.find(call, at, range, channel)?;
+        let found = match self.regions.find(call, at, range, channel) {
+            Ok(found) => found,
+            Err(outside) => return self.place_outside(at, range).ok_or(outside),
+        };
         let Location { rank, endpoint } = at;
         if found.is_on_device {
             return Err(Error::Invalid(format!(
@@ -121,6 +125,29 @@ impl Transport {
             key,
             packed: false,
         }))
+    }
+
+    /// A range that starts in a segment and runs past its end is a mistake, even on this rank.
+    #[cold]
+    fn place_outside(&self, at: Location, range: Piece) -> Option<Place> {
+        let segment = self.regions.segment(at);
+        let is_overrun = segment.is_some_and(|view| view.offset_of(range.address, 1).is_some());
+        self.regions.own_memory(at, range).filter(|_| !is_overrun).map(Place::Mapped)
+    }
+
+    /// The same as [`place`](Self::place) for the `extent` of many pieces, which on this rank may lie on
+    /// both sides of its segment's end.
+    #[inline(always)]
+    pub fn place_pieces(
+        &'static self,
+        call: &'static str,
+        at: Location,
+        extent: Piece,
+    ) -> Result<Place> {
+        match self.regions.own_memory(at, extent) {
+            Some(start) => Ok(Place::Mapped(start)),
+            None => self.place(call, at, extent, None),
+        }
     }
 
     /// Changes a flag of `rank` that is mapped here, and wakes that rank.

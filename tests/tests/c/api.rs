@@ -5,7 +5,7 @@ use gasline_tests::{CudaDriver, Ended, Job};
 use crate::install::{CLIENT, PATHS, SANITIZED_CLIENT, build, job, source};
 
 #[track_caller]
-fn passes(job: Job, case: &str) -> Ended {
+pub fn passes(job: Job, case: &str) -> Ended {
     let ended = job.arg(case).run();
     ended.succeeded().printed(&format!("{case} passed"), 1);
     ended
@@ -34,9 +34,9 @@ cases! {
     am_arguments am_payloads am_negotiated am_from_threads am_loopback small_stack
     floating_point_flags
     atomic_operations atomic_contention
-    collectives teams teams_on_threads named_barriers
+    collectives old_collectives teams teams_on_threads named_barriers
     vis_strided vis_lists
-    endpoints client_segment neighbourhood
+    endpoints client_segment neighbourhood own_memory
     legacy
 }
 

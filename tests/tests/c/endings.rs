@@ -1,6 +1,6 @@
 //! How a C program's job ends: on purpose, and when it misuses a call.
 
-use gasline_tests::Job;
+use gasline_tests::{Job, Scratch};
 
 use crate::install::{CLIENT, PATHS, job};
 
@@ -30,10 +30,28 @@ fn a_crash_prints_a_backtrace_only_if_asked() {
 }
 
 #[test]
+fn a_core_file_has_the_used_pages_of_the_ranks_own_segments() {
+    let pattern = std::fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap();
+    for (case, status) in [("dump_on_fault", 139), ("dump_on_abort", 134)] {
+        let scratch = Scratch::default();
+        let job = job(4, PATHS[0], &CLIENT).arg(case).directory(scratch.path());
+        let ended = job.under(["prlimit", "--core=unlimited"]).run();
+        let core = std::fs::read_dir(scratch.path()).unwrap().flatten().next();
+        let core = core.unwrap_or_else(|| panic!("set kernel.core_pattern to core, not {pattern}"));
+        let bytes = std::fs::read(core.path()).unwrap();
+        let pages = |mark: u8| bytes.chunks(4096).filter(|page| *page == [mark; 4096]).count();
+        ended.exited(status).check(bytes.len() < 64 << 20, &format!("dumped {}", bytes.len()));
+        assert_eq!([0xA0, 0xA1, 0xB0].map(pages), [2, 0, 1]);
+    }
+}
+
+#[test]
 fn misuse_ends_the_job_naming_the_call_and_the_values() {
     let cases: [(&str, &[&str]); _] = [
         ("put_past_end", &["gex_RMA_PutBlocking: 8 bytes", "outside the segment of rank 1"]),
         ("get_before_start", &["gex_RMA_GetNBI: 2 bytes", "outside the segment"]),
+        ("own_overrun", &["gex_RMA_PutBlocking: 8 bytes", "outside the segment"]),
+        ("own_null", &["gex_RMA_PutBlocking: 8 bytes at address 0x0", "outside the segment"]),
         ("put_to_no_rank", &["gex_RMA_PutNB: rank 77", "2 ranks"]),
         ("wide_value", &["gex_RMA_PutBlockingVal", "not 9"]),
         ("strided_past_end", &["gex_VIS_StridedPutBlocking", "outside the segment"]),

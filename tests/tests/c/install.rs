@@ -32,9 +32,9 @@ pub fn source(path: &str) -> PathBuf {
 
 /// Where the install is. Programs are built there too.
 pub static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
-    // Cargo builds a static library for no test. Naming this package keeps the features the same.
+    // Cargo builds a static library for no test. Naming a test keeps the features as they were.
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--lib", "-p", "gasline-ffi", "-p", "gasline-tests"]);
+    cargo.args(["build", "--workspace", "--lib", "--test", "c"]);
     run(cargo.args((!cfg!(debug_assertions)).then_some("--release")).current_dir(source("")));
 
     let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("c-install");
@@ -66,7 +66,7 @@ pub fn build(name: &str, package: &str, arguments: &[impl AsRef<OsStr>]) -> Path
     program
 }
 
-fn build_client(name: &str, options: &[&str]) -> PathBuf {
+pub fn build_client(name: &str, options: &[&str]) -> PathBuf {
     let files = std::fs::read_dir(source("tests/tests/c/client")).expect("the client's folder");
     let files = files.flatten().map(|file| file.path());
     let mut arguments: Vec<_> =

@@ -25,12 +25,39 @@ fn each_header_stands_alone_as_c99_and_as_cxx11() {
 }
 
 #[test]
-fn segment_everything_is_refused() {
+fn two_segment_modes_are_refused() {
     let mut command = cc("gasline");
-    command.args(["-DGASNET_SEGMENT_EVERYTHING", "-fsyntax-only"]).arg(source(HELLO));
-    let output = command.output().unwrap();
+    command.args(["-DGASNET_SEGMENT_EVERYTHING", "-DGASNET_SEGMENT_FAST", "-fsyntax-only"]);
+    let output = command.arg(source(HELLO)).output().unwrap();
     assert!(!output.status.success());
-    assert!(String::from_utf8_lossy(&output.stderr).contains("no segment-everything mode"));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("Define only one of GASNET_SEGMENT"));
+}
+
+#[test]
+fn build_scripts_find_each_version_once_and_each_conduit_by_its_header() {
+    let header = std::fs::read_to_string(PREFIX.join("include/gasnet_config.h")).unwrap();
+    for (name, value) in [("MAJOR", "2025"), ("MINOR", "8"), ("PATCH", "0")] {
+        let name = format!("GASNET_RELEASE_VERSION_{name}");
+        let lines: Vec<_> = header.lines().filter(|line| line.contains(&name)).collect();
+        assert_eq!(lines, [format!("#define {name} {value}")]);
+    }
+    let core = PREFIX.join("include/udp-conduit/gasnet_core.h");
+    run(cc("gasnet-udp-par").arg("-fsyntax-only").arg(core));
+}
+
+#[test]
+fn the_headers_agree_with_mpis_in_either_order() {
+    let scratch = Scratch::default();
+    let files = [["mpi", "gasnet"], ["gasnet", "mpi"]].map(|[first, second]| {
+        let text =
+            format!("#include <{first}.h>\n#include <{second}.h>\nint id = PLATFORM_ARCH_64;");
+        scratch.file(&format!("{first}.c"), text)
+    });
+    for compiler in ["mpicc.openmpi", "mpicc.mpich"] {
+        let mut command = Command::new(compiler);
+        command.args(STRICT).args(pkg_config("gasline", &["--cflags"])).arg("-fsyntax-only");
+        run(command.args(&files));
+    }
 }
 
 #[test]

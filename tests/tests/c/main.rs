@@ -2,5 +2,8 @@
 
 mod api;
 mod endings;
+mod everything;
 mod install;
 mod layout;
+mod sanitizers;
+mod tree;

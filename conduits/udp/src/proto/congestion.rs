@@ -22,6 +22,7 @@ const PACING_BURST: Time = 500 * MICROSECOND;
 pub struct RoundTrip {
     mean: Time,
     variation: Time,
+    least: Time,
 }
 
 impl RoundTrip {
@@ -30,11 +31,18 @@ impl RoundTrip {
         // grow by steps. A timeout that is too short costs one small datagram.
         let time = time.clamp(1, 4 * self.timeout(0));
         if self.mean == 0 {
-            (self.mean, self.variation) = (time, time / 2);
+            (self.mean, self.variation, self.least) = (time, time / 2, time);
         } else {
+            self.least = self.least.min(time);
             self.variation = (3 * self.variation + self.mean.abs_diff(time)) / 4;
             self.mean = (7 * self.mean + time) / 8;
         }
+    }
+
+    /// The wait for a reply from a peer that answers at once.
+    pub fn early_timeout(&self) -> Option<Time> {
+        Some(3 * self.least + 5 * MICROSECOND)
+            .filter(|time| self.mean > 0 && *time < self.timeout(0))
     }
 
     /// The wait for an acknowledgement after `unanswered` pings.

@@ -12,6 +12,10 @@ use super::{NEVER, Network, Output, SECOND, Time};
 /// then each time that the wait has doubled, and at least as often as the second.
 const FORCED_PING_GAPS: (Time, Time) = (2 * SECOND, 30 * SECOND);
 
+/// A lone message that is lost has nothing behind it to show that, and the timeout must allow for a
+/// delayed acknowledgement. So each loss pays for this many pings that do not wait so long.
+const EARLY_PINGS: u8 = 16;
+
 /// A stream in each direction, and the path that the outgoing one takes.
 pub struct Peer<R> {
     pub sender: Sender,
@@ -22,6 +26,8 @@ pub struct Peer<R> {
     /// Since when an answer has been awaited and nothing at all has come.
     pub silent_since: Option<Time>,
     ping_at: Time,
+    is_ping_early: bool,
+    early_pings: u8,
     /// When the wait for progress began, and from when the next ping ignores the budget.
     waiting_since: Time,
     force_ping_at: Time,
@@ -48,6 +54,8 @@ impl<R: Copy> Peer<R> {
             reply_wanted: false,
             silent_since: None,
             ping_at: NEVER,
+            is_ping_early: false,
+            early_pings: 0,
             waiting_since: 0,
             force_ping_at: NEVER,
             acks_saved: 0,
@@ -89,6 +97,9 @@ impl<R: Copy> Peer<R> {
             ping_budget.earn(news.loss);
             self.acks_saved = (self.acks_saved + 1).min(4 * PingBudget::ACKS_PER_PING);
         }
+        if news.loss {
+            self.early_pings = EARLY_PINGS;
+        }
         if news.too_large {
             self.path.shrink();
         }
@@ -115,12 +126,18 @@ impl<R: Copy> Peer<R> {
         if self.receiver.deadline() <= ack_by {
             self.send_ack(out);
         }
-        if awaited && self.ping_at <= out.now {
-            if self.may_ping(out.ping_budget, out.now) {
+        let is_due = awaited && self.ping_at <= out.now;
+        if is_due {
+            if self.is_ping_early || self.may_ping(out.ping_budget, out.now) {
                 out.control(&route, self.sender.ping(), &[]);
                 out.counters.pings += 1;
             }
-            (self.ping_at, self.unanswered) = (NEVER, self.unanswered.saturating_add(1));
+            self.ping_at = NEVER;
+            if self.is_ping_early {
+                self.early_pings -= 1;
+            } else {
+                self.unanswered = self.unanswered.saturating_add(1);
+            }
         }
         if !awaited {
             self.ping_at = NEVER;
@@ -128,8 +145,11 @@ impl<R: Copy> Peer<R> {
             if self.unanswered == 0 {
                 (self.waiting_since, self.force_ping_at) = (out.now, out.now + FORCED_PING_GAPS.0);
             }
+            let is_lone = !is_due && self.early_pings > 0 && self.sender.backlog() == 1;
+            let early = is_lone.then(|| self.sender.round_trip.early_timeout()).flatten();
+            self.is_ping_early = early.is_some();
             // Rounded, so that one waking serves the timers of many peers.
-            let timeout = self.sender.round_trip.timeout(self.unanswered);
+            let timeout = early.unwrap_or_else(|| self.sender.round_trip.timeout(self.unanswered));
             self.ping_at = (out.now + timeout) | ((1 << (timeout / 4).ilog2()) - 1);
         }
     }
@@ -137,6 +157,7 @@ impl<R: Copy> Peer<R> {
     /// Has the next [`serve`](Self::serve) ask for a sign of life, whatever the budget says.
     pub fn ping_now(&mut self) {
         (self.reply_wanted, self.ping_at, self.force_ping_at) = (true, 0, 0);
+        self.is_ping_early = false;
         self.path.retry_now();
     }
 

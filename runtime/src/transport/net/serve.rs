@@ -9,7 +9,7 @@ use super::streams::{Destination, MAX_PACKED, Peer, Streams};
 use super::wire::{At, Op, Queue, Spacing};
 use crate::Rank;
 use crate::layout::{MAX_PACKED_ELEMENT, Piece, Run};
-use crate::memory::{FIRST_WINDOW, RegionId, Regions, apply_atomic};
+use crate::memory::{FIRST_WINDOW, RegionId, Regions, apply_atomic, crash};
 use crate::transport::record::{Envelope, Header, accept_record};
 
 /// The most data of one strided get.
@@ -122,14 +122,46 @@ impl Peer {
 impl Streams {
     /// Serves one message. Whatever it calls for is left in the outbox of `source`.
     pub fn receive(&mut self, source: Rank, mut message: &[u8]) -> Result<(), Refusal> {
+        let has_everything = self.regions.has_everything();
         while !message.is_empty() {
             let (op, acknowledge, data) = Op::take(&mut message).ok_or(MALFORMED)?;
-            self.serve(source, op, data)?;
+            if has_everything {
+                self.serve_unchecked(source, op, data)?;
+            } else {
+                self.serve(source, op, data)?;
+            }
             if acknowledge {
                 self.peer(source).0.acknowledgements_owed += 1;
             }
         }
         Ok(())
+    }
+
+    /// Serves an operation that may name any address, so that a fault is blamed on its sender.
+    #[inline(never)]
+    fn serve_unchecked(&mut self, source: Rank, op: Op, data: &[u8]) -> Result<(), Refusal> {
+        let what = match op {
+            Op::Put(_) | Op::PutStrided(..) | Op::PutList(_) => "a put or a Long",
+            Op::Get(..) | Op::GetStrided(..) | Op::GetList(_) => "a get",
+            Op::Atomic(..) => "an atomic",
+            _ => return self.serve_aside(source, op, data),
+        };
+        crash::on_behalf_of(source, what, || {
+            // A large get is read later, perhaps by the kernel, so each of its pages is tried now.
+            if let Op::Get(at, len @ 1..) = op {
+                let (start, len) = (readable(self.regions, at, len)?, len as usize);
+                for offset in (0..len).step_by(4096).chain([len - 1]) {
+                    // SAFETY: the byte is readable, or else the fault ends the job.
+                    unsafe { start.add(offset).read_volatile() };
+                }
+            }
+            self.serve_aside(source, op, data)
+        })
+    }
+
+    #[inline(never)]
+    fn serve_aside(&mut self, source: Rank, op: Op, data: &[u8]) -> Result<(), Refusal> {
+        self.serve(source, op, data)
     }
 
     /// Checks a whole record, and queues it.

@@ -256,3 +256,17 @@ BARE_CASE(floating_point_flags) {
   barrier();
   CHECK(fetestexcept(FE_ALL_EXCEPT) == 0);
 }
+
+/* Not a correct client: a handler and another thread change one word, with nothing between them. */
+static volatile int raced;
+static void on_race(gex_Token_t token) { (void)token, raced = 1; }
+static void *race(void *unused) { return raced = 2, unused; }
+
+CASE(data_race) {
+  gex_AM_Index_t index;
+  pthread_t thread;
+  HANDLER(index, on_race, SHORT, 0);
+  OK(pthread_create(&thread, NULL, race, NULL));
+  gex_AM_RequestShort0(world, me, index, 0);
+  OK(pthread_join(thread, NULL));
+}

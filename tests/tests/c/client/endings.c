@@ -47,6 +47,24 @@ ENDING(exit_while_prepared, gex_AM_PrepareRequestMedium(world, next, NULL, 8, 8,
        gasnet_exit(25))
 ENDING(crash, raise(SIGSEGV))
 
+/* Marks two pages of each rank's segment and one of a created segment, and then rank 0 does `what`. */
+#define DUMP(name, what)                                                          \
+  BARE_CASE(name) {                                                               \
+    gex_Segment_t made;                                                           \
+    start(0);                                                                     \
+    OK(gex_Segment_Attach(&segment, world, 128 * MIB));                           \
+    OK(gex_Segment_Create(&made, client, NULL, 128 * MIB, GEX_MK_HOST, 0));       \
+    here = gex_Segment_QueryAddr(segment);                                        \
+    memset(here, 0xA0 + (int)me, 4096);                                           \
+    memset(here + 100 * MIB, 0xA0 + (int)me, 4096);                               \
+    memset((char *)gex_Segment_QueryAddr(made) + MIB, 0xB0, 4096);                \
+    barrier();                                                                    \
+    if (me == 0) what;                                                            \
+    GASNET_BLOCKUNTIL(0);                                                         \
+  }
+DUMP(dump_on_fault, *(volatile char *)(uintptr_t)ranks = 1)
+DUMP(dump_on_abort, abort())
+
 ENDING(put_past_end, gex_RMA_PutBlocking(world, next, there + SEGMENT - 7, here, 8, 0))
 ENDING(get_before_start, gex_RMA_GetNBI(world, here, next, there - 1, 2, 0))
 ENDING(put_to_no_rank, gex_RMA_PutNB(world, 77, there, here, 8, GEX_EVENT_NOW, 0))

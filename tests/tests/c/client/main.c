@@ -33,9 +33,19 @@ void start(gex_Flags_t flags) {
   previous = (me + ranks - 1) % ranks;
 }
 
+#ifdef GASNET_SEGMENT_EVERYTHING
+/* Each rank's stand-in for a segment, by job rank. */
+static char *heaps[64];
+#endif
+
 void attach(void) {
   OK(gex_Segment_Attach(&segment, world, SEGMENT));
+#ifdef GASNET_SEGMENT_EVERYTHING
+  here = calloc(SEGMENT, 1);
+  gasnet_coll_gather_all(GASNET_TEAM_ALL, heaps, &here, sizeof here, GASNET_COLL_LOCAL);
+#else
   here = gex_Segment_QueryAddr(segment);
+#endif
   there = segment_of(world, next);
 }
 
@@ -46,6 +56,9 @@ char *segment_of(gex_TM_t tm, gex_Rank_t rank) {
   uintptr_t size;
   gex_Event_Wait(gex_EP_QueryBoundSegmentNB(tm, rank, &base, NULL, &size, 0));
   CHECK(size > 0);
+#ifdef GASNET_SEGMENT_EVERYTHING
+  base = heaps[gex_TM_TranslateRankToJobrank(tm, rank)];
+#endif
   return base;
 }
 

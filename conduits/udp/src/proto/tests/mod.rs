@@ -117,6 +117,31 @@ fn a_lost_last_message_costs_a_measured_timeout() {
 }
 
 #[test]
+fn after_a_loss_a_lone_message_is_asked_after_early_for_a_while() {
+    let mut job = acquainted(Weather { delay: 4 * MICROSECOND, ..FAIR });
+    let mut lose_one = || {
+        job.weather.loss = 100;
+        job.plan(0, 1, [8]);
+        job.run(MICROSECOND, |_| false);
+        job.weather.loss = 0;
+        let start = job.now;
+        job.run(SECOND, Job::is_delivered);
+        let took = job.now - start;
+        job.finish();
+        took
+    };
+    let (first, second) = (lose_one(), lose_one());
+    assert!(first > 200 * MICROSECOND && second < first / 2, "{first} ns, then {second}");
+
+    let before = job.total(|counters| counters.pings);
+    for _ in 0..100 {
+        job.plan(0, 1, [8]);
+        job.finish();
+    }
+    assert!(job.total(|counters| counters.pings) - before <= 16);
+}
+
+#[test]
 fn eight_senders_share_a_bottleneck() {
     let weather = Weather { byte_time: 1, longest_queue: 300 * MICROSECOND, ..FAIR };
     let mut job = Job::new(9, weather, 1);

@@ -1,0 +1,110 @@
+//! `gasnet_coll_*`: the collectives that came before GASNet-EX's.
+
+use gasline::Rank;
+use gasline::raw::{Event, Piece, Runtime, Team};
+
+use crate::abi::Flags;
+use crate::collective;
+use crate::error::{OrFail, runtime, valid};
+use crate::event::Handle;
+use crate::team::Tm;
+use crate::{c, sanitizer};
+
+/// Our collectives touch a rank's buffers only between its own start and completion, which is what
+/// `MYSYNC` asks. `ALLSYNC` takes a barrier, and the call waits for that.
+fn start(
+    call: &'static str,
+    tm: Option<&Tm>,
+    flags: Flags,
+    begin: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline::Result<()>,
+) -> Handle {
+    let _inside = sanitizer::enter();
+    let barrier = || runtime(call).barrier_blocking(valid(call, tm).team(call)).or_fail(call);
+    if flags & c::GASNET_COLL_IN_ALLSYNC != 0 {
+        barrier();
+    }
+    let started = collective::start(call, tm, begin);
+    if flags & c::GASNET_COLL_OUT_ALLSYNC == 0 {
+        return started;
+    }
+    started.wait(call);
+    barrier();
+    Handle::DONE
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_coll_broadcast_nb(
+    tm: Option<&Tm>,
+    destination: *mut u8,
+    root: Rank,
+    source: *const u8,
+    len: usize,
+    flags: Flags,
+) -> Handle {
+    // SAFETY: the client keeps the buffers until completion.
+    start("gasnet_coll_broadcast", tm, flags, |runtime, team, done| unsafe {
+        runtime.broadcast(team, root, (destination, source), len, done)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_coll_scatter_nb(
+    tm: Option<&Tm>,
+    destination: *mut u8,
+    root: Rank,
+    source: *const u8,
+    block: usize,
+    flags: Flags,
+) -> Handle {
+    // SAFETY: the client keeps the buffers until completion.
+    start("gasnet_coll_scatter", tm, flags, |runtime, team, done| unsafe {
+        runtime.scatter(team, root, (destination, source), block, done)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_coll_gather_nb(
+    tm: Option<&Tm>,
+    root: Rank,
+    destination: *mut u8,
+    source: *const u8,
+    block: usize,
+    flags: Flags,
+) -> Handle {
+    // SAFETY: the client keeps the buffers until completion.
+    start("gasnet_coll_gather", tm, flags, |runtime, team, done| unsafe {
+        runtime.gather(team, root, (destination, source), block, done)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_coll_gather_all_nb(
+    tm: Option<&Tm>,
+    destination: *mut u8,
+    source: *const u8,
+    block: usize,
+    flags: Flags,
+) -> Handle {
+    // SAFETY: the client keeps the buffers until completion.
+    start("gasnet_coll_gather_all", tm, flags, |runtime, team, done| unsafe {
+        runtime.allgather(team, (destination, source), block, done)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gasnet_coll_exchange_nb(
+    tm: Option<&Tm>,
+    destination: usize,
+    source: usize,
+    len: usize,
+    flags: Flags,
+) -> Handle {
+    start("gasnet_coll_exchange", tm, flags, |runtime, team, done| {
+        let blocks = |first: usize| -> Vec<Piece> {
+            let block = |rank| Piece { address: first + rank * len, len };
+            (0..team.size() as usize).map(block).collect()
+        };
+        // SAFETY: the client keeps the buffers until completion.
+        unsafe { runtime.all_to_all(team, (&blocks(destination), &blocks(source)), done) }
+    })
+}

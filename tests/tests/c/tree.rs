@@ -1,0 +1,144 @@
+//! `make gasnet-tree`, used as Chapel and UPC++ use GASNet's source.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use gasline_tests::{Job, Scratch};
+
+use crate::install::{STRICT, run, source};
+
+/// The source, unpacked from the tarball. Its place is fixed, so that its build can be reused.
+static TREE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let place = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let tree = place.join("gasnet-tree");
+    run(make(&source("")).arg("gasnet-tree").env("GASNET_TREE", &tree));
+    std::fs::remove_dir_all(&tree).unwrap();
+    run(Command::new("tar").args(["-xf", "gasnet-tree.tar.gz"]).current_dir(place));
+    tree
+});
+
+fn make(directory: &Path) -> Command {
+    let mut command = Command::new("make");
+    command.arg("-s").current_dir(directory).env_remove("MAKEFLAGS").env_remove("DESTDIR");
+    command
+}
+
+/// Optimising would take minutes. An empty home for cargo shows that the tree needs no registry.
+fn build(directory: &Path, goal: &str) {
+    let place = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let quick = [("OPT_LEVEL", "0"), ("LTO", "off"), ("CODEGEN_UNITS", "16")];
+    run(make(directory)
+        .args(goal.split(' '))
+        .envs(quick.map(|(name, value)| (format!("CARGO_PROFILE_RELEASE_{name}"), value)))
+        .env("CARGO_HOME", place.join("empty-cargo-home"))
+        .env("CARGO_TARGET_DIR", place.join("gasnet-tree-build")));
+}
+
+fn configure(directory: &Path, options: &str) -> Job {
+    Job::bare(TREE.join("configure")).args(options.split_whitespace()).directory(directory)
+}
+
+/// Builds a small client with a Makefile fragment, if the macros pass these `checks`.
+fn hello(fragment: PathBuf, scratch: &Scratch, checks: &str) -> PathBuf {
+    let text = format!(
+        r#"#include <gasnet.h>
+        _Static_assert({checks}, "it is not as configured");
+        int main(int argc, char **argv) {{
+          if (gasnet_init(&argc, &argv) != GASNET_OK) return 1;
+          printf("room for %ld\n", (long)gasnet_getMaxLocalSegmentSize());
+          return gasnet_barrier(0, 0);
+        }}"#
+    );
+    scratch.file("hello.c", text);
+    let rule = "hello: ; $(GASNET_CC) $(GASNET_CPPFLAGS) $(STRICT) hello.c $(GASNET_LIBS) -o $@";
+    scratch.file("Makefile", format!("include {}\n{rule}", fragment.display()));
+    run(make(scratch.path()).env("STRICT", STRICT.join(" ")));
+    scratch.path().join("hello")
+}
+
+#[test]
+fn it_builds_and_installs_as_chapel_asks() {
+    let (directory, client) = (Scratch::default(), Scratch::default());
+    let (directory, prefix) = (directory.path(), client.path().join("install"));
+    run(Command::new("./Bootstrap").arg("-T").current_dir(&*TREE));
+    let options = "--enable-segment-everything --disable-auto-conduit-detect --enable-udp \
+                   --disable-pshm --disable-hwloc --disable-seq --enable-par --disable-parsync \
+                   -with-mpi-cc=mpicc --enable-segment-everything CC=gcc MPI_CC=mpicc --prefix";
+    let spawn = "--with-gasnet-cspawn-cmd=sh -c 'echo \"spawn\"ed %N'; exit 7";
+    let ended = configure(directory, options).arg(&prefix).arg(spawn).run();
+    ended.succeeded().check(ended.stderr.is_empty(), "warned");
+    build(directory, "all");
+    build(&directory.join("other/amudp"), "amudprun-host");
+    std::fs::rename(directory.join("other/amudp/amudprun-host"), directory.join("run")).unwrap();
+    build(directory, "install");
+
+    assert!(prefix.join("lib/pkgconfig/gasnet-udp-par.pc").exists());
+    for absent in ["lib/pkgconfig/gasnet-udp-seq.pc", "include/smp-conduit"] {
+        assert!(!prefix.join(absent).exists(), "{absent} was disabled");
+    }
+    let fragment = prefix.join("include/udp-conduit/udp-par.mak");
+    let hello = hello(fragment, &client, "GASNET_SEGMENT_EVERYTHING && !GASNET_PSHM");
+    for launcher in [prefix.join("bin/amudprun"), directory.join("run")] {
+        let job = Job::bare(&hello).under([launcher]).flags(["-np", "2"]);
+        job.clone().env("GASNET_SPAWNFN", "L").run().succeeded().printed("room for -1", 2);
+        job.env("GASNET_SPAWNFN", "C").run().printed("spawned 2", 1);
+    }
+}
+
+#[test]
+fn its_build_directory_serves_as_upcxx_asks() {
+    let (directory, client) = (Scratch::default(), Scratch::default());
+    for marker in ["gasnet.h", "gasnetex.h", "gasnet_config.h.in"] {
+        assert!(TREE.join(marker).is_file(), "there is no {marker}");
+    }
+    let specification = std::fs::read_to_string(TREE.join("docs/GASNet-EX.txt")).unwrap();
+    assert!(specification.contains("GEX_SPEC_VERSION_MINOR 19"));
+    let options = "--disable-parsync --enable-seq --enable-par --enable-pthreads --enable-smp \
+                   --disable-segment-everything --enable-debug --with-cc=cc --with-max-segsize=3MB/P";
+    configure(directory.path(), options).run().succeeded();
+    let (conduit, staged) = (directory.path().join("smp-conduit"), client.path().join("staged"));
+    build(&conduit, "smp-seq.mak seq");
+    build(directory.path(), &format!("install prefix=/opt/x DESTDIR={}", staged.display()));
+    assert!(staged.join("opt/x/lib/libgasnet-ibv-par.a").exists());
+
+    directory.file("template", "@CONDUITS@; @CC_FAMILY@; @CXX_SUBFAMILY@@EXESUFFIX@.");
+    let mut status = Command::new("./config.status");
+    run(status.env("CONFIG_FILES", "filled:template").current_dir(directory.path()));
+    let filled = std::fs::read_to_string(directory.path().join("filled")).unwrap();
+    assert_eq!(filled, "smp udp ofi ibv; GNU; .");
+
+    let hello = hello(conduit.join("smp-seq.mak"), &client, "GASNET_DEBUG && GASNET_SEGMENT_FAST");
+    let job = Job::bare(&hello).env("GASNET_PSHM_NODES", "2");
+    job.clone().run().succeeded().printed("room for 3145728", 2);
+    job.env("GASNET_MAX_SEGSIZE", "4MB/P").run().succeeded().printed("room for 4194304", 2);
+}
+
+#[test]
+fn an_option_that_cannot_be_honoured_is_an_error() {
+    let directory = Scratch::default();
+    let cases: [(&str, &[&str]); _] = [
+        ("--enable-ucx", &["cannot honour --enable-ucx", "smp, udp, ofi and ibv"]),
+        ("--enable-kind-hip", &["--enable-kind-hip", "CUDA"]),
+        ("--enable-trace", &["--enable-trace", "GASLINE_TRACE"]),
+        ("--enable-aligned-segments", &["--enable-aligned-segments"]),
+        ("--with-maxeps=34", &["--with-maxeps=34", "33"]),
+        ("--with-ibv-max-medium=big", &["65536"]),
+        ("--host=sparc-sun-solaris", &["--host", "this processor"]),
+        ("--prefix=/a --libdir=/b", &["--libdir=/b", "--prefix"]),
+        ("--prefix=relative", &["absolute"]),
+        ("--enable-segment-fast --enable-segment-large", &["conflict"]),
+        ("--disable-auto-conduit-detect", &["no conduit", "--enable-udp"]),
+        ("--disable-seq --disable-par --disable-parsync", &["--enable-par"]),
+        ("CC=no-such-cc", &["no-such-cc"]),
+        ("CARGO=no-such-cargo", &["Rust 1.95", "PATH"]),
+        ("--frobnicate", &["--frobnicate", "--help"]),
+    ];
+    for (options, words) in cases {
+        configure(directory.path(), options).run().exited(1).said_only(words);
+        assert!(!directory.path().join("Makefile").exists());
+    }
+    let harmless = "--disable-mpi --enable-mpi-compat --enable-kind-hip=probe --with-ibv-max-hcas=4 \
+                    --prefix=/a --libdir=/a/lib --mandir=/m --enable-teleport";
+    configure(directory.path(), harmless).run().succeeded().said_only(&["--enable-teleport"]);
+}
