@@ -85,17 +85,21 @@ impl Flags {
             (None, Some(file)) => Hosts::from_file(file)?,
             (None, None) => Hosts::default(),
         };
+        Ok(self.on_hosts(hosts, ranks, command))
+    }
+
+    fn on_hosts(&self, hosts: Hosts, ranks: Option<u32>, command: Vec<OsString>) -> Launch {
         let exported = self.export.iter().filter_map(|export| exported(export));
-        Ok(Launch {
+        Launch {
             command,
             ranks,
             hosts,
             host_count: self.host_count,
             env: exported.chain(self.variables()).collect(),
-            output: None,
             verbose: self.verbose,
             owns_process: true,
-        })
+            ..Launch::default()
+        }
     }
 
     fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {

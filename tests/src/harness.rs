@@ -85,6 +85,12 @@ impl Job {
         self
     }
 
+    /// Puts GASNet's launcher `name`, such as `amudprun`, and its flags in front.
+    pub fn under_gasnet(self, name: &str, flags: &str) -> Self {
+        let called = ["bash", "-c", r#"exec -a "$0" "$@""#, name];
+        self.under(flags.split(' ')).under([launcher()]).under(called)
+    }
+
     /// Adds flags for the launcher.
     pub fn flags(mut self, flags: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
         self.launcher.extend(owned(flags));

@@ -3,12 +3,13 @@
 use std::error::Error;
 use std::ffi::OsString;
 use std::io::Write;
-use std::os::unix::process::CommandExt;
+
+use gasline_boot::launch::gasnet::{Spawner, Start};
 
 use super::Flags;
 use crate::Outcome;
 
-const USAGE: &str = "-n RANKS [-N HOSTS] [-c CPUS] [-E VAR,VAR] [-spawn L|S] [-spawner ssh|mpi|pmi] \
+const USAGE: &str = "-n RANKS [-N HOSTS] [-c CPUS] [-E VAR,VAR] [-spawn L|S|C] [-spawner ssh|mpi|pmi] \
                      [-v] [-t] [--] PROGRAM [ARGUMENTS]";
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -23,10 +24,6 @@ struct Request {
     command: Vec<OsString>,
 }
 
-fn variable(name: &str) -> Option<String> {
-    gasline_env::ENVIRONMENT.get(name, gasline_env::text).ok().flatten()
-}
-
 /// Runs as the launcher called `name`.
 pub fn main(name: &str) -> Outcome {
     let usage = format!("usage: {name} {USAGE}");
@@ -36,44 +33,23 @@ pub fn main(name: &str) -> Outcome {
         writeln!(std::io::stdout(), "{usage}")?;
         return Ok(0);
     }
+    let conduit = name.strip_prefix("gasnetrun_").unwrap_or("udp");
+    if conduit == "udp" && request.ranks.is_none() {
+        // To GASNet's amudprun, -N is another way to write -n.
+        request.ranks = request.flags.host_count.take();
+    }
     let Some(ranks) = request.ranks.filter(|_| !request.command.is_empty()) else {
         return Err(format!("give the number of ranks and a program\n{usage}").into());
     };
-
-    let conduit = name.strip_prefix("gasnetrun_").unwrap_or("udp");
-    let chosen = match conduit {
-        "smp" => Some("local".into()),
-        "udp" => variable("GASNET_SPAWNFN"),
-        _ => variable(&format!("GASNET_{}_SPAWNER", conduit.to_uppercase()))
-            .or(variable("GASNET_SPAWNER")),
-    };
-    let spawner = request.spawner.take().or(chosen).unwrap_or_default().to_lowercase();
-    let flags = &mut request.flags;
-    match spawner.as_str() {
-        "l" | "local" => flags.host_count = None,
-        "" | "s" | "ssh" => find_hosts(flags, !spawner.is_empty())?,
-        "c" | "mpi" | "pmi" => return delegate(&spawner, ranks, &request),
-        _ => {
-            return Err(
-                format!("the spawner {spawner:?} is not one of L, S, C, ssh, mpi and pmi").into()
-            );
-        }
-    }
+    let spawner = Spawner::choose(conduit, request.spawner)?;
+    let mut launch = request.flags.on_hosts(Default::default(), Some(ranks), request.command);
+    launch.unbound = conduit == "udp";
+    let start = Start::prepare(spawner, launch)?;
     if request.dry_run {
-        writeln!(std::io::stdout(), "would start {ranks} ranks of {:?}", request.command)?;
+        writeln!(std::io::stdout(), "would {start}")?;
         return Ok(0);
     }
-    let mut launch = flags.launch(Some(ranks), request.command)?;
-    // Clients' launch scripts ask for a host for each rank, whatever hosts there are.
-    let usable = launch.hosts.count().min(ranks);
-    if let Some(asked) = launch.host_count.filter(|&asked| asked > usable) {
-        writeln!(
-            std::io::stderr(),
-            "gasline: warning: -N {asked} is reduced to {usable}; GASNET_SSH_SERVERS lists the hosts"
-        )?;
-        launch.host_count = Some(usable);
-    }
-    Ok(launch.run()?)
+    Ok(start.run()?)
 }
 
 fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Request> {
@@ -106,60 +82,13 @@ fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Request> {
             "spawn" | "spawner" => request.spawner = Some(value()?),
             "v" => request.flags.verbose = true,
             "t" => request.dry_run = true,
-            "h" | "help" => request.help = true,
-            // There are no temporary files to keep.
+            "h" | "H" | "help" => request.help = true,
+            // There are no temporary files to keep, and flow control sizes itself.
             "k" => {}
+            "depth" => _ = count(value()?)?,
             _ => return Err(format!("unknown option {option}").into()),
         }
     }
     request.command.extend(words);
     Ok(request)
-}
-
-/// Takes hosts and the remote shell from GASNet's variables. With none, the job runs here.
-fn find_hosts(flags: &mut Flags, required: bool) -> Result<()> {
-    let file = |names: &[&str]| names.iter().find_map(|name| variable(name)).map(Into::into);
-    flags.hostfile = file(&["GASNET_SSH_NODEFILE", "GASNET_NODEFILE"]);
-    if flags.hostfile.is_none() {
-        flags.hosts = variable("GASNET_SSH_SERVERS").or(variable("SSH_SERVERS"));
-        flags.hostfile = file(&["PBS_NODEFILE", "LSB_DJOB_HOSTFILE"]);
-    }
-    if required && flags.hosts.is_none() && flags.hostfile.is_none() {
-        return Err(
-            "the ssh spawner needs hosts in GASNET_SSH_SERVERS or GASNET_SSH_NODEFILE".into()
-        );
-    }
-    let (shell, options) = (variable("GASNET_SSH_CMD"), variable("GASNET_SSH_OPTIONS"));
-    if shell.is_some() || options.is_some() {
-        flags.rsh =
-            Some(format!("{} {}", shell.as_deref().unwrap_or("ssh"), options.unwrap_or_default()));
-    }
-    Ok(())
-}
-
-/// Hands the job to another launcher, whose PMI or PMIx the ranks will find.
-fn delegate(spawner: &str, ranks: u32, request: &Request) -> Outcome {
-    let template = match spawner {
-        "mpi" => variable("MPIRUN_CMD").unwrap_or("mpirun -np %N %C".into()),
-        "pmi" => variable("PMIRUN_CMD").unwrap_or("srun --mpi=pmi2 -n %N %C".into()),
-        _ => variable("GASNET_CSPAWN_CMD").ok_or("the spawner C needs GASNET_CSPAWN_CMD")?,
-    };
-    let hosts = request.flags.host_count.unwrap_or(ranks).to_string();
-    let script = template
-        .replace("%N", &ranks.to_string())
-        .replace("%M", &hosts)
-        .replace("%D", r#""$PWD""#)
-        .replace("%C", r#""$0" "$@""#)
-        .replace("%P", r#""$0""#)
-        .replace("%A", r#""$@""#);
-    if request.dry_run {
-        writeln!(std::io::stdout(), "would run {script} with {:?}", request.command)?;
-        return Ok(0);
-    }
-    Err(std::process::Command::new("/bin/sh")
-        .arg("-c")
-        .arg(script)
-        .args(&request.command)
-        .exec()
-        .into())
 }

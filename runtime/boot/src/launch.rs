@@ -11,6 +11,7 @@
 
 mod agent;
 mod bind;
+pub mod gasnet;
 mod hosts;
 mod hub;
 mod output;
@@ -24,6 +25,7 @@ mod termination;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use gasline_env::{Source, seconds, text};
@@ -79,11 +81,15 @@ pub struct Launch {
     /// Whether this process exists to run the job. If so, the launcher takes its signals and
     /// standard input, and may kill its other children.
     pub owns_process: bool,
+    /// Whether ranks are left unbound unless `GASLINE_BIND` asks, as GASNet leaves them.
+    pub unbound: bool,
+    /// The shell script that starts an agent on another host; by default, it runs `gasline`.
+    pub agent_script: Option<OsString>,
 }
 
 /// The launcher's own settings.
 struct Options {
-    bind: Bind,
+    bind: Option<Bind>,
     timeout: Option<Duration>,
     start_timeout: Duration,
     host_timeout: Duration,
@@ -97,7 +103,7 @@ impl Options {
             source.get(name, seconds).map(|time| time.unwrap_or(Duration::from_secs(usual)))
         };
         Ok(Self {
-            bind: source.get("GASLINE_BIND", str::parse)?.unwrap_or(Bind::Auto),
+            bind: source.get("GASLINE_BIND", str::parse)?,
             timeout: source.get("GASLINE_TIMEOUT", seconds)?,
             start_timeout: limit("GASLINE_START_TIMEOUT", 90)?,
             host_timeout: limit("GASLINE_HOST_TIMEOUT", 30)?,
@@ -132,7 +138,7 @@ impl Launch {
             size: places.last().map_or(0, |place| place.ranks.end),
             secret: crate::new_secret()?,
             command: self.command.clone(),
-            bind: options.bind,
+            bind: options.bind.unwrap_or(if self.unbound { Bind::None } else { Bind::Auto }),
             ..Plan::default()
         };
         let plans = places.into_iter().map(|place| {
@@ -168,12 +174,27 @@ impl Launch {
 /// Turns this process into the launcher of `ranks` copies of itself. Returns in each copy, with its
 /// join socket to the launcher; the original exits with the job's status.
 pub(crate) fn fork_ranks(ranks: u32) -> Result<OwnedFd> {
+    crate::stdio::fill_standard_descriptors();
     // Otherwise each copy would repeat what is buffered.
     crate::flush_c_streams();
     let _ = std::io::Write::flush(&mut std::io::stdout());
-    match (Launch { ranks: Some(ranks), owns_process: true, ..Launch::default() }).start()? {
+    let launch =
+        Launch { ranks: Some(ranks), owns_process: true, unbound: true, ..Launch::default() };
+    match launch.start()? {
         Outcome::Rank(join_socket) => Ok(join_socket),
         // SAFETY: ends the process. The program's exit handlers have run in the ranks.
         Outcome::Over(status) => unsafe { libc::_exit(status) },
     }
+}
+
+static QUIET_EXIT: AtomicBool = AtomicBool::new(false);
+
+/// Keeps the launcher from commenting on the exit that this rank is about to make, whatever its
+/// status. GASNet's clients print their own message before `gasnet_exit`.
+pub fn make_exit_quiet() {
+    QUIET_EXIT.store(true, Ordering::Relaxed);
+}
+
+pub(crate) fn is_exit_quiet() -> bool {
+    QUIET_EXIT.load(Ordering::Relaxed)
 }

@@ -15,6 +15,9 @@ pub const JOINED_VARIABLE: &str = "GASLINE_JOINED";
 /// Changes whenever a message does.
 pub const VERSION: u32 = 1;
 
+/// The reason of an exit that the program has explained itself, and of which nothing is printed.
+pub const NO_COMMENT: &str = "";
+
 /// The most that one rank may give to an allgather.
 pub const MAX_CONTRIBUTION: usize = 1 << 20;
 

@@ -15,6 +15,19 @@ unsafe extern "C" {
 /// How long a thread may keep Rust's standard output locked when the process has to end.
 const LOCK_PATIENCE: Duration = Duration::from_millis(200);
 
+/// Opens `/dev/null` in place of any standard descriptor that is closed. Otherwise one of our
+/// sockets would take its number, and with it the program's output.
+pub(crate) fn fill_standard_descriptors() {
+    for fd in 0..3 {
+        // SAFETY: `fcntl` accepts any number, and `open` gives the lowest free one, which is `fd`.
+        unsafe {
+            if libc::fcntl(fd, libc::F_GETFD) < 0 {
+                libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+            }
+        }
+    }
+}
+
 /// Makes C's standard output line-buffered, or else unbuffered. It is a pipe to the launcher, so
 /// otherwise a rank that is killed would take pages of output with it.
 pub fn limit_stdout_buffering(by_line: bool) {

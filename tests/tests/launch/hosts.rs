@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use gasline_tests::{Job, Scratch, launcher, program};
+use gasline_tests::{Job, Scratch};
 use nix::sys::signal::{Signal, kill};
 
 use crate::start::all_said_hello;
@@ -103,40 +103,4 @@ fn a_host_that_is_cut_off_is_named_and_cleans_up_after_itself() {
         nft flush ruleset
         exit $status"#;
     with_sshd(&Scratch::default(), run).run().exited(1).said(&["lost rank 1 on 127.0.0.3"]);
-}
-
-#[test]
-fn gasnets_launchers_start_jobs() {
-    let scratch = Scratch::default();
-    let called = |name: &str, flags: &str| {
-        let link = scratch.path().join(name);
-        let _ = std::os::unix::fs::symlink(launcher(), &link);
-        Job::bare(link).args(flags.split(' ')).arg(program("launch-ranks")).arg("hello")
-    };
-    let with_hosts =
-        |job: Job| job.env("GASNET_SSH_SERVERS", "a b,c").env("GASNET_SSH_CMD", LOCAL_RSH);
-    all_said_hello(&called("amudprun", "-np 3").run(), 3);
-    all_said_hello(&called("gasnetrun_smp", "-n2 --").run(), 2);
-    with_hosts(called("amudprun", "-n 3"))
-        .env("GASNET_SPAWNFN", "S")
-        .run()
-        .succeeded()
-        .printed("on c\n", 1);
-    with_hosts(called("amudprun", "-n 3"))
-        .env("GASNET_SPAWNFN", "L")
-        .run()
-        .succeeded()
-        .printed("on c\n", 0);
-    let ended = with_hosts(called("gasnetrun_ibv", "-n 4 -N 2 -c 0 -E HOME,UNSET -v")).run();
-    ended.succeeded().printed("on b\n", 2).said(&["ranks 2-3 on b"]);
-    called("gasnetrun_ibv", "-n 2 -N 2").run().succeeded().said_only(&["reduced to 1"]);
-    let by_mpi =
-        called("gasnetrun_ofi", "-n 2 -spawner=mpi").env("MPIRUN_CMD", "mpiexec.hydra -n %N %C");
-    all_said_hello(&offline(by_mpi).run(), 2);
-    called("amudprun", "-n 2")
-        .env("GASNET_SPAWNFN", "S")
-        .run()
-        .exited(2)
-        .said(&["GASNET_SSH_SERVERS"]);
-    called("amudprun", "-np two").run().exited(2).said(&["needs a number"]);
 }

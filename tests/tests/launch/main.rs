@@ -4,6 +4,7 @@ mod diagnostics;
 mod endings;
 mod faults;
 mod foreign;
+mod gasnet;
 mod hosts;
 mod limits;
 mod output;

@@ -15,7 +15,7 @@ use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use super::{Job, Launcher, ORPHANED, Order};
 use crate::link::{Inbox, Outbox, wait_for};
-use crate::message::{Identity, JOB_VARIABLE, Notice, Request, VERSION};
+use crate::message::{Identity, JOB_VARIABLE, NO_COMMENT, Notice, Request, VERSION};
 use crate::{Result, error, flush_and_exit, quoted};
 
 /// How long an exiting rank waits for a launcher that does not answer.
@@ -23,6 +23,7 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Takes the join socket that `variable` names, if this process really holds it.
 pub fn inherited_join_socket(variable: &str) -> Result<OwnedFd> {
+    crate::stdio::fill_standard_descriptors();
     let fields: Option<Vec<u64>> = variable.split(':').map(|field| field.parse().ok()).collect();
     let Some(&[fd, inode, version]) = fields.as_deref() else {
         return Err(error!(
@@ -174,6 +175,7 @@ impl Launcher for Native {
             state.exiting = true;
             state.finished
         };
+        let reason = reason.or(crate::launch::is_exit_quiet().then_some(NO_COMMENT));
         self.send(&Request::Exit { status, reason: reason.map(String::from) });
         if !finished {
             let deadline = Instant::now() + EXIT_PATIENCE;

@@ -83,7 +83,7 @@ impl Hosts {
         self.0.len().max(1) as u32
     }
 
-    fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 

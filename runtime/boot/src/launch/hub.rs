@@ -93,7 +93,7 @@ impl Hub {
             let plan =
                 Plan { input: launch.owns_process, prompts: hub.output.is_terminal(), ..plan };
             let host = plan.host.clone();
-            match hub.connect(plan, options.rsh.as_deref().unwrap_or("ssh")) {
+            match hub.connect(plan, options.rsh.as_deref().unwrap_or("ssh"), &launch.agent_script) {
                 Ok(None) => {}
                 Ok(Some(join_socket)) => return Ok(Outcome::Rank(join_socket)),
                 Err(cause) => {
@@ -120,10 +120,20 @@ impl Hub {
         Ok(Outcome::Over(status))
     }
 
-    fn connect(&mut self, plan: Plan, shell: &str) -> io::Result<Option<OwnedFd>> {
+    fn connect(
+        &mut self,
+        plan: Plan,
+        shell: &str,
+        script: &Option<std::ffi::OsString>,
+    ) -> io::Result<Option<OwnedFd>> {
         let mask = self.signals.old_mask;
         self.peers.push(if plan.is_remote() {
-            Peer::remote(plan, shell, mask)?
+            Peer::remote(
+                plan,
+                shell,
+                &script.clone().map_or_else(super::peer::agent_script, Ok)?,
+                mask,
+            )?
         } else {
             match agent::fork(&plan, mask)? {
                 Forked::Launcher(pid, link) => Peer::local(plan, pid, link),

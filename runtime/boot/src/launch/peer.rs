@@ -1,6 +1,6 @@
 //! The launcher's view of one host.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -42,7 +42,7 @@ impl Peer {
     }
 
     /// Runs `shell HOST 'command'`, where the command starts an agent.
-    pub fn remote(plan: Plan, shell: &str, mask: SigSet) -> io::Result<Self> {
+    pub fn remote(plan: Plan, shell: &str, script: &OsStr, mask: SigSet) -> io::Result<Self> {
         let mut command = if std::path::Path::new(shell).is_file() && shell.contains('/') {
             Command::new(shell)
         } else {
@@ -50,7 +50,10 @@ impl Peer {
             command.args(["-c", &format!("exec {shell} \"$@\""), "sh"]);
             command
         };
-        command.arg(&plan.host).arg(agent_command()?);
+        // The user's login shell may be of any kind.
+        let mut line = OsString::from("exec /bin/sh -c ");
+        line.push(shell_word(script));
+        command.arg(&plan.host).arg(line);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // SAFETY: the closure makes only system calls, and installs no handler.
         unsafe {
@@ -167,16 +170,15 @@ impl Peer {
 }
 
 /// Runs this very program if the host has it at the same path, and otherwise the one on its PATH.
-fn agent_command() -> io::Result<OsString> {
-    let script =
-        format!(r#"test -x "$0" && exec "$0" {AGENT_ARGUMENT}; exec gasline {AGENT_ARGUMENT}"#);
-    let mut command = format!("exec /bin/sh -c '{script}' '").into_bytes();
-    for &byte in std::env::current_exe()?.as_os_str().as_bytes() {
-        match byte {
-            b'\'' => command.extend(br"'\''"),
-            _ => command.push(byte),
-        }
-    }
-    command.push(b'\'');
-    Ok(OsString::from_vec(command))
+pub fn agent_script() -> io::Result<OsString> {
+    let mut script = OsString::from("g=");
+    script.push(shell_word(std::env::current_exe()?));
+    script.push(format!(r#"; test -x "$g" || g=gasline; exec "$g" {AGENT_ARGUMENT}"#));
+    Ok(script)
+}
+
+/// Quotes `text` for a shell.
+pub fn shell_word(text: impl AsRef<OsStr>) -> OsString {
+    let parts: Vec<_> = text.as_ref().as_bytes().split(|&byte| byte == b'\'').collect();
+    OsString::from_vec([b"'", &parts.join(&br"'\''"[..])[..], b"'"].concat())
 }

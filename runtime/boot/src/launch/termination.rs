@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::process::{expire, signal_name};
 use super::protocol::{Death, Down, LAST_OUTPUT};
 use super::report::{Report, name_ranks};
-use crate::message::{Notice, Request};
+use crate::message::{NO_COMMENT, Notice, Request};
 
 /// The status of a job that ran out of time, as `timeout` gives.
 const TIMED_OUT: i32 = 124;
@@ -175,7 +175,8 @@ impl Termination {
             }
             Request::Finish => {}
             Request::Exit { status, reason } => {
-                let verdict = match reason {
+                let verdict = match reason.as_deref() {
+                    Some(NO_COMMENT) => Verdict::new(status & 0xff, None),
                     // Ranks that have been told to end complain of each other's going.
                     Some(_)
                         if self.ended.is_some() && self.states[rank as usize] == State::Running =>

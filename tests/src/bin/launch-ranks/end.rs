@@ -91,6 +91,10 @@ pub fn end(how: &str, status: i32, meanwhile: &str) {
     }
     match how {
         "exit" => runtime.exit(status),
+        "quiet" => {
+            gasline_boot::launch::make_exit_quiet();
+            runtime.exit(status)
+        }
         "return" => c_exit(status),
         "fatal" => runtime.fatal("out of cheese"),
         "handler" => {

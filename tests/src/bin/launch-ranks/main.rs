@@ -4,11 +4,15 @@ mod end;
 mod start;
 
 fn main() {
+    if std::env::var_os("GASLINE_TEST_UDP_CLIENT").is_some() {
+        gasline_boot::launch::gasnet::launch_udp_client(&std::env::args_os().collect::<Vec<_>>());
+    }
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["hello"] => start::hello(),
         ["parent"] => start::parent(),
         ["refuse"] => start::refuse(),
+        ["placement"] => start::placement(),
         ["cpus"] => start::cpus(),
         ["end", how, status, meanwhile] => end::end(how, status.parse().unwrap(), meanwhile),
         ["hurry", seed] => end::hurry(seed.parse().unwrap(), false),

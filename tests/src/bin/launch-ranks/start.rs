@@ -3,7 +3,11 @@
 use gasline_boot::Job;
 
 fn join() -> Job {
-    Job::join().unwrap_or_else(|why| {
+    or_exit(Job::join())
+}
+
+fn or_exit<T>(outcome: gasline_boot::Result<T>) -> T {
+    outcome.unwrap_or_else(|why| {
         eprintln!("{why}");
         std::process::exit(9)
     })
@@ -42,5 +46,15 @@ pub fn cpus() {
     let job = join();
     let own = std::thread::available_parallelism().unwrap();
     println!("bound to {own} of {}", job.cpus().len());
+    job.finish(&mut || {}).unwrap();
+}
+
+/// Checks the job's ranks and hosts against what a GASNet launcher was asked for.
+pub fn placement() {
+    let job = join();
+    let names = job.allgather(job.host_name().as_bytes()).unwrap();
+    let hosts = names.iter().collect::<std::collections::HashSet<_>>().len();
+    or_exit(gasline_boot::launch::gasnet::check_placement(&job, hosts as u32));
+    println!("rank {} of {} on {}", job.rank(), job.size(), job.host_name());
     job.finish(&mut || {}).unwrap();
 }
