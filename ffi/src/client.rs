@@ -1,6 +1,7 @@
 //! `gex_Client_t`: there is one, and making it starts the job.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CString, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Release;
@@ -8,7 +9,7 @@ use std::sync::atomic::Ordering::Release;
 use gasline::raw::{Config, Runtime};
 use gasline::{Error, Progress, Rank};
 
-use crate::abi::{ClientData, Flags, Out, QuietFloats, Text};
+use crate::abi::{Array, ClientData, Flags, Out, QuietFloats, Text};
 use crate::endpoint::Endpoint;
 use crate::error::{Call, Refusal, Status, bad_argument, fail, no_flags, status};
 use crate::segment::Window;
@@ -116,6 +117,16 @@ fn largest_segments(runtime: &'static Runtime) -> gasline::Result<(usize, usize)
     let page = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
     let here = runtime.max_segment_size() / page * page;
     Ok((here, collective::least(runtime, here as u64)? as usize))
+}
+
+/// Returns unless this process was started as `PROGRAM RANKS`, and so is to launch the job.
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_launch_self(count: c_int, words: Array<Text>) {
+    let words = words.get(count.try_into().unwrap_or(0)).iter();
+    let words: Vec<_> = words.map(|word| OsStr::from_bytes(word.get().to_bytes()).into()).collect();
+    if Runtime::current().is_none() {
+        gasline_boot::launch::gasnet::launch_udp_client(&words);
+    }
 }
 
 /// What programs call that were compiled with the headers of version 0.1.0.

@@ -13,6 +13,7 @@ use crate::{c, sanitizer, segment};
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_exit(code: c_int) -> ! {
+    gasline_boot::launch::make_exit_quiet();
     match Runtime::current() {
         Some(runtime) => runtime.exit(code),
         None => std::process::exit(code),

@@ -16,11 +16,15 @@ void gex_System_SetVerboseErrors(int enable);
 int gaslinei_start(gex_Client_t *client_p, gex_EP_t *ep_p, gex_TM_t *tm_p, const char *name,
                    gex_Flags_t flags, const char *conduit, const char *segment, const char *ident);
 void gaslinei_set_defaults(const char *lines);
+void gaslinei_launch_self(int argc, char **argv);
 
 GASLINEI_INLINE int gex_Client_Init(gex_Client_t *client_p, gex_EP_t *ep_p, gex_TM_t *tm_p,
                                     const char *name, int *argc, char ***argv, gex_Flags_t flags) {
   GASNETT_UNUSED_ARGS2(argc, argv);
   gaslinei_set_defaults(GASLINEI_DEFAULTS);
+#ifdef GASNET_CONDUIT_UDP
+  if (argc && argv && *argv) gaslinei_launch_self(*argc, *argv);
+#endif
   return gaslinei_start(client_p, ep_p, tm_p, name, flags, GASNET_CONDUIT_NAME_STR,
                         GASLINEI_SEGMENT, GASLINEI_IDENT);
 }

@@ -15,7 +15,9 @@ pub(crate) fn flush_other_languages() {
     let call = |function, argument| {
         // SAFETY: each of these functions takes one pointer, and its result can be ignored.
         unsafe {
-            std::mem::transmute::<*mut c_void, unsafe extern "C" fn(*mut c_void)>(function)(argument)
+            std::mem::transmute::<*mut c_void, unsafe extern "C" fn(*mut c_void)>(function)(
+                argument,
+            )
         }
     };
     for (stream, flush) in [

@@ -2,6 +2,7 @@
 //!
 //! A rank calls [`Job::join`], which finds the launcher that started it. [`launch`] is Gasline's own.
 
+mod buffers;
 mod job;
 pub mod launch;
 mod limits;

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use libc::FILE;
 
+use crate::buffers::flush_other_languages;
+
 unsafe extern "C" {
     static stdout: *mut FILE;
     fn flockfile(stream: *mut FILE);
@@ -78,9 +80,10 @@ fn flush_pending_streams() -> Option<()> {
     Some(())
 }
 
-/// Flushes every C stream and Rust's standard output, then ends the process without running exit
+/// Flushes what each language has buffered, then ends the process without running exit
 /// handlers, which would pull data from under the threads that are still running.
 pub fn flush_and_exit(status: i32) -> ! {
+    run_briefly(flush_other_languages);
     flush_c_streams();
     // SAFETY: `stdout` is valid for the life of the process. Its lock is never released, so that
     // no other thread starts a line that it cannot finish.
@@ -88,20 +91,31 @@ pub fn flush_and_exit(status: i32) -> ! {
         flockfile(stdout);
         libc::fflush(stdout);
     }
-    // SAFETY: it ends the process.
-    let end = move || unsafe { libc::_exit(status) };
     let _ = std::thread::Builder::new().spawn(move || {
         std::thread::sleep(LOCK_PATIENCE);
-        end()
+        end_process(status)
     });
     let _ = std::io::stdout().flush();
-    end()
+    end_process(status)
+}
+
+/// Not `_exit`, where ThreadSanitizer objects to a thread that is inside the library.
+fn end_process(status: i32) -> ! {
+    loop {
+        // SAFETY: it ends the process.
+        unsafe { libc::syscall(libc::SYS_exit_group, status) };
+    }
 }
 
 /// Flushes Rust's standard output, unless some thread keeps it locked.
 pub(crate) fn try_flush_rust_stdout() {
+    run_briefly(|| drop(std::io::stdout().flush()));
+}
+
+/// Runs `flush` on another thread, and gives up on it if a lock holds it up.
+fn run_briefly(flush: fn()) {
     let (done, wait) = std::sync::mpsc::channel();
-    if std::thread::Builder::new().spawn(move || done.send(std::io::stdout().flush())).is_ok() {
+    if std::thread::Builder::new().spawn(move || (flush(), done.send(()))).is_ok() {
         let _ = wait.recv_timeout(LOCK_PATIENCE);
     }
 }

@@ -137,6 +137,8 @@ fn connect(job: &'static Job, config: &Config) -> Result<Parts> {
 
     let identities: Vec<&str> = all.iter().map(|other| other.host_identity).collect();
     let mut topology = Topology::new(rank, &identities, limit);
+    let hosts = topology.hosts.iter().max().map_or(1, |last| last + 1);
+    gasline_boot::launch::gasnet::check_placement(job, hosts)?;
     topology.name_hosts(all.iter().map(|other| other.host_name));
     let addresses = topology.neighbours.iter().map(|rank| all[*rank as usize].address);
     let place = topology.neighbour(rank).expect("a rank is its own neighbour");

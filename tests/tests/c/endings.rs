@@ -1,8 +1,10 @@
 //! How a C program's job ends: on purpose, and when it misuses a call.
 
+use std::process::Command;
+
 use gasline_tests::{Job, Scratch};
 
-use crate::install::{CLIENT, PATHS, job};
+use crate::install::{CLIENT, PATHS, build, job, run};
 
 #[test]
 fn one_rank_ends_the_job_and_every_rank_flushes() {
@@ -19,6 +21,44 @@ fn one_rank_ends_the_job_and_every_rank_flushes() {
             job(3, path, &CLIENT).arg(case).run().exited(status).printed("was here", 3);
         }
     }
+}
+
+#[test]
+fn an_explicit_exit_is_silent() {
+    let ended = job(2, PATHS[0], &CLIENT).arg("exit_call").run();
+    ended.exited(21).check(ended.stderr.is_empty(), "printed something");
+}
+
+#[test]
+fn what_cxx_and_fortran_have_buffered_survives_another_ranks_exit() {
+    let scratch = Scratch::default();
+    let fortran = "subroutine greet() bind(c)
+        print '(a)', 'from Fortran'
+        open (newunit=number, status='new', file='unit')
+        write (number, '(a)') 'to a file'
+        end";
+    let object = scratch.path().join("greet.o");
+    run(Command::new("gfortran")
+        .arg("-c")
+        .arg(scratch.file("f.f90", fortran))
+        .arg("-o")
+        .arg(&object));
+    let cxx = r#"#include <gasnet.h>
+        #include <iostream>
+        extern "C" void greet();
+        int main(int argc, char **argv) {
+          gasnet_init(&argc, &argv);
+          std::ios::sync_with_stdio(false);
+          if (gasnet_mynode() == 1) std::cout << "from C++\n", greet();
+          gasnet_barrier(0, 0);
+          if (gasnet_mynode() == 0) gasnet_exit(3);
+          GASNET_BLOCKUNTIL(0);
+        }"#;
+    let arguments = [scratch.file("main.cc", cxx), object, "-lstdc++".into(), "-lgfortran".into()];
+    let program = build("languages", "gasline", &arguments);
+    let ended = job(2, PATHS[0], &program).directory(scratch.path()).run();
+    ended.exited(3).printed("from C++", 1).printed("from Fortran", 1);
+    assert_eq!(std::fs::read_to_string(scratch.path().join("unit")).unwrap(), "to a file\n");
 }
 
 #[test]

@@ -62,7 +62,11 @@ pub fn cc(package: &str) -> Command {
 pub fn build(name: &str, package: &str, arguments: &[impl AsRef<OsStr>]) -> PathBuf {
     let program = PREFIX.join(name);
     let libraries = pkg_config(package, &["--libs"]);
-    run(cc(package).args(arguments).args(libraries).args(["-s", "-o"]).arg(&program));
+    run(cc(package)
+        .args(arguments)
+        .args(libraries)
+        .args(["-Wl,--strip-debug", "-o"])
+        .arg(&program));
     program
 }
 

@@ -107,6 +107,7 @@ fn an_alias_links_statically_and_starts_in_gasnets_ways() {
         Job::bare(&hello).env("GASNET_PSHM_NODES", "3"),
         launched("bin/amudprun", "-np").env("GASNET_SUPERNODE_MAXSIZE", "1"),
         launched("bin/gasnetrun_smp", "-n"),
+        Job::bare(&hello).arg("3").env("GASNET_SPAWNFN", "L"),
     ] {
         job.run().succeeded().printed("heard", 3).printed("rank 0 heard from rank 2", 1);
     }
