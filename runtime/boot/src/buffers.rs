@@ -32,6 +32,9 @@ pub(crate) fn flush_other_languages() {
             call(flush, stream);
         }
     }
-    // With no unit, gfortran flushes them all.
-    find(c"_gfortran_flush_i4").into_iter().for_each(|flush| call(flush, std::ptr::null_mut()));
+    if let Some(flush) = find(c"_gfortran_flush_i4") {
+        // With no unit, gfortran flushes all but those from `newunit=`, which count down from -10.
+        call(flush, std::ptr::null_mut());
+        (-4096..=-10).for_each(|mut unit: i32| call(flush, (&raw mut unit).cast()));
+    }
 }

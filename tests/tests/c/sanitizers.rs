@@ -28,7 +28,7 @@ fn address_sanitizer_finds_nothing_on_ofi() {
 
 #[test]
 fn thread_sanitizer_finds_the_clients_races_alone() {
-    for case in ["put_and_get", "am_from_threads", "teams_on_threads"] {
+    for case in ["legacy", "am_from_threads", "teams_on_threads"] {
         is_silent(thread_sanitized(3, PATHS[2]), case);
     }
     is_silent(thread_sanitized(3, PATHS[2]).env("GASNET_RCV_THREAD", "1"), "am_payloads");
@@ -41,8 +41,8 @@ fn memcheck_finds_nothing() {
     let valgrind =
         ["valgrind", "-q", "--leak-check=full", "--fair-sched=yes", "--error-exitcode=9"];
     let suppressions = format!("--suppressions={}/share/gasline/valgrind.supp", PREFIX.display());
-    for (ranks, path, case) in [(3, PATHS[2], "legacy"), (2, PATHS[3], "old_collectives")] {
+    for (ranks, path) in [(3, PATHS[2]), (2, PATHS[3])] {
         let job = job(ranks, path, valgrind[0].as_ref()).args(&valgrind[1..]);
-        is_silent(job.arg(&suppressions).arg(&*CLIENT), case);
+        is_silent(job.arg(&suppressions).arg(&*CLIENT), "legacy");
     }
 }

@@ -259,14 +259,20 @@ BARE_CASE(floating_point_flags) {
 
 /* Not a correct client: a handler and another thread change one word, with nothing between them. */
 static volatile int raced;
+static int has_written;
 static void on_race(gex_Token_t token) { (void)token, raced = 1; }
-static void *race(void *unused) { return raced = 2, unused; }
+static void *race(void *unused) {
+  raced = 2;
+  __atomic_store_n(&has_written, 1, __ATOMIC_RELAXED);
+  return unused;
+}
 
 CASE(data_race) {
   gex_AM_Index_t index;
   pthread_t thread;
   HANDLER(index, on_race, SHORT, 0);
   OK(pthread_create(&thread, NULL, race, NULL));
+  while (!__atomic_load_n(&has_written, __ATOMIC_RELAXED)) sched_yield();
   gex_AM_RequestShort0(world, me, index, 0);
   OK(pthread_join(thread, NULL));
 }
