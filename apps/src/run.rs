@@ -1,11 +1,13 @@
 //! `gasline run`.
 
 pub mod gasnet;
+mod programs;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use clap::{Args, FromArgMatches};
 use gasline_boot::launch::{Hosts, Launch};
 
 use crate::Outcome;
@@ -14,11 +16,26 @@ use crate::Outcome;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The number of ranks [default: one for each slot of the hosts]
-    #[arg(short = 'n', long, alias = "np", value_name = "N")]
-    ranks: Option<u32>,
+    #[arg(short = 'n', long, aliases = ["np", "ntasks"], value_name = "N")]
+    ranks: Option<String>,
+    /// The slots of every host, whatever the list or the allocation says
+    #[arg(long, aliases = ["ntasks-per-node", "npernode"], value_name = "K", value_parser = gasline_env::count)]
+    ppn: Option<u32>,
     #[command(flatten)]
     flags: Flags,
-    /// The program and its arguments
+    /// Start each line of output with its rank
+    #[arg(short, long, alias = "tag-output")]
+    label: bool,
+    /// The rank that reads standard input, or none
+    #[arg(long, value_name = "RANK", default_value = "0")]
+    stdin: String,
+    /// The seconds that ranks which catch SIGTERM or SIGINT get to end [default: 10]
+    #[arg(long, value_name = "S")]
+    grace: Option<String>,
+    /// As for mpirun; more ranks than slots are always allowed
+    #[arg(long, hide = true)]
+    oversubscribe: bool,
+    /// The program and its arguments. `: -n N PROGRAM` adds another program to the job
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
@@ -26,14 +43,14 @@ pub struct Arguments {
 /// Where and how to run a job. Flags that have a variable are passed on as that variable.
 #[derive(clap::Args, Clone, Default)]
 pub struct Flags {
-    /// Hosts, as in a,b or a:4,b:4
-    #[arg(long, alias = "host", value_name = "LIST", conflicts_with = "hostfile")]
+    /// Hosts, as in a,b or a:4,b:4 or node[01-04] [default: those of the batch allocation]
+    #[arg(short = 'H', long, aliases = ["host", "nodelist"], value_name = "LIST", conflicts_with = "hostfile")]
     pub hosts: Option<String>,
     /// A file with one `host`, `host:4` or `host slots=4` on each line
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, alias = "machinefile", value_name = "FILE")]
     pub hostfile: Option<PathBuf>,
     /// Spread the ranks evenly over this many of the hosts
-    #[arg(short = 'N', value_name = "HOSTS")]
+    #[arg(short = 'N', long = "nodes", value_name = "HOSTS")]
     pub host_count: Option<u32>,
     /// The remote shell, called as CMD HOST 'shell command' [default: ssh]
     #[arg(long, value_name = "CMD")]
@@ -83,7 +100,7 @@ impl Flags {
         let hosts = match (&self.hosts, &self.hostfile) {
             (Some(list), _) => Hosts::from_list(list)?,
             (None, Some(file)) => Hosts::from_file(file)?,
-            (None, None) => Hosts::default(),
+            (None, None) => Hosts::from_allocation()?,
         };
         Ok(self.on_hosts(hosts, ranks, command))
     }
@@ -97,6 +114,7 @@ impl Flags {
             host_count: self.host_count,
             env: exported.chain(self.variables()).collect(),
             verbose: self.verbose,
+            input: Some(0),
             owns_process: true,
             ..Launch::default()
         }
@@ -128,6 +146,35 @@ fn exported(export: &OsStr) -> Option<(OsString, OsString)> {
     Some((name.into(), parts.next().map(Into::into).or_else(|| std::env::var_os(name))?))
 }
 
-pub fn main(arguments: Arguments) -> Outcome {
-    Ok(arguments.flags.launch(arguments.ranks, arguments.command)?.run()?)
+/// Reads the command line again, with mpirun's `-np N`, which clap takes for `-n p`.
+fn with_np_spelt_out() -> Arguments {
+    let mut words: Vec<_> = std::env::args_os().skip(1).collect();
+    words.iter_mut().filter(|word| *word == "-np").take(1).for_each(|word| *word = "--np".into());
+    let matches =
+        Arguments::augment_args(clap::Command::new("gasline run")).get_matches_from(words);
+    Arguments::from_arg_matches(&matches).unwrap_or_else(|mistake| mistake.exit())
+}
+
+pub fn main(mut arguments: Arguments) -> Outcome {
+    if arguments.ranks.as_deref() == Some("p") {
+        arguments = with_np_spelt_out();
+    }
+    let ranks = arguments.ranks.as_deref().map(gasline_env::number).transpose();
+    let ranks = ranks.map_err(|why| format!("-n: {why}"))?;
+    let (command, more_programs) = programs::divide(arguments.command)?;
+    let mut launch =
+        Launch { more_programs, label: arguments.label, ..arguments.flags.launch(ranks, command)? };
+    launch.input = match arguments.stdin.as_str() {
+        "none" => None,
+        rank => {
+            Some(rank.parse().map_err(|_| format!("--stdin takes a rank or none, not {rank:?}"))?)
+        }
+    };
+    launch.env.extend(arguments.grace.map(|grace| ("GASLINE_GRACE".into(), grace.into())));
+    match arguments.ppn {
+        Some(slots) if launch.hosts.is_empty() => launch.ranks = launch.ranks.or(Some(slots)),
+        Some(slots) => launch.hosts.set_slots(slots),
+        None => {}
+    }
+    Ok(launch.run()?)
 }

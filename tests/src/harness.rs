@@ -233,6 +233,11 @@ impl Running {
         self.processes_with(&[&self.tag, &format!("GASLINE_RANK={rank}")]).into_iter().min()
     }
 
+    /// Whether a process has been stopped, as by Ctrl-Z.
+    pub fn is_stopped(pid: Pid) -> bool {
+        std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") T "))
+    }
+
     fn processes_with(&self, variables: &[&str]) -> Vec<Pid> {
         let entries = std::fs::read_dir("/proc").expect("/proc").flatten();
         let found = entries.filter_map(|entry| {

@@ -2,23 +2,28 @@
 //!
 //! ```text
 //! launcher ──┬── agent (forked) ──────────── ranks of this host
-//!            └── remote shell ── agent ───── ranks of another host
+//!            ├── remote shell ── agent ───── ranks of another host
+//!            └── srun ────────── agents ──── ranks of a Slurm job's nodes
 //! ```
 //!
 //! An agent starts one host's ranks, passes on their messages and output, and outlives the
 //! launcher just long enough to kill them and all their descendants. Every connection is an
-//! inherited socket or the remote shell's own pipes, so start-up listens on no port.
+//! inherited socket or the remote shell's own pipes, so start-up listens on no network port.
 
 mod agent;
 mod bind;
 pub mod gasnet;
 mod hosts;
 mod hub;
+mod inspect;
 mod output;
 mod peer;
 mod process;
 mod protocol;
-mod report;
+pub(crate) mod report;
+mod rlimits;
+mod route;
+mod slurm;
 mod spawn;
 mod termination;
 
@@ -33,41 +38,29 @@ use gasline_env::{Source, seconds, text};
 pub use agent::{AGENT_ARGUMENT, serve_as_agent};
 use bind::Bind;
 pub use hosts::Hosts;
+pub use protocol::Program;
 pub use spawn::descriptors_for;
 
-use crate::message::{JOB_VARIABLE, JOINED_VARIABLE};
+use crate::message::{AGENT_VARIABLE, JOB_VARIABLE, JOINED_VARIABLE};
 use crate::settings::misspelling;
 use crate::{Result, Settings, error};
 use hub::{Hub, Outcome};
+use output::Output;
 use protocol::Plan;
+use termination::Times;
 
 /// The most ranks in a job.
 pub const MAX_RANKS: u32 = 1 << 20;
-
-/// Variables that describe one host or one login, and so are not sent to other hosts.
-const HOST_VARIABLES: &[&str] = &[
-    "DBUS_SESSION_BUS_ADDRESS",
-    "DISPLAY",
-    "HOST",
-    "HOSTNAME",
-    "KRB5CCNAME",
-    "SSH_AGENT_PID",
-    "SSH_AUTH_SOCK",
-    "SSH_CLIENT",
-    "SSH_CONNECTION",
-    "SSH_TTY",
-    "XAUTHORITY",
-    "XDG_RUNTIME_DIR",
-    "XDG_SESSION_ID",
-];
 
 /// A job to be run. Settings such as `GASLINE_TIMEOUT` come from `env`, else from the environment.
 #[derive(Debug, Default)]
 pub struct Launch {
     /// The program and its arguments.
     pub command: Vec<OsString>,
-    /// The number of ranks; by default, one for each slot of `hosts`.
+    /// How many ranks run it; by default, one for each slot of `hosts`, or one among several programs.
     pub ranks: Option<u32>,
+    /// The programs of the ranks after those.
+    pub more_programs: Vec<Program>,
     /// Where ranks may run; by default, here.
     pub hosts: Hosts,
     /// How many of `hosts` to spread the ranks over.
@@ -76,10 +69,14 @@ pub struct Launch {
     pub env: Vec<(OsString, OsString)>,
     /// Where standard output and standard error go; by default, to this process's.
     pub output: Option<[OwnedFd; 2]>,
+    /// The rank that reads this process's standard input.
+    pub input: Option<u32>,
+    /// Whether each line of a rank's output starts with its number.
+    pub label: bool,
     /// Whether to say where each rank is started.
     pub verbose: bool,
-    /// Whether this process exists to run the job. If so, the launcher takes its signals and
-    /// standard input, and may kill its other children.
+    /// Whether this process exists to run the job. If so, the launcher takes its signals,
+    /// and may kill its other children.
     pub owns_process: bool,
     /// Whether ranks are left unbound unless `GASLINE_BIND` asks, as GASNet leaves them.
     pub unbound: bool,
@@ -90,8 +87,7 @@ pub struct Launch {
 /// The launcher's own settings.
 struct Options {
     bind: Option<Bind>,
-    timeout: Option<Duration>,
-    start_timeout: Duration,
+    times: Times,
     host_timeout: Duration,
     rsh: Option<String>,
     trace: Option<std::path::PathBuf>,
@@ -102,10 +98,17 @@ impl Options {
         let limit = |name, usual| {
             source.get(name, seconds).map(|time| time.unwrap_or(Duration::from_secs(usual)))
         };
+        let seconds_or_zero =
+            |text: &str| if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) };
         Ok(Self {
             bind: source.get("GASLINE_BIND", str::parse)?,
-            timeout: source.get("GASLINE_TIMEOUT", seconds)?,
-            start_timeout: limit("GASLINE_START_TIMEOUT", 90)?,
+            times: Times {
+                start: limit("GASLINE_START_TIMEOUT", 90)?,
+                grace: source
+                    .get("GASLINE_GRACE", seconds_or_zero)?
+                    .unwrap_or(Duration::from_secs(10)),
+                total: source.get("GASLINE_TIMEOUT", seconds)?,
+            },
             host_timeout: limit("GASLINE_HOST_TIMEOUT", 30)?,
             rsh: source.get("GASLINE_RSH", text)?,
             // This also refuses a bad setting once, before every rank would.
@@ -126,48 +129,47 @@ impl Launch {
         }
     }
 
-    fn start(self) -> Result<Outcome> {
+    fn start(mut self) -> Result<Outcome> {
         let mut env: BTreeMap<_, _> = std::env::vars_os().collect();
         env.extend(self.env.iter().cloned());
-        env.retain(|name, _| name != JOB_VARIABLE && name != JOINED_VARIABLE);
+        env.retain(|name, _| {
+            ![JOB_VARIABLE, JOINED_VARIABLE, AGENT_VARIABLE].iter().any(|v| name == v)
+        });
         let lookup = |name: &str| Some(env.get(&OsString::from(name))?.to_string_lossy().into());
         let options = Options::read(&Source(&lookup))?;
-        let places = self.hosts.place(self.ranks, self.host_count)?;
 
-        let template = Plan {
-            size: places.last().map_or(0, |place| place.ranks.end),
+        let later = self.more_programs.iter().map(|p| p.ranks).fold(0, u32::saturating_add);
+        if later > 0 && self.ranks == Some(0) {
+            return Err(error!("each program needs at least one rank"));
+        }
+        let ranks =
+            self.ranks.or((later > 0).then_some(1)).map(|first| first.saturating_add(later));
+        let places = self.hosts.place(ranks, self.host_count)?;
+        let size = places.last().map_or(0, |place| place.ranks().end);
+        if let Some(rank) = self.input.filter(|&rank| rank >= size) {
+            return Err(error!("--stdin {rank} names no rank of the {size}"));
+        }
+        let first = Program { ranks: size - later, command: self.command.clone(), env: Vec::new() };
+        let programs = [first].into_iter().chain(self.more_programs.iter().cloned());
+
+        let output = Output::new(self.output.take(), self.label)
+            .map_err(|cause| error!("cannot prepare the job's output: {cause}"))?;
+        let warnings = env.keys().filter_map(|name| misspelling(name.to_str()?));
+        let warnings = warnings.chain(self.hosts.shortfall()).collect();
+        let plan = Plan {
+            size,
             secret: crate::new_secret()?,
-            command: self.command.clone(),
+            programs: programs.filter(|program| !program.command.is_empty()).collect(),
+            env: env.into_iter().collect(),
+            limits: rlimits::own_limits(),
             bind: options.bind.unwrap_or(if self.unbound { Bind::None } else { Bind::Auto }),
+            input: self.input,
+            terminals: output.terminals(),
+            grace_millis: options.times.grace.as_millis() as u64,
             ..Plan::default()
         };
-        let plans = places.into_iter().map(|place| {
-            let remote = place.is_remote(options.rsh.is_some());
-            let sent = |name: &OsString| {
-                !remote
-                    || !HOST_VARIABLES.iter().any(|own| name == own)
-                    || self.env.iter().any(|(asked, _)| asked == name)
-            };
-            let directory = remote.then(std::env::current_dir).transpose();
-            Ok(Plan {
-                host: place.host,
-                first_rank: place.ranks.start,
-                rank_count: place.ranks.len() as u32,
-                env: env.clone().into_iter().filter(|(name, _)| sent(name)).collect(),
-                directory: directory
-                    .map_err(|cause| error!("cannot tell the working directory: {cause}"))?
-                    .map(Into::into),
-                missed_heartbeats: if remote {
-                    protocol::heartbeats(options.host_timeout)
-                } else {
-                    0
-                },
-                ..template.clone()
-            })
-        });
-        let plans = plans.collect::<Result<Vec<_>>>()?;
-        let warnings = env.keys().filter_map(|name| misspelling(name.to_str()?)).collect();
-        Hub::run(self, options, plans, warnings)
+        let routes = route::routes(&self, &options, plan, places)?;
+        Hub::run(&self, &options, output, routes, warnings)
     }
 }
 
@@ -178,8 +180,13 @@ pub(crate) fn fork_ranks(ranks: u32) -> Result<OwnedFd> {
     // Otherwise each copy would repeat what is buffered.
     crate::flush_c_streams();
     let _ = std::io::Write::flush(&mut std::io::stdout());
-    let launch =
-        Launch { ranks: Some(ranks), owns_process: true, unbound: true, ..Launch::default() };
+    let launch = Launch {
+        ranks: Some(ranks),
+        input: Some(0),
+        owns_process: true,
+        unbound: true,
+        ..Launch::default()
+    };
     match launch.start()? {
         Outcome::Rank(join_socket) => Ok(join_socket),
         // SAFETY: ends the process. The program's exit handlers have run in the ranks.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::socket::{MsgFlags, send};
+use nix::sys::socket::{MsgFlags, getsockopt, send, sockopt};
 
 use crate::wire::Wire;
 
@@ -31,6 +31,12 @@ pub fn set_nonblocking(fd: impl AsFd) {
     if let Ok(flags) = fcntl(&fd, FcntlArg::F_GETFL) {
         let _ = fcntl(&fd, FcntlArg::F_SETFL(OFlag::from_bits_retain(flags) | OFlag::O_NONBLOCK));
     }
+}
+
+/// Whether the process at the other end of a Unix socket is this user's.
+pub fn is_own_user(socket: &impl AsFd) -> bool {
+    let peer = getsockopt(socket, sockopt::PeerCredentials);
+    peer.is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
 }
 
 /// Waits until `fd` is ready, `limit` has passed or a signal arrives.

@@ -9,6 +9,9 @@ use crate::wire::wire;
 /// Holds `DESCRIPTOR:INODE:VERSION` of the join socket.
 pub const JOB_VARIABLE: &str = "GASLINE_JOB";
 
+/// Names the abstract socket at which a rank can replace a join socket that a wrapper has closed.
+pub const AGENT_VARIABLE: &str = "_GASLINE_AGENT";
+
 /// Marks the environment of a process that has joined, so that its children do not try to.
 pub const JOINED_VARIABLE: &str = "GASLINE_JOINED";
 

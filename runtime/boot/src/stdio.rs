@@ -7,8 +7,12 @@ use std::time::Duration;
 use libc::FILE;
 
 unsafe extern "C" {
+    static stdin: *mut FILE;
     static stdout: *mut FILE;
+    fn ftrylockfile(stream: *mut FILE) -> libc::c_int;
+    fn funlockfile(stream: *mut FILE);
     fn flockfile(stream: *mut FILE);
+    fn __fbufsize(stream: *mut FILE) -> usize;
     fn __fpending(stream: *mut FILE) -> usize;
 }
 
@@ -36,6 +40,15 @@ pub fn limit_stdout_buffering(by_line: bool) {
     unsafe {
         libc::fflush(stdout);
         libc::setvbuf(stdout, std::ptr::null_mut(), mode, 0);
+    }
+    // C flushes a prompt only before it reads a line-buffered stream, which a pipe is not.
+    // One with a buffer of one byte is unbuffered, and has that effect already.
+    // SAFETY: `stdin` is valid too. With no buffer given, what it has read ahead is kept.
+    unsafe {
+        if by_line && __fbufsize(stdin) != 1 && ftrylockfile(stdin) == 0 {
+            libc::setvbuf(stdin, std::ptr::null_mut(), libc::_IOLBF, 0);
+            funlockfile(stdin);
+        }
     }
 }
 

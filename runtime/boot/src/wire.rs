@@ -67,6 +67,7 @@ macro_rules! wire_as {
 }
 
 wire_as!(u32, u32::to_le_bytes, |bytes| Some(u32::from_le_bytes(bytes)));
+wire_as!(u64, u64::to_le_bytes, |bytes| Some(u64::from_le_bytes(bytes)));
 wire_as!(i32, i32::to_le_bytes, |bytes| Some(i32::from_le_bytes(bytes)));
 wire_as!(bool, u8::from, |byte: u8| (byte < 2).then_some(byte == 1));
 wire_as!(String, String::into_bytes, |bytes| String::from_utf8(bytes).ok());
@@ -91,6 +92,15 @@ impl<T: Wire> Wire for Option<T> {
     }
     fn take(input: &mut &[u8]) -> Option<Self> {
         if bool::take(input)? { T::take(input).map(Some) } else { Some(None) }
+    }
+}
+
+impl<T: Wire> Wire for Box<T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        T::put(self, out);
+    }
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        T::take(input).map(Self::new)
     }
 }
 

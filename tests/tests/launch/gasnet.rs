@@ -112,5 +112,7 @@ fn the_mpi_spawner_is_told_the_hosts() {
     dry_run("mpiexec.hydra -f list -n %N %C", "a b c").printed("-n 5 -ppn 3 ", 1);
     dry_run("mpirun.openmpi -np %N %P %A", "").printed("-np 5 --map-by ppr:3:node ", 1);
     dry_run("srun -n %N %C", "").printed("-n 5 -N 2 ", 1);
+    let custom = called("amudprun", "-t -np 2 -spawn C").env("GASNET_CSPAWN_CMD", "pdsh -w %M %C");
+    custom.env("GASNET_CSPAWN_SERVERS", "a,b,c").run().printed("-w 'a','b' ", 1);
     dry_run("launch %M 100%% %N %C", "").printed("launch 2 100% 5 \"", 1);
 }

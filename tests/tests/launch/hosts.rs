@@ -7,7 +7,7 @@ use gasline_tests::{Job, Scratch};
 use nix::sys::signal::{Signal, kill};
 
 use crate::start::all_said_hello;
-use crate::{LOCAL_RSH, offline, on_two_hosts, ranks, script, shell};
+use crate::{LOCAL_RSH, bare, offline, on_two_hosts, ranks, script, shell};
 
 const AWKWARD: &str = "a b 'c' \"d\" $e `f` \\ *\n;g\t";
 
@@ -28,15 +28,49 @@ fn a_host_file_places_ranks_with_one_connection_to_each_host() {
 }
 
 #[test]
+fn every_batch_system_gives_its_hosts() {
+    let scratch = Scratch::default();
+    let file = |name, text| scratch.file(name, text).into_os_string();
+    let by_slot = file("by-slot", "a\na\na\nb\n");
+    let by_host = file("by-host", "a 3 all.q@a UNDEFINED\nb 1 all.q@b UNDEFINED\n");
+    for (name, value) in [
+        ("PBS_NODEFILE", by_slot.clone()),
+        ("LSB_DJOB_HOSTFILE", by_slot.clone()),
+        ("LSB_MCPU_HOSTS", "a 3 b 1 ".into()),
+        ("LSB_HOSTS", "a a a b".into()),
+        ("PE_HOSTFILE", by_host),
+        ("OAR_NODEFILE", by_slot),
+    ] {
+        let within = |job: Job| job.env(name, &value).env("GASLINE_RSH", LOCAL_RSH).run();
+        within(shell("$gasline run $ranks hello")).printed("of 4 on a", 3).printed("of 4 on b", 1);
+        within(bare("hello").under_gasnet("gasnetrun_ofi", "-n 2")).printed("1 of 2 on b", 1);
+        within(ranks(2, "hello").flags(["--hosts", "c[1-2]"])).printed("1 of 2 on c2", 1);
+    }
+    ranks(2, "hello")
+        .env("PBS_NODEFILE", "/none")
+        .run()
+        .exited(2)
+        .said_only(&["PBS_NODEFILE", "/none"]);
+    let mixed = ranks(1, "hello").env("SLURM_JOB_NODELIST", "localhost").env("SLURM_HET_SIZE", "2");
+    mixed.run().succeeded().said_only(&["warning", "heterogeneous"]);
+    let by_ppn = shell("$gasline run --ppn 2 $ranks hello").env("GASLINE_RSH", LOCAL_RSH);
+    by_ppn.env("LSB_HOSTS", "a b").run().printed("of 4 on b", 2);
+}
+
+#[test]
 fn arguments_variables_and_directory_arrive_intact() {
     let scratch = Scratch::default();
     let directory = scratch.path().join(AWKWARD);
     std::fs::create_dir(&directory).unwrap();
-    let check = r#"printf '%s|' "$1" "$2" "$INHERITED" "$GIVEN" "$DISPLAY" "${SSH_TTY-none}" "$(pwd -P)" \
+    let check = r#"printf '%s|' "$1" "$2" "$INHERITED" "$GIVEN" "$DISPLAY" "${SSH_TTY-none}$SLINGSHOT_VNIS" "$(pwd -P)" \
         "$(printf %s "$3" | od -An -tx1)" | tr '\n' N"#;
     let job =
         script(2, check).args([AWKWARD, ""]).arg(OsStr::from_bytes(b"\xff")).directory(&directory);
-    let job = job.env("INHERITED", AWKWARD).env("DISPLAY", ":7").env("SSH_TTY", "/dev/pts/9");
+    let job = job
+        .env("INHERITED", AWKWARD)
+        .env("DISPLAY", ":7")
+        .env("SLINGSHOT_VNIS", "7")
+        .env("SSH_TTY", "/dev/pts/9");
     let ended =
         on_two_hosts(job).flags(["-x", &format!("GIVEN=={AWKWARD}"), "-x", "DISPLAY"]).run();
     let wanted = format!("{AWKWARD}||{AWKWARD}|={AWKWARD}|:7|none|{}| ff|", directory.display());

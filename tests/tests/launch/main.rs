@@ -8,7 +8,10 @@ mod gasnet;
 mod hosts;
 mod limits;
 mod output;
+mod signals;
 mod start;
+mod terminal;
+mod wrappers;
 
 use gasline_tests::{Job, launcher, program};
 

@@ -1,6 +1,6 @@
 //! Standard input and output.
 
-use crate::{on_two_hosts, script, shell};
+use crate::{LOCAL_RSH, on_two_hosts, script, shell};
 
 #[test]
 fn output_arrives_in_whole_lines() {
@@ -53,4 +53,32 @@ fn a_slow_reader_gets_everything_and_holds_the_ranks_back() {
 #[test]
 fn output_that_cannot_be_written_fails_the_job() {
     shell("$gasline run -n 2 echo hi >/dev/full").run().exited(1).said_only(&["No space left"]);
+}
+
+#[test]
+fn labels_start_each_line_with_its_rank() {
+    let writer = r"printf 'a\n\nb'; sleep 0.1; echo c; echo wrong >&2; printf last";
+    let alone = script(1, writer).flags(["--label"]).run();
+    assert_eq!((&*alone.stdout, &*alone.stderr), ("0: a\n0: \n0: bc\n0: last", "0: wrong\n"));
+    let ended = on_two_hosts(script(3, writer)).flags(["--label"]).run();
+    for rank in 0..3 {
+        ended.printed(&format!("{rank}: bc\n"), 1).said(&[&format!("{rank}: wrong")]);
+    }
+}
+
+#[test]
+fn input_can_go_to_another_rank_or_be_left_for_the_shell() {
+    let run = |stdin: &str, hosts: &str| {
+        let job = format!(
+            "$gasline run -n 2 --stdin {stdin} {hosts} sh -c 'echo $GASLINE_RANK got $(cat)'"
+        );
+        shell(&format!("seq 3 | while read line; do echo turn; {job}; done"))
+            .env("rsh", LOCAL_RSH)
+            .run()
+    };
+    for hosts in ["", r#"--hosts a,b --rsh "$rsh""#] {
+        run("none", hosts).succeeded().printed("turn", 3).printed(" got\n", 6);
+        run("1", hosts).succeeded().printed("turn", 1).printed("1 got 2 3\n", 1);
+    }
+    script(2, "true").flags(["--stdin", "2"]).run().exited(2).said_only(&["--stdin 2"]);
 }

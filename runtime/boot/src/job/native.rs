@@ -3,25 +3,29 @@
 //! Any thread may read the control socket. Whichever does stores what it finds in [`State`], where
 //! the thread that wants it looks.
 
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use gasline_env::own_variable;
 use nix::errno::Errno;
 use nix::poll::PollFlags;
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::sys::socket::{ControlMessage, MsgFlags, send, sendmsg};
 
 use super::{Job, Launcher, ORPHANED, Order};
-use crate::link::{Inbox, Outbox, wait_for};
-use crate::message::{Identity, JOB_VARIABLE, NO_COMMENT, Notice, Request, VERSION};
+use crate::link::{Inbox, Outbox, is_own_user, wait_for};
+use crate::message::{
+    AGENT_VARIABLE, Identity, JOB_VARIABLE, NO_COMMENT, Notice, Request, VERSION,
+};
 use crate::{Result, error, flush_and_exit, quoted};
 
 /// How long an exiting rank waits for a launcher that does not answer.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Takes the join socket that `variable` names, if this process really holds it.
+/// Takes the join socket that `variable` names, or a new one if a wrapper has closed it.
 pub fn inherited_join_socket(variable: &str) -> Result<OwnedFd> {
     crate::stdio::fill_standard_descriptors();
     let fields: Option<Vec<u64>> = variable.split(':').map(|field| field.parse().ok()).collect();
@@ -35,13 +39,28 @@ pub fn inherited_join_socket(variable: &str) -> Result<OwnedFd> {
         return Err(error!("this program and `gasline run` are of different Gasline versions"));
     }
     let held = i32::try_from(fd).ok().filter(|&fd| super::socket_inode(fd) == Some(inode));
-    // SAFETY: the descriptor is the socket that the launcher left for this call alone.
-    held.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).ok_or_else(|| {
-        error!(
-            "descriptor {fd}, which leads to `gasline run`, was closed before this program \
-             started; a wrapper must leave it open"
-        )
-    })
+    match held {
+        // SAFETY: the descriptor is the socket that the launcher left for this call alone.
+        Some(fd) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+        None => reconnect(inode).map_err(|cause| {
+            error!(
+                "descriptor {fd}, which leads to `gasline run`, was closed and cannot be replaced \
+                 ({cause}); a wrapper that changes the user or the network must leave it open"
+            )
+        }),
+    }
+}
+
+/// Connects to the agent in place of the join socket `inode`.
+fn reconnect(inode: u64) -> io::Result<OwnedFd> {
+    let name = own_variable(AGENT_VARIABLE);
+    let name = name.ok_or_else(|| io::Error::other(format!("{AGENT_VARIABLE} is not set")))?;
+    let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+    if !is_own_user(&socket) {
+        return Err(io::Error::other("the job is another user's"));
+    }
+    send(socket.as_raw_fd(), &inode.to_le_bytes(), MsgFlags::MSG_NOSIGNAL)?;
+    Ok(socket.into())
 }
 
 pub fn join(join_socket: OwnedFd) -> Result<Job> {

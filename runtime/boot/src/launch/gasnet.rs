@@ -9,7 +9,7 @@ use gasline_env::{ENVIRONMENT, count, own_variable, text};
 
 pub use delegate::{Delegation, check_placement};
 
-use super::peer::shell_word;
+use super::route::shell_word;
 use super::{AGENT_ARGUMENT, Hosts, Launch, serve_as_agent};
 use crate::message::{JOB_VARIABLE, JOINED_VARIABLE};
 use crate::stdio::{fill_standard_descriptors, say};
@@ -76,7 +76,9 @@ impl Start {
         if !matches!(spawner, Spawner::Local | Spawner::Custom) {
             launch.hosts = find_hosts()?;
         }
-        if spawner == Spawner::Ssh && launch.hosts.is_empty() {
+        // A task of a Slurm step has its one node, although that is not listed.
+        if spawner == Spawner::Ssh && launch.hosts.is_empty() && variable("SLURM_STEP_ID").is_none()
+        {
             return Err(error!(
                 "the ssh spawner needs hosts in GASNET_SSH_SERVERS or GASNET_SSH_NODEFILE"
             ));
@@ -133,10 +135,7 @@ fn find_hosts() -> Result<Hosts> {
     }
     match variable("GASNET_SSH_SERVERS").or(variable("SSH_SERVERS")) {
         Some(list) => Hosts::from_list(&list),
-        None => match variable("PBS_NODEFILE").or(variable("LSB_DJOB_HOSTFILE")) {
-            Some(file) => Hosts::from_file(file.as_ref()),
-            None => Ok(Hosts::default()),
-        },
+        None => Hosts::from_allocation(),
     }
 }
 
@@ -220,6 +219,7 @@ fn launch_ranks(argv: &[OsString], ranks: u32) -> Result<i32> {
             .map(|own| (SPAWN_VARIABLE.into(), own))
             .into_iter()
             .collect(),
+        input: Some(0),
         owns_process: true,
         unbound: true,
         agent_script: Some(script),

@@ -1,29 +1,34 @@
 //! The launcher's loop, which connects hosts, signals and output to the [`Termination`].
 
+mod signals;
+
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::sys::signal::{Signal, raise};
 use nix::unistd::{getpgrp, tcgetpgrp};
 
 use super::agent::{self, Forked};
 use super::output::Output;
 use super::peer::Peer;
-use super::process::{self, PollSet, Signals, expire};
-use super::protocol::{Down, HEARTBEAT, OUTPUT_WINDOW, Plan, Up};
+use super::process::{self, PollSet, Signals, expire, signal_name};
+use super::protocol::{Down, HEARTBEAT, Up};
+use super::route::Route;
 use super::termination::{Action, Termination, Verdict};
 use super::{Launch, Options};
 use crate::link::frame;
 use crate::trace::TraceFile;
-use crate::{Result, error, raise_descriptor_limit};
+use crate::{Result, raise_descriptor_limit};
 
 /// The silence after which a host is given up once the job is ending anyway.
 const LAST_BEATS: u32 = 4;
 
 /// How long remote shells may take to close, and a reader to take output that is no longer wanted.
 const PARTING: Duration = Duration::from_secs(1);
+
+/// How long `srun` may take to close. If it is killed, Slurm records the step as cancelled.
+const STEP_PARTING: Duration = Duration::from_secs(10);
 
 pub enum Outcome {
     Over(i32),
@@ -38,8 +43,8 @@ pub struct Hub {
     signals: Signals,
     trace: Option<TraceFile>,
     heartbeat_at: Option<Instant>,
-    /// Whether a remote rank 0 has room for more standard input.
-    input_wanted: bool,
+    /// The peer whose rank has room for more standard input.
+    input_wanted: Option<usize>,
     /// Whether any host went without cleaning up.
     any_lost: bool,
     interruptions: u32,
@@ -55,31 +60,25 @@ enum Ready {
 
 impl Hub {
     pub fn run(
-        launch: Launch,
-        options: Options,
-        plans: Vec<Plan>,
+        launch: &Launch,
+        options: &Options,
+        output: Output,
+        routes: Vec<Route>,
         warnings: Vec<String>,
     ) -> Result<Outcome> {
-        let output = Output::new(launch.output)
-            .map_err(|cause| error!("cannot prepare the job's output: {cause}"))?;
         let trace = options.trace.as_deref().map(TraceFile::create);
-        let any_remote = plans.iter().any(Plan::is_remote);
-        let hosts = plans.iter().map(|plan| (plan.first_rank, plan.host.clone())).collect();
+        let any_remote = routes.iter().any(|route| route.plan.is_remote());
+        let places = routes.iter().flat_map(|route| &route.places);
+        let hosts = places.map(|place| (place.first_rank, place.host.clone())).collect();
         let now = Instant::now();
         let mut hub = Self {
-            termination: Termination::new(
-                plans[0].size,
-                hosts,
-                options.start_timeout,
-                options.timeout,
-                now,
-            ),
+            termination: Termination::new(routes[0].plan.size, hosts, options.times, now),
             peers: Vec::new(),
             output,
             trace: trace.transpose()?,
-            signals: Signals::take(&wanted_signals(launch.owns_process, any_remote))?,
+            signals: Signals::take(&if launch.owns_process { signals::wanted() } else { vec![] })?,
             heartbeat_at: any_remote.then_some(now + HEARTBEAT),
-            input_wanted: false,
+            input_wanted: None,
             any_lost: false,
             interruptions: 0,
         };
@@ -87,13 +86,11 @@ impl Hub {
             let _ = nix::sys::prctl::set_child_subreaper(true);
         }
         if any_remote {
-            raise_descriptor_limit(3 * plans.len() as u64 + 64);
+            raise_descriptor_limit(3 * routes.len() as u64 + 64);
         }
-        for plan in plans {
-            let plan =
-                Plan { input: launch.owns_process, prompts: hub.output.is_terminal(), ..plan };
-            let host = plan.host.clone();
-            match hub.connect(plan, options.rsh.as_deref().unwrap_or("ssh"), &launch.agent_script) {
+        for route in routes {
+            let host = route.places[0].host.clone();
+            match hub.connect(route) {
                 Ok(None) => {}
                 Ok(Some(join_socket)) => return Ok(Outcome::Rank(join_socket)),
                 Err(cause) => {
@@ -105,7 +102,8 @@ impl Hub {
         }
         // Only now may output start its threads: the forks are done.
         for peer in hub.peers.iter().filter(|_| launch.verbose) {
-            hub.output.say(&format!("starting {}", peer.name()));
+            peer.live_hosts()
+                .for_each(|host| hub.output.say(&format!("starting {}", peer.name(&[host]))));
         }
         warnings.into_iter().for_each(|warning| hub.termination.warn(warning));
 
@@ -120,25 +118,14 @@ impl Hub {
         Ok(Outcome::Over(status))
     }
 
-    fn connect(
-        &mut self,
-        plan: Plan,
-        shell: &str,
-        script: &Option<std::ffi::OsString>,
-    ) -> io::Result<Option<OwnedFd>> {
+    fn connect(&mut self, Route { plan, places, command }: Route) -> io::Result<Option<OwnedFd>> {
         let mask = self.signals.old_mask;
-        self.peers.push(if plan.is_remote() {
-            Peer::remote(
-                plan,
-                shell,
-                &script.clone().map_or_else(super::peer::agent_script, Ok)?,
-                mask,
-            )?
-        } else {
-            match agent::fork(&plan, mask)? {
-                Forked::Launcher(pid, link) => Peer::local(plan, pid, link),
+        self.peers.push(match command {
+            Some(command) => Peer::remote(plan, places, command, mask)?,
+            None => match agent::fork(&plan, &places[0], mask)? {
+                Forked::Launcher(pid, link) => Peer::local(plan, places, pid, link),
                 Forked::Rank(join_socket) => return Ok(Some(join_socket)),
-            }
+            },
         });
         Ok(None)
     }
@@ -149,7 +136,9 @@ impl Hub {
         set.read(self.signals.fd(), Ready::Signal);
         set.read(self.output.news(), Ready::Written);
         // Reading the terminal from the background would stop the launcher.
-        if self.input_wanted && tcgetpgrp(io::stdin()).ok().is_none_or(|group| group == getpgrp()) {
+        if self.input_wanted.is_some()
+            && tcgetpgrp(io::stdin()).ok().is_none_or(|group| group == getpgrp())
+        {
             set.read(io::stdin().as_fd(), Ready::Input);
         }
         for (index, peer) in self.peers.iter().enumerate() {
@@ -187,16 +176,14 @@ impl Hub {
                 Action::Trace(events) => self.write_trace(&events),
             }
         }
-        let (killing, has_room) = (self.termination.is_killing(), self.output.has_room());
-        for peer in &mut self.peers {
-            if killing && !peer.banner_seen && peer.link.take().is_some() {
+        for peer in self.peers.iter_mut().filter(|_| self.termination.is_too_late_to_start()) {
+            if !peer.banner_seen && peer.link.take().is_some() {
                 peer.kill();
                 self.any_lost = true;
             }
-            if has_room && peer.owed >= OUTPUT_WINDOW as usize / 4 {
-                let bytes = std::mem::take(&mut peer.owed) as u32;
-                peer.push(&frame(&Down::Credit { bytes }));
-            }
+        }
+        for peer in self.peers.iter_mut().filter(|_| self.output.has_room()) {
+            peer.give_credit();
         }
     }
 
@@ -209,25 +196,6 @@ impl Hub {
         if let Some(Err(cause)) = self.trace.as_mut().map(|file| file.add(bytes)) {
             self.trace = None;
             self.output.say(&format!("warning: {cause}"));
-        }
-    }
-
-    fn hear_signals(&mut self) {
-        while let Some(signal) = self.signals.next() {
-            let line = format!("the launcher received {signal}, and ended the job");
-            let verdict = Verdict::new(128 + signal as i32, line);
-            match signal {
-                Signal::SIGUSR1 => self.termination.ask_for_report(None, Instant::now()),
-                Signal::SIGQUIT => self.termination.ask_for_report(Some(verdict), Instant::now()),
-                Signal::SIGTSTP => {
-                    self.broadcast(&Down::Hold);
-                    let _ = raise(Signal::SIGSTOP);
-                }
-                _ => {
-                    self.interruptions += 1;
-                    self.termination.abort(verdict);
-                }
-            }
         }
     }
 
@@ -250,8 +218,9 @@ impl Hub {
             Err(Errno::EINTR | Errno::EAGAIN) => return,
             outcome => bytes.truncate(outcome.unwrap_or(0)),
         }
-        self.input_wanted = false;
-        self.peers[0].push(&frame(&Down::Input { bytes }));
+        if let Some(index) = self.input_wanted.take() {
+            self.peers[index].push(&frame(&Down::Input { bytes }));
+        }
     }
 
     fn pass_errors(&mut self, index: usize) {
@@ -262,55 +231,57 @@ impl Hub {
     }
 
     fn hear_peer(&mut self, index: usize) {
-        let peer = &mut self.peers[index];
-        let Some(link) = &mut peer.link else { return };
-        link.outbox.flush();
-        let heard = link.inbox.fill();
-        let mut noise = Vec::new();
-        let banner = peer.read_banner(&mut noise);
-        if heard && peer.banner_seen {
-            peer.missed_heartbeats = 0;
-        }
-        if !noise.is_empty() && self.output.has_room() {
-            self.output.write(None, true, noise);
-        }
-        if let Err(cause) = banner {
-            return self.lose(index, 1, &cause);
-        }
+        self.peers[index].exchange();
         loop {
-            let peer = &mut self.peers[index];
-            let Some(link) = &mut peer.link else { return };
-            match if peer.banner_seen { link.inbox.message() } else { Ok(None) } {
-                Ok(Some(news)) => self.take_news(index, news),
-                Ok(None) if !link.inbox.is_closed() => return,
-                Ok(None) => {
-                    let (status, cause) = peer.explain_loss();
-                    self.lose(index, status, &cause);
-                }
-                Err(cause) => self.lose(index, 1, &format!("the agent sent {cause}")),
+            let (peer, mut noise) = (&mut self.peers[index], Vec::new());
+            let message = peer.message(&mut noise);
+            if !noise.is_empty() && self.output.has_room() {
+                self.output.write(None, true, noise);
             }
+            let (status, cause) = match message {
+                Ok(Some((host, news))) => {
+                    self.take_news(index, host, news);
+                    continue;
+                }
+                Ok(None) if peer.link.as_ref().is_some_and(|link| link.inbox.is_closed()) => {
+                    peer.explain_loss()
+                }
+                Ok(None) => return,
+                Err(cause) => (1, cause),
+            };
+            let hosts: Vec<_> = peer.live_hosts().collect();
+            return self.lose(index, &hosts, status, &cause);
         }
     }
 
-    fn take_news(&mut self, index: usize, news: Up) {
+    fn take_news(&mut self, index: usize, host: usize, news: Up) {
         let (peer, now) = (&mut self.peers[index], Instant::now());
+        let place = &peer.hosts[host].place;
         match news {
+            _ if peer.hosts[host].is_done => {}
             Up::Joined { rank } | Up::Asked { rank, .. } | Up::Died { rank, .. }
-                if !peer.plan.ranks().contains(&rank) =>
+                if !place.ranks().contains(&rank) =>
             {
-                self.lose(index, 1, &format!("the agent spoke for rank {rank}"));
+                self.lose(index, &[host], 1, &format!("the agent spoke for rank {rank}"));
             }
             Up::Joined { rank } => self.termination.joined(rank, now),
             Up::Asked { rank, request } => self.termination.asked(rank, request, now),
             Up::Died { rank, death } => self.termination.died(rank, death, now),
             Up::Output { rank, is_error, bytes } => {
-                peer.owed += bytes.len();
+                peer.hosts[host].owed += bytes.len();
                 self.output.write(Some(rank), is_error, bytes);
             }
-            Up::InputTaken => self.input_wanted = true,
+            Up::InputTaken => self.input_wanted = Some(index),
             Up::Failed { status, reason } => self.termination.abort(Verdict::new(status, reason)),
+            Up::Signalled { signal } => {
+                let line = format!("the agent on {} received {}", place.host, signal_name(signal));
+                self.termination.interrupt(signal, Verdict::new(128 + signal, line), now);
+            }
             Up::Heartbeat => {}
-            Up::Done => peer.link = None,
+            Up::Done => {
+                self.termination.host_done(place.ranks(), now);
+                peer.dismiss(host);
+            }
         }
     }
 
@@ -322,38 +293,45 @@ impl Hub {
                 continue;
             }
             peer.push(&heartbeat);
-            peer.missed_heartbeats += 1;
+            peer.hosts.iter_mut().for_each(|host| host.missed_heartbeats += 1);
             let limit = if self.termination.is_killing() {
                 LAST_BEATS
             } else {
                 peer.plan.missed_heartbeats
             };
-            if peer.missed_heartbeats >= limit {
-                let seconds = (HEARTBEAT * (peer.missed_heartbeats - 1)).as_secs_f64();
+            let is_silent = |&host: &usize| peer.hosts[host].missed_heartbeats >= limit;
+            let silent: Vec<_> = peer.live_hosts().filter(is_silent).collect();
+            if !silent.is_empty() {
+                let seconds = (HEARTBEAT * (limit - 1)).as_secs_f64();
                 let cause =
                     format!("no answer from the host for {seconds} s (GASLINE_HOST_TIMEOUT)");
-                self.lose(index, 1, &cause);
+                self.lose(index, &silent, 1, &cause);
             }
         }
     }
 
-    fn lose(&mut self, index: usize, status: i32, cause: &str) {
+    fn lose(&mut self, index: usize, hosts: &[usize], status: i32, cause: &str) {
         let peer = &mut self.peers[index];
         let verb = if peer.banner_seen { "lost" } else { "cannot start" };
-        self.termination.abort(Verdict::new(status, format!("{verb} {}: {cause}", peer.name())));
-        // An agent that can still hear this cleans up, and must be left to.
-        peer.link = None;
+        self.termination
+            .abort(Verdict::new(status, format!("{verb} {}: {cause}", peer.name(hosts))));
+        for &host in hosts {
+            self.termination.host_done(peer.hosts[host].place.ranks(), Instant::now());
+            // An agent that can still hear its connection close cleans up, and must be left to.
+            peer.dismiss(host);
+        }
         self.any_lost = true;
     }
 
     /// Collects the processes, says why the job ended, and returns its status.
     fn conclude(&mut self, owns_process: bool) -> i32 {
-        self.input_wanted = false;
-        let deadline = Instant::now() + PARTING;
+        self.input_wanted = None;
+        let (started, is_hurried) = (Instant::now(), self.any_lost || self.interruptions > 1);
         for index in 0..self.peers.len() {
             let peer = &mut self.peers[index];
             peer.link = None;
-            if !peer.banner_seen || peer.reap(deadline).is_none() {
+            let parting = if peer.plan.is_step && !is_hurried { STEP_PARTING } else { PARTING };
+            if !peer.banner_seen || peer.reap(started + parting).is_none() {
                 peer.kill();
             }
             self.pass_errors(index);
@@ -389,15 +367,4 @@ impl Hub {
         }
         self.check_output();
     }
-}
-
-fn wanted_signals(owns_process: bool, any_remote: bool) -> Vec<Signal> {
-    use Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1};
-    let wanted = |&signal: &Signal| match signal {
-        SIGHUP => !process::is_ignored(SIGHUP), // as under nohup
-        SIGTSTP => any_remote,
-        _ => true,
-    };
-    let all = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGTSTP];
-    all.into_iter().filter(|_| owns_process).filter(wanted).collect()
 }

@@ -23,6 +23,8 @@ pub struct Output {
     /// One if both streams go to the same place, so that their lines cannot mix there.
     sinks: Vec<Sink>,
     shared: Arc<Shared>,
+    /// Whether a rank's lines start with its number.
+    is_labelled: bool,
 }
 
 struct Shared {
@@ -41,7 +43,7 @@ struct Sink {
 }
 
 impl Output {
-    pub fn new(chosen: Option<[OwnedFd; 2]>) -> io::Result<Self> {
+    pub fn new(chosen: Option<[OwnedFd; 2]>, is_labelled: bool) -> io::Result<Self> {
         let [out, err] = match chosen {
             Some(fds) => fds,
             None => [
@@ -54,17 +56,23 @@ impl Output {
         let sinks = fds.into_iter().map(|fd| Sink { fd: fd.into(), queue: None, open_line: None });
         let news = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let shared = Shared { backlog: AtomicUsize::new(0), failure: OnceLock::new(), news };
-        Ok(Self { sinks: sinks.collect(), shared: Arc::new(shared) })
+        Ok(Self { sinks: sinks.collect(), shared: Arc::new(shared), is_labelled })
     }
 
-    pub fn is_terminal(&self) -> bool {
-        io::IsTerminal::is_terminal(&*self.sinks[0].fd)
+    /// Whether standard output and standard error are terminals.
+    pub fn terminals(&self) -> (bool, bool) {
+        let is_terminal = |sink: &Sink| io::IsTerminal::is_terminal(&*sink.fd);
+        (is_terminal(&self.sinks[0]), self.sinks.last().is_some_and(is_terminal))
     }
 
     pub fn write(&mut self, author: Author, is_error: bool, mut bytes: Vec<u8>) {
         let index = usize::from(is_error).min(self.sinks.len() - 1);
         let sink = &mut self.sinks[index];
-        if sink.open_line.is_some_and(|open| open != (author, is_error)) {
+        let continues_line = sink.open_line == Some((author, is_error));
+        if let Some(rank) = author.filter(|_| self.is_labelled) {
+            bytes = labelled(rank, &bytes, continues_line);
+        }
+        if sink.open_line.is_some() && !continues_line {
             bytes.insert(0, b'\n');
         }
         sink.open_line = (bytes.last() != Some(&b'\n')).then_some((author, is_error));
@@ -107,6 +115,18 @@ impl Output {
     pub fn failure(&self) -> Option<Errno> {
         self.shared.failure.get().copied()
     }
+}
+
+/// Puts `RANK: ` before each line that starts in `text`.
+fn labelled(rank: u32, text: &[u8], continues_line: bool) -> Vec<u8> {
+    let (label, mut out) = (format!("{rank}: "), Vec::with_capacity(2 * text.len()));
+    for (number, line) in text.split_inclusive(|&byte| byte == b'\n').enumerate() {
+        if number > 0 || !continues_line {
+            out.extend(label.as_bytes());
+        }
+        out.extend(line);
+    }
+    out
 }
 
 impl Shared {

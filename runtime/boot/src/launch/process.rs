@@ -8,8 +8,13 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpid};
 
+use super::inspect::{children, numbered_entries};
 use super::protocol::Death;
 use crate::{Result, error};
+
+/// How long a sender is given to finish. Batch systems signal a job's processes one by one, and
+/// `timeout` signals its child and then their group; each means a single signal.
+pub const SIGNALLING_TIME: Duration = Duration::from_millis(20);
 
 /// Signals that are read from a descriptor, so that no handler is needed.
 pub struct Signals {
@@ -83,37 +88,13 @@ pub fn kill_descendants() {
             Reaped::Child(..) => {}
             Reaped::NoChildren => return,
             Reaped::Running => {
-                for child in children() {
+                for child in children(getpid()) {
                     let _ = kill(child, Signal::SIGKILL);
                 }
                 std::thread::sleep(Duration::from_millis(2));
             }
         }
     }
-}
-
-fn children() -> Vec<Pid> {
-    let me = getpid();
-    let parse = |word: &str| word.parse().ok().map(Pid::from_raw);
-    if let Ok(list) = std::fs::read_to_string(format!("/proc/{me}/task/{me}/children")) {
-        return list.split_whitespace().filter_map(parse).collect();
-    }
-    let parent_of = |pid: Pid| {
-        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-        parse(String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?)
-    };
-    numbered_entries("/proc").map(Pid::from_raw).filter(|&pid| parent_of(pid) == Some(me)).collect()
-}
-
-/// How many threads of this host want a CPU at this moment.
-pub fn runnable_threads() -> usize {
-    let text = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
-    text.split([' ', '/']).nth(3).and_then(|count| count.parse().ok()).unwrap_or(0)
-}
-
-fn numbered_entries(directory: &str) -> impl Iterator<Item = i32> {
-    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// Closes what `exec` would, but for `keep`, so that a forked process holds open none of its

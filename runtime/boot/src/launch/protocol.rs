@@ -4,12 +4,22 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::time::Duration;
 
+use nix::sys::signal::Signal::{self, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+
 use super::Bind;
+use super::rlimits::Limit;
 use crate::message::{Notice, Request};
 use crate::wire::wire;
 
 /// A remote agent's first line is this, then its version. Login scripts may print before it.
 pub const BANNER: &str = "gasline agent, protocol ";
+
+/// Changes whenever a message between the launcher and an agent does.
+pub const VERSION: u32 = 2;
+
+/// Signals that a remote shell is made to ignore. It shares the launcher's process group, and the
+/// connection must outlast these to carry what the launcher makes of them.
+pub const KEPT_FROM_SHELLS: [Signal; 6] = [SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2];
 
 /// How often each end of a remote connection shows that it is alive. Silence is counted in
 /// heartbeats and not by the clock, so that an end which was stopped does not blame the other.
@@ -26,30 +36,68 @@ pub const OUTPUT_WINDOW: u32 = 256 << 10;
 pub const LAST_OUTPUT: u32 = 32 << 20;
 
 wire! {
-    /// One host's part of a job.
-    struct Plan {
+    /// The ranks of one host.
+    struct Place {
         host: String,
         first_rank: u32,
         rank_count: u32,
+    }
+}
+
+impl Place {
+    pub fn ranks(&self) -> Range<u32> {
+        self.first_rank..self.first_rank.saturating_add(self.rank_count)
+    }
+}
+
+wire! {
+    /// One of a job's programs.
+    struct Program {
+        /// How many consecutive ranks run it.
+        ranks: u32,
+        /// The program and its arguments.
+        command: Vec<OsString>,
+        /// Variables for these ranks alone.
+        env: Vec<(OsString, OsString)>,
+    }
+}
+
+wire! {
+    /// A job, as an agent needs to know it.
+    struct Plan {
         size: u32,
         secret: [u8; 16],
         /// Empty if the ranks are to be copies of the agent's own process.
-        command: Vec<OsString>,
+        programs: Vec<Program>,
         env: Vec<(OsString, OsString)>,
+        /// Variables for ranks to have unless the agent has others of the same names.
+        fallback_env: Vec<(OsString, OsString)>,
         directory: Option<OsString>,
+        limits: Vec<Limit>,
         bind: Bind,
-        /// Whether rank 0 has standard input.
-        input: bool,
-        /// Whether rank 0's unfinished lines, such as prompts, are passed on at once.
-        prompts: bool,
+        /// The rank that has standard input.
+        input: Option<u32>,
+        /// Whether standard output and standard error end on a terminal.
+        terminals: (bool, bool),
+        grace_millis: u64,
         /// The silence after which the other end is taken for lost; 0 for the local host.
         missed_heartbeats: u32,
+        /// Whether the agents are the tasks of one Slurm step, and share its streams.
+        is_step: bool,
     }
 }
 
 impl Plan {
-    pub fn ranks(&self) -> Range<u32> {
-        self.first_rank..self.first_rank.saturating_add(self.rank_count)
+    pub fn program_of(&self, rank: u32) -> Option<&Program> {
+        let mut end = 0;
+        self.programs.iter().find(|program| {
+            end += program.ranks;
+            rank < end
+        })
+    }
+
+    pub fn is_terminal(&self, stream: usize) -> bool {
+        if stream == 0 { self.terminals.0 } else { self.terminals.1 }
     }
 
     pub fn is_remote(&self) -> bool {
@@ -70,16 +118,21 @@ wire! {
 wire! {
     /// From the launcher.
     enum Down {
-        0 Start { plan: Plan },
+        /// `places` are those of the agents that share this connection.
+        0 Start { plan: Box<Plan>, places: Vec<Place> },
         1 Tell { notice: Notice },
         /// Ends the ranks. Unless `patient`, those that linger are killed.
         2 End { status: i32, patient: bool },
-        3 Credit { bytes: u32 },
-        /// For rank 0. Empty at the end of the input.
+        /// For the host whose first rank is `host`, or else for all.
+        3 Credit { host: Option<u32>, bytes: u32 },
+        /// For the rank that has standard input. Empty at the end of the input.
         4 Input { bytes: Vec<u8> },
         5 Heartbeat,
-        /// The launcher is being suspended, so its silence means nothing.
-        6 Hold,
+        /// Stops the ranks. The launcher is stopping too, so its silence means nothing.
+        6 Suspend,
+        7 Resume,
+        /// For the ranks that catch it. SIGINT and SIGTERM end the others.
+        8 Signal { signal: i32 },
     }
 }
 
@@ -95,6 +148,8 @@ wire! {
         6 Heartbeat,
         /// Every process is gone and all output has been sent.
         7 Done,
+        /// SIGINT or SIGTERM has come straight to this host.
+        8 Signalled { signal: i32 },
     }
 }
 
@@ -115,8 +170,10 @@ mod tests {
 
     fn samples() -> Vec<Vec<u8>> {
         let plan = Plan {
-            host: "h".into(),
-            command: vec!["a b".into(), "".into()],
+            programs: vec![Program {
+                command: vec!["a b".into(), "".into()],
+                ..Program::default()
+            }],
             env: vec![("K".into(), "v\n".into())],
             directory: Some("/".into()),
             ..Plan::default()
@@ -124,7 +181,7 @@ mod tests {
         let identity = Identity { cpus: vec![1, 2], ..Identity::default() };
         let exit = Request::Exit { status: -1, reason: Some("why".into()) };
         vec![
-            Down::Start { plan }.encode(),
+            Down::Start { plan: plan.into(), places: vec![Place::default()] }.encode(),
             Down::Tell { notice: Notice::Welcome { identity } }.encode(),
             Down::Tell { notice: Notice::Gathered { all: vec![vec![], vec![7]] } }.encode(),
             Up::Asked { rank: 3, request: exit }.encode(),

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 /// Beyond this many lines, those that differ only in the ranks that they name are merged.
 const MAX_DETAILED_LINES: usize = 12;
 const MAX_LINES: usize = 24;
+const MAX_HOSTS: usize = 4;
 const MAX_RANGES: usize = 8;
 
 /// Names ascending ranks, as in `rank 2` or `ranks 0-3, 7`.
@@ -29,6 +30,13 @@ pub fn name_ranks(ranks: impl IntoIterator<Item = u32>) -> String {
         0u32 => format!("ranks {list}"),
         more => format!("ranks {list} and {more} more"),
     }
+}
+
+/// Names the first few of some hosts.
+pub fn name_hosts<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
+    let mut hosts = hosts.into_iter();
+    let named = hosts.by_ref().take(MAX_HOSTS).collect::<Vec<_>>().join(", ");
+    if hosts.next().is_some() { named + " and other hosts" } else { named }
 }
 
 /// The answers so far to one request for a report.

@@ -1,5 +1,6 @@
 //! Starting one rank's process.
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -9,14 +10,14 @@ use std::process::Command;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{self, ForkResult, Pid};
 
 use super::bind::{self, Bind};
-use super::protocol::Plan;
+use super::protocol::{Place, Plan, Program};
+use super::rlimits::RankLimits;
 use crate::job::socket_inode;
-use crate::message::{JOB_VARIABLE, VERSION};
+use crate::message::{AGENT_VARIABLE, JOB_VARIABLE, VERSION};
 use crate::{allowed_cpus, raise_descriptor_limit};
 
 /// The open files that launching `ranks` on one host takes: a socket and two pipes for each.
@@ -42,6 +43,8 @@ pub struct Refusal {
 pub struct Child {
     pub pid: Pid,
     pub join_socket: OwnedFd,
+    /// The inode of the rank's end of it.
+    pub join_inode: u64,
     pub output: [OwnedFd; 2],
 }
 
@@ -55,14 +58,22 @@ pub struct Spawner {
     pub cpus: Vec<usize>,
     cores: Vec<Vec<usize>>,
     heritage: Heritage,
-    descriptor_limit: (u64, u64),
+    pub limits: RankLimits,
+    place: Place,
+    /// The name at which the agent listens.
+    listener: Option<String>,
 }
 
 impl Spawner {
-    pub fn new(plan: &Plan, heritage: Heritage) -> Result<Self, Refusal> {
+    pub fn new(
+        plan: &Plan,
+        place: &Place,
+        heritage: Heritage,
+        listener: Option<String>,
+    ) -> Result<Self, Refusal> {
         let refuse = |reason| Refusal { status: 1, reason };
-        let (host, count) = (&plan.host, plan.rank_count);
-        let descriptor_limit = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+        let (host, count) = (&place.host, place.rank_count);
+        let limits = RankLimits::new(&plan.limits);
         let needed = descriptors_for(count);
         let limit = raise_descriptor_limit(u64::MAX);
         if limit < needed {
@@ -78,7 +89,7 @@ impl Spawner {
         }
         let cpus = allowed_cpus();
         let cores = if plan.bind == Bind::None { Vec::new() } else { bind::cores(&cpus) };
-        Ok(Self { cpus, cores, heritage, descriptor_limit })
+        Ok(Self { cpus, cores, heritage, limits, place: place.clone(), listener })
     }
 
     /// Starts `rank`, which reads `input`, or else nothing.
@@ -89,7 +100,8 @@ impl Spawner {
         input: Option<OwnedFd>,
     ) -> Result<Spawned, Refusal> {
         self.try_spawn(plan, rank, input).map_err(|cause| {
-            let program = plan.command.first().map_or("a rank".into(), |p| p.to_string_lossy());
+            let program = plan.program_of(rank).and_then(|program| program.command.first());
+            let program = program.map_or("a rank".into(), |name| name.to_string_lossy());
             let (status, advice) = match cause.kind() {
                 ErrorKind::NotFound if !program.contains('/') => {
                     (127, format!("; it is not on PATH, so give its path, as in ./{program}"))
@@ -101,7 +113,7 @@ impl Spawner {
                 }
                 _ => (126, String::new()),
             };
-            let host = &plan.host;
+            let host = &self.place.host;
             Refusal {
                 status,
                 reason: format!("rank {rank} on {host} cannot run {program}: {cause}{advice}"),
@@ -114,19 +126,21 @@ impl Spawner {
         let ((out, rank_out), (err, rank_err)) = (io::pipe()?, io::pipe()?);
         let input = input.map_or_else(|| std::fs::File::open("/dev/null").map(Into::into), Ok)?;
         let settle = self.settler(plan, rank)?;
-        let identity =
-            [("GASLINE_RANK", rank.to_string()), ("GASLINE_SIZE", plan.size.to_string())];
+        let identity = [
+            ("GASLINE_RANK", rank),
+            ("GASLINE_SIZE", plan.size),
+            ("GASLINE_LOCAL_RANK", rank - self.place.first_rank),
+            ("GASLINE_LOCAL_SIZE", self.place.rank_count),
+        ]
+        .map(|(name, value)| (name, value.to_string()));
+        let fd = rank_end.as_raw_fd();
+        let join_inode = socket_inode(fd).unwrap_or(0);
 
-        let pid = if let Some((program, arguments)) = plan.command.split_first() {
-            let fd = rank_end.as_raw_fd();
-            let inode = socket_inode(fd).unwrap_or(0);
-            let mut command = Command::new(program);
-            command.args(arguments).stdin(input).stdout(rank_out).stderr(rank_err);
-            if !plan.is_remote() {
-                command.env_clear();
-            }
-            command.envs(plan.env.iter().map(|(name, value)| (name, value))).envs(identity);
-            command.env(JOB_VARIABLE, format!("{fd}:{inode}:{VERSION}"));
+        let pid = if let Some(program) = plan.program_of(rank) {
+            let mut command = command_for(plan, program)?;
+            command.stdin(input).stdout(rank_out).stderr(rank_err).envs(identity);
+            command.env(JOB_VARIABLE, format!("{fd}:{join_inode}:{VERSION}"));
+            command.envs(self.listener.iter().map(|name| (AGENT_VARIABLE, name)));
             // SAFETY: the closure makes only system calls, and `rank_end` outlives the spawn.
             unsafe {
                 command.pre_exec(move || {
@@ -155,18 +169,18 @@ impl Spawner {
         Ok(Spawned::Parent(Child {
             pid,
             join_socket: join_socket.into(),
+            join_inode,
             output: [out.into(), err.into()],
         }))
     }
 
     /// What the new process does before it becomes the rank. It makes only system calls.
     fn settler(&self, plan: &Plan, rank: u32) -> io::Result<impl Fn() -> io::Result<()> + use<>> {
-        let index = (rank - plan.first_rank) as usize;
-        let cpus = plan.bind.cpus(&self.cores, index, plan.rank_count as usize);
+        let index = (rank - self.place.first_rank) as usize;
+        let cpus = plan.bind.cpus(&self.cores, index, self.place.rank_count as usize);
         let mut set = CpuSet::new();
         cpus.iter().flatten().try_for_each(|&cpu| set.set(cpu))?;
-        let (heritage, (soft, hard), agent) =
-            (self.heritage, self.descriptor_limit, unistd::getpid());
+        let (heritage, limits, agent) = (self.heritage, self.limits.clone(), unistd::getpid());
         Ok(move || {
             set_pdeathsig(Signal::SIGKILL)?;
             if unistd::getppid() != agent {
@@ -179,8 +193,22 @@ impl Spawner {
             if cpus.is_some() {
                 let _ = sched_setaffinity(Pid::from_raw(0), &set);
             }
-            let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+            limits.apply();
             Ok(heritage.mask.thread_set_mask()?)
         })
     }
+}
+
+/// The command that runs `program` with the job's environment.
+fn command_for(plan: &Plan, program: &Program) -> io::Result<Command> {
+    let (name, arguments) = program.command.split_first().ok_or(ErrorKind::InvalidInput)?;
+    let mut command = Command::new(name);
+    command.args(arguments);
+    if !plan.is_remote() {
+        command.env_clear();
+    }
+    let is_unset = |(name, _): &&(OsString, _)| std::env::var_os(name).is_none();
+    let env = plan.fallback_env.iter().filter(is_unset).chain(&plan.env).chain(&program.env);
+    command.envs(env.map(|(name, value)| (name, value)));
+    Ok(command)
 }

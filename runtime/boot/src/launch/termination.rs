@@ -4,11 +4,12 @@
 mod tests;
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::process::{expire, signal_name};
 use super::protocol::{Death, Down, LAST_OUTPUT};
-use super::report::{Report, name_ranks};
+use super::report::{Report, name_hosts, name_ranks};
 use crate::message::{NO_COMMENT, Notice, Request};
 
 /// The status of a job that ran out of time, as `timeout` gives.
@@ -56,6 +57,16 @@ impl Verdict {
     }
 }
 
+/// The time limits of a job.
+#[derive(Debug, Clone, Copy)]
+pub struct Times {
+    /// How long a rank may take to join after the last one that did.
+    pub start: Duration,
+    /// How long the ranks that catch SIGINT or SIGTERM have to end.
+    pub grace: Duration,
+    pub total: Option<Duration>,
+}
+
 pub struct Termination {
     pub actions: Vec<Action>,
     /// Each host's first rank and name.
@@ -73,10 +84,12 @@ pub struct Termination {
     /// Whether the end has been ordered, and if so whether patiently.
     ended: Option<bool>,
     end_at: Option<Instant>,
-    start_timeout: Duration,
+    /// Whether the ranks have been given a signal, and have until `end_at` whatever happens.
+    in_grace: bool,
+    times: Times,
     start_by: Option<Instant>,
-    /// The time limit, and when it is reached.
-    timeout: Option<(Duration, Instant)>,
+    /// When the total time is up. `timeout_at` is the same until that has been acted on.
+    due: Option<Instant>,
     timeout_at: Option<Instant>,
     /// The report being collected, and the verdict that follows it.
     report: Option<(Report, Option<Verdict>)>,
@@ -84,13 +97,7 @@ pub struct Termination {
 }
 
 impl Termination {
-    pub fn new(
-        size: u32,
-        hosts: Vec<(u32, String)>,
-        start_timeout: Duration,
-        timeout: Option<Duration>,
-        now: Instant,
-    ) -> Self {
+    pub fn new(size: u32, hosts: Vec<(u32, String)>, times: Times, now: Instant) -> Self {
         Self {
             actions: Vec::new(),
             hosts,
@@ -104,10 +111,11 @@ impl Termination {
             verdict: None,
             ended: None,
             end_at: None,
-            start_timeout,
+            in_grace: false,
+            times,
             start_by: None,
-            timeout: timeout.map(|limit| (limit, now + limit)),
-            timeout_at: timeout.map(|limit| now + limit),
+            due: times.total.map(|limit| now + limit),
+            timeout_at: times.total.map(|limit| now + limit),
             report: None,
             report_by: None,
         }
@@ -124,7 +132,21 @@ impl Termination {
 
     /// When the job's time limit is reached.
     pub fn due(&self) -> Option<Instant> {
-        self.timeout.map(|(_, due)| due)
+        self.due
+    }
+
+    /// Whether a host that has yet to start its ranks should not.
+    pub fn is_too_late_to_start(&self) -> bool {
+        self.in_grace || self.is_killing()
+    }
+
+    /// Takes no account of the `span` for which the job was suspended.
+    pub fn postpone(&mut self, span: Duration) {
+        let Self { end_at, start_by, due, timeout_at, report_by, .. } = self;
+        [end_at, start_by, due, timeout_at, report_by]
+            .into_iter()
+            .flatten()
+            .for_each(|at| *at += span);
     }
 
     fn name(&self, rank: u32) -> String {
@@ -153,7 +175,7 @@ impl Termination {
     pub fn joined(&mut self, rank: u32, now: Instant) {
         self.set(rank, State::Running);
         self.any_joined = true;
-        self.start_by = (self.count(State::Starting) > 0).then(|| now + self.start_timeout);
+        self.start_by = (self.count(State::Starting) > 0).then(|| now + self.times.start);
         self.check_absentee();
     }
 
@@ -244,6 +266,7 @@ impl Termination {
             }
         };
         match (self.set(rank, State::Gone), death) {
+            _ if self.in_grace => self.wind_down(now),
             (State::Dismissed, _) => {}
             (State::Finished, _) => self.judge(verdict),
             (State::Starting, Death::Exited { status: 0 }) => {
@@ -269,13 +292,40 @@ impl Termination {
         }
     }
 
-    /// Ends the job now.
+    /// Ends the job now, unless ranks are using their grace period.
     pub fn abort(&mut self, verdict: Verdict) {
+        if !self.in_grace {
+            self.insist(verdict);
+        }
+    }
+
+    /// Ends the job now.
+    pub fn insist(&mut self, verdict: Verdict) {
         if self.ended.is_none() && verdict.line.is_some() {
             self.verdict.take_if(|old| old.may_be_effect);
         }
         self.judge(verdict);
         self.end(false);
+    }
+
+    /// Passes on `signal`, and ends the job when the ranks have ended or had their grace period.
+    pub fn interrupt(&mut self, signal: i32, verdict: Verdict, now: Instant) {
+        if self.in_grace || self.ended.is_some() || self.end_at.is_some() {
+            return self.abort(verdict);
+        }
+        self.judge(verdict);
+        self.in_grace = true;
+        self.end_at = Some(now + self.times.grace);
+        self.actions.push(Action::Broadcast(Down::Credit { host: None, bytes: LAST_OUTPUT }));
+        self.actions.push(Action::Broadcast(Down::Signal { signal }));
+    }
+
+    /// A host has no process left. It does not tell of the deaths that it caused itself.
+    pub fn host_done(&mut self, ranks: Range<u32>, now: Instant) {
+        if self.in_grace {
+            ranks.for_each(|rank| _ = self.set(rank, State::Gone));
+            self.wind_down(now);
+        }
     }
 
     /// A rank has left: ends the job once the others have too, or have had time to.
@@ -285,7 +335,10 @@ impl Termination {
         }
         let succeeded = self.verdict().status == 0;
         if self.count(State::Starting) + self.count(State::Running) == 0 {
-            return self.end(succeeded);
+            return self.end(succeeded || self.in_grace);
+        }
+        if self.in_grace {
+            return;
         }
         let grace = if succeeded { GRACE_AFTER_SUCCESS } else { GRACE_AFTER_FAILURE };
         self.end_at = Some(match self.end_at {
@@ -293,7 +346,8 @@ impl Termination {
             Some(end_at) if succeeded => end_at.max(now + GRACE_AFTER_FAILURE),
             Some(end_at) => end_at.min(now + grace),
             None => {
-                self.actions.push(Action::Broadcast(Down::Credit { bytes: LAST_OUTPUT }));
+                self.actions
+                    .push(Action::Broadcast(Down::Credit { host: None, bytes: LAST_OUTPUT }));
                 now + grace
             }
         });
@@ -302,9 +356,10 @@ impl Termination {
     fn end(&mut self, patient: bool) {
         if self.ended.is_none_or(|was_patient| was_patient && !patient) {
             self.ended = Some(patient);
-            (self.end_at, self.start_by) = (None, None);
+            self.start_by = None;
+            self.end_at.take_if(|_| !(patient && self.in_grace));
             let status = self.verdict().status;
-            self.actions.push(Action::Broadcast(Down::Credit { bytes: LAST_OUTPUT }));
+            self.actions.push(Action::Broadcast(Down::Credit { host: None, bytes: LAST_OUTPUT }));
             self.actions.push(Action::Broadcast(Down::End { status, patient }));
         }
     }
@@ -361,7 +416,7 @@ impl Termination {
             self.abort(self.late_verdict());
         }
         if expire(&mut self.timeout_at, now) && !self.is_killing() {
-            let limit = self.timeout.map_or(0.0, |(limit, _)| limit.as_secs_f64());
+            let limit = self.times.total.unwrap_or_default().as_secs_f64();
             let line = format!("the job timed out after {limit} s (--timeout)");
             self.ask_for_report(Some(Verdict::new(TIMED_OUT, line)), now);
         }
@@ -370,7 +425,7 @@ impl Termination {
         {
             let lines = report.merge().join("\n  ");
             self.actions.push(Action::Say(format!("what the ranks are waiting for:\n  {lines}")));
-            then.into_iter().for_each(|verdict| self.abort(verdict));
+            then.into_iter().for_each(|verdict| self.insist(verdict));
         }
     }
 
@@ -380,11 +435,10 @@ impl Termination {
         let mut hosts: Vec<_> = late().map(|rank| self.host_of(rank)).collect();
         hosts.dedup();
         let line = format!(
-            "{} on {}{} did not join the job within {} s of the others; GASLINE_START_TIMEOUT allows longer",
+            "{} on {} did not join the job within {} s of the others; GASLINE_START_TIMEOUT allows longer",
             name_ranks(late()),
-            hosts[..hosts.len().min(4)].join(", "),
-            if hosts.len() > 4 { " and other hosts" } else { "" },
-            self.start_timeout.as_secs_f64(),
+            name_hosts(hosts),
+            self.times.start.as_secs_f64(),
         );
         Verdict::new(1, line)
     }

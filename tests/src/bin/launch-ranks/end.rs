@@ -24,11 +24,11 @@ fn send(rank: u32, handler: u8, args: &[u32]) {
     current().request(rank, Message { handler, args, payload: None }, Mode::Wait).unwrap();
 }
 
-fn barrier() {
+pub fn barrier() {
     current().barrier_blocking(current().world()).unwrap();
 }
 
-fn start() -> &'static Runtime {
+pub fn start() -> &'static Runtime {
     let runtime = Runtime::init(&Config::default()).unwrap();
     let handlers: [(u8, HandlerFn); 3] = [
         (ECHO, |_, token, _, _, _| {

@@ -1,7 +1,9 @@
 //! The ranks of the launch tests. The first argument says what they do.
 
 mod end;
+mod signals;
 mod start;
+mod streams;
 
 fn main() {
     if std::env::var_os("GASLINE_TEST_UDP_CLIENT").is_some() {
@@ -13,6 +15,10 @@ fn main() {
         ["parent"] => start::parent(),
         ["refuse"] => start::refuse(),
         ["placement"] => start::placement(),
+        ["catch", catchers] => signals::catch(catchers.parse().unwrap()),
+        ["closed"] => streams::closed(),
+        ["ask"] => streams::ask(),
+        ["stranger"] => streams::stranger(),
         ["cpus"] => start::cpus(),
         ["end", how, status, meanwhile] => end::end(how, status.parse().unwrap(), meanwhile),
         ["hurry", seed] => end::hurry(seed.parse().unwrap(), false),

@@ -7,22 +7,23 @@ use std::time::Instant;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sockopt};
 use nix::unistd::Pid;
 
+use super::output::Lines;
 use crate::launch::protocol::Death;
 use crate::launch::spawn::Child;
-use crate::link::{Inbox, Link};
-
-/// A longer line is passed on in pieces.
-const MAX_LINE: usize = 16 << 20;
+use crate::link::Link;
 
 pub struct Rank {
     /// The process that the agent started, until it is reaped.
     pub pid: Option<Pid>,
     /// Open until the rank joins.
     pub join_socket: Option<OwnedFd>,
+    pub join_inode: u64,
     /// Open from then until the program ends.
     pub control: Option<Link>,
     pub output: [Option<Lines>; 2],
     pub joined: bool,
+    /// The process that joined.
+    joiner: Option<Pid>,
     /// The program is not the process that the agent started.
     pub wrapped: bool,
     /// The program has exited or finished in the proper way.
@@ -31,6 +32,10 @@ pub struct Rank {
     pub mourned: bool,
     /// When to stop waiting for the wrapper of a vanished program to say what happened.
     pub presumed_dead: Option<Instant>,
+    /// The processes that have caught SIGINT or SIGTERM, and are using their grace period.
+    pub catchers: Vec<Pid>,
+    /// News that must wait until they have gone.
+    pub withheld_death: Option<Death>,
 }
 
 impl Rank {
@@ -38,13 +43,17 @@ impl Rank {
         Self {
             pid: Some(child.pid),
             join_socket: Some(child.join_socket),
+            join_inode: child.join_inode,
             control: None,
-            output: child.output.map(|pipe| Some(Lines { inbox: Inbox::new(pipe), searched: 0 })),
+            output: child.output.map(|pipe| Some(Lines::new(pipe))),
             joined: false,
+            joiner: None,
             wrapped: false,
             said_goodbye: false,
             mourned: false,
             presumed_dead: None,
+            catchers: Vec::new(),
+            withheld_death: None,
         }
     }
 
@@ -68,10 +77,26 @@ impl Rank {
             return false;
         };
         let maker = getsockopt(&socket, sockopt::PeerCredentials).ok();
-        self.wrapped = maker.map(|maker| Pid::from_raw(maker.pid())) != self.pid;
+        // It has no number if it is outside the agent's PID namespace.
+        self.joiner = maker.map(|maker| maker.pid()).filter(|&pid| pid > 0).map(Pid::from_raw);
+        self.wrapped = self.joiner != self.pid;
         self.control = Some(Link::new(socket));
         self.joined = true;
         true
+    }
+
+    /// The process that has joined, while it is running.
+    pub fn program(&self) -> Option<Pid> {
+        self.joiner.filter(|_| self.control.is_some())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.pid.is_some() || !self.catchers.is_empty()
+    }
+
+    /// The earliest time at which the agent has something to do for this rank.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.output.iter().flatten().filter_map(|lines| lines.due).chain(self.presumed_dead).min()
     }
 
     /// What the end of the started process says about the program.
@@ -88,27 +113,5 @@ impl Rank {
     /// Whether something still holds the rank's end of a connection.
     pub fn is_connected(&self) -> bool {
         self.control.is_some() || self.output.iter().any(Option::is_some)
-    }
-}
-
-/// A pipe that is read in whole lines.
-pub struct Lines {
-    pub inbox: Inbox,
-    /// How much of what is unread is known to hold no newline.
-    searched: usize,
-}
-
-impl Lines {
-    /// Takes every whole line, and with `all` the unfinished one too.
-    pub fn take(&mut self, all: bool) -> Vec<u8> {
-        let unread = self.inbox.unread();
-        let count = match unread[self.searched..].iter().rposition(|&byte| byte == b'\n') {
-            _ if all => unread.len(),
-            Some(last) => self.searched + last + 1,
-            None if unread.len() >= MAX_LINE => unread.len(),
-            None => 0,
-        };
-        self.searched = unread.len() - count;
-        self.inbox.take(count).to_vec()
     }
 }

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use super::{SPAWN_VARIABLE, Spawner, variable};
 use crate::launch::Launch;
+use crate::launch::route::shell_word;
 use crate::{Error, Job, Result, error};
 
 /// Holds the `RANKS:HOSTS` that were asked for, since a user's command may start any number.
@@ -34,7 +35,10 @@ impl Delegation {
         let ranks = launch.ranks.unwrap_or(1);
         let is_custom = spawner == Spawner::Custom;
         let flags = if is_custom { String::new() } else { host_flags(&template, &launch)? };
-        let servers = variable("GASNET_CSPAWN_SERVERS").filter(|_| is_custom);
+        let hosts = match variable("GASNET_CSPAWN_SERVERS").filter(|_| is_custom) {
+            Some(servers) => first_servers(&servers, ranks)?,
+            None => launch.host_count.unwrap_or(ranks).to_string(),
+        };
         let mut script = String::new();
         let mut characters = template.chars();
         while let Some(character) = characters.next() {
@@ -44,8 +48,7 @@ impl Delegation {
             }
             script += &match characters.next() {
                 Some('N') => ranks.to_string(),
-                Some('M') if servers.is_some() => "$GASNET_CSPAWN_SERVERS".into(),
-                Some('M') => launch.host_count.unwrap_or(ranks).to_string(),
+                Some('M') => hosts.clone(),
                 Some('H') => r#""$GASNET_NODEFILE""#.into(),
                 Some('D') => r#""$PWD""#.into(),
                 Some('C') => format!(r#"{flags}"$0" "$@""#),
@@ -64,12 +67,14 @@ impl Delegation {
         let mut command = Command::new("/bin/sh");
         command.arg("-c").arg(&self.script).args(&self.launch.command).envs(self.launch.env);
         command.env(ASKED_VARIABLE, format!("{ranks}:{hosts}")).env_remove(SPAWN_VARIABLE);
-        // These are srun's defaults, for a command such as `srun -N%N %C`, which would otherwise
-        // take its number of tasks from the allocation, and may offer them no PMI.
-        command.envs(["SLURM_NTASKS", "SLURM_NPROCS"].map(|name| (name, ranks.to_string())));
-        command.env_remove("SLURM_NTASKS_PER_NODE").env("SLURM_KILL_BAD_EXIT", "1");
-        if variable("SLURM_MPI_TYPE").is_none_or(|service| service == "none") {
-            command.env("SLURM_MPI_TYPE", "pmi2");
+        if self.script.contains("srun") {
+            // A command such as `srun -N%N %C` would take its number of tasks from the allocation,
+            // and may offer them no PMI. Its own flags beat these defaults.
+            command.envs(["SLURM_NTASKS", "SLURM_NPROCS"].map(|name| (name, ranks.to_string())));
+            command.env_remove("SLURM_NTASKS_PER_NODE").env("SLURM_KILL_BAD_EXIT", "1");
+            if default_pmi_of_srun().is_none_or(|pmi| pmi == "none" || pmi == "(null)") {
+                command.env("SLURM_MPI_TYPE", "pmi2");
+            }
         }
         error!("cannot run /bin/sh: {}", command.exec())
     }
@@ -79,6 +84,35 @@ impl fmt::Display for Delegation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "run {} with {:?}", self.script, self.launch.command)
     }
+}
+
+/// What `program` prints; nothing if it cannot be run.
+fn output_of(program: &str, arguments: &[&str]) -> String {
+    let output = Command::new(program).args(arguments).stdin(Stdio::null()).output();
+    output.map(|output| String::from_utf8_lossy(&output.stdout).into()).unwrap_or_default()
+}
+
+/// The value that `srun --mpi` has here by default.
+fn default_pmi_of_srun() -> Option<String> {
+    variable("SLURM_MPI_TYPE").or_else(|| {
+        let settings = output_of("scontrol", &["show", "config"]);
+        let setting = settings.lines().find_map(|line| line.strip_prefix("MpiDefault"))?;
+        Some(setting.trim_matches([' ', '=']).into())
+    })
+}
+
+/// A server for each rank from the front of `list`, divided as they are there.
+fn first_servers(list: &str, ranks: u32) -> Result<String> {
+    let divider = if list.contains(',') { "," } else { " " };
+    let names = list.split([',', ' ', '\n']).filter(|name| !name.is_empty()).take(ranks as usize);
+    let names: Vec<_> = names.map(|name| shell_word(name).to_string_lossy().into_owned()).collect();
+    if names.len() < ranks as usize {
+        return Err(error!(
+            "GASNET_CSPAWN_SERVERS has {} of the {ranks} names needed",
+            names.len()
+        ));
+    }
+    Ok(names.join(divider))
 }
 
 /// The flags, each followed by a space, that make the launcher in `template` honour `-N`.
@@ -97,14 +131,12 @@ fn host_flags(template: &str, launch: &Launch) -> Result<String> {
     if program.rsplit('/').next() == Some("srun") {
         return Ok(format!("-N {hosts} "));
     }
-    let version = Command::new(program).arg("--version").stdin(Stdio::null()).output();
-    let version = version.map(|output| output.stdout).unwrap_or_default();
-    let version = String::from_utf8_lossy(&version);
+    let version = output_of(program, &["--version"]);
     let is_open_mpi = version.contains("Open MPI") || version.contains("OpenRTE");
     let per_host = launch.ranks.unwrap_or(1).div_ceil(hosts.max(1));
     if (is_open_mpi || version.contains("HYDRA")) && !launch.hosts.is_empty() && !has(HOST_FLAGS) {
         let places = launch.hosts.place(launch.ranks, Some(hosts))?;
-        let places = places.iter().map(|place| format!("{}:{}", place.host, place.ranks.len()));
+        let places = places.iter().map(|place| format!("{}:{}", place.host, place.rank_count));
         Ok(format!("-host {} ", places.collect::<Vec<_>>().join(",")))
     } else if is_open_mpi {
         Ok(format!("--map-by ppr:{per_host}:node "))

@@ -9,7 +9,8 @@ const SIGKILL: Death = Death::Killed { signal: 9 };
 fn starting(size: u32, per_host: usize) -> (Termination, Instant) {
     let hosts = (0..size).step_by(per_host).zip(0..).map(|(first, n)| (first, format!("h{n}")));
     let now = Instant::now();
-    (Termination::new(size, hosts.collect(), 90 * SECOND, Some(1000 * SECOND), now), now)
+    let times = Times { start: 90 * SECOND, grace: 10 * SECOND, total: Some(1000 * SECOND) };
+    (Termination::new(size, hosts.collect(), times, now), now)
 }
 
 fn running(size: u32) -> (Termination, Instant) {
@@ -96,6 +97,23 @@ fn only_a_rank_that_never_joins_is_timed() {
     let (mut termination, now) = running(4);
     termination.tick(now + 999 * SECOND);
     assert_eq!(termination.ended, None);
+}
+
+#[test]
+fn nothing_but_its_end_cuts_a_grace_period_short() {
+    let (mut termination, now) = running(4);
+    termination.interrupt(15, Verdict::new(143, String::from("SIGTERM")), now);
+    termination.asked(0, exit(0, None), now);
+    termination.died(1, SIGKILL, now);
+    termination.abort(Verdict::new(141, None));
+    termination.postpone(100 * SECOND);
+    termination.tick(now + 109 * SECOND);
+    assert_eq!(termination.ended, None);
+    termination.host_done(2..4, now);
+    assert_eq!(termination.ended, Some(true));
+    termination.tick(now + 110 * SECOND);
+    assert!(termination.is_killing());
+    assert_verdict(&termination, 143, "SIGTERM");
 }
 
 /// The figures of docs/running.md.
