@@ -98,15 +98,11 @@ impl Options {
         let limit = |name, usual| {
             source.get(name, seconds).map(|time| time.unwrap_or(Duration::from_secs(usual)))
         };
-        let seconds_or_zero =
-            |text: &str| if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) };
         Ok(Self {
             bind: source.get("GASLINE_BIND", str::parse)?,
             times: Times {
                 start: limit("GASLINE_START_TIMEOUT", 90)?,
-                grace: source
-                    .get("GASLINE_GRACE", seconds_or_zero)?
-                    .unwrap_or(Duration::from_secs(10)),
+                grace: grace_period(source)?,
                 total: source.get("GASLINE_TIMEOUT", seconds)?,
             },
             host_timeout: limit("GASLINE_HOST_TIMEOUT", 30)?,
@@ -115,6 +111,13 @@ impl Options {
             trace: Settings::read(source)?.trace,
         })
     }
+}
+
+/// How long ranks that catch SIGINT or SIGTERM have to end.
+pub(crate) fn grace_period(source: &Source<'_>) -> Result<Duration> {
+    let read =
+        |text: &str| if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) };
+    Ok(source.get("GASLINE_GRACE", read)?.unwrap_or(Duration::from_secs(10)))
 }
 
 impl Launch {

@@ -92,7 +92,7 @@ fn the_grace_period_ends_by_itself_or_at_a_second_signal() {
     for grace in ["0.3", "0"] {
         let job = patient(ranks(2, "catch 2").flags(["--grace", grace]), &scratch, 2);
         kill(job.pid(), SIGTERM).unwrap();
-        job.wait().exited(143).printed("saved", 0);
+        job.wait().exited(143).printed("saved", 0).said_only(&["ranks 0-1", "GASLINE_GRACE"]);
     }
     ranks(2, "hello").env("GASLINE_GRACE", "soon").run().exited(2).said_only(&["GASLINE_GRACE"]);
 }

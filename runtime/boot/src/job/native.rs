@@ -10,7 +10,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use gasline_env::own_variable;
+use gasline_env::{ENVIRONMENT, own_variable};
 use nix::errno::Errno;
 use nix::poll::PollFlags;
 use nix::sys::socket::{ControlMessage, MsgFlags, send, sendmsg};
@@ -197,7 +197,9 @@ impl Launcher for Native {
         let reason = reason.or(crate::launch::is_exit_quiet().then_some(NO_COMMENT));
         self.send(&Request::Exit { status, reason: reason.map(String::from) });
         if !finished {
-            let deadline = Instant::now() + EXIT_PATIENCE;
+            // The launcher does not answer while other ranks use their grace period.
+            let grace = crate::launch::grace_period(&ENVIRONMENT).unwrap_or_default();
+            let deadline = Instant::now() + EXIT_PATIENCE.max(grace);
             self.wait(progress, |state| state.end.is_some() || Instant::now() > deadline);
         }
         status

@@ -1,10 +1,10 @@
 //! Decides when a job is over and why. It does no I/O: events and the time go in, actions come out.
 
+mod grace;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
-use std::ops::Range;
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::process::{expire, signal_name};
@@ -86,6 +86,8 @@ pub struct Termination {
     end_at: Option<Instant>,
     /// Whether the ranks have been given a signal, and have until `end_at` whatever happens.
     in_grace: bool,
+    /// The failures that ranks have met in that time.
+    complaints: BTreeMap<u32, String>,
     times: Times,
     start_by: Option<Instant>,
     /// When the total time is up. `timeout_at` is the same until that has been acted on.
@@ -112,6 +114,7 @@ impl Termination {
             ended: None,
             end_at: None,
             in_grace: false,
+            complaints: BTreeMap::new(),
             times,
             start_by: None,
             due: times.total.map(|limit| now + limit),
@@ -199,6 +202,10 @@ impl Termination {
             Request::Exit { status, reason } => {
                 let verdict = match reason.as_deref() {
                     Some(NO_COMMENT) => Verdict::new(status & 0xff, None),
+                    // A progress thread that has lost a peer must wait, for its rank may be saving.
+                    Some(_) if self.in_grace && self.ended.is_none() => {
+                        return self.complaints.extend(reason.map(|reason| (rank, reason)));
+                    }
                     // Ranks that have been told to end complain of each other's going.
                     Some(_)
                         if self.ended.is_some() && self.states[rank as usize] == State::Running =>
@@ -308,26 +315,6 @@ impl Termination {
         self.end(false);
     }
 
-    /// Passes on `signal`, and ends the job when the ranks have ended or had their grace period.
-    pub fn interrupt(&mut self, signal: i32, verdict: Verdict, now: Instant) {
-        if self.in_grace || self.ended.is_some() || self.end_at.is_some() {
-            return self.abort(verdict);
-        }
-        self.judge(verdict);
-        self.in_grace = true;
-        self.end_at = Some(now + self.times.grace);
-        self.actions.push(Action::Broadcast(Down::Credit { host: None, bytes: LAST_OUTPUT }));
-        self.actions.push(Action::Broadcast(Down::Signal { signal }));
-    }
-
-    /// A host has no process left. It does not tell of the deaths that it caused itself.
-    pub fn host_done(&mut self, ranks: Range<u32>, now: Instant) {
-        if self.in_grace {
-            ranks.for_each(|rank| _ = self.set(rank, State::Gone));
-            self.wind_down(now);
-        }
-    }
-
     /// A rank has left: ends the job once the others have too, or have had time to.
     fn wind_down(&mut self, now: Instant) {
         if self.ended.is_some() {
@@ -410,6 +397,9 @@ impl Termination {
 
     pub fn tick(&mut self, now: Instant) {
         if expire(&mut self.end_at, now) {
+            if self.in_grace {
+                self.explain_overrun();
+            }
             self.end(false);
         }
         if expire(&mut self.start_by, now) {

@@ -116,6 +116,19 @@ fn nothing_but_its_end_cuts_a_grace_period_short() {
     assert_verdict(&termination, 143, "SIGTERM");
 }
 
+#[test]
+fn a_fault_on_the_network_does_not_stop_a_rank_from_saving() {
+    let (mut termination, now) = running(2);
+    termination.interrupt(15, Verdict::new(143, String::from("SIGTERM")), now);
+    termination.died(1, Death::Exited { status: 0 }, now);
+    termination.asked(0, exit(1, Some("rank 1 is unreachable")), now);
+    assert_eq!(termination.ended, None);
+    termination.tick(now + 10 * SECOND);
+    let line =
+        "rank 0 did not end within 10 s (GASLINE_GRACE); rank 0 on h0: rank 1 is unreachable";
+    assert_verdict(&termination, 143, line);
+}
+
 /// The figures of docs/running.md.
 #[test]
 fn an_exchange_costs_one_message_from_each_rank_and_one_to_each_host() {
