@@ -16,6 +16,9 @@ use nix::unistd::Pid;
 /// Every process of a job inherits this variable, by which it can be found.
 const TAG: &str = "GASLINE_TEST_JOB";
 
+/// How the variables start that would change a job: ours, GASNet's and those of batch systems.
+const SETTINGS: &[&str] = &["GASLINE_", "GASNET_", "SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "OAR_"];
+
 /// How long a job's processes may outlive the one that the test started.
 const CLEAN_UP: Duration = Duration::from_secs(10);
 
@@ -99,7 +102,7 @@ impl Job {
         self
     }
 
-    /// Sets a variable. The job sees none of the test's own Gasline or GASNet settings.
+    /// Sets a variable. The job sees none of the test's own settings, nor its allocation.
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
         self.env.push((name.as_ref().into(), value.as_ref().into()));
         self
@@ -137,7 +140,7 @@ impl Job {
             let kept = text.starts_with("GASLINE_TEST_")
                 || text == "GASLINE_SOAK_SECONDS"
                 || text == "GASLINE_LOG";
-            if (text.starts_with("GASLINE_") || text.starts_with("GASNET_")) && !kept {
+            if SETTINGS.iter().any(|prefix| text.starts_with(prefix)) && !kept {
                 command.env_remove(name);
             }
         }

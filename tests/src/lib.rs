@@ -11,7 +11,11 @@ mod allocations;
 mod conformance;
 mod cuda;
 mod harness;
+mod host;
+mod slurm;
 
 pub use allocations::CountingAllocator;
 pub use cuda::CudaDriver;
 pub use harness::{Ended, Job, Running, Scratch, launcher, program, soak_time};
+pub use host::Host;
+pub use slurm::Slurm;
