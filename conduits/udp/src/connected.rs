@@ -3,6 +3,7 @@
 //! The kernel remembers the route of a connected socket, which takes an eighth off a round trip on
 //! loopback. These only send; everything arrives at the rank's one socket.
 
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::directory::Route;
@@ -32,7 +33,12 @@ impl ConnectedSockets {
         route: &Route,
         open: impl FnOnce() -> Option<OwnedFd>,
     ) -> Option<BorrowedFd<'_>> {
-        let slot = &mut self.slots[usize::from(route.to.port()) % SLOTS];
+        // In a narrow range of ports, peers on different hosts have the same ones.
+        let host = match route.to.ip() {
+            IpAddr::V4(ip) => ip.octets()[3],
+            IpAddr::V6(ip) => ip.octets()[15],
+        };
+        let slot = &mut self.slots[(usize::from(route.to.port()) + usize::from(host)) % SLOTS];
         if slot.route.as_ref() != Some(route) {
             match slot.lead.checked_sub(1) {
                 Some(lead) => slot.lead = lead,

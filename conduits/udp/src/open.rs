@@ -64,6 +64,9 @@ fn loopback(all: &[Nic]) -> Result<&Nic> {
 fn cannot_open(cause: std::io::Error) -> Error {
     let remedy = match cause.raw_os_error() {
         Some(libc::EMFILE) => "; raise the hard limit (ulimit -Hn) or lower GASLINE_CHANNELS",
+        None if cause.kind() == std::io::ErrorKind::AddrInUse => {
+            " (each channel of each rank on a host takes one)"
+        }
         _ => "",
     };
     Error::Local(format!("cannot open the udp conduit's sockets: {cause}{remedy}"))
@@ -79,9 +82,13 @@ fn successor(rank: Rank, hosts: &[u32], channel: Channel) -> Option<Rank> {
 pub fn probe() -> Result<Probe> {
     let all = nic::list().map_err(cannot_open)?;
     let offered = offered(&all)?;
-    let socket = Socket::open(loopback(&all)?.address.ip(), USUAL.socket).map_err(cannot_open)?;
+    let socket =
+        Socket::unbound(loopback(&all)?.address.ip(), USUAL.socket).map_err(cannot_open)?;
     let mut detail =
         if offered.is_empty() { "loopback only".into() } else { nic::describe(&offered) };
+    if let Some(ports) = gasline_env::ports().map_err(|why| Error::Local(why.to_string()))? {
+        detail += &format!("; ports {}-{}", ports.start(), ports.end());
+    }
     if socket.capacity() < USUAL.window {
         detail += &format!(
             "; socket buffers of {} KiB slow bulk transfers: raise net.core.rmem_max and \

@@ -1,9 +1,10 @@
 //! The rank's UDP socket.
 
 use std::io::{self, IoSlice};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
+use gasline_env::with_free_port;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use nix::errno::Errno;
 use nix::sys::socket::{
@@ -15,15 +16,9 @@ use crate::directory::Route;
 use crate::nic::widen;
 use crate::sys;
 
-/// A socket on a free port of `ip`. The unspecified IPv6 address takes IPv4 as well.
-fn bound(ip: IpAddr) -> io::Result<OwnedFd> {
-    let socket = sys::socket_for(ip, SockType::Datagram)?;
-    if ip.is_ipv6() {
-        sys::set(&socket, IPPROTO_IPV6, libc::IPV6_V6ONLY, 0)?;
-    }
-    bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(ip, 0)))?;
-    Ok(socket)
-}
+/// Multicast groups that nothing is sent to. See [`connect_to`].
+const NOWHERE_V4: Ipv4Addr = Ipv4Addr::new(233, 252, 0, 0);
+const NOWHERE_V6: Ipv6Addr = Ipv6Addr::new(0xff0e, 0, 0, 0, 0, 0xdb8, 0, 0);
 
 /// Asks for a kernel buffer as near to `bytes` as this process is allowed.
 fn set_buffer(socket: &OwnedFd, [privileged, capped]: [i32; 2], bytes: usize) -> io::Result<()> {
@@ -31,30 +26,56 @@ fn set_buffer(socket: &OwnedFd, [privileged, capped]: [i32; 2], bytes: usize) ->
     set(privileged).or_else(|_| set(capped))
 }
 
+/// A socket of the family of `ip`, not yet bound. One for IPv6 takes IPv4 as well.
 fn sender(ip: IpAddr, buffer: usize) -> io::Result<OwnedFd> {
-    let socket = bound(ip)?;
+    let socket = sys::socket_for(ip, SockType::Datagram)?;
     set_buffer(&socket, [libc::SO_SNDBUFFORCE, libc::SO_SNDBUF], buffer)?;
     // Never fragment, and leave the path's MTU to the protocol, which needs no ICMP.
     sys::set(&socket, IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
     if ip.is_ipv6() {
+        sys::set(&socket, IPPROTO_IPV6, libc::IPV6_V6ONLY, 0)?;
         sys::set(&socket, IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
         sys::set(&socket, IPPROTO_IPV6, libc::IPV6_DONTFRAG, 1)?;
     }
     Ok(socket)
 }
 
-fn connect_to(route: &Route, buffer: usize) -> io::Result<OwnedFd> {
-    let ip = match route.to.ip() {
-        ip if ip.is_loopback() => ip,
-        IpAddr::V4(_) => route.from.map_or([0; 4].into(), |from| from.ip()),
-        IpAddr::V6(_) => [0; 8].into(),
-    };
-    let socket = sender(ip, buffer)?;
+fn local_address(socket: &OwnedFd) -> io::Result<SocketAddr> {
+    Ok(sys::address(&getsockname(socket.as_raw_fd())?).ok_or(Errno::EAFNOSUPPORT)?)
+}
+
+fn follow(socket: &OwnedFd, route: &Route) -> io::Result<()> {
     if let Some(from) = route.from {
-        sys::set(&socket, SOL_SOCKET, libc::SO_BINDTOIFINDEX, from.interface as libc::c_int)?;
+        sys::set(socket, SOL_SOCKET, libc::SO_BINDTOIFINDEX, from.interface as libc::c_int)?;
     }
-    connect(socket.as_raw_fd(), &SockaddrStorage::from(route.to))?;
-    Ok(socket)
+    Ok(connect(socket.as_raw_fd(), &SockaddrStorage::from(route.to))?)
+}
+
+/// A connected socket that sends by `route` from the same address and port as `main` does, so that
+/// a firewall sees one flow.
+///
+/// Bound to that address, it would take the peer's datagrams away from `main`. Bound to a multicast
+/// group, it receives none of them, and the kernel gives what it sends the route's source address.
+fn connect_to(route: &Route, main: &OwnedFd, buffer: usize) -> io::Result<OwnedFd> {
+    let nowhere: IpAddr = if route.to.is_ipv4() { NOWHERE_V4.into() } else { NOWHERE_V6.into() };
+    if let Some(IpAddr::V4(wanted)) = route.from.map(|from| from.ip()) {
+        // Of several addresses that an interface has on one subnet, the kernel takes the first.
+        let trial = sys::socket_for(nowhere, SockType::Datagram)?;
+        follow(&trial, route)?;
+        if local_address(&trial)?.ip() != wanted {
+            return Err(Errno::EADDRNOTAVAIL.into());
+        }
+    }
+    let (socket, port) = (sender(nowhere, buffer)?, local_address(main)?.port());
+    let share = |socket, on| sys::set(socket, SOL_SOCKET, libc::SO_REUSEPORT, on);
+    share(&socket, 1)?;
+    share(main, 1)?;
+    let bound = bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(nowhere, port)));
+    share(main, 0)?;
+    bound?;
+    follow(&socket, route)?;
+    // A kernel that moved it to the source address would deliver to it after all.
+    (local_address(&socket)?.ip() == nowhere).then_some(socket).ok_or(Errno::EINVAL.into())
 }
 
 /// Sends and receives without blocking, in bursts where the kernel can.
@@ -72,8 +93,16 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Opens a socket on `ip`, asking for kernel buffers of `buffer` bytes.
+    /// Opens a socket on a free port of `ip`, asking for kernel buffers of `buffer` bytes.
     pub fn open(ip: IpAddr, buffer: usize) -> io::Result<Self> {
+        let socket = Self::unbound(ip, buffer)?;
+        let address = |port| SockaddrStorage::from(SocketAddr::new(ip, port));
+        with_free_port(|port| Ok(bind(socket.fd(), &address(port))?))?;
+        Ok(socket)
+    }
+
+    /// One that takes no port, and only shows what the kernel allows.
+    pub fn unbound(ip: IpAddr, buffer: usize) -> io::Result<Self> {
         let socket = sender(ip, buffer)?;
         set_buffer(&socket, [libc::SO_RCVBUFFORCE, libc::SO_RCVBUF], buffer)?;
         let merges = sys::set(&socket, SOL_UDP, libc::UDP_GRO, 1).is_ok();
@@ -93,7 +122,7 @@ impl Socket {
     }
 
     pub fn port(&self) -> io::Result<u16> {
-        Ok(sys::address(&getsockname(self.fd())?).map_or(0, |address| address.port()))
+        Ok(local_address(&self.socket)?.port())
     }
 
     pub fn fd(&self) -> RawFd {
@@ -116,7 +145,8 @@ impl Socket {
     /// As [`Network::transmit`](crate::proto::Network::transmit). Any failure but a full buffer
     /// counts as loss: routes and filters come and go, and lasting silence is noticed anyway.
     pub fn send(&mut self, route: &Route, parts: &[IoSlice<'_>], segment: Option<usize>) -> bool {
-        let connected = self.connected.socket(route, || connect_to(route, self.buffer).ok());
+        let connected =
+            self.connected.socket(route, || connect_to(route, &self.socket, self.buffer).ok());
         let send = |parts: &[IoSlice<'_>], segment: Option<usize>| match (connected, parts) {
             (Some(socket), [only]) if segment.is_none() => sys::send(socket, only),
             (Some(socket), _) => send_parts(socket, None, parts, segment),

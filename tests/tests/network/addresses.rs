@@ -1,6 +1,6 @@
 //! Finding the way between hosts with no settings, and obeying `GASLINE_IFACE`.
 
-use crate::cluster::{Cluster, total};
+use crate::cluster::{Cluster, Network, total};
 
 /// Less than any rank sends in an exchange, and far more than handshakes take.
 const BULK: u64 = 200_000;

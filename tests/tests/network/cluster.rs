@@ -1,69 +1,37 @@
 //! Hosts made of namespaces. They are joined only to each other, and vanish with the test.
 
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
 
-use gasline_tests::{Ended, Job, Running, Scratch, program};
+use gasline_tests::{Ended, Host, Job, Running, Scratch, program};
 
-/// Network, host-name and mount namespaces, which last until their holder's input closes.
-pub struct Host(Child);
-
-impl Host {
-    fn new(name: &str) -> Self {
-        let mut holder = Command::new("unshare")
-            .args(["--net", "--uts", "--mount", "sh", "-ec"])
-            .arg(format!("hostname {name}; ip link set lo up; echo up; exec cat"))
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .expect("unshare");
-        let mut line = String::new();
-        BufReader::new(holder.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        assert_eq!(line, "up\n", "cannot make a namespace: these tests need root and iproute2");
-        Self(holder)
-    }
-
-    /// The words that run a command on this host.
-    fn entry(&self) -> [String; 6] {
-        ["nsenter", "--target", &self.0.id().to_string(), "--net", "--uts", "--mount"]
-            .map(String::from)
-    }
-
-    /// Runs a shell script here, and returns its output.
-    #[track_caller]
-    pub fn sh(&self, script: &str) -> String {
-        let ended = Job::bare("bash").args(["-ec", script]).under(self.entry()).run();
-        ended.succeeded().stdout.clone()
-    }
-
+/// What these tests do to a host's network.
+pub trait Network {
     /// Drops the arriving packets that match an nftables expression, in place of any earlier rule.
+    fn lose(&self, packets: &str);
+    /// The bytes that have left by an interface.
+    fn sent(&self, interface: &str) -> u64;
+    /// Whether the kernel has had to fragment or reassemble anything.
+    fn saw_fragments(&self) -> bool;
+}
+
+impl Network for Host {
     #[track_caller]
-    pub fn lose(&self, packets: &str) {
+    fn lose(&self, packets: &str) {
         self.sh(&format!(
             "nft 'flush ruleset; table inet test {{ chain input {{ \
              type filter hook input priority 0; {packets} drop; }}; }}'"
         ));
     }
 
-    /// The bytes that have left by an interface.
-    pub fn sent(&self, interface: &str) -> u64 {
+    fn sent(&self, interface: &str) -> u64 {
         let table = self.sh("cat /proc/net/dev");
         let row = table.lines().find_map(|row| row.trim().strip_prefix(&format!("{interface}:")));
         row.unwrap().split_whitespace().nth(8).unwrap().parse().unwrap()
     }
 
-    /// Whether the kernel has had to fragment or reassemble anything.
-    pub fn saw_fragments(&self) -> bool {
+    fn saw_fragments(&self) -> bool {
         !self.sh("nstat -as '*FragCreates' '*ReasmReqds' | tail -n +2").is_empty()
-    }
-}
-
-impl Drop for Host {
-    fn drop(&mut self) {
-        // Waiting closes the holder's input.
-        let _ = self.0.wait();
     }
 }
 
@@ -104,7 +72,7 @@ impl Cluster {
         for (number, host) in self.hosts.iter().enumerate() {
             self.switch.sh(&format!(
                 "ip link add {name}-{number} up master switch type veth peer name {name} netns {}",
-                host.0.id()
+                host.id()
             ));
             host.sh(&format!(
                 "ip link set {name} addrgenmode none; ip link set {name} up

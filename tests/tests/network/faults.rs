@@ -6,7 +6,7 @@ use std::time::Duration;
 use gasline_tests::{Ended, Job, program, soak_time};
 use nix::sys::signal::{Signal, kill};
 
-use crate::cluster::{Cluster, total};
+use crate::cluster::{Cluster, Network, total};
 
 /// Either side may be the first to give up on the other.
 #[track_caller]

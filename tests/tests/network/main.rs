@@ -3,4 +3,5 @@
 mod addresses;
 mod cluster;
 mod faults;
+mod firewalls;
 mod paths;

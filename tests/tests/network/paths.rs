@@ -2,7 +2,7 @@
 
 use gasline_tests::{Job, program};
 
-use crate::cluster::{Cluster, total};
+use crate::cluster::{Cluster, Network, total};
 
 /// Without this a burst crosses a virtual link whole, and is lost or kept whole.
 const ONE_BY_ONE: &str = "ip link set eth0 gso_max_segs 1";
