@@ -2,9 +2,12 @@
 
 mod detect;
 mod foreign;
+mod mpi;
 mod native;
 mod pmi;
+mod pmi_library;
 mod pmix;
+mod store;
 
 use std::os::fd::{BorrowedFd, RawFd};
 use std::path::Path;
@@ -74,7 +77,8 @@ impl Job {
 
     /// Joins the job that this process was started for; with no launcher, a job of one rank.
     ///
-    /// It installs no signal handler and starts no thread, though the PMIx library has one. It
+    /// Under `gasline run` it installs no signal handler and starts no thread. Under another
+    /// launcher it starts one, and catches SIGUSR1 if the program does not. It
     /// sets `GASLINE_JOINED`, so that a program which this rank starts does not take itself for
     /// this rank.
     pub fn join() -> Result<Self> {
@@ -168,7 +172,7 @@ impl Job {
     }
 
     fn own_trace(&self) -> MutexGuard<'_, Option<TraceFile>> {
-        self.trace.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.trace)
     }
 
     /// Whether [`exit`](Self::exit) brings [`Order::End`] to the other ranks. If not, they are
@@ -190,6 +194,10 @@ impl Job {
     pub fn finish(&self, progress: &mut dyn FnMut()) -> Result<()> {
         self.launcher.finish(progress)
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What a rank knows before it hears from any other.

@@ -17,7 +17,7 @@ mod output;
 mod peer;
 mod process;
 mod protocol;
-mod report;
+pub(crate) mod report;
 mod spawn;
 mod termination;
 

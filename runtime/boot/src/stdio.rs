@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::io::Write;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use libc::FILE;
@@ -65,10 +66,16 @@ fn flush_pending_streams() -> Option<()> {
     Some(())
 }
 
+/// What [`flush_and_exit`] calls with its status, once C's streams are flushed.
+pub(crate) static BEFORE_EXIT: OnceLock<fn(i32)> = OnceLock::new();
+
 /// Flushes every C stream and Rust's standard output, then ends the process without running exit
 /// handlers, which would pull data from under the threads that are still running.
 pub fn flush_and_exit(status: i32) -> ! {
     flush_c_streams();
+    if let Some(hook) = BEFORE_EXIT.get() {
+        hook(status);
+    }
     // SAFETY: `stdout` is valid for the life of the process. Its lock is never released, so that
     // no other thread starts a line that it cannot finish.
     unsafe {

@@ -1,49 +1,44 @@
-//! A rank of another launcher, which offers only a key-value store, a fence and an abort.
+//! A rank of another launcher.
 //!
-//! Everything is done in rounds: each rank publishes one [`Entry`], all fence, and each reads all
-//! the entries. So ranks that are at different steps still agree on what happened.
+//! The launcher's store serves only to connect the ranks in a tree, which carries all the rest. So
+//! a rank makes a few requests of the launcher whatever the size of the job, and MPI's use of the
+//! launcher never meets ours.
+//!
+//! Start-up and ending are done in rounds: each rank gives one [`Entry`], and each gets all of
+//! them. So ranks that are at different steps still agree on what happened.
+
+mod connect;
+mod reports;
+mod router;
+mod sign_off;
+#[cfg(test)]
+mod simulation;
+mod timer;
+mod tree;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use nix::poll::PollFlags;
+use nix::sys::signal::{SigSet, SigmaskHow};
 
-use super::{Job, Launcher, ORPHANED, Order, backoff, local_identity};
-use crate::link::wait_for;
+use super::store::{Session, Store};
+use super::{Job, Launcher, ORPHANED, Order, backoff, local_identity, lock};
+use crate::link::{Link, wait_for};
 use crate::message::Identity;
-use crate::stdio::{say, try_flush_rust_stdout};
+use crate::stdio::{BEFORE_EXIT, say, try_flush_rust_stdout};
 use crate::wire::{Wire, wire};
 use crate::{Result, error, flush_and_exit};
+use router::Router;
+use timer::{Limits, StartTimer, exit_timeout};
+use tree::Message;
 
-/// How long an exiting rank waits for the others before it has the launcher kill them.
-fn exit_timeout(ranks: u32) -> Duration {
-    Duration::from_millis(800) + Duration::from_millis(5) * ranks
-}
+static FOREIGN: OnceLock<Foreign> = OnceLock::new();
 
-/// What a launcher offers.
-pub trait Store: Send {
-    /// Publishes this rank's value for `round`, and enters the fence.
-    fn publish(&mut self, round: u32, value: &[u8]) -> Result<()>;
-    /// Whether every rank has entered the fence. With `block`, waits until they have.
-    fn fenced(&mut self, block: bool) -> Result<bool>;
-    fn fetch(&mut self, round: u32, rank: u32) -> Result<Vec<u8>>;
-    /// Whether the launcher has gone. Never blocks.
-    fn is_lost(&mut self) -> bool;
-    /// Tells the launcher that this process is ending in good order.
-    fn finalize(&mut self);
-    /// Has the launcher kill every rank.
-    fn abort(&mut self, status: i32);
-}
-
-/// A connection to a launcher.
-pub struct Session {
-    pub store: Box<dyn Store>,
-    pub rank: u32,
-    pub size: u32,
-    /// Readable when the launcher has gone, and perhaps at other times.
-    pub socket: Option<Arc<OwnedFd>>,
-}
+/// How long after one rank's exit the others may take to end by themselves.
+const GRACE: Duration = Duration::from_millis(500);
 
 wire! {
     enum Entry {
@@ -53,151 +48,281 @@ wire! {
     }
 }
 
-/// How the ranks' last round came out.
+/// How the job came out for this rank.
 #[derive(Clone, Copy)]
 enum Ending {
     Finished,
     Exited { status: i32 },
 }
 
-pub fn join(Session { store, rank, size, socket }: Session) -> Result<Job> {
+/// Joins the job of the launcher that `open` connects to.
+pub fn join(open: impl FnOnce() -> Result<Session>) -> Result<Job> {
+    let limits = Limits::read()?;
+    let timer = StartTimer::start(limits)?;
+    let session = open()?;
+    let (rank, size, store) = (session.rank, session.size, session.store.clone());
     if rank >= size {
         return Err(error!("the launcher made this process rank {rank} of {size}"));
     }
-    let state = State { store, rank, size, round: 0, in_round: false, reason: None, ending: None };
-    let launcher = Foreign { state: Mutex::new(state), socket };
+    timer.connected(rank, store.clone());
     let mut identity = local_identity(rank, size)?;
-    // Only rank 0's secret is used. The launcher may have bound each rank to a few of the CPUs.
-    let all = launcher.allgather(&identity.encode())?;
-    for other in all.iter().map(|bytes| Identity::decode(bytes)) {
-        let other = other.ok_or_else(|| error!("the ranks are of different Gasline versions"))?;
-        if other.rank == 0 {
-            identity.secret = other.secret;
-        }
-        if other.host == identity.host {
-            identity.cpus.extend(other.cpus);
-        }
+    let (edges, secret) =
+        connect::connect(&session, identity.secret, &timer).inspect_err(|cause| {
+            // The others would wait for this rank until their time ran out.
+            if size > 1 {
+                say(&format!("rank {rank} on {}: {cause}", identity.host));
+                timer::abandon(Some(&*store), 1);
+            }
+        })?;
+    drop(timer);
+    identity.secret = secret;
+
+    let (socket, routers) =
+        UnixStream::pair().map_err(|why| error!("cannot make a socket: {why}"))?;
+    let router = Router::new(session, limits, Link::new(OwnedFd::from(routers)), edges);
+    spawn("gasline-router", || router.run())?;
+    let socket = Arc::new(OwnedFd::from(socket));
+    let state = Mutex::new(State::new(Link::new(socket.clone())));
+    let process = std::process::id();
+    let launcher = FOREIGN.get_or_init(|| Foreign { store, rank, size, process, socket, state });
+    let _ = BEFORE_EXIT.set(before_exit);
+
+    // The launcher may have bound each rank to a few of the CPUs.
+    for bytes in launcher.allgather(&(identity.host.clone(), identity.cpus.clone()).encode())? {
+        let other = <(String, Vec<u32>)>::decode(&bytes).filter(|(host, _)| *host == identity.host);
+        identity.cpus.extend(other.into_iter().flat_map(|(_, cpus)| cpus));
     }
     identity.cpus.sort_unstable();
     identity.cpus.dedup();
     Ok(Job::new(identity, launcher))
 }
 
-struct Foreign {
-    state: Mutex<State>,
-    socket: Option<Arc<OwnedFd>>,
+/// Starts a thread that takes none of the program's signals.
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(work);
+    let _ = mask.and_then(|mask| mask.thread_set_mask());
+    spawned.map(drop).map_err(|cause| error!("cannot start a thread: {cause}; raise `ulimit -u`"))
 }
 
-struct State {
-    store: Box<dyn Store>,
+/// A rank that was ordered to end leaves with the others too, or the launcher would kill them
+/// before they had flushed their output.
+fn before_exit(status: i32) {
+    if let Some(launcher) = FOREIGN.get().filter(|it| it.process == std::process::id()) {
+        let settled = launcher.leave(status, None, &mut || {});
+        sign_off::complete();
+        if settled != status {
+            flush_and_exit(settled);
+        }
+    }
+}
+
+struct Foreign {
+    store: Arc<dyn Store>,
     rank: u32,
     size: u32,
-    round: u32,
+    process: u32,
+    /// To the router.
+    socket: Arc<OwnedFd>,
+    state: Mutex<State>,
+}
+
+/// Any thread may read from the router. Whichever does stores what it finds here.
+struct State {
+    link: Link,
     in_round: bool,
+    /// The result of that round.
+    whole: Option<Vec<u8>>,
+    owes_report: bool,
+    /// The status with which the router has ordered this rank to end.
+    order: Option<i32>,
+    is_orphaned: bool,
     /// The line that this rank prints if its exit is the one that decides the job's status.
     reason: Option<String>,
-    /// Set once the store has been finalised.
     ending: Option<Ending>,
 }
 
 impl State {
-    /// Enters the next round, unless another call is already in one.
-    fn enter(&mut self, entry: &Entry) -> Result<()> {
-        if self.ending.is_none() && !std::mem::replace(&mut self.in_round, true) {
-            self.round += 1;
-            self.store.publish(self.round, &entry.encode())?;
+    fn new(link: Link) -> Self {
+        let (whole, order, reason, ending) = (None, None, None, None);
+        Self {
+            link,
+            in_round: false,
+            whole,
+            owes_report: false,
+            order,
+            is_orphaned: false,
+            reason,
+            ending,
         }
-        Ok(())
     }
 
-    /// Reads a round that has been fenced, and returns the bytes that ranks gathered in it.
-    fn read_round(&mut self) -> Result<Vec<Vec<u8>>> {
-        self.in_round = false;
+    fn send(&mut self, message: &Message) {
+        self.link.outbox.send(message);
+        self.link.outbox.drain();
+    }
+
+    fn read(&mut self) {
+        while self.link.inbox.fill() {}
+        while let Ok(Some(message)) = self.link.inbox.message() {
+            match message {
+                Message::Whole { bytes } => self.whole = Some(bytes),
+                Message::Report => self.owes_report = true,
+                Message::End { status } => self.order = Some(status),
+                Message::Orphaned => (self.order, self.is_orphaned) = (Some(ORPHANED), true),
+                _ => {}
+            }
+        }
+    }
+
+    /// Enters the next round, unless another call is already in one. Gives the round's result once
+    /// it is over.
+    fn take_part(&mut self, entry: &Entry) -> Option<Vec<u8>> {
+        if !std::mem::replace(&mut self.in_round, true) {
+            self.send(&Message::Part { bytes: entry.encode() });
+        }
+        self.read();
+        self.whole.take().inspect(|_| self.in_round = false)
+    }
+}
+
+impl Foreign {
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    fn wait(&self, limit: Option<Duration>) {
+        wait_for(self.socket.as_fd(), PollFlags::POLLIN, limit);
+    }
+
+    /// Gives the bytes that ranks gathered in a round. If any did otherwise, it ends the job.
+    fn settle(&self, state: &mut State, mut whole: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (mut gathered, mut exits) = (Vec::new(), Vec::new());
         for rank in 0..self.size {
-            match Entry::decode(&self.store.fetch(self.round, rank)?) {
+            match Entry::take(&mut whole) {
                 Some(Entry::Gather { bytes }) => gathered.push(bytes),
                 Some(Entry::Finish) => {}
                 Some(Entry::Exit { status, has_reason }) => exits.push((rank, status, has_reason)),
-                None => return Err(error!("rank {rank} published a malformed start-up message")),
+                None => return Err(error!("rank {rank} sent a malformed start-up message")),
             }
         }
         if gathered.len() < self.size as usize {
             let first = exits.into_iter().min_by_key(|&(_, status, why)| (status == 0, !why));
-            if let Some((reporter, status, true)) = first {
-                self.await_reason(reporter, status)?;
-            }
             let ending = first.map(|(_, status, _)| Ending::Exited { status });
-            self.ending = Some(ending.unwrap_or(Ending::Finished));
-            self.store.finalize();
+            state.ending = Some(ending.unwrap_or(Ending::Finished));
+            if let Some((reporter, status, true)) = first {
+                self.await_reason(state, reporter, status);
+            }
+            state.send(&Message::Leave);
+            sign_off::begin(self.store.clone());
         }
         Ok(gathered)
     }
 
     /// Holds every rank until `reporter` has printed why the job ends, since the launcher may kill
     /// the rest as soon as one leaves.
-    fn await_reason(&mut self, reporter: u32, status: i32) -> Result<()> {
-        if let Some(reason) = self.reason.take().filter(|_| reporter == self.rank) {
+    fn await_reason(&self, state: &mut State, reporter: u32, status: i32) {
+        if let Some(reason) = state.reason.take().filter(|_| reporter == self.rank) {
             say(&reason);
         }
-        self.enter(&Entry::Finish)?;
         let started = Instant::now();
-        while !self.store.fenced(false)? {
+        while state.take_part(&Entry::Finish).is_none() {
             if started.elapsed() > exit_timeout(self.size) {
-                self.store.abort(status);
-                flush_and_exit(status);
+                timer::abandon(Some(&*self.store), status);
             }
-            std::thread::sleep(backoff(started));
+            self.wait(Some(backoff(started)));
         }
-        Ok(())
-    }
-}
-
-impl Foreign {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes part in the last round. Gives `None` if it is not over within `limit`.
+    /// Takes part in the last round. Gives `None` if `give_up` says so before that is over.
     fn end(
         &self,
         entry: &Entry,
-        limit: Duration,
+        mut give_up: impl FnMut(&mut State) -> bool,
         progress: &mut dyn FnMut(),
     ) -> Result<Option<Ending>> {
         let started = Instant::now();
         loop {
             let mut state = self.state();
-            state.enter(entry)?;
-            if state.ending.is_none() && state.store.fenced(false)? {
-                state.read_round()?;
+            if state.ending.is_none()
+                && let Some(whole) = state.take_part(entry)
+            {
+                self.settle(&mut state, &whole)?;
             }
-            if state.ending.is_some() || started.elapsed() > limit {
+            if state.ending.is_some() || give_up(&mut state) {
                 return Ok(state.ending);
+            }
+            if matches!(entry, Entry::Finish) {
+                self.answer(&mut state, "at its end, waiting for the other ranks");
             }
             drop(state);
             progress();
-            match &self.socket {
-                Some(fd) => wait_for(fd.as_fd(), PollFlags::POLLIN, Some(backoff(started))),
-                None => std::thread::sleep(backoff(started)),
-            }
+            self.wait(Some(backoff(started)));
         }
+    }
+
+    /// Gives `line` as this rank's report, if one is owed.
+    fn answer(&self, state: &mut State, line: &str) {
+        if std::mem::take(&mut state.owes_report) {
+            state.send(&Message::Answer { rank: self.rank, lines: vec![line.into()] });
+        }
+    }
+
+    /// Ends the job, unless it has ended, and gives the status to exit with.
+    fn leave(&self, status: i32, reason: Option<String>, progress: &mut dyn FnMut()) -> i32 {
+        let entry = Entry::Exit { status, has_reason: reason.is_some() };
+        let has_ended = self.state().ending.is_some();
+        if !has_ended {
+            // Once any rank has exited with a failure, the launcher may kill the rest at once.
+            try_flush_rust_stdout();
+        }
+        if reason.is_some() {
+            self.state().reason = reason;
+        }
+        let (started, mut order) = (Instant::now(), Some(Message::End { status }));
+        let give_up = |state: &mut State| {
+            order.take_if(|_| started.elapsed() > GRACE).inspect(|order| state.send(order));
+            state.is_orphaned || started.elapsed() > exit_timeout(self.size)
+        };
+        let ending = self.end(&entry, give_up, progress);
+        // Launchers combine statuses in different ways, so all ranks give the same one.
+        if let Ok(Some(Ending::Exited { status })) = ending {
+            return status;
+        }
+        let mut state = self.state();
+        state.reason.take().inspect(|reason| say(reason));
+        if state.ending.is_none() {
+            state.ending = Some(Ending::Exited { status });
+            // An abort may call `exit`, and so come here again.
+            drop(state);
+            self.store.abort(status);
+        }
+        status
     }
 }
 
-impl Launcher for Foreign {
+impl Launcher for &'static Foreign {
     fn allgather(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        // The lock is held throughout, so that no other thread takes the wake-up.
         let mut state = self.state();
-        if state.ending.is_none() {
-            state.enter(&Entry::Gather { bytes: mine.to_vec() })?;
-            state.store.fenced(true)?;
-            let gathered = state.read_round()?;
-            if state.ending.is_none() {
-                return Ok(gathered);
+        let entry = Entry::Gather { bytes: mine.to_vec() };
+        while state.ending.is_none() {
+            if let Some(whole) = state.take_part(&entry) {
+                let gathered = self.settle(&mut state, &whole)?;
+                if state.ending.is_none() {
+                    return Ok(gathered);
+                }
+            } else if state.order.is_none() {
+                self.answer(&mut state, "waiting for other ranks at start-up");
+                self.wait(None);
+            } else {
+                break;
             }
         }
-        match state.ending {
-            Some(Ending::Exited { status }) => flush_and_exit(status),
+        let (ending, order) = (state.ending, state.order);
+        drop(state);
+        match (ending, order) {
+            (Some(Ending::Exited { status }), _) | (None, Some(status)) => flush_and_exit(status),
             _ => Err(error!("some ranks have finished while this one is still starting")),
         }
     }
@@ -209,40 +334,34 @@ impl Launcher for Foreign {
         reason: Option<&str>,
         progress: &mut dyn FnMut(),
     ) -> i32 {
-        // Once any rank has exited with a failure, the launcher may kill the rest at once.
-        try_flush_rust_stdout();
-        let entry = Entry::Exit { status, has_reason: reason.is_some() };
-        self.state().reason = reason.map(|why| format!("rank {} on {}: {why}", me.rank, me.host));
-        let ending = self.end(&entry, exit_timeout(me.size), progress);
-        // Launchers combine statuses in different ways, so all ranks give the same one.
-        if let Ok(Some(Ending::Exited { status })) = ending {
-            return status;
-        }
-        let mut state = self.state();
-        if let Some(reason) = state.reason.take() {
-            say(&reason);
-        }
-        if !matches!(ending, Ok(Some(_))) {
-            state.store.abort(status);
-        }
-        status
+        let reason = reason.map(|why| format!("rank {} on {}: {why}", me.rank, me.host));
+        self.leave(status, reason, progress)
     }
 
     fn finish(&self, progress: &mut dyn FnMut()) -> Result<()> {
-        match self.end(&Entry::Finish, Duration::MAX, progress)? {
-            Some(Ending::Exited { status }) => flush_and_exit(status),
+        let ending = self.end(&Entry::Finish, |state| state.order.is_some(), progress)?;
+        let order = self.state().order;
+        match (ending, order) {
+            (Some(Ending::Exited { status }), _) | (None, Some(status)) => flush_and_exit(status),
             _ => Ok(()),
         }
     }
 
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
         let over = self.state.try_lock().is_ok_and(|state| state.ending.is_some());
-        self.socket.as_ref().filter(|_| !over).map(|fd| fd.as_fd())
+        (!over).then(|| self.socket.as_fd())
     }
 
     fn poll_control(&self) -> Option<Order> {
-        let mut state = self.state.try_lock().ok()?;
-        (state.ending.is_none() && state.store.is_lost()).then_some(Order::End(ORPHANED))
+        let mut state = self.state.try_lock().ok().filter(|state| state.ending.is_none())?;
+        state.read();
+        let report =
+            |state: &mut State| std::mem::take(&mut state.owes_report).then_some(Order::Report);
+        state.order.map(Order::End).or_else(|| report(&mut state))
+    }
+
+    fn report(&self, lines: &[String]) {
+        self.state().send(&Message::Answer { rank: self.rank, lines: lines.to_vec() });
     }
 
     fn ends_ranks(&self) -> bool {

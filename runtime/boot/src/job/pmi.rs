@@ -1,104 +1,152 @@
 //! The PMI-1 wire protocol, which MPICH's Hydra and Slurm's `pmi2` plug-in both serve: lines of
 //! `key=value` words, each request followed by its reply.
+//!
+//! A process has one connection, on which `init` and `finalize` may each be sent once, and MPI
+//! expects it at `PMI_FD` too. So we move the connection, and leave a socket of our own at that
+//! number. We answer those two requests ourselves, and pass on the others.
 
-use std::fmt::Write;
 use std::net::TcpStream;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use gasline_env::{ENVIRONMENT, count, number, own_variable};
-use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::errno::Errno;
 use nix::poll::PollFlags;
+use nix::sys::socket::{MsgFlags, Shutdown, send, shutdown};
 
-use super::foreign::{Session, Store};
-use super::socket_inode;
+use super::mpi::Mpi;
+use super::store::{Session, Store};
+use super::{lock, socket_inode};
 use crate::link::{Link, wait_for};
-use crate::message::MAX_CONTRIBUTION;
-use crate::{Result, error, quoted};
+use crate::stdio::say;
+use crate::{Error, Result, error, quoted};
 
 /// The longest reply that is accepted.
 const MAX_LINE: usize = 64 << 10;
 
-/// The bytes in one value. Servers take lines of 1024 characters, and each byte needs two.
-const MAX_CHUNK: usize = 320;
-
 /// How long a server may take over any reply but a barrier's.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub fn connect() -> Result<Session> {
-    let missing = |name| error!("the launcher's PMI variables are incomplete: {name} is not set");
-    let (mut pmi, rank, size, socket);
-    if let Some(fd) = ENVIRONMENT.get("PMI_FD", number)? {
-        rank = ENVIRONMENT.get("PMI_RANK", number)?.ok_or_else(|| missing("PMI_RANK"))?;
-        size = ENVIRONMENT.get("PMI_SIZE", count)?.ok_or_else(|| missing("PMI_SIZE"))?;
-        if socket_inode(fd).is_none() {
-            return Err(error!(
-                "PMI_FD is {fd}, which is not an open socket; a wrapper must leave it open"
-            ));
-        }
-        // SAFETY: it is open, and nothing in this process has cause to close it.
-        let inherited = unsafe { BorrowedFd::borrow_raw(fd) };
-        let _ = fcntl(inherited, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC));
-        socket = Arc::new(inherited.try_clone_to_owned().map_err(|why| error!("PMI_FD: {why}"))?);
-        pmi = Pmi::new(socket.clone());
-    } else {
-        let port = own_variable("PMI_PORT").ok_or_else(|| missing("PMI_FD"))?;
-        let id: u32 = ENVIRONMENT.get("PMI_ID", number)?.ok_or_else(|| missing("PMI_ID"))?;
-        let stream = TcpStream::connect(&port)
-            .map_err(|why| error!("cannot reach PMI_PORT {port}: {why}"))?;
-        socket = Arc::new(stream.into());
-        pmi = Pmi::new(socket.clone());
-        pmi.call(&format!("initack pmiid={id}"), "initack")?;
-        size = count(field(&pmi.reply("set")?, "size")?)?;
-        rank = number(field(&pmi.reply("set")?, "rank")?)?;
-        pmi.reply("set")?;
+fn missing(name: &str) -> Error {
+    error!("the launcher's PMI variables are incomplete: {name} is not set")
+}
+
+/// `PMI_RANK` and `PMI_SIZE`.
+pub fn place() -> Result<(u32, u32)> {
+    let rank = ENVIRONMENT.get("PMI_RANK", number)?.ok_or_else(|| missing("PMI_RANK"))?;
+    Ok((rank, ENVIRONMENT.get("PMI_SIZE", count)?.ok_or_else(|| missing("PMI_SIZE"))?))
+}
+
+/// `PMI_FD`, if it is an open socket.
+pub fn inherited_socket() -> Option<RawFd> {
+    ENVIRONMENT.get("PMI_FD", number).ok()?.filter(|&fd| socket_inode(fd).is_some())
+}
+
+pub fn connect_by_descriptor() -> Result<Session> {
+    let (rank, size) = place()?;
+    let mpi = Mpi::now();
+    let fd = inherited_socket().ok_or_else(|| {
+        let fd = quoted(&own_variable("PMI_FD").unwrap_or_default());
+        let remedy = match mpi {
+            Mpi::Finalized => "start Gasline before MPI_Finalize, which closes it",
+            _ => "a wrapper must leave it open",
+        };
+        error!("PMI_FD is {fd}, which is not an open socket; {remedy}")
+    })?;
+    let (socket, to_mpi) = take_over(fd).map_err(|cause| error!("cannot use PMI_FD: {cause}"))?;
+    let pmi = Pmi::new(socket, Some(to_mpi)).start(mpi != Mpi::Running)?;
+    Ok(Session { store: Arc::new(pmi), rank, size, parent: None })
+}
+
+/// Gives the connection that was at `fd`, and our end of the socket that is there now.
+fn take_over(fd: RawFd) -> std::io::Result<(OwnedFd, OwnedFd)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    // SAFETY: `fd` is open. MPI knows only its number, which stays a socket that speaks PMI.
+    unsafe {
+        let socket = BorrowedFd::borrow_raw(fd).try_clone_to_owned()?;
+        Errno::result(libc::dup3(theirs.as_raw_fd(), fd, libc::O_CLOEXEC))?;
+        Ok((socket, ours.into()))
     }
-    pmi.start(rank)?;
-    Ok(Session { store: Box::new(pmi), rank, size, socket: Some(socket) })
+}
+
+pub fn connect_by_port() -> Result<Session> {
+    let port = own_variable("PMI_PORT").ok_or_else(|| missing("PMI_PORT"))?;
+    let id: u32 = ENVIRONMENT.get("PMI_ID", number)?.ok_or_else(|| missing("PMI_ID"))?;
+    if Mpi::now() == Mpi::Running {
+        // The launcher would send MPI's replies to the later connection.
+        return Err(error!("MPI is using PMI_PORT; leave out -pmi-port, or start Gasline first"));
+    }
+    let stream =
+        TcpStream::connect(&port).map_err(|why| error!("cannot reach PMI_PORT {port}: {why}"))?;
+    let pmi = Pmi::new(stream.into(), None);
+    let mut connection = pmi.connection();
+    connection.call(&format!("initack pmiid={id}"), "initack")?;
+    let mut setting = || connection.reply("set", REPLY_TIMEOUT);
+    let size = count(field(&setting()?, "size")?)?;
+    let rank = number(field(&setting()?, "rank")?)?;
+    setting()?;
+    drop(connection);
+    Ok(Session { store: Arc::new(pmi.start(true)?), rank, size, parent: None })
 }
 
 struct Pmi {
-    link: Link,
-    rank: u32,
+    socket: Arc<OwnedFd>,
+    to_mpi: Option<Arc<OwnedFd>>,
+    connection: Mutex<Connection>,
     space: String,
-    chunk: usize,
+    longest_value: usize,
+}
+
+struct Connection {
+    launcher: Link,
+    mpi: Option<Link>,
+    finalized: bool,
 }
 
 impl Pmi {
-    fn new(socket: Arc<OwnedFd>) -> Self {
-        Self { link: Link::new(socket), rank: 0, space: String::new(), chunk: MAX_CHUNK }
+    fn new(socket: OwnedFd, to_mpi: Option<OwnedFd>) -> Self {
+        let (socket, to_mpi) = (Arc::new(socket), to_mpi.map(Arc::new));
+        let (launcher, mpi) = (Link::new(socket.clone()), to_mpi.clone().map(Link::new));
+        let connection = Mutex::new(Connection { launcher, mpi, finalized: false });
+        Self { socket, to_mpi, connection, space: String::new(), longest_value: 0 }
     }
 
-    fn start(&mut self, rank: u32) -> Result<()> {
-        self.rank = rank;
-        self.call("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
-        let longest: usize = number(field(&self.call("get_maxes", "maxes")?, "vallen_max")?)?;
-        self.chunk = (longest.saturating_sub(2) / 2).clamp(1, MAX_CHUNK);
+    fn start(mut self, is_first: bool) -> Result<Self> {
+        if is_first {
+            self.call("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        }
+        self.longest_value = number(field(&self.call("get_maxes", "maxes")?, "vallen_max")?)?;
         self.space = field(&self.call("get_my_kvsname", "my_kvsname")?, "kvsname")?.into();
-        Ok(())
+        Ok(self)
     }
 
-    fn send(&mut self, request: &str) {
-        self.link.outbox.push(format!("cmd={request}\n").into_bytes().into());
-        self.link.outbox.drain();
+    fn connection(&self) -> MutexGuard<'_, Connection> {
+        lock(&self.connection)
     }
 
+    fn call(&self, request: &str, reply: &str) -> Result<String> {
+        self.connection().call(request, reply)
+    }
+}
+
+fn write(link: &mut Link, bytes: impl Into<Vec<u8>>) {
+    link.outbox.push(bytes.into().into());
+    link.outbox.drain();
+}
+
+impl Connection {
     fn call(&mut self, request: &str, reply: &str) -> Result<String> {
-        self.send(request);
-        self.reply(reply)
+        write(&mut self.launcher, format!("cmd={request}\n"));
+        self.reply(reply, REPLY_TIMEOUT)
     }
 
-    fn reply(&mut self, command: &str) -> Result<String> {
-        let reply = self.reply_within(command, REPLY_TIMEOUT)?;
-        reply.ok_or_else(|| error!("the launcher sent no PMI {command} within {REPLY_TIMEOUT:?}"))
-    }
-
-    fn reply_within(&mut self, command: &str, limit: Duration) -> Result<Option<String>> {
-        let (inbox, started) = (&mut self.link.inbox, Instant::now());
+    fn reply(&mut self, command: &str, limit: Duration) -> Result<String> {
+        let (inbox, started) = (&mut self.launcher.inbox, Instant::now());
         loop {
             if let Some(line) = inbox.line() {
-                return checked(&String::from_utf8_lossy(line), command).map(Some);
+                return checked(&String::from_utf8_lossy(line), command);
             }
             if inbox.unread().len() > MAX_LINE {
                 return Err(error!("the launcher sent a PMI line of over {MAX_LINE} bytes"));
@@ -109,61 +157,93 @@ impl Pmi {
             if inbox.is_closed() {
                 return Err(error!("the launcher closed its PMI connection"));
             }
-            let Some(left) = limit.checked_sub(started.elapsed()) else { return Ok(None) };
+            let left = limit.checked_sub(started.elapsed());
+            let left =
+                left.ok_or_else(|| error!("the launcher sent no PMI {command} within {limit:?}"))?;
             wait_for(inbox.fd(), PollFlags::POLLIN, Some(left.min(REPLY_TIMEOUT)));
         }
     }
 
-    fn key(&self, round: u32, rank: u32, part: usize) -> String {
-        format!("kvsname={} key=gasline-{round}-{rank}-{part}", self.space)
+    /// Carries MPI's requests and their replies.
+    fn relay(&mut self) {
+        let Self { launcher, mpi, .. } = self;
+        while launcher.inbox.fill() {}
+        let replies = launcher.inbox.unread().len();
+        let replies = launcher.inbox.take(replies);
+        let Some(link) = mpi else { return };
+        if !replies.is_empty() {
+            write(link, replies);
+        }
+        while link.inbox.fill() {}
+        // Slurm takes a request of several lines only in one piece.
+        let length = link.inbox.unread().iter().rposition(|&byte| byte == b'\n');
+        let request = link.inbox.take(length.map_or(0, |last| last + 1)).to_vec();
+        let text = String::from_utf8_lossy(&request);
+        match (field(&text, "cmd"), field(&text, "pmi_version")) {
+            _ if request.is_empty() => {}
+            (Ok("init"), Ok("1")) => {
+                write(link, "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0\n")
+            }
+            (Ok("init"), _) => {
+                say("this MPI speaks PMI-2 and Gasline has begun in PMI-1; call MPI_Init first");
+                write(link, "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=-1\n");
+            }
+            (Ok("finalize"), _) => write(link, "cmd=finalize_ack\n"),
+            _ => write(launcher, request),
+        }
+        mpi.take_if(|link| link.inbox.is_closed());
     }
 }
 
 impl Store for Pmi {
-    fn publish(&mut self, round: u32, value: &[u8]) -> Result<()> {
-        let parts = value.len().div_ceil(self.chunk);
-        for (part, chunk) in value.chunks(self.chunk).enumerate() {
-            let text = encode_part(chunk, part + 1 < parts);
-            self.call(
-                &format!("put {} value={text}", self.key(round, self.rank, part)),
-                "put_result",
-            )?;
+    fn longest_value(&self) -> usize {
+        self.longest_value
+    }
+
+    fn put(&self, key: &str, value: &str) -> Result<()> {
+        let request = format!("put kvsname={} key={key} value={value}", self.space);
+        self.call(&request, "put_result").map(drop)
+    }
+
+    fn fence(&self) -> Result<()> {
+        let mut connection = self.connection();
+        write(&mut connection.launcher, "cmd=barrier_in\n");
+        connection.reply("barrier_out", Duration::MAX).map(drop)
+    }
+
+    fn get(&self, _: u32, key: &str) -> Result<String> {
+        let reply = self.call(&format!("get kvsname={} key={key}", self.space), "get_result")?;
+        field(&reply, "value").map(String::from)
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        let connection = self.connection();
+        let to_mpi = self.to_mpi.iter().filter(|_| connection.mpi.is_some());
+        let all = to_mpi.chain([&self.socket]).map(|fd| fd.as_fd());
+        all.filter(|_| !connection.finalized).collect()
+    }
+
+    fn serve(&self) -> bool {
+        let mut connection = self.connection();
+        connection.finalized || {
+            connection.relay();
+            !connection.launcher.inbox.is_closed()
         }
-        self.send("barrier_in");
-        Ok(())
     }
 
-    fn fenced(&mut self, block: bool) -> Result<bool> {
-        let limit = if block { Duration::MAX } else { Duration::ZERO };
-        Ok(self.reply_within("barrier_out", limit)?.is_some())
-    }
-
-    fn fetch(&mut self, round: u32, rank: u32) -> Result<Vec<u8>> {
-        let mut value = Vec::new();
-        for part in 0.. {
-            let reply = self.call(&format!("get {}", self.key(round, rank, part)), "get_result")?;
-            let (bytes, more) = decode_part(field(&reply, "value")?)
-                .filter(|_| value.len() <= 2 * MAX_CONTRIBUTION)
-                .ok_or_else(|| error!("the launcher gave a malformed value for rank {rank}"))?;
-            value.extend(bytes);
-            if !more {
-                break;
-            }
+    fn finalize(&self) {
+        let mut connection = self.connection();
+        connection.finalized = true;
+        let _ = connection.call("finalize", "finalize_ack");
+        // An MPI that is loaded later gets an error, where it would wait for ever.
+        if let Some(to_mpi) = self.to_mpi.as_ref().filter(|_| Mpi::now() == Mpi::Absent) {
+            let _ = shutdown(to_mpi.as_raw_fd(), Shutdown::Write);
         }
-        Ok(value)
     }
 
-    fn is_lost(&mut self) -> bool {
-        self.link.inbox.fill();
-        self.link.inbox.is_closed()
-    }
-
-    fn finalize(&mut self) {
-        let _ = self.call("finalize", "finalize_ack");
-    }
-
-    fn abort(&mut self, status: i32) {
-        self.send(&format!("abort exitcode={status}"));
+    fn abort(&self, status: i32) {
+        let request = format!("cmd=abort exitcode={status}\n");
+        let _ = send(self.socket.as_raw_fd(), request.as_bytes(), MsgFlags::MSG_NOSIGNAL);
     }
 }
 
@@ -180,61 +260,64 @@ fn checked(line: &str, command: &str) -> Result<String> {
     Ok(line.into())
 }
 
-/// Hexadecimal, after `m` if more parts follow and `e` if not.
-fn encode_part(bytes: &[u8], more: bool) -> String {
-    let mut text = String::from(if more { "m" } else { "e" });
-    bytes.iter().for_each(|byte| _ = write!(text, "{byte:02x}"));
-    text
-}
-
-fn decode_part(text: &str) -> Option<(Vec<u8>, bool)> {
-    let (mark, digits) = text.as_bytes().split_first()?;
-    let (pairs @ [_, ..], []) = digits.as_chunks() else { return None };
-    let digit = |byte: u8| char::from(byte).to_digit(16);
-    let bytes = pairs.iter().map(|&[high, low]| Some((digit(high)? * 16 + digit(low)?) as u8));
-    b"em".contains(mark).then_some((bytes.collect::<Option<_>>()?, *mark == b'm'))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use proptest::collection::vec;
+    use crate::job::store::fetch;
     use proptest::prelude::*;
-    use std::io::Write;
-    use std::os::unix::net::UnixStream;
+    use std::io::{Read, Write};
 
     /// A client whose server has said `replies` and then hung up.
     fn client(replies: &[u8]) -> Pmi {
         let (near, mut far) = UnixStream::pair().unwrap();
         far.write_all(replies).unwrap();
-        Pmi::new(Arc::new(near.into()))
+        Pmi::new(near.into(), None)
     }
 
     #[test]
     fn a_value_is_joined_from_its_parts() {
         let replies = b"cmd=get_result rc=0 msg=success value=m00ff\ncmd=get_result value=e2a\n";
-        assert_eq!(client(replies).fetch(1, 0), Ok(vec![0, 255, 42]));
+        assert_eq!(fetch(&client(replies), 0, "name"), Ok(vec![0, 255, 42]));
     }
 
     #[test]
     fn refusals_and_endless_lines_are_errors() {
-        let refusal = client(b"cmd=response_to_init rc=-1\n").start(0).unwrap_err();
-        assert!(refusal.0.contains("rc=-1"), "{refusal}");
-        assert!(client(&[b'x'; 2 * MAX_LINE]).start(0).unwrap_err().0.contains("over"));
-        assert!(client(b"").fenced(true).unwrap_err().0.contains("closed"));
+        let failure = |replies: &[u8]| client(replies).start(true).err().unwrap().0;
+        assert!(failure(b"cmd=response_to_init rc=-1\n").contains("rc=-1"));
+        assert!(failure(&[b'x'; 2 * MAX_LINE]).contains("over"));
+        assert!(client(b"").fence().unwrap_err().0.contains("closed"));
+    }
+
+    #[test]
+    fn the_launcher_sees_all_of_mpi_but_its_init_and_finalize() {
+        let [(near, launcher), (to_mpi, mpi)] = [(); 2].map(|()| UnixStream::pair().unwrap());
+        let pmi = Pmi::new(near.into(), Some(to_mpi.into()));
+        let pass = |mut from: &UnixStream, text: &str, mut to: &UnixStream| {
+            from.write_all(text.as_bytes()).unwrap();
+            assert!(pmi.serve());
+            let mut buffer = [0; 200];
+            to.set_nonblocking(true).unwrap();
+            let length = to.read(&mut buffer).unwrap_or(0);
+            String::from_utf8_lossy(&buffer[..length]).into_owned()
+        };
+        assert!(pass(&mpi, "cmd=init pmi_version=1 pmi_subversion=1\n", &mpi).ends_with("rc=0\n"));
+        assert!(pass(&mpi, "cmd=init pmi_version=2 pmi_subversion=0\n", &mpi).ends_with("rc=-1\n"));
+        assert_eq!(pass(&mpi, "cmd=finalize\n", &mpi), "cmd=finalize_ack\n");
+        assert_eq!(pass(&mpi, "cmd=barr", &launcher), "");
+        assert_eq!(pass(&mpi, "ier_in\n", &launcher), "cmd=barrier_in\n");
+        assert_eq!(pass(&launcher, "cmd=barrier_out\n", &mpi), "cmd=barrier_out\n");
+        drop(mpi);
+        assert!(pmi.serve() && pmi.descriptors().len() == 1);
+        drop(launcher);
+        assert!(!pmi.serve());
     }
 
     proptest! {
         #[test]
-        fn parts_survive_encoding(bytes in vec(any::<u8>(), 1..400), more: bool) {
-            prop_assert_eq!(decode_part(&encode_part(&bytes, more)), Some((bytes, more)));
-        }
-
-        #[test]
         fn any_replies_give_a_value_or_a_short_error(
             replies in "(cmd=get_result |cmd=|rc=-?[01] |value=[em]?|[0-9a-g]{1,3}|\n|.){0,30}",
         ) {
-            match client(replies.as_bytes()).fetch(1, 0) {
+            match fetch(&client(replies.as_bytes()), 0, "name") {
                 Ok(value) => prop_assert!(!value.is_empty() && replies.contains("value=e")),
                 Err(refusal) => prop_assert!(refusal.0.len() < 800),
             }

@@ -1,27 +1,26 @@
 //! PMIx, which Open MPI's `mpirun` and Slurm's `pmix` plug-in serve. The client library is loaded
 //! on use, so the few types of the PMIx standard's ABI that we need are declared here.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{null, null_mut};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use gasline_env::own_variable;
+use gasline_env::{ENVIRONMENT, own_variable, text};
 
-use super::foreign::{Session, Store};
+use super::store::{Session, Store, watch_parent};
 use crate::{Result, error};
 
 const SUCCESS: c_int = 0;
-const OPERATION_SUCCEEDED: c_int = -157;
 const RANK_WILDCARD: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 const TYPE_BOOL: u16 = 1;
+const TYPE_STRING: u16 = 3;
 const TYPE_UINT32: u16 = 14;
-const TYPE_BYTE_OBJECT: u16 = 27;
+
+/// More than the libraries of a process that may each have called `PMIx_Init`.
+const MAX_USERS: usize = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -40,15 +39,8 @@ struct Value {
 union Data {
     flag: bool,
     uint32: u32,
-    bytes: Bytes,
+    string: *const c_char,
     largest: [usize; 3],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Bytes {
-    start: *mut u8,
-    length: usize,
 }
 
 #[repr(C)]
@@ -58,20 +50,11 @@ struct Info {
     value: Value,
 }
 
-type Callback = extern "C" fn(c_int, *mut c_void);
-
 struct Api {
     init: unsafe extern "C" fn(*mut Proc, *const Info, usize) -> c_int,
     put: unsafe extern "C" fn(u8, *const c_char, *const Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
-    fence: unsafe extern "C" fn(
-        *const Proc,
-        usize,
-        *const Info,
-        usize,
-        Callback,
-        *mut c_void,
-    ) -> c_int,
+    fence: unsafe extern "C" fn(*const Proc, usize, *const Info, usize) -> c_int,
     get: unsafe extern "C" fn(
         *const Proc,
         *const c_char,
@@ -79,6 +62,7 @@ struct Api {
         usize,
         *mut *mut Value,
     ) -> c_int,
+    initialized: unsafe extern "C" fn() -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
     abort: unsafe extern "C" fn(c_int, *const c_char, *const Proc, usize) -> c_int,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
@@ -95,8 +79,9 @@ impl Api {
                 init: *library.get(b"PMIx_Init")?,
                 put: *library.get(b"PMIx_Put")?,
                 commit: *library.get(b"PMIx_Commit")?,
-                fence: *library.get(b"PMIx_Fence_nb")?,
+                fence: *library.get(b"PMIx_Fence")?,
                 get: *library.get(b"PMIx_Get")?,
+                initialized: *library.get(b"PMIx_Initialized")?,
                 finalize: *library.get(b"PMIx_Finalize")?,
                 abort: *library.get(b"PMIx_Abort")?,
                 error_string: *library.get(b"PMIx_Error_string")?,
@@ -114,35 +99,13 @@ impl Api {
     }
 }
 
-/// The outcome of the fence in flight, which the library's own thread delivers.
-static FENCE: (Mutex<Option<c_int>>, Condvar) = (Mutex::new(None), Condvar::new());
-
-extern "C" fn fence_done(status: c_int, _: *mut c_void) {
-    if let Ok(mut outcome) = FENCE.0.lock() {
-        *outcome = Some(status);
-        FENCE.1.notify_all();
-    }
-}
-
-/// Asks a fence to bring every rank's values here. The library may read it until the fence is done.
-static COLLECT: Collect = Collect({
-    let (mut key, name) = ([0; 512], b"pmix.collect");
-    key.split_at_mut(name.len()).0.copy_from_slice(name);
-    Info { key, flags: 0, value: Value { kind: TYPE_BOOL, data: Data { flag: true } } }
-});
-
-struct Collect(Info);
-
-// SAFETY: it holds no pointer and is never written.
-unsafe impl Sync for Collect {}
-
 pub fn connect() -> Result<Session> {
     if let Some(name) =
         ["PMIX_NAMESPACE", "PMIX_RANK"].into_iter().find(|n| own_variable(n).is_none())
     {
         return Err(error!("the launcher's PMIx variables are incomplete: {name} is not set"));
     }
-    let name = own_variable("GASLINE_PMIX_LIBRARY").unwrap_or("libpmix.so.2".into());
+    let name = ENVIRONMENT.get("GASLINE_PMIX_LIBRARY", text)?.unwrap_or("libpmix.so.2".into());
     let api = Api::load(&name).map_err(|cause| {
         error!(
             "the launcher uses PMIx, but {cause}; give the library's path in GASLINE_PMIX_LIBRARY"
@@ -151,31 +114,21 @@ pub fn connect() -> Result<Session> {
     let mut me = Proc { namespace: [0; 256], rank: 0 };
     // SAFETY: `me` is writable, and there are no options.
     api.check("PMIx_Init", unsafe { (api.init)(&mut me, null(), 0) })?;
-    let pmix = Pmix { api, me, parent: watch_parent() };
+    let pmix = Pmix { api, me };
     // SAFETY: the field is the one for that type.
     let size =
-        pmix.get(RANK_WILDCARD, c"pmix.job.size", TYPE_UINT32, |data| unsafe { data.uint32 })?;
-    Ok(Session { rank: me.rank, size, socket: pmix.parent.clone(), store: Box::new(pmix) })
-}
-
-/// A descriptor that is readable once the parent process has died. PMIx offers none of its own.
-fn watch_parent() -> Option<Arc<OwnedFd>> {
-    // SAFETY: the call takes no pointer, and a result that is not negative is a new descriptor.
-    unsafe {
-        let fd = libc::syscall(libc::SYS_pidfd_open, libc::getppid(), 0);
-        (fd >= 0).then(|| Arc::new(OwnedFd::from_raw_fd(fd as c_int)))
-    }
+        pmix.look_up(RANK_WILDCARD, c"pmix.job.size", TYPE_UINT32, |data| unsafe { data.uint32 })?;
+    Ok(Session { rank: me.rank, size, parent: watch_parent(), store: Arc::new(pmix) })
 }
 
 struct Pmix {
     api: Api,
     me: Proc,
-    parent: Option<Arc<OwnedFd>>,
 }
 
 impl Pmix {
     /// Looks up a value of type `kind`, and frees it after `read` has taken what it owns.
-    fn get<T>(&self, rank: u32, key: &CStr, kind: u16, read: impl Fn(&Data) -> T) -> Result<T> {
+    fn look_up<T>(&self, rank: u32, key: &CStr, kind: u16, read: impl Fn(&Data) -> T) -> Result<T> {
         let (owner, mut value) = (Proc { rank, ..self.me }, null_mut());
         // SAFETY: the arguments outlive the call, which gives a value from `malloc` on success.
         unsafe {
@@ -188,65 +141,48 @@ impl Pmix {
     }
 }
 
-fn key(round: u32) -> CString {
-    CString::new(format!("gasline.{round}")).unwrap_or_default()
-}
-
 impl Store for Pmix {
-    fn publish(&mut self, round: u32, value: &[u8]) -> Result<()> {
-        let bytes = Bytes { start: value.as_ptr().cast_mut(), length: value.len() };
-        let (api, value) = (&self.api, Value { kind: TYPE_BYTE_OBJECT, data: Data { bytes } });
-        // SAFETY: `put` copies its key and value, and the fence's one option is static.
-        let status = unsafe {
-            api.check("PMIx_Put", (api.put)(SCOPE_GLOBAL, key(round).as_ptr(), &value))?;
-            api.check("PMIx_Commit", (api.commit)())?;
-            (api.fence)(null(), 0, &COLLECT.0, 1, fence_done, null_mut())
-        };
-        if status == OPERATION_SUCCEEDED {
-            fence_done(SUCCESS, null_mut());
-            return Ok(());
-        }
-        api.check("PMIx_Fence_nb", status)
+    fn put(&self, key: &str, value: &str) -> Result<()> {
+        let [key, text] = [key, value].map(|text| CString::new(text).unwrap_or_default());
+        let value = Value { kind: TYPE_STRING, data: Data { string: text.as_ptr() } };
+        // SAFETY: it copies its key and value.
+        self.api.check("PMIx_Put", unsafe { (self.api.put)(SCOPE_GLOBAL, key.as_ptr(), &value) })
     }
 
-    fn fenced(&mut self, block: bool) -> Result<bool> {
-        let limit = Duration::from_millis(if block { 100 } else { 0 });
-        loop {
-            let outcome = FENCE.0.lock().unwrap_or_else(PoisonError::into_inner);
-            let waited = FENCE.1.wait_timeout_while(outcome, limit, |outcome| outcome.is_none());
-            let outcome = waited.unwrap_or_else(PoisonError::into_inner).0.take();
-            match outcome {
-                Some(status) => return self.api.check("PMIx_Fence_nb", status).map(|()| true),
-                None if self.is_lost() => return Err(error!("the launcher has gone")),
-                None if !block => return Ok(false),
-                None => {}
+    fn fence(&self) -> Result<()> {
+        // This option brings the values to each host with the fence.
+        let (mut key, name) = ([0; 512], b"pmix.collect");
+        key[..name.len()].copy_from_slice(name);
+        let value = Value { kind: TYPE_BOOL, data: Data { flag: true } };
+        // SAFETY: the one option outlives the call, and no processes means all of them.
+        unsafe {
+            self.api.check("PMIx_Commit", (self.api.commit)())?;
+            self.api
+                .check("PMIx_Fence", (self.api.fence)(null(), 0, &Info { key, flags: 0, value }, 1))
+        }
+    }
+
+    fn get(&self, owner: u32, key: &str) -> Result<String> {
+        // SAFETY: the field is the one for that type, and its text is ours to free.
+        self.look_up(owner, &CString::new(key).unwrap_or_default(), TYPE_STRING, |data| unsafe {
+            let text = (!data.string.is_null())
+                .then(|| CStr::from_ptr(data.string).to_string_lossy().into());
+            libc::free(data.string.cast_mut().cast());
+            text.unwrap_or_default()
+        })
+    }
+
+    fn finalize(&self) {
+        // The library counts its users, and tells the launcher only when the last has finished.
+        // SAFETY: there are no options, and the process makes no more use of the library.
+        unsafe {
+            for _ in (0..MAX_USERS).take_while(|_| (self.api.initialized)() != 0) {
+                (self.api.finalize)(null(), 0);
             }
         }
     }
 
-    fn fetch(&mut self, round: u32, rank: u32) -> Result<Vec<u8>> {
-        // SAFETY: the field is the one for that type, and its bytes are ours to free.
-        self.get(rank, &key(round), TYPE_BYTE_OBJECT, |data| unsafe {
-            let Bytes { start, length } = data.bytes;
-            let copy =
-                (!start.is_null()).then(|| std::slice::from_raw_parts(start, length).to_vec());
-            libc::free(start.cast());
-            copy.unwrap_or_default()
-        })
-    }
-
-    fn is_lost(&mut self) -> bool {
-        self.parent.as_ref().is_some_and(|parent| {
-            poll(&mut [PollFd::new(parent.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
-        })
-    }
-
-    fn finalize(&mut self) {
-        // SAFETY: there are no options, and no other call follows.
-        unsafe { (self.api.finalize)(null(), 0) };
-    }
-
-    fn abort(&mut self, status: i32) {
+    fn abort(&self, status: i32) {
         // SAFETY: the message is static, and no processes means all of them.
         unsafe { (self.api.abort)(status, c"a Gasline rank ended the job".as_ptr(), null(), 0) };
     }

@@ -1,0 +1,45 @@
+//! An MPI library in this process, with which the launcher's connection is shared.
+
+use std::ffi::c_int;
+
+use libloading::os::unix::{Library, RTLD_LAZY};
+
+/// MPICH's, its derivatives' and Open MPI's. Python and others load them without global symbols.
+const LIBRARIES: [&str; 3] = ["libmpich.so.12", "libmpi.so.12", "libmpi.so.40"];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mpi {
+    Absent,
+    Unstarted,
+    Running,
+    Finalized,
+}
+
+/// The library `name`, if something else has loaded it.
+pub fn loaded(name: &str) -> Option<Library> {
+    // SAFETY: nothing new is loaded, so no code runs.
+    unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+}
+
+impl Mpi {
+    pub fn now() -> Self {
+        let ask = |library: &Library, name: &[u8]| {
+            let mut flag = 0;
+            // SAFETY: both calls have this type in every MPI, and are allowed at any time.
+            unsafe {
+                library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(name).ok()?(&mut flag)
+            };
+            Some(flag != 0)
+        };
+        let mut libraries =
+            [Library::this()].into_iter().chain(LIBRARIES.into_iter().filter_map(loaded));
+        let state = libraries.find_map(|library| {
+            Some(match (ask(&library, b"MPI_Initialized")?, ask(&library, b"MPI_Finalized")?) {
+                (_, true) => Self::Finalized,
+                (true, _) => Self::Running,
+                _ => Self::Unstarted,
+            })
+        });
+        state.unwrap_or(Self::Absent)
+    }
+}

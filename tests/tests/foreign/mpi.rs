@@ -1,0 +1,89 @@
+//! MPI in the same program.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use gasline_tests::{Job, Scratch, Slurm, launcher};
+
+use crate::{HYDRA, MPIRUN, compiler, is_job_of, launch, offline, source};
+
+/// Cargo builds a static library for no test. Naming this package keeps the features the same.
+static ARCHIVE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "-q", "--lib", "-p", "gasline-ffi", "-p", "gasline-tests"]);
+    cargo.args((!cfg!(debug_assertions)).then_some("--release")).current_dir(source(""));
+    assert!(cargo.status().unwrap().success());
+    launcher().with_file_name("libgasline_ffi.a")
+});
+
+static WITH_MPICH: LazyLock<PathBuf> = LazyLock::new(|| build("mpich"));
+static WITH_OPEN_MPI: LazyLock<PathBuf> = LazyLock::new(|| build("openmpi"));
+
+fn build(mpi: &str) -> PathBuf {
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("mixed-{mpi}"));
+    let job = compiler(&format!("mpicc.{mpi}"), "mixed.c", &program);
+    let job = job.args(["-D_GNU_SOURCE", "-DGASNET_PAR", "-I"]).arg(source("ffi/include"));
+    let libraries = ["-s", "-Wl,--gc-sections", "-lpthread", "-ldl", "-lm"];
+    job.arg(&*ARCHIVE).args(libraries).run().succeeded();
+    program
+}
+
+/// Runs each order and ending of `mixed.c` on three ranks.
+fn mixes(program: &Path, launch: impl Fn(Job) -> Job) {
+    for first in ["gasline", "mpi"] {
+        let run = |ending| launch(Job::bare(program).args([first, ending])).run();
+        for (ending, finalized) in [("return", 3), ("handler", 3), ("exit", 0)] {
+            let ended = run(ending);
+            is_job_of(ended.printed("finalized", finalized), 3);
+            ended.check(ended.stderr.is_empty(), "complained");
+        }
+        run("failure").exited(5).printed("agrees", 3);
+    }
+}
+
+#[test]
+fn mpich_under_its_launcher() {
+    mixes(&WITH_MPICH, |job| launch(HYDRA, 3, job));
+}
+
+#[test]
+fn open_mpi_under_its_launcher() {
+    mixes(&WITH_OPEN_MPI, |job| launch(MPIRUN, 3, job));
+}
+
+#[test]
+fn mpich_under_srun() {
+    let slurm = Slurm::default();
+    // The two nodes share a kernel, and so UCX would try shared memory between them.
+    mixes(&WITH_MPICH, |job| slurm.srun("-N2 -n3 --mpi=pmi2", job.env("UCX_TLS", "tcp,self")));
+}
+
+#[test]
+fn open_mpi_under_srun() {
+    let slurm = Slurm::default();
+    mixes(&WITH_OPEN_MPI, |job| slurm.srun("-N2 -n3 --mpi=pmix", job));
+}
+
+#[test]
+fn the_mpi_spawner_starts_a_job_that_never_finalizes_mpi() {
+    let scratch = Scratch::default();
+    let gasnetrun = scratch.path().join("gasnetrun_ofi");
+    std::os::unix::fs::symlink(launcher(), &gasnetrun).unwrap();
+    for (mpirun, program) in [(HYDRA, &*WITH_MPICH), (MPIRUN, &*WITH_OPEN_MPI)] {
+        let job = Job::bare(&gasnetrun).args(["-n", "2", "-spawner=mpi"]).arg(program);
+        let job = job.args(["gasline", "exit"]).env("MPIRUN_CMD", format!("{mpirun} -n %N %C"));
+        is_job_of(&offline(job).run(), 2);
+    }
+}
+
+#[test]
+fn a_port_in_place_of_a_descriptor_needs_gasline_first() {
+    let run = |first| {
+        let job = Job::bare(&*WITH_MPICH).args([first, "return"]);
+        launch("mpiexec.hydra -pmi-port -hosts 127.0.0.1", 2, job).run()
+    };
+    is_job_of(&run("gasline"), 2);
+    let refused = run("mpi");
+    refused.check(refused.stderr.contains("leave out -pmi-port"), "gave no remedy");
+}
