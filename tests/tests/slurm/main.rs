@@ -127,3 +127,13 @@ fn a_batch_job_that_is_cancelled_can_save_its_state() {
         seen saved; cat ranks.out"#;
     slurm.on_login(shell(script)).run().succeeded().printed("saved", 2);
 }
+
+#[test]
+fn srun_starts_ranks_through_pmi() {
+    let slurm = Slurm::default();
+    for service in ["pmi2", "pmix"] {
+        let ranks = Job::bare(program("launch-ranks")).args(["attach", "1M"]);
+        let ended = slurm.srun(&format!("-N2 -n4 --mpi={service}"), ranks).run();
+        ended.succeeded().printed("attached", 4);
+    }
+}
