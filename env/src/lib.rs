@@ -1,9 +1,11 @@
 //! Environment variables and resource limits, as every part of Gasline reads them.
 
 mod descriptors;
+mod ports;
 mod variables;
 
 pub use descriptors::{raise_descriptor_limit, reserve_descriptors};
+pub use ports::ports;
 pub use variables::{
     BadValue, ENVIRONMENT, Source, count, number, own_variable, quoted, seconds, switch, text,
 };
