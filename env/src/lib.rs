@@ -2,10 +2,12 @@
 
 mod descriptors;
 mod ports;
+mod sockets;
 mod variables;
 
 pub use descriptors::{raise_descriptor_limit, reserve_descriptors};
 pub use ports::ports;
+pub use sockets::{connect_tcp, listen_tcp, own_addresses, with_free_port};
 pub use variables::{
     BadValue, ENVIRONMENT, Source, count, number, own_variable, quoted, seconds, switch, text,
 };

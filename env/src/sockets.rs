@@ -1,0 +1,128 @@
+//! Sockets whose ports are within `GASLINE_PORTS`.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::ops::RangeInclusive;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{
+    AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, bind, connect, listen, setsockopt,
+    socket, sockopt,
+};
+
+use crate::ports;
+
+/// Calls `open` with ports of `GASLINE_PORTS` until one is not in use. If that is unset, the port
+/// is 0, which leaves the choice to the kernel.
+pub fn with_free_port<T>(mut open: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
+    match ports().map_err(io::Error::other)? {
+        Some(range) => search(range, open),
+        None => open(0),
+    }
+}
+
+fn search<T>(
+    range: RangeInclusive<u16>,
+    mut open: impl FnMut(u16) -> io::Result<T>,
+) -> io::Result<T> {
+    // The ranks of a host search at once, and would collide at every step from a common start.
+    let start = RandomState::new().hash_one(()) as usize % range.len();
+    let (first, last) = (range.start(), range.end());
+    let mut trouble = "are all in use; widen the range";
+    for port in range.clone().cycle().skip(start).take(range.len()) {
+        match open(port) {
+            Err(cause) if cause.kind() == ErrorKind::AddrInUse => {}
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied && port < 1024 => {
+                trouble = "are in use or reserved for root; choose ports from 1024";
+            }
+            outcome => return outcome,
+        }
+    }
+    let text = format!("the ports of GASLINE_PORTS={first}-{last} {trouble}");
+    Err(io::Error::new(ErrorKind::AddrInUse, text))
+}
+
+fn tcp_socket(ip: IpAddr) -> nix::Result<OwnedFd> {
+    let family = if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    socket(family, SockType::Stream, SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC, None)
+}
+
+/// Listens on a free port of `ip`, without blocking. The unspecified IPv6 address takes IPv4 too.
+pub fn listen_tcp(ip: IpAddr) -> io::Result<TcpListener> {
+    with_free_port(|port| {
+        let socket = tcp_socket(ip)?;
+        if ip.is_ipv6() {
+            setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+        }
+        // Connections of an earlier job linger for a minute, and must not use up the range.
+        setsockopt(&socket, sockopt::ReuseAddr, &(port != 0))?;
+        bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(ip, port)))?;
+        listen(&socket, Backlog::MAXALLOWABLE)?;
+        // Set this late, it admits `connect_tcp` to the port, and no second listener.
+        setsockopt(&socket, sockopt::ReusePort, &(port != 0))?;
+        Ok(socket.into())
+    })
+}
+
+/// Starts a connection, without blocking. It may leave from a port on which [`listen_tcp`] listens,
+/// so a range needs no ports to spare.
+pub fn connect_tcp(to: SocketAddr) -> io::Result<TcpStream> {
+    let any: IpAddr =
+        if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    with_free_port(|port| {
+        let socket = tcp_socket(any)?;
+        if port == to.port() && to.ip().is_loopback() {
+            // The socket would connect to itself.
+            return Err(ErrorKind::AddrInUse.into());
+        }
+        if port != 0 {
+            setsockopt(&socket, sockopt::ReuseAddr, &true)?;
+            setsockopt(&socket, sockopt::ReusePort, &true)?;
+            bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(any, port)))?;
+        }
+        match connect(socket.as_raw_fd(), &SockaddrStorage::from(to)) {
+            Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket.into()),
+            // This port has a connection to `to` already.
+            Err(Errno::EADDRNOTAVAIL) if port != 0 => Err(ErrorKind::AddrInUse.into()),
+            Err(errno) => Err(errno.into()),
+        }
+    })
+}
+
+/// The addresses by which other hosts may reach this one.
+pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    let is_up = nix::net::if_::InterfaceFlags::IFF_UP;
+    let up = nix::ifaddrs::getifaddrs()?.filter(|nic| nic.flags.contains(is_up));
+    let ips = up.filter_map(|nic| {
+        let address = nic.address?;
+        let v6 = address.as_sockaddr_in6().map(|v6| v6.ip());
+        let v6 = v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::V6);
+        v6.or(address.as_sockaddr_in().map(|v4| v4.ip().into()))
+    });
+    Ok(ips.filter(|ip| !ip.is_loopback()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_search_finds_the_one_free_port_wherever_it_is() {
+        for free in 65530..=65535 {
+            let open = |port| (port == free).then_some(port).ok_or(ErrorKind::AddrInUse.into());
+            assert_eq!(search(65530..=65535, open).unwrap(), free);
+        }
+    }
+
+    #[test]
+    fn a_search_that_fails_says_why() {
+        let failure = |range, kind: ErrorKind| {
+            search(range, |_| Err::<(), _>(kind.into())).unwrap_err().to_string()
+        };
+        assert!(failure(7000..=7001, ErrorKind::AddrInUse).contains("=7000-7001 are all in use"));
+        assert!(failure(80..=90, ErrorKind::PermissionDenied).contains("reserved for root"));
+        assert_eq!(failure(7000..=7001, ErrorKind::OutOfMemory), "out of memory");
+    }
+}
