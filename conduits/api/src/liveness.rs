@@ -15,16 +15,13 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
+use gasline_env::{connect_tcp, listen_tcp, own_addresses};
 use nix::errno::Errno;
-use nix::net::if_::InterfaceFlags;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{
-    AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, bind, connect, listen, setsockopt,
-    socket, sockopt,
-};
+use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::{Error, Rank, Result, Setup};
 
@@ -34,11 +31,6 @@ pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const CHECKS_TO_CONNECT: u32 = 4;
 /// The most addresses that a rank publishes in a [`Directory`].
 const MAX_ADDRESSES: usize = 16;
-
-fn tcp_socket(ip: IpAddr) -> nix::Result<OwnedFd> {
-    let family = if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
-    socket(family, SockType::Stream, SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC, None)
-}
 
 /// The port that peers probe.
 pub struct Listener {
@@ -51,17 +43,11 @@ pub struct Listener {
 impl Listener {
     /// Listens on a free port of `ip`. The unspecified IPv6 address takes IPv4 as well.
     pub fn open(ip: IpAddr) -> io::Result<Self> {
-        let socket = tcp_socket(ip)?;
-        if ip.is_ipv6() {
-            setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
-        }
-        bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(ip, 0)))?;
-        listen(&socket, Backlog::MAXALLOWABLE)?;
-        let listener = TcpListener::from(socket);
+        let listener = listen_tcp(ip)?;
         Ok(Self { port: listener.local_addr()?.port(), listener, stuck: false })
     }
 
-    /// The port that the kernel chose.
+    /// The port that it took.
     pub fn port(&self) -> u16 {
         self.port
     }
@@ -125,21 +111,21 @@ struct Connection {
 
 impl Connection {
     fn new(to: SocketAddr) -> Self {
-        // A rank that is out of descriptors knows nothing, and gives the benefit of the doubt.
-        let socket = Self::socket(to.ip()).map_err(|_| PeerState::Paused);
-        let stream = socket.and_then(|socket| {
-            match connect(socket.as_raw_fd(), &SockaddrStorage::from(to)) {
-                Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket.into()),
-                Err(Errno::ECONNREFUSED) => Err(PeerState::Ended),
-                Err(_) => Err(PeerState::CutOff),
-            }
-        });
+        let stream =
+            Self::connect(to).map_err(|cause| match cause.raw_os_error().map(Errno::from_raw) {
+                Some(Errno::ECONNREFUSED) => PeerState::Ended,
+                // A rank that is out of descriptors knows nothing, and gives the benefit of the doubt.
+                Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM) => {
+                    PeerState::Paused
+                }
+                _ => PeerState::CutOff,
+            });
         Self { to, stream, checks: 0 }
     }
 
     /// Keep-alives break the connection if the peer is cut off after it was made.
-    fn socket(ip: IpAddr) -> nix::Result<OwnedFd> {
-        let socket = tcp_socket(ip)?;
+    fn connect(to: SocketAddr) -> io::Result<TcpStream> {
+        let socket = connect_tcp(to)?;
         setsockopt(&socket, sockopt::KeepAlive, &true)?;
         setsockopt(&socket, sockopt::TcpKeepIdle, &1)?;
         setsockopt(&socket, sockopt::TcpKeepInterval, &1)?;
@@ -183,7 +169,7 @@ impl Directory {
     pub fn exchange(setup: &mut Setup<'_>) -> Result<(Self, Listener)> {
         let failed = |cause| Error::Local(format!("cannot open a TCP port for probes: {cause}"));
         let here = setup.hosts[setup.rank as usize];
-        let own = own_addresses().map_err(|errno| failed(errno.into()))?;
+        let own = own_addresses().map_err(failed)?;
         let ip = if setup.hosts.iter().all(|host| *host == here) {
             Ipv4Addr::LOCALHOST.into()
         } else if own.iter().all(IpAddr::is_ipv4) {
@@ -220,18 +206,6 @@ impl Directory {
         let (port, host) = self.ranks[rank as usize];
         TcpProbe::new(self.addresses[host].iter().map(|ip| SocketAddr::new(*ip, port)))
     }
-}
-
-/// The addresses by which other hosts may reach this one.
-fn own_addresses() -> nix::Result<Vec<IpAddr>> {
-    let up = nix::ifaddrs::getifaddrs()?.filter(|nic| nic.flags.contains(InterfaceFlags::IFF_UP));
-    let ips = up.filter_map(|nic| {
-        let address = nic.address?;
-        let v6 = address.as_sockaddr_in6().map(|v6| v6.ip());
-        let v6 = v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::V6);
-        v6.or(address.as_sockaddr_in().map(|v4| v4.ip().into()))
-    });
-    Ok(ips.filter(|ip| !ip.is_loopback()).collect())
 }
 
 #[cfg(test)]
