@@ -12,12 +12,13 @@
 //! Room can come with no sign from the network, so what was refused is offered again after each
 //! poll, whatever that found.
 //!
-//! The RDMA conduits also share their working parts here: [`transfer`], [`Regions`], [`Buffers`],
-//! [`Quota`] and [`Watchdog`].
+//! The RDMA conduits also share their working parts here: [`transfer`], [`nics`], [`Regions`],
+//! [`Buffers`], [`Quota`] and [`Watchdog`].
 
 pub mod liveness;
 pub mod memlock;
 mod memory;
+pub mod nics;
 mod pool;
 mod quota;
 mod rdma;
@@ -29,7 +30,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-pub use gasline_env::reserve_descriptors;
+pub use gasline_env::{ports, reserve_descriptors};
 pub use memory::{Buffer, Buffers, Regions, Registrar, Registration};
 pub use pool::Pool;
 pub use quota::Quota;
@@ -123,6 +124,18 @@ pub struct Probe {
     pub affordable_channels: usize,
 }
 
+/// Where a channel is among its host's NICs.
+#[derive(Debug, Clone, Default)]
+pub struct Placement {
+    /// The NICs that it uses, if it is tied to any.
+    pub nics: Vec<String>,
+    /// The channels, from 0, that have NICs of their own, so that a large transfer gains by using
+    /// them all. Every rank has the same number.
+    pub stripes: usize,
+    /// The channel that the rank's first thread should send on.
+    pub home: usize,
+}
+
 /// Receives what [`Conduit::poll`] finds.
 pub trait Sink {
     /// The next message from `source`, at any alignment.
@@ -195,6 +208,11 @@ pub trait Conduit: Send {
     /// The network's own put, get and atomics, if it has them.
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         None
+    }
+
+    /// Its NICs.
+    fn placement(&self) -> Placement {
+        Placement::default()
     }
 
     /// Named counts for `--stats`, such as `retransmits` and `drops`.

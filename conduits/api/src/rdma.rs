@@ -173,6 +173,12 @@ pub trait Rdma {
     /// same call on every other rank.
     fn has_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool;
 
+    /// Whether an atomic is so much faster than a message that neighbours too should use
+    /// [`try_atomic`](Self::try_atomic), in place of the processor's atomics.
+    fn offloads_atomics(&self) -> bool {
+        false
+    }
+
     /// Applies `atomic` at `at`, and stores the old value at `fetched` unless that is null.
     ///
     /// # Safety

@@ -20,6 +20,15 @@ pub fn variable<T: FromStr>(name: &str, expected: &str) -> Result<Option<T>> {
     read(name, |text| text.parse().map_err(|_| BadValue::new(text, expected)))
 }
 
+/// The first of the variables `names` that is set, and its value.
+pub fn first_of<T>(
+    names: &[&'static str],
+    parse: impl Fn(&str) -> std::result::Result<T, BadValue>,
+) -> Result<Option<(&'static str, T)>> {
+    let get = |name: &&'static str| read(name, &parse).map(|it| it.map(|value| (*name, value)));
+    names.iter().find_map(|name| get(name).transpose()).transpose()
+}
+
 /// The variable `name`, which is on or off.
 pub fn switch(name: &str) -> Result<Option<bool>> {
     read(name, gasline_env::switch)

@@ -1,12 +1,13 @@
-//! Cuts puts and gets into pieces that a network can take, spreads them over rails, and copies
-//! unregistered memory through bounce buffers.
+//! Cuts puts and gets into pieces that a network can take, spreads them over rails, and
+//! registers or bounces memory that is outside the regions.
 //!
 //! Most transfers are one piece, which starts at once or not at all. The rest of a longer one
 //! starts from [`resume`] as room comes. A peer has at most one such transfer waiting.
 //!
-//! The caller's memory is never registered here, so it may be read-only, no registration can
-//! outlive its mapping, and a fork hides none of its pages.
+//! Such memory is registered a piece at a time if the transfer is large (see [`Pins`]). It is copied
+//! through bounce buffers if the transfer is small, or the network refuses to register it.
 
+mod pins;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +15,10 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use crate::{Buffer, Buffers, Posted, Rank, Regions, Registration, Remote, Result, Sink, Ticket};
+pub use self::pins::{Pinner, Pins};
+use crate::{
+    Buffer, Buffers, Posted, Quota, Rank, Regions, Registration, Remote, Result, Sink, Ticket,
+};
 
 /// Stripes are whole pages, so that no packet but the last is short.
 const STRIPE_UNIT: usize = 4096;
@@ -33,6 +37,11 @@ pub trait Network {
     /// The rail for what is not striped.
     fn primary_rail(&self, _peer: Rank) -> usize {
         0
+    }
+
+    /// Whether a transfer to `peer` can have the other rails without taking them from anybody.
+    fn can_stripe(&self, _peer: Rank) -> bool {
+        true
     }
 
     /// The largest put that [`post`](Self::post) copies itself.
@@ -102,6 +111,8 @@ enum Outcome {
     Complete(Ticket),
     /// A piece of the transfer with this key is complete.
     Piece(usize),
+    /// The same, for a piece that holds the pin with this index.
+    Pinned(usize, u32),
 }
 
 /// What to do when an operation of the network completes. The default is nothing.
@@ -128,6 +139,8 @@ struct Transfer<Handle> {
     /// What has not been started.
     rest: Span,
     handle: Option<Handle>,
+    /// Whether each piece is registered for itself.
+    pins: bool,
     piece_len: usize,
     striped: bool,
     /// The rail of the next piece.
@@ -144,6 +157,8 @@ pub struct Counts {
     pub bounced: u64,
     /// Their bytes.
     pub bounced_bytes: u64,
+    /// Bytes that were moved under a registration of their own.
+    pub pinned_bytes: u64,
     /// Transfers that were spread over the rails.
     pub striped: u64,
 }
@@ -156,6 +171,8 @@ pub struct Transfers<R: Registration> {
     pub limits: Limits,
     /// What has been done.
     pub counts: Counts,
+    /// With none, all memory outside the regions is bounced.
+    pub pins: Option<Pins<R>>,
     bounces: Vec<Buffers<R>>,
     open: Slab<Transfer<R::Handle>>,
     /// The transfers that have pieces left to start, oldest first.
@@ -167,8 +184,17 @@ pub struct Transfers<R: Registration> {
 impl<R: Registration> Transfers<R> {
     /// `bounces` are in order of size. With none, any memory is used in place.
     pub fn new(ranks: usize, limits: Limits, bounces: Vec<Buffers<R>>) -> Self {
-        let (regions, counts, open, waiting) = Default::default();
-        Self { regions, limits, counts, bounces, open, waiting, waiting_of: vec![None; ranks] }
+        let (regions, counts, pins, open, waiting) = Default::default();
+        Self {
+            regions,
+            limits,
+            counts,
+            pins,
+            bounces,
+            open,
+            waiting,
+            waiting_of: vec![None; ranks],
+        }
     }
 
     /// Takes a buffer of the smallest size that holds `len` bytes, which `pending` will free.
@@ -217,8 +243,11 @@ impl<R: Registration> Transfers<R> {
         match pending.outcome {
             Outcome::Nothing => {}
             Outcome::Complete(ticket) => sink.completed(ticket),
-            Outcome::Piece(key) => {
+            Outcome::Piece(key) | Outcome::Pinned(key, _) => {
                 let transfer = &mut self.open[key];
+                if let (Outcome::Pinned(_, pin), Some(pins)) = (pending.outcome, &mut self.pins) {
+                    pins.release(pin, transfer.rest.remote.rank);
+                }
                 transfer.pieces -= 1;
                 if transfer.pieces == 0 && transfer.rest.len == 0 {
                     sink.completed(self.open.remove(key).ticket);
@@ -240,15 +269,27 @@ impl<R: Registration> Transfers<R> {
         self.open.is_empty()
     }
 
-    /// As [`Quota::review`](crate::Quota::review), for the bounce buffers.
+    /// As [`Quota::review`](crate::Quota::review), for the bounce buffers and the pins.
     pub fn review(&mut self) -> Option<Duration> {
-        self.bounces.iter_mut().filter_map(|class| class.quota.review()).min()
+        let quotas = self.bounces.iter_mut().map(|class| &mut class.quota);
+        quotas.chain(self.pins.as_mut().map(|pins| &mut pins.quota)).filter_map(Quota::review).min()
+    }
+
+    /// How many registrations have been made for pieces.
+    pub fn pins_made(&self) -> u64 {
+        self.pins.as_ref().map_or(0, |pins| pins.made)
     }
 
     /// Ends every registration.
     pub fn deregister(&mut self) {
-        self.regions = Regions::default();
+        (self.regions, self.pins) = (Regions::default(), None);
         self.bounces.iter_mut().for_each(Buffers::deregister);
+    }
+
+    /// The most bytes in a piece that has no registration.
+    #[inline]
+    fn largest_bounce(&self) -> usize {
+        self.bounces.last().map_or(usize::MAX, Buffers::size)
     }
 
     /// Whether memory with this registration must be copied.
@@ -265,32 +306,35 @@ impl<R: Registration> Transfers<R> {
 #[inline]
 pub unsafe fn start<N: Network>(network: &mut N, span: Span, ticket: Ticket) -> Result<Posted> {
     let (peer, rail) = (span.remote.rank, network.primary_rail(span.remote.rank));
+    let limits = network.transfers().limits;
+    let striped = limits.stripes(span.len) && network.can_stripe(peer);
     let transfers = network.transfers();
-    let (handle, limits) = (transfers.regions.find(span.local, span.len), transfers.limits);
-    let (striped, mut piece_len) = (limits.stripes(span.len), limits.piece);
-    if let (None, Some(largest)) = (handle, transfers.bounces.last()) {
-        piece_len = piece_len.min(largest.size());
+    let (handle, mut piece_len) = (transfers.regions.find(span.local, span.len), limits.piece);
+    let pins =
+        handle.is_none() && span.len >= Pins::<N::Registration>::FROM && transfers.pins.is_some();
+    if pins {
+        piece_len = piece_len.min(Pins::<N::Registration>::PIECE);
+    } else if handle.is_none() {
+        piece_len = piece_len.min(transfers.largest_bounce());
     }
     if striped {
         piece_len = piece_len.min(span.len.div_ceil(limits.rails).next_multiple_of(STRIPE_UNIT));
     }
-    if span.len <= piece_len {
+    if span.len <= piece_len && !pins {
         // SAFETY: the caller's promise.
         return unsafe { start_piece(network, span, rail, handle, Pending::of(ticket)) };
     }
 
-    let copies = span.is_put && transfers.must_bounce(handle);
-    let mut ready = transfers.waiting_of[peer as usize].is_none();
-    // Asking about every rail lets the network make all their connections at once.
-    for rail in if striped { 0..limits.rails } else { rail..rail + 1 } {
-        ready &= network.has_room(peer, rail, span.is_put)?;
-    }
-    if !ready {
+    let copies = span.is_put && !pins && transfers.must_bounce(handle);
+    if transfers.waiting_of[peer as usize].is_some()
+        || !network.has_room(peer, rail, span.is_put)?
+    {
         return Ok(Posted::Retry);
     }
     let transfers = network.transfers();
     transfers.counts.striped += u64::from(striped);
-    let transfer = Transfer { rest: span, handle, piece_len, striped, rail, pieces: 0, ticket };
+    let transfer =
+        Transfer { rest: span, handle, pins, piece_len, striped, rail, pieces: 0, ticket };
     let key = transfers.open.insert(transfer);
     if start_pieces(network, key)? {
         return Ok(if copies { Posted::Copied } else { Posted::Borrowed });
@@ -320,15 +364,28 @@ pub fn resume(network: &mut impl Network) -> Result<()> {
 /// Starts as much of a transfer as there is room for. Returns whether that was all of it.
 fn start_pieces(network: &mut impl Network, key: usize) -> Result<bool> {
     loop {
-        let Transfer { rest, handle, piece_len, rail, .. } = network.transfers().open[key];
+        let Transfer { rest, handle, pins, piece_len, rail, .. } = network.transfers().open[key];
         let piece = Span { len: rest.len.min(piece_len), ..rest };
         let pending = Pending { outcome: Outcome::Piece(key), ..Pending::default() };
         // SAFETY: the transfer's ticket has not come back, so its bytes are still lent.
-        if unsafe { start_piece(network, piece, rail, handle, pending) }? == Posted::Retry {
-            return Ok(false);
+        let posted = unsafe {
+            match pins {
+                true => start_pinned_piece(network, piece, rail, key),
+                false => start_piece(network, piece, rail, handle, pending).map(Some),
+            }
+        };
+        match posted? {
+            Some(Posted::Retry) => return Ok(false),
+            Some(_) => {}
+            None => {
+                let transfers = network.transfers();
+                let piece_len = piece_len.min(transfers.largest_bounce());
+                (transfers.open[key].pins, transfers.open[key].piece_len) = (false, piece_len);
+                continue;
+            }
         }
         if handle.is_none() {
-            // The network can move this piece while the next is being copied.
+            // The network can move this piece while the next is being copied or registered.
             network.flush_pieces()?;
         }
         let Transfers { open, limits, .. } = network.transfers();
@@ -344,6 +401,29 @@ fn start_pieces(network: &mut impl Network, key: usize) -> Result<bool> {
             transfer.rail = (rail + 1) % limits.rails;
         }
     }
+}
+
+/// Registers and starts a piece of the transfer `key`. `None` if the network will not register it.
+///
+/// # Safety
+/// The local bytes may be used until the piece is complete.
+unsafe fn start_pinned_piece(
+    network: &mut impl Network,
+    piece: Span,
+    rail: usize,
+    key: usize,
+) -> Result<Option<Posted>> {
+    let has_room = network.has_room(piece.remote.rank, rail, piece.is_put)?;
+    let Transfers { pins: Some(pins), counts, .. } = network.transfers() else { return Ok(None) };
+    if !has_room || !pins.quota.admits(piece.remote.rank) {
+        return Ok(Some(Posted::Retry));
+    }
+    let Some((pin, handle)) = pins.hold(piece, rail) else { return Ok(None) };
+    counts.pinned_bytes += piece.len as u64;
+    let pending = Pending { outcome: Outcome::Pinned(key, pin), ..Pending::default() };
+    // SAFETY: the caller's promise; the registration is kept until `pending` is completed.
+    unsafe { network.post(piece, rail, Some(handle), pending) }?;
+    Ok(Some(Posted::Borrowed))
 }
 
 /// # Safety

@@ -8,7 +8,7 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::*;
-use crate::{Error, Pool, Quota, RegionKey, Registrar};
+use crate::{Error, Pool, RegionKey, Registrar};
 
 const SEGMENT: usize = 40_000;
 const BOUNCE: usize = 3000;
@@ -245,4 +245,50 @@ fn where_no_more_can_be_locked_a_transfer_waits_for_the_buffers_that_there_are()
     assert_eq!(network.try_move(true, 4, &mut source), Posted::Retry);
     network.poll(0..1);
     assert_eq!(network.try_move(true, 4, &mut source), Posted::Copied);
+}
+
+/// Gives `network` pins, of which only the first `granted` can be made.
+fn allow_pins(network: &mut Simulated, granted: usize) {
+    let left = Cell::new(granted);
+    let pinner = move |(start, len): (*mut u8, usize), _, _| {
+        left.set(left.get().checked_sub(1)?);
+        Some(Registered(start.addr(), len))
+    };
+    network.transfers.pins = Some(Pins::new(network.segments.len(), 4, Box::new(pinner)));
+    network.segments.iter_mut().for_each(|segment| segment.resize(1 << 20, 0));
+}
+
+#[test]
+fn large_transfers_are_registered_until_that_fails_and_no_registration_outlives_them() {
+    const LEN: usize = 300_000;
+    for (seed, granted) in (0..30).zip([usize::MAX, 0, 5].into_iter().cycle()) {
+        let mut network = Simulated::new(seed, 3, true);
+        allow_pins(&mut network, granted);
+        let data =
+            Vec::from_iter((0..3).map(|peer| (0..LEN).map(|at| (at % 251 + peer) as u8).collect()));
+        let mut buffers: Vec<Vec<u8>> = data.clone();
+        network.move_all(true, 0..3, &mut buffers);
+        buffers.iter_mut().for_each(|buffer| buffer.fill(0));
+        network.move_all(false, 0..3, &mut buffers);
+        assert!(buffers == data, "seed {seed}");
+        let Counts { pinned_bytes, bounced_bytes, .. } = network.transfers.counts;
+        assert_eq!((pinned_bytes > 0, bounced_bytes > 0), (granted > 0, granted < usize::MAX));
+        assert_eq!(network.transfers.pins.unwrap().quota.used(), 0);
+    }
+}
+
+#[test]
+fn only_transfers_that_are_under_way_together_share_a_registration() {
+    let mut network = Simulated::new(0, 3, true);
+    allow_pins(&mut network, usize::MAX);
+    network.transfers.limits = Limits { piece: 1 << 20, rails: 1, stripe: 0 };
+    let mut source = vec![1; 300_000];
+    for round in 1..=2 {
+        for peer in 0..3 {
+            assert_eq!(network.try_move(true, peer, &mut source), Posted::Borrowed);
+        }
+        (0..3).for_each(|_| network.poll(0..3));
+        assert!(network.transfers.is_empty());
+        assert_eq!(network.transfers.pins_made(), round);
+    }
 }
