@@ -1,7 +1,8 @@
 //! Atomics in libfabric's terms.
 //!
 //! Every one fetches, whether or not the caller wants the old value: the answer proves that the
-//! word has changed, whatever the provider makes of delivery completion.
+//! operation has been done, whatever the provider makes of delivery completion. Where the word may
+//! still be on its way to memory, the data endpoint reads it back.
 
 use std::ffi::c_void;
 
@@ -10,6 +11,7 @@ use gasline_libfabric_sys::*;
 
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
+use crate::rules::Atomics;
 
 /// Where the old value lands in a stage, after the operand and the comparand.
 pub const RESULT: usize = 16;
@@ -55,6 +57,7 @@ pub fn is_supported(domain: &Domain, ty: AtomicType, op: AtomicOp) -> bool {
     let class = if op == AtomicOp::CompareSwap { FI_COMPARE_ATOMIC } else { FI_FETCH_ATOMIC };
     let (raw, mut limits) = (domain.domain.get(), fi_atomic_attr::default());
     domain.info.has(FI_ATOMIC)
+        && domain.info.rules.atomics.0 != Atomics::Emulated
         // SAFETY: the domain is open, and the call writes only `limits`.
         && unsafe { call!(raw, ops.query_atomic(raw, datatype(ty), operation(op), &mut limits, class)) } == 0
         && limits.count > 0

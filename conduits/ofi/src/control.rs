@@ -6,6 +6,7 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ptr::null_mut;
 use std::rc::Rc;
 
 use gasline_conduit::{
@@ -14,11 +15,10 @@ use gasline_conduit::{
 use gasline_libfabric_sys::*;
 
 use crate::domain::{Domain, Region};
-use crate::endpoint::{Batch, Endpoint};
-use crate::info::{Info, MESSAGES};
+use crate::endpoint::{Contexts, Endpoint};
+use crate::info::Info;
 use crate::library::TCP_EAGER;
 use crate::order::{Kind, Number, Sequencer, TAG_BITS, Tag};
-use crate::provider;
 
 /// The inject space that this endpoint asks for.
 const INJECT_WANTED: usize = 64;
@@ -71,9 +71,10 @@ struct Counts {
 
 /// Operations are numbered by buffer: the receives, then the sends.
 pub struct Control {
-    // Registrations are closed first, some by `drop`, then their endpoint, then the memory.
-    receive_region: Region,
-    pub endpoint: Endpoint,
+    // Registrations are closed first, by `drop`, then their endpoint, then the memory.
+    receive_region: Option<Region>,
+    pub endpoint: Rc<Endpoint>,
+    contexts: Contexts,
     /// Its free buffers are those that are not posted.
     receives: Pool,
     sends: Buffers<Region>,
@@ -94,15 +95,27 @@ pub struct Control {
     counts: Counts,
 }
 
-impl Control {
-    /// Collective.
-    pub fn open(domain: &Rc<Domain>, inject: bool, setup: &mut Setup) -> Result<Self> {
-        let info = Self::offer(&domain.info).ok_or_else(|| {
-            domain.failure("find an endpoint for messages", -libc::ENODATA as isize)
-        })?;
-        // Over tcp each message is a system call, so bulk data needs large ones.
-        let size = if provider::core(&info.provider()) == "tcp" { TCP_EAGER } else { MAX_MESSAGE };
-        let (ranks, depth) = (setup.hosts.len(), info.transmit().size);
+/// The offer for a control endpoint with `caps`. It asks for inject space, though never for less
+/// than comes unasked, and does without if it must.
+pub fn offer(device: &Info, caps: u64) -> Option<Info> {
+    let unasked = device.transmit().inject_size.min(INJECT_MOST);
+    device.variant(caps, INJECT_WANTED.max(unasked)).or_else(|| device.variant(caps, 0))
+}
+
+/// How much a control endpoint has under way.
+pub struct Sizes {
+    receives: u32,
+    sends: Quota,
+    injected: u16,
+    window: u16,
+    max_message: usize,
+}
+
+impl Sizes {
+    /// For an endpoint of `info`, with `depth` entries of its transmit queue.
+    pub fn new(domain: &Domain, info: &Info, depth: usize, setup: &Setup) -> Result<Self> {
+        let size = if info.rules.has_large_messages.0 { TCP_EAGER } else { MAX_MESSAGE };
+        let ranks = setup.hosts.len();
         let buffers = (BUDGET / size).max(FEWEST_BUFFERS) / setup.channel.count;
         let window = (ALL_WINDOWS / ranks / setup.channel.count).clamp(WINDOW.0, WINDOW.1);
         let (buffers, size, window) = match setup.small_buffers {
@@ -113,24 +126,38 @@ impl Control {
             return Err(domain.failure("send a message of 1 KiB", -libc::EMSGSIZE as isize));
         }
         // Injected and buffered messages each get half of the provider's queue.
-        let buffers = buffers.min(depth / 4).min(info.receive_depth()).max(1) as u32;
-        let mut quota = Quota::new(ranks, buffers as u16, 1);
-        quota.limit((depth / 2).min(MAX_SENDS));
-        let max_message = size.min(info.max_size());
-        let receives = Pool::new(buffers, max_message)?;
-        let endpoint = Endpoint::open(domain, &info, buffers + quota.most(), setup)?;
+        let receives = buffers.min(depth / 4).min(info.receive_depth()).max(1) as u32;
+        let mut sends = Quota::new(ranks, receives as u16, 1);
+        sends.limit((depth / 2).min(MAX_SENDS));
+        let (injected, max_message) = (INJECTED.min(depth / 2) as u16, size.min(info.max_size()));
+        Ok(Self { receives, sends, injected, window, max_message })
+    }
+
+    /// The most operations that can be posted at once.
+    pub fn operations(&self) -> u32 {
+        self.receives + self.sends.most()
+    }
+}
+
+impl Control {
+    pub fn new(endpoint: Rc<Endpoint>, sizes: Sizes, inject: bool, setup: &Setup) -> Result<Self> {
+        let (contexts, ranks) = (Contexts::new(sizes.operations()), setup.hosts.len());
+        let Sizes { receives: first_send, sends, injected, window, max_message } = sizes;
+        let receives = Pool::new(first_send, max_message)?;
         let registrar = |access| endpoint.registrar("the message buffers", access);
+        let most_injected = endpoint.info.transmit().inject_size.min(INJECT_MOST);
         let mut control = Self {
-            receive_region: registrar(FI_RECV)(&receives)?,
-            sends: Buffers::new(quota, max_message, &registrar(FI_SEND))?,
+            receive_region: Some(registrar(FI_RECV)(&receives)?),
+            sends: Buffers::new(sends, max_message, &registrar(FI_SEND))?,
+            contexts,
             endpoint,
             receives,
-            first_send: buffers,
-            injected: Quota::new(ranks, INJECTED.min(depth / 2) as u16, 0),
+            first_send,
+            injected: Quota::new(ranks, injected, 0),
             window,
             rank: setup.rank,
             max_message,
-            inject_below: if inject { info.transmit().inject_size.min(INJECT_MOST) + 1 } else { 0 },
+            inject_below: if inject { most_injected + 1 } else { 0 },
             streams: vec![Stream::default(); ranks],
             sequencer: Sequencer::new(ranks),
             unconfirmed: Vec::new(),
@@ -141,17 +168,11 @@ impl Control {
         Ok(control)
     }
 
-    /// Asks for inject space, though never for less than comes unasked, and does without if it must.
-    fn offer(device: &Info) -> Option<Info> {
-        let unasked = device.transmit().inject_size.min(INJECT_MOST);
-        device.variant(MESSAGES, INJECT_WANTED.max(unasked)).or_else(|| device.variant(MESSAGES, 0))
-    }
-
     fn post_receives(&mut self) -> Result<()> {
         while let Some(index) = self.receives.take() {
-            let (ep, context) = (self.endpoint.ep.get(), self.endpoint.context(index));
+            let (ep, context) = (self.endpoint.ep.get(), self.contexts.get(index));
             let (buffer, len) = (self.receives.buffer(index).cast(), self.max_message);
-            let descriptor = self.receive_region.descriptor;
+            let descriptor = self.receive_region.as_ref().map_or(null_mut(), |it| it.descriptor);
             // SAFETY: the buffer is registered, and it and the context are unused until completion.
             let status = unsafe {
                 call!(
@@ -239,7 +260,7 @@ impl Control {
             self.counts.injected += sent as u64;
             sent
         } else if let Some(index) = self.sends.take(peer) {
-            let context = self.endpoint.context(self.first_send + index);
+            let context = self.contexts.get(self.first_send + index);
             let buffer = self.sends.get(index);
             // SAFETY: the message fits in the buffer, which is registered, and which with the
             // context is unused until completion.
@@ -260,14 +281,22 @@ impl Control {
         Ok(sent)
     }
 
-    /// Returns whether anything completed.
-    pub fn poll(&mut self, sink: &mut dyn Sink, watchdog: &mut Watchdog) -> Result<bool> {
-        let mut batch: Batch = [MaybeUninit::uninit(); _];
+    /// The peer that the operation with `context` sends to, if it is a send of this side's.
+    pub fn target(&self, context: *mut c_void) -> Option<Rank> {
+        Some(self.sends.get(self.contexts.index(context)?.checked_sub(self.first_send)?).peer)
+    }
+
+    /// Acts on those of a poll's `completions` that are this side's.
+    #[inline]
+    pub fn handle(
+        &mut self,
+        completions: &[fi_cq_tagged_entry],
+        sink: &mut dyn Sink,
+        watchdog: &mut Watchdog,
+    ) -> Result<()> {
         let first_send = self.first_send;
-        let target = |index: u32| Some(self.sends.get(index.checked_sub(first_send)?).peer);
-        let completions = self.endpoint.poll(&mut batch, target)?;
         for completion in completions {
-            match self.endpoint.index(completion.op_context) {
+            match self.contexts.index(completion.op_context) {
                 Some(index) if index < first_send => {
                     self.receive(index, completion, sink, watchdog)?
                 }
@@ -282,7 +311,7 @@ impl Control {
                 self.receipts_due.swap_remove(at);
             }
         }
-        Ok(!completions.is_empty())
+        Ok(())
     }
 
     fn receive(
@@ -335,6 +364,12 @@ impl Control {
         self.unconfirmed.is_empty() && self.receipts_due.is_empty()
     }
 
+    /// No operation may be started after this.
+    pub fn deregister_all(&mut self) {
+        self.receive_region = None;
+        self.sends.deregister();
+    }
+
     pub fn counters(&self) -> [(&'static str, u64); 5] {
         [
             ("injected_sends", self.counts.injected),
@@ -348,7 +383,7 @@ impl Control {
 
 impl Drop for Control {
     fn drop(&mut self) {
-        self.sends.deregister();
+        self.deregister_all();
     }
 }
 

@@ -5,21 +5,20 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-use gasline_conduit::transfer::{self, Limits, Pending, Span, Transfers};
+use gasline_conduit::transfer::{self, Limits, Pending, Pins, Span, Transfers};
 use gasline_conduit::{
     Atomic, AtomicOp, AtomicType, Buffers, Posted, Quota, Rank, Rdma, RegionKey, Remote, Result,
     Setup, Sink, Ticket, Watchdog,
 };
 use gasline_libfabric_sys::*;
 
-use crate::domain::{Domain, Region};
-use crate::endpoint::{Batch, Endpoint};
-use crate::info::RMA;
-use crate::{atomic, provider};
+use crate::atomic;
+use crate::domain::Region;
+use crate::endpoint::{Contexts, Endpoint};
+use crate::rules::{Atomics, Early};
 
 /// The ops that peers share.
 const OPS: usize = 512;
@@ -33,6 +32,8 @@ const MAX_TARGETS: usize = 8;
 /// The bounce buffers of a rank, which its channels divide.
 const BOUNCE_BUFFERS: usize = 16;
 const BOUNCE_SIZE: usize = 64 << 10;
+/// The pieces of a rank that may have registrations of their own at once.
+const PINS: usize = 16;
 /// The most in one operation, so that a long transfer keeps showing that its peer is alive.
 const MAX_PIECE: usize = 16 << 20;
 
@@ -61,11 +62,13 @@ struct Counts {
     reads: u64,
     atomics: u64,
     merged_puts: u64,
+    read_backs: u64,
 }
 
 pub struct Data {
     // Registrations are closed first, by `drop`, then their endpoint, then the memory.
-    pub endpoint: Endpoint,
+    pub endpoint: Rc<Endpoint>,
+    contexts: Contexts,
     /// Buffer `n` belongs to op `n`, so this also says which ops are free, and each one's peer.
     stages: Buffers<Region>,
     transfers: Transfers<Region>,
@@ -77,8 +80,7 @@ pub struct Data {
     /// The peers that it has refused in this poll.
     full: Vec<Rank>,
     max_targets: usize,
-    /// Whether the provider completes a write before it is sure to be visible.
-    read_back: bool,
+    early: Early,
     counts: Counts,
 }
 
@@ -87,24 +89,24 @@ fn target(remote: Remote, len: usize) -> fi_rma_iov {
     fi_rma_iov { addr: address + remote.offset as u64, len, key }
 }
 
-impl Data {
-    /// Collective.
-    pub fn open(domain: &Rc<Domain>, setup: &mut Setup) -> Result<Self> {
-        let caps = if domain.info.has(FI_ATOMIC) { RMA | FI_ATOMIC } else { RMA };
-        let info = domain.info.variant(caps, 0);
-        let info = info
-            .ok_or_else(|| domain.failure("find an endpoint for RMA", -libc::ENODATA as isize))?;
-        // Small buffers also take the paths that only a demanding provider would.
-        let (small, ranks, depth) = (setup.small_buffers, setup.hosts.len(), info.transmit().size);
-        // Half of the provider's queue is left for when some peers have stalled.
-        let shared = if small { 4 } else { OPS }.min(depth / 2) as u16;
-        let mut quota = Quota::new(ranks, shared, if small { 1 } else { OPS_FLOOR });
-        quota.limit(depth.min(MAX_OPS));
-        let endpoint = Endpoint::open(domain, &info, quota.most(), setup)?;
+/// The ops of a data endpoint that has `depth` entries of a transmit queue.
+pub fn quota(depth: usize, setup: &Setup) -> Quota {
+    // Half of the provider's queue is left for when some peers have stalled.
+    let (shared, floor) = if setup.small_buffers { (4, 1) } else { (OPS, OPS_FLOOR) };
+    let mut quota = Quota::new(setup.hosts.len(), shared.min(depth / 2) as u16, floor);
+    quota.limit(depth.min(MAX_OPS));
+    quota
+}
 
+impl Data {
+    pub fn new(endpoint: Rc<Endpoint>, quota: Quota, setup: &Setup) -> Result<Self> {
+        let (info, ranks) = (endpoint.info.clone(), setup.hosts.len());
+        // Small buffers also take the paths that only a demanding provider would.
+        let (small, shared) = (setup.small_buffers, quota.shared() as u16);
+        let registers = endpoint.domain.info.demands(FI_MR_LOCAL) || info.rules.registers_local.0;
         let registrar = endpoint.registrar("the bounce buffers", FI_READ | FI_WRITE);
         let large = (BOUNCE_BUFFERS / setup.channel.count).max(4) as u16;
-        let classes: &[_] = match (small, domain.info.demands(FI_MR_LOCAL)) {
+        let classes: &[_] = match (small, registers) {
             (true, _) => &[(2, 4096)],
             (false, true) => &[(shared, STAGE), (large, BOUNCE_SIZE)],
             (false, false) => &[],
@@ -112,17 +114,20 @@ impl Data {
         let bounces = |&(count, size)| Buffers::new(Quota::new(ranks, count, 1), size, &registrar);
         let bounces = classes.iter().map(bounces).collect::<Result<_>>()?;
         let piece = if small { BOUNCE_SIZE } else { MAX_PIECE }.min(info.max_size());
+        let mut transfers = Transfers::new(ranks, Limits { piece, rails: 1, stripe: 0 }, bounces);
+        let pins = (PINS / setup.channel.count).max(4) as u16;
+        transfers.pins = registers.then(|| Pins::new(ranks, pins, endpoint.pinner()));
         Ok(Self {
+            contexts: Contexts::new(quota.most()),
             stages: Buffers::new(quota, STAGE, &registrar)?,
-            transfers: Transfers::new(ranks, Limits { piece, rails: 1, stripe: 0 }, bounces),
+            transfers,
             endpoint,
             ops: Vec::new(),
             open: None,
             refused: VecDeque::new(),
             full: Vec::new(),
             max_targets: info.transmit().rma_iov_limit.clamp(1, MAX_TARGETS),
-            // It takes the adapter's acknowledgement for delivery, which can precede the DMA.
-            read_back: provider::core(&info.provider()) == "verbs",
+            early: info.rules.early.0,
             counts: Counts::default(),
         })
     }
@@ -199,7 +204,7 @@ impl Data {
             }
             Work::Read { to, len } => (self.rma(index, false, to, len), &mut self.counts.reads),
             Work::Atomic { atomic, .. } => {
-                let (stage, context) = (self.stage(index), self.endpoint.context(index));
+                let (stage, context) = (self.stage(index), self.contexts.get(index));
                 // SAFETY: the stage and the context are the op's own.
                 let status = unsafe {
                     atomic::post(&self.endpoint, (peer, op.targets[0]), atomic, stage, context)
@@ -220,7 +225,7 @@ impl Data {
             addr: self.endpoint.address(self.stages.get(index).peer),
             rma_iov: targets.as_ptr(),
             rma_iov_count: targets.len(),
-            context: self.endpoint.context(index),
+            context: self.contexts.get(index),
             data: 0,
         };
         // SAFETY: the buffer is the op's own or lent to it until completion, as is the context.
@@ -239,13 +244,21 @@ impl Data {
         self.open.take().map_or(Ok(()), |index| self.start(index))
     }
 
-    /// Drives the provider, which also serves peers' operations. Returns whether any of this
-    /// rank's completed.
-    pub fn poll(&mut self, sink: &mut dyn Sink, watchdog: &mut Watchdog) -> Result<bool> {
-        let mut batch: Batch = [MaybeUninit::uninit(); _];
-        let completions = self.endpoint.poll(&mut batch, |op| Some(self.stages.get(op).peer))?;
+    /// The peer of the op with `context`, if it is one of this side's.
+    pub fn target(&self, context: *mut c_void) -> Option<Rank> {
+        Some(self.stages.get(self.contexts.index(context)?).peer)
+    }
+
+    /// Acts on those of a poll's `completions` that are this side's, and starts what was waiting.
+    #[inline]
+    pub fn handle(
+        &mut self,
+        completions: &[fi_cq_tagged_entry],
+        sink: &mut dyn Sink,
+        watchdog: &mut Watchdog,
+    ) -> Result<()> {
         for completion in completions {
-            if let Some(index) = self.endpoint.index(completion.op_context) {
+            if let Some(index) = self.contexts.index(completion.op_context) {
                 watchdog.heard(self.stages.get(index).peer);
                 self.complete(index, sink)?;
             }
@@ -262,28 +275,32 @@ impl Data {
             }
             self.refused.push_back(index);
         }
-        transfer::resume(self)?;
-        Ok(!completions.is_empty())
+        transfer::resume(self)
     }
 
     fn complete(&mut self, index: u32, sink: &mut dyn Sink) -> Result<()> {
         let stage = self.stage(index);
         let op = &mut self.ops[index as usize];
-        match op.work.take().expect("a completed op has work") {
-            // A read of the last byte forces the write into the target's memory.
-            Work::Write { .. } if self.read_back => {
-                let last = op.targets[op.targets.len() - 1];
-                op.targets.truncate(1);
-                op.targets[0] =
-                    fi_rma_iov { addr: last.addr + last.len as u64 - 1, len: 1, ..last };
-                op.work = Some(Work::Read { to: stage, len: 1 });
-                return self.start(index);
+        let is_early = match op.work.take().expect("a completed op has work") {
+            Work::Write { .. } => self.early == Early::Writes,
+            Work::Read { .. } => false,
+            Work::Atomic { atomic, fetched } => {
+                if !fetched.is_null() {
+                    let result = stage.0.wrapping_add(atomic::RESULT);
+                    // SAFETY: `fetched` is lent for the type's size, and the stage is the op's.
+                    unsafe { fetched.copy_from_nonoverlapping(result, atomic.ty.size()) };
+                }
+                self.early == Early::Atomics && atomic.op != AtomicOp::Get
             }
-            // SAFETY: `fetched` is lent for the type's size, and the stage is the op's.
-            Work::Atomic { atomic, fetched } if !fetched.is_null() => unsafe {
-                fetched.copy_from_nonoverlapping(stage.0.add(atomic::RESULT), atomic.ty.size());
-            },
-            _ => {}
+        };
+        if is_early {
+            // A read of the last byte cannot pass the write on its way to the target's memory.
+            let last = op.targets[op.targets.len() - 1];
+            op.targets.truncate(1);
+            op.targets[0] = fi_rma_iov { addr: last.addr + last.len as u64 - 1, len: 1, ..last };
+            op.work = Some(Work::Read { to: stage, len: 1 });
+            self.counts.read_backs += 1;
+            return self.start(index);
         }
         for pending in op.pending.drain(..) {
             // SAFETY: the provider has completed the op, which is now emptied.
@@ -309,12 +326,14 @@ impl Data {
         self.stages.deregister();
     }
 
-    pub fn counters(&self) -> [(&'static str, u64); 5] {
+    pub fn counters(&self) -> [(&'static str, u64); 7] {
         [
             ("rdma_writes", self.counts.writes),
             ("rdma_reads", self.counts.reads),
             ("rdma_atomics", self.counts.atomics),
             ("merged_puts", self.counts.merged_puts),
+            ("read_backs", self.counts.read_backs),
+            ("pinned_bytes", self.transfers.counts.pinned_bytes),
             ("bounced_bytes", self.transfers.counts.bounced_bytes),
         ]
     }
@@ -355,7 +374,7 @@ impl transfer::Network for Data {
 impl Rdma for Data {
     unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey> {
         let access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-        let Endpoint { domain, ep, .. } = &self.endpoint;
+        let Endpoint { domain, ep, .. } = &*self.endpoint;
         // SAFETY: the caller keeps the range mapped until `deregister` drops the region.
         let region = unsafe { domain.register("the segment", (base, len), access, ep) }?;
         let key = RegionKey([region.key, region.address, 0, 0]);
@@ -405,16 +424,20 @@ impl Rdma for Data {
     }
 
     fn is_emulated(&self) -> bool {
-        crate::provider::emulates_rma(&self.endpoint.domain.info.provider())
+        self.endpoint.info.rules.emulates_rma.0
     }
 
-    /// Nothing orders one endpoint's traffic against another's.
+    /// Nothing orders one endpoint's traffic against another's, nor is order asked of a shared one.
     fn orders_message_after_put(&self, _: usize) -> bool {
         false
     }
 
     fn has_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool {
         atomic::is_supported(&self.endpoint.domain, ty, op)
+    }
+
+    fn offloads_atomics(&self) -> bool {
+        self.endpoint.info.rules.atomics.0 == Atomics::Adapter
     }
 
     unsafe fn try_atomic(

@@ -14,7 +14,7 @@ use crate::info::Info;
 /// An open libfabric object, closed on drop. Every such type starts with a `fid`.
 ///
 /// An object must be dropped before those that it was made from or bound to.
-pub struct Fid<T>(*mut T);
+pub struct Fid<T>(Cell<*mut T>);
 
 impl<T> Fid<T> {
     /// Takes the object that `open` stores, or gives the status that it returns.
@@ -24,18 +24,30 @@ impl<T> Fid<T> {
     pub unsafe fn new(open: impl FnOnce(*mut *mut T) -> isize) -> std::result::Result<Self, isize> {
         let mut object = null_mut();
         match open(&mut object) {
-            0 => Ok(Self(object)),
+            0 => Ok(Self(object.into())),
             status => Err(status),
         }
     }
 
     #[inline]
     pub fn get(&self) -> *mut T {
-        self.0
+        self.0.get()
     }
 
     pub fn fid(&self) -> *mut fid {
-        self.0.cast()
+        self.get().cast()
+    }
+
+    /// Closes it ahead of the drop.
+    ///
+    /// # Safety
+    /// It is not used again.
+    pub unsafe fn close(&self) {
+        let object = self.0.replace(null_mut()).cast::<fid>();
+        if !object.is_null() {
+            // SAFETY: the object is open.
+            unsafe { call!(object, ops.close(object)) };
+        }
     }
 
     /// `fi_ep_bind` or `fi_mr_bind`.
@@ -63,8 +75,8 @@ impl<T> Fid<T> {
 
 impl<T> Drop for Fid<T> {
     fn drop(&mut self) {
-        // SAFETY: the object is open, and is not used again.
-        unsafe { call!(self.fid(), ops.close(self.fid())) };
+        // SAFETY: it is being dropped.
+        unsafe { self.close() };
     }
 }
 
@@ -150,7 +162,7 @@ fn failure(info: &Info, action: &str, status: isize) -> Error {
              buffers; raise it (ulimit -l)",
             limit / 1024
         ),
-        _ => "FI_LOG_LEVEL=warn says more, and FI_PROVIDER chooses another provider".to_owned(),
+        _ => info.rules.advice.to_owned(),
     };
     let (provider, device, cause) = (info.provider(), info.device(), info.library.describe(status));
     Error::Local(format!("libfabric ({provider} on {device}) cannot {action}: {cause}; {remedy}"))

@@ -3,16 +3,19 @@
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::net::{TcpListener, UdpSocket};
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
+use gasline_conduit::transfer::Pinner;
 use gasline_conduit::{Error, Pool, Rank, Registrar, Result, Setup};
 use gasline_libfabric_sys::*;
 
 use crate::domain::{Domain, Fid, Region};
 use crate::info::Info;
 use crate::library::text;
+use crate::rules::Carrier;
 
 const AGAIN: isize = -libc::EAGAIN as isize;
 const NOT_IMPLEMENTED: isize = -libc::ENOSYS as isize;
@@ -39,7 +42,8 @@ struct Queue {
 
 impl Queue {
     fn open(domain: &Domain, size: usize) -> Result<Self> {
-        let (fabric, parent) = (domain.fabric.get(), domain.domain.get());
+        let (fabric, parent, rules) = (domain.fabric.get(), domain.domain.get(), domain.info.rules);
+        let size = if rules.sizes_queue.0 { 0 } else { size };
         let open_cq = |wait_obj, wait_set| {
             let format = FI_CQ_FORMAT_TAGGED;
             let mut wanted = fi_cq_attr { size, format, wait_obj, wait_set, ..Default::default() };
@@ -48,6 +52,14 @@ impl Queue {
                 Fid::new(|out| call!(parent, ops.cq_open(parent, &mut wanted, out, null_mut())))
             }
         };
+        let blind = || {
+            let cq = open_cq(FI_WAIT_NONE, null_mut());
+            let cq = cq.map_err(|status| domain.failure("open a completion queue", status))?;
+            Ok(Self { cq, wait_set: None, wait: None })
+        };
+        if !rules.wakes.0 {
+            return blind();
+        }
         if let Ok(cq) = open_cq(FI_WAIT_FD, null_mut())
             && let wait @ Some(_) = cq.descriptor()
         {
@@ -63,32 +75,76 @@ impl Queue {
         {
             return Ok(Self { cq, wait_set: Some(set), wait });
         }
-        let cq = open_cq(FI_WAIT_NONE, null_mut());
-        let cq = cq.map_err(|status| domain.failure("open a completion queue", status))?;
-        Ok(Self { cq, wait_set: None, wait: None })
+        blind()
+    }
+}
+
+/// Scratch space that the provider owns while an operation is posted, one for each.
+pub struct Contexts(Box<[UnsafeCell<fi_context2>]>);
+
+impl Contexts {
+    pub fn new(count: u32) -> Self {
+        Self((0..count).map(|_| UnsafeCell::default()).collect())
+    }
+
+    /// The context to post operation number `index` with.
+    #[inline]
+    pub fn get(&self, index: u32) -> *mut c_void {
+        self.0[index as usize].get().cast()
+    }
+
+    /// The number of the operation that was posted with `context`, if it is one of these.
+    #[inline]
+    pub fn index(&self, context: *mut c_void) -> Option<u32> {
+        let index = context.addr().checked_sub(self.0.as_ptr().addr())? / size_of::<fi_context2>();
+        (index < self.0.len()).then_some(index as u32)
     }
 }
 
 pub struct Endpoint {
-    pub ep: Rc<Fid<fid_ep>>,
+    pub ep: Fid<fid_ep>,
     cq: Fid<fid_cq>,
     _wait_set: Option<Fid<fid_wait>>,
     av: Fid<fid_av>,
     wait: Option<RawFd>,
+    /// Its own address.
+    name: Vec<u8>,
     addresses: Vec<fi_addr_t>,
-    /// Scratch space that the provider owns while an operation is posted, one for each.
-    contexts: Box<[UnsafeCell<fi_context2>]>,
+    pub info: Rc<Info>,
     pub domain: Rc<Domain>,
 }
 
+/// Room for an address. It is words, because providers read an address as an aligned structure.
+type Name = [u64; 64];
+
 impl Endpoint {
-    /// Collective: opens an endpoint for up to `depth` operations at once.
-    pub fn open(domain: &Rc<Domain>, info: &Info, depth: u32, setup: &mut Setup) -> Result<Self> {
+    /// Opens an endpoint for up to `depth` operations at once, within `GASLINE_PORTS`.
+    pub fn open(domain: &Rc<Domain>, info: Info, depth: u32, ranks: usize) -> Result<Self> {
+        let mut info = Rc::new(info);
+        let Some(ip) = info.ip().filter(|_| info.rules.uses_sockets()) else {
+            return Self::create(domain, &info, depth, ranks);
+        };
+        let carrier = info.rules.carrier;
+        let try_port = |port| match carrier {
+            Carrier::Udp => UdpSocket::bind((ip, port)).map(drop),
+            _ => TcpListener::bind((ip, port)).map(drop),
+        };
+        let opened = gasline_env::with_free_port(|port| {
+            try_port(port)?;
+            Rc::get_mut(&mut info).expect("no endpoint has it").set_port(port);
+            let opened = Self::create(domain, &info, depth, ranks);
+            // Another rank may have come between, and providers report that in different ways.
+            opened.as_ref().map_or_else(|_| try_port(port), |_| Ok(())).map(|()| opened)
+        });
+        opened.map_err(|cause| Error::Local(format!("cannot open an endpoint on {ip}: {cause}")))?
+    }
+
+    fn create(domain: &Rc<Domain>, info: &Rc<Info>, depth: u32, ranks: usize) -> Result<Self> {
         let parent = domain.domain.get();
         let Queue { cq, wait_set, wait } = Queue::open(domain, 2 * depth as usize)?;
-        let (type_, count) = (info.domain().av_type, setup.hosts.len());
+        let (type_, count) = (info.domain().av_type, ranks);
         let mut attributes = fi_av_attr { type_, count, ..Default::default() };
-        // SAFETY: as above.
+        // SAFETY: the domain is open, and the call stores an object or fails.
         let av = unsafe {
             Fid::new(|out| call!(parent, ops.av_open(parent, &mut attributes, out, null_mut())))
         };
@@ -101,28 +157,22 @@ impl Endpoint {
         domain.check("bind an address vector", ep.bind(&av, 0))?;
         domain.check("bind a completion queue", ep.bind(&cq, FI_TRANSMIT | FI_RECV))?;
         domain.check("enable an endpoint", ep.enable())?;
-
-        let contexts = (0..depth).map(|_| UnsafeCell::default()).collect();
-        let (ep, domain) = (Rc::new(ep), domain.clone());
-        let mut endpoint =
-            Self { ep, cq, _wait_set: wait_set, av, wait, addresses: Vec::new(), contexts, domain };
-        endpoint.exchange_addresses(setup)?;
-        Ok(endpoint)
-    }
-
-    fn exchange_addresses(&mut self, setup: &mut Setup) -> Result<()> {
-        // Words, because providers read an address as an aligned structure.
-        let mut name = [0u64; 64];
-        let (ep, av, mut len) = (self.ep.get(), self.av.get(), size_of_val(&name));
+        let (mut name, mut len): (Name, _) = ([0; _], size_of::<Name>());
         // SAFETY: the call writes at most `len` bytes.
         let status =
-            unsafe { call!(ep, cm.getname(ep.cast(), name.as_mut_ptr().cast(), &mut len)) };
-        self.domain.check("name an endpoint", status)?;
-        let names = (setup.allgather)(&bytemuck::bytes_of(&name)[..len])?;
-        for (rank, theirs) in names.iter().enumerate() {
-            name.fill(0);
+            unsafe { call!(ep.get(), cm.getname(ep.fid(), name.as_mut_ptr().cast(), &mut len)) };
+        domain.check("name an endpoint", status)?;
+        let (name, addresses) = (bytemuck::bytes_of(&name)[..len].to_vec(), Vec::new());
+        let (info, domain) = (info.clone(), domain.clone());
+        Ok(Self { ep, cq, _wait_set: wait_set, av, wait, name, addresses, info, domain })
+    }
+
+    /// Collective: learns the address of every rank's counterpart.
+    pub fn meet(mut self, setup: &mut Setup) -> Result<Rc<Self>> {
+        let av = self.av.get();
+        for (rank, theirs) in (setup.allgather)(&self.name)?.iter().enumerate() {
+            let (mut name, mut address): (Name, _) = ([0; _], 0);
             bytemuck::bytes_of_mut(&mut name)[..theirs.len()].copy_from_slice(theirs);
-            let mut address = 0;
             // SAFETY: `name` holds one address from the same provider.
             let added = unsafe {
                 call!(av, ops.insert(av, name.as_ptr().cast(), 1, &mut address, 0, null_mut()))
@@ -135,37 +185,34 @@ impl Endpoint {
             }
             self.addresses.push(address);
         }
-        Ok(())
+        Ok(Rc::new(self))
     }
 
     /// Registers pools of buffers, which are `what` to the user, for use through this endpoint.
-    pub fn registrar(&self, what: &'static str, access: u64) -> Registrar<Region> {
-        // A strong reference would keep the endpoint open after its queue had closed.
-        let (domain, ep) = (self.domain.clone(), Rc::downgrade(&self.ep));
+    pub fn registrar(self: &Rc<Self>, what: &'static str, access: u64) -> Registrar<Region> {
+        // A strong reference would keep the endpoint open after its buffers had gone.
+        let endpoint = Rc::downgrade(self);
         Rc::new(move |pool: &Pool| {
-            let ep = ep.upgrade().expect("buffers are added only while their endpoint is open");
+            let it =
+                endpoint.upgrade().expect("buffers are added only while their endpoint is open");
             // SAFETY: a registrar's caller keeps the pool for longer than the registration.
-            unsafe { domain.register(what, pool.range(), access, &ep) }
+            unsafe { it.domain.register(what, pool.range(), access, &it.ep) }
+        })
+    }
+
+    /// Registers the local side of a put or get.
+    pub fn pinner(self: &Rc<Self>) -> Pinner<Region> {
+        let endpoint = Rc::downgrade(self);
+        Box::new(move |range, _, is_put| {
+            let (it, access) = (endpoint.upgrade()?, if is_put { FI_WRITE } else { FI_READ });
+            // SAFETY: a pinner's caller drops the registration before the range can be unmapped.
+            unsafe { it.domain.register("a buffer", range, access, &it.ep) }.ok()
         })
     }
 
     #[inline]
     pub fn address(&self, peer: Rank) -> fi_addr_t {
         self.addresses[peer as usize]
-    }
-
-    /// The context to post operation number `index` with.
-    #[inline]
-    pub fn context(&self, index: u32) -> *mut c_void {
-        self.contexts[index as usize].get().cast()
-    }
-
-    /// The number of the operation that was posted with `context`, if one was.
-    #[inline]
-    pub fn index(&self, context: *mut c_void) -> Option<u32> {
-        let index = context.addr().checked_sub(self.contexts.as_ptr().addr())?;
-        let index = index / size_of::<fi_context2>();
-        (index < self.contexts.len()).then_some(index as u32)
     }
 
     /// Whether the provider took an operation for `peer`, given the status of the call.
@@ -178,12 +225,12 @@ impl Endpoint {
         }
     }
 
-    /// Drives the provider and reads completions. `peer_of` names an operation's target.
+    /// Drives the provider and reads completions. `peer_of` names the target of a context.
     #[inline]
     pub fn poll<'a>(
         &self,
         batch: &'a mut Batch,
-        peer_of: impl FnOnce(u32) -> Option<Rank>,
+        peer_of: impl FnOnce(*mut c_void) -> Option<Rank>,
     ) -> Result<&'a [fi_cq_tagged_entry]> {
         let cq = self.cq.get();
         // SAFETY: the queue has the batch's format, and writes as many entries as it reports.
@@ -200,7 +247,7 @@ impl Endpoint {
     }
 
     #[cold]
-    fn read_error(&self, peer_of: impl FnOnce(u32) -> Option<Rank>) -> Error {
+    fn read_error(&self, peer_of: impl FnOnce(*mut c_void) -> Option<Rank>) -> Error {
         // Later releases have a longer entry, and not every provider checks which one it is given.
         let mut entries = [fi_cq_err_entry::default(); 2];
         let (cq, mut buffer) = (self.cq.get(), [0; 256]);
@@ -212,7 +259,7 @@ impl Endpoint {
             let strerror = (*(*cq).ops).strerror.filter(|_| prov_errno != 0);
             strerror.map(|it| text(it(cq, prov_errno, err_data, buffer.as_mut_ptr(), buffer.len())))
         };
-        let peer = self.index(entries[0].op_context).and_then(peer_of);
+        let peer = peer_of(entries[0].op_context);
         self.failure(peer, -entries[0].err.abs() as isize, &detail.unwrap_or_default())
     }
 
@@ -227,7 +274,8 @@ impl Endpoint {
         match peer {
             _ if own_fault => self.domain.failure("start a transfer", status),
             Some(rank) => {
-                Error::Peer { rank, cause: format!("{} reports: {cause}", info.provider()) }
+                let (provider, device) = (info.provider(), info.device());
+                Error::Peer { rank, cause: format!("{provider} on {device} reports: {cause}") }
             }
             None => Error::Local(format!(
                 "libfabric ({}) lost a message: {cause}; a peer has died or the network has failed",

@@ -4,9 +4,11 @@ use std::ffi::CString;
 use std::net::IpAddr;
 use std::ptr::{null, null_mut};
 
+use gasline_conduit::nics;
 use gasline_libfabric_sys::*;
 
 use crate::library::{Libfabric, text};
+use crate::rules::Rules;
 
 /// What an endpoint needs in order to carry messages.
 pub const MESSAGES: u64 = FI_TAGGED | FI_SEND | FI_RECV;
@@ -19,6 +21,7 @@ const MR_MODES: u64 =
 /// One way to open a reliable-datagram endpoint: an owned `fi_info`.
 pub struct Info {
     pub library: &'static Libfabric,
+    pub rules: &'static Rules,
     raw: *mut fi_info,
 }
 
@@ -32,7 +35,9 @@ impl Info {
     /// `inject` bytes.
     pub fn variant(&self, caps: u64, inject: usize) -> Option<Self> {
         let offers = Self::query(self.library, caps, inject, CString::new(self.provider()).ok());
-        let place = |info: &Self| (info.provider(), info.device(), info.network(), info.ip());
+        // SAFETY: libfabric's names are C strings.
+        let fabric = |info: &Self| unsafe { text(info.fabric().name) };
+        let place = |info: &Self| (info.provider(), info.device(), fabric(info), info.ip());
         offers.into_iter().find(|offer| place(offer) == place(self))
     }
 
@@ -81,7 +86,8 @@ impl Info {
             let version = library.interface();
             if (library.calls.getinfo)(version, null(), null(), flags, hints, &mut next) == 0 {
                 while !next.is_null() {
-                    offers.push(Self { library, raw: next });
+                    let rules = Rules::of(&text((*(*next).fabric_attr).prov_name));
+                    offers.push(Self { library, rules, raw: next });
                     next = std::mem::replace(&mut (*next).next, null_mut());
                 }
             }
@@ -146,10 +152,50 @@ impl Info {
         unsafe { text(self.domain().name) }
     }
 
-    /// The fabric's name, which for an IP provider is the subnet.
+    /// The subnet if it has an IP address, and otherwise the fabric's name.
     pub fn network(&self) -> String {
         // SAFETY: libfabric's names are C strings.
-        unsafe { text(self.fabric().name) }
+        self.ip().and_then(nics::subnet).unwrap_or_else(|| unsafe { text(self.fabric().name) })
+    }
+
+    /// The device's PCI function, as in `0000:41:00.0`, if the provider gives it.
+    pub fn pci_address(&self) -> Option<String> {
+        // SAFETY: each pointer is null or valid, and the type says that the union is a PCI address.
+        let fi_pci_attr { domain_id, bus_id, device_id, function_id } = unsafe {
+            let bus = self.whole().nic.as_ref()?.bus_attr.as_ref()?;
+            (bus.bus_type == FI_BUS_PCI).then_some(bus.attr.pci)?
+        };
+        Some(format!("{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}"))
+    }
+
+    /// The link's speed, or 0 if that is unknown.
+    pub fn megabits(&self) -> u32 {
+        if self.rules.uses_sockets() {
+            return nics::megabits(&self.device()).unwrap_or(0);
+        }
+        // SAFETY: each pointer is null or valid.
+        let link = unsafe { self.whole().nic.as_ref().and_then(|nic| nic.link_attr.as_ref()) };
+        link.map_or(0, |link| (link.speed / 1_000_000) as u32)
+    }
+
+    /// Lets an endpoint talk only to those that have the same key.
+    pub fn set_key(&mut self, key: &[u8]) {
+        // SAFETY: an offer has all its attributes, and libfabric frees the key with `free`.
+        unsafe {
+            let (attributes, copy) = (&mut *(*self.raw).ep_attr, libc::malloc(key.len()));
+            if !copy.is_null() {
+                copy.cast::<u8>().copy_from(key.as_ptr(), key.len());
+                libc::free(attributes.auth_key.cast());
+                (attributes.auth_key, attributes.auth_key_size) = (copy.cast(), key.len());
+            }
+        }
+    }
+
+    /// Chooses the port of an offer that has an [`ip`](Self::ip).
+    pub fn set_port(&mut self, port: u16) {
+        assert!(self.ip().is_some());
+        // SAFETY: there is an address, and both of its possible types have the port at this place.
+        unsafe { (*(*self.raw).src_addr.cast::<libc::sockaddr_in>()).sin_port = port.to_be() };
     }
 
     /// The local address, if the provider's addresses are IP ones.

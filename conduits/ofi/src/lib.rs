@@ -1,7 +1,8 @@
 //! The Gasline conduit over libfabric.
 //!
-//! Each rank opens two reliable-datagram endpoints on one device: one for messages, and one for
-//! put, get and atomics, so that bulk data never queues ahead of a message.
+//! Each channel opens two reliable-datagram endpoints on one device: one for messages, and one for
+//! put, get and atomics, so that bulk data never queues ahead of a message. `rules` says how
+//! providers differ.
 
 mod atomic;
 mod control;
@@ -12,13 +13,18 @@ mod info;
 mod library;
 mod network;
 mod order;
+mod pair;
 mod provider;
+mod rules;
 
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Conduit, Driver, Error, Rank, Rdma, Result, Setup, Sink, Sleep, TICK};
+use gasline_conduit::{
+    Conduit, Driver, Error, Placement, Rank, Rdma, Result, Setup, Sink, Sleep, TICK,
+};
 
 use crate::network::Network;
+pub use crate::provider::{channels_for_nics, has_own_adapter};
 
 /// The ofi conduit.
 pub const DRIVER: Driver = Driver { name: "ofi", probe: provider::probe, open };
@@ -90,6 +96,10 @@ impl Conduit for Ofi {
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         Some(&mut self.network.as_mut()?.data)
+    }
+
+    fn placement(&self) -> Placement {
+        self.network.as_ref().map(|network| network.placement.clone()).unwrap_or_default()
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {

@@ -2,16 +2,22 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
+use gasline_conduit::nics::Sysfs;
 use gasline_conduit::{Error, Result, memlock};
 use gasline_libfabric_sys::{FI_MAJOR_VERSION, FI_MINOR_VERSION, Library, SONAME};
 use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
+use crate::rules::{Rules, TABLE};
+
 /// The interface that the bindings describe, as `FI_VERSION` encodes it.
 const BINDINGS: u32 = (FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION) as u32;
+/// The interface to ask for. Its structures are those of the bindings, and below it efa does RMA in
+/// software on older devices (`efa_rdm_util.c`).
+const INTERFACE: u32 = 1 << 16 | 18;
 /// The oldest release whose structures have every field that the conduit touches.
 const OLDEST: u32 = 1 << 16 | 9;
 
@@ -34,7 +40,7 @@ impl Libfabric {
     fn load(ranks: Option<usize>) -> Result<Self> {
         memlock::raise_limit();
         // Stops a PSM library from installing handlers, and from resetting them at exit.
-        suggest(vec![("IPATH_NO_BACKTRACE", "1".into())]);
+        suggest([("IPATH_NO_BACKTRACE", "1".into())]);
         undisturbed(|| {
             // SAFETY: what the initialisers are known to disturb is put back.
             let calls = unsafe { Library::load() }.map_err(|cause| {
@@ -58,7 +64,7 @@ impl Libfabric {
 
     /// The interface version to ask for.
     pub fn interface(&self) -> u32 {
-        self.release.min(BINDINGS)
+        self.release.min(INTERFACE)
     }
 
     /// The release, as in `1.17`.
@@ -113,69 +119,74 @@ pub fn undisturbed<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Whether this host has an RDMA adapter, as opposed to none or a software one.
-pub fn adapter_present() -> bool {
-    let devices = |class| std::fs::read_dir(class).into_iter().flatten().flatten();
-    // Soft-RoCE and soft-iWARP have no bus device, or else name the interface under them.
-    let real = |device: std::fs::DirEntry| {
-        device.path().join("device").exists() && !device.path().join("parent").exists()
-    };
-    devices("/sys/class/infiniband").chain(devices("/sys/class/cxi")).any(real)
+/// The provider that is likely to be chosen, as far as can be told before libfabric is asked.
+fn expected() -> &'static Rules {
+    let drivers = Sysfs::here().drivers();
+    match std::env::var("FI_PROVIDER") {
+        Ok(wanted) if !wanted.starts_with('^') && !wanted.contains(',') => Rules::of(&wanted),
+        _ if drivers.is_empty() => Rules::of("tcp"),
+        _ => Rules::made_for(&drivers).unwrap_or(Rules::of("verbs")),
+    }
 }
 
 /// The settings to suggest to libfabric before its first query.
 fn tuning(ranks: Option<usize>, release: u32) -> Vec<(&'static str, String)> {
-    let mut settings = vec![
-        // Only long-lived memory is registered, so a cache could only go stale.
-        ("FI_MR_CACHE_MAX_COUNT", 0),
-        // The provider's thread would otherwise spin on the core that the rank is bound to.
-        ("FI_SOCKETS_PE_WAITTIME", 0),
-    ];
+    let expected = expected();
+    let mut settings = Vec::new();
+    // This one acts on every provider.
+    settings.extend((!expected.caches.0).then_some(("FI_MR_CACHE_MAX_COUNT", 0)));
     // A probe is not told the job's size, but most launchers announce it.
     let announced = ["GASLINE_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
     let announced = || announced.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
     // Completion queues are sized by it: too few peers overrun them, too many cannot open.
     settings.extend(ranks.or_else(announced).map(|ranks| ("FI_UNIVERSE_SIZE", ranks)));
-    // The usual window overruns a UDP socket, and `ofi_rxd` can stall for good as it recovers.
-    let provider = std::env::var("FI_PROVIDER");
-    if provider.as_ref().is_ok_and(|wanted| wanted.starts_with("udp")) {
-        settings.push(("FI_OFI_RXD_MAX_UNACKED", 16));
-    }
     // This release's `ofi_rxm` moves tcp messages straight to and from the conduit's buffers. It
     // then needs no rendezvous, and next to none of its own buffers, which come to 60 MiB.
     if release == BINDINGS {
         settings.push(("FI_OFI_RXM_EAGER_LIMIT", TCP_EAGER));
-        if provider.map_or_else(|_| !adapter_present(), |wanted| wanted.starts_with("tcp")) {
+        if expected.has_large_messages.0 {
             settings.extend([("FI_OFI_RXM_BUFFER_SIZE", 1024), ("FI_OFI_RXM_MSG_RX_SIZE", 128)]);
         }
     }
-    settings.into_iter().map(|(name, value)| (name, value.to_string())).collect()
+    let of_providers = TABLE.iter().flat_map(|row| row.variables.0);
+    let of_providers = of_providers.map(|(name, value)| (*name, (*value).to_owned()));
+    settings
+        .into_iter()
+        .map(|(name, value)| (name, value.to_string()))
+        .chain(of_providers)
+        .collect()
 }
 
 /// Gives values to variables, unless the user has. libfabric has no other way to take them.
-fn suggest(settings: Vec<(&str, String)>) {
-    let unset = settings.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
-    extend_environment(
-        unset.filter_map(|(name, value)| CString::new(format!("{name}={value}")).ok()),
-    );
-}
-
-/// Publishes a longer copy of the environment. Unlike `setenv` this frees nothing, so it cannot
+///
+/// It publishes a longer copy of the environment. Unlike `setenv` that frees nothing, so it cannot
 /// harm a thread that is in `getenv`.
-fn extend_environment(entries: impl Iterator<Item = CString>) {
+pub fn suggest<'a>(settings: impl IntoIterator<Item = (&'a str, String)>) {
     unsafe extern "C" {
         static environ: AtomicPtr<*mut c_char>;
     }
+    /// Every copy that has been published, so that a leak checker still finds it and its strings.
+    static COPIES: Mutex<Vec<&[AtomicPtr<c_char>]>> = Mutex::new(Vec::new());
+    let mut copies = COPIES.lock().unwrap_or_else(PoisonError::into_inner);
+    let unset = settings.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    let entries = unset.filter_map(|(name, value)| CString::new(format!("{name}={value}")).ok());
+    let entries = Vec::from_iter(entries.map(CString::into_raw));
+    if entries.is_empty() {
+        return;
+    }
     let mut list = Vec::new();
-    // SAFETY: `environ` is null or a null-ended array, which may change only while the process
-    // has one thread. POSIX lets a program point it at another.
+    // SAFETY: `environ` is null or a null-ended array, which others may change only while the
+    // process has one thread. POSIX lets a program point it at another.
     unsafe {
         let mut next = environ.load(Ordering::Acquire);
         while !next.is_null() && !(*next).is_null() {
             list.push(*next);
             next = next.add(1);
         }
-        list.extend(entries.map(CString::into_raw).chain([null_mut()]));
-        environ.store(list.leak().as_mut_ptr(), Ordering::Release);
+        // `setenv` overwrites entries in place, so a second copy, after the null, keeps the new ones.
+        list.extend([&entries[..], &[null_mut()], &entries].concat());
+        let list = Vec::from_iter(list.into_iter().map(AtomicPtr::new)).leak();
+        environ.store(list.as_mut_ptr().cast(), Ordering::Release);
+        copies.push(list);
     }
 }

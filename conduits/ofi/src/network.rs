@@ -2,26 +2,27 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
 use std::rc::Rc;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use gasline_conduit::liveness::Listener;
-use gasline_conduit::{Error, Rank, Result, Setup, Sink, Sleep, TICK, Watchdog};
-use gasline_conduit::{reserve_descriptors, settings};
-use gasline_libfabric_sys::FI_ATOMIC;
+use gasline_conduit::{Error, Placement, Rank, Result, Setup, Sink, Sleep, TICK, Watchdog};
+use gasline_conduit::{MEMORY_POLL, SYSTEM_CALL_POLL, reserve_descriptors, settings};
 
 use crate::control::Control;
 use crate::data::Data;
-use crate::domain::Domain;
-use crate::endpoint::Armed;
-use crate::info::{MESSAGES, RMA};
-use crate::{library, order, provider};
+use crate::endpoint::{Armed, Batch};
+use crate::rules::Carrier;
+use crate::{library, order, pair, provider};
 
 /// The shortest sleep. Providers connect and retransmit only when driven, and do not say when they
 /// next need to be, so sleeps start at this after any activity and grow to a [`TICK`].
 const FIRST_NAP: Duration = Duration::from_millis(1);
-/// The longest sleep when the provider has no descriptor to wait on.
-const BLIND_NAP: Duration = Duration::from_millis(4);
+/// The same two limits when the provider has no descriptor to wait on. Such a provider may serve a
+/// peer's put or get only when polled, and leaves no sign of having done so.
+const BLIND_NAPS: (Duration, Duration) = (Duration::from_micros(50), Duration::from_micros(250));
 
 /// How often a rank that polls and finds nothing says so to the peers that probe it.
 const CLOSE_PROBES_EVERY: Duration = Duration::from_millis(10);
@@ -40,6 +41,9 @@ const WATCH_UNTIL: Duration = Duration::from_millis(2);
 pub struct Network {
     control: Control,
     pub data: Data,
+    /// Whether both sides have one endpoint.
+    is_shared: bool,
+    pub placement: Placement,
     pub max_message: usize,
     watchdog: Watchdog,
     probes: Listener,
@@ -73,22 +77,14 @@ impl Network {
         }
         let inject = settings::switch("GASLINE_OFI_INJECT")?.unwrap_or(true);
         reserve_descriptors(OWN_DESCRIPTORS as u64);
-        let offer = provider::choose(&mut setup)?;
-        if provider::has_socket_per_peer(&offer.provider()) {
+        let (offer, placement) = provider::choose(&mut setup)?;
+        if offer.rules.carrier == Carrier::Tcp {
             // Connections are made on first use, so a lower hard limit may still be enough.
             reserve_descriptors((DESCRIPTORS_PER_PEER * ranks) as u64);
         }
         let (watchdog, probes) = Watchdog::open(&mut setup)?;
         library::undisturbed(|| {
-            // A layer such as `ofi_rxm` does atomics by messages of its own, as the runtime would.
-            let layered = offer.provider().contains(';');
-            let with_atomics = (!layered).then(|| offer.variant(MESSAGES | RMA | FI_ATOMIC, 0));
-            let info = with_atomics.flatten().unwrap_or(offer);
-            tracing::info!(provider = info.provider(), device = info.device(), "opening libfabric");
-            let first_key = bytemuck::pod_read_unaligned(&setup.secret[..8]);
-            let domain = Rc::new(Domain::open(info, first_key)?);
-            let control = Control::open(&domain, inject, &mut setup)?;
-            let data = Data::open(&domain, &mut setup)?;
+            let (control, data) = pair::open(offer, inject, &mut setup)?;
             // This exchange also keeps any rank from sending before every other can receive.
             let limits = (setup.allgather)(&control.max_message.to_le_bytes())?;
             let limits = limits.iter().filter_map(|bytes| bytes[..].try_into().ok());
@@ -96,6 +92,8 @@ impl Network {
                 limits.map(usize::from_le_bytes).fold(control.max_message, usize::min);
             let now = Instant::now();
             Ok(Self {
+                is_shared: Rc::ptr_eq(&control.endpoint, &data.endpoint),
+                placement,
                 control,
                 data,
                 max_message,
@@ -121,18 +119,30 @@ impl Network {
 
     #[inline]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let mut found = self.control.poll(sink, &mut self.watchdog)?;
+        let mut found = self.poll_control(sink)?;
         // Over tcp a poll is a system call, which a message that has arrived should not wait for.
         if found && self.streak < 3 {
             self.streak += 1;
         } else {
             self.streak = 0;
             let now = Instant::now();
-            found |= self.poll_data(sink, now)?;
+            found |= !self.is_shared && self.poll_data(sink, now)?;
             self.run_timers(now, !found)?;
         }
         self.active |= found;
         Ok(found)
+    }
+
+    #[inline]
+    fn poll_control(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let mut batch: Batch = [MaybeUninit::uninit(); _];
+        let target = |context| self.control.target(context).or(self.data.target(context));
+        let completions = self.control.endpoint.poll(&mut batch, target)?;
+        self.control.handle(completions, sink, &mut self.watchdog)?;
+        if self.is_shared {
+            self.data.handle(completions, sink, &mut self.watchdog)?;
+        }
+        Ok(!completions.is_empty())
     }
 
     /// A peer's put or get that the provider serves in software leaves no completion here, so this
@@ -149,9 +159,12 @@ impl Network {
         } else if self.armed && watching {
             return Ok(false);
         }
-        let found = self.data.poll(sink, &mut self.watchdog)?;
+        let mut batch: Batch = [MaybeUninit::uninit(); _];
+        let completions =
+            self.data.endpoint.poll(&mut batch, |context| self.data.target(context))?;
+        self.data.handle(completions, sink, &mut self.watchdog)?;
         self.armed = watching && !served && matches!(self.data.endpoint.arm(), Armed::Wait(_));
-        Ok(found | served)
+        Ok(served || !completions.is_empty())
     }
 
     /// Follows a poll. `is_idle` says whether that found nothing.
@@ -171,7 +184,7 @@ impl Network {
     }
 
     pub fn poll_time(&self) -> Duration {
-        provider::poll_time(&self.data.endpoint.domain.info.provider())
+        if self.data.endpoint.info.rules.uses_sockets() { SYSTEM_CALL_POLL } else { MEMORY_POLL }
     }
 
     /// A provider that cannot accept a connection says nothing, and the peer's probe cannot be
@@ -201,7 +214,8 @@ impl Network {
         if std::mem::take(&mut self.active) || !self.data.is_drained() {
             self.last_active = now;
         }
-        let mut timeout = (now - self.last_active).clamp(FIRST_NAP, TICK);
+        let quiet = now - self.last_active;
+        let mut timeout = quiet.clamp(FIRST_NAP, TICK);
         // A probe that ends the sleep is closed by the next poll.
         let mut readable = Vec::from_iter(self.probes.fd());
         self.close_probes_at = now;
@@ -209,7 +223,7 @@ impl Network {
             match endpoint.arm() {
                 Armed::Busy => return Ok(Sleep::Busy),
                 Armed::Wait(fd) => readable.push(fd),
-                Armed::Blind => timeout = timeout.min(BLIND_NAP),
+                Armed::Blind => timeout = (quiet / 8).clamp(BLIND_NAPS.0, BLIND_NAPS.1),
             }
         }
         self.armed = true;
@@ -222,18 +236,25 @@ impl Network {
         drained && self.data.is_drained()
     }
 
-    /// `ofi_rxm` frees a connection and then reposts to it the buffer of any message that it has yet
-    /// to read, which crashes on `verbs`. A message can arrive at any time, so there the endpoints
-    /// are left to the process's end. They touch no memory of the client's once it is deregistered.
+    /// Where an endpoint cannot be closed safely, it is left to the process's end. It touches no
+    /// memory of the client's once that is deregistered.
     pub fn close(mut self) {
-        if self.data.endpoint.domain.info.provider() == "verbs;ofi_rxm" {
-            self.data.deregister_all();
-            std::mem::forget((self.control, self.data));
+        /// They stay reachable, so that a leak checker passes over them.
+        static LEFT_OPEN: Mutex<Vec<Network>> = Mutex::new(Vec::new());
+        self.data.deregister_all();
+        if !self.data.endpoint.info.rules.closes.0 {
+            let _ = LEFT_OPEN.lock().map(|mut list| list.push(self));
+        } else if self.is_shared {
+            // It must close before either side's memory is freed.
+            self.control.deregister_all();
+            // SAFETY: both sides are only dropped after this.
+            unsafe { self.control.endpoint.ep.close() };
         }
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        [self.control.counters(), self.data.counters()].concat()
+        let endpoints = [("endpoints", 2 - u64::from(self.is_shared))];
+        [&self.control.counters()[..], &self.data.counters(), &endpoints].concat()
     }
 
     pub fn waiting_for(&self) -> Vec<String> {

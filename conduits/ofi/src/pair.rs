@@ -1,0 +1,78 @@
+//! Opens a channel's two endpoints, or one that serves as both where contexts are scarce.
+
+use std::rc::Rc;
+
+use gasline_conduit::nics::{Sysfs, digest};
+use gasline_conduit::{Result, Setup};
+use gasline_libfabric_sys::FI_ATOMIC;
+
+use crate::control::{self, Control};
+use crate::data::{self, Data};
+use crate::domain::Domain;
+use crate::endpoint::Endpoint;
+use crate::info::{Info, MESSAGES, RMA};
+use crate::library::suggest;
+use crate::rules::{Atomics, Cost, JobId};
+
+/// Collective.
+pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control, Data)> {
+    let (rules, job, ranks) = (offer.rules, job_id(setup.secret), setup.hosts.len());
+    if let JobId::Variable(name) = rules.job_id.0 {
+        suggest([(name, format!("{:032x}", u128::from_le_bytes(job)))]);
+    }
+    let wants_atomics = rules.atomics.0 != Atomics::Emulated && !offer.provider().contains(';');
+    let with_atomics =
+        wants_atomics.then(|| offer.variant(MESSAGES | RMA | FI_ATOMIC, 0)).flatten();
+    let data_caps = if with_atomics.is_some() { RMA | FI_ATOMIC } else { RMA };
+    let info = with_atomics.unwrap_or(offer);
+    tracing::info!(provider = info.provider(), device = info.device(), "opening libfabric");
+    let domain = Rc::new(Domain::open(info, bytemuck::pod_read_unaligned(&setup.secret[..8]))?);
+
+    let may_share = rules.endpoint.0 == Cost::Context;
+    let prepare = |info: Option<Info>, action| {
+        let mut info = info.ok_or_else(|| domain.failure(action, -libc::ENODATA as isize))?;
+        if matches!(rules.job_id.0, JobId::Key(name) if std::env::var_os(name).is_none()) {
+            info.set_key(&job);
+        }
+        let depth = info.transmit().size / (1 + usize::from(may_share));
+        Result::Ok((info, depth))
+    };
+    let control_caps = if may_share { MESSAGES | data_caps } else { MESSAGES };
+    let (control_info, depth) =
+        prepare(control::offer(&domain.info, control_caps), "find an endpoint for messages")?;
+    let sizes = control::Sizes::new(&domain, &control_info, depth, setup)?;
+    let (data_info, depth) =
+        prepare(domain.info.variant(data_caps, 0), "find an endpoint for RMA")?;
+    let ops = data::quota(depth, setup);
+
+    // Every rank has counted the contexts before any takes one, and has one before any takes two.
+    let is_affordable = !may_share || all(has_contexts_for_two(setup), setup)?;
+    let shared_ops = if may_share { ops.most() } else { 0 };
+    let first = Endpoint::open(&domain, control_info, sizes.operations() + shared_ops, ranks)?;
+    let first = first.meet(setup)?;
+    let mut second = is_affordable.then(|| Endpoint::open(&domain, data_info, ops.most(), ranks));
+    if may_share && !all(matches!(second, Some(Ok(_))), setup)? {
+        second = None;
+    }
+    let second = second.map_or(Ok(first.clone()), |second| second?.meet(setup))?;
+    let data = Data::new(second, ops, setup)?;
+    Ok((Control::new(first, sizes, inject, setup)?, data))
+}
+
+/// It travels in the clear, so it is a digest of the secret.
+fn job_id(secret: [u8; 16]) -> [u8; 16] {
+    bytemuck::cast([0, 1].map(|half| digest((secret, half))))
+}
+
+/// Whether this channel and the later ones can have two contexts each, as far as the driver says.
+fn has_contexts_for_two(setup: &Setup<'_>) -> bool {
+    let ranks =
+        setup.hosts.iter().filter(|host| **host == setup.hosts[setup.rank as usize]).count();
+    let needed = 2 * ranks * (setup.channel.count - setup.channel.index);
+    Sysfs::here().free_contexts().is_none_or(|free| free >= needed)
+}
+
+/// Collective: whether every rank says yes.
+fn all(vote: bool, setup: &mut Setup<'_>) -> Result<bool> {
+    Ok((setup.allgather)(&[vote.into()])?.iter().all(|vote| vote == &[1]))
+}
