@@ -1,5 +1,7 @@
 //! The one module that names the concrete conduits, and the choice among them.
 
+use std::sync::OnceLock;
+
 use gasline_boot::{Job, Settings};
 use gasline_conduit::{AtomicOp, AtomicType, Channel, Conduit, Driver, Setup};
 
@@ -16,6 +18,11 @@ const ALL: [&Driver; 4] = [SMP, UDP, OFI, IBV];
 /// The default number of channels is at most this many for each NIC, and this many in all.
 const CHANNELS_PER_NIC: usize = 4;
 const MAX_DEFAULT_CHANNELS: usize = 16;
+/// The most ports that a channel of ofi listens on: two endpoints', and one for probes.
+const OFI_PORTS: usize = 3;
+
+/// The driver that this process has opened, and the NICs that its channels are tied to.
+static IN_USE: OnceLock<(&Driver, Vec<String>)> = OnceLock::new();
 
 /// Whether a conduit can be used on this host.
 #[derive(Debug, Clone)]
@@ -34,6 +41,17 @@ pub fn conduits() -> Vec<ConduitStatus> {
         usable: (driver.probe)().map(|probe| probe.detail).map_err(|error| error.to_string()),
     };
     ALL.iter().map(status).collect()
+}
+
+/// The NICs of this rank, for `gasline check`. A conduit that is tied to none gives what it found.
+pub fn nics_in_use() -> String {
+    match IN_USE.get() {
+        Some((driver, nics)) if nics.is_empty() => {
+            (driver.probe)().map_or_else(|error| error.to_string(), |probe| probe.detail)
+        }
+        Some((_, nics)) => nics.join(", "),
+        None => String::new(),
+    }
 }
 
 /// The conduit that was asked for by name, if it is usable here.
@@ -55,8 +73,10 @@ fn best(job: &Job) -> Result<&'static Driver> {
     // Loading libfabric is slow, and pointless on a host with no adapter.
     let has_entries = |path| std::fs::read_dir(path).is_ok_and(|mut list| list.next().is_some());
     let has_adapter = ["/sys/class/infiniband", "/sys/class/cxi"].into_iter().any(has_entries);
-    for driver in [IBV, OFI] {
-        let good = has_adapter && (driver.probe)().is_ok_and(|probe| probe.accelerated);
+    // Verbs would drive Omni-Path badly, and beside Slingshot or EFA only a management NIC.
+    let has_own_provider = gasline_conduit_ofi::has_own_adapter();
+    for (driver, is_apt) in [(OFI, has_own_provider), (IBV, has_adapter), (OFI, has_adapter)] {
+        let good = is_apt && (driver.probe)().is_ok_and(|probe| probe.accelerated);
         if job.allgather(&[u8::from(good)])?.iter().all(|vote| vote == &[1]) {
             return Ok(driver);
         }
@@ -65,12 +85,23 @@ fn best(job: &Job) -> Result<&'static Driver> {
 }
 
 /// Collective: the least that any rank can use well. A channel is of use only to a thread that has
-/// a processor.
-fn default_channels(driver: &Driver, job: &Job, topology: &Topology) -> Result<usize> {
+/// a processor, or to reach one more NIC, for which it takes `for_nics`.
+fn default_channels(
+    driver: &Driver,
+    for_nics: usize,
+    job: &Job,
+    topology: &Topology,
+) -> Result<usize> {
     let mut mine = (job.cpus().len() / topology.host_ranks.len()).clamp(1, MAX_DEFAULT_CHANNELS);
     if mine > 1 {
         let probe = (driver.probe)().map_err(|error| unusable(driver, &error))?;
         mine = mine.min(CHANNELS_PER_NIC * probe.nics).min(probe.affordable_channels);
+    }
+    mine = mine.max(for_nics.min(MAX_DEFAULT_CHANNELS));
+    // A bad range is reported as the conduit opens.
+    if let Ok(Some(ports)) = gasline_conduit::ports() {
+        let for_each = if driver.name == OFI.name { OFI_PORTS } else { 1 };
+        mine = mine.min(ports.len() / (for_each * topology.host_ranks.len()));
     }
     let all = job.allgather(&[mine as u8])?;
     Ok(all.iter().flatten().min().map_or(1, |least| usize::from(*least).max(1)))
@@ -78,8 +109,10 @@ fn default_channels(driver: &Driver, job: &Job, topology: &Topology) -> Result<u
 
 /// Collective: the atomics that every rank's adapter does.
 fn native_atomics(conduit: &mut dyn Conduit, job: &Job, topology: &Topology) -> Result<u128> {
-    // Neighbours want the processor's atomics, and one word must never get both kinds.
-    let Some(rdma) = conduit.rdma().filter(|_| topology.neighbourhood_count == job.size()) else {
+    // One word must never get both kinds, so neighbours would lose the processor's atomics.
+    let has_neighbours = topology.neighbourhood_count < job.size();
+    let Some(rdma) = conduit.rdma().filter(|rdma| rdma.offloads_atomics() || !has_neighbours)
+    else {
         return Ok(0);
     };
     let all = AtomicType::ALL.into_iter().flat_map(|ty| AtomicOp::ALL.map(|op| (ty, op)));
@@ -87,6 +120,42 @@ fn native_atomics(conduit: &mut dyn Conduit, job: &Job, topology: &Topology) -> 
     let mine = mine.fold(0, |set, (ty, op)| set | atomic_bit(ty, op));
     let set = |bytes: &Vec<u8>| bytes[..].try_into().map_or(0, u128::from_le_bytes);
     Ok(job.allgather(&mine.to_le_bytes())?.iter().map(set).fold(mine, |both, set| both & set))
+}
+
+/// A collective entry point of a conduit.
+type Collective<T> = fn(Setup<'_>) -> gasline_conduit::Result<T>;
+
+/// Counts the channels that it takes for a rank to use its share of the host's NICs.
+fn channels_for_nics(driver: &Driver) -> Collective<usize> {
+    match driver.name {
+        "ofi" => gasline_conduit_ofi::channels_for_nics,
+        "ibv" => gasline_conduit_ibv::channels_for_nics,
+        _ => |_| Ok(1),
+    }
+}
+
+/// What a conduit is told of the job.
+struct Starter<'a> {
+    job: &'a Job,
+    settings: &'a Settings,
+    topology: &'a Topology,
+}
+
+impl Starter<'_> {
+    fn call<T>(&self, channel: Channel, entry: Collective<T>) -> gasline_conduit::Result<T> {
+        let Self { job, settings, topology } = self;
+        let mut allgather = |mine: &[u8]| {
+            job.allgather(mine).map_err(|error| gasline_conduit::Error::Local(error.to_string()))
+        };
+        entry(Setup {
+            rank: job.rank(),
+            hosts: &topology.hosts,
+            channel,
+            secret: job.secret(),
+            small_buffers: settings.small_buffers,
+            allgather: &mut allgather,
+        })
+    }
 }
 
 /// Collective. No network opens if all ranks are neighbours.
@@ -102,24 +171,17 @@ pub fn open(
         Some(driver) => driver,
         None => best(job)?,
     };
+    let starter = Starter { job, settings, topology };
     let count = match settings.channels {
         _ if driver.name == SMP.name => 1,
         Some(count) => count as usize,
-        None => default_channels(driver, job, topology)?,
+        None => {
+            let for_nics = starter.call(Channel::ONLY, channels_for_nics(driver));
+            default_channels(driver, for_nics.map_err(|it| unusable(driver, &it))?, job, topology)?
+        }
     };
     let open = |index| {
-        let mut allgather = |mine: &[u8]| {
-            job.allgather(mine).map_err(|error| gasline_conduit::Error::Local(error.to_string()))
-        };
-        let setup = Setup {
-            rank: job.rank(),
-            hosts: &topology.hosts,
-            channel: Channel { index, count },
-            secret: job.secret(),
-            small_buffers: settings.small_buffers,
-            allgather: &mut allgather,
-        };
-        (driver.open)(setup).map_err(|error| match index {
+        starter.call(Channel { index, count }, driver.open).map_err(|error| match index {
             0 => unusable(driver, &error),
             _ => Error::Resource(format!(
                 "cannot open {count} channels of the {} conduit: {error}; or set GASLINE_CHANNELS={index}",
@@ -128,6 +190,10 @@ pub fn open(
         })
     };
     let mut conduits: Vec<_> = (0..count).map(open).collect::<Result<_>>()?;
+    let mut nics = Vec::from_iter(conduits.iter().flat_map(|conduit| conduit.placement().nics));
+    nics.sort();
+    nics.dedup();
+    IN_USE.get_or_init(|| (driver, nics));
     if needs_network && driver.name == SMP.name {
         return Err(Error::Invalid(
             "the smp conduit needs all ranks in one neighbourhood; leave out --no-pshm and \

@@ -12,6 +12,8 @@ pub use gasline_pshm::copy;
 
 pub use crate::am::{Handler, HandlerFn, Negotiated, Negotiation, Prepared, Recipient, Token};
 pub use crate::collective::{Reduction, Team, UserOperator};
+#[doc(hidden)]
+pub use crate::conduits::nics_in_use;
 pub use crate::conduits::{ConduitStatus, conduits};
 pub use crate::event::{Completion, Event, Local, Mode};
 pub use crate::layout::Piece;

@@ -26,6 +26,13 @@ impl AtomicDomain {
         Self { ty, ops: u16::MAX, native: false }
     }
 
+    /// The same domain, done by processors even where the adapter could. That is faster for words
+    /// that are mostly used by their owner and its neighbours. Every rank must choose alike.
+    #[must_use]
+    pub fn on_processors(self) -> Self {
+        Self { native: false, ..self }
+    }
+
     /// Whether the adapter does the work. If not, a processor's atomic on a mapped word is equivalent.
     #[inline]
     pub fn is_native(&self) -> bool {
@@ -105,7 +112,7 @@ impl Rma {
     #[inline(never)]
     fn place_word(&self, domain: AtomicDomain, at: Location, word: Piece) -> Result<Place> {
         Ok(match self.transport.place("atomic", at, word, domain.native.then_some(0))? {
-            // Even this rank's own words go through the adapter.
+            // Even this rank's own words and its neighbours' go through the adapter.
             _ if domain.native => {
                 let found = self.transport.regions.find("atomic", at, word, 0)?;
                 let (rank, region, offset, key) =

@@ -4,57 +4,145 @@
 //! until it gets an answer. Whoever gets either of these handshakes joins its own end to the
 //! sender's. A rank posts work only when it knows that the other end is joined, from an answer or a
 //! message. Every step can be repeated, so handshakes may be lost, doubled or crossed.
+//!
+//! Both ranks count the connections that they have closed between them. A handshake carries that
+//! *generation*, so a late one is not taken for the next connection's.
 
 use std::collections::VecDeque;
-use std::io;
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{Error, Rank, Result, TICK};
 
 use super::Ibv;
-use super::link::{Link, State};
-use super::listener::Handshake;
+use super::connector::{End, Outcome, Partner, Task};
+use super::link::{Link, LinkId, State, Use};
+use super::listener::{Handshake, Kind};
 use super::rail::Rail;
 use super::verbs::sys;
 
-const FIRST_WAIT: Duration = Duration::from_millis(10);
+/// The wait before a request is first repeated, and between two looks at the timers.
+pub const FIRST_WAIT: Duration = Duration::from_millis(10);
 /// Well under the least time in which the watchdog gives up.
 const LONGEST_WAIT: Duration = TICK.saturating_mul(4);
 
-/// The adapter waits 4.096 µs × 2¹⁸, about 1 s, for an acknowledgement.
-const ACK_TIMEOUT: u8 = 18;
-/// It tries this many times more. Soft-RoCE reads 7 as "for ever".
-const RETRIES: u8 = 6;
 /// A sender that finds the receive queue empty waits 0.64 ms.
 const NOT_READY_WAIT: u8 = 12;
 /// And tries for as long as the peer keeps saying so, which shows that it is alive.
 const NOT_READY_RETRIES: u8 = 7;
 
-/// A request to connect that has had no answer.
-pub struct ConnectionRequest {
-    /// The peer.
-    pub peer: Rank,
-    rail: usize,
+/// Who wants a connection.
+#[derive(Clone, Copy, Default)]
+pub struct Wish {
+    /// Whether this rank has work for it.
+    pub is_ours: bool,
+    /// The peer's end, once it has sent a handshake.
+    pub theirs: Option<u32>,
+}
+
+enum Stage {
+    /// The connector has the end.
+    Working,
+    Made(End),
+    /// The end is joined, and so is in a link.
+    Joined,
+}
+
+/// A connection that has its place under the bound, and is not ready yet.
+pub struct Attempt {
+    /// Who wants it.
+    pub wish: Wish,
+    /// Whether it began before the peer had an end.
+    pub is_outgoing: bool,
+    /// Whether the peer's end is known to be joined.
+    is_answered: bool,
+    stage: Stage,
     /// When to ask again.
-    pub due: Instant,
+    due: Instant,
     wait: Duration,
 }
 
 impl Ibv {
-    /// Asks for a connection.
+    /// Asks for a connection, unless that has been done.
     #[cold]
-    pub(super) fn connect(&mut self, peer: Rank, rail: usize) -> Result<()> {
-        let link = self.open_link(peer, rail)?;
-        link.requested = true;
-        let number = link.queue_pair.number();
-        if peer == self.rank {
-            self.join(peer, rail, number)?;
-            self.confirm(peer, rail);
-            return Ok(());
+    pub(super) fn connect(&mut self, id: LinkId) -> Result<()> {
+        if let Some(attempt) = self.connections.attempts.get_mut(&id) {
+            attempt.wish.is_ours = true;
+        } else if self.connections.wish(id, None) {
+            self.make_room()?;
         }
-        let due = Instant::now() + FIRST_WAIT;
-        self.connecting.push(ConnectionRequest { peer, rail, due, wait: FIRST_WAIT });
-        self.send_handshake(peer, rail, false)
+        Ok(())
+    }
+
+    /// Starts on a connection that has been given a place.
+    pub(super) fn begin(&mut self, id: LinkId, wish: Wish) {
+        let (is_outgoing, is_answered) = (wish.theirs.is_none(), id.0 == self.rank);
+        let (stage, due, wait) = (Stage::Working, Instant::now(), FIRST_WAIT);
+        self.connections
+            .attempts
+            .insert(id, Attempt { wish, is_outgoing, is_answered, stage, due, wait });
+        self.connections.outgoing += usize::from(is_outgoing);
+        self.start_task(id, None, wish.theirs);
+    }
+
+    fn start_task(&self, id @ (peer, rail): LinkId, end: Option<End>, theirs: Option<u32>) {
+        let [here, there] =
+            [self.rank, peer].map(|at| &self.plan.ranks[at as usize].addresses[rail]);
+        let (maker, reads) = (self.rails[rail].maker.clone(), here.reads.min(there.reads));
+        // Stray packets of an earlier job or generation are then out of sequence.
+        let generation = u32::from(self.peers[peer as usize].generations[rail]);
+        let first_packet =
+            ((self.job >> 40) as u32).wrapping_add(generation.wrapping_mul(0x9e_3779)) & 0xff_ffff;
+        let attributes = sys::ibv_qp_attr {
+            port_num: maker.port.number,
+            pkey_index: maker.port.site.pkey_index,
+            qp_access_flags: Rail::remote_access(self.plan.atomics),
+            ah_attr: maker.port.path(here, there),
+            path_mtu: here.mtu.min(there.mtu).into(),
+            rq_psn: first_packet,
+            sq_psn: first_packet,
+            max_dest_rd_atomic: reads,
+            max_rd_atomic: reads,
+            min_rnr_timer: NOT_READY_WAIT,
+            rnr_retry: NOT_READY_RETRIES,
+            timeout: self.settings.ack_timeout,
+            retry_cnt: self.settings.retries,
+            ..Default::default()
+        };
+        let partner = match theirs {
+            _ if peer == self.rank => Partner::Itself,
+            Some(number) => Partner::Number(number),
+            None => Partner::Unknown,
+        };
+        self.connector.start(Task { id, maker, end, partner, attributes });
+    }
+
+    /// Goes on with an attempt whose end the connector has given back.
+    pub(super) fn resume(&mut self, Outcome { id, end, retries }: Outcome) -> Result<()> {
+        self.counts.connect_retries += retries;
+        let end = end.inspect_err(|_| _ = self.connections.abandon(id))?;
+        let Some(attempt) = self.connections.attempts.get_mut(&id) else { return Ok(()) };
+        attempt.due = Instant::now() + attempt.wait;
+        match (end.is_joined, attempt.wish.theirs) {
+            (false, None) => {
+                attempt.stage = Stage::Made(end);
+                return self.send_handshake(id, Kind::Request);
+            }
+            (false, theirs) => {
+                self.start_task(id, Some(end), theirs);
+                return Ok(());
+            }
+            (true, _) => attempt.stage = Stage::Joined,
+        }
+        let (is_answered, (peer, rail)) = (attempt.is_answered, id);
+        let pending = VecDeque::with_capacity(self.sizes.link_depth as usize);
+        self.peers[peer as usize].links[rail] = Some(Box::new(Link::new(end, pending)));
+        self.counts.connections += 1;
+        self.log.push(format!("connected to rank {peer} on {}", self.rails[rail].port));
+        if is_answered {
+            self.confirm(id);
+        }
+        // An answer is answered too, which saves the peer a request of its own.
+        self.send_handshake(id, Kind::Answer)
     }
 
     /// Acts on a datagram of `len` bytes in a listener's buffer.
@@ -62,157 +150,123 @@ impl Ibv {
     pub(super) fn receive_handshake(&mut self, rail: usize, index: u32, len: u32) -> Result<()> {
         let handshake = self.listeners[rail].receive(index, len);
         let handshake =
-            handshake.map_err(|cause| self.rails[rail].failure("post a receive", cause))?;
-        let Some(handshake) = handshake.filter(|it| (it.rank as usize) < self.peers.len()) else {
+            handshake.map_err(|cause| self.rails[rail].port.failure("post a receive", cause))?;
+        let Some((handshake, kind)) =
+            handshake.filter(|it| (it.0.rank as usize) < self.peers.len())
+        else {
             self.counts.drops += 1;
             return Ok(());
         };
-        let (peer, is_answer) = (handshake.rank, handshake.answer != 0);
-        let is_news = !self.open_link(peer, rail)?.joined;
-        if is_news {
-            self.join(peer, rail, handshake.queue_pair)?;
+        let (id, peer) = ((handshake.rank, rail), handshake.rank as usize);
+        let ahead = handshake.generation.wrapping_sub(self.peers[peer].generations[rail]);
+        if (ahead, kind) == (0, Kind::Closed) || ahead == 1 {
+            self.note_peer_end_gone(id)?;
         }
-        if is_answer {
-            self.confirm(peer, rail);
+        if kind == Kind::Closed || { handshake.generation } != self.peers[peer].generations[rail] {
+            return Ok(());
         }
-        // The first answer is answered too, which saves the peer a request of its own.
-        if is_news || !is_answer { self.send_handshake(peer, rail, true) } else { Ok(()) }
+        if self.peers[peer].links[rail].is_some() {
+            if kind == Kind::Answer {
+                self.confirm(id);
+                return Ok(());
+            }
+            return self.send_handshake(id, Kind::Answer);
+        }
+        let theirs = Some(handshake.queue_pair);
+        let Some(attempt) = self.connections.attempts.get_mut(&id) else {
+            return if self.connections.wish(id, theirs) { self.make_room() } else { Ok(()) };
+        };
+        attempt.wish.theirs = theirs;
+        attempt.is_answered |= kind == Kind::Answer;
+        if let Stage::Made(end) = std::mem::replace(&mut attempt.stage, Stage::Working) {
+            self.start_task(id, Some(end), theirs);
+        }
+        Ok(())
     }
 
-    /// Notes that the peer's end is joined.
+    /// Notes that the peer's end of a link is joined.
     #[inline]
-    pub(super) fn confirm(&mut self, peer: Rank, rail: usize) {
+    pub(super) fn confirm(&mut self, id @ (peer, rail): LinkId) {
         let link = self.peers[peer as usize].link(rail);
         if matches!(link.state, State::Opening) {
             link.state = State::Ready;
-            self.connecting.retain(|request| (request.peer, request.rail) != (peer, rail));
+            if self.connections.complete(id).is_ours {
+                link.last_use = Use::Awaited;
+            }
             self.watchdog.forget(peer);
         }
     }
 
     /// Asks again where an answer is overdue, or gives up. It follows a poll, and `is_idle` says
     /// whether that found nothing.
-    #[cold]
-    pub(super) fn repeat_requests(&mut self, is_idle: bool) -> Result<()> {
-        let now = Instant::now();
+    pub(super) fn repeat_requests(&mut self, now: Instant, is_idle: bool) -> Result<()> {
+        let is_sent = |attempt: &Attempt| !matches!(attempt.stage, Stage::Working);
         if now >= self.watchdog.due() {
-            let awaited = self.connecting.iter().map(|request| request.peer);
-            self.watchdog.tick(now, awaited, is_idle).map_err(|error| self.give_up(error))?;
+            let awaited =
+                self.connections.attempts.iter().filter(|(_, it)| it.wish.is_ours && is_sent(it));
+            let verdict = self.watchdog.tick(now, awaited.map(|(id, _)| id.0), is_idle);
+            verdict.map_err(|error| self.give_up(error))?;
         }
-        for at in 0..self.connecting.len() {
-            let request = &mut self.connecting[at];
-            if request.due <= now {
-                request.wait = (request.wait * 2).min(LONGEST_WAIT);
-                request.due = now + request.wait;
-                let ConnectionRequest { peer, rail, .. } = *request;
-                self.counts.retransmits += 1;
-                self.send_handshake(peer, rail, false)?;
+        let mut overdue = Vec::new();
+        for (id, attempt) in &mut self.connections.attempts {
+            if is_sent(attempt) && attempt.due <= now {
+                attempt.wait = (attempt.wait * 2).min(LONGEST_WAIT);
+                attempt.due = now + attempt.wait;
+                overdue.push(*id);
             }
         }
-        Ok(())
+        self.counts.retransmits += overdue.len() as u64;
+        overdue.into_iter().try_for_each(|id| self.send_handshake(id, Kind::Request))
     }
 
-    /// Fails a connection to the peer that the watchdog's `error` names.
+    /// Drops an attempt on the peer that the watchdog's `error` names.
     fn give_up(&mut self, error: Error) -> Error {
         let Error::Peer { rank, cause } = error else { return error };
-        let at = self.connecting.iter().position(|request| request.peer == rank);
-        let rail = self.connecting.swap_remove(at.expect("only awaited peers are given up")).rail;
+        let id = self.connections.attempts.keys().find(|id| id.0 == rank);
+        let id @ (_, rail) = *id.expect("only awaited peers are given up");
+        self.connections.abandon(id);
         let port = &self.rails[rail].port;
         let cause = format!("a request to connect on {port} (see GASLINE_IBV_PORTS) had {cause}");
         let error = port.fault().map_or(Error::Peer { rank, cause }, Error::Local);
-        self.peers[rank as usize].link(rail).state = State::Failed(error.clone());
+        if let Some(link) = &mut self.peers[rank as usize].links[rail] {
+            link.state = State::Failed(error.clone());
+        }
         error
     }
 
-    fn send_handshake(&mut self, peer: Rank, rail: usize, answer: bool) -> Result<()> {
-        let link = self.peers[peer as usize].link(rail);
-        let queue_pair = link.queue_pair.number();
-        let handshake =
-            Handshake { job: self.job, rank: self.rank, queue_pair, answer: answer.into() };
-        let listener = self.plan.ranks[peer as usize].addresses[rail].listener;
-        // SAFETY: links are dropped only after the listeners.
-        let sent = unsafe { self.listeners[rail].send(&link.address, listener, handshake) };
-        sent.map_err(|cause| self.rails[rail].failure("send a datagram", cause))
-    }
-
-    /// This rank's end of a connection, made if there is none.
-    fn open_link(&mut self, peer: Rank, rail: usize) -> Result<&mut Link> {
-        if self.peers[peer as usize].links[rail].is_none() {
-            let on = &self.rails[rail];
-            let address = on.adapter.address(self.path(peer, rail));
-            let address = address.map_err(|cause| no_route(on, peer, cause))?;
-            let queue_pair = on.queue_pair()?;
-            let attributes = sys::ibv_qp_attr {
-                port_num: on.port.number,
-                qp_access_flags: Rail::remote_access(self.plan.atomics && rail == 0),
-                ..Default::default()
-            };
-            let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
-            let ready = queue_pair.advance(sys::IBV_QPS_INIT, attributes, mask);
-            ready.map_err(|cause| on.failure("prepare a queue pair", cause))?;
-            self.peers[peer as usize].links[rail] = Some(Box::new(Link {
-                queue_pair,
-                address,
-                joined: false,
-                requested: false,
-                state: State::Opening,
-                pending: VecDeque::with_capacity(self.sizes.link_depth as usize),
-                oldest: 0,
-            }));
-        }
-        Ok(self.peers[peer as usize].link(rail))
-    }
-
-    /// Joins this rank's end to the peer's queue pair `number`.
-    fn join(&mut self, peer: Rank, rail: usize, number: u32) -> Result<()> {
-        let [here, there] =
-            [self.rank, peer].map(|at| self.plan.ranks[at as usize].addresses[rail]);
-        // Stray packets of an earlier job are then out of sequence.
-        let first_packet = (self.job >> 40) as u32;
-        let reads = here.reads.min(there.reads);
-        let attributes = sys::ibv_qp_attr {
-            ah_attr: self.path(peer, rail),
-            path_mtu: here.mtu.min(there.mtu).into(),
-            dest_qp_num: number,
-            rq_psn: first_packet,
-            sq_psn: first_packet,
-            max_dest_rd_atomic: reads,
-            max_rd_atomic: reads,
-            min_rnr_timer: NOT_READY_WAIT,
-            rnr_retry: NOT_READY_RETRIES,
-            timeout: ACK_TIMEOUT,
-            retry_cnt: RETRIES,
-            ..Default::default()
+    /// Tells the peer about this rank's end, which is in a link or has been made.
+    pub(super) fn send_handshake(&mut self, id @ (peer, rail): LinkId, kind: Kind) -> Result<()> {
+        let to = &self.peers[peer as usize];
+        let end = match (&to.links[rail], self.connections.attempts.get(&id)) {
+            _ if peer == self.rank => return Ok(()),
+            (Some(link), _) => &link.end,
+            (None, Some(Attempt { stage: Stage::Made(end), .. })) => end,
+            _ => return Ok(()),
         };
-        let to_receive = sys::IBV_QP_AV
-            | sys::IBV_QP_PATH_MTU
-            | sys::IBV_QP_DEST_QPN
-            | sys::IBV_QP_RQ_PSN
-            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
-            | sys::IBV_QP_MIN_RNR_TIMER;
-        let to_send = sys::IBV_QP_SQ_PSN
-            | sys::IBV_QP_MAX_QP_RD_ATOMIC
-            | sys::IBV_QP_RNR_RETRY
-            | sys::IBV_QP_TIMEOUT
-            | sys::IBV_QP_RETRY_CNT;
-        let (link, on) = (self.peers[peer as usize].link(rail), &self.rails[rail]);
-        let receiving = link.queue_pair.advance(sys::IBV_QPS_RTR, attributes, to_receive);
-        receiving.map_err(|cause| no_route(on, peer, cause))?;
-        let sending = link.queue_pair.advance(sys::IBV_QPS_RTS, attributes, to_send);
-        sending.map_err(|cause| on.failure("connect a queue pair", cause))?;
-        link.joined = true;
-        self.counts.connections += 1;
-        self.log.push(format!("connected to rank {peer} on {}", on.port));
-        Ok(())
+        let handshake = Handshake {
+            job: self.job,
+            rank: self.rank,
+            queue_pair: end.queue_pair.number(),
+            generation: to.generations[rail],
+            kind: kind as u8,
+        };
+        let listener = self.plan.ranks[peer as usize].addresses[rail].listener;
+        let sent = self.listeners[rail].send(&end.address, listener, handshake);
+        sent.map_err(|cause| self.rails[rail].port.failure("send a datagram", cause))
     }
 
-    fn path(&self, peer: Rank, rail: usize) -> sys::ibv_ah_attr {
-        let address = |rank: Rank| &self.plan.ranks[rank as usize].addresses[rail];
-        self.rails[rail].path(address(self.rank), address(peer))
+    /// What this rank awaits in order to connect to `peer`, for a hang report.
+    pub(super) fn describe_connecting(&self, peer: Rank) -> Option<String> {
+        (0..self.rails.len()).find_map(|rail| match self.connections.attempts.get(&(peer, rail)) {
+            Some(Attempt { stage: Stage::Working, .. }) => {
+                Some("the kernel to find a route".into())
+            }
+            Some(_) => Some(format!(
+                "an answer to a request to connect ({})",
+                self.watchdog.describe(peer)
+            )),
+            None => (self.connections.is_waiting((peer, rail)))
+                .then(|| "another connection to close (GASLINE_IBV_MAX_CONNECTIONS)".into()),
+        })
     }
-}
-
-/// On RoCE the kernel looks up the route and the next hop's MAC address, which can fail.
-fn no_route(rail: &Rail, peer: Rank, cause: io::Error) -> Error {
-    rail.unreachable(peer, &format!("no route to it ({cause})"))
 }

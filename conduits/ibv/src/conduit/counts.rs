@@ -20,6 +20,10 @@ macro_rules! counts {
 counts! {
     /// Queue pairs joined to a peer's.
     connections,
+    /// Those that were closed to make room for others.
+    closed_connections,
+    /// Calls to find a route that timed out and were made again.
+    connect_retries,
     /// Work requests on connections.
     work_requests,
     /// Those that held their own bytes.

@@ -7,8 +7,12 @@ use gasline_conduit::{Error, Rank, Result, Sink};
 
 use super::Ibv;
 use super::batch::Local;
+use super::connector::End;
 use super::rail::Tag;
-use super::verbs::{AddressHandle, QueuePair, status_text, sys};
+use super::verbs::{status_text, sys};
+
+/// A peer and a rail.
+pub type LinkId = (Rank, usize);
 
 /// Whether work may be posted.
 pub enum State {
@@ -16,27 +20,53 @@ pub enum State {
     Opening,
     /// Both ends can receive.
     Ready,
+    /// It is to be closed once its work is complete.
+    Draining,
+    /// Its last message has been posted.
+    Closing,
     /// It broke. The error is the answer to any further use.
     Failed(Error),
 }
 
-/// A connection.
+/// When work was last posted on a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    /// Not yet, though it was made because this rank had some.
+    Awaited,
+    /// Since it was last considered for closing.
+    Recent,
+    /// Before that.
+    Old,
+}
+
+/// A connection whose end here is joined to the peer's.
 pub struct Link {
     /// This end.
-    pub queue_pair: QueuePair,
-    /// The way to the peer's listener.
-    pub address: AddressHandle,
-    /// Whether this end has been joined to the peer's.
-    pub joined: bool,
-    /// Whether this rank has asked the peer to connect.
-    pub requested: bool,
+    pub end: End,
+    /// When work was last posted.
+    pub last_use: Use,
+    /// Whether the peer's last message has come.
+    pub has_last_message: bool,
     /// Whether work may be posted.
     pub state: State,
     /// Work requests that have not completed, oldest first. `None` is one that only returns
-    /// credits, which nothing depends on once the peer has finished.
+    /// credits or closes it, which nothing depends on once the peer has finished.
     pub pending: VecDeque<Option<Pending>>,
     /// The sequence number of the oldest.
-    pub oldest: u32,
+    oldest: u16,
+}
+
+impl Link {
+    /// One whose peer may not be able to receive yet.
+    pub fn new(end: End, pending: VecDeque<Option<Pending>>) -> Self {
+        let (last_use, state) = (Use::Recent, State::Opening);
+        Self { end, last_use, has_last_message: false, state, pending, oldest: 0 }
+    }
+
+    /// Whether both ends have posted their last message.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.state, State::Closing) && self.has_last_message
+    }
 }
 
 impl Ibv {
@@ -48,8 +78,8 @@ impl Ibv {
                 <= self.sizes.link_depth
                 && self.rails[rail].requests.admits(peer)),
             Some(Link { state: State::Failed(error), .. }) => Err(error.clone()),
-            Some(Link { requested: true, .. }) => Ok(false),
-            _ => self.connect(peer, rail).and_then(|()| self.can_start(peer, rail, count)),
+            Some(Link { state: State::Draining | State::Closing, .. }) => Ok(false),
+            _ => self.connect((peer, rail)).map(|()| false),
         }
     }
 
@@ -60,7 +90,7 @@ impl Ibv {
     #[inline]
     pub(super) unsafe fn start(
         &mut self,
-        (peer, rail): (Rank, usize),
+        (peer, rail): LinkId,
         request: sys::ibv_send_wr,
         local: Local,
         pending: Option<Pending>,
@@ -68,10 +98,13 @@ impl Ibv {
         if !self.batch.accepts((peer, rail)) {
             self.post_batch()?;
         }
+        let generation = self.peers[peer as usize].generations[rail];
         let link = self.peers[peer as usize].link(rail);
-        let sequence = link.oldest.wrapping_add(link.pending.len() as u32);
+        let sequence = link.oldest.wrapping_add(link.pending.len() as u16);
         link.pending.push_back(pending);
-        let request = sys::ibv_send_wr { wr_id: Tag::Work { peer, sequence }.id(), ..request };
+        link.last_use = Use::Recent;
+        let wr_id = Tag::Work { peer, generation, sequence }.id();
+        let request = sys::ibv_send_wr { wr_id, ..request };
         // SAFETY: the caller's promise.
         unsafe { self.batch.push((peer, rail), request, local) };
         self.rails[rail].requests.take(peer);
@@ -87,15 +120,15 @@ impl Ibv {
     pub(super) fn post_batch(&mut self) -> Result<()> {
         let Some((peer, rail)) = self.batch.link() else { return Ok(()) };
         self.counts.signalled += 1;
-        let posted = self.batch.post(&self.peers[peer as usize].link(rail).queue_pair);
-        posted.map_err(|cause| self.rails[rail].failure("post a work request", cause))
+        let posted = self.batch.post(&self.peers[peer as usize].link(rail).end.queue_pair);
+        posted.map_err(|cause| self.rails[rail].port.failure("post a work request", cause))
     }
 
     /// Finishes request `sequence` of a connection and all before it, or reports its failure.
     pub(super) fn retire(
         &mut self,
-        (peer, rail): (Rank, usize),
-        sequence: u32,
+        (peer, rail): LinkId,
+        sequence: u16,
         status: sys::ibv_wc_status,
         sink: &mut dyn Sink,
     ) -> Result<()> {
@@ -104,9 +137,9 @@ impl Ibv {
             return Ok(());
         }
         let succeeded = status == sys::IBV_WC_SUCCESS;
-        let count = sequence.wrapping_sub(link.oldest) + u32::from(succeeded);
+        let count = sequence.wrapping_sub(link.oldest) + u16::from(succeeded);
         link.oldest = link.oldest.wrapping_add(count);
-        self.rails[rail].requests.give(peer, count);
+        self.rails[rail].requests.give(peer, count.into());
         for pending in link.pending.drain(..count as usize).flatten() {
             self.unfinished -= 1;
             // SAFETY: the adapter has completed the request, which has left the queue.
@@ -117,9 +150,14 @@ impl Ibv {
 
     #[cold]
     fn fail(&mut self, peer: Rank, rail: usize, status: sys::ibv_wc_status) -> Result<()> {
+        if self.peers[peer as usize].link(rail).is_finished() {
+            // The peer destroyed its end before the acknowledgement got through.
+            return self.destroy((peer, rail));
+        }
+        self.connections.forget((peer, rail));
         let (seen, port) = (status_text(status)?, &self.rails[rail].port);
         let error = match status {
-            sys::IBV_WC_RETRY_EXC_ERR => self.rails[rail].unreachable(peer, "it stopped answering"),
+            sys::IBV_WC_RETRY_EXC_ERR => port.unreachable(peer, "it stopped answering"),
             // A process that is ending loses its regions and its queue pairs in either order.
             sys::IBV_WC_REM_ACCESS_ERR | sys::IBV_WC_REM_INV_REQ_ERR | sys::IBV_WC_REM_OP_ERR => {
                 let cause = format!("{seen} on {port}; it is ending, or has freed the segment");

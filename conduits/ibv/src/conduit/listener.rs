@@ -1,6 +1,7 @@
 //! A rail's datagram queue pair, on which ranks exchange what they need in order to connect.
 
 use std::io;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use gasline_conduit::{Rank, Result, memlock};
@@ -12,6 +13,17 @@ use super::verbs::{AddressHandle, QueuePair, sys};
 /// A received datagram follows this much room for a global routing header.
 const HEADER: usize = 40;
 
+/// What a handshake says of the sender's end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// It asks for an answer.
+    Request,
+    /// It is joined to the receiver's.
+    Answer,
+    /// It has been destroyed.
+    Closed,
+}
+
 /// "My end of our connection is this queue pair."
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
@@ -22,8 +34,10 @@ pub struct Handshake {
     pub rank: Rank,
     /// The number of the sender's end.
     pub queue_pair: u32,
-    /// 1 if that end is joined to the receiver's, and this is an answer; 0 if it asks for one.
-    pub answer: u8,
+    /// How many connections the two have closed on this rail. It wraps.
+    pub generation: u16,
+    /// Its [`Kind`].
+    pub kind: u8,
 }
 
 /// Sends and receives handshakes, which may be lost.
@@ -31,6 +45,8 @@ pub struct Listener {
     queue_pair: QueuePair,
     incoming: RailPool,
     outgoing: RailPool,
+    /// The destination of each outgoing buffer that is in use.
+    destinations: Vec<Option<Arc<AddressHandle>>>,
     job: u64,
 }
 
@@ -48,9 +64,10 @@ impl Listener {
             let action = format!("make a datagram queue pair on {}", rail.port);
             memlock::explain(&action, depth as usize * 128, cause)
         })?;
-        let listener = Self { queue_pair, incoming, outgoing, job };
+        let destinations = vec![None; depth as usize];
+        let listener = Self { queue_pair, incoming, outgoing, destinations, job };
         let posted = (0..depth).try_for_each(|index| listener.repost(index));
-        posted.map_err(|cause| rail.failure("post a receive", cause))?;
+        posted.map_err(|cause| rail.port.failure("post a receive", cause))?;
         Ok(listener)
     }
 
@@ -62,9 +79,10 @@ impl Listener {
             max_recv_sge: 1,
             max_inline_data: 0,
         };
-        let pair = rail.adapter.queue_pair(sys::IBV_QPT_UD, cap, None)?;
-        let (port_num, qkey) = (rail.port.number, queue_key(job));
-        let attributes = sys::ibv_qp_attr { port_num, qkey, ..Default::default() };
+        let (pair, _) = rail.adapter.queue_pair(sys::IBV_QPT_UD, cap, None)?;
+        let (port_num, pkey_index, qkey) =
+            (rail.port.number, rail.port.site.pkey_index, queue_key(job));
+        let attributes = sys::ibv_qp_attr { port_num, pkey_index, qkey, ..Default::default() };
         let identity = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_QKEY;
         pair.advance(sys::IBV_QPS_INIT, attributes, identity)?;
         pair.advance(sys::IBV_QPS_RTR, attributes, 0)?;
@@ -78,12 +96,9 @@ impl Listener {
     }
 
     /// Sends to listener `number` at `address`. With no buffer free, the handshake is lost.
-    ///
-    /// # Safety
-    /// `address` lives as long as the listener.
-    pub unsafe fn send(
+    pub fn send(
         &mut self,
-        address: &AddressHandle,
+        address: &Arc<AddressHandle>,
         number: u32,
         handshake: Handshake,
     ) -> io::Result<()> {
@@ -101,7 +116,8 @@ impl Listener {
         request.wr.ud.ah = address.raw();
         request.wr.ud.remote_qpn = number;
         request.wr.ud.remote_qkey = queue_key(self.job);
-        // SAFETY: the buffer holds a handshake, and is ours until `sent`.
+        self.destinations[index as usize] = Some(address.clone());
+        // SAFETY: the buffer holds a handshake, and it and the address are kept until `sent`.
         unsafe {
             self.outgoing.pool.buffer(index).cast::<Handshake>().write(handshake);
             self.queue_pair.post_send(&mut request)
@@ -110,17 +126,19 @@ impl Listener {
 
     /// Frees the buffer of a handshake that has left.
     pub fn sent(&mut self, index: u32) {
+        self.destinations[index as usize] = None;
         self.outgoing.pool.give(index);
     }
 
     /// Takes the datagram that a completion reported, if it is a handshake of this job.
-    pub fn receive(&mut self, index: u32, len: u32) -> io::Result<Option<Handshake>> {
+    pub fn receive(&mut self, index: u32, len: u32) -> io::Result<Option<(Handshake, Kind)>> {
         // SAFETY: the buffer is large enough, the adapter has done with it, and any bytes will do.
         let handshake =
             unsafe { self.incoming.pool.buffer(index).add(HEADER).cast::<Handshake>().read() };
         self.repost(index)?;
         let whole = len as usize == HEADER + size_of::<Handshake>();
-        Ok((whole && handshake.job == self.job).then_some(handshake))
+        let kind = [Kind::Request, Kind::Answer, Kind::Closed].get(usize::from(handshake.kind));
+        Ok((whole && handshake.job == self.job).then_some(handshake).zip(kind.copied()))
     }
 
     fn repost(&self, index: u32) -> io::Result<()> {

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use gasline_conduit::transfer::Pinner;
 use gasline_conduit::{Pool, RegionKey, Registrar, Registration, Remote, Result, memlock};
 
 use super::MAX_RAILS;
@@ -60,7 +61,8 @@ impl Registration for Region {
 
     #[inline]
     fn handle(&self) -> Keys {
-        std::array::from_fn(|rail| self.0.get(rail).map_or(0, MemoryRegion::local_key))
+        // A piece is registered on its own rail alone.
+        std::array::from_fn(|rail| self.0.get(rail).unwrap_or(&self.0[0]).local_key())
     }
 }
 
@@ -69,6 +71,16 @@ pub fn registrar(rails: &[Rail]) -> Registrar<Region> {
     let (adapters, access) = (adapters(rails), sys::IBV_ACCESS_LOCAL_WRITE);
     // SAFETY: a pool outlives its registration, and is reached only through pointers.
     Rc::new(move |pool| unsafe { Region::new(&adapters, pool.range(), access, "network buffers") })
+}
+
+/// Registers the local side of a piece on one of `rails`.
+pub fn pinner(rails: &[Rail]) -> Pinner<Region> {
+    let adapters = Vec::from_iter(rails.iter().map(|rail| rail.adapter.clone()));
+    Box::new(move |range, rail, is_put| {
+        let access = if is_put { 0 } else { sys::IBV_ACCESS_LOCAL_WRITE };
+        // SAFETY: the range is lent for as long as the registration lasts.
+        Some(Region(vec![unsafe { adapters[rail].register(range, access) }.ok()?]))
+    })
 }
 
 /// Names registered bytes in a work request.

@@ -8,9 +8,12 @@ use gasline_conduit::{Rank, Result, Sink};
 
 use super::Ibv;
 use super::batch::{Local, gather};
-use super::link::State;
+use super::link::{LinkId, State};
 use super::memory::part;
 use super::verbs::sys;
+
+/// In place of the credits of an empty message: the sender will post nothing more on this connection.
+const LAST_MESSAGE: u8 = 127;
 
 /// A message's header. It travels as the immediate word, so the payload is all the runtime's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -86,12 +89,18 @@ impl Ibv {
         let Header { source, credits, only_credits } = Header::of(completion);
         let from = self.peers.get_mut(source as usize).filter(|from| {
             let link = from.links[rail].as_deref();
-            link.is_some_and(|link| link.queue_pair.number() == completion.qp_num)
+            link.is_some_and(|link| link.end.queue_pair.number() == completion.qp_num)
         });
         let Some(from) = from else {
             self.counts.drops += 1;
             return self.rails[rail].repost(index);
         };
+        if credits == LAST_MESSAGE {
+            from.link(rail).has_last_message = true;
+            self.confirm((source, rail));
+            self.connections.close((source, rail));
+            return self.rails[rail].repost(index);
+        }
         from.credits += credits;
         if !only_credits {
             // SAFETY: this is the buffer's completion, and it is reposted below.
@@ -102,8 +111,22 @@ impl Ibv {
                 self.creditors.push(source);
             }
         }
-        self.confirm(source, rail);
+        self.confirm((source, rail));
         self.rails[rail].repost(index)
+    }
+
+    /// Tells the peer that this rank has finished with a connection. It needs no credit.
+    pub(super) fn send_last_message(&mut self, id: LinkId) -> Result<()> {
+        self.send_empty(id, LAST_MESSAGE)?;
+        self.post_batch()
+    }
+
+    fn send_empty(&mut self, id: LinkId, credits: u8) -> Result<()> {
+        // The peer may have left. Work that matters must not wait for this completion.
+        self.post_batch()?;
+        let request = Header { source: self.rank, credits, only_credits: true }.request();
+        // SAFETY: the request names no memory.
+        unsafe { self.start(id, request, Local::Registered(Default::default()), None) }
     }
 
     /// Pays the peers that are owed half a window, as far as there is room.
@@ -112,19 +135,14 @@ impl Ibv {
             let peer = self.creditors[at];
             let to = &mut self.peers[peer as usize];
             let (rail, credits) = (to.primary(), to.owed);
-            let alive = matches!(to.link(rail).state, State::Ready);
+            let alive = to.links[rail].as_ref().is_some_and(|it| matches!(it.state, State::Ready));
             if alive && u32::from(credits) >= self.sizes.window / 2 {
                 if !self.can_start(peer, rail, 1)? {
                     continue;
                 }
-                // The peer may have left. Work that matters must not wait for this completion.
-                self.post_batch()?;
                 self.peers[peer as usize].owed = 0;
                 self.counts.credit_messages += 1;
-                let request = Header { source: self.rank, credits, only_credits: true }.request();
-                let nothing = Local::Registered(Default::default());
-                // SAFETY: the request names no memory.
-                unsafe { self.start((peer, rail), request, nothing, None) }?;
+                self.send_empty((peer, rail), credits)?;
             }
             self.peers[peer as usize].is_creditor = false;
             self.creditors.swap_remove(at);
@@ -139,7 +157,8 @@ mod tests {
 
     #[test]
     fn the_header_holds_the_largest_rank_and_window() {
-        for (source, credits, only_credits) in [((1 << 24) - 1, 0, false), (0, 32, true)] {
+        for (source, credits, only_credits) in [((1 << 24) - 1, 0, false), (0, LAST_MESSAGE, true)]
+        {
             let header = Header { source, credits, only_credits };
             let mut completion = sys::ibv_wc::default();
             // SAFETY: `request` wrote this member.

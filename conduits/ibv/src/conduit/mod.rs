@@ -1,146 +1,57 @@
-//! The conduit's state, its start-up and its poll loop.
+//! The conduit's state and its poll loop.
 
 mod batch;
+mod bound;
+mod choice;
 mod connect;
+mod connector;
 mod counts;
+mod events;
 mod link;
 mod listener;
 mod memory;
 mod messages;
+mod open;
 mod plan;
 mod ports;
 mod rail;
 mod rdma;
 mod settings;
+mod site;
 mod verbs;
 
-use std::time::Instant;
-
-use bytemuck::Zeroable;
-use gasline_conduit::transfer::{self, Limits, Transfers};
+use gasline_conduit::transfer::{self, Transfers};
 use gasline_conduit::{
-    Buffers, Conduit, Error, Probe, Quota, Rank, Rdma, Result, Setup, Sink, Sleep, Watchdog,
-    liveness, memlock, reserve_descriptors,
+    Conduit, Error, Placement, Rank, Rdma, Result, Sink, Sleep, TICK, Watchdog, liveness,
 };
 
 use batch::Batch;
-use connect::ConnectionRequest;
+use bound::Connections;
+use connector::Connector;
 use counts::Counts;
 use link::Link;
 use listener::Listener;
 use memory::{RailPool, Region};
-use plan::{Address, Plan, RankAddress, Sizes};
-use ports::Port;
+pub use open::{channels_for_nics, open, probe};
+use plan::{Plan, Sizes};
 use rail::{Rail, Tag};
 use settings::Settings;
 use verbs::{status_text, sys};
 
-/// The most ports that a job uses on a host.
+/// The most ports that a channel uses.
 const MAX_RAILS: usize = 4;
 
 /// The most completions that one poll takes from a rail.
 const POLL_BATCH: usize = 32;
 
-/// Polls that find nothing, between two looks for the probes of peers. A look is a system call.
+/// Polls that find nothing, between two looks for probes and events. A look is system calls.
 const IDLE_POLLS: u32 = 4096;
-
-/// The descriptors that a channel needs for its devices and for probes.
-const DESCRIPTORS: u64 = 64;
-
-/// Lists the ports that a job would use.
-pub fn probe() -> Result<Probe> {
-    memlock::raise_limit();
-    let ports = ports::choose(&Settings::read()?)?;
-    let mut detail = ports.iter().map(Port::describe).collect::<Vec<_>>().join(", ");
-    if let Some(limit) = memlock::limit() {
-        detail += &format!("; locked memory is limited to {} KiB", limit / 1024);
-    }
-    Ok(Probe {
-        detail,
-        accelerated: ports.iter().all(Port::is_hardware),
-        nics: ports::homes(&ports),
-        // Each channel's registration of the segment counts against the limit.
-        affordable_channels: if memlock::available().is_some() { 1 } else { usize::MAX },
-    })
-}
-
-/// Opens the rails and learns every rank's addresses. It connects to nobody.
-pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
-    memlock::raise_limit();
-    reserve_descriptors(DESCRIPTORS);
-    let Setup { rank, hosts, channel, .. } = setup;
-    let settings = Settings::read()?;
-    let mut sizes = Sizes::new(hosts.len(), channel.count, setup.small_buffers)?;
-    // Handshakes travel in the clear, so they carry a fold of the secret, not the secret.
-    let [low, high]: [u64; 2] = bytemuck::cast(setup.secret);
-    let job = low ^ high;
-
-    let ports = ports::choose(&settings)?;
-    let place = hosts[..rank as usize].iter().filter(|host| **host == hosts[rank as usize]).count();
-    let home = ports::home(&ports, place + channel.index) as u16;
-    let mut mine = RankAddress { rails: ports.len() as u16, home, ..RankAddress::zeroed() };
-    let (mut rails, mut listeners) = (Vec::new(), Vec::new());
-    for (port, address) in ports.into_iter().zip(&mut mine.addresses) {
-        tracing::debug!(port = port.describe(), "opening");
-        let rail = Rail::new(port, &sizes, hosts.len())?;
-        let listener = Listener::new(&rail, sizes.handshakes, job)?;
-        *address = Address::new(&rail.port, listener.number());
-        rails.push(rail);
-        listeners.push(listener);
-    }
-
-    let plan = Plan::new(&(setup.allgather)(bytemuck::bytes_of(&mine))?)?;
-    let (watchdog, probes) = Watchdog::open(&mut setup)?;
-    listeners.truncate(plan.rails);
-    rails.truncate(plan.rails);
-    sizes.message = sizes.message.min(plan.max_piece);
-    let new_peer = |peer| Peer::new(plan.primary(rank, peer), sizes.window);
-    let peers: Vec<_> = (0..hosts.len() as Rank).map(new_peer).collect();
-    for (index, rail) in rails.iter_mut().enumerate() {
-        if peers.iter().any(|peer| peer.primary() == index) {
-            rail.listen(&sizes)?;
-        }
-    }
-    // An adapter may acknowledge a write that is still on its way to memory. What comes later
-    // through the same adapter stays behind it, but what comes through another may not.
-    let can_overtake = rails.len() > 1 && rails.iter().any(|rail| rail.port.is_hardware());
-    Ok(Box::new(Ibv {
-        transfers: transfers(&rails, &sizes, &plan)?,
-        discards: rails.iter().map(|rail| RailPool::new(rail, 1, 8)).collect::<Result<_>>()?,
-        creditors: Vec::with_capacity(peers.len().min(sizes.receives as usize)),
-        listeners,
-        peers,
-        rails,
-        batch: Batch::new(),
-        completions: Box::new([Default::default(); POLL_BATCH]),
-        held: None,
-        connecting: Vec::new(),
-        watchdog,
-        probes,
-        idle_polls: 0,
-        log: Vec::new(),
-        unfinished: 0,
-        counts: Counts::default(),
-        rank,
-        job,
-        plan,
-        sizes,
-        fenced_puts: settings.fenced_puts.unwrap_or(can_overtake),
-        channels: channel.count,
-    }))
-}
-
-fn transfers(rails: &[Rail], sizes: &Sizes, plan: &Plan) -> Result<Transfers<Region>> {
-    let (ranks, registrar) = (plan.ranks.len(), memory::registrar(rails));
-    let class = |&(count, size)| Buffers::new(Quota::new(ranks, count, 1), size, &registrar);
-    let piece = sizes.piece.min(plan.max_piece);
-    let limits = Limits { piece, rails: rails.len(), stripe: sizes.stripe };
-    Ok(Transfers::new(ranks, limits, sizes.pools.iter().map(class).collect::<Result<_>>()?))
-}
 
 /// What this rank keeps for another, connected or not.
 struct Peer {
     links: [Option<Box<Link>>; MAX_RAILS],
+    /// For each rail, how many connections to it have been closed. It wraps.
+    generations: [u16; MAX_RAILS],
     primary: u8,
     /// Messages that this rank may send to it.
     credits: u8,
@@ -153,7 +64,7 @@ struct Peer {
 impl Peer {
     fn new(primary: usize, window: u32) -> Self {
         let (links, primary, credits) = (Default::default(), primary as u8, window as u8);
-        Self { links, primary, credits, owed: 0, is_creditor: false }
+        Self { links, generations: [0; _], primary, credits, owed: 0, is_creditor: false }
     }
 
     /// The rail for its messages, and for transfers that are not striped.
@@ -173,6 +84,8 @@ impl Peer {
 struct Ibv {
     listeners: Vec<Listener>,
     peers: Vec<Peer>,
+    connections: Connections,
+    connector: Connector,
     /// Its bounce buffers also hold the messages that are not inline.
     transfers: Transfers<Region>,
     /// For each rail, a place for bytes that are fetched only for the effect of fetching them.
@@ -183,7 +96,6 @@ struct Ibv {
     completions: Box<[sys::ibv_wc; POLL_BATCH]>,
     /// A completion that `prepare_sleep` found, and its rail.
     held: Option<(usize, sys::ibv_wc)>,
-    connecting: Vec<ConnectionRequest>,
     /// Peers that may be owed half a window.
     creditors: Vec<Rank>,
     /// Times the requests to connect. Once a peer is connected, the adapters do that.
@@ -204,6 +116,8 @@ struct Ibv {
     /// Whether each write is read back before it counts as complete.
     fenced_puts: bool,
     channels: usize,
+    placement: Placement,
+    settings: Settings,
 }
 
 // SAFETY: the pointers are to buffers that the runtime lends to the conduit, not to a thread.
@@ -214,8 +128,12 @@ impl Ibv {
     #[inline]
     fn complete(&mut self, rail: usize, done: &sys::ibv_wc, sink: &mut dyn Sink) -> Result<()> {
         match (Tag::from_id(done.wr_id), done.status) {
-            (Tag::Work { peer, sequence }, status) => {
-                self.retire((peer, rail), sequence, status, sink)
+            (Tag::Work { peer, generation, sequence }, status) => {
+                match generation == self.peers[peer as usize].generations[rail] {
+                    true => self.retire((peer, rail), sequence, status, sink),
+                    // The last message of a connection that has been destroyed since.
+                    false => Ok(()),
+                }
             }
             (Tag::Message(index), sys::IBV_WC_SUCCESS) => self.receive(rail, index, done, sink),
             // A connection broke in the middle of a message. Its send queue reports why.
@@ -229,13 +147,13 @@ impl Ibv {
             }
             (_, status) => {
                 let cause = std::io::Error::other(status_text(status)?);
-                Err(self.rails[rail].failure("exchange messages", cause))
+                Err(self.rails[rail].port.failure("exchange messages", cause))
             }
         }
     }
 
     fn poll_failure(&self, rail: usize) -> impl Fn(std::io::Error) -> Error {
-        move |cause| self.rails[rail].failure("wait for completions", cause)
+        move |cause| self.rails[rail].port.failure("wait for completions", cause)
     }
 }
 
@@ -271,14 +189,15 @@ impl Conduit for Ibv {
             }
         }
         self.return_credits()?;
-        transfer::resume(self)?;
-        if !self.connecting.is_empty() {
-            self.repeat_requests(!found)?;
+        if self.connections.is_changing() {
+            self.tend_connections(!found)?;
         }
+        transfer::resume(self)?;
         self.idle_polls += u32::from(!found);
         if self.idle_polls >= IDLE_POLLS {
             self.idle_polls = 0;
             self.probes.close_probes();
+            self.check_ports()?;
         }
         while !self.log.is_empty() {
             sink.log(self.log.remove(0));
@@ -292,9 +211,10 @@ impl Conduit for Ibv {
         if self.held.is_some() {
             return Ok(Sleep::Busy);
         }
-        let mut readable = Vec::with_capacity(self.rails.len() + 1);
+        let mut readable = vec![self.connector.fd()];
         for (index, rail) in self.rails.iter().enumerate() {
             readable.push(rail.adapter.arm().map_err(self.poll_failure(index))?);
+            readable.push(rail.port.device.event_fd());
             // A completion from before the arming raises no event, and a queue cannot be peeked.
             let mut early = [Default::default()];
             if rail.adapter.poll(&mut early).map_err(self.poll_failure(index))? > 0 {
@@ -302,11 +222,12 @@ impl Conduit for Ibv {
                 return Ok(Sleep::Busy);
             }
         }
-        // A probe that ends the sleep is closed by the next poll that finds nothing.
+        // A probe or an event that ends the sleep is taken by the next poll that finds nothing.
         readable.extend(self.probes.fd());
         self.idle_polls = IDLE_POLLS - 1;
-        let due = self.connecting.iter().map(|request| request.due.min(self.watchdog.due())).min();
-        let due = due.map(|due| due.saturating_duration_since(Instant::now()));
+        let is_down = self.rails.iter().any(|rail| rail.down_since.is_some());
+        let due = self.connections.is_changing().then_some(connect::FIRST_WAIT);
+        let due = due.or(is_down.then_some(TICK));
         let reviews = self.rails.iter_mut().filter_map(|rail| rail.requests.review());
         let timeout = reviews.chain(self.transfers.review()).chain(due).min();
         Ok(Sleep::Until { readable, timeout })
@@ -320,12 +241,18 @@ impl Conduit for Ibv {
         Some(self)
     }
 
+    fn placement(&self) -> Placement {
+        self.placement.clone()
+    }
+
     fn counters(&self) -> Vec<(&'static str, u64)> {
         const NAMES: [&str; MAX_RAILS] =
             ["rail0_bytes", "rail1_bytes", "rail2_bytes", "rail3_bytes"];
         let mut list = self.counts.list();
-        let transfer::Counts { bounced, striped, .. } = self.transfers.counts;
-        list.extend([("bounced", bounced), ("striped", striped)]);
+        let transfer::Counts { bounced, striped, pinned_bytes, .. } = self.transfers.counts;
+        list.extend([("bounced", bounced), ("striped", striped), ("pinned_bytes", pinned_bytes)]);
+        list.extend([("pins", self.transfers.pins_made())]);
+        list.extend([("most_connections", self.connections.peak as u64)]);
         list.extend(NAMES.into_iter().zip(self.rails.iter().map(|rail| rail.bytes)));
         list
     }
@@ -333,14 +260,8 @@ impl Conduit for Ibv {
     fn waiting_for(&self) -> Vec<String> {
         let describe = |(rank, peer): (usize, &Peer)| {
             let pending: usize = peer.links.iter().flatten().map(|link| link.pending.len()).sum();
-            let connecting = self.connecting.iter().any(|request| request.peer as usize == rank);
             let waits = [
-                connecting.then(|| {
-                    format!(
-                        "an answer to a request to connect ({})",
-                        self.watchdog.describe(rank as Rank)
-                    )
-                }),
+                self.describe_connecting(rank as Rank),
                 (peer.credits == 0).then(|| "receive credits".to_owned()),
                 (pending > 0).then(|| format!("{pending} work requests")),
             ];
@@ -352,6 +273,8 @@ impl Conduit for Ibv {
 
     fn close(&mut self) {
         // After this no adapter can touch the client's memory.
+        self.connector.close();
+        self.connections.attempts.clear();
         self.listeners.clear();
         self.peers.clear();
         self.transfers.deregister();

@@ -28,8 +28,10 @@ pub struct Address {
     pub max_piece: u32,
     /// The port's address within an InfiniBand subnet.
     pub lid: u16,
+    /// The partition.
+    pub partition: u16,
     /// The port's `ibv_mtu`.
-    pub mtu: u16,
+    pub mtu: u8,
     /// The reads and atomics that it can have under way on a connection, in either direction.
     pub reads: u8,
     /// 1 for RoCE, 0 for InfiniBand.
@@ -38,6 +40,7 @@ pub struct Address {
     pub global: u8,
     /// 1 if the device does atomics.
     pub atomics: u8,
+    _padding: [u8; 3],
 }
 
 impl Address {
@@ -50,11 +53,13 @@ impl Address {
             listener,
             max_piece: port.state.max_msg_sz,
             lid: port.state.lid,
-            mtu: port.state.active_mtu as u16,
+            partition: port.site.partition,
+            mtu: port.state.active_mtu as u8,
             reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16) as u8,
             ethernet: port.is_ethernet().into(),
             global: (routed || port.is_ethernet()).into(),
             atomics: (limits.atomic_cap != sys::IBV_ATOMIC_NONE).into(),
+            _padding: [0; 3],
         }
     }
 
@@ -93,6 +98,8 @@ pub struct Sizes {
     pub handshakes: u32,
     /// The count and size of the outgoing and bounce buffers, smallest first.
     pub pools: [(u16, usize); 3],
+    /// The pieces that may have registrations of their own at once.
+    pub pins: u16,
     /// The least transfer that is spread over the rails.
     pub stripe: usize,
     /// The most bytes in one work request, if the ports allow as many.
@@ -114,6 +121,7 @@ impl Sizes {
                 rail_depth: 8,
                 handshakes: 2,
                 pools: [(2, 64), (2, MIN_MESSAGE), (2, 8 << 10)],
+                pins: 2,
                 stripe: 32 << 10,
                 piece: 16 << 10,
             });
@@ -132,6 +140,7 @@ impl Sizes {
             rail_depth: 2048 / parts,
             handshakes: (2 * peers).clamp(8, 256),
             pools: [(256, 256), (64 / parts, 8 << 10), (16 / parts, 64 << 10)],
+            pins: 32 / parts,
             stripe: 128 << 10,
             piece: 1 << 30,
         })
@@ -161,13 +170,22 @@ impl Plan {
         };
         let ranks = gathered.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
         let rails = ranks.iter().map(|theirs| theirs.rails.into()).min().unwrap_or(1);
-        let differs = |theirs: &RankAddress| {
-            (0..rails).any(|at| theirs.addresses[at].ethernet != ranks[0].addresses[at].ethernet)
+        let first_to_differ = |field: fn(&Address) -> u16| {
+            let differs = |theirs: &RankAddress, at: usize| {
+                field(&theirs.addresses[at]) != field(&ranks[0].addresses[at])
+            };
+            ranks.iter().position(|theirs| (0..rails).any(|at| differs(theirs, at)))
         };
-        if let Some(rank) = ranks.iter().position(differs) {
+        if let Some(rank) = first_to_differ(|address| address.ethernet.into()) {
             return Err(Error::Local(format!(
                 "of ranks 0 and {rank}, one is on InfiniBand and the other on RoCE; name ports of \
                  one network in GASLINE_IBV_PORTS"
+            )));
+        }
+        if let Some(rank) = first_to_differ(|address| address.partition) {
+            return Err(Error::Local(format!(
+                "ranks 0 and {rank} are in different InfiniBand partitions; set GASLINE_IBV_PKEY to \
+                 one that every host is in"
             )));
         }
         let addresses = || ranks.iter().flat_map(|theirs| &theirs.addresses[..rails]);
@@ -178,7 +196,13 @@ impl Plan {
 
     /// The rail for the messages of two ranks. Both use one, so that they need one connection.
     pub fn primary(&self, one: Rank, other: Rank) -> usize {
-        usize::from(self.ranks[one.min(other) as usize].home) % self.rails
+        self.home(one.min(other))
+    }
+
+    /// The rail that `rank` prefers.
+    #[inline]
+    pub fn home(&self, rank: Rank) -> usize {
+        usize::from(self.ranks[rank as usize].home) % self.rails
     }
 }
 
@@ -204,6 +228,7 @@ mod tests {
     fn mixed_networks_and_foreign_addresses_are_refused() {
         let refusal = |other| Plan::new(&[encoded(1, 0, |_| ()), other]).err().unwrap().to_string();
         assert!(refusal(encoded(1, 0, |address| address.ethernet = 1)).contains("other on RoCE"));
+        assert!(refusal(encoded(1, 0, |address| address.partition = 2)).contains("_PKEY"));
         assert!(refusal(encoded(0, 0, |_| ())).contains("another build"));
         assert!(refusal(vec![1, 2]).contains("another build"));
     }

@@ -1,16 +1,15 @@
-//! Finds this host's ports and chooses those that the job will use.
+//! Finds this host's ports.
 
 use std::fmt;
+use std::io;
 use std::net::Ipv6Addr;
-use std::path::Path;
 use std::sync::Arc;
 
-use gasline_conduit::{Error, Result};
-use nix::sched::sched_getaffinity;
-use nix::unistd::Pid;
+use gasline_conduit::{Error, Rank, Result, nics};
 
-use super::MAX_RAILS;
-use super::settings::Settings;
+use super::plan::Address;
+use super::settings::{Ports, Settings};
+use super::site::Site;
 use super::verbs::{Device, sys};
 
 /// An active port, and the address that this rank uses on it.
@@ -27,6 +26,8 @@ pub struct Port {
     /// Its global address.
     pub gid: [u8; 16],
     gid_type: sys::ibv_gid_type,
+    /// How it marks its packets.
+    pub site: Site,
 }
 
 impl fmt::Display for Port {
@@ -39,8 +40,9 @@ impl Port {
     fn new(
         device: &Arc<Device>,
         number: u8,
-        forced: Option<u8>,
+        settings: &Settings,
     ) -> std::result::Result<Self, String> {
+        let forced = settings.gid_index;
         let name = format!("{}:{number}", device.name);
         let state = device.port(number).map_err(|cause| format!("{name}: {cause}"))?;
         if let Some(fault) = fault(&state) {
@@ -60,7 +62,10 @@ impl Port {
             Some(index) => format!("{name} has no GID {index} (check GASLINE_IBV_GID_INDEX)"),
             None => format!("{name} has no GID (give its network interface an IP address)"),
         })?;
-        Ok(Self { device: device.clone(), number, state, gid_index, gid, gid_type })
+        let is_roce_v2 = gid_type == sys::IBV_GID_TYPE_ROCE_V2;
+        let site = Site::new(device, (number, state.pkey_tbl_len), is_roce_v2, settings);
+        let site = site.map_err(|fault| format!("{name} {fault}"))?;
+        Ok(Self { device: device.clone(), number, state, gid_index, gid, gid_type, site })
     }
 
     /// Whether it is RoCE rather than InfiniBand.
@@ -89,33 +94,63 @@ impl Port {
         }
     }
 
-    /// Ports of one grade are taken to be rails of one network. More is better.
-    fn grade(&self) -> impl Ord + use<> {
-        let rate = read(&self.device.path.join(format!("ports/{}/rate", self.number)));
-        let gigabits = rate.split([' ', '.']).next().and_then(|rate| rate.parse::<u32>().ok());
-        let reach = std::cmp::Reverse(gid_order(self.gid_type, self.gid));
-        (self.is_hardware(), !self.is_ethernet(), reach, gigabits)
+    /// More is better: hardware, then InfiniBand, then a routable address, then the rate.
+    pub fn grade(&self) -> u32 {
+        let rate =
+            std::fs::read_to_string(self.device.path.join(format!("ports/{}/rate", self.number)));
+        let gigabits =
+            rate.ok().and_then(|rate| rate.split([' ', '.']).next()?.parse::<u16>().ok());
+        let kind = u32::from(self.is_hardware()) << 1 | u32::from(!self.is_ethernet());
+        let reach = u32::from(3 - gid_order(self.gid_type, self.gid));
+        (kind << 2 | reach) << 16 | u32::from(gigabits.unwrap_or(0))
     }
 
-    /// Whether the device is on the same NUMA node as a CPU that this rank may run on.
-    fn is_near(&self) -> bool {
-        let local = read(&self.device.path.join("device/local_cpulist"));
-        sched_getaffinity(Pid::from_raw(0))
-            .is_ok_and(|allowed| cpus(&local).any(|cpu| allowed.is_set(cpu) == Ok(true)))
+    /// A name that ports share if they reach each other without a router.
+    pub fn network(&self) -> String {
+        if self.is_ethernet() {
+            return nics::subnet(Ipv6Addr::from(self.gid).to_canonical()).unwrap_or_default();
+        }
+        // Separate fabrics often keep the default prefix, but their managers may differ.
+        format!("{:x?} {} {}", &self.gid[..8], self.state.sm_lid, self.site.partition)
     }
-}
 
-fn read(path: &Path) -> String {
-    std::fs::read_to_string(path).unwrap_or_default()
-}
+    /// The way from this port, which is `here`, to `there`.
+    pub fn path(&self, here: &Address, there: &Address) -> sys::ibv_ah_attr {
+        sys::ibv_ah_attr {
+            grh: sys::ibv_global_route {
+                dgid: sys::ibv_gid { raw: there.gid },
+                sgid_index: self.gid_index,
+                hop_limit: 64,
+                traffic_class: self.site.traffic_class,
+                ..Default::default()
+            },
+            dlid: there.lid,
+            sl: self.site.service_level,
+            is_global: here.needs_gid(there).into(),
+            port_num: self.number,
+            ..Default::default()
+        }
+    }
 
-/// The members of a list such as `0-3,8`.
-fn cpus(list: &str) -> impl Iterator<Item = usize> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse().ok()?..=last.parse().ok()?)
-    };
-    list.trim().split(',').filter_map(range).flatten()
+    /// The error for a verbs call that failed.
+    #[cold]
+    pub fn failure(&self, action: &str, cause: io::Error) -> Error {
+        Error::Local(self.fault().unwrap_or_else(|| format!("cannot {action} on {self}: {cause}")))
+    }
+
+    /// The error for a peer that cannot be reached, unless this port is to blame.
+    #[cold]
+    pub fn unreachable(&self, rank: Rank, seen: &str) -> Error {
+        let cause = format!(
+            "{seen} on {self}; it has died or is cut off, or the two ports are on different \
+             networks (see GASLINE_IBV_PORTS)"
+        );
+        self.fault().map_or(Error::Peer { rank, cause }, Error::Local)
+    }
+
+    fn is_called(&self, name: &str) -> bool {
+        self.device.name == name || self.to_string() == name
+    }
 }
 
 fn is_ethernet(state: &sys::ibv_port_attr) -> bool {
@@ -141,68 +176,49 @@ fn gid_order(kind: sys::ibv_gid_type, gid: [u8; 16]) -> u8 {
     }
 }
 
-/// The ports to use as rails, in an order that like hosts agree on. There is at least one.
-pub fn choose(settings: &Settings) -> Result<Vec<Port>> {
+/// The ports that the settings allow, in an order that like hosts agree on. There is at least one.
+pub fn usable(settings: &Settings) -> Result<Vec<Port>> {
     let (mut ports, mut faults) = (Vec::new(), Vec::new());
     for device in Device::open_all()? {
         let Ok(device) = device.map(Arc::new).map_err(|fault| faults.push(fault)) else { continue };
         for number in 1..=device.limits.phys_port_cnt {
-            match Port::new(&device, number, settings.gid_index) {
+            match Port::new(&device, number, settings) {
                 Ok(port) => ports.push(port),
                 Err(fault) => faults.push(fault),
             }
         }
     }
-    ports.sort_by_key(Port::to_string);
-    match (ports.iter().map(Port::grade).max(), faults.is_empty()) {
-        (None, true) => Err(Error::Local(
+    // The length puts device 10 after device 9.
+    ports.sort_by_key(|port| (port.device.name.len(), port.to_string()));
+    let unknown = |variable: &str, name: &str| {
+        let usable: Vec<_> = ports.iter().map(Port::to_string).collect();
+        let usable = [format!("the usable ports are {}", usable.join(", "))];
+        let known = [&usable[..], &faults].concat().join("; ");
+        Error::Local(format!("{variable} names {name:?}, but {known}"))
+    };
+    match &settings.ports {
+        _ if ports.is_empty() && faults.is_empty() => Err(Error::Local(
             "no verbs device found; load the adapter's driver and ib_uverbs, and install its \
              provider (on Debian, ibverbs-providers), or choose another conduit"
                 .into(),
         )),
-        (None, false) => Err(Error::Local(format!("no usable verbs port: {}", faults.join("; ")))),
-        _ if !settings.ports.is_empty() => named(&settings.ports, &ports, &faults),
-        (Some(best), _) => {
-            ports.retain(|port| port.grade() == best);
-            // Names follow the PCI bus, so an even spread keeps some near each socket.
-            let step = ports.len().div_ceil(MAX_RAILS);
-            Ok(ports.into_iter().step_by(step).collect())
+        _ if ports.is_empty() => {
+            Err(Error::Local(format!("no usable verbs port: {}", faults.join("; "))))
+        }
+        Ports::Any => Ok(ports),
+        Ports::Listed(names) => {
+            let find = |name: &String| ports.iter().find(|port| port.is_called(name)).cloned();
+            let each = |name| find(name).ok_or_else(|| unknown("GASLINE_IBV_PORTS", name));
+            names.iter().map(each).collect()
+        }
+        Ports::Among(names) => {
+            let is_named = |port: &&Port| names.iter().any(|name| port.is_called(name));
+            let named = Some(Vec::from_iter(ports.iter().filter(is_named).cloned()));
+            named
+                .filter(|it| !it.is_empty())
+                .ok_or_else(|| unknown("GASNET_IBV_PORTS", &names.join("+")))
         }
     }
-}
-
-fn named(names: &[String], ports: &[Port], faults: &[String]) -> Result<Vec<Port>> {
-    if names.len() > MAX_RAILS {
-        return Err(Error::Local(format!("GASLINE_IBV_PORTS may name at most {MAX_RAILS} ports")));
-    }
-    let find = |name: &String| {
-        let port = ports.iter().find(|port| port.device.name == *name || port.to_string() == *name);
-        port.cloned().ok_or_else(|| {
-            let usable: Vec<_> = ports.iter().map(Port::to_string).collect();
-            let usable = [format!("the usable ports are {}", usable.join(", "))];
-            let known = [&usable, faults].concat().join("; ");
-            Error::Local(format!("GASLINE_IBV_PORTS names {name:?}, but {known}"))
-        })
-    };
-    names.iter().map(find).collect()
-}
-
-/// The rail for a channel's messages: a near one, with the ranks of a host and their channels
-/// taking turns.
-pub fn home(ports: &[Port], turn: usize) -> usize {
-    take_turns(&ports.iter().map(Port::is_near).collect::<Vec<_>>(), turn)
-}
-
-/// The number of rails that [`home`] chooses among.
-pub fn homes(ports: &[Port]) -> usize {
-    let near = ports.iter().filter(|port| port.is_near()).count();
-    if near > 0 { near } else { ports.len() }
-}
-
-fn take_turns(near: &[bool], turn: usize) -> usize {
-    let any = near.contains(&true);
-    let choices: Vec<_> = (0..near.len()).filter(|rail| near[*rail] || !any).collect();
-    choices[turn % choices.len()]
 }
 
 #[cfg(test)]
@@ -217,18 +233,5 @@ mod tests {
         assert!(v2("2001:db8::1") < v2("fe80::1"));
         assert_eq!(v2("::ffff:169.254.0.1"), v2("fe80::1"));
         assert!(v2("fe80::1") < order(sys::IBV_GID_TYPE_ROCE_V1, "::ffff:192.0.2.1"));
-    }
-
-    #[test]
-    fn ranks_take_turns_on_the_near_rails() {
-        let homes = |near: &[bool]| [0, 1, 2].map(|turn| take_turns(near, turn));
-        assert_eq!(homes(&[false, true, false, true]), [1, 3, 1]);
-        assert_eq!(homes(&[false, false]), [0, 1, 0]);
-    }
-
-    #[test]
-    fn cpu_lists_are_read_as_sysfs_writes_them() {
-        assert_eq!(cpus("0-2,8,10-11\n").collect::<Vec<_>>(), [0, 1, 2, 8, 10, 11]);
-        assert_eq!(cpus("").count(), 0);
     }
 }

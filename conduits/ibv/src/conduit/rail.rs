@@ -1,21 +1,21 @@
 //! One port, and the queues that all of its connections share.
 
-use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
-use gasline_conduit::{Error, Quota, Rank, Result, memlock};
+use gasline_conduit::{Quota, Rank, Result, memlock};
 
 use super::batch::MAX_INLINE;
 use super::memory::RailPool;
-use super::plan::{Address, Sizes};
+use super::plan::Sizes;
 use super::ports::Port;
 use super::verbs::{Adapter, QueuePair, SharedQueue, sys};
 
 /// What a completion is for. It travels as the work request's 64-bit identifier.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Tag {
-    /// A connection's work request, and so all before it.
-    Work { peer: Rank, sequence: u32 },
+    /// A work request of one generation of a connection, and so all before it.
+    Work { peer: Rank, generation: u16, sequence: u16 },
     /// A message came into this buffer of the shared queue.
     Message(u32),
     /// A handshake came into this buffer of the listener.
@@ -29,7 +29,9 @@ impl Tag {
     #[inline]
     pub fn id(self) -> u64 {
         let (high, low) = match self {
-            Self::Work { peer, sequence } => (peer + 3, sequence),
+            Self::Work { peer, generation, sequence } => {
+                (peer + 3, u32::from(generation) << 16 | u32::from(sequence))
+            }
             Self::Message(index) => (0, index),
             Self::DatagramIn(index) => (1, index),
             Self::DatagramOut(index) => (2, index),
@@ -44,28 +46,76 @@ impl Tag {
             (0, index) => Self::Message(index),
             (1, index) => Self::DatagramIn(index),
             (2, index) => Self::DatagramOut(index),
-            (high, sequence) => Self::Work { peer: high - 3, sequence },
+            (high, low) => {
+                Self::Work { peer: high - 3, generation: (low >> 16) as u16, sequence: low as u16 }
+            }
+        }
+    }
+}
+
+/// What it takes to make a rail's queue pairs, on any thread.
+pub struct Maker {
+    /// The receive queue of every connection.
+    shared: SharedQueue,
+    /// The domain and the completion queue.
+    pub adapter: Arc<Adapter>,
+    /// The port.
+    pub port: Port,
+    inline: usize,
+    depth: u32,
+}
+
+impl Maker {
+    /// Makes one end of a reliable connection. The number is the inline bytes that it was granted.
+    pub fn make(&self) -> Result<(QueuePair, usize)> {
+        let cap = sys::ibv_qp_cap {
+            max_send_wr: self.depth,
+            max_send_sge: 1,
+            max_inline_data: self.inline as u32,
+            ..Default::default()
+        };
+        let made = self.adapter.queue_pair(sys::IBV_QPT_RC, cap, Some(&self.shared));
+        let action = || format!("make a queue pair on {}", self.port);
+        let (pair, cap) = made.map_err(|cause| memlock::explain(&action(), self.bytes(), cause))?;
+        Ok((pair, cap.max_inline_data as usize))
+    }
+
+    /// Roughly the memory that a queue pair locks.
+    pub fn bytes(&self) -> usize {
+        self.depth as usize * (64 + self.inline).next_power_of_two()
+    }
+
+    /// A device does not report its inline limit. Above it, some refuse a queue pair and others
+    /// grant less than was asked.
+    fn find_inline_limit(&mut self) {
+        for asked in [MAX_INLINE, 128, 64, 32, 0] {
+            self.inline = asked;
+            if let Ok((_, granted)) = self.make() {
+                self.inline = asked.min(granted);
+                break;
+            }
         }
     }
 }
 
 /// A port in use.
 pub struct Rail {
-    /// The receive queue of every connection.
-    shared: SharedQueue,
-    /// Its buffers, if this rail carries messages.
+    /// Its queues.
+    pub maker: Arc<Maker>,
+    /// The buffers of its receive queue.
     receives: Option<RailPool>,
     /// The domain and the completion queue.
     pub adapter: Arc<Adapter>,
     /// The port.
     pub port: Port,
+    /// When the port was found to be down, if it still is.
+    pub down_since: Option<Instant>,
     /// The most bytes that a work request can hold itself.
     pub inline: usize,
     /// Work requests under way, which are limited so that the completion queue cannot overflow.
     pub requests: Quota,
     /// Payload bytes sent, put and got.
     pub bytes: u64,
-    link_depth: u32,
 }
 
 impl Rail {
@@ -80,23 +130,27 @@ impl Rail {
         let fail = |cause| memlock::explain(&format!("make the queues of {port}"), need, cause);
         let adapter = Adapter::new(port.device.clone(), entries).map_err(fail)?;
         let shared = adapter.shared_queue(sizes.receives).map_err(fail)?;
-        let (inline, link_depth) = (MAX_INLINE, sizes.link_depth);
-        let mut rail =
-            Self { shared, receives: None, adapter, port, inline, requests, bytes: 0, link_depth };
-        // A device does not report its inline limit: it only refuses a queue pair above it.
-        for smaller in [128, 64, 32, 0] {
-            if rail.queue_pair().is_ok() {
-                break;
-            }
-            rail.inline = smaller;
-        }
-        Ok(rail)
+        let depth = sizes.link_depth;
+        let mut maker =
+            Maker { shared, adapter: adapter.clone(), port: port.clone(), inline: 0, depth };
+        maker.find_inline_limit();
+        let (inline, maker) = (maker.inline, Arc::new(maker));
+        Ok(Self {
+            maker,
+            receives: None,
+            adapter,
+            port,
+            down_since: None,
+            inline,
+            requests,
+            bytes: 0,
+        })
     }
 
-    /// Fills the shared queue with buffers.
-    pub fn listen(&mut self, sizes: &Sizes) -> Result<()> {
-        self.receives = Some(RailPool::new(self, sizes.receives, sizes.message)?);
-        (0..sizes.receives).try_for_each(|index| self.repost(index))
+    /// Fills the shared queue with `count` buffers of `size` bytes.
+    pub fn listen(&mut self, count: u32, size: usize) -> Result<()> {
+        self.receives = Some(RailPool::new(self, count, size)?);
+        (0..count).try_for_each(|index| self.repost(index))
     }
 
     /// The message in a buffer.
@@ -117,68 +171,15 @@ impl Rail {
     pub fn repost(&mut self, index: u32) -> Result<()> {
         let Some(buffers) = &self.receives else { return Ok(()) };
         // SAFETY: `&mut self` shows that no message is borrowed, and the queue is dropped first.
-        let posted =
-            unsafe { self.shared.post_receive(Tag::Message(index).id(), buffers.whole(index)) };
-        posted.map_err(|cause| self.failure("post a receive", cause))
-    }
-
-    /// Makes one end of a reliable connection.
-    pub fn queue_pair(&self) -> Result<QueuePair> {
-        let cap = sys::ibv_qp_cap {
-            max_send_wr: self.link_depth,
-            max_send_sge: 1,
-            max_inline_data: self.inline as u32,
-            ..Default::default()
+        let posted = unsafe {
+            self.maker.shared.post_receive(Tag::Message(index).id(), buffers.whole(index))
         };
-        let made = self.adapter.queue_pair(sys::IBV_QPT_RC, cap, Some(&self.shared));
-        made.map_err(|cause| {
-            let need = self.queue_pair_bytes();
-            memlock::explain(&format!("make a queue pair on {}", self.port), need, cause)
-        })
-    }
-
-    /// Roughly the memory that a queue pair locks.
-    pub fn queue_pair_bytes(&self) -> usize {
-        self.link_depth as usize * (64 + self.inline).next_power_of_two()
+        posted.map_err(|cause| self.port.failure("post a receive", cause))
     }
 
     /// What peers may do to a region or through a connection.
     pub fn remote_access(atomics: bool) -> u32 {
         let transfers = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
         if atomics { transfers | sys::IBV_ACCESS_REMOTE_ATOMIC } else { transfers }
-    }
-
-    /// The way from this port, which is `here`, to `there`.
-    pub fn path(&self, here: &Address, there: &Address) -> sys::ibv_ah_attr {
-        sys::ibv_ah_attr {
-            grh: sys::ibv_global_route {
-                dgid: sys::ibv_gid { raw: there.gid },
-                sgid_index: self.port.gid_index,
-                hop_limit: 64,
-                ..Default::default()
-            },
-            dlid: there.lid,
-            is_global: here.needs_gid(there).into(),
-            port_num: self.port.number,
-            ..Default::default()
-        }
-    }
-
-    /// The error for a verbs call that failed.
-    #[cold]
-    pub fn failure(&self, action: &str, cause: io::Error) -> Error {
-        let plain = || format!("cannot {action} on {}: {cause}", self.port);
-        Error::Local(self.port.fault().unwrap_or_else(plain))
-    }
-
-    /// The error for a peer that cannot be reached, unless this port is to blame.
-    #[cold]
-    pub fn unreachable(&self, rank: Rank, seen: &str) -> Error {
-        let cause = format!(
-            "{seen} on {}; it has died or is cut off, or the two ports are on different networks \
-             (see GASLINE_IBV_PORTS)",
-            self.port
-        );
-        self.port.fault().map_or(Error::Peer { rank, cause }, Error::Local)
     }
 }

@@ -31,6 +31,12 @@ impl transfer::Network for Ibv {
         self.peers[peer as usize].primary()
     }
 
+    fn can_stripe(&self, peer: Rank) -> bool {
+        let links = &self.peers[peer as usize].links[..self.rails.len()];
+        let missing = links.iter().filter(|link| link.is_none()).count();
+        self.connections.count() + missing <= self.connections.bound
+    }
+
     #[inline]
     fn inline_limit(&self, rail: usize) -> usize {
         self.rails[rail].inline
@@ -113,8 +119,8 @@ impl Rdma for Ibv {
     fn room_to_register(&self) -> Option<usize> {
         // Connections that are made later lock their queues too, on every channel.
         let (available, rails) = (memlock::available()? as usize, self.rails.len());
-        let for_queues =
-            self.peers.len() * self.channels * rails * self.rails[0].queue_pair_bytes();
+        let connections = self.connections.bound.min(self.peers.len() * rails);
+        let for_queues = connections * self.channels * self.rails[0].maker.bytes();
         Some((available - for_queues.min(available / 2)) / rails)
     }
 
@@ -154,6 +160,10 @@ impl Rdma for Ibv {
         self.plan.atomics && native(Atomic { ty, op, operand: 0, comparand: 0 }).is_some()
     }
 
+    fn offloads_atomics(&self) -> bool {
+        true
+    }
+
     unsafe fn try_atomic(
         &mut self,
         at: Remote,
@@ -162,8 +172,8 @@ impl Rdma for Ibv {
         ticket: Ticket,
     ) -> Result<Posted> {
         let (opcode, compare_add, swap) = native(atomic).expect("`has_atomic` was not asked");
-        // Atomics are atomic only among those of one device, so all go through the first rail.
-        let rail = 0;
+        // Atomics are atomic only among those of one device, so all go through the owner's home.
+        let rail = self.plan.home(at.rank);
         if !self.can_start(at.rank, rail, 1)? {
             return Ok(Posted::Retry);
         }

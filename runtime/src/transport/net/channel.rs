@@ -178,8 +178,9 @@ impl Net {
             return 0;
         }
         let home = loop {
-            let counts = self.channels.iter().map(|channel| channel.threads.load(Relaxed));
-            let (count, home) = counts.zip(0..).min().expect("there is a channel");
+            let order = (self.first_home..self.channels.len()).chain(0..self.first_home);
+            let counts = order.map(|home| (self.channels[home].threads.load(Relaxed), home));
+            let (count, home) = counts.min_by_key(|(count, _)| *count).expect("there is a channel");
             let threads = &self.channels[home].threads;
             if threads.compare_exchange(count, count + 1, Relaxed, Relaxed).is_ok() {
                 break home;

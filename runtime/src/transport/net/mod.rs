@@ -18,13 +18,14 @@ mod packing;
 mod rdma;
 mod serve;
 mod streams;
+mod stripe;
 mod submit;
 mod wire;
 
 use std::sync::atomic::AtomicU64;
 
 use crossbeam_utils::CachePadded;
-use gasline_conduit::{AtomicOp, AtomicType, Conduit, RegionKey};
+use gasline_conduit::{AtomicOp, AtomicType, Conduit, Placement, RegionKey};
 use gasline_pshm::Neighbourhood;
 
 use self::channel::Channel;
@@ -90,6 +91,10 @@ pub(crate) struct Net {
     /// What a poll of one channel costs when nothing has come.
     pub poll_time: Nanos,
     native_atomics: u128,
+    /// The channels, from 0, that share a large transfer.
+    stripes: usize,
+    /// The home channel of the first thread.
+    first_home: usize,
     channels: Box<[CachePadded<Channel>]>,
     /// A bit for each channel on which the progress thread has left messages for a client to take.
     orphans: CachePadded<AtomicU64>,
@@ -100,6 +105,7 @@ impl Net {
     pub(super) fn new(network: Network, context: Context) -> Self {
         let Network { name, mut conduits, native_atomics, limits } = network;
         let poll_time = conduits[0].poll_time().as_nanos() as Nanos;
+        let Placement { stripes, home: first_home, .. } = conduits[0].placement();
         let (count, rdma) = (conduits.len(), conduits[0].rdma());
         Self {
             name,
@@ -109,6 +115,8 @@ impl Net {
             largest_region: rdma.and_then(|rdma| Some(rdma.room_to_register()? / count)),
             poll_time,
             native_atomics,
+            stripes,
+            first_home,
             channels: conduits
                 .into_iter()
                 .map(|it| Channel::new(it, limits, context).into())
@@ -125,6 +133,7 @@ impl Net {
     }
 
     /// Such atomics all go on channel 0, since two adapters need not be atomic with each other.
+    /// Those on a neighbour's words go there too.
     pub fn has_native_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool {
         self.native_atomics & atomic_bit(ty, op) != 0
     }

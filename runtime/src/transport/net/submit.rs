@@ -8,6 +8,7 @@ use super::list::is_listable;
 use super::packing::Traffic;
 use super::rdma::Verb;
 use super::streams::{MAX_PACKED, Need, RemoteCompletion, Streams, Tracking};
+use super::stripe::Stripes;
 use super::{Net, Target};
 use crate::event::{Event, WhenFull};
 use crate::layout::Run;
@@ -15,7 +16,7 @@ use crate::thread::{Context, Thread};
 use crate::transport::record::Encoded;
 use crate::{Error, Rank, Result};
 
-const TRANSFER: Need = Need { transfer: true, credit: None };
+pub(super) const TRANSFER: Need = Need { transfer: true, credit: None };
 
 /// The runs that are not empty, with offsets that count from the start of the target's region.
 #[inline(always)]
@@ -28,7 +29,7 @@ fn in_region(target: &Target, runs: impl IntoIterator<Item = Run>) -> impl Itera
 impl Net {
     /// Takes the lock once there is room for an operation to `rank`.
     #[inline(always)]
-    fn admit(
+    pub(super) fn admit(
         &self,
         rank: Rank,
         channel: usize,
@@ -73,7 +74,13 @@ impl Net {
 
     /// Sends what was queued for `rank` under this lock, unless it is `small` and part of a burst.
     #[inline(always)]
-    fn launch(&self, mut link: Locked<'_>, rank: Rank, channel: usize, small: Option<Traffic>) {
+    pub(super) fn launch(
+        &self,
+        mut link: Locked<'_>,
+        rank: Rank,
+        channel: usize,
+        small: Option<Traffic>,
+    ) {
         let (thread, doorbell) = (Thread::current(), self.context.doorbell);
         // Somebody must come back for what is kept: the thread, or the poll that runs this handler.
         let packable = match thread.context.get() {
@@ -170,13 +177,17 @@ impl Net {
         // A reply is bounded by its credit alone, so that this rank's own puts cannot refuse it.
         let need = Need { transfer: credit != Some(Class::Reply), credit };
         let traffic = if credit.is_some() { Traffic::Requests } else { Traffic::Transfers };
-        let (mut ticket, is_copied) = (None, tracking.copy);
+        let (mut ticket, is_copied, mut stripes) = (None, tracking.copy, Stripes::new());
+        // What follows the data must follow all of it, and so needs it on one channel.
+        let may_stripe = then.is_none();
         // SAFETY: the caller's promise.
         let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
             if target.packed && is_listable(&run) {
                 return streams.put_list(target, run, rest, tracking.done.as_deref_mut());
             } else if streams.uses_rdma(target, &run, packed) && !tracking.copy {
                 let (local, done) = (tracking.local.as_deref_mut(), tracking.done.as_deref_mut());
+                let run =
+                    if may_stripe { self.cut_stripes(target, run, &mut stripes) } else { run };
                 ticket = Some(streams.start_rdma(Verb::Put, target, run, local, done));
             } else {
                 streams.put(target, run, &mut tracking);
@@ -185,9 +196,13 @@ impl Net {
         };
         let (mut link, is_small) =
             self.queue_runs(target, in_region(target, runs), need, when_full, queue)?;
-        let has_credit =
-            then.is_none_or(|it| link.streams.follow(target, ticket, it, tracking.done));
+        let done = tracking.done.as_deref_mut();
+        let has_credit = then.is_none_or(|it| link.streams.follow(target, ticket, it, done));
         self.launch(link, target.rank, target.channel, (is_small || is_copied).then_some(traffic));
+        if !stripes.is_empty() {
+            // SAFETY: the caller's promise.
+            unsafe { self.start_stripes(Verb::Put, stripes, tracking, when_full) };
+        }
         Ok(has_credit)
     }
 
@@ -201,11 +216,13 @@ impl Net {
         done: &mut Event,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
+        let mut stripes = Stripes::new();
         // SAFETY: the caller's promise.
         let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
             if target.packed && is_listable(&run) {
                 return streams.get_list(target, run, rest, done);
             } else if streams.uses_rdma(target, &run, target.packed) {
+                let run = self.cut_stripes(target, run, &mut stripes);
                 streams.start_rdma(Verb::Get, target, run, None, Some(done));
             } else {
                 streams.get(target, run, done);
@@ -217,6 +234,11 @@ impl Net {
         // The runtime's own gets are never part of a burst.
         let may_pack = is_small && !matches!(when_full, WhenFull::Queue);
         self.launch(link, target.rank, target.channel, may_pack.then_some(Traffic::Transfers));
+        if !stripes.is_empty() {
+            let tracking = Tracking { done: Some(done), local: None, copy: false };
+            // SAFETY: the caller's promise.
+            unsafe { self.start_stripes(Verb::Get, stripes, tracking, when_full) };
+        }
         Ok(())
     }
 

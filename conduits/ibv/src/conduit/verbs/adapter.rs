@@ -2,13 +2,11 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-
-use super::{Device, Owned, check, sys};
+use super::{Device, Owned, check, stop_blocking, sys};
 
 /// The calls that `verbs.h` makes inline, through the provider's table.
 struct DataPath {
@@ -69,7 +67,7 @@ impl Adapter {
             let domain = Owned::new(library.ibv_alloc_pd(context), library.ibv_dealloc_pd)?;
             let channel = library.ibv_create_comp_channel(context);
             let channel = Owned::new(channel, library.ibv_destroy_comp_channel)?;
-            fcntl(BorrowedFd::borrow_raw(channel.fd), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+            stop_blocking(channel.fd)?;
             let queue = library.ibv_create_cq(context, entries as _, null_mut(), channel.raw(), 0);
             let completions = Owned::new(queue, library.ibv_destroy_cq)?;
             Ok(Arc::new(Self { calls, completions, channel, domain, device }))
@@ -140,13 +138,13 @@ impl Adapter {
         }
     }
 
-    /// Makes a queue pair, which must be dropped before `shared`.
+    /// Makes a queue pair, which must be dropped before `shared`, and gives what it was granted.
     pub fn queue_pair(
         self: &Arc<Self>,
         qp_type: sys::ibv_qp_type,
         cap: sys::ibv_qp_cap,
         shared: Option<&SharedQueue>,
-    ) -> io::Result<QueuePair> {
+    ) -> io::Result<(QueuePair, sys::ibv_qp_cap)> {
         let library = self.device.library;
         let mut init = sys::ibv_qp_init_attr {
             send_cq: self.completions.raw(),
@@ -157,9 +155,10 @@ impl Adapter {
             ..Default::default()
         };
         // SAFETY: the objects are alive, and the kernel refuses to destroy a queue that is in use.
-        unsafe {
+        let pair = unsafe {
             self.adopt(library.ibv_create_qp(self.domain.raw(), &mut init), library.ibv_destroy_qp)
-        }
+        };
+        Ok((pair?, init.cap))
     }
 
     /// Makes a handle for datagrams along `path`.

@@ -9,10 +9,12 @@ pub mod sys;
 use std::ffi::{CStr, c_char, c_int};
 use std::io;
 use std::ops::Deref;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::path::PathBuf;
 use std::ptr::NonNull;
 
 use gasline_conduit::{Error, Result};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use once_cell::sync::OnceCell;
 
 pub use adapter::{Adapter, AddressHandle, MemoryRegion, QueuePair, SharedQueue};
@@ -30,13 +32,36 @@ pub fn library() -> Result<&'static sys::Library> {
                  libibverbs1 and ibverbs-providers)"
             ))
         })?;
-        // Kernels before 5.12 need this so that a fork does not move registered pages. It fails
-        // if the client has registered memory already; then only our pools are private pages,
-        // and a fork is as safe as the client made it.
-        // SAFETY: the call has no precondition.
-        unsafe { library.ibv_fork_init() };
+        if !is_fork_safe() {
+            // It hides registered pages from a child, so that a fork does not move them. It fails
+            // if the client has registered memory already; then only our pools are private pages,
+            // and a fork is as safe as the client made it.
+            // SAFETY: the call has no precondition.
+            unsafe { library.ibv_fork_init() };
+        }
         Ok(library)
     })
+}
+
+/// Whether the kernel gives a forked child its own copy of registered pages, as 5.12 and later do.
+/// rdma-core before 35 cannot say.
+pub fn is_fork_safe() -> bool {
+    const IBV_FORK_UNNEEDED: c_int = 2;
+    // SAFETY: this is the library that `library` loads, and the call's type is the manual's.
+    unsafe {
+        libloading::Library::new(LIBRARY).is_ok_and(|library| {
+            let call = library.get::<unsafe extern "C" fn() -> c_int>(b"ibv_is_fork_initialized");
+            call.is_ok_and(|call| call() == IBV_FORK_UNNEEDED)
+        })
+    }
+}
+
+/// # Safety
+/// `fd` is open.
+unsafe fn stop_blocking(fd: RawFd) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    fcntl(unsafe { BorrowedFd::borrow_raw(fd) }, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(())
 }
 
 /// The result of a call that returns zero or an error number.
@@ -161,6 +186,8 @@ impl Device {
         let context =
             unsafe { Owned::new(library.ibv_open_device(device), library.ibv_close_device) };
         let context = context.map_err(fail)?;
+        // SAFETY: the context owns the descriptor.
+        unsafe { stop_blocking(context.async_fd) }.map_err(fail)?;
         let mut limits = sys::ibv_device_attr::default();
         // SAFETY: the context is open and `limits` is writable.
         check(unsafe { library.ibv_query_device(context.raw(), &mut limits) }).map_err(fail)?;
@@ -174,6 +201,32 @@ impl Device {
         // SAFETY: the exported call fills the leading fields of the structure.
         check(unsafe { self.library.ibv_query_port(self.context.raw(), number, out) })?;
         Ok(state)
+    }
+
+    /// An entry of a port's table of partition keys.
+    pub fn pkey(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open and `key` is writable.
+        let status = unsafe {
+            self.library.ibv_query_pkey(self.context.raw(), port, index.into(), &mut key)
+        };
+        check(status).ok().map(|()| u16::from_be(key))
+    }
+
+    /// Readable while [`next_event`](Self::next_event) has one.
+    pub fn event_fd(&self) -> RawFd {
+        self.context.async_fd
+    }
+
+    /// Takes the next of the device's asynchronous events, if there is one.
+    pub fn next_event(&self) -> Option<sys::ibv_event_type> {
+        let mut event = sys::ibv_async_event::default();
+        // SAFETY: the context is open and does not block, and only an event that came is acknowledged.
+        unsafe {
+            check(self.library.ibv_get_async_event(self.context.raw(), &mut event)).ok()?;
+            self.library.ibv_ack_async_event(&mut event);
+        }
+        Some(event.event_type)
     }
 
     /// An entry of a port's address table: its `ibv_gid_type` and the GID, unless it is empty.

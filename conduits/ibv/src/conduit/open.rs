@@ -1,0 +1,136 @@
+//! Probing a host, and opening a channel.
+
+use bytemuck::Zeroable;
+use gasline_conduit::transfer::{Limits, Pins, Transfers};
+use gasline_conduit::{
+    Buffers, Conduit, Probe, Quota, Rank, Result, Setup, Watchdog, memlock, reserve_descriptors,
+};
+
+use super::batch::Batch;
+use super::bound::{Connections, default_bound};
+use super::choice::Choice;
+use super::connector::Connector;
+use super::counts::Counts;
+use super::listener::Listener;
+use super::memory::{self, RailPool, Region};
+use super::plan::{Address, Plan, RankAddress, Sizes};
+use super::ports::{self, Port};
+use super::rail::Rail;
+use super::settings::{Ports, Settings};
+use super::{Ibv, MAX_RAILS, POLL_BATCH, Peer, verbs};
+
+/// The descriptors that a channel needs for its devices and for probes.
+const DESCRIPTORS: u64 = 64;
+
+/// The receive buffers of a rail that carries only the empty messages which close connections.
+const FEW_RECEIVES: u32 = 16;
+
+/// Lists the ports that a job would use if every host were like this one.
+pub fn probe() -> Result<Probe> {
+    memlock::raise_limit();
+    let settings = Settings::read()?;
+    let mut ports = ports::usable(&settings)?;
+    let best = ports.iter().map(Port::grade).max();
+    ports.retain(|port| matches!(settings.ports, Ports::Listed(_)) || Some(port.grade()) == best);
+    let mut detail = ports.iter().map(Port::describe).collect::<Vec<_>>().join(", ");
+    if let Some(limit) = memlock::limit() {
+        detail += &format!("; locked memory is limited to {} KiB", limit / 1024);
+    }
+    detail.extend(ports.iter().map(|port| format!("\n{port} uses {}", port.site)));
+    Ok(Probe {
+        detail,
+        accelerated: ports.iter().all(Port::is_hardware),
+        nics: ports.len(),
+        // Each channel's registration of the segment counts against the limit.
+        affordable_channels: if memlock::available().is_some() { 1 } else { usize::MAX },
+    })
+}
+
+/// Collective: the channels that it takes to use every port.
+pub fn channels_for_nics(mut setup: Setup<'_>) -> Result<usize> {
+    memlock::raise_limit();
+    let sets = Choice::new(&Settings::read()?, &mut setup)?.total.div_ceil(MAX_RAILS);
+    Ok(if memlock::available().is_some() { 1 } else { sets })
+}
+
+/// Opens the rails and learns every rank's addresses. It connects to nobody.
+pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
+    memlock::raise_limit();
+    reserve_descriptors(DESCRIPTORS);
+    let Setup { rank, hosts, channel, .. } = setup;
+    let settings = Settings::read()?;
+    let mut sizes = Sizes::new(hosts.len(), channel.count, setup.small_buffers)?;
+    // Handshakes travel in the clear, so they carry a fold of the secret, not the secret.
+    let [low, high]: [u64; 2] = bytemuck::cast(setup.secret);
+    let job = low ^ high;
+
+    let Choice { ports, home, total, placement } = Choice::new(&settings, &mut setup)?;
+    let (mut mine, mut rails, mut listeners) = (RankAddress::zeroed(), Vec::new(), Vec::new());
+    (mine.rails, mine.home) = (ports.len() as u16, home as u16);
+    for (port, address) in ports.into_iter().zip(&mut mine.addresses) {
+        tracing::debug!(port = port.describe(), "opening");
+        let rail = Rail::new(port, &sizes, hosts.len())?;
+        let listener = Listener::new(&rail, sizes.handshakes, job)?;
+        *address = Address::new(&rail.port, listener.number());
+        rails.push(rail);
+        listeners.push(listener);
+    }
+
+    let plan = Plan::new(&(setup.allgather)(bytemuck::bytes_of(&mine))?)?;
+    let (watchdog, probes) = Watchdog::open(&mut setup)?;
+    sizes.message = sizes.message.min(plan.max_piece);
+    let new_peer = |peer| Peer::new(plan.primary(rank, peer), sizes.window);
+    let peers: Vec<_> = (0..hosts.len() as Rank).map(new_peer).collect();
+    for (index, rail) in rails.iter_mut().enumerate() {
+        match peers.iter().any(|peer| peer.primary() == index) {
+            true => rail.listen(sizes.receives, sizes.message),
+            false => rail.listen(sizes.receives.min(FEW_RECEIVES), 1),
+        }?;
+    }
+    // An adapter may acknowledge a write that is still on its way to memory. What comes later
+    // through the same adapter stays behind it, but what comes through another may not.
+    let can_overtake = total > 1 && rails.iter().any(|rail| rail.port.is_hardware());
+    let on_host = hosts.iter().filter(|host| **host == hosts[rank as usize]).count();
+    let bound = settings.max_connections.unwrap_or(default_bound(on_host * channel.count));
+    Ok(Box::new(Ibv {
+        transfers: transfers(&rails, &sizes, &plan)?,
+        discards: rails.iter().map(|rail| RailPool::new(rail, 1, 8)).collect::<Result<_>>()?,
+        creditors: Vec::with_capacity(peers.len().min(sizes.receives as usize)),
+        connector: Connector::new(settings.peer_timeout)?,
+        connections: Connections::new(bound),
+        listeners,
+        peers,
+        rails,
+        batch: Batch::new(),
+        completions: Box::new([Default::default(); POLL_BATCH]),
+        held: None,
+        watchdog,
+        probes,
+        idle_polls: 0,
+        log: Vec::new(),
+        unfinished: 0,
+        counts: Counts::default(),
+        rank,
+        job,
+        plan,
+        sizes,
+        fenced_puts: settings.fenced_puts.unwrap_or(can_overtake),
+        channels: channel.count,
+        placement,
+        settings,
+    }))
+}
+
+fn transfers(rails: &[Rail], sizes: &Sizes, plan: &Plan) -> Result<Transfers<Region>> {
+    let (ranks, registrar) = (plan.ranks.len(), memory::registrar(rails));
+    let class = |&(count, size)| Buffers::new(Quota::new(ranks, count, 1), size, &registrar);
+    let piece = sizes.piece.min(plan.max_piece);
+    let limits = Limits { piece, rails: rails.len(), stripe: sizes.stripe };
+    let bounces = sizes.pools.iter().map(class).collect::<Result<_>>()?;
+    let mut transfers = Transfers::new(ranks, limits, bounces);
+    // A limit on locked memory is better spent on queue pairs.
+    let pins = if memlock::available().is_some() { 1 } else { sizes.pins };
+    // Otherwise a child that was forked during a transfer would lack pages of the client's.
+    transfers.pins = verbs::is_fork_safe().then(|| Pins::new(ranks, pins, memory::pinner(rails)));
+    Ok(transfers)
+}
