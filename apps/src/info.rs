@@ -22,7 +22,10 @@ pub fn main() -> Outcome {
     let conduits = conduits();
     for conduit in &conduits {
         match &conduit.usable {
-            Ok(detail) => writeln!(text, "  {:<5}usable: {detail}", conduit.name)?,
+            Ok(detail) => {
+                let detail = detail.replace('\n', "\n         ");
+                writeln!(text, "  {:<5}usable: {detail}", conduit.name)?;
+            }
             Err(cause) => writeln!(text, "  {:<5}not usable: {cause}", conduit.name)?,
         }
     }

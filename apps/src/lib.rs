@@ -3,6 +3,7 @@
 pub mod applications;
 
 mod bench;
+mod check;
 mod info;
 mod run;
 
@@ -25,6 +26,8 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Show conduits, limits, settings and likely causes of trouble
     Info,
+    /// Verify a network with checked data, under this command or under srun or mpirun
+    Check(Box<check::Arguments>),
     /// Measure and compare the conduits
     Bench(Box<bench::Arguments>),
 }
@@ -54,6 +57,7 @@ fn dispatch() -> Outcome {
     match Command::parse() {
         Command::Run(arguments) => run::main(*arguments),
         Command::Info => info::main(),
+        Command::Check(arguments) => check::main(*arguments),
         Command::Bench(arguments) => bench::main(*arguments),
     }
 }
