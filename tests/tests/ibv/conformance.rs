@@ -15,7 +15,7 @@ fn ibv_alone() {
     guest(|| {
         let ended = suite(2, "ibv").flags(["--no-pshm"]).run();
         ended.conformed();
-        for counter in ["writes", "reads", "atomics", "striped", "bounced"] {
+        for counter in ["writes", "reads", "atomics", "striped", "bounced", "pins"] {
             ended.check(ended.counted("ibv", counter) > 0, &format!("counted no {counter}"));
         }
         assert_eq!(ended.counted("ibv", "sends"), ended.counted("ibv", "received_messages"));
@@ -28,8 +28,7 @@ fn ibv_beside_shared_memory() {
         let ended = suite(3, "ibv").flags(["--pshm-size", "2"]).run();
         assert!(ended.conformed().counted("ibv", "requests") > 0);
         assert!(ended.counted("pshm", "requests") > 0);
-        // Neighbours use the processor's atomics, so nobody may use the adapter's.
-        assert_eq!(ended.counted("ibv", "atomics"), 0);
+        assert!(ended.counted("ibv", "atomics") > 0);
     });
 }
 

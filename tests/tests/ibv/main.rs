@@ -1,7 +1,10 @@
 //! The ibv conduit on soft-RoCE, in the virtual machine that `tests/rdma-vm` boots.
 
 mod applications;
+#[path = "../ofi/c_library.rs"]
+mod c_library;
 mod conduit;
 mod conformance;
 mod jobs;
+mod shim;
 mod vm;

@@ -15,7 +15,8 @@ const RUN_EACH: &str = r#"
 for name; do
     echo "<<< $name"
     start=$SECONDS
-    timeout -k 5 400 "$0" --exact "$name" --nocapture --test-threads 1 2>&1
+    [[ $name = shim::* ]] && preload=$GASLINE_TEST_SHIM || preload=
+    timeout -k 5 400 env LD_PRELOAD="$preload" "$0" --exact "$name" --nocapture --test-threads 1 2>&1
     echo ">>> $name: status $? after $((SECONDS - start)) s"
 done"#;
 
@@ -45,6 +46,7 @@ fn boot() -> String {
         .args(["bash", "-c", RUN_EACH])
         .arg(this)
         .args(listing.lines().filter_map(|line| line.strip_suffix(": test")))
+        .env("GASLINE_TEST_SHIM", crate::shim::library())
         .envs([(INSIDE, "1"), ("RDMA_VM_TIMEOUT", "1200"), ("RUST_BACKTRACE", "0")])
         .output()
         .unwrap();

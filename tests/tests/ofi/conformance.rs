@@ -20,7 +20,7 @@ fn alone(provider: &str) {
     assert_eq!(ended.counted("ofi", "rdma_atomics") > 0, provider == "sockets");
 }
 
-/// Neighbours use the processor's atomics, so nobody may use the provider's.
+/// Neighbours' own instructions beat these providers' atomics, so nobody uses those.
 fn mixed(provider: &str) {
     let ended = suite(3, provider).flags(MIXED).run();
     assert!(ended.conformed().counted("ofi", "rdma_writes") > 0);

@@ -6,9 +6,10 @@ use gasline_tests::{Ended, Job, Running, Scratch, launcher, program};
 use nix::sys::signal::{Signal, kill};
 
 use crate::PROVIDERS;
+use crate::c_library;
 use crate::cluster::Cluster;
 
-fn on(provider: &str, job: Job) -> Job {
+pub fn on(provider: &str, job: Job) -> Job {
     job.flags(["--conduit", "ofi"]).env("FI_PROVIDER", provider)
 }
 
@@ -18,7 +19,7 @@ fn pair(provider: &str, workload: &str) -> Job {
 
 /// Each rank of this program prints its own error.
 #[track_caller]
-fn refused(ended: Ended, parts: &[&str]) {
+pub fn refused(ended: Ended, parts: &[&str]) {
     let says_all = |line: &str| parts.iter().all(|part| line.contains(part));
     ended.exited(1).check(ended.stderr.lines().any(says_all), &format!("did not say {parts:?}"));
 }
@@ -82,26 +83,13 @@ fn a_job_on_one_host_keeps_to_loopback() {
 }
 
 #[test]
-fn hosts_pass_over_a_container_bridge_and_obey_the_named_interface() {
-    let cluster = Cluster::new(2);
-    cluster.plug("eth1", |host| format!("10.1.0.{}/24", host + 1));
-    cluster.everywhere(
-        "ip link add aaa0 up type veth peer name aaa1; ip link set aaa1 up
-         ip address add 10.0.0.129/32 dev aaa0",
-    );
-    let sent = || ["eth0", "eth1"].map(|interface| cluster.hosts[0].sent(interface) >> 20);
-    let exchange = |job: Job| {
-        job.run().succeeded().printed("done over ofi", 4);
-    };
+fn a_job_leaks_nothing() {
+    let checker = format!("LD_PRELOAD={}", c_library::installed("libasan.so"));
     for provider in PROVIDERS {
-        exchange(on(provider, cluster.job(2, "exchange")));
+        let job = on(provider, Job::new(2, "env")).flags(["--no-pshm"]).arg(&checker);
+        let ended = job.arg(program("network-ranks")).arg("sparse").run();
+        ended.succeeded().check(!ended.stderr.contains("leak"), "leaked");
     }
-    let [first, second] = sent();
-    assert!(first > 0 && second == 0, "{first} and {second} MiB");
-    let job = || on(PROVIDERS[0], cluster.job(2, "exchange"));
-    exchange(job().env("GASLINE_IFACE", "10.1.0.0/16"));
-    assert!(sent()[1] > 0);
-    refused(job().env("GASLINE_IFACE", "eth7").run(), &["GASLINE_IFACE=eth7", "eth1"]);
 }
 
 #[test]

@@ -53,7 +53,6 @@ pub struct Survey<'a> {
     nics: Vec<Vec<Nic>>,
     /// Never empty.
     groups: Vec<Group>,
-    is_routed: bool,
 }
 
 /// The NICs of a rank's channels, where each channel has one.
@@ -76,7 +75,7 @@ impl Spread {
 }
 
 impl<'a> Survey<'a> {
-    /// Collective. `mine` is not empty. Adapters may be [`routed`](Self::is_routed) to each other
+    /// Collective. `mine` is not empty. Adapters may be taken to be routed to each other
     /// although slower ones share a network; interfaces that the kernel drives are not.
     pub fn take(setup: &mut Setup<'a>, mine: &[Nic], are_adapters: bool) -> Result<Self> {
         let all = (setup.allgather)(bytemuck::cast_slice(mine))?;
@@ -92,21 +91,16 @@ impl<'a> Survey<'a> {
     }
 
     fn new(rank: usize, hosts: &'a [u32], nics: Vec<Vec<Nic>>, are_adapters: bool) -> Self {
-        let mut survey = Self { rank, hosts, nics, groups: Vec::new(), is_routed: false };
+        let mut survey = Self { rank, hosts, nics, groups: Vec::new() };
         survey.demote_repeated_addresses();
         let (grade, shared) = survey.shared_networks(are_adapters);
         let routed = are_adapters.then(|| survey.namesakes()).flatten();
-        (survey.groups, survey.is_routed) = match routed {
-            Some(group) if shared.is_empty() || survey.grade(&group) > grade => (vec![group], true),
-            _ if shared.is_empty() => (vec![survey.most_widely_shared()], true),
-            _ => (shared, false),
+        survey.groups = match routed {
+            Some(group) if shared.is_empty() || survey.grade(&group) > grade => vec![group],
+            _ if shared.is_empty() => vec![survey.most_widely_shared()],
+            _ => shared,
         };
         survey
-    }
-
-    /// Whether the chosen NICs share no network, so that only routers can join them.
-    pub fn is_routed(&self) -> bool {
-        self.is_routed
     }
 
     /// An address that two hosts have, as container bridges do, leads nowhere. Its grade becomes 0.

@@ -136,7 +136,6 @@ fn fast_routed_adapters_beat_a_shared_management_network() {
     let hosts: [&[&str]; 2] =
         [&["a admin 25", "b net1 400", "c net2 400"], &["a admin 25", "b net3 400", "c net4 400"]];
     assert_eq!(rails(&hosts, true), ["bc", "bc"]);
-    assert!(survey(0, &hosts, true).is_routed());
     assert_eq!(rails(&hosts, false), ["a", "a"]);
 }
 

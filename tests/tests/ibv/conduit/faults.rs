@@ -29,7 +29,15 @@ fn probe_lists_the_ports_with_their_routable_addresses() {
         let probe = (DRIVER.probe)().unwrap();
         let ports =
             "rxe0:1 (software RoCE v2, 203.0.113.1), rxe1:1 (software RoCE v2, 198.51.100.1)";
-        assert_eq!((probe.detail.as_str(), probe.accelerated), (ports, false));
+        assert_eq!((probe.detail.lines().next(), probe.accelerated), (Some(ports), false));
+        assert!(probe.detail.ends_with("partition 0x7fff, service level 0, traffic class 106"));
+        set("GASNET_IBV_PORTS", "mlx5_0+rxe1:1,2");
+        assert!(
+            (DRIVER.probe)()
+                .unwrap()
+                .detail
+                .starts_with("rxe1:1 (software RoCE v2, 198.51.100.1)\n")
+        );
     });
 }
 
@@ -38,7 +46,11 @@ fn bad_settings_are_named() {
     guest(|| {
         for (name, value, says) in [
             ("GASLINE_IBV_PORTS", "mlx5_0", "the usable ports are rxe0:1, rxe1:1"),
-            ("GASLINE_IBV_PORTS", "rxe0,rxe0,rxe0,rxe0,rxe0", "at most 4"),
+            ("GASNET_IBV_PORTS", "mlx5_0+mlx5_1", "the usable ports are rxe0:1, rxe1:1"),
+            ("GASLINE_IBV_PKEY", "0x10000", "from 1 to 65535"),
+            ("GASLINE_IBV_SERVICE_LEVEL", "16", "from 0 to 15"),
+            ("GASLINE_IBV_TRAFFIC_CLASS", "high", "from 0 to 255"),
+            ("GASLINE_IBV_MAX_CONNECTIONS", "1", "from 2 to"),
             ("GASLINE_IBV_GID_INDEX", "9", "rxe0:1 has no GID 9"),
             ("GASLINE_IBV_GID_INDEX", "-1", "from 0 to 255"),
             ("GASLINE_IBV_FENCED_PUTS", "maybe", "0 or 1"),
@@ -65,6 +77,20 @@ fn a_port_that_is_down_and_a_missing_device_are_named() {
         );
         drop(down);
         assert_says((DRIVER.probe)(), &["no verbs device", "ibverbs-providers"]);
+    });
+}
+
+#[test]
+fn a_port_that_goes_down_under_an_idle_connection_is_named() {
+    guest(|| {
+        set("GASLINE_PEER_TIMEOUT", "1");
+        let mut job = Job::open(2, true);
+        job.send(0, 1, b"hello");
+        job.finish(0, 0);
+        let _down = reconfigure("ip link set rail0 down", "ip link set rail0 up");
+        let node = &mut job.nodes[0];
+        let error = std::iter::repeat_with(|| node.poll()).find(Result::is_err).unwrap();
+        assert_says(error, &["port rxe0:1 is down", "cable"]);
     });
 }
 

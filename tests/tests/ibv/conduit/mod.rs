@@ -42,8 +42,8 @@ impl Sink for Inbox {
     }
 }
 
-struct Node {
-    conduit: Box<dyn Conduit>,
+pub struct Node {
+    pub conduit: Box<dyn Conduit>,
     inbox: Inbox,
 }
 
@@ -52,28 +52,28 @@ impl Node {
         self.conduit.poll(&mut self.inbox)
     }
 
-    fn rdma(&mut self) -> &mut dyn Rdma {
+    pub fn rdma(&mut self) -> &mut dyn Rdma {
         self.conduit.rdma().unwrap()
     }
 
-    fn count(&self, name: &str) -> u64 {
+    pub fn count(&self, name: &str) -> u64 {
         self.conduit.counters().iter().find(|(it, _)| *it == name).expect(name).1
     }
 }
 
 /// Registered memory.
 #[derive(Clone, Copy)]
-struct Segment {
+pub struct Segment {
     start: *mut u8,
     place: Remote,
 }
 
 impl Segment {
-    fn at(&self, offset: usize) -> Remote {
+    pub fn at(&self, offset: usize) -> Remote {
         Remote { offset, ..self.place }
     }
 
-    fn read(&self, offset: usize, len: usize) -> Vec<u8> {
+    pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
         // SAFETY: tests stay within the segment, and look only when no transfer is under way.
         unsafe { std::slice::from_raw_parts(self.start.add(offset), len) }.to_vec()
     }
@@ -84,14 +84,14 @@ impl Segment {
     }
 }
 
-struct Job {
-    nodes: Vec<Node>,
+pub struct Job {
+    pub nodes: Vec<Node>,
     memory: Vec<Pool>,
 }
 
 impl Job {
     /// Opens ranks that believe they share a host, and so take turns on the rails.
-    fn open(ranks: usize, small_buffers: bool) -> Self {
+    pub fn open(ranks: usize, small_buffers: bool) -> Self {
         Self::open_channel(&DRIVER, ranks, small_buffers, Channel::ONLY)
     }
 
@@ -124,12 +124,12 @@ impl Job {
         Ok(Segment { start, place: Remote { rank: rank as Rank, key, offset: 0 } })
     }
 
-    fn segment(&mut self, rank: usize, len: usize) -> Segment {
+    pub fn segment(&mut self, rank: usize, len: usize) -> Segment {
         self.try_segment(rank, len).unwrap()
     }
 
     /// Polls every rank until `done`.
-    fn until(&mut self, mut done: impl FnMut(&mut [Node]) -> bool) {
+    pub fn until(&mut self, mut done: impl FnMut(&mut [Node]) -> bool) {
         let start = Instant::now();
         while !done(&mut self.nodes) {
             for node in &mut self.nodes {
@@ -140,13 +140,13 @@ impl Job {
         }
     }
 
-    fn send(&mut self, from: usize, to: Rank, bytes: &[u8]) {
+    pub fn send(&mut self, from: usize, to: Rank, bytes: &[u8]) {
         let (head, body) = bytes.split_at(bytes.len() / 3);
         self.until(|nodes| nodes[from].conduit.try_send(to, head, body).unwrap());
         self.nodes[from].conduit.flush().unwrap();
     }
 
-    fn receive(&mut self, at: usize) -> (Rank, Vec<u8>) {
+    pub fn receive(&mut self, at: usize) -> (Rank, Vec<u8>) {
         self.until(|nodes| !nodes[at].inbox.messages.is_empty());
         self.nodes[at].inbox.messages.pop_front().unwrap()
     }
@@ -163,7 +163,7 @@ impl Job {
     }
 
     /// Waits for tickets `0..count`, each of which must come once.
-    fn finish(&mut self, at: usize, count: Ticket) {
+    pub fn finish(&mut self, at: usize, count: Ticket) {
         self.until(|nodes| nodes[at].conduit.is_drained());
         let tickets = &mut self.nodes[at].inbox.tickets;
         tickets.sort_unstable();
@@ -172,7 +172,7 @@ impl Job {
     }
 
     /// A whole put by rank 0.
-    fn put(&mut self, to: Remote, source: *const u8, len: usize) -> Posted {
+    pub fn put(&mut self, to: Remote, source: *const u8, len: usize) -> Posted {
         // SAFETY: callers pass `len` readable bytes, and this waits.
         let posted = self.start(0, |rdma| unsafe { rdma.try_put(to, source, len, 0) });
         self.finish(0, 1);
@@ -188,6 +188,6 @@ impl Job {
 }
 
 /// Bytes that differ with `seed`, and do not repeat at any power of two.
-fn pattern(seed: usize, len: usize) -> Vec<u8> {
+pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     (0..len).map(|at| ((seed * 7 + at) % 251) as u8).collect()
 }

@@ -1,9 +1,11 @@
 //! Put, get and atomics.
 
 use std::num::NonZeroUsize;
+use std::ptr::NonNull;
 
-use gasline_conduit::{Atomic, AtomicOp, AtomicType, Posted, Rank, Sink, Ticket};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect};
+use gasline_conduit::{Atomic, AtomicOp, AtomicType, Channel, Posted, Rank, Sink, Ticket};
+use gasline_conduit_ibv::DRIVER;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
@@ -55,6 +57,20 @@ fn one_named_rail_carries_everything() {
 }
 
 #[test]
+fn more_ports_than_a_channel_has_rails_are_dealt_to_channels() {
+    guest(|| {
+        set("GASLINE_IBV_PORTS", "rxe0,rxe1,rxe0,rxe1,rxe0,rxe1");
+        for index in 0..2 {
+            let mut job = Job::open_channel(&DRIVER, 2, true, Channel { index, count: 2 });
+            let placement = job.nodes[0].conduit.placement();
+            assert_eq!((placement.nics, placement.stripes), (vec![format!("rxe{index}:1"); 3], 2));
+            job.send(0, 1, b"hello");
+            job.receive(1);
+        }
+    });
+}
+
+#[test]
 fn fenced_puts_are_read_back() {
     guest(|| {
         set("GASLINE_IBV_FENCED_PUTS", "1");
@@ -64,24 +80,34 @@ fn fenced_puts_are_read_back() {
 }
 
 #[test]
-fn a_source_may_be_read_only_and_mapped_anew() {
+fn a_large_source_is_not_copied_and_may_be_read_only_and_mapped_anew() {
     guest(|| {
         const LEN: usize = 300_000;
         let mut job = Job::open(2, false);
         let far = job.segment(1, LEN);
+        // Connecting maps memory, which could otherwise take the address.
+        let near = job.segment(0, LEN);
+        job.put(far.at(0), near.start, LEN);
         let (len, mut address, mut flags) = (LEN.try_into().unwrap(), None, MapFlags::MAP_PRIVATE);
         for seed in 0..2 {
-            // SAFETY: the second mapping replaces only the first.
+            // SAFETY: the second mapping takes the place that the first has left.
             let source = unsafe {
                 let source = mmap_anonymous(address, len, ProtFlags::PROT_WRITE, flags).unwrap();
                 source.cast::<u8>().as_ptr().copy_from(pattern(seed, LEN).as_ptr(), LEN);
                 mprotect(source, LEN, ProtFlags::PROT_READ).unwrap();
                 source.cast::<u8>().as_ptr()
             };
-            assert_eq!(job.put(far.at(0), source, LEN), Posted::Copied);
+            assert_eq!(job.put(far.at(0), source, LEN), Posted::Borrowed);
             assert!(far.read(0, LEN) == pattern(seed, LEN));
-            (address, flags) = (NonZeroUsize::new(source.addr()), flags | MapFlags::MAP_FIXED);
+            // SAFETY: the put is complete.
+            unsafe { munmap(NonNull::new(source).unwrap().cast(), LEN) }.unwrap();
+            (address, flags) =
+                (NonZeroUsize::new(source.addr()), flags | MapFlags::MAP_FIXED_NOREPLACE);
         }
+        assert_eq!(
+            ["bounced", "pinned_bytes"].map(|it| job.nodes[0].count(it)),
+            [0, 2 * LEN as u64]
+        );
     });
 }
 
@@ -158,17 +184,19 @@ fn atomics_from_every_rank_and_the_owner_agree() {
 }
 
 #[test]
-fn a_forked_child_disturbs_nothing() {
+fn a_forked_child_can_read_the_segment_and_disturbs_nothing() {
     guest(|| {
         let mut job = Job::open(2, false);
         let [near, far] = [0, 1].map(|rank| job.segment(rank, 4096));
+        near.write(b"inherited");
         job.put(far.at(0), near.start, 4096);
-        // SAFETY: the only other thread is the test runner, which is waiting and holds no lock.
+        // SAFETY: the other threads are waiting or have done their work, and hold no lock.
         let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
             std::thread::sleep(std::time::Duration::from_millis(300));
+            let can_read = near.read(0, 9) == b"inherited";
             drop(job);
             // SAFETY: the child ends here.
-            unsafe { nix::libc::_exit(0) }
+            unsafe { nix::libc::_exit((!can_read).into()) }
         };
         for seed in 1..3 {
             // A store to a page that the child shares must not move it away from the adapter.

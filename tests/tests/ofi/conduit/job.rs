@@ -18,6 +18,11 @@ pub const SEGMENT: usize = 1 << 20;
 
 /// Runs the calling test again in a process of its own, since libfabric reads its settings once.
 pub fn with_environment(settings: &[(&str, &str)], body: impl FnOnce()) {
+    with_each(&[settings], body);
+}
+
+/// The same, once for each of several sets of variables.
+pub fn with_each<'a>(sets: &[impl AsRef<[(&'a str, &'a str)]>], body: impl FnOnce()) {
     if std::env::var_os(CHILD).is_some() {
         // The other ranks would wait for one that has failed.
         let report = std::panic::take_hook();
@@ -30,8 +35,11 @@ pub fn with_environment(settings: &[(&str, &str)], body: impl FnOnce()) {
     }
     let name = std::thread::current().name().expect("tests have names").to_owned();
     let child = Job::bare(std::env::current_exe().unwrap()).args(["--exact", &name, "--nocapture"]);
-    let child = settings.iter().fold(child, |job, (name, value)| job.env(name, value));
-    child.env(CHILD, "1").run().succeeded().printed(" 1 passed", 1);
+    for settings in sets {
+        let job =
+            settings.as_ref().iter().fold(child.clone(), |job, (name, value)| job.env(name, value));
+        job.env(CHILD, "1").run().succeeded().printed(" 1 passed", 1);
+    }
 }
 
 #[derive(Default)]

@@ -1,8 +1,8 @@
 //! The conduit by itself, on libfabric's software providers.
 
-mod job;
+pub mod job;
 mod load;
-mod traffic;
+pub mod traffic;
 
 use gasline_conduit::Error;
 use gasline_conduit_ofi::DRIVER;

@@ -52,6 +52,34 @@ pub fn channels() {
     std::thread::scope(|scope| (0..3).for_each(|index| _ = scope.spawn(move || channel(index))));
 }
 
+/// Large transfers are registered, but for a read-only source that the provider will not take.
+pub fn large_transfers_outside_the_segment() {
+    const LEN: usize = 600_000;
+    static CONSTANT: [u8; LEN] = [0xc3; LEN];
+    job::run(2, false, |mut node| {
+        if node.rank == 0 {
+            let (to, mut data) = (node.remote(1, 0), pattern(1, LEN));
+            // SAFETY: `data` outlives each transfer.
+            node.post(|rdma| unsafe { rdma.try_put(to, data.as_ptr(), LEN, 0) });
+            node.complete(1);
+            data.fill(0);
+            // SAFETY: as above.
+            node.post(|rdma| unsafe { rdma.try_get(to, data.as_mut_ptr(), LEN, 0) });
+            node.complete(1);
+            assert!(data == pattern(1, LEN));
+            assert_eq!(
+                ["pinned_bytes", "bounced_bytes"].map(|it| node.counter(it)),
+                [2 * LEN as u64, 0]
+            );
+            // SAFETY: the source is static.
+            node.post(|rdma| unsafe { rdma.try_put(to, CONSTANT.as_ptr(), LEN, 0) });
+            node.complete(1);
+            assert!(node.peek(1, 0, LEN) == CONSTANT);
+        }
+        node.meet();
+    });
+}
+
 fn pattern(seed: usize, len: usize) -> Vec<u8> {
     (0..len).map(|at| (seed + at + at / 251) as u8).collect()
 }
