@@ -61,9 +61,10 @@ pub use gasline_boot::Progress;
 pub use gasline_conduit::Rank;
 pub use gpu::{Device, DeviceClass};
 pub use pgas::{
-    Aggregator, Atomic, Batch, Block, Builder, DeviceSegment, DeviceSlice, DistArray, Distribution,
-    Element, GlobalAddress, GlobalPtr, GlobalSlice, Handler, Integer, Local, MainResult, Message,
-    Number, Reply, Scope, Serde, Shared, Team, Test, Transfer, Updater, World, run, scope, test,
+    Aggregator, Atomic, Batch, Block, Builder, Counter, DeviceSegment, DeviceSlice, DistArray,
+    Distribution, Element, GlobalAddress, GlobalPtr, GlobalSlice, Handler, Integer, Local,
+    MainResult, Message, Number, Reply, Scope, Serde, Shared, Team, Test, Transfer, Updater, World,
+    run, scope, test,
 };
 pub use progress::WaitMode;
 

@@ -26,6 +26,7 @@ mod sealed {
     pub trait Sealed {}
     impl<T: bytemuck::Pod> Sealed for T {}
     impl<T: super::Number> Sealed for super::Atomic<T> {}
+    impl Sealed for crate::Counter {}
 }
 
 impl<T: Pod> Element for T {
@@ -34,6 +35,10 @@ impl<T: Pod> Element for T {
 
 impl<T: Number> Element for Atomic<T> {
     type Value = T;
+}
+
+impl Element for crate::Counter {
+    type Value = u64;
 }
 
 /// Memory of which each member of a team owns a part, and all can read and write every part.

@@ -1,0 +1,91 @@
+//! Cells that a network adapter may change without their owner's processor.
+
+use gasline_conduit::{Atomic, AtomicOp, AtomicType};
+
+use super::pointer::GlobalPtr;
+use super::transfer::Scope;
+use crate::Result;
+use crate::event::{Completion, Event};
+
+/// The operations that every adapter with atomics has.
+const OPS: [AtomicOp; 4] = [AtomicOp::Get, AtomicOp::Add, AtomicOp::Sub, AtomicOp::CompareSwap];
+
+/// The element type of `u64` cells that ranks on other hosts change atomically.
+///
+/// Where the adapters have atomics and the team spans neighbourhoods, they do every operation, the
+/// owner's too. That is faster than an [`Atomic`](crate::Atomic) from afar, and slower from nearby.
+/// A handler cannot use a counter, and a put cannot signal one.
+///
+/// ```
+/// gasline::run(|world| {
+///     let tickets = world.alloc::<gasline::Counter>(1)?;
+///     assert!(tickets.at(0, 0)?.fetch_add(1)? < world.size().into());
+///     Ok(())
+/// });
+/// ```
+#[repr(transparent)]
+#[derive(Debug)]
+pub struct Counter(u64);
+
+impl GlobalPtr<'_, Counter> {
+    /// Reads the cell.
+    pub fn load(self) -> Result<u64> {
+        self.fetch(AtomicOp::Get, [0, 0])
+    }
+
+    /// Adds `value`, wrapping, and returns the old value.
+    pub fn fetch_add(self, value: u64) -> Result<u64> {
+        self.fetch(AtomicOp::Add, [value, 0])
+    }
+
+    /// Subtracts `value`, wrapping, and returns the old value.
+    pub fn fetch_sub(self, value: u64) -> Result<u64> {
+        self.fetch(AtomicOp::Sub, [value, 0])
+    }
+
+    /// Writes `new` if the cell equals `expected`. Returns the old value either way.
+    pub fn compare_and_swap(self, expected: u64, new: u64) -> Result<u64> {
+        self.fetch(AtomicOp::CompareSwap, [new, expected])
+    }
+
+    fn fetch(self, op: AtomicOp, operands: [u64; 2]) -> Result<u64> {
+        let (mut old, mut done) = (0, Event::new());
+        // SAFETY: the wait follows, and is not refused if the start was not.
+        unsafe { self.start(op, operands, &raw mut old, &mut done) }?;
+        self.runtime().wait(&done)?;
+        Ok(old)
+    }
+
+    /// # Safety
+    /// Until `done` is done, `old` is null or writable and the allocation stays in shared mode.
+    unsafe fn start(
+        self,
+        op: AtomicOp,
+        [operand, comparand]: [u64; 2],
+        old: *mut u64,
+        done: &mut Event,
+    ) -> Result<()> {
+        let (team, ty) = (&self.allocation.team, AtomicType::U64);
+        let neighbourhoods = team.runtime.neighbourhoods();
+        let is_near = |rank| neighbourhoods[rank as usize] == neighbourhoods[self.owner as usize];
+        // Every member gets the same answer, so no cell gets both kinds of atomics.
+        let is_local = team.size() as usize <= team.runtime.neighbours().len()
+            && team.job_ranks().all(is_near);
+        let domain = match is_local {
+            true => crate::rma::AtomicDomain::by_processor(ty),
+            false => team.runtime.atomic_domain(ty, &OPS)?,
+        };
+        let (at, atomic) =
+            ((self.owner.into(), self.address), Atomic { ty, op, operand, comparand });
+        // SAFETY: the cell is aligned and is reached in no other way; the caller vouches for `old`.
+        unsafe { team.runtime.atomic(domain, at, atomic, old.cast(), Completion::new(done)) }
+    }
+}
+
+impl<'env> Scope<'env> {
+    /// Starts to add `value` to a counter.
+    pub fn count(&mut self, cell: GlobalPtr<'env, Counter>, value: u64) -> Result<()> {
+        // SAFETY: the cell is borrowed until the scope has waited.
+        unsafe { cell.start(AtomicOp::Add, [value, 0], std::ptr::null_mut(), &mut self.done.0) }
+    }
+}
