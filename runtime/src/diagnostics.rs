@@ -7,6 +7,7 @@ mod timeline;
 
 use std::fmt::{Debug, Write as _};
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
@@ -14,12 +15,13 @@ use gasline_boot::{Job, Settings};
 use slab::Slab;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
-use tracing::span::{Attributes, EnteredSpan, Id, Record};
-use tracing::{Event, Metadata, Span, Subscriber};
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Dispatch, Event, Metadata, Span, Subscriber};
 use tracing_subscriber::filter::Targets;
 
 use self::timeline::{Shape, Timeline};
 use crate::sync::lock;
+use crate::thread::Thread;
 use crate::{Error, Result};
 
 static TIMELINE: OnceLock<Timeline> = OnceLock::new();
@@ -30,22 +32,58 @@ pub(crate) fn is_tracing() -> bool {
     LevelFilter::current() == LevelFilter::TRACE
 }
 
+/// Calls `tracing`. The subscriber may be the client's code, run in the middle of a call that has lent
+/// out buffers. So it may no more communicate than a handler may, and a panic loses only its record.
+pub(crate) fn record<T>(call: impl FnOnce() -> T) -> Option<T> {
+    let outcome = Thread::current().as_handler(|| catch_unwind(AssertUnwindSafe(call)));
+    // A panic's payload could panic again when dropped.
+    outcome.map_err(std::mem::forget).ok()
+}
+
+/// A span, which ends when this is dropped.
+pub(crate) struct Timing(Option<Span>);
+
+impl Timing {
+    #[cold]
+    #[inline(never)]
+    fn new(span: impl FnOnce() -> Span) -> Box<Self> {
+        Box::new(Self(record(span)))
+    }
+
+    fn with_subscriber(&self, call: impl FnOnce((&Id, &Dispatch))) {
+        record(|| self.0.as_ref()?.with_subscriber(call));
+    }
+}
+
+impl Drop for Timing {
+    #[cold]
+    fn drop(&mut self) {
+        record(|| drop(self.0.take()));
+    }
+}
+
 /// Times something that is in flight until the result is dropped, on any thread.
 #[inline(always)]
-pub(crate) fn flight(span: impl FnOnce() -> Span) -> Option<Box<Span>> {
-    is_tracing().then(|| out_of_line(span))
+pub(crate) fn flight(span: impl FnOnce() -> Span) -> Option<Box<Timing>> {
+    is_tracing().then(|| Timing::new(span))
 }
 
 /// Times what this thread does until the result is dropped.
 #[inline(always)]
-pub(crate) fn scope(span: impl FnOnce() -> Span) -> Option<Box<EnteredSpan>> {
-    is_tracing().then(|| out_of_line(|| span().entered()))
+pub(crate) fn scope(span: impl FnOnce() -> Span) -> Option<Scope> {
+    let span = flight(span)?;
+    span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
+    Some(Scope(span))
 }
 
-#[cold]
-#[inline(never)]
-fn out_of_line<T>(make: impl FnOnce() -> T) -> Box<T> {
-    Box::new(make())
+/// An entered span. With `tracing`'s own guard, a panic on leaving could meet a second on closing.
+pub(crate) struct Scope(Box<Timing>);
+
+impl Drop for Scope {
+    #[cold]
+    fn drop(&mut self) {
+        self.0.with_subscriber(|(id, subscriber)| subscriber.exit(id));
+    }
 }
 
 pub(crate) fn start(job: &'static Job, settings: &Settings) -> Result<()> {

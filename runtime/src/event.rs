@@ -1,16 +1,18 @@
 //! Knowing when operations are complete.
 
 use std::cell::RefCell;
+use std::io::Write;
 use std::mem::ManuallyDrop;
 use std::panic::catch_unwind;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, Mutex};
-use std::task::Waker;
+use std::task::{Wake, Waker};
 
 use rustc_hash::FxHashMap;
 
 use crate::Result;
+use crate::error::panic_text;
 use crate::sync::lock;
 use crate::thread::Thread;
 
@@ -111,7 +113,25 @@ impl Event {
         let waker = waker.clone();
         let replaced = lock(&counter.wakers).insert(waker);
         drop(replaced);
-        counter.pending.fetch_or(AWAITED, AcqRel) & !AWAITED == 0
+        let is_done = counter.pending.fetch_or(AWAITED, AcqRel) & !AWAITED == 0;
+        if is_done {
+            // If the waker stayed, its destructor would run wherever the last clone is dropped.
+            wake_all(counter);
+        }
+        is_done
+    }
+
+    /// Drops `value` once this is done, under the rules for a waker.
+    pub(crate) fn keep(&self, value: impl Send + Sync + 'static) {
+        struct Kept<T>(T);
+
+        impl<T> Wake for Kept<T> {
+            fn wake(self: Arc<Self>) {}
+        }
+
+        if !self.is_done() {
+            self.is_done_or_wake(&Arc::new(Kept(value)).into());
+        }
     }
 
     pub(crate) fn is_held_by(&self, pending: &Pending) -> bool {
@@ -170,7 +190,10 @@ fn wake_deferred(thread: &Thread) {
 /// A waker is the client's code, run in the middle of a call that may have lent out buffers. So it
 /// may no more communicate than a handler may, and must not unwind.
 fn wake(thread: &Thread, waker: Waker) {
-    if thread.as_handler(|| catch_unwind(|| waker.wake())).is_err() {
+    if let Err(panic) = thread.as_handler(|| catch_unwind(|| waker.wake())) {
+        let text = panic_text(&*panic);
+        let _ =
+            writeln!(std::io::stderr(), "gasline: a waker panicked, so its task is lost: {text}");
         std::process::abort();
     }
 }
@@ -205,6 +228,26 @@ pub(crate) trait Waiter: Sync {
 
     /// Notes a request, so that a thread that only sends still runs handlers now and then.
     fn count_request(&self, mode: Mode);
+}
+
+/// An event whose operations use borrowed buffers. Dropping it waits for them, so that no error and
+/// no panic can leave one in flight. It must exist before the first of them starts.
+pub(crate) struct Awaited<'a>(pub Event, &'a dyn Waiter);
+
+impl<'a> Awaited<'a> {
+    #[inline(always)]
+    pub fn new(waiter: &'a dyn Waiter) -> Self {
+        Self(Event::new(), waiter)
+    }
+}
+
+impl Drop for Awaited<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.0.is_done() {
+            self.1.wait_for(&mut || self.0.is_done());
+        }
+    }
 }
 
 /// What a layer does with an operation that finds no room.
@@ -252,16 +295,12 @@ impl Local<'_> {
         waiter: &dyn Waiter,
         start: impl FnOnce(Option<&mut Event>) -> Result<T>,
     ) -> Result<T> {
-        let mut source_read = Event::new();
-        let started = start(match self {
-            Self::Now => Some(&mut source_read),
+        let mut source_read = Awaited::new(waiter);
+        start(match self {
+            Self::Now => Some(&mut source_read.0),
             Self::WithRemote => None,
             Self::Event(event) => Some(event),
-        })?;
-        if !source_read.is_done() {
-            waiter.wait_for(&mut || source_read.is_done());
-        }
-        Ok(started)
+        })
     }
 }
 

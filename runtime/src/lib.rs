@@ -12,13 +12,15 @@
 //! | To | Use |
 //! |---|---|
 //! | start and end | [`run`], [`Builder`], [`World`] |
-//! | share memory | [`Team::alloc`], [`Shared`], [`Atomic`] |
+//! | share memory | [`Team::alloc`], [`Shared`], [`Atomic`]; on one rank alone, [`GlobalBox`] |
 //! | read and write it | [`GlobalPtr`], [`GlobalSlice`]; without blocking, [`scope`] and [`Transfer`] |
 //! | compute on it in place | [`Shared::with_local`], [`Local`] |
-//! | run code on another rank | [`Team::handler`], [`Handler`], [`Serde`] |
+//! | run code on another rank | [`Team::handler`], [`Handler`], [`Message`] |
+//! | run code there that communicates | [`Team::task`], [`Task`], [`Team::task_scope`] |
+//! | keep a value on each rank, or a table over all | [`Object`], [`DistMap`] |
 //! | send many small messages | [`Batch`], [`Aggregator`], [`Updater`], [`World::quiesce`] |
-//! | synchronise and reduce | [`Team`] |
-//! | spread an array over the ranks | [`Team::array`], [`DistArray`] |
+//! | synchronise and reduce | [`Team`]; without blocking, [`Reply`] |
+//! | spread an array over the ranks | [`Team::array`], [`DistArray`]; with halos, [`Grid`] |
 //! | share the memory of GPUs | [`Team::alloc_device`], [`DeviceSegment`], [`Block`] |
 //! | test on several ranks | [`test()`], [`Test`] |
 //!
@@ -61,13 +63,17 @@ pub use gasline_boot::Progress;
 pub use gasline_conduit::Rank;
 pub use gpu::{Device, DeviceClass};
 pub use pgas::{
-    Aggregator, Atomic, Batch, Block, Builder, Counter, DeviceSegment, DeviceSlice, DistArray,
-    Distribution, Element, GlobalAddress, GlobalPtr, GlobalSlice, Handler, Integer, Local,
-    MainResult, Message, Number, Reply, Scope, Serde, Shared, Team, Test, Transfer, Updater, World,
-    run, scope, test,
+    Aggregator, Atomic, Batch, Block, Boundary, Builder, Counter, DeviceSegment, DeviceSlice,
+    DistArray, DistMap, Distribution, Element, GlobalAddress, GlobalBox, GlobalPtr, GlobalSlice,
+    Grid, Handler, Integer, Local, MainResult, Message, Number, Object, ReadOnly, Reply, Scope,
+    Serde, Shared, Task, Team, Test, Tile, Transfer, Updater, World, run, scope, test, try_scope,
 };
 pub use progress::WaitMode;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/tasks.md")]
+struct Tasks;

@@ -61,6 +61,14 @@ pub struct Thread {
     pub last_lost_slice: Cell<Nanos>,
     /// Until this time, its processor counts as wanted by a thread that computes.
     pub contended_until: Cell<Nanos>,
+    /// The earliest time at which a future may spin.
+    pub next_spin: Cell<Nanos>,
+
+    // `pgas`
+    /// Its record of what it is doing, or null until it first needs one.
+    pub activity: Cell<*const ()>,
+    /// Whether it is one of those that run tasks.
+    pub is_worker: Cell<bool>,
 }
 
 thread_local! {
@@ -86,6 +94,9 @@ thread_local! {
             next_yield: Cell::new(0),
             last_lost_slice: Cell::new(0),
             contended_until: Cell::new(0),
+            next_spin: Cell::new(0),
+            activity: Cell::new(std::ptr::null()),
+            is_worker: Cell::new(false),
         }
     };
 }

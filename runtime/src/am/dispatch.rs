@@ -35,7 +35,9 @@ impl Handler {
         ) {
             let (handler, source) = (token.handler(), token.source());
             let message = if token.is_request() { "request" } else { "reply" };
-            let _scope = tracing::trace_span!("handler", message, handler, source, len).entered();
+            let _scope = diagnostics::scope(|| {
+                tracing::trace_span!("handler", message, handler, source, len)
+            });
             // SAFETY: the context is the handler that is leaked below.
             unsafe {
                 let inner = inner.cast::<Handler>().read();

@@ -16,6 +16,8 @@ pub enum Name {
     AllToAll,
     /// An allgather that only the safe layer can start, so that its votes cannot be forged.
     Agreement,
+    /// Takes the place of the first collective that a rank will never call, since it has returned.
+    Return,
     Scan,
     Broadcast,
     Reduce,
@@ -23,12 +25,13 @@ pub enum Name {
     Scatter,
 }
 
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 11] = [
     "barrier",
     "allreduce",
     "allgather",
     "all-to-all",
     "an allocation, free, registration or change of mode",
+    "its return",
     "scan",
     "broadcast",
     "reduce",
@@ -58,6 +61,7 @@ pub struct Call {
 
 impl Call {
     pub const BARRIER: Self = Self { name: Name::Barrier as u16, operator: 0, root: 0, bytes: 0 };
+    pub const RETURN: Self = Self { name: Name::Return as u16, ..Self::BARRIER };
 
     #[inline]
     pub fn new(name: Name, root: Rank, bytes: usize) -> Self {

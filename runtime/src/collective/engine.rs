@@ -15,11 +15,13 @@ use super::messages::{Credit, Header, Key, Messenger, PROBE, Ready};
 use super::operation::{Contents, Operation, Outcome, Phase, Runnable};
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
+use super::returns::Roll;
 use super::shm_barrier::{ShmBarriers, Watch};
 use super::team::Team;
 use super::tree::Place;
-use super::wording;
+use super::wording::{self, Title};
 use crate::control::Control;
+use crate::diagnostics::Timing;
 use crate::event::{DeferWakers, Event};
 use crate::hot_lock::{Guard, HotLock};
 use crate::thread::Thread;
@@ -56,6 +58,7 @@ pub(super) struct Table {
     #[expect(clippy::vec_box, reason = "they move to and from the map without a copy")]
     spare: Vec<Box<Operation>>,
     pub messenger: Messenger,
+    pub roll: Roll,
 }
 
 pub(crate) struct Collectives {
@@ -68,29 +71,39 @@ pub(crate) struct Collectives {
 
 /// A collective's place on the timeline.
 #[inline]
-pub(super) fn span(name: &str, (team, sequence): Key) -> Option<Box<tracing::Span>> {
+pub(super) fn span(name: &str, (team, sequence): Key) -> Option<Box<Timing>> {
     crate::diagnostics::flight(|| {
         tracing::trace_span!("collective", message = name, team, sequence)
     })
 }
 
 impl Table {
-    /// A method of the table, since its lock guards every team's count.
+    /// The key of a new collective, and the number of its call. It is a method of the table, since
+    /// its lock guards every team's count.
     #[inline]
-    pub fn next_key(&mut self, team: &Team) -> Key {
-        let sequence = team.sequence.load(Relaxed);
-        team.sequence.store(sequence.wrapping_add(1), Relaxed);
-        (team.id, sequence)
+    pub fn next_key(&mut self, team: &Team) -> (Key, u32) {
+        let (sequence, calls) = (team.tally.sequence.load(Relaxed), team.tally.calls.load(Relaxed));
+        if sequence == 0 {
+            self.roll.add(team);
+        }
+        team.tally.sequence.store(sequence.wrapping_add(1), Relaxed);
+        team.tally.calls.store(calls.wrapping_add(1), Relaxed);
+        ((team.id, sequence), calls.wrapping_add(1))
     }
 
     /// For a call that goes through shared memory: checks it against any messages that have come.
     #[inline(always)]
-    pub fn check_early(&mut self, rank: Rank, key: Key, call: Call) -> Outcome<()> {
+    pub fn check_early(
+        &mut self,
+        rank: Rank,
+        (key, number): (Key, u32),
+        call: Call,
+    ) -> Outcome<()> {
         if self.operations.is_empty() {
             return Ok(());
         }
         let Entry::Occupied(mut early) = self.operations.entry(key) else { return Ok(()) };
-        early.get_mut().call(rank, key, call, None)?;
+        early.get_mut().call(rank, (key, number), call, None)?;
         if !early.get_mut().forget_probes() {
             early.remove();
         }
@@ -178,15 +191,24 @@ impl Table {
 impl Collectives {
     pub fn new(control: &'static Control, small_buffers: bool) -> Self {
         let (transport, messenger) = (control.transport, Messenger::new(control, small_buffers));
-        let (operations, shm_barriers, windows, lone, latest, spare) = Default::default();
+        let (operations, shm_barriers, windows, lone, latest, spare, roll) = Default::default();
         let pshm = transport.shm.pshm;
         Self {
             transport,
             pshm,
             watch: Watch::default(),
             runnable: Runnable::new(transport.doorbell),
-            table: Table { operations, shm_barriers, windows, lone, latest, spare, messenger }
-                .into(),
+            table: Table {
+                operations,
+                shm_barriers,
+                windows,
+                lone,
+                latest,
+                spare,
+                messenger,
+                roll,
+            }
+            .into(),
         }
     }
 
@@ -217,7 +239,7 @@ impl Collectives {
     ) -> Result<()> {
         Thread::client(call.name())?;
         self.locked(self.table.lock(), |table| {
-            let key = table.next_key(team);
+            let (key, number) = table.next_key(team);
             table.latest = key;
             let has_place = table.take_place(key);
             let plan = |operation: &mut Operation, _: &mut _| {
@@ -231,7 +253,7 @@ impl Collectives {
                         *peer = team.job_rank(*peer).expect("a plan names members only");
                     }
                 }
-                operation.call(self.transport.rank, key, call, reduction)?;
+                operation.call(self.transport.rank, (key, number), call, reduction)?;
                 if has_place {
                     operation.phase = Phase::Active;
                 }
@@ -249,7 +271,7 @@ impl Collectives {
     pub(super) fn start_stage(
         &'static self,
         table: &mut Table,
-        key: Key,
+        (key, number): (Key, u32),
         call: Call,
         reduction: Option<Reduction>,
         place: &Place,
@@ -263,7 +285,7 @@ impl Collectives {
                 Some(_) => plan.allreduce(buffer, buffer, 1, call.bytes()),
                 None => plan.barrier(),
             }
-            operation.call(self.transport.rank, key, call, reduction)?;
+            operation.call(self.transport.rank, (key, number), call, reduction)?;
             operation.phase = Phase::Active;
             Ok(())
         };
@@ -299,12 +321,19 @@ impl Collectives {
     fn receive(&'static self, source: Rank, header: &Header, contents: Contents<'_>) {
         self.locked(self.table.lock(), |table| {
             let key = header.key();
-            if let Some(ours) = table.shm_barriers.call_of(key).filter(|it| *it != header.call) {
-                let ours = (self.transport.rank, ours);
-                return Err(wording::mismatch(key, ours, (source, header.call)));
+            let (rank, open) = (self.transport.rank, table.shm_barriers.call_of(key));
+            if let Some((ours, number)) = open.filter(|(ours, _)| *ours != header.call) {
+                return Err(wording::mismatch(
+                    Title(key.0, number),
+                    (rank, ours),
+                    (source, header.call),
+                ));
             }
             let is_called =
                 || table.operations.get(&key).is_some_and(|it| it.phase != Phase::Early);
+            if header.call == Call::RETURN && table.roll.has_called(key) && !is_called() {
+                return Err(wording::returned(source, rank, "a collective that it did not"));
+            }
             if header.tag == PROBE && table.shm_barriers.has_reached(key) && !is_called() {
                 return Ok(());
             }
@@ -314,6 +343,12 @@ impl Collectives {
             let is_finished = table.update(&self.runnable, key, None, deliver)?;
             if is_finished { self.finished(table, key) } else { Ok(()) }
         });
+    }
+
+    /// Whether every collective that this rank has called is finished.
+    pub fn is_idle(&self) -> bool {
+        let table = self.table.lock();
+        table.lone.is_none() && table.windows.is_empty() && !table.shm_barriers.is_any_open()
     }
 
     /// Whether [`resume`](Self::resume) has anything to do.
@@ -353,8 +388,9 @@ impl Collectives {
     pub fn waiting_for(&self) -> Vec<String> {
         let Some(table) = self.table.lock_briefly() else { return Vec::new() };
         let operations = table.operations.iter().filter(|(_, it)| it.phase != Phase::Queued);
-        let mut lines: Vec<_> =
-            operations.filter_map(|(key, it)| Some((*key, it.waiting_for(*key)?))).collect();
+        let mut lines: Vec<_> = operations
+            .filter_map(|(key, it)| Some((*key, it.waiting_for(table.roll.title(*key))?)))
+            .collect();
         lines.extend(table.shm_barriers.waiting_for());
         lines.sort_by_key(|(key, _)| *key);
         lines.dedup_by_key(|((team, _), _)| *team);

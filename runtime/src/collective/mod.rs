@@ -10,6 +10,7 @@ mod messages;
 mod operation;
 mod plan;
 mod reduction;
+mod returns;
 mod shm_barrier;
 #[cfg(test)]
 mod simulation;
@@ -29,7 +30,7 @@ use self::shm_barrier::MAX_SHARED;
 pub use self::team::Team;
 pub(crate) use self::varying::Varying;
 use crate::Result;
-use crate::event::{Event, Waiter};
+use crate::event::{Awaited, Event, Waiter};
 use crate::thread::Thread;
 
 impl Collectives {
@@ -83,18 +84,12 @@ impl Collectives {
         waiter: &dyn Waiter,
         build: impl FnOnce(&mut Plan<'_>),
     ) -> Result<()> {
-        let mut done = Event::new();
-        // SAFETY: the caller's promise.
-        unsafe { self.start(team, call, None, &mut done, build) }?;
-        waiter.wait_for(&mut || done.is_done());
-        Ok(())
+        // SAFETY: the caller's promise, and the event waits when dropped.
+        unsafe { self.start(team, call, None, &mut Awaited::new(waiter).0, build) }
     }
 
     pub fn barrier_blocking(&'static self, team: &Team, waiter: &dyn Waiter) -> Result<()> {
-        let mut done = Event::new();
-        self.barrier(team, &mut done)?;
-        waiter.wait_for(&mut || done.is_done());
-        Ok(())
+        self.barrier(team, &mut Awaited::new(waiter).0)
     }
 
     /// A blocking allgather, which matches only one of the same `name`.

@@ -13,9 +13,10 @@ use super::call::Call;
 use super::messages::{Header, Key, Messenger, PROBE, Unread};
 use super::plan::{Step, With};
 use super::reduction::Reduction;
-use super::wording;
+use super::wording::{self, Title};
 use crate::Rank;
 use crate::control::{Control, ReadyToSend, Staged};
+use crate::diagnostics::Timing;
 use crate::event::{Event, Pending};
 use crate::hot_lock::HotLock;
 use crate::transport::{Doorbell, Place};
@@ -104,6 +105,8 @@ pub struct Operation {
     pub phase: Phase,
     /// What this rank's messages carry, once it has made the call.
     header: Header,
+    /// The number of the program's call.
+    number: u32,
     /// Here their peers are ranks in the job.
     pub steps: Vec<Step>,
     next: usize,
@@ -125,7 +128,7 @@ pub struct Operation {
     /// Whether every member hears from every other directly.
     pub is_flat: bool,
     /// Its place on the timeline.
-    pub span: Option<Box<tracing::Span>>,
+    pub span: Option<Box<Timing>>,
 }
 
 // SAFETY: the caller gave up the buffers to any thread until the collective is done.
@@ -137,14 +140,14 @@ impl Operation {
     pub fn call(
         &mut self,
         rank: Rank,
-        (team, sequence): Key,
+        ((team, sequence), number): (Key, u32),
         call: Call,
         reduction: Option<Reduction>,
     ) -> Outcome<()> {
         self.header = Header { team, sequence, tag: 0, call };
-        (self.phase, self.reduction) = (Phase::Queued, reduction);
+        (self.phase, self.reduction, self.number) = (Phase::Queued, reduction, number);
         let other = self.early.iter().find(|(_, (theirs, _))| *theirs != call);
-        other.map_or(Ok(()), |((peer, _), (theirs, _))| Err(self.mismatch(rank, *peer, theirs)))
+        other.map_or(Ok(()), |((peer, _), (theirs, _))| Err(self.mismatch(rank, *peer, *theirs)))
     }
 
     /// Returns whether other messages have come early.
@@ -154,8 +157,12 @@ impl Operation {
     }
 
     #[cold]
-    pub fn mismatch(&self, rank: Rank, peer: Rank, theirs: &dyn std::fmt::Display) -> String {
-        wording::mismatch(self.header.key(), (rank, self.header.call), (peer, theirs))
+    fn mismatch(&self, rank: Rank, peer: Rank, theirs: Call) -> String {
+        wording::mismatch(self.title(), (rank, self.header.call), (peer, theirs))
+    }
+
+    fn title(&self) -> Title {
+        Title(self.header.team, self.number)
     }
 
     #[inline]
@@ -167,7 +174,7 @@ impl Operation {
         contents: Contents<'_>,
     ) -> Outcome<()> {
         if self.phase != Phase::Early && header.call != self.header.call {
-            return Err(self.mismatch(messenger.control.transport.rank, source, &header.call));
+            return Err(self.mismatch(messenger.control.transport.rank, source, header.call));
         }
         if let Some(&Step::Receive { peer, tag, .. }) = self.steps.get(self.next)
             && (peer, tag) == (source, header.tag)
@@ -202,7 +209,8 @@ impl Operation {
         };
         if sent != len as u64 {
             let theirs = format_args!("it with {sent} bytes where {len} were expected");
-            return Err(self.mismatch(control.transport.rank, peer, &theirs));
+            let ours = (control.transport.rank, self.header.call);
+            return Err(wording::differs(self.title(), ours, (peer, theirs)));
         }
         match contents {
             Contents::Data(data) => {
@@ -355,11 +363,13 @@ impl Operation {
         receives.filter(|key| !self.early.contains_key(key)).map(|(peer, _)| peer)
     }
 
-    /// Its line in a hang report.
-    pub fn waiting_for(&self, key: Key) -> Option<String> {
+    /// Its line in a hang report. It would have `title` if it has not been called.
+    pub fn waiting_for(&self, title: Title) -> Option<String> {
         if self.phase == Phase::Early {
             let message = self.early.iter().find(|((_, tag), _)| *tag != PROBE);
-            return Some(wording::not_started(message.map(|(_, (call, _))| *call), key));
+            let is_wanted = self.early.values().any(|(call, _)| *call != Call::RETURN);
+            return is_wanted
+                .then(|| wording::not_started(message.map(|(_, (call, _))| *call), title));
         }
         let mut missing: Vec<Rank> = self.missing().collect();
         missing.extend(self.fetches.iter().map(|(_, peer, _)| *peer));
@@ -367,6 +377,6 @@ impl Operation {
             let offers = self.unread.iter().map(|(_, unread)| &unread.offer);
             missing.extend(offers.filter(|offer| !offer.read.is_done()).map(|offer| offer.rank));
         }
-        Some(wording::waiting(self.header.call, key, missing))
+        Some(wording::waiting(self.header.call, self.title(), missing))
     }
 }

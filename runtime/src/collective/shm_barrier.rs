@@ -22,8 +22,9 @@ use super::operation::Outcome;
 use super::reduction::Reduction;
 use super::team::Team;
 use super::tree::{NEAR, Place};
-use super::wording;
+use super::wording::{self, Title};
 use crate::Rank;
+use crate::diagnostics::Timing;
 use crate::event::{Event, Pending};
 use crate::platform::Nanos;
 use crate::sync::lock;
@@ -79,12 +80,14 @@ enum Phase {
 struct Round {
     phase: Phase,
     sequence: u32,
+    /// That of the program's call.
+    number: u32,
     call: Call,
     operand: Operand,
     destination: usize,
     reduction: Option<Reduction>,
     done: Option<Pending>,
-    _span: Option<Box<tracing::Span>>,
+    _span: Option<Box<Timing>>,
 }
 
 /// This rank's run of one team.
@@ -238,14 +241,15 @@ impl Collectives {
         // SAFETY: the caller's promise.
         unsafe { copy((&raw mut operand).cast(), source, call.bytes()) };
         self.locked(self.table.lock(), |table| {
-            let key = table.next_key(team);
-            table.check_early(self.transport.rank, key, call)?;
+            let (key, number) = table.next_key(team);
+            table.check_early(self.transport.rank, (key, number), call)?;
             let shm = &mut table.shm_barriers;
             let run = shm.runs.get_mut(&key.0).expect("the team has claimed its place");
             run.last_sequence = key.1;
             let mut round = Round {
                 phase: Phase::Queued,
                 sequence: key.1,
+                number,
                 call,
                 operand,
                 destination: destination as usize,
@@ -372,7 +376,8 @@ impl Collectives {
                 let (mut total, call, reduction) =
                     (Box::new(round.combine(run.entries(at), 0)), round.call, round.reduction);
                 let buffer = (&raw mut *total).cast();
-                self.start_stage(table, key, call, reduction, &above, buffer, &mut done)?;
+                let numbered = (key, round.number);
+                self.start_stage(table, numbered, call, reduction, &above, buffer, &mut done)?;
                 let run = table.shm_barriers.runs.get_mut(&team).expect("it is still there");
                 run.rounds[at].phase = Phase::Across(done, total);
             } else if run.rounds.is_empty() {
@@ -441,12 +446,13 @@ impl ShmBarriers {
         !self.active.is_empty()
     }
 
-    /// The call that this rank made as `key`, if it is an unfinished one of these.
+    /// The call that this rank made as `key`, and its number, if it is an unfinished one of these.
     #[inline]
-    pub fn call_of(&self, (team, sequence): Key) -> Option<Call> {
+    pub fn call_of(&self, (team, sequence): Key) -> Option<(Call, u32)> {
         let rounds = &self.runs.get(&team).filter(|_| self.is_any_open())?.rounds;
         let compare = |round: &Round| (round.sequence.wrapping_sub(sequence) as i32).cmp(&0);
-        Some(rounds[rounds.binary_search_by(compare).ok()?].call)
+        let round = &rounds[rounds.binary_search_by(compare).ok()?];
+        Some((round.call, round.number))
     }
 
     /// Whether this rank has called one of these as `key` or later.
@@ -468,8 +474,8 @@ impl ShmBarriers {
         self.active.iter().filter_map(|team| {
             let run = &self.runs[team];
             let (round, missing) = (run.rounds.front()?, Vec::from_iter(run.missing_ranks()));
-            let key = (*team, round.sequence);
-            (!missing.is_empty()).then(|| (key, wording::waiting(round.call, key, missing)))
+            let (key, title) = ((*team, round.sequence), Title(*team, round.number));
+            (!missing.is_empty()).then(|| (key, wording::waiting(round.call, title, missing)))
         })
     }
 }

@@ -1,9 +1,9 @@
 //! Teams: ordered sets of ranks that do collectives together.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 
@@ -12,6 +12,19 @@ use super::tree::{Place, Tree};
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
 
+/// The identities of two teams of all ranks. Every one but the world's is odd.
+pub(super) const WORLD: u64 = 0;
+pub(super) const ENDING: u64 = u64::MAX;
+
+/// How far this rank has got in a team's collectives. It outlasts the team.
+#[derive(Debug, Default)]
+pub(super) struct Tally {
+    /// The number of collectives started. Written under the collectives' lock.
+    pub sequence: AtomicU32,
+    /// The number of the program's calls that those make up.
+    pub calls: AtomicU32,
+}
+
 /// An ordered set of ranks, this one among them. Members start its collectives in one order.
 /// Dropping it needs no communication, and collectives in flight carry on.
 #[derive(Debug)]
@@ -19,8 +32,7 @@ pub struct Team {
     /// The same on every member, and 0 for the world.
     pub(crate) id: u64,
     pub(super) place: Place,
-    /// The number of collectives started. Written under the collectives' lock.
-    pub(crate) sequence: AtomicU32,
+    pub(super) tally: Arc<Tally>,
     /// The number of times that teams have been made from this one.
     generations: AtomicU32,
     /// The job rank of each member, unless that is its own rank.
@@ -35,7 +47,7 @@ impl Team {
         Self {
             id,
             place: Tree::new(neighbourhoods).place(rank),
-            sequence: AtomicU32::new(0),
+            tally: Arc::default(),
             generations: AtomicU32::new(0),
             members,
             shm_barrier: OnceLock::new(),
@@ -44,7 +56,22 @@ impl Team {
     }
 
     pub(crate) fn world(topology: &Topology) -> Self {
-        Self::new(0, topology.rank, None, &topology.neighbourhoods)
+        Self::new(WORLD, topology.rank, None, &topology.neighbourhoods)
+    }
+
+    /// The team in which ranks that have returned meet, apart from any collective of the program's.
+    pub(crate) fn ending(topology: &Topology) -> Self {
+        Self::new(ENDING, topology.rank, None, &topology.neighbourhoods)
+    }
+
+    /// Makes the next collective count as part of the same call of the program's as the last.
+    pub(crate) fn continue_call(&self) {
+        self.tally.calls.fetch_sub(1, Relaxed);
+    }
+
+    /// Makes the next collective count as the program's first.
+    pub(crate) fn restart_count(&self) {
+        self.tally.calls.store(0, Relaxed);
     }
 
     /// This process's rank in the team.

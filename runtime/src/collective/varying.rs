@@ -45,6 +45,13 @@ impl Varying<'_> {
         unsafe { self.collectives.run(self.team, call, self.waiter, build) }
     }
 
+    /// The same, for the blocks that follow the lengths.
+    unsafe fn run_second(self, call: Call, build: impl FnOnce(&mut Plan<'_>)) -> Result<()> {
+        self.team.continue_call();
+        // SAFETY: the caller's promise.
+        unsafe { self.run(call, build) }
+    }
+
     fn size(self) -> usize {
         self.team.size() as usize
     }
@@ -60,7 +67,9 @@ impl Varying<'_> {
         let mut all = zeroed_vec(if is_root { lengths.iter().sum() } else { 0 });
         let blocks = buffers(&mut all, mine);
         // SAFETY: the root has room for the lengths that the offsets come from.
-        unsafe { self.run(call, |plan| plan.gather(root, blocks, Blocks::At(&offsets), false)) }?;
+        unsafe {
+            self.run_second(call, |plan| plan.gather(root, blocks, Blocks::At(&offsets), false))
+        }?;
         Ok(is_root.then(|| split(&all, &lengths)))
     }
 
@@ -73,7 +82,7 @@ impl Varying<'_> {
         let (mut all, offsets) = (zeroed_vec(lengths.iter().sum()), offsets::<T>(&lengths));
         let blocks = buffers(&mut all, mine);
         // SAFETY: there is room for the lengths that the offsets come from.
-        unsafe { self.run(call, |plan| plan.allgather(blocks, Blocks::At(&offsets))) }?;
+        unsafe { self.run_second(call, |plan| plan.allgather(blocks, Blocks::At(&offsets))) }?;
         Ok(split(&all, &lengths))
     }
 
@@ -91,7 +100,9 @@ impl Varying<'_> {
             (zeroed_vec(lengths[rank]), blocks.concat(), offsets::<T>(lengths));
         let blocks = buffers(&mut mine, &all);
         // SAFETY: both have the lengths that the offsets come from.
-        unsafe { self.run(call, |plan| plan.scatter(root, blocks, Blocks::At(&offsets), false)) }?;
+        unsafe {
+            self.run_second(call, |plan| plan.scatter(root, blocks, Blocks::At(&offsets), false))
+        }?;
         Ok(mine)
     }
 
@@ -114,7 +125,7 @@ impl Varying<'_> {
             }
             let (both, block) = (buffers(&mut all, &padded), longest * size_of::<T>());
             // SAFETY: both have a block of that size for each member.
-            unsafe { self.run(call, |plan| plan.all_to_all_equal(both, block)) }?;
+            unsafe { self.run_second(call, |plan| plan.all_to_all_equal(both, block)) }?;
             let block =
                 |(index, [len, _]): (usize, [usize; 2])| all[index * longest..][..len].to_vec();
             return Ok(heard.into_iter().enumerate().map(block).collect());
@@ -125,7 +136,7 @@ impl Varying<'_> {
         let to = Vec::from_iter(received.iter_mut().map(|it| piece(it.as_mut_ptr(), it.len())));
         let from = Vec::from_iter(blocks.iter().map(|it| piece(it.as_ptr(), it.len())));
         // SAFETY: each destination is a vector of its own.
-        unsafe { self.run(call, |plan| plan.all_to_all(&to, &from)) }?;
+        unsafe { self.run_second(call, |plan| plan.all_to_all(&to, &from)) }?;
         Ok(received)
     }
 }

@@ -1,41 +1,71 @@
 //! What errors and hang reports say about a collective.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use super::call::Call;
-use super::messages::Key;
+use super::team::{ENDING, WORLD};
 use crate::Rank;
 
-fn title((team, sequence): Key) -> String {
-    match team {
-        0 => format!("collective {sequence} of the world team"),
-        team => format!("collective {sequence} of team {:04x}", team >> 48),
+const RULE: &str = "all members must make the same calls in the same order";
+
+/// A team, and the number of a call there. The program's first is 1, and each counts once however
+/// many collectives it takes.
+#[derive(Clone, Copy)]
+pub struct Title(pub u64, pub u32);
+
+impl Display for Title {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self(WORLD, 0) => write!(out, "the start of the job"),
+            Self(WORLD, number) => write!(out, "collective {number} of the world team"),
+            Self(ENDING, _) => write!(out, "the end of the job"),
+            Self(team, number) => write!(out, "collective {number} of team {:04x}", team >> 48),
+        }
     }
 }
 
 #[cold]
-pub fn mismatch(key: Key, (rank, call): (Rank, Call), theirs: (Rank, impl Display)) -> String {
+pub fn mismatch(title: Title, ours: (Rank, Call), (peer, theirs): (Rank, Call)) -> String {
+    match theirs {
+        Call::RETURN => returned(peer, ours.0, format_args!("{} ({title})", ours.1)),
+        _ => differs(title, ours, (peer, theirs)),
+    }
+}
+
+#[cold]
+pub fn differs(title: Title, (rank, call): (Rank, Call), theirs: (Rank, impl Display)) -> String {
+    let (peer, theirs) = theirs;
     format!(
-        "mismatched collectives: as {}, rank {rank} called {call} but rank {} called {}; \
-         all members must make the same calls in the same order",
-        title(key),
-        theirs.0,
-        theirs.1,
+        "mismatched collectives: as {title}, rank {rank} called {call} but rank {peer} called \
+         {theirs}; {RULE}"
+    )
+}
+
+#[cold]
+pub fn returned(peer: Rank, rank: Rank, call: impl Display) -> String {
+    format!(
+        "mismatched collectives: rank {peer} has returned from `gasline::run`, but rank {rank} \
+         called {call}; {RULE}"
     )
 }
 
 /// The `call` is given if a message of it has come. A prober names it in its own line.
-pub fn not_started(call: Option<Call>, key: Key) -> String {
+pub fn not_started(call: Option<Call>, title: Title) -> String {
     match call {
-        Some(call) => format!("has not started {call} ({})", title(key)),
-        None => format!("has not started {}", title(key)),
+        _ if title.0 == ENDING => "has not returned from `gasline::run`".into(),
+        Some(call) => format!("has not started {call} ({title})"),
+        None => format!("has not started {title}"),
     }
 }
 
-pub fn waiting(call: Call, key: Key, mut missing: Vec<Rank>) -> String {
+pub fn waiting(call: Call, title: Title, mut missing: Vec<Rank>) -> String {
     missing.sort_unstable();
     missing.dedup();
     let ranks: Vec<String> = missing.iter().map(Rank::to_string).collect();
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    format!("in {call} ({}), waiting for {noun} {}", title(key), ranks.join(", "))
+    let state = match title.0 {
+        ENDING => "has returned from `gasline::run`".into(),
+        _ => format!("in {call} ({title})"),
+    };
+    format!("{state}, waiting for {noun} {}", ranks.join(", "))
 }

@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use gasline_cuda::{Driver, IpcHandle};
 
 use super::Endpoint;
+use crate::diagnostics::record;
 use crate::gpu::{Device, Gpu};
 use crate::{Error, Rank, Result};
 
@@ -111,7 +112,9 @@ impl DeviceMemory {
                 is_valid: 1,
             })
         };
-        let note = |error: &_| tracing::info!(%error, "neighbours cannot map this device segment");
+        let note = |error: &_| {
+            _ = record(|| tracing::info!(%error, "neighbours cannot map this device segment"))
+        };
         let export = export().inspect_err(note).unwrap_or(Export::zeroed());
         let access = Some(Access { gpu, base }).into();
         Self { export, access, origin, importers: Mutex::default() }
@@ -125,7 +128,9 @@ impl DeviceMemory {
             Ok(Access { gpu, base: allocation + self.export.offset as usize })
         };
         let may_map = self.origin == Origin::Neighbour && self.export.is_valid != 0;
-        let note = |error: &_| tracing::info!(%error, "a neighbour's device segment is not mapped");
+        let note = |error: &_| {
+            _ = record(|| tracing::info!(%error, "a neighbour's device segment is not mapped"))
+        };
         self.access.get_or_init(|| may_map.then(import)?.inspect_err(note).ok()).as_ref()
     }
 }
@@ -141,6 +146,8 @@ impl Drop for DeviceMemory {
                 Origin::Adopted | Origin::Far => Ok(()),
             }
         });
-        drop(released.inspect_err(|error| tracing::warn!(%error, "device memory not released")));
+        drop(released.inspect_err(|error| {
+            _ = record(|| tracing::warn!(%error, "device memory not released"))
+        }));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use crate::diagnostics::record;
 use crate::gpu::{Device, Gpu};
 use crate::layout::Span;
 
@@ -47,7 +48,9 @@ impl Pinnable {
             unsafe { gpu.context.enter()?.pin(start, len) }?;
             Ok(gpu)
         };
-        let note = |error: &_| tracing::info!(len, %error, "host memory is not page-locked");
+        let note = |error: &_| {
+            _ = record(|| tracing::info!(len, %error, "host memory is not page-locked"))
+        };
         let untried = || (0..self.len.div_ceil(self.part)).map(|_| OnceLock::new()).collect();
         self.pinned_by.get_or_init(untried)[index].get_or_init(|| pin().inspect_err(note).ok());
         start + len

@@ -1,150 +1,24 @@
 //! Packing many small messages into few.
 
-use std::any::type_name;
-use std::cell::RefCell;
+use std::any::type_name_of_val;
 use std::marker::PhantomData;
-use std::rc::{Rc, Weak};
 use std::sync::{Arc, Mutex};
 
-use super::agreement::Motion;
-use super::handler::{Route, sender};
-use super::message::{Message, append, for_each};
-use super::messenger::{BATCH, Receiver, Request};
+use super::message::{Message, append, for_each, with_scratch};
+use super::messenger::{Request, stray};
+use super::outbox::Writer;
+use super::route::{Route, sender};
 use super::team::Team;
-use crate::event::Event;
+use crate::error::Locate;
 use crate::sync::lock;
 use crate::thread::Thread;
-use crate::{Error, Rank, Result};
+use crate::{Rank, Result};
 
-/// A buffer is sent when it holds its share of this, within the two limits that follow.
-const ALL_BUFFERS: usize = 4 << 20;
-const SMALLEST_BUFFER: usize = 1 << 10;
-const LARGEST_BUFFER: usize = 16 << 10;
-
-thread_local! {
-    static OUTBOXES: RefCell<Vec<Weak<Outbox>>> = const { RefCell::new(Vec::new()) };
-}
-
-/// One thread's buffer for each member. No borrow of a cell is held while handlers may run.
-#[derive(Debug)]
-pub(super) struct Outbox {
-    route: Route,
-    buffers: RefCell<Box<[Vec<u8>]>>,
-    full: usize,
-    /// Done when every batch sent so far has been handled.
-    handled: RefCell<Event>,
-}
-
-impl Outbox {
-    pub fn new(route: Route) -> Rc<Self> {
-        let size = route.team.size() as usize;
-        let outbox = Rc::new(Self {
-            route,
-            buffers: RefCell::new(vec![Vec::new(); size].into()),
-            full: (ALL_BUFFERS / size).clamp(SMALLEST_BUFFER, LARGEST_BUFFER),
-            handled: RefCell::default(),
-        });
-        // This fails only in a thread that is ending.
-        let _ = OUTBOXES.try_with(|all| {
-            all.borrow_mut().retain(|outbox| outbox.strong_count() > 0);
-            all.borrow_mut().push(Rc::downgrade(&outbox));
-        });
-        outbox
-    }
-
-    /// Collective: an outbox for a receiver that [`finish`](Self::finish) removes. The rest is
-    /// as for [`Route::agree`].
-    #[track_caller]
-    pub fn open<F, M>(team: &Team, object: u64, receiver: impl Receiver) -> Result<Rc<Self>> {
-        let index = team.shared.messenger.add_temporary(receiver);
-        let route = Route::agree::<F, M>(team, object, index);
-        route.map(Self::new).inspect_err(|_| team.shared.messenger.remove_temporary(index))
-    }
-
-    /// Flushes all those of the calling thread.
-    pub fn flush_all() -> Result<()> {
-        let all = OUTBOXES.try_with(|all| all.borrow().clone()).unwrap_or_default();
-        all.iter().filter_map(Weak::upgrade).try_for_each(|outbox| outbox.flush())
-    }
-
-    #[inline(always)]
-    pub fn push(&self, rank: Rank, write: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
-        let mut buffers = self.buffers.borrow_mut();
-        let size = buffers.len() as Rank;
-        let Some(buffer) = buffers.get_mut(rank as usize) else {
-            return Err(Error::RankOutOfRange { call: "send", rank, size });
-        };
-        write(buffer);
-        if buffer.len() < self.full {
-            return Ok(());
-        }
-        drop(buffers);
-        self.ship(rank)
-    }
-
-    #[cold]
-    fn ship(&self, rank: Rank) -> Result<()> {
-        if self.buffers.borrow()[rank as usize].is_empty() {
-            return Ok(());
-        }
-        Thread::client("flush")?;
-        let (job_rank, index) = self.route.target("flush", rank)?;
-        let mut batch = std::mem::take(&mut self.buffers.borrow_mut()[rank as usize]);
-        let handled = self.handled.borrow_mut().hold();
-        self.route.messenger.call(job_rank, index | BATCH, &batch, handled, None)?;
-        let buffer = &mut self.buffers.borrow_mut()[rank as usize];
-        if buffer.is_empty() && batch.len() < 2 * self.full {
-            batch.clear();
-            *buffer = batch;
-        }
-        Ok(())
-    }
-
-    pub fn flush(&self) -> Result<()> {
-        // Each member starts after itself, so that not all send to one at once.
-        let (own, size) = (self.route.team.rank(), self.route.team.size());
-        (own + 1..size).chain(0..=own).try_for_each(|rank| self.ship(rank))
-    }
-
-    /// Flushes for a drop, which has no caller to tell of a failure.
-    pub fn flush_or_end(&self) -> Event {
-        if !std::thread::panicking()
-            && let Err(error) = self.flush()
-        {
-            self.route.team.runtime.fatal(&format!("a dropped batch has unsent messages: {error}"));
-        }
-        self.handled.borrow().clone()
-    }
-
-    pub fn wait(&self) -> Result<()> {
-        self.flush()?;
-        let handled = self.handled.borrow().clone();
-        self.route.team.runtime.wait(&handled)
-    }
-
-    pub fn quiesce(&self) -> Result<()> {
-        self.wait()?;
-        self.route.team.barrier()
-    }
-
-    pub fn finish(&self) -> Result<()> {
-        self.wait()?;
-        let Route { team, messenger, id, .. } = &self.route;
-        team.confirm(Motion::Finish, *id)?;
-        messenger.remove_temporary(self.route.target("finish", team.rank())?.1);
-        Ok(())
-    }
-}
-
-impl Drop for Outbox {
-    fn drop(&mut self) {
-        self.flush_or_end();
-    }
-}
-
-/// One thread's sender to a [`Handler`](crate::Handler), which holds messages back until there are
-/// enough for a rank. A flush, a drop or [`World::quiesce`](crate::World::quiesce) on this thread
-/// sends the rest.
+/// A sender to a [`Handler`](crate::Handler) or an [`Aggregator`], which holds messages back until
+/// there are enough for a rank. A flush or a drop sends the rest, and so do
+/// [`World::quiesce`](crate::World::quiesce) and the end of the job, on whatever thread they are.
+///
+/// A clone is another sender, with buffers of its own: give one to each thread.
 ///
 /// ```
 /// use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -160,30 +34,52 @@ impl Drop for Outbox {
 /// });
 /// ```
 #[derive(Debug)]
-pub struct Batch<M> {
-    outbox: Rc<Outbox>,
-    message: PhantomData<fn(M)>,
+pub struct Batch<M: ?Sized> {
+    writer: Writer,
+    message: PhantomData<fn(Box<M>)>,
 }
 
-impl<M: Message> Batch<M> {
-    pub(super) fn new(route: Route) -> Self {
-        Self { outbox: Outbox::new(route), message: PhantomData }
+impl<M: ?Sized> Clone for Batch<M> {
+    fn clone(&self) -> Self {
+        Self::new(self.writer.route())
+    }
+}
+
+impl<M: ?Sized> Batch<M> {
+    pub(super) fn new(route: &Arc<Route>) -> Self {
+        Self { writer: Writer::new(route, false), message: PhantomData }
     }
 
-    /// Adds a message for `rank`. The handler's result is discarded.
+    /// Adds a message for `rank`, even from a handler. The result of handling it is discarded.
     #[inline(always)]
-    pub fn send(&mut self, rank: Rank, message: &M) -> Result<()> {
-        message.encode(|bytes| self.outbox.push(rank, |batch| append::<M>(batch, bytes)))
+    #[track_caller]
+    pub fn send<K>(&mut self, rank: Rank, message: &M) -> Result<()>
+    where
+        M: Message<K>,
+    {
+        match M::SIZE {
+            0 => with_scratch(|bytes| {
+                append(message, bytes)?;
+                self.writer.push(rank, bytes)
+            }),
+            _ => message.encode(
+                #[inline(always)]
+                |bytes| self.writer.push(rank, bytes),
+            ),
+        }
+        .here()
     }
 
     /// Sends what has been held back.
+    #[track_caller]
     pub fn flush(&mut self) -> Result<()> {
-        self.outbox.flush()
+        self.writer.flush()
     }
 
     /// Flushes, and waits until every message from this sender has been handled.
+    #[track_caller]
     pub fn wait(&mut self) -> Result<()> {
-        self.outbox.wait()
+        self.writer.wait()
     }
 }
 
@@ -211,57 +107,74 @@ impl Team {
     /// Collective: makes an aggregator, in which `body` gets this rank's `state`, the sender's rank
     /// and a message.
     #[track_caller]
-    pub fn aggregator<M, S, F>(&self, state: S, body: F) -> Result<Aggregator<M, S>>
-    where
-        M: Message,
-        S: Send + 'static,
-        F: Fn(&mut S, Rank, M) + Send + Sync + 'static,
-    {
-        let state = Arc::new(Mutex::new(Some(state)));
+    pub fn aggregator<M: Message<K>, S: Send + 'static, K>(
+        &self,
+        state: S,
+        body: impl Fn(&mut S, Rank, M) + Send + Sync + 'static,
+    ) -> Result<Aggregator<M, S>> {
+        let (name, state) = (type_name_of_val(&body), Arc::new(Mutex::new(Some(state))));
         let (team, shared) = (self.clone(), state.clone());
-        let outbox =
-            Outbox::open::<F, M>(self, 0, move |request: &mut Request<'_>, batch: &[u8]| {
+        let index =
+            self.shared.messenger.add_temporary(move |request: &mut Request<'_>, batch: &[u8]| {
                 let (from, mut guard) = (sender(&team, request)?, lock(&shared));
-                let finished = || Error::Invalid(format!("{} is finished", type_name::<F>()));
-                let state = guard.as_mut().ok_or_else(finished)?;
+                let state = guard.as_mut().ok_or_else(stray)?;
                 for_each(batch, |message| body(state, from, message))?;
                 drop(guard);
                 request.reply(&[])
-            })?;
-        Ok(Aggregator { batch: Batch { outbox, message: PhantomData }, state })
+            });
+        Ok(Aggregator { batch: Batch::new(&Route::agree::<M>(self, name, 0, index)?), state })
     }
 }
 
-impl<M: Message, S> Aggregator<M, S> {
+impl<M, S> Aggregator<M, S> {
     /// Adds a message for `rank`.
     #[inline(always)]
-    pub fn send(&mut self, rank: Rank, message: &M) -> Result<()> {
+    #[track_caller]
+    pub fn send<K>(&mut self, rank: Rank, message: &M) -> Result<()>
+    where
+        M: Message<K>,
+    {
         self.batch.send(rank, message)
     }
 
+    /// A sender for another thread. [`quiesce`](Self::quiesce) and [`finish`](Self::finish) cover
+    /// its messages too.
+    pub fn batch(&self) -> Batch<M> {
+        self.batch.clone()
+    }
+
     /// Sends what has been held back.
+    #[track_caller]
     pub fn flush(&mut self) -> Result<()> {
         self.batch.flush()
     }
 
     /// Collective: returns when all that any member has sent so far has been handled.
+    #[track_caller]
     pub fn quiesce(&mut self) -> Result<()> {
-        self.batch.outbox.quiesce()
+        self.batch.writer.quiesce()
     }
 
     /// Runs `body` on this rank's state. Messages wait meanwhile, so it may not communicate.
     pub fn with_state<R>(&mut self, body: impl FnOnce(&mut S) -> R) -> R {
         let mut state = lock(&self.state);
         let state = state.as_mut().expect("only `finish` takes the state");
-        let run = std::panic::AssertUnwindSafe(|| body(state));
-        // The thread must get its context back even from a panic.
-        let result = Thread::current().as_handler(|| std::panic::catch_unwind(run));
-        result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        without_communication(|| body(state))
     }
 
     /// Collective: waits as [`quiesce`](Self::quiesce) does, and gives back this rank's state.
+    #[track_caller]
     pub fn finish(self) -> Result<S> {
-        self.batch.outbox.finish()?;
+        self.batch.writer.finish()?;
         Ok(lock(&self.state).take().expect("only this takes the state"))
     }
+}
+
+/// Runs the client's code under a lock that handlers take. It is refused what they are, and so none
+/// can run on this thread meanwhile.
+pub(super) fn without_communication<R>(body: impl FnOnce() -> R) -> R {
+    let run = std::panic::AssertUnwindSafe(body);
+    // The thread must get its context back even from a panic.
+    let result = Thread::current().as_handler(|| std::panic::catch_unwind(run));
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

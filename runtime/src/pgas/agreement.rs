@@ -6,9 +6,10 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use bytemuck::{Pod, Zeroable};
 
+use super::activity::client;
 use super::team::Team;
 use crate::collective::Name;
-use crate::thread::Thread;
+use crate::error::placed;
 use crate::{Error, Rank, Result};
 
 #[derive(Debug, Clone, Copy)]
@@ -22,19 +23,25 @@ pub enum Motion {
     Distribute,
     Register,
     Finish,
+    Release,
+    Object,
+    IntoReadOnly,
 }
 
 /// For each motion, the call and its subject.
-const NAMES: [(&str, &str); 9] = [
+const NAMES: [(&str, &str); 12] = [
     ("alloc", "element type"),
     ("alloc", "element type"),
     ("alloc", "element type"),
     ("free", "allocation"),
     ("the change to local mode", "allocation"),
     ("the change to shared mode", "allocation"),
-    ("array", "length or distribution"),
+    ("array", "length, shape or distribution"),
     ("the registration of a handler", "closure, message type or array"),
     ("finish", "aggregator or updater"),
+    ("the release of a handler, task or object", "one"),
+    ("object", "type"),
+    ("the change to read-only mode", "array"),
 ];
 
 /// What a member tells the others along with its vote.
@@ -58,6 +65,7 @@ pub fn digest(value: impl Hash) -> u64 {
 impl Team {
     /// Returns once all members have voted alike, with their remarks in rank order. Each gives the
     /// same number of remarks, and at least one. If the votes differ, all get an error.
+    #[track_caller]
     pub(super) fn agree(
         &self,
         motion: Motion,
@@ -65,7 +73,7 @@ impl Team {
         remarks: &[Remark],
     ) -> Result<Vec<Remark>> {
         let (call, noun) = NAMES[motion as usize];
-        Thread::client(call)?;
+        client(call)?;
         let (job_rank, members) = (self.runtime.rank(), self.members);
         let vote = |&remark| Vote { motion: motion as u32, job_rank, members, subject, remark };
         let mine: Vec<Vote> = remarks.iter().map(vote).collect();
@@ -88,12 +96,13 @@ impl Team {
             } else {
                 continue;
             };
-            return Err(Error::Mismatch { call, rank, theirs });
+            return Err(Error::Mismatch { call: placed(call), rank, theirs });
         }
         Ok(votes.into_iter().map(|vote| vote.remark).collect())
     }
 
     /// An agreement with nothing to tell.
+    #[track_caller]
     pub(super) fn confirm(&self, motion: Motion, subject: u64) -> Result<()> {
         self.agree(motion, subject, &[Remark::default()]).map(drop)
     }

@@ -10,15 +10,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::agreement::{Motion, Remark};
+use super::pages::Pages;
 use super::team::Team;
+use crate::error::{Locate, placed};
 use crate::event::Event;
-use crate::memory::Heap;
+use crate::runtime::Runtime;
 use crate::sync::lock;
 use crate::{Error, Rank, Result};
 
 /// This rank's segment.
 pub struct Memory {
-    heap: Mutex<Heap>,
+    pages: Mutex<Pages>,
     /// The blocks whose handles are gone from this rank, by identity, with their teams' sizes.
     dropped: Mutex<BTreeMap<u64, (Block, Rank)>>,
     serial: AtomicU64,
@@ -59,8 +61,12 @@ pub struct Allocation {
 }
 
 impl Memory {
-    pub fn new(segment: Range<usize>) -> Self {
-        Self { heap: Mutex::new(Heap::new(segment)), dropped: Mutex::default(), serial: 1.into() }
+    pub fn new(segment: Range<usize>, is_pinned: bool) -> Self {
+        Self {
+            pages: Pages::new(segment, !is_pinned).into(),
+            dropped: Mutex::default(),
+            serial: 1.into(),
+        }
     }
 
     /// A number that no other rank or call gets.
@@ -68,14 +74,46 @@ impl Memory {
         self.serial.fetch_add(1, Relaxed) << 20 | u64::from(rank)
     }
 
+    /// Takes a zeroed block, or else returns the size of the largest that is free.
+    pub fn take(&self, bytes: usize, align: usize) -> std::result::Result<Range<usize>, usize> {
+        let mut pages = lock(&self.pages);
+        let (block, used) = pages.take(bytes, align).ok_or_else(|| pages.heap.largest_hole())?;
+        drop(pages);
+        // SAFETY: the block is in this rank's segment, and nobody else knows of it yet.
+        unsafe { (block.start as *mut u8).write_bytes(0, used) };
+        Ok(block)
+    }
+
+    /// # Safety
+    /// The block came from [`take`](Self::take), and no rank will use it again.
+    pub unsafe fn give_back(&self, block: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe { lock(&self.pages).give_back(block) }
+    }
+
+    /// Stops giving pages back to the system, before a GPU may pin them.
+    pub fn keep_pages(&self) {
+        lock(&self.pages).are_returned = false;
+    }
+
+    /// For a block that every member has given up.
     fn release(&self, block: Block) {
         *lock(&block.gate) = false;
-        lock(&self.heap).give_back(block.addresses);
+        // SAFETY: no member has a pointer or a transfer left, and no handler passes the gate.
+        unsafe { self.give_back(block.addresses) };
+    }
+}
+
+impl Part {
+    pub fn new(runtime: &Runtime, owner: Rank, address: usize, bytes: usize) -> Self {
+        let mapped = runtime.mapped(owner.into(), address, bytes).map_or(0, |at| at as usize);
+        Self { owner, address, mapped, bytes }
     }
 }
 
 impl Team {
     /// Frees the allocations that all their members have dropped, if those are all in this team.
+    #[track_caller]
     fn reclaim(&self, element: u64) -> Result<()> {
         let memory = &self.shared.memory;
         let is_idle = |block: &Block| lock(&block.in_flight).iter().all(Event::is_done);
@@ -88,7 +126,7 @@ impl Team {
             return Ok(());
         }
         let mut droppers = BTreeMap::<u64, Rank>::new();
-        for [id, ..] in self.agree(Motion::Reclaim, element, &mine)? {
+        for [id, ..] in self.continued().agree(Motion::Reclaim, element, &mine)? {
             *droppers.entry(id).or_default() += 1;
         }
         let by_all = |id: &u64, (_, size): &mut (Block, Rank)| droppers.get(id) == Some(size);
@@ -100,29 +138,25 @@ impl Team {
 
 impl Allocation {
     /// Collective: takes zeroed memory. `element` stands for the type, on which members agree.
+    #[track_caller]
     pub fn new(team: &Team, element: u64, bytes: usize, align: usize) -> Result<Self> {
         team.reclaim(element)?;
         let (runtime, memory) = (team.runtime, &team.shared.memory);
-        let taken = lock(&memory.heap).take(bytes, align);
+        let taken = memory.take(bytes, align);
         let remark = match &taken {
-            Some((block, used)) => {
-                // SAFETY: the block is in this rank's segment, and nobody else knows of it yet.
-                unsafe { (block.start as *mut u8).write_bytes(0, *used) };
-                [block.start as u64, bytes as u64, memory.new_id(runtime.rank())]
-            }
-            None => [0, bytes as u64, lock(&memory.heap).largest_hole() as u64],
+            Ok(block) => [block.start as u64, bytes as u64, memory.new_id(runtime.rank())],
+            Err(largest) => [0, bytes as u64, *largest as u64],
         };
-        let remarks = team.agree(Motion::Place, element, &[remark])?;
-        let addresses = taken.map(|(block, _)| block);
+        let (remarks, addresses) =
+            (team.continued().agree(Motion::Place, element, &[remark])?, taken.ok());
         if let Some(rank) = remarks.iter().position(|[address, ..]| *address == 0) {
-            addresses.into_iter().for_each(|block| lock(&memory.heap).give_back(block));
+            // SAFETY: every member fails here, and so none uses its block.
+            addresses.into_iter().for_each(|block| unsafe { memory.give_back(block) });
             let [_, bytes, largest] = remarks[rank].map(|number| number as usize);
-            return Err(Error::SegmentFull { rank: rank as Rank, bytes, largest });
+            return Err(Error::SegmentFull { rank: rank as Rank, bytes, largest }).here();
         }
         let part = |(&[address, bytes, _], owner): (&Remark, Rank)| {
-            let (address, bytes) = (address as usize, bytes as usize);
-            let mapped = runtime.mapped(owner.into(), address, bytes).map_or(0, |at| at as usize);
-            Part { owner, address, mapped, bytes }
+            Part::new(runtime, owner, address as usize, bytes as usize)
         };
         Ok(Self {
             team: team.clone(),
@@ -137,6 +171,25 @@ impl Allocation {
         })
     }
 
+    /// Stands for memory that is managed elsewhere.
+    pub fn of_one_part(team: &Team, id: u64, part: Part) -> Self {
+        Self {
+            team: team.clone(),
+            id,
+            parts: [part].into(),
+            is_local: false,
+            block: Block::default(),
+        }
+    }
+
+    /// The owner's own address of the start of a part.
+    pub fn start_of(&self, rank: Rank) -> usize {
+        match &*self.parts {
+            [only] => only.address,
+            parts => parts[rank as usize].address,
+        }
+    }
+
     #[inline]
     pub fn own_part(&self) -> Part {
         self.parts[self.team.rank() as usize]
@@ -144,12 +197,23 @@ impl Allocation {
 
     /// The part of a member, if it may be read and written.
     #[inline(always)]
+    #[track_caller]
     pub fn part(&self, call: &'static str, rank: Rank) -> Result<Part> {
         match self.parts.get(rank as usize) {
             Some(part) if !self.is_local => Ok(*part),
-            Some(_) => Err(Error::StillLocal { call }),
-            None => Err(Error::RankOutOfRange { call, rank, size: self.parts.len() as Rank }),
+            Some(_) => Err(Error::StillLocal { call: placed(call) }),
+            None => Err(Error::RankOutOfRange {
+                call: placed(call),
+                rank,
+                size: self.parts.len() as Rank,
+            }),
         }
+    }
+
+    /// Every member's part, if they may be read and written.
+    #[track_caller]
+    pub fn parts(&self, call: &'static str) -> Result<&[Part]> {
+        self.part(call, 0).map(|_| &*self.parts)
     }
 
     pub fn gate(&self) -> Gate {
@@ -171,16 +235,21 @@ impl Allocation {
         }
     }
 
+    /// The transfers that it tracks, and that are not complete.
+    pub fn in_flight(&self) -> Vec<Event> {
+        lock(&self.block.in_flight).iter().filter(|event| !event.is_done()).cloned().collect()
+    }
+
     /// Returns once no member has a pointer, which `&mut` shows, or a transfer in flight.
+    #[track_caller]
     fn settle(&mut self, motion: Motion) -> Result<()> {
-        for event in lock(&self.block.in_flight).iter() {
-            self.team.runtime.wait(event)?;
-        }
+        self.in_flight().iter().try_for_each(|event| self.team.runtime.wait(event)).here()?;
         lock(&self.block.in_flight).clear();
         self.team.confirm(motion, self.id)
     }
 
     /// Collective: afterwards nothing but this rank's slices reaches its part.
+    #[track_caller]
     pub fn enter_local_mode(&mut self) -> Result<()> {
         self.settle(Motion::IntoLocal)?;
         self.is_local = true;
@@ -188,7 +257,21 @@ impl Allocation {
         Ok(())
     }
 
+    /// Collective: afterwards no handler changes this rank's part. The caller sees to the rest.
+    #[track_caller]
+    pub fn enter_read_only_mode(&mut self) -> Result<()> {
+        self.settle(Motion::IntoReadOnly)?;
+        *lock(&self.block.gate) = false;
+        Ok(())
+    }
+
+    /// Until the mode has been left.
+    pub fn forbid_transfers(&mut self) {
+        self.is_local = true;
+    }
+
     /// Collective. The caller's slices are gone.
+    #[track_caller]
     pub fn leave_local_mode(&mut self) -> Result<()> {
         *lock(&self.block.gate) = true;
         self.team.confirm(Motion::IntoShared, self.id)?;
@@ -196,6 +279,7 @@ impl Allocation {
         Ok(())
     }
 
+    #[track_caller]
     pub fn free(mut self) -> Result<()> {
         self.settle(Motion::Free)?;
         self.team.shared.memory.release(std::mem::take(&mut self.block));

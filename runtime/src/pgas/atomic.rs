@@ -6,8 +6,12 @@
 use bytemuck::Pod;
 use gasline_conduit::{AtomicOp, AtomicType};
 
+use super::activity::client;
 use super::check_length;
 use super::pointer::{GlobalPtr, GlobalSlice};
+use super::reply::Reply;
+use super::transfer::complete;
+use crate::error::Locate;
 use crate::event::{Completion, Event};
 use crate::memory::apply_atomic;
 use crate::rma::AtomicDomain;
@@ -31,7 +35,8 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Atomic<T>(T);
 
-/// A type that has atomics and built-in reductions: `i32`, `u32`, `i64`, `u64`, `f32` or `f64`.
+/// A type that has atomics and built-in reductions: `i32`, `u32`, `i64`, `u64`, `isize`, `usize`,
+/// `f32` or `f64`.
 pub trait Number: Pod + Send + Sync + PartialOrd + sealed::Word {}
 
 /// A [`Number`] that has bitwise atomics too.
@@ -76,6 +81,8 @@ numbers! {
     u32, U32, u32, u32::wrapping_add;
     i64, I64, u64, i64::wrapping_add;
     u64, U64, u64, u64::wrapping_add;
+    isize, I64, u64, isize::wrapping_add;
+    usize, U64, u64, usize::wrapping_add;
     f32, F32, u32, std::ops::Add::add;
     f64, F64, u64, std::ops::Add::add;
 }
@@ -84,13 +91,22 @@ impl Integer for i32 {}
 impl Integer for u32 {}
 impl Integer for i64 {}
 impl Integer for u64 {}
+impl Integer for isize {}
+impl Integer for usize {}
 
 macro_rules! fetching {
-    ($($name:ident, $op:ident, $doc:literal;)*) => {$(
+    ($($name:ident, $future:ident, $op:ident, $doc:literal;)*) => {$(
         #[doc = concat!($doc, ", and returns the old value.")]
         #[inline(always)]
+        #[track_caller]
         pub fn $name(self, value: T) -> Result<T> {
             self.fetch(AtomicOp::$op, value, T::zeroed())
+        }
+
+        #[doc = concat!("Starts a [`", stringify!($name), "`](Self::", stringify!($name), ").")]
+        #[track_caller]
+        pub fn $future(self, value: T) -> Result<Reply<T>> {
+            self.fetch_async(AtomicOp::$op, value, T::zeroed())
         }
     )*};
 }
@@ -98,54 +114,103 @@ macro_rules! fetching {
 impl<T: Number> GlobalPtr<'_, Atomic<T>> {
     /// Reads the cell.
     #[inline(always)]
+    #[track_caller]
     pub fn load(self) -> Result<T> {
         self.fetch(AtomicOp::Get, T::zeroed(), T::zeroed())
     }
 
+    /// Starts a [`load`](Self::load).
+    #[track_caller]
+    pub fn load_async(self) -> Result<Reply<T>> {
+        self.fetch_async(AtomicOp::Get, T::zeroed(), T::zeroed())
+    }
+
     /// Writes the cell.
     #[inline(always)]
+    #[track_caller]
     pub fn store(self, value: T) -> Result<()> {
         self.swap(value).map(drop)
     }
 
     /// Writes `new` if the cell equals `expected`. Returns the old value either way.
     #[inline(always)]
+    #[track_caller]
     pub fn compare_and_swap(self, expected: T, new: T) -> Result<T> {
         self.fetch(AtomicOp::CompareSwap, new, expected)
     }
 
+    /// Starts a [`compare_and_swap`](Self::compare_and_swap).
+    #[track_caller]
+    pub fn compare_and_swap_async(self, expected: T, new: T) -> Result<Reply<T>> {
+        self.fetch_async(AtomicOp::CompareSwap, new, expected)
+    }
+
     fetching! {
-        swap, Set, "Writes `value`";
-        fetch_add, Add, "Adds `value`";
-        fetch_sub, Sub, "Subtracts `value`";
-        fetch_mul, Mul, "Multiplies by `value`";
-        fetch_min, Min, "Keeps the lesser of the cell and `value`";
-        fetch_max, Max, "Keeps the greater of the cell and `value`";
+        swap, swap_async, Set, "Writes `value`";
+        fetch_add, fetch_add_async, Add, "Adds `value`";
+        fetch_sub, fetch_sub_async, Sub, "Subtracts `value`";
+        fetch_mul, fetch_mul_async, Mul, "Multiplies by `value`";
+        fetch_min, fetch_min_async, Min, "Keeps the lesser of the cell and `value`";
+        fetch_max, fetch_max_async, Max, "Keeps the greater of the cell and `value`";
     }
 
     /// Makes progress until the cell's value satisfies `condition`, and returns that value.
     #[inline]
+    #[track_caller]
     pub fn wait_until(self, mut condition: impl FnMut(T) -> bool) -> Result<T> {
+        client("wait")?;
+        self.allocation.team.shared.executor.stand_aside();
         let mut latest = Ok(T::zeroed());
         self.runtime().wait_until(|| {
             latest = self.load();
             latest.as_ref().map_or(true, |value| condition(*value))
         })?;
-        latest
+        latest.here()
     }
 
     #[inline(always)]
+    #[track_caller]
     fn fetch(self, op: AtomicOp, operand: T, comparand: T) -> Result<T> {
-        let (mut old, mut done) = (T::zeroed(), Event::new());
-        // SAFETY: the wait follows, and is not refused if the start left anything to wait for.
-        unsafe { self.start(op, [operand, comparand], &raw mut old, &mut done) }?;
-        self.runtime().wait(&done)?;
+        let operands = [operand, comparand];
+        if let Some(old) = self.try_directly(op, operands) {
+            return Ok(old);
+        }
+        let mut old = T::zeroed();
+        // SAFETY: `old` outlasts the wait.
+        complete("atomic", self.runtime(), |done| unsafe {
+            self.start(op, operands, &raw mut old, done)
+        })?;
         Ok(old)
+    }
+
+    #[track_caller]
+    fn fetch_async(self, op: AtomicOp, operand: T, comparand: T) -> Result<Reply<T>> {
+        // SAFETY: the old value stays in place until the end, and the allocation tracks the event.
+        unsafe {
+            Reply::lending(self.runtime(), (T::zeroed(), ()), |(old, ()), done| {
+                self.start(op, [operand, comparand], old, done)
+                    .map(|()| self.allocation.track(done))
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn describe(op: AtomicOp, operands: [T; 2]) -> gasline_conduit::Atomic {
+        let [operand, comparand] = operands.map(T::to_word);
+        gasline_conduit::Atomic { ty: T::TYPE, op, operand, comparand }
+    }
+
+    /// Returns the old value, if the cell is [direct](GlobalPtr::direct).
+    #[inline(always)]
+    fn try_directly(self, op: AtomicOp, operands: [T; 2]) -> Option<T> {
+        // SAFETY: the cell is aligned, and its type allows nothing but the processor's atomics.
+        Some(T::from_word(unsafe { apply_atomic(self.direct()?, Self::describe(op, operands)) }))
     }
 
     /// # Safety
     /// Until `done` is done, `old` is null or writable and the allocation stays in shared mode.
     #[inline(always)]
+    #[track_caller]
     pub(super) unsafe fn start(
         self,
         op: AtomicOp,
@@ -153,55 +218,46 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
         old: *mut T,
         done: &mut Event,
     ) -> Result<()> {
-        let [operand, comparand] = operands.map(T::to_word);
-        let atomic = gasline_conduit::Atomic { ty: T::TYPE, op, operand, comparand };
-        // SAFETY: the cell is aligned, and its type allows nothing but the processor's atomics.
-        unsafe {
-            let Some(word) = self.direct() else {
-                let (domain, at) =
-                    (AtomicDomain::by_processor(T::TYPE), (self.owner.into(), self.address));
-                return self.runtime().atomic(
-                    domain,
-                    at,
-                    atomic,
-                    old.cast(),
-                    Completion::new(done),
-                );
-            };
-            let value = T::from_word(apply_atomic(word, atomic));
-            if !old.is_null() {
-                old.write(value);
-            }
+        if let Some(value) = self.try_directly(op, operands) {
+            // SAFETY: the caller's promise.
+            unsafe { old.as_mut() }.into_iter().for_each(|old| *old = value);
+            return Ok(());
         }
-        Ok(())
+        client("atomic")?;
+        let (domain, at) = (AtomicDomain::by_processor(T::TYPE), (self.owner.into(), self.address));
+        let (atomic, done) = (Self::describe(op, operands), Completion::new(done));
+        // SAFETY: as in `try_directly`, and the caller vouches for `old`.
+        unsafe { self.runtime().atomic(domain, at, atomic, old.cast(), done) }
     }
 }
 
 impl<T: Integer> GlobalPtr<'_, Atomic<T>> {
     fetching! {
-        fetch_and, And, "Clears the bits that `value` lacks";
-        fetch_or, Or, "Sets the bits that `value` has";
-        fetch_xor, Xor, "Flips the bits that `value` has";
+        fetch_and, fetch_and_async, And, "Clears the bits that `value` lacks";
+        fetch_or, fetch_or_async, Or, "Sets the bits that `value` has";
+        fetch_xor, fetch_xor_async, Xor, "Flips the bits that `value` has";
     }
 }
 
 impl<T: Pod> GlobalSlice<'_, T> {
     /// Writes `values`, and then adds `amount` to `signal`, a cell on the same rank. Whoever sees
     /// the cell change, as with [`wait_until`](GlobalPtr::wait_until), sees the values too.
+    #[track_caller]
     pub fn put_signal(
         self,
         values: &[T],
         signal: GlobalPtr<'_, Atomic<u64>>,
         amount: u64,
     ) -> Result<()> {
-        let mut done = Event::new();
-        // SAFETY: the wait follows, and is not refused if the start was not.
-        unsafe { self.start_put_signal(values, (signal, amount), &mut done) }?;
-        self.start.runtime().wait(&done)
+        // SAFETY: `values` outlasts the wait.
+        complete("put with signal", self.start.runtime(), |done| unsafe {
+            self.start_put_signal(values, (signal, amount), done)
+        })
     }
 
     /// # Safety
     /// Until `done` is done, `values` is unchanged and both allocations stay in shared mode.
+    #[track_caller]
     pub(super) unsafe fn start_put_signal(
         self,
         values: &[T],
@@ -209,13 +265,15 @@ impl<T: Pod> GlobalSlice<'_, T> {
         done: &mut Event,
     ) -> Result<()> {
         check_length("put with signal", values.len(), self.len())?;
+        client("put with signal")?;
         let to = self.start;
         if signal.owner != to.owner {
             return Err(Error::Invalid(format!(
                 "put with signal: the data goes to rank {} of the job but the signal is on rank \
                  {}; use a cell on the same rank",
                 to.owner, signal.owner
-            )));
+            )))
+            .here();
         }
         let signal = Signal { address: signal.address, op: AtomicOp::Add, value };
         let (source, done) = ((values.as_ptr().cast(), size_of_val(values)), Completion::new(done));

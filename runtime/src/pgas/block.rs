@@ -4,11 +4,14 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use gasline_conduit::AtomicOp;
+use gasline_pshm::copy_strided;
 
+use super::activity::{client, is_client, is_open};
 use super::atomic::Atomic;
 use super::check_length;
 use super::pointer::{GlobalPtr, GlobalSlice};
 use super::transfer::Scope;
+use crate::error::Locate;
 use crate::event::{Completion, Event};
 use crate::memory::Location;
 use crate::raw::Strided;
@@ -60,20 +63,23 @@ impl<'a, T: Pod> Block<'a, T> {
     }
 
     /// The first `width` elements of every `stride`, for as many whole runs as there are.
+    #[track_caller]
     pub fn runs(self, width: usize, stride: usize) -> Result<Self> {
         if width == 0 || stride < width || self.runs.is_some() {
             return Err(Error::Invalid(format!(
                 "runs: cannot take {width} elements of every {stride}; take from 1 to all of \
                  them, from a block with no gaps"
-            )));
+            )))
+            .here();
         }
         let count = self.len.checked_sub(width).map_or(0, |rest| rest / stride + 1);
         Ok(Self { len: count * width, runs: Some((width, stride.min(self.len))), ..self })
     }
 
     /// Copies `source` to it, and returns when the data is there.
+    #[track_caller]
     pub fn copy_from(self, source: impl Into<Self>) -> Result<()> {
-        super::scope(|scope| scope.copy(self, source))
+        super::scope(|scope| scope.copy(self, source)).here()
     }
 
     /// The distance in bytes between runs of `width` elements.
@@ -105,6 +111,15 @@ impl<'a, T: Pod> Block<'a, T> {
         if self.len == 0 {
             return Ok(());
         }
+        let is_own = |end: Self| end.at == self.runtime.rank().into();
+        if is_own(self) && is_own(source) && !(is_client() && is_open()) {
+            let ([to], [from]) = (self.stride(width)?, source.stride(width)?);
+            let (to, from) = ((self.address as _, to), (source.address as _, from));
+            // SAFETY: both ends lie in host allocations of this rank, to which nobody has a reference.
+            unsafe { copy_strided(to, from, width * size_of::<T>(), self.len / width) };
+            return Ok(());
+        }
+        client("copy")?;
         let block = Strided {
             local: local.address as *mut u8,
             local_strides: &local.stride(width)?,
@@ -126,17 +141,19 @@ impl<'a, T: Pod> Block<'a, T> {
 
 impl<'env> Scope<'env> {
     /// Starts to copy one [`Block`] to another.
+    #[track_caller]
     pub fn copy<T: Pod>(
         &mut self,
         to: impl Into<Block<'env, T>>,
         from: impl Into<Block<'env, T>>,
     ) -> Result<()> {
         // SAFETY: both are borrowed until the scope has waited.
-        unsafe { to.into().start_copy(from.into(), &mut self.done.0) }
+        unsafe { to.into().start_copy(from.into(), &mut self.done.0) }.here()
     }
 
     /// Starts to copy a slice of this rank's to one of any rank's. Once the data is there, `amount`
     /// is added to `signal`, a cell on the same rank as `to`.
+    #[track_caller]
     pub fn copy_signal<T: Pod>(
         &mut self,
         to: impl Into<Block<'env, T>>,
@@ -151,8 +168,10 @@ impl<'env> Scope<'env> {
                 "copy with signal: give a slice of this rank's, and a slice and a cell of one \
                  rank's, with no gaps"
                     .into(),
-            ));
+            ))
+            .here();
         }
+        client("copy with signal")?;
         let signal = Signal { address: signal.address, op: AtomicOp::Add, value: amount };
         let source = (from.address as *const u8, from.len * size_of::<T>());
         let done = Completion::new(&mut self.done.0);

@@ -1,5 +1,8 @@
 //! Collectives on plain data.
 
+mod futures;
+mod values;
+
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice::from_mut;
@@ -7,12 +10,13 @@ use std::slice::from_mut;
 use bytemuck::{Pod, zeroed_vec};
 use gasline_conduit::AtomicOp;
 
+use super::activity::client;
 use super::atomic::Number;
 use super::check_length;
 use super::team::Team;
-use super::transfer::Transfer;
+use super::transfer::complete;
 use crate::collective::{Call, Name, Reduction, Varying};
-use crate::error::panic_text;
+use crate::error::{Locate, panic_text};
 use crate::event::Event;
 use crate::runtime::Runtime;
 use crate::{Error, Rank, Result};
@@ -24,7 +28,7 @@ unsafe extern "C" fn combine<T: Pod, F: Fn(T, T) -> T>(
     count: usize,
     op: *const c_void,
 ) {
-    // SAFETY: the runtime gives `count` elements a side, and the closure that `reducing` lent it.
+    // SAFETY: the runtime gives `count` elements a side, and the closure that it was lent.
     let all = || unsafe {
         let (left, right, op) = (left.cast::<T>(), right.cast::<T>(), &*op.cast::<F>());
         for index in 0..count {
@@ -35,6 +39,13 @@ unsafe extern "C" fn combine<T: Pod, F: Fn(T, T) -> T>(
     if let (Err(panic), Some(runtime)) = (catch_unwind(AssertUnwindSafe(all)), Runtime::current()) {
         runtime.fatal(&format!("a reduction's operator panicked: {}", panic_text(&*panic)));
     }
+}
+
+/// # Safety
+/// `op` stays in place until the reduction is done.
+unsafe fn user_reduction<T: Pod, F: Fn(T, T) -> T + Sync>(op: &F) -> Result<Reduction> {
+    // SAFETY: the caller's promise; `op` is `Sync`, and `combine` takes any alignment.
+    unsafe { Reduction::user(size_of::<T>(), combine::<T, F>, std::ptr::from_ref(op).cast()) }
 }
 
 /// # Collectives
@@ -53,48 +64,49 @@ unsafe extern "C" fn combine<T: Pod, F: Fn(T, T) -> T>(
 impl Team {
     /// Returns when every member has reached it. What a member wrote before, all can read after.
     #[inline]
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
+        client("barrier")?;
         self.runtime.barrier_blocking(self.raw())
     }
 
-    /// Starts a [`barrier`](Self::barrier).
-    pub fn barrier_async(&self) -> Result<Transfer<()>> {
-        let mut done = Event::new();
-        self.runtime.barrier(self.raw(), &mut done)?;
-        Ok(Transfer::new(self.runtime, done, ()))
-    }
-
     /// Copies the root's `values` over every member's.
+    #[track_caller]
     pub fn broadcast<T: Pod>(&self, root: Rank, values: &mut [T]) -> Result<()> {
         let (bytes, at) = (size_of_val(values), values.as_mut_ptr().cast());
         // SAFETY: the buffer has this size.
-        self.complete(|done| unsafe {
+        self.complete(Name::Broadcast, |done| unsafe {
             self.runtime.broadcast(self.raw(), root, (at, at), bytes, done)
         })
     }
 
     /// The sum of the members' values. Integers wrap.
     #[inline]
+    #[track_caller]
     pub fn sum<T: Number>(&self, value: T) -> Result<T> {
         self.built_in(value, AtomicOp::Add)
     }
 
     /// The least of the members' values.
+    #[track_caller]
     pub fn min<T: Number>(&self, value: T) -> Result<T> {
         self.built_in(value, AtomicOp::Min)
     }
 
     /// The greatest of the members' values.
+    #[track_caller]
     pub fn max<T: Number>(&self, value: T) -> Result<T> {
         self.built_in(value, AtomicOp::Max)
     }
 
     /// Combines the members' values. All get the very same result.
+    #[track_caller]
     pub fn allreduce<T: Pod>(&self, mut value: T, op: impl Fn(T, T) -> T + Sync) -> Result<T> {
         self.allreduce_slice(from_mut(&mut value), op).map(|()| value)
     }
 
     /// Combines the members' values. Only the root gets the result.
+    #[track_caller]
     pub fn reduce<T: Pod>(
         &self,
         root: Rank,
@@ -106,23 +118,26 @@ impl Team {
     }
 
     /// Combines the values of the members up to and including this one.
+    #[track_caller]
     pub fn scan<T: Pod>(&self, mut value: T, op: impl Fn(T, T) -> T + Sync) -> Result<T> {
         self.scan_slice(from_mut(&mut value), op).map(|()| value)
     }
 
     /// An [`allreduce`](Self::allreduce) of each element, in place.
+    #[track_caller]
     pub fn allreduce_slice<T: Pod>(
         &self,
         values: &mut [T],
         op: impl Fn(T, T) -> T + Sync,
     ) -> Result<()> {
         // SAFETY: `reducing` gives a buffer of `count` elements.
-        self.reducing(values, op, |at, count, reduction, done| unsafe {
+        self.reducing(Name::Allreduce, values, op, |at, count, reduction, done| unsafe {
             self.runtime.allreduce(self.raw(), (at, at), count, reduction, done)
         })
     }
 
     /// A [`reduce`](Self::reduce) of each element, in place on the root.
+    #[track_caller]
     pub fn reduce_slice<T: Pod>(
         &self,
         root: Rank,
@@ -130,55 +145,61 @@ impl Team {
         op: impl Fn(T, T) -> T + Sync,
     ) -> Result<()> {
         // SAFETY: as for `allreduce_slice`.
-        self.reducing(values, op, |at, count, reduction, done| unsafe {
+        self.reducing(Name::Reduce, values, op, |at, count, reduction, done| unsafe {
             self.runtime.reduce(self.raw(), root, (at, at), count, reduction, done)
         })
     }
 
     /// A [`scan`](Self::scan) of each element, in place.
+    #[track_caller]
     pub fn scan_slice<T: Pod>(
         &self,
         values: &mut [T],
         op: impl Fn(T, T) -> T + Sync,
     ) -> Result<()> {
         // SAFETY: as for `allreduce_slice`.
-        self.reducing(values, op, |at, count, reduction, done| unsafe {
+        self.reducing(Name::Scan, values, op, |at, count, reduction, done| unsafe {
             self.runtime.scan(self.raw(), (at, at), count, reduction, done)
         })
     }
 
     /// Gives the root all members' values, in rank order.
+    #[track_caller]
     pub fn gather<T: Pod>(&self, root: Rank, values: &[T]) -> Result<Option<Vec<T>>> {
         let blocks = if self.rank() == root { self.size() as usize } else { 0 };
         let mut all: Vec<T> = zeroed_vec(values.len().saturating_mul(blocks));
         let buffers = (all.as_mut_ptr().cast(), values.as_ptr().cast());
         // SAFETY: on the root, the destination has a block for each member.
-        self.complete(|done| unsafe {
+        self.complete(Name::Gather, |done| unsafe {
             self.runtime.gather(self.raw(), root, buffers, size_of_val(values), done)
         })?;
         Ok((self.rank() == root).then_some(all))
     }
 
     /// Gives every member all members' values, in rank order.
+    #[track_caller]
     pub fn allgather<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
+        client("allgather")?;
         self.runtime.allgather_values(self.raw(), values)
     }
 
     /// Fills each member's `mine` with its block of the root's `all`, which the others may leave
     /// empty.
+    #[track_caller]
     pub fn scatter<T: Pod>(&self, root: Rank, all: &[T], mine: &mut [T]) -> Result<()> {
         if self.rank() == root {
             check_length("scatter", all.len(), mine.len().saturating_mul(self.size() as usize))?;
         }
         let (block, buffers) = (size_of_val(mine), (mine.as_mut_ptr().cast(), all.as_ptr().cast()));
         // SAFETY: on the root, the source has a block for each member.
-        self.complete(|done| unsafe {
+        self.complete(Name::Scatter, |done| unsafe {
             self.runtime.scatter(self.raw(), root, buffers, block, done)
         })
     }
 
     /// Cuts `values` into equal blocks and sends block `i` to member `i`. Returns the blocks
     /// received, in rank order.
+    #[track_caller]
     pub fn all_to_all<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
         let size = self.size() as usize;
         if !values.len().is_multiple_of(size) {
@@ -186,8 +207,10 @@ impl Team {
                 "all-to-all: {} elements do not divide among {size} members; use \
                  all_to_all_varying",
                 values.len()
-            )));
+            )))
+            .here();
         }
+        client("all-to-all")?;
         let (block, mut received) = (size_of_val(values) / size, zeroed_vec::<T>(values.len()));
         let buffers = (received.as_mut_ptr().cast(), values.as_ptr().cast());
         let (runtime, call) = (self.runtime, Call::new(Name::AllToAll, 0, block));
@@ -201,41 +224,49 @@ impl Team {
     }
 
     /// Sends `blocks[i]` to member `i`. Returns the block from each member.
+    #[track_caller]
     pub fn all_to_all_varying<T: Pod>(&self, blocks: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
-        self.varying().all_to_all(&self.one_each("all-to-all", blocks)?)
+        self.varying("all-to-all")?.all_to_all(&self.one_each("all-to-all", blocks)?)
     }
 
     /// Gives the root each member's values.
+    #[track_caller]
     pub fn gather_varying<T: Pod>(&self, root: Rank, values: &[T]) -> Result<Option<Vec<Vec<T>>>> {
         self.check_rank("gather", root)?;
-        self.varying().gather(root, values)
+        self.varying("gather")?.gather(root, values)
     }
 
     /// Gives every member each member's values.
+    #[track_caller]
     pub fn allgather_varying<T: Pod>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
-        self.varying().allgather(values)
+        self.varying("allgather")?.allgather(values)
     }
 
     /// Gives member `i` the root's `blocks[i]`. The others' `blocks` are ignored.
+    #[track_caller]
     pub fn scatter_varying<T: Pod>(
         &self,
         root: Rank,
         blocks: &[impl AsRef<[T]>],
     ) -> Result<Vec<T>> {
         self.check_rank("scatter", root)?;
-        let blocks = (self.rank() == root).then(|| self.one_each("scatter", blocks)).transpose()?;
-        self.varying().scatter(root, &blocks.unwrap_or_default())
+        let blocks =
+            (self.rank() == root).then(|| self.one_each("scatter", blocks)).transpose().here()?;
+        self.varying("scatter")?.scatter(root, &blocks.unwrap_or_default())
     }
 
-    fn varying(&self) -> Varying<'_> {
-        Varying {
+    #[track_caller]
+    fn varying(&self, call: &'static str) -> Result<Varying<'_>> {
+        client(call)?;
+        Ok(Varying {
             collectives: self.runtime.collectives,
             team: self.raw(),
             waiter: self.runtime.progress,
-        }
+        })
     }
 
     /// Asks for each block once, since a second call of `as_ref` could give another slice.
+    #[track_caller]
     fn one_each<'a, T>(
         &self,
         call: &'static str,
@@ -245,35 +276,34 @@ impl Team {
         Ok(blocks.iter().map(AsRef::as_ref).collect())
     }
 
-    /// Starts a collective and waits for it. The wait is never refused if the start was not, so
-    /// buffers that outlive this call outlive the collective.
     #[inline]
-    fn complete(&self, start: impl FnOnce(&mut Event) -> Result<()>) -> Result<()> {
-        let mut done = Event::new();
-        start(&mut done)?;
-        self.runtime.wait(&done)
+    #[track_caller]
+    fn complete(&self, name: Name, start: impl FnOnce(&mut Event) -> Result<()>) -> Result<()> {
+        complete(name.as_str(), self.runtime, start)
     }
 
     #[inline]
+    #[track_caller]
     fn built_in<T: Number>(&self, value: T, op: AtomicOp) -> Result<T> {
         let (reduction, mut result) = (Reduction::built_in(T::TYPE, op)?, T::zeroed());
         let buffers = ((&raw mut result).cast(), (&raw const value).cast());
         // SAFETY: each buffer is one element.
-        self.complete(|done| unsafe {
+        self.complete(Name::Allreduce, |done| unsafe {
             self.runtime.allreduce(self.raw(), buffers, 1, reduction, done)
         })?;
         Ok(result)
     }
 
+    #[track_caller]
     fn reducing<T: Pod, F: Fn(T, T) -> T + Sync>(
         &self,
+        name: Name,
         values: &mut [T],
         op: F,
         start: impl FnOnce(*mut u8, usize, Reduction, &mut Event) -> Result<()>,
     ) -> Result<()> {
-        // SAFETY: `op` is `Sync` and outlives the reduction, and `combine` takes any alignment.
-        let reduction =
-            unsafe { Reduction::user(size_of::<T>(), combine::<T, F>, (&raw const op).cast()) }?;
-        self.complete(|done| start(values.as_mut_ptr().cast(), values.len(), reduction, done))
+        // SAFETY: `op` outlives the reduction.
+        let reduction = unsafe { user_reduction(&op) }.here()?;
+        self.complete(name, |done| start(values.as_mut_ptr().cast(), values.len(), reduction, done))
     }
 }

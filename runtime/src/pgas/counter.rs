@@ -2,8 +2,9 @@
 
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
 
+use super::activity::client;
 use super::pointer::GlobalPtr;
-use super::transfer::Scope;
+use super::transfer::{Scope, complete};
 use crate::Result;
 use crate::event::{Completion, Event};
 
@@ -29,30 +30,36 @@ pub struct Counter(u64);
 
 impl GlobalPtr<'_, Counter> {
     /// Reads the cell.
+    #[track_caller]
     pub fn load(self) -> Result<u64> {
         self.fetch(AtomicOp::Get, [0, 0])
     }
 
     /// Adds `value`, wrapping, and returns the old value.
+    #[track_caller]
     pub fn fetch_add(self, value: u64) -> Result<u64> {
         self.fetch(AtomicOp::Add, [value, 0])
     }
 
     /// Subtracts `value`, wrapping, and returns the old value.
+    #[track_caller]
     pub fn fetch_sub(self, value: u64) -> Result<u64> {
         self.fetch(AtomicOp::Sub, [value, 0])
     }
 
     /// Writes `new` if the cell equals `expected`. Returns the old value either way.
+    #[track_caller]
     pub fn compare_and_swap(self, expected: u64, new: u64) -> Result<u64> {
         self.fetch(AtomicOp::CompareSwap, [new, expected])
     }
 
+    #[track_caller]
     fn fetch(self, op: AtomicOp, operands: [u64; 2]) -> Result<u64> {
-        let (mut old, mut done) = (0, Event::new());
-        // SAFETY: the wait follows, and is not refused if the start was not.
-        unsafe { self.start(op, operands, &raw mut old, &mut done) }?;
-        self.runtime().wait(&done)?;
+        let mut old = 0;
+        // SAFETY: `old` outlasts the wait.
+        complete("atomic", self.runtime(), |done| unsafe {
+            self.start(op, operands, &raw mut old, done)
+        })?;
         Ok(old)
     }
 
@@ -84,7 +91,9 @@ impl GlobalPtr<'_, Counter> {
 
 impl<'env> Scope<'env> {
     /// Starts to add `value` to a counter.
+    #[track_caller]
     pub fn count(&mut self, cell: GlobalPtr<'env, Counter>, value: u64) -> Result<()> {
+        client("atomic")?;
         // SAFETY: the cell is borrowed until the scope has waited.
         unsafe { cell.start(AtomicOp::Add, [value, 0], std::ptr::null_mut(), &mut self.done.0) }
     }

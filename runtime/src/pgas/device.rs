@@ -7,11 +7,14 @@ use std::sync::Mutex;
 
 use bytemuck::Pod;
 
+use super::activity::{Sending, client};
 use super::agreement::{Motion, digest};
 use super::block::Block;
+use super::messenger::Service;
 use super::team::Team;
-use super::transfer::Transfer;
+use super::transfer::{Transfer, complete};
 use super::{check_length, check_range};
+use crate::error::{Locate, placed};
 use crate::event::{Completion, Event};
 use crate::memory::{Endpoint, Location};
 use crate::segment::Segment;
@@ -65,6 +68,7 @@ pub struct DeviceSlice<'a, T> {
 impl Team {
     /// Collective: allocates `len` zeroed elements on a device of this rank. Devices and lengths may
     /// differ between members, and one that gives no device owns no elements. If any fails, all do.
+    #[track_caller]
     pub fn alloc_device<T: Pod>(
         &self,
         device: impl Into<Option<Device>>,
@@ -78,6 +82,7 @@ impl Team {
             element,
             &[[self.shared.memory.new_id(runtime.rank()), 0, 0]],
         )?[0][0];
+        self.keep_neighbours_pages(device.is_some())?;
         let own = device
             .map(|device| self.bind_device(device, len.saturating_mul(size_of::<T>())))
             .transpose();
@@ -86,15 +91,17 @@ impl Team {
             Ok(None) => [0; 3],
             Err(_) => [u64::MAX; 3],
         };
-        let remarks = self.agree(Motion::Place, element, &[remark])?;
-        let own = own?;
+        let remarks = self.continued().agree(Motion::Place, element, &[remark])?;
+        let own = own.here()?;
         if let Some(rank) = remarks.iter().position(|[endpoint, ..]| *endpoint == u64::MAX) {
             // SAFETY: no other rank has heard of it.
             unsafe { self.release_device(own) };
             return Err(Error::Resource(format!(
                 "alloc_device: rank {rank} could not allocate its part; ask for less there"
-            )));
+            )))
+            .here();
         }
+        self.raw().continue_call();
         runtime.publish(self.raw(), own.as_ref().map(|own| own.0).as_slice())?;
         let part = |(&[endpoint, address, len], rank): (&[u64; 3], Rank)| {
             (Location { rank, endpoint: endpoint as Endpoint }, address as usize, len as usize)
@@ -106,6 +113,18 @@ impl Team {
             own,
             in_flight: Mutex::default(),
             element: PhantomData,
+        })
+    }
+
+    /// A copy to or from a device pins whole parts of the neighbours' segments. Members hear of it
+    /// from this call, and the other neighbours by a message.
+    fn keep_neighbours_pages(&self, has_device: bool) -> Result<()> {
+        self.shared.memory.keep_pages();
+        let outside = self.runtime.neighbours().iter().filter(|it| self.rank_of(**it).is_none());
+        outside.filter(|_| has_device).try_for_each(|rank| {
+            let (sending, target) =
+                (Sending::begin("alloc_device")?, (*rank, Service::KeepPages.index()));
+            self.shared.messenger.call(sending, target, &[], |_| Ok(()))
         })
     }
 
@@ -131,9 +150,10 @@ impl Team {
 
 impl<T: Pod> DeviceSegment<T> {
     /// The part that `rank` owns.
+    #[track_caller]
     pub fn on(&self, rank: Rank) -> Result<DeviceSlice<'_, T>> {
         let Some(&(at, address, len)) = self.parts.get(rank as usize) else {
-            return Err(Error::RankOutOfRange { call: "on", rank, size: self.team.size() });
+            return Err(Error::RankOutOfRange { call: placed("on"), rank, size: self.team.size() });
         };
         Ok(DeviceSlice { segment: self, at, address, len })
     }
@@ -150,20 +170,20 @@ impl<T: Pod> DeviceSegment<T> {
     }
 
     /// Collective: gives the memory back, once every member's transfers are complete.
+    #[track_caller]
     pub fn free(self) -> Result<()> {
         lock(&self.in_flight).iter().try_for_each(|event| self.team.runtime.wait(event))?;
         self.team.confirm(Motion::Free, self.id)?;
         // SAFETY: every member has given up its handle, and with it every slice.
         unsafe { self.team.release_device(self.own) };
         // Each member needs its neighbours to poll until they have unmapped its part.
-        self.team.barrier()
+        self.team.continued().barrier()
     }
 
-    fn track<B>(&self, done: Event, buffer: B) -> Transfer<B> {
+    fn track(&self, done: &Event) {
         let mut in_flight = lock(&self.in_flight);
         in_flight.retain(|event| !event.is_done());
         in_flight.push(done.clone());
-        Transfer::new(self.team.runtime, done, buffer)
     }
 }
 
@@ -179,60 +199,74 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     }
 
     /// A range of its elements.
+    #[track_caller]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = check_range(range, self.len)?;
         Ok(Self { address: self.address + range.start * size_of::<T>(), len: range.len(), ..self })
     }
 
     /// Writes `values`, which has the same length, and returns when they are there.
+    #[track_caller]
     pub fn put(self, values: &[T]) -> Result<()> {
-        // SAFETY: the wait follows, and is not refused if the start was not.
-        self.segment.team.runtime.wait(&unsafe { self.start_put(values) }?)
+        // SAFETY: `values` outlasts the wait.
+        complete("put", self.segment.team.runtime, |done| unsafe { self.start_put(values, done) })
     }
 
     /// Reads the elements into `buffer`, which has the same length.
+    #[track_caller]
     pub fn get(self, buffer: &mut [T]) -> Result<()> {
         // SAFETY: as for `put`.
-        self.segment.team.runtime.wait(&unsafe { self.start_get(buffer) }?)
+        complete("get", self.segment.team.runtime, |done| unsafe { self.start_get(buffer, done) })
     }
 
     /// Reads the elements into a new vector.
+    #[track_caller]
     pub fn to_vec(self) -> Result<Vec<T>> {
         self.get_owned(bytemuck::zeroed_vec(self.len))?.wait()
     }
 
     /// Starts to write `values`, which has the same length.
+    #[track_caller]
     pub fn put_owned(self, values: Vec<T>) -> Result<Transfer<Vec<T>>> {
         // SAFETY: the transfer keeps the vector, or leaks it, and the segment tracks the event.
-        Ok(self.segment.track(unsafe { self.start_put(&values) }?, values))
+        unsafe {
+            Transfer::start(self.segment.team.runtime, values, |values, done| {
+                self.start_put(values, done).map(|()| self.segment.track(done))
+            })
+        }
     }
 
     /// Starts to read the elements into `buffer`, which has the same length.
-    pub fn get_owned(self, mut buffer: Vec<T>) -> Result<Transfer<Vec<T>>> {
+    #[track_caller]
+    pub fn get_owned(self, buffer: Vec<T>) -> Result<Transfer<Vec<T>>> {
         // SAFETY: as for `put_owned`.
-        Ok(self.segment.track(unsafe { self.start_get(&mut buffer) }?, buffer))
+        unsafe {
+            Transfer::start(self.segment.team.runtime, buffer, |buffer, done| {
+                self.start_get(buffer, done).map(|()| self.segment.track(done))
+            })
+        }
     }
 
     /// # Safety
-    /// Until the event is done, `values` is unchanged and the segment is not freed.
-    unsafe fn start_put(self, values: &[T]) -> Result<Event> {
+    /// Until `done` is done, `values` is unchanged and the segment is not freed.
+    unsafe fn start_put(self, values: &[T], done: &mut Event) -> Result<()> {
         check_length("put", values.len(), self.len)?;
-        let (runtime, mut done) = (self.segment.team.runtime, Event::new());
+        client("put")?;
+        let runtime = self.segment.team.runtime;
         let (source, bytes) = (values.as_ptr().cast(), size_of_val(values));
         // SAFETY: the caller's promise.
-        unsafe { runtime.put(self.at, self.address, source, bytes, Completion::new(&mut done)) }?;
-        Ok(done)
+        unsafe { runtime.put(self.at, self.address, source, bytes, Completion::new(done)) }
     }
 
     /// # Safety
-    /// Until the event is done, `buffer` is left alone and the segment is not freed.
-    unsafe fn start_get(self, buffer: &mut [T]) -> Result<Event> {
+    /// Until `done` is done, `buffer` is left alone and the segment is not freed.
+    unsafe fn start_get(self, buffer: &mut [T], done: &mut Event) -> Result<()> {
         check_length("get", buffer.len(), self.len)?;
-        let (runtime, mut done) = (self.segment.team.runtime, Event::new());
+        client("get")?;
+        let runtime = self.segment.team.runtime;
         let (to, bytes) = (buffer.as_mut_ptr().cast(), size_of_val(buffer));
         // SAFETY: the caller's promise; and any bytes are a valid `T`.
-        unsafe { runtime.get(to, self.at, self.address, bytes, Completion::new(&mut done)) }?;
-        Ok(done)
+        unsafe { runtime.get(to, self.at, self.address, bytes, Completion::new(done)) }
     }
 }
 

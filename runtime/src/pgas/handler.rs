@@ -1,202 +1,209 @@
 //! Typed active messages and remote calls.
 
-use std::any::type_name;
+use std::any::type_name_of_val;
 use std::marker::PhantomData;
-use std::panic::Location;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::sync::Arc;
 
-use gasline_boot::Progress;
+use bytemuck::Pod;
 
 use super::aggregate::Batch;
-use super::agreement::{Motion, digest};
-use super::message::{Message, for_each};
-use super::messenger::{Messenger, NO_REPLY, Request};
+use super::message::{Argument, Message, append, take, take_bytes, with_elements, with_scratch};
+use super::messenger::{BATCH, NO_REPLY, RESULTS, Receiver, Request};
+use super::reply::Reply;
+use super::route::{Route, sender};
 use super::team::Team;
-use crate::event::Event;
-use crate::runtime::Runtime;
-use crate::sync::lock;
-use crate::{Error, Rank, Result};
-
-/// The way to one closure on every member of a team.
-#[derive(Clone)]
-pub(super) struct Route {
-    pub team: Team,
-    pub messenger: &'static Messenger,
-    /// The same on all members.
-    pub id: u64,
-    /// For each member, its rank in the job and the closure's index there.
-    targets: Arc<[(Rank, u32)]>,
-}
-
-impl Route {
-    /// Collective: checks that all members are registering a closure of type `F`, with messages of
-    /// type `M`, at one place in the source and for one `object`. Here it has `index`.
-    #[track_caller]
-    pub fn agree<F, M>(team: &Team, object: u64, index: u32) -> Result<Self> {
-        let place = Location::caller();
-        let types = (type_name::<F>(), type_name::<M>(), size_of::<M>());
-        let subject = digest((types, object, place.line(), place.column()));
-        let mine = [index.into(), team.shared.memory.new_id(team.runtime.rank()), 0];
-        let remarks = team.agree(Motion::Register, subject, &[mine]).map_err(|mut error| {
-            if let Error::Mismatch { theirs, .. } = &mut error {
-                *theirs += &format!(" while this one is at {place}");
-            }
-            error
-        })?;
-        let targets = team.job_ranks().zip(remarks.iter().map(|[index, ..]| *index as u32));
-        let (messenger, id) = (&team.shared.messenger, remarks[0][1]);
-        Ok(Self { team: team.clone(), messenger, id, targets: targets.collect() })
-    }
-
-    #[inline(always)]
-    pub fn target(&self, call: &'static str, rank: Rank) -> Result<(Rank, u32)> {
-        match self.targets.get(rank as usize) {
-            Some(target) => Ok(*target),
-            None => Err(Error::RankOutOfRange { call, rank, size: self.targets.len() as Rank }),
-        }
-    }
-}
-
-impl std::fmt::Debug for Route {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.team.fmt(out)
-    }
-}
-
-/// The rank in `team` of a request's sender.
-#[inline(always)]
-pub(super) fn sender(team: &Team, request: &Request<'_>) -> Result<Rank> {
-    team.rank_of(request.source())
-        .ok_or_else(|| Error::Invalid("it is not in the handler's team".into()))
-}
+use crate::error::Locate;
+use crate::{Rank, Result};
 
 /// A closure that members of a team run on each other, with an argument `A` and a result `R`.
 ///
 /// The closure gets the sender's rank and the argument. It runs on the progress thread, or on a
 /// thread that is inside a call of this library, so it must not need a lock that is held across
-/// such a call. It may use this rank's part of a [`Shared`](crate::Shared); any call that
-/// communicates or waits gives it [`Error::InHandler`]. If it panics, the job ends with a line that
-/// names its rank and the sender. Each message is handled once, in no promised order.
+/// such a call. It may use this rank's part of a [`Shared`](crate::Shared), add to a [`Batch`] and
+/// [spawn](crate::Task::spawn) a task; any other call that communicates or waits gives it
+/// [`Error::InHandler`](crate::Error::InHandler). If it panics, the job ends with a line that names
+/// its rank and the sender. Each message is handled once, in no promised order.
 ///
 /// ```
 /// gasline::run(|world| {
 ///     let square = world.handler(|_from, number: u64| number * number)?;
 ///     let next = (world.rank() + 1) % world.size();
 ///     assert_eq!(square.call(next, &12)?, 144);
-///     Ok(())
+///     assert_eq!(square.call_many(&[(0, 2), (next, 3)])?, [4, 9]);
+///     Ok(square.release()?)
 /// });
 /// ```
 #[derive(Debug)]
-pub struct Handler<A, R = ()> {
-    route: Route,
-    types: PhantomData<fn(A) -> R>,
+pub struct Handler<A: ?Sized, R = ()> {
+    route: Arc<Route>,
+    types: PhantomData<fn(Box<A>) -> R>,
 }
 
-impl<A, R> Clone for Handler<A, R> {
+impl<A: ?Sized, R> Clone for Handler<A, R> {
     fn clone(&self) -> Self {
         Self { route: self.route.clone(), types: PhantomData }
     }
 }
 
+/// Serves a request of several calls. `run` takes one from the batch, and `append` adds its result.
+#[inline(always)]
+fn serve_batch<R>(
+    request: &mut Request<'_>,
+    mut batch: &[u8],
+    run: impl Fn(&mut &[u8]) -> Result<R>,
+    append: impl Fn(&R, &mut Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    if !request.has(RESULTS) {
+        while !batch.is_empty() {
+            run(&mut batch)?;
+        }
+        return request.reply(&[]);
+    }
+    with_scratch(|results| {
+        while !batch.is_empty() {
+            append(&run(&mut batch)?, results)?;
+        }
+        request.reply(results)
+    })
+}
+
 impl Team {
-    /// Collective: registers `body` on this rank, and keeps it for the rest of the job. Members
-    /// that are not all at the same call in the source get [`Error::Mismatch`].
+    /// Collective: registers `body` on this rank, and keeps it until it is
+    /// [released](Handler::release). `A` and `R` are [messages](Message). Members that are not all
+    /// at the same call in the source get [`Error::Mismatch`](crate::Error::Mismatch).
     #[track_caller]
-    pub fn handler<A, R, F>(&self, body: F) -> Result<Handler<A, R>>
-    where
-        A: Message,
-        R: Message,
-        F: Fn(Rank, A) -> R + Send + Sync + 'static,
-    {
+    pub fn handler<A: Argument<R, K>, R, K>(
+        &self,
+        body: impl Fn(Rank, A) -> R + Send + Sync + 'static,
+    ) -> Result<Handler<A, R>> {
         let team = self.clone();
-        let index =
-            self.shared.messenger.add_lasting(move |request: &mut Request<'_>, bytes: &[u8]| {
-                let from = sender(&team, request)?;
-                if request.is_batch() {
-                    for_each(bytes, |argument| drop(body(from, argument)))?;
-                    return request.reply(&[]);
-                }
-                let result = body(from, A::decode(bytes)?);
-                if request.wants_reply() {
-                    result.encode(|bytes| request.reply(bytes))
-                } else {
-                    Ok(())
-                }
-            });
-        Ok(Handler { route: Route::agree::<F, (A, R)>(self, 0, index)?, types: PhantomData })
+        self.register(type_name_of_val(&body), move |request: &mut Request<'_>, bytes: &[u8]| {
+            let from = sender(&team, request)?;
+            if request.has(BATCH) {
+                let run = |batch: &mut &[u8]| Ok(body(from, A::take_argument(batch)?));
+                return serve_batch(request, bytes, run, A::append_result);
+            }
+            let result = body(from, A::decode_argument(bytes)?);
+            match request.wants_reply() {
+                true => A::encode_result(&result, |bytes| request.reply(bytes)),
+                false => Ok(()),
+            }
+        })
+    }
+
+    /// Collective: like [`handler`](Self::handler), for a slice of plain data. It is sent from the
+    /// caller's borrow, and `body` reads it where it has arrived.
+    ///
+    /// ```
+    /// gasline::run(|world| {
+    ///     let total = world.slice_handler(|_, values: &[f64]| values.iter().sum::<f64>())?;
+    ///     assert_eq!(total.call(0, &[0.5; 1000])?, 500.0);
+    ///     Ok(())
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn slice_handler<T: Pod, R: Message<K>, K>(
+        &self,
+        body: impl Fn(Rank, &[T]) -> R + Send + Sync + 'static,
+    ) -> Result<Handler<[T], R>> {
+        let team = self.clone();
+        self.register(type_name_of_val(&body), move |request: &mut Request<'_>, bytes: &[u8]| {
+            let from = sender(&team, request)?;
+            let run = |bytes: &[u8]| with_elements(bytes, |elements| body(from, elements));
+            if request.has(BATCH) {
+                let run = |batch: &mut &[u8]| run(take_bytes::<[T], _>(batch)?);
+                return serve_batch(request, bytes, run, append);
+            }
+            let result = run(bytes)?;
+            match request.wants_reply() {
+                true => result.encode(|bytes| request.reply(bytes)),
+                false => Ok(()),
+            }
+        })
+    }
+
+    #[track_caller]
+    fn register<A: ?Sized, R>(&self, name: &str, receiver: impl Receiver) -> Result<Handler<A, R>> {
+        let index = self.shared.messenger.add_lasting(receiver);
+        let route = Route::agree::<Handler<A, R>>(self, name, 0, index)?;
+        Ok(Handler { route, types: PhantomData })
     }
 }
 
-impl<A: Message, R: Message> Handler<A, R> {
+impl<A: ?Sized, R> Handler<A, R> {
     /// Has `rank` run the closure, and does not wait for that or for its result.
     /// [`World::quiesce`](crate::World::quiesce) does.
     #[inline]
-    pub fn send(&self, rank: Rank, argument: &A) -> Result<()> {
-        let (rank, index) = self.route.target("send", rank)?;
-        argument.encode(|bytes| self.route.messenger.send(rank, [index, NO_REPLY], bytes))
+    #[track_caller]
+    pub fn send<K>(&self, rank: Rank, argument: &A) -> Result<()>
+    where
+        A: Message<K>,
+    {
+        let route = &*self.route;
+        let ((rank, index), sending) = (route.target("send", rank)?, route.admit("send")?);
+        argument
+            .encode(|bytes| route.messenger.send(&sending, rank, [index, NO_REPLY], bytes))
+            .here()
     }
 
     /// Has `rank` run the closure, and returns its result.
     #[inline]
-    pub fn call(&self, rank: Rank, argument: &A) -> Result<R> {
-        let target = self.route.target("call", rank)?;
-        match self.route.messenger.caller() {
-            Some(caller) => argument.encode(|bytes| caller.call(target, bytes, R::decode)),
-            None => self.call_async(rank, argument)?.wait(),
-        }
+    #[track_caller]
+    pub fn call<X, Y>(&self, rank: Rank, argument: &A) -> Result<R>
+    where
+        A: Message<X>,
+        R: Message<Y>,
+    {
+        let route = &*self.route;
+        let (target, sending) = (route.target("call", rank)?, route.admit("call")?);
+        argument.encode(|bytes| route.messenger.call(sending, target, bytes, R::decode)).here()
     }
 
     /// Starts a [`call`](Self::call).
-    pub fn call_async(&self, rank: Rank, argument: &A) -> Result<Reply<R>> {
-        let (rank, index) = self.route.target("call", rank)?;
-        let (mut done, bytes) = (Event::new(), Arc::default());
-        let (pending, reply) = (done.hold(), Some(Arc::clone(&bytes)));
-        argument.encode(|bytes| self.route.messenger.call(rank, index, bytes, pending, reply))?;
-        Ok(Reply { runtime: self.route.team.runtime, done, bytes, result: PhantomData })
+    #[track_caller]
+    pub fn call_async<X, Y>(&self, rank: Rank, argument: &A) -> Result<Reply<R>>
+    where
+        A: Message<X>,
+        R: Message<Y>,
+    {
+        let Route { messenger, .. } = *self.route;
+        let ((rank, index), sending) =
+            (self.route.target("call", rank)?, self.route.admit("call")?);
+        let send = |bytes: &[u8]| {
+            let (reply, ticket) = Reply::expect(messenger, rank, R::decode);
+            messenger.send(&sending, rank, [index, ticket], bytes).map(|()| reply)
+        };
+        argument.encode(send).here()
     }
 
-    /// A sender for this thread that packs many small messages into few.
+    /// Makes a [`call`](Self::call) for each rank and argument, packed into few messages, and
+    /// returns their results in the same order.
+    #[track_caller]
+    pub fn call_many<X, Y>(&self, calls: &[(Rank, A)]) -> Result<Vec<R>>
+    where
+        A: Message<X> + Sized,
+        R: Message<Y>,
+    {
+        self.route.call_many(
+            calls,
+            |(rank, argument), batches| {
+                self.route.target("call", *rank)?;
+                append(argument, batches.next(*rank))
+            },
+            take,
+        )
+    }
+
+    /// A sender that packs many small messages into few.
     pub fn batch(&self) -> Batch<A> {
-        Batch::new(self.route.clone())
-    }
-}
-
-/// The result of a call under way. Wait for it, or await it on any executor. A drop discards it.
-#[derive(Debug)]
-#[must_use = "use `send` if the result is not wanted"]
-pub struct Reply<R> {
-    runtime: &'static Runtime,
-    done: Event,
-    bytes: Arc<Mutex<Vec<u8>>>,
-    result: PhantomData<fn() -> R>,
-}
-
-impl<R: Message> Reply<R> {
-    /// Whether the result is here, after making a little progress if it was not.
-    pub fn is_done(&self) -> bool {
-        self.done.is_done() || (self.runtime.poll().is_ok() && self.done.is_done())
+        Batch::new(&self.route)
     }
 
-    /// Makes progress until the result is here.
-    pub fn wait(self) -> Result<R> {
-        self.runtime.wait(&self.done)?;
-        R::decode(&lock(&self.bytes))
-    }
-}
-
-impl<R: Message> Future for Reply<R> {
-    type Output = Result<R>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
-        if self.runtime.progress_mode() == Progress::Handlers {
-            std::task::ready!(Pin::new(&mut self.done).poll(context));
-        } else if !self.is_done() {
-            // No other thread will take the reply.
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        Poll::Ready(R::decode(&lock(&self.bytes)))
+    /// Collective: waits as [`World::quiesce`](crate::World::quiesce) does, and then drops the closure
+    /// with all that it captured. Clones and batches that remain get
+    /// [`Error::Released`](crate::Error::Released). A handler that is merely dropped goes on answering.
+    #[track_caller]
+    pub fn release(self) -> Result<()> {
+        self.route.release()
     }
 }

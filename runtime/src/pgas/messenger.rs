@@ -3,22 +3,21 @@
 //! A request has two arguments: the index of its receiver on the target, and a ticket that says who
 //! waits for the reply. Both are looked up in tables, so a stray one is reported and does no harm.
 
-use std::cell::UnsafeCell;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::panic::Location;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Arc, Mutex};
 
-use crossbeam_utils::CachePadded;
-use gasline_pshm::copy;
+use gasline_pshm::Class;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::activity::{Activity, Place, SHORT_REPLY, Sending};
 use crate::control::{Calls, Response};
 use crate::event::{Mode, Pending};
 use crate::raw::{Handler, HandlerFn, MAX_MEDIUM, Message, Token};
 use crate::runtime::Runtime;
 use crate::sync::lock;
-use crate::thread::Thread;
 use crate::{Error, Rank, Result};
 
 const REQUEST: u8 = 253;
@@ -28,66 +27,63 @@ const PIECE: u8 = 255;
 
 /// In an index: the payload is several messages, and the reply is empty.
 pub const BATCH: u32 = 1 << 31;
-/// In an index: the receiver can be removed.
+/// In an index: the receiver is in the table whose places are used again.
 const TEMPORARY: u32 = 1 << 30;
+/// With [`BATCH`]: the reply is a batch of the results.
+pub const RESULTS: u32 = 1 << 29;
+/// In the index of a task: it belongs to a scope.
+pub const SCOPED: u32 = 1 << 28;
+const POSITION: u32 = SCOPED - 1;
+
+/// In place of an index, in the pieces of a reply.
+const ANSWER: u32 = u32::MAX;
 
 pub const NO_REPLY: u32 = u32::MAX;
-/// In a ticket: it names a call that does not block, not a [`Slot`].
+/// In a ticket: it names a call that does not block, not a thread's [`Activity`].
 const NONBLOCKING: u32 = 1 << 31;
 
-/// The longest reply that a slot takes without a lock.
-const SLOT_BYTES: usize = 64;
+/// The largest buffer that is kept for the next large request. A fresh one costs a fault a page.
+const KEPT_BYTES: usize = 32 << 20;
 
 pub trait Receiver: Fn(&mut Request<'_>, &[u8]) -> Result<()> + Send + Sync + 'static {}
 impl<F: Fn(&mut Request<'_>, &[u8]) -> Result<()> + Send + Sync + 'static> Receiver for F {}
 
+/// The receivers that every rank has, in the order in which they are added.
+#[derive(Clone, Copy)]
+pub enum Service {
+    Boxes,
+    KeepPages,
+    TaskQueue,
+}
+
+impl Service {
+    pub fn index(self) -> u32 {
+        self as u32 | TEMPORARY
+    }
+}
+
 pub struct Messenger {
-    runtime: &'static Runtime,
-    /// Never removed, so that finding one takes no lock.
-    lasting: boxcar::Vec<Box<dyn Receiver>>,
-    temporary: Mutex<Slab<Arc<dyn Receiver>>>,
-    slots: boxcar::Vec<CachePadded<Slot>>,
-    idle_slots: Mutex<Vec<u32>>,
+    pub runtime: &'static Runtime,
+    /// Entries are emptied and never removed, so that finding one takes no lock.
+    lasting: boxcar::Vec<(AtomicPtr<Box<dyn Receiver>>, Place)>,
+    temporary: Mutex<Slab<(Arc<dyn Receiver>, Place)>>,
     calls: Calls,
     /// Numbers the messages that go in pieces.
     serial: AtomicU32,
     /// By sender and number: the messages whose pieces are arriving.
     partial: Mutex<FxHashMap<(Rank, u32), Partial>>,
+    spare: Mutex<Vec<u8>>,
 }
 
 /// The bytes of a message so far, and how many are missing.
 type Partial = (Vec<u8>, usize);
-
-/// Where a thread gets the replies to its blocking calls, of which it makes one at a time.
-struct Slot {
-    /// 0 until the reply is here, and then one more than its length.
-    state: AtomicUsize,
-    short: UnsafeCell<[u8; SLOT_BYTES]>,
-    long: Mutex<Vec<u8>>,
-}
-
-// SAFETY: `short` is used through `copy` alone, which tolerates races.
-unsafe impl Sync for Slot {}
-
-/// A thread's hold on a slot.
-struct Lease(&'static Messenger, u32, &'static Slot);
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        lock(&self.0.idle_slots).push(self.1);
-    }
-}
-
-thread_local! {
-    static LEASE: std::cell::OnceCell<Lease> = const { std::cell::OnceCell::new() };
-}
 
 /// The request that a receiver is handling.
 pub struct Request<'a> {
     messenger: &'a Messenger,
     token: &'a mut Token,
     index: u32,
-    ticket: u32,
+    pub ticket: u32,
 }
 
 impl Request<'_> {
@@ -97,9 +93,10 @@ impl Request<'_> {
         self.token.source()
     }
 
+    /// Whether its index has a flag.
     #[inline(always)]
-    pub fn is_batch(&self) -> bool {
-        self.index & BATCH != 0
+    pub fn has(&self, flag: u32) -> bool {
+        self.index & flag != 0
     }
 
     #[inline(always)]
@@ -114,7 +111,7 @@ impl Request<'_> {
             let message = Message { handler: REPLY, args: &[self.ticket], payload: Some(bytes) };
             return runtime.reply(self.token, message, Mode::Wait);
         }
-        self.messenger.in_pieces([0, self.ticket], bytes, &mut |piece| {
+        self.messenger.in_pieces([ANSWER, self.ticket], bytes, &mut |piece| {
             runtime.am.reply_in_part(self.token, piece)
         })
     }
@@ -122,16 +119,8 @@ impl Request<'_> {
 
 impl Messenger {
     pub fn new(runtime: &'static Runtime) -> Self {
-        Self {
-            runtime,
-            lasting: boxcar::Vec::new(),
-            temporary: Mutex::default(),
-            slots: boxcar::Vec::new(),
-            idle_slots: Mutex::default(),
-            calls: Calls::default(),
-            serial: AtomicU32::new(0),
-            partial: Mutex::default(),
-        }
+        let (lasting, temporary, calls, serial, partial, spare) = Default::default();
+        Self { runtime, lasting, temporary, calls, serial, partial, spare }
     }
 
     /// Registers the raw handlers.
@@ -162,23 +151,44 @@ impl Messenger {
         handlers.into_iter().try_for_each(register)
     }
 
-    /// Adds a receiver for the rest of the job, and returns its index.
+    /// Adds a receiver that is quick to find, and returns its index.
+    #[track_caller]
     pub fn add_lasting(&self, receiver: impl Receiver) -> u32 {
-        self.lasting.push(Box::new(receiver)) as u32
+        let receiver: Box<Box<dyn Receiver>> = Box::new(Box::new(receiver));
+        self.lasting.push((Box::into_raw(receiver).into(), Location::caller())) as u32
     }
 
+    /// Adds one that is quick to remove.
+    #[track_caller]
     pub fn add_temporary(&self, receiver: impl Receiver) -> u32 {
-        lock(&self.temporary).insert(Arc::new(receiver)) as u32 | TEMPORARY
+        lock(&self.temporary).insert((Arc::new(receiver), Location::caller())) as u32 | TEMPORARY
     }
 
-    pub fn remove_temporary(&self, index: u32) {
-        // Its destructor is the client's code, which must not run under the lock.
-        let removed = lock(&self.temporary).try_remove((index & !TEMPORARY) as usize);
-        drop(removed);
+    #[track_caller]
+    pub fn add_service(&self, service: Service, receiver: impl Receiver) {
+        assert_eq!(self.add_temporary(receiver), service.index());
+    }
+
+    pub fn remove(&self, index: u32) -> Result<()> {
+        let position = (index & POSITION) as usize;
+        if index & TEMPORARY != 0 {
+            // Its destructor is the client's code, which must not run under the lock.
+            let removed = lock(&self.temporary).try_remove(position);
+            drop(removed);
+            return Ok(());
+        }
+        let receiver = self.lasting[position].0.swap(std::ptr::null_mut(), AcqRel);
+        super::activity::fence_all_threads();
+        self.runtime.wait_until(|| self.runtime.transport.is_drained(Class::Request))?;
+        if !receiver.is_null() {
+            // SAFETY: it was leaked by `add_lasting`, and any request that found it has been handled.
+            drop(unsafe { Box::from_raw(receiver) });
+        }
+        Ok(())
     }
 
     #[inline(always)]
-    pub fn send(&self, rank: Rank, head: [u32; 2], bytes: &[u8]) -> Result<()> {
+    pub fn send(&self, _: &Sending, rank: Rank, head: [u32; 2], bytes: &[u8]) -> Result<()> {
         if bytes.len() > MAX_MEDIUM {
             let send = &mut |piece: Message<'_>| self.runtime.request(rank, piece, Mode::Wait);
             return self.in_pieces(head, bytes, send);
@@ -187,36 +197,34 @@ impl Messenger {
         self.runtime.request(rank, message, Mode::Wait)
     }
 
-    /// Sends a request that holds `done` until its reply is in `reply`.
-    pub fn call(
-        &self,
-        rank: Rank,
-        index: u32,
-        bytes: &[u8],
-        done: Pending,
-        reply: Option<Response>,
-    ) -> Result<()> {
-        Thread::client("request")?;
-        self.send(rank, [index, self.calls.open(rank, done, reply) | NONBLOCKING], bytes)
+    /// Replies to a request whose handler has returned.
+    #[inline]
+    pub fn answer(&self, rank: Rank, ticket: u32, bytes: &[u8]) -> Result<()> {
+        let sending = Sending::begin("reply")?;
+        if bytes.len() > MAX_MEDIUM {
+            return self.send(&sending, rank, [ANSWER, ticket], bytes);
+        }
+        let message = Message { handler: REPLY, args: &[ticket], payload: Some(bytes) };
+        self.runtime.request(rank, message, Mode::Wait)
     }
 
-    /// The calling thread's means of making blocking calls, unless it is ending.
+    /// A ticket that holds `done` until the reply from `rank` is in `reply`.
+    pub fn ticket(&self, rank: Rank, done: Pending, reply: Option<Response>) -> u32 {
+        self.calls.open(rank, done, reply) | NONBLOCKING
+    }
+
+    /// Sends a request and gives its reply to `read`.
     #[inline(always)]
-    pub fn caller(&'static self) -> Option<Caller> {
-        let find = |lease: &std::cell::OnceCell<Lease>| {
-            let &Lease(messenger, ticket, slot) = lease.get_or_init(|| self.lease());
-            Caller { messenger, ticket, slot }
-        };
-        LEASE.try_with(find).ok()
-    }
-
-    #[cold]
-    fn lease(&'static self) -> Lease {
-        let ticket = lock(&self.idle_slots).pop().unwrap_or_else(|| {
-            let (state, short, long) = (0.into(), [0; SLOT_BYTES].into(), Mutex::default());
-            self.slots.push(Slot { state, short, long }.into()) as u32
-        });
-        Lease(self, ticket, &self.slots[ticket as usize])
+    pub fn call<R>(
+        &self,
+        sending: Sending,
+        (rank, index): (Rank, u32),
+        bytes: &[u8],
+        read: impl FnOnce(&[u8]) -> Result<R>,
+    ) -> Result<R> {
+        let activity = sending.0;
+        let send = move || self.send(&sending, rank, [index, activity.ticket], bytes);
+        activity.call((self.runtime, rank), send, read)
     }
 
     #[cold]
@@ -236,41 +244,37 @@ impl Messenger {
 
     #[inline(always)]
     fn take_request(&self, token: &mut Token, args: &[u32], bytes: &[u8]) -> Result<()> {
-        let &[index, ticket] = args else { return Err(stray()) };
+        let (&[index, ticket], true) = (args, token.is_request()) else { return Err(stray()) };
         let request = &mut Request { messenger: self, token, index, ticket };
-        if index & TEMPORARY == 0 {
-            return self.lasting.get((index & !BATCH) as usize).ok_or_else(stray)?(request, bytes);
+        if index & TEMPORARY != 0 {
+            return self.take_temporary(request, bytes);
         }
-        self.take_temporary(request, bytes)
+        let (receiver, place) = self.lasting.get((index & POSITION) as usize).ok_or_else(stray)?;
+        // SAFETY: `remove` frees it only after this request has been handled.
+        let receiver = unsafe { receiver.load(Acquire).as_ref() }.ok_or_else(stray)?;
+        Activity::current().in_handler(place, || receiver(request, bytes))
     }
 
     #[inline(never)]
     fn take_temporary(&self, request: &mut Request<'_>, bytes: &[u8]) -> Result<()> {
-        let key = (request.index & !(BATCH | TEMPORARY)) as usize;
-        let receiver = lock(&self.temporary).get(key).cloned();
-        receiver.ok_or_else(stray)?(request, bytes)
+        let found = lock(&self.temporary).get((request.index & POSITION) as usize).cloned();
+        let (receiver, place) = found.ok_or_else(stray)?;
+        Activity::current().in_handler(place, || receiver(request, bytes))
     }
 
     #[inline(always)]
     fn take_reply(&self, token: &mut Token, args: &[u32], bytes: &[u8]) -> Result<()> {
         let &[ticket] = args else { return Err(stray()) };
-        if ticket & NONBLOCKING != 0 || bytes.len() > SLOT_BYTES {
+        if ticket & NONBLOCKING != 0 || bytes.len() > SHORT_REPLY {
             return self.store_reply(token.source(), ticket, bytes.to_vec());
         }
-        let slot = self.slots.get(ticket as usize).ok_or_else(stray)?;
-        // SAFETY: the bytes fit.
-        unsafe { copy(slot.short.get().cast(), bytes.as_ptr(), bytes.len()) };
-        slot.state.store(bytes.len() + 1, Release);
-        Ok(())
+        Activity::of(ticket).map(|caller| caller.put_short_reply(bytes)).ok_or_else(stray)
     }
 
     #[inline(never)]
     fn store_reply(&self, source: Rank, ticket: u32, bytes: Vec<u8>) -> Result<()> {
         if ticket & NONBLOCKING == 0 {
-            let slot = self.slots.get(ticket as usize).ok_or_else(stray)?;
-            *lock(&slot.long) = bytes;
-            slot.state.store(usize::MAX, Release);
-            return Ok(());
+            return Activity::of(ticket).map(|it| it.put_long_reply(bytes)).ok_or_else(stray);
         }
         self.calls.complete(ticket & !NONBLOCKING, source, bytes).then_some(()).ok_or_else(stray)
     }
@@ -279,7 +283,11 @@ impl Messenger {
         let &[index, ticket, serial, number, low, high] = args else { return Err(stray()) };
         let (key, len) = ((token.source(), serial), bytemuck::cast::<_, u64>([low, high]) as usize);
         let mut partial = lock(&self.partial);
-        let (bytes, missing) = partial.entry(key).or_insert_with(|| (vec![0; len], len));
+        let (bytes, missing) = partial.entry(key).or_insert_with(|| {
+            let mut spare = lock(&self.spare);
+            let fits = index != ANSWER && spare.len() >= len;
+            (if fits { std::mem::take(&mut *spare) } else { vec![0; len] }, len)
+        });
         let start = number as usize * MAX_MEDIUM;
         bytes.get_mut(start..start + piece.len()).ok_or_else(stray)?.copy_from_slice(piece);
         *missing = missing.saturating_sub(piece.len());
@@ -288,11 +296,15 @@ impl Messenger {
         }
         let (bytes, _) = partial.remove(&key).ok_or_else(stray)?;
         drop(partial);
-        if token.is_request() {
-            self.take_request(token, &[index, ticket], &bytes)
-        } else {
-            self.store_reply(token.source(), ticket, bytes)
+        if index == ANSWER {
+            return self.store_reply(token.source(), ticket, bytes);
         }
+        self.take_request(token, &[index, ticket], bytes.get(..len).ok_or_else(stray)?)?;
+        let mut spare = lock(&self.spare);
+        if (spare.len()..=KEPT_BYTES).contains(&bytes.len()) {
+            *spare = bytes;
+        }
+        Ok(())
     }
 
     #[cold]
@@ -302,47 +314,9 @@ impl Messenger {
     }
 }
 
-/// A thread's means of making blocking calls.
-pub struct Caller {
-    messenger: &'static Messenger,
-    ticket: u32,
-    slot: &'static Slot,
-}
-
-impl Caller {
-    /// Sends a request and gives its reply to `read`.
-    #[inline(always)]
-    pub fn call<R>(
-        self,
-        (rank, index): (Rank, u32),
-        bytes: &[u8],
-        read: impl FnOnce(&[u8]) -> Result<R>,
-    ) -> Result<R> {
-        // A handler must not disturb the call that its thread is waiting in.
-        Thread::client("call")?;
-        let Self { messenger, ticket, slot } = self;
-        slot.state.store(0, Relaxed);
-        messenger.send(rank, [index, ticket], bytes)?;
-        let mut state = 0;
-        messenger.runtime.wait_until(|| {
-            state = slot.state.load(Acquire);
-            state != 0
-        })?;
-        let mut short = [0; SLOT_BYTES];
-        let Some(reply) = short.get_mut(..state - 1) else {
-            let reply = std::mem::take(&mut *lock(&slot.long));
-            return read(&reply);
-        };
-        // SAFETY: the reply is no longer than the slot.
-        unsafe { copy(reply.as_mut_ptr(), slot.short.get().cast(), reply.len()) };
-        read(reply)
-    }
-}
-
 #[cold]
-fn stray() -> Error {
+pub fn stray() -> Error {
     Error::Invalid(format!(
-        "nothing here expects it; raw handlers {REQUEST} to {PIECE} belong to the safe API, and \
-         an aggregator takes no messages once it is finished"
+        "nothing here expects it; raw handlers {REQUEST} to {PIECE} belong to the safe API"
     ))
 }

@@ -2,15 +2,18 @@
 
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
 
 use bytemuck::{Pod, Zeroable};
 use gasline_pshm::copy;
 
+use super::activity::{client, is_client, is_open};
 use super::allocation::{Allocation, Part};
+use super::transfer::complete;
 use super::{check_index, check_length, check_range};
 use crate::event::{Completion, Event};
 use crate::runtime::Runtime;
-use crate::thread::{Context, Thread};
 use crate::{Rank, Result};
 
 /// An element of a [`Shared`](crate::Shared) on some rank. It borrows the allocation, so it cannot
@@ -81,6 +84,14 @@ impl GlobalAddress {
         self.allocation == 0
     }
 
+    pub(super) fn new(allocation: u64, rank: Rank, index: usize) -> Self {
+        Self { allocation, rank: rank.into(), index: index as u64 }
+    }
+
+    pub(super) fn allocation(&self) -> u64 {
+        self.allocation
+    }
+
     pub(super) fn within(&self, allocation: u64) -> Option<(Rank, usize)> {
         let place = (self.rank.try_into().ok()?, self.index.try_into().ok()?);
         (self.allocation == allocation).then_some(place)
@@ -110,10 +121,10 @@ impl<T> GlobalPtr<'_, T> {
     }
 
     /// The pointer in a form that can be stored or sent.
+    #[track_caller]
     pub fn address(self) -> Result<GlobalAddress> {
-        let first = self.allocation.part("address", self.rank)?.address;
-        let index = ((self.address - first) / size_of::<T>()) as u64;
-        Ok(GlobalAddress { allocation: self.allocation.id, rank: self.rank.into(), index })
+        let index = (self.address - self.allocation.start_of(self.rank)) / size_of::<T>();
+        Ok(GlobalAddress::new(self.allocation.id, self.rank, index))
     }
 
     /// The owner's rank in the job and its own address, as the [`raw`](crate::raw) layer takes them.
@@ -126,17 +137,16 @@ impl<T> GlobalPtr<'_, T> {
         self.allocation.team.runtime
     }
 
-    /// The address for loads and stores, if there is one. In a handler, a neighbour counts as far
-    /// and so is refused: what works must not depend on where ranks are placed.
+    /// The address for loads and stores, if there is one. In a handler or after the job, a neighbour
+    /// counts as far and so is refused: what works must not depend on where ranks are placed.
     #[inline(always)]
     pub(super) fn direct(self) -> Option<*mut u8> {
-        let is_allowed =
-            || Thread::current().context.get() == Context::Client || self.is_this_ranks();
+        let is_allowed = || (is_client() && is_open()) || self.is_this_ranks();
         (self.mapped != 0 && is_allowed()).then_some(self.mapped as *mut u8)
     }
 
     #[inline(always)]
-    fn is_this_ranks(self) -> bool {
+    pub(super) fn is_this_ranks(self) -> bool {
         self.owner == self.runtime().rank()
     }
 
@@ -151,6 +161,7 @@ impl<T> GlobalPtr<'_, T> {
 impl<T: Pod> GlobalPtr<'_, T> {
     /// Reads the element.
     #[inline(always)]
+    #[track_caller]
     pub fn get(self) -> Result<T> {
         let mut value = T::zeroed();
         GlobalSlice::from(self).get(std::slice::from_mut(&mut value))?;
@@ -159,6 +170,7 @@ impl<T: Pod> GlobalPtr<'_, T> {
 
     /// Writes the element, and returns when it is there.
     #[inline(always)]
+    #[track_caller]
     pub fn put(self, value: T) -> Result<()> {
         GlobalSlice::from(self).put(&[value])
     }
@@ -197,6 +209,7 @@ impl<'a, T> GlobalSlice<'a, T> {
 
     /// One of its elements.
     #[inline(always)]
+    #[track_caller]
     pub fn at(self, index: usize) -> Result<GlobalPtr<'a, T>> {
         check_index("at", index, self.len)?;
         Ok(self.start.advanced(index))
@@ -204,6 +217,7 @@ impl<'a, T> GlobalSlice<'a, T> {
 
     /// A range of its elements.
     #[inline]
+    #[track_caller]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let Range { start, end } = check_range(range, self.len)?;
         Ok(Self { start: self.start.advanced(start), len: end - start })
@@ -213,14 +227,18 @@ impl<'a, T> GlobalSlice<'a, T> {
 impl<T: Pod> GlobalSlice<'_, T> {
     /// Reads the elements into `buffer`, which has the same length.
     #[inline(always)]
+    #[track_caller]
     pub fn get(self, buffer: &mut [T]) -> Result<()> {
-        let mut done = Event::new();
-        // SAFETY: the wait follows, and is not refused if the start left anything to wait for.
-        unsafe { self.start_get(buffer, &mut done) }?;
-        self.start.runtime().wait(&done)
+        check_length("get", buffer.len(), self.len)?;
+        if self.try_get_directly(buffer) {
+            return Ok(());
+        }
+        // SAFETY: the buffer outlasts the wait.
+        complete("get", self.start.runtime(), |done| unsafe { self.start_get(buffer, done) })
     }
 
     /// Reads the elements into a new vector.
+    #[track_caller]
     pub fn to_vec(self) -> Result<Vec<T>> {
         let mut buffer = bytemuck::zeroed_vec(self.len);
         self.get(&mut buffer)?;
@@ -229,44 +247,65 @@ impl<T: Pod> GlobalSlice<'_, T> {
 
     /// Writes `values`, which has the same length, and returns when they are there.
     #[inline(always)]
+    #[track_caller]
     pub fn put(self, values: &[T]) -> Result<()> {
-        let mut done = Event::new();
+        check_length("put", values.len(), self.len)?;
+        if self.try_put_directly(values) {
+            return Ok(());
+        }
         // SAFETY: as for `get`.
-        unsafe { self.start_put(values, &mut done) }?;
-        self.start.runtime().wait(&done)
+        complete("put", self.start.runtime(), |done| unsafe { self.start_put(values, done) })
+    }
+
+    /// Returns false if it is not [direct](GlobalPtr::direct).
+    #[inline(always)]
+    fn try_get_directly(self, buffer: &mut [T]) -> bool {
+        let Some(source) = self.start.direct() else { return false };
+        // SAFETY: that much lies in the allocation, and any bytes are a valid `T`.
+        unsafe { copy(buffer.as_mut_ptr().cast(), source, size_of_val(&buffer[..self.len])) };
+        fence(Acquire);
+        true
+    }
+
+    #[inline(always)]
+    fn try_put_directly(self, values: &[T]) -> bool {
+        let Some(destination) = self.start.direct() else { return false };
+        // SAFETY: that much lies in the allocation, to which nobody has a reference.
+        unsafe { copy(destination, values.as_ptr().cast(), size_of_val(&values[..self.len])) };
+        // The put is complete, so no later one may be seen before it.
+        fence(Release);
+        true
     }
 
     /// # Safety
     /// Until `done` is done, `buffer` is left alone and the allocation stays in shared mode.
     #[inline(always)]
+    #[track_caller]
     pub(super) unsafe fn start_get(self, buffer: &mut [T], done: &mut Event) -> Result<()> {
         check_length("get", buffer.len(), self.len)?;
+        if self.try_get_directly(buffer) {
+            return Ok(());
+        }
+        client("get")?;
         let (from, to, bytes) = (self.start, buffer.as_mut_ptr().cast(), size_of_val(buffer));
         // SAFETY: the slice lies in its allocation, and any bytes are a valid `T`.
         unsafe {
-            let Some(source) = from.direct() else {
-                let completion = Completion::new(done);
-                return from.runtime().get(to, from.owner.into(), from.address, bytes, completion);
-            };
-            copy(to, source, bytes);
+            from.runtime().get(to, from.owner.into(), from.address, bytes, Completion::new(done))
         }
-        Ok(())
     }
 
     /// # Safety
     /// Until `done` is done, `values` is unchanged and the allocation stays in shared mode.
     #[inline(always)]
+    #[track_caller]
     pub(super) unsafe fn start_put(self, values: &[T], done: &mut Event) -> Result<()> {
         check_length("put", values.len(), self.len)?;
+        if self.try_put_directly(values) {
+            return Ok(());
+        }
+        client("put")?;
         let (to, from, bytes) = (self.start, values.as_ptr().cast(), size_of_val(values));
         // SAFETY: the slice lies in its allocation, to which nobody has a reference.
-        unsafe {
-            let Some(destination) = to.direct() else {
-                let completion = Completion::new(done);
-                return to.runtime().put(to.owner.into(), to.address, from, bytes, completion);
-            };
-            copy(destination, from, bytes);
-        }
-        Ok(())
+        unsafe { to.runtime().put(to.owner.into(), to.address, from, bytes, Completion::new(done)) }
     }
 }

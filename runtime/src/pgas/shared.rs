@@ -11,6 +11,7 @@ use super::allocation::Allocation;
 use super::atomic::{Atomic, Number};
 use super::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
 use super::team::Team;
+use crate::error::Locate;
 use crate::{Error, Rank, Result};
 
 /// What can be shared: plain data ([`Pod`]), or an [`Atomic`] cell.
@@ -46,7 +47,7 @@ impl Element for crate::Counter {
 /// Values are copied in and out through [`GlobalPtr`] and [`GlobalSlice`]. A race gives stale or
 /// mixed values and does no other harm.
 ///
-/// [`free`](Self::free) gives the memory back at once. A drop needs no other rank: the memory comes
+/// [`free`](Self::free) gives the memory back at once, and its pages to the system. A drop needs no other rank: the memory comes
 /// back at the first allocation after every member has dropped its handle.
 ///
 /// ```
@@ -72,6 +73,7 @@ pub struct Local<T>(Shared<T>);
 impl Team {
     /// Collective: allocates `len` zeroed elements on this rank. Lengths may differ between members.
     /// If any lacks the room, all get [`Error::SegmentFull`].
+    #[track_caller]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Shared<T>> {
         const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
         let element = digest((type_name::<T>(), size_of::<T>()));
@@ -89,6 +91,7 @@ impl<T: Element> Shared<T> {
 
     /// The part that `rank` owns.
     #[inline(always)]
+    #[track_caller]
     pub fn on(&self, rank: Rank) -> Result<GlobalSlice<'_, T>> {
         Ok(GlobalSlice::new(&self.allocation, rank, self.allocation.part("on", rank)?))
     }
@@ -101,40 +104,46 @@ impl<T: Element> Shared<T> {
 
     /// Element `index` of the part that `rank` owns.
     #[inline(always)]
+    #[track_caller]
     pub fn at(&self, rank: Rank, index: usize) -> Result<GlobalPtr<'_, T>> {
         GlobalSlice::new(&self.allocation, rank, self.allocation.part("at", rank)?).at(index)
     }
 
     /// The pointer that an address stands for. An address from another allocation, such as one
     /// that has been freed, gives [`Error::StaleAddress`].
+    #[track_caller]
     pub fn resolve(&self, address: GlobalAddress) -> Result<GlobalPtr<'_, T>> {
-        let (rank, index) = address.within(self.allocation.id).ok_or(Error::StaleAddress)?;
+        let (rank, index) = address.within(self.allocation.id).ok_or(Error::StaleAddress).here()?;
         self.at(rank, index)
     }
 
     /// Collective: runs `kernel` on this rank's part as an ordinary slice. It starts when every
     /// member's transfers are complete, and this returns when every member's kernel has.
+    #[track_caller]
     pub fn with_local<R>(&mut self, kernel: impl FnOnce(&mut [T::Value]) -> R) -> Result<R> {
         self.allocation.enter_local_mode()?;
         // SAFETY: the mode is local, and `self` is borrowed for as long as the slice.
         let result = kernel(unsafe { &mut *self.own_elements() });
+        self.team().raw().continue_call();
         self.allocation.leave_local_mode()?;
         Ok(result)
     }
 
     /// Collective: changes to local mode, once every member's transfers are complete.
+    #[track_caller]
     pub fn into_local(mut self) -> Result<Local<T>> {
         self.allocation.enter_local_mode()?;
         Ok(Local(self))
     }
 
     /// Collective: gives the memory back, once every member's transfers are complete.
+    #[track_caller]
     pub fn free(self) -> Result<()> {
         self.allocation.free()
     }
 
     /// They are aligned and initialised, since the memory started as zeros and is plain data.
-    fn own_elements(&self) -> *mut [T::Value] {
+    pub(super) fn own_elements(&self) -> *mut [T::Value] {
         let part = self.allocation.own_part();
         std::ptr::slice_from_raw_parts_mut(part.address as _, part.bytes / size_of::<T>())
     }
@@ -142,12 +151,14 @@ impl<T: Element> Shared<T> {
 
 impl<T: Element> Local<T> {
     /// Collective: lets the members reach each other's parts again.
+    #[track_caller]
     pub fn into_shared(mut self) -> Result<Shared<T>> {
         self.0.allocation.leave_local_mode()?;
         Ok(self.0)
     }
 
     /// Collective: gives the memory back.
+    #[track_caller]
     pub fn free(self) -> Result<()> {
         self.0.free()
     }

@@ -1,17 +1,59 @@
 //! Teams.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use super::activity::client;
 use super::agreement::digest;
 use super::allocation::Memory;
-use super::messenger::Messenger;
+use super::global_box::{Boxes, serve_boxes};
+use super::messenger::{Messenger, Request, Service};
+use super::outbox::Outboxes;
+use super::task::{Executor, Scopes, serve_queue};
+use crate::error::placed;
 use crate::runtime::Runtime;
+use crate::sync::leak;
 use crate::{Error, Rank, Result, raw};
 
 /// What all the teams of this process share.
 pub struct Common {
     pub memory: Memory,
     pub messenger: Messenger,
+    pub outboxes: Outboxes,
+    pub executor: Executor,
+    pub scopes: Scopes,
+    pub boxes: Boxes,
+}
+
+impl Common {
+    /// After this, the rank takes messages.
+    pub fn open(
+        runtime: &'static Runtime,
+        segment: Range<usize>,
+        is_pinned: bool,
+    ) -> Result<&'static Self> {
+        let common = leak(Self {
+            memory: Memory::new(segment, is_pinned),
+            messenger: Messenger::new(runtime),
+            outboxes: Outboxes::new(runtime),
+            executor: Executor::new(runtime),
+            scopes: Scopes::default(),
+            boxes: Boxes::default(),
+        });
+        let messenger = &common.messenger;
+        messenger.add_service(Service::Boxes, |request: &mut Request<'_>, bytes: &[u8]| {
+            serve_boxes(common, request, bytes)
+        });
+        messenger.add_service(Service::KeepPages, |request: &mut Request<'_>, _: &[u8]| {
+            common.memory.keep_pages();
+            request.reply(&[])
+        });
+        messenger.add_service(Service::TaskQueue, |request: &mut Request<'_>, _: &[u8]| {
+            serve_queue(common, request)
+        });
+        runtime.progress.reporter.get_or_init(|| Box::new(|| common.waiting_for()));
+        messenger.open().map(|()| common)
+    }
 }
 
 /// An ordered set of ranks, this one among them. [`World`](crate::World) is the team of all.
@@ -41,6 +83,23 @@ pub struct Team {
 impl Team {
     pub(super) fn world(runtime: &'static Runtime, shared: &'static Common) -> Self {
         Self { runtime, shared, raw: None, members: 0 }
+    }
+
+    /// All ranks, as they meet once they have returned.
+    pub(super) fn for_ending(&self) -> Self {
+        let ending = raw::Team::ending(self.runtime.transport.topology);
+        Self { raw: Some(Arc::new(ending)), ..Self::world(self.runtime, self.shared) }
+    }
+
+    /// For the next collective, which errors are to count as part of the program's last call.
+    pub(super) fn continued(&self) -> &Self {
+        self.raw().continue_call();
+        self
+    }
+
+    /// The members from the next one on, so that not all send to one at once.
+    pub(super) fn in_turn(&self) -> impl Iterator<Item = Rank> + use<> {
+        (self.rank() + 1..self.size()).chain(0..=self.rank())
     }
 
     #[inline(always)]
@@ -79,20 +138,29 @@ impl Team {
         (0..self.size()).filter_map(|rank| self.job_rank(rank))
     }
 
+    #[track_caller]
     pub(super) fn check_rank(&self, call: &'static str, rank: Rank) -> Result<()> {
         let size = self.size();
-        if rank < size { Ok(()) } else { Err(Error::RankOutOfRange { call, rank, size }) }
+        if rank < size {
+            Ok(())
+        } else {
+            Err(Error::RankOutOfRange { call: placed(call), rank, size })
+        }
     }
 
     /// Collective: makes a team of the members that give the same `colour`, ordered by `key` and
     /// then by their ranks here.
+    #[track_caller]
     pub fn split(&self, colour: u32, key: u32) -> Result<Self> {
+        client("split")?;
         let team = self.runtime.split_team(self.raw(), Some(colour.into()), key.into())?;
+        team.iter().for_each(|team| self.runtime.collectives.enrol(team));
         let team = Self { raw: team.map(Arc::new), ..self.clone() };
         Ok(Self { members: digest(team.job_ranks().collect::<Vec<_>>()), ..team })
     }
 
     /// Collective: makes a team of the members that share memory with this one.
+    #[track_caller]
     pub fn neighbourhood(&self) -> Result<Self> {
         self.split(self.runtime.neighbourhoods()[self.runtime.rank() as usize], 0)
     }

@@ -5,9 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gasline_boot::Progress;
 
-use super::aggregate::Outbox;
-use super::allocation::Memory;
-use super::messenger::Messenger;
+use super::activity::client;
+use super::quiescence::watch_handlers;
 use super::team::{Common, Team};
 use crate::Result;
 use crate::WaitMode;
@@ -25,7 +24,10 @@ pub type MainResult<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>
 /// Joins the job, runs `body`, waits for the other ranks and for everything in flight, and returns
 /// the body's value. A process does this once. With no launcher, it is a job of one rank.
 ///
-/// If `body` fails or panics, the whole job ends with a line that names this rank and the cause.
+/// If `body` fails or panics, the whole job ends with a line that names this rank and the cause. It
+/// ends too if another rank calls a collective that this one has returned without calling.
+///
+/// Once every rank has returned, a call that communicates gives [`Error::Ended`](crate::Error::Ended).
 ///
 /// ```
 /// gasline::run(|world| {
@@ -74,14 +76,8 @@ impl Builder {
     pub fn run<T>(self, body: impl FnOnce(&World) -> MainResult<T>) -> T {
         let world = self.start().unwrap_or_else(|error| fail(&error.to_string()));
         match catch_unwind(AssertUnwindSafe(|| body(&world))) {
-            Ok(Ok(value)) => {
-                let ended = Outbox::flush_all().and_then(|()| world.runtime.finish());
-                ended.map_or_else(|error| fail(&error.to_string()), |()| value)
-            }
-            Ok(Err(error)) => {
-                let causes = std::iter::successors(Some(&*error), |error| error.source());
-                fail(&causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
-            }
+            Ok(Ok(value)) => world.end().map_or_else(|error| fail(&error.to_string()), |()| value),
+            Ok(Err(error)) => fail(&with_causes(&*error)),
             Err(panic) => fail(&format!("panicked: {}", panic_text(&*panic))),
         }
     }
@@ -89,20 +85,18 @@ impl Builder {
     fn start(&self) -> Result<World> {
         let runtime = Runtime::init(&self.config)?;
         let SegmentView { base, len, .. } = self.attach(runtime)?;
-        let common =
-            Common { memory: Memory::new(base..base + len), messenger: Messenger::new(runtime) };
-        let common = Box::leak(Box::new(common));
-        // The first registration is collective, so nothing is sent before every rank is here.
-        common.messenger.open()?;
+        let common = Common::open(runtime, base..base + len, is_pinned(runtime))?;
+        // A rank that allocates on a device may tell a neighbour at once.
+        runtime.barrier_blocking(runtime.world())?;
+        runtime.world().restart_count();
+        watch_handlers(runtime);
         Ok(World(Team::world(runtime, common)))
     }
 
     /// Halves a default size that the limits on address space or locked memory refuse.
     fn attach(&self, runtime: &'static Runtime) -> Result<SegmentView> {
         let mut default = runtime.max_segment_size();
-        let settings = &runtime.segments.settings;
-        let is_allocated = runtime.transport.net.has_rdma || settings.huge_pages == Some(true);
-        if is_allocated && settings.max_segment.is_none() {
+        if is_pinned(runtime) && runtime.segments.settings.max_segment.is_none() {
             default = (default / 4).min(REGISTERED_SEGMENT);
         }
         loop {
@@ -117,6 +111,16 @@ impl Builder {
             }
         }
     }
+}
+
+/// Whether the segment's pages must stay as they are from the start.
+fn is_pinned(runtime: &Runtime) -> bool {
+    runtime.transport.net.has_rdma || runtime.segments.settings.huge_pages == Some(true)
+}
+
+pub(super) fn with_causes(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
 fn fail(reason: &str) -> ! {
@@ -141,23 +145,28 @@ impl Deref for World {
 }
 
 impl World {
-    /// Collective: flushes this thread's batches, and returns when every transfer, message and reply
-    /// that any rank started before its own call is complete.
+    /// Collective: flushes the batches of all threads, and returns when every transfer, message and
+    /// task that any rank started before its own call is complete, with all that they led to.
+    #[track_caller]
     pub fn quiesce(&self) -> Result<()> {
-        Outbox::flush_all()?;
-        self.runtime.quiesce()
+        self.settle()
     }
 
     /// Runs the handlers of what has arrived, and returns whether there was anything to do. With the
     /// default progress thread, no program needs to.
     #[inline]
+    #[track_caller]
     pub fn poll(&self) -> Result<bool> {
+        client("poll")?;
         self.runtime.poll()
     }
 
     /// Makes progress until `condition` holds, as when a handler has set a flag.
     #[inline]
+    #[track_caller]
     pub fn wait_until(&self, condition: impl FnMut() -> bool) -> Result<()> {
+        client("wait")?;
+        self.shared.executor.stand_aside();
         self.runtime.wait_until(condition)
     }
 

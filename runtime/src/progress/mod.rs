@@ -7,6 +7,7 @@ mod report;
 mod thread;
 mod wait;
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -15,6 +16,7 @@ use gasline_boot::Progress;
 use gasline_pshm::Neighbourhood;
 
 use self::alarm::Alarm;
+pub(crate) use self::thread::{ask_for_short_slices, spawn_own};
 use self::wait::Parking;
 pub use self::wait::{Wait, WaitMode};
 use crate::am::ActiveMessages;
@@ -62,6 +64,8 @@ pub(crate) struct ProgressEngine {
     parking: Parking,
     /// With no thread: when polls stop waiting for the replies in the backlog to leave, or 0.
     linger_until: AtomicU64,
+    /// Adds the lines of the layer above to a hang report.
+    pub reporter: OnceLock<Box<dyn Fn() -> Vec<String> + Send + Sync>>,
 }
 
 impl ProgressEngine {
@@ -94,6 +98,7 @@ impl ProgressEngine {
             stop: AtomicBool::new(false),
             parking: Parking::default(),
             linger_until: AtomicU64::new(0),
+            reporter: OnceLock::new(),
         }
     }
 

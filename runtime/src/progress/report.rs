@@ -35,7 +35,8 @@ impl ProgressEngine {
 
     /// The lines of a hang report. It does not wait long for a lock.
     pub fn waiting_for(&self) -> Vec<String> {
-        let mut lines = self.collectives.waiting_for();
+        let mut lines = self.reporter.get().map(|report| report()).unwrap_or_default();
+        lines.extend(self.collectives.waiting_for());
         lines.extend(self.transport.waiting_for());
         lines.extend(self.devices.waiting_for());
         if self.transport.has_messages() {

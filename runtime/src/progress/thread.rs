@@ -34,25 +34,33 @@ const GLANCE: Duration = Duration::from_micros(10);
 const FIRST_NAP: Duration = Duration::from_millis(4);
 const SPIN: Nanos = 100_000;
 
+/// Starts a thread of the runtime's own. `body` is told whether it could be put on `cpus`.
+pub fn spawn_own(
+    name: &str,
+    cpus: &[usize],
+    body: impl FnOnce(nix::Result<()>) + Send + 'static,
+) -> std::io::Result<()> {
+    let mut set = CpuSet::new();
+    // A number that is too large leaves the set empty, which the kernel refuses.
+    cpus.iter().for_each(|cpu| _ = set.set(*cpu));
+    // Signals meant for the program must go to its own threads. A fault goes where it happens.
+    let mut blocked = SigSet::all();
+    let faults = [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL, Signal::SIGABRT];
+    faults.into_iter().for_each(|signal| blocked.remove(signal));
+    let mask = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    // The client's code may expect as much stack as a main thread has.
+    let builder = std::thread::Builder::new().name(name.into()).stack_size(8 << 20);
+    let spawned = builder.spawn(move || body(sched_setaffinity(Pid::from_raw(0), &set)));
+    let _ = mask.and_then(|mask| mask.thread_set_mask());
+    spawned.map(drop)
+}
+
 impl ProgressEngine {
     pub fn spawn_thread(&'static self) -> Result<()> {
-        let mut cpus = CpuSet::new();
         let core = self.policy.core;
-        for cpu in core.as_ref().map_or(&self.policy.thread_cpus[..], std::slice::from_ref) {
-            // A number that is too large leaves the set empty, which is reported below.
-            let _ = cpus.set(*cpu);
-        }
-        // Signals meant for the program must go to its own threads. A fault goes where it happens.
-        let mut blocked = SigSet::all();
-        let faults =
-            [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL, Signal::SIGABRT];
-        faults.into_iter().for_each(|signal| blocked.remove(signal));
-        let mask = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK);
-        // Client handlers may expect as much stack as a main thread has.
-        let builder =
-            std::thread::Builder::new().name("gasline-progress".into()).stack_size(8 << 20);
-        let spawned = builder.spawn(move || {
-            if let (Err(error), Some(core)) = (sched_setaffinity(Pid::from_raw(0), &cpus), core) {
+        let cpus = core.as_ref().map_or(&self.policy.thread_cpus[..], std::slice::from_ref);
+        let spawned = spawn_own("gasline-progress", cpus, move |placed| {
+            if let (Err(error), Some(core)) = (placed, core) {
                 self.platform.fatal(&format!(
                     "cannot pin the progress thread to processor {core} ({error}); choose one of {:?}",
                     self.policy.cpus
@@ -61,8 +69,7 @@ impl ProgressEngine {
             ask_for_short_slices();
             self.run_thread();
         });
-        let _ = mask.and_then(|mask| mask.thread_set_mask());
-        spawned.map(drop).map_err(|error| {
+        spawned.map_err(|error| {
             Error::Resource(format!(
                 "cannot start the progress thread: {error}; raise `ulimit -u`, or use --progress off"
             ))
@@ -178,7 +185,7 @@ impl ProgressEngine {
 
 /// From Linux 6.12, a thread that wakes preempts one that computes only if its slice is shorter.
 /// Older kernels ignore the request, and preempt anyway.
-fn ask_for_short_slices() {
+pub fn ask_for_short_slices() {
     // SAFETY: the structure is plain data, and both calls are given its size.
     unsafe {
         let mut attributes: libc::sched_attr = std::mem::zeroed();

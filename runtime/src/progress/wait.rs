@@ -49,6 +49,9 @@ const LONGEST_BETWEEN_YIELDS: Nanos = 50_000;
 /// A thread whose processor is wanted sleeps after this long.
 const SHORT_SPIN: Nanos = 2_000_000;
 
+/// How long a future makes progress itself: a few round trips on a network.
+const FUTURE_SPIN: Nanos = 60_000;
+
 /// Some changes wake nobody, such as a put or a store by another thread. So a sleeper looks again
 /// after an eighth of the time that it has waited, and at least this often.
 const LONGEST_NAP: Duration = Duration::from_millis(16);
@@ -149,6 +152,13 @@ impl ProgressEngine {
     /// Collective over `world`: waits until all that was started is complete, and all that was sent
     /// has been handled.
     pub fn quiesce(&self, world: &Team) -> Result<()> {
+        self.drain(world)?;
+        self.collectives.barrier_blocking(world, self)
+    }
+
+    /// All of a [`quiesce`](Self::quiesce) but its last barrier, for which the caller's next
+    /// collective stands in.
+    pub fn drain(&self, team: &Team) -> Result<()> {
         Thread::client("wait")?;
         for class in [Class::Request, Class::Reply] {
             self.wait_for(&mut || !self.transport.shm.has_backlog() && !self.devices.is_busy());
@@ -158,10 +168,41 @@ impl ProgressEngine {
                 .for_each(|at| self.wait_for(&mut || self.net.try_fence(at, &mut received)));
             self.wait_for(&mut || received.is_done());
             // After this, every message of the class is in its target's memory.
-            self.collectives.barrier_blocking(world, self)?;
+            self.collectives.barrier_blocking(team, self)?;
+            team.continue_call();
             self.wait_for(&mut || self.transport.is_drained(class));
         }
-        self.collectives.barrier_blocking(world, self)
+        Ok(())
+    }
+
+    /// Makes progress until `condition` holds, or for `limit` from `started`. Returns how long that
+    /// took, or 0 if it was too brief for the clock to be read.
+    #[inline]
+    pub fn spin_until(&self, started: Nanos, limit: Nanos, condition: impl Fn() -> bool) -> Nanos {
+        let (thread, mut wait, mut steps, mut waited) =
+            (Thread::current(), Wait::default(), 0u32, 0);
+        while waited <= limit && !condition() {
+            self.wait_step(thread, &mut wait);
+            steps += 1;
+            if wait.since != 0 || steps.is_multiple_of(32) {
+                waited = self.platform.now() - started;
+            }
+        }
+        waited
+    }
+
+    /// For a future: makes progress for a moment, since to be woken would take several round trips.
+    /// Returns whether `event` is done.
+    pub fn spin_for(&self, event: &Event) -> bool {
+        let (thread, now) = (Thread::current(), self.platform.now());
+        if thread.context.get() == Context::Client && now >= thread.next_spin.get() {
+            let waited = self.spin_until(now, FUTURE_SPIN, || event.is_done());
+            if !event.is_done() {
+                // However many futures wait for a slow peer, their executor keeps most of its time.
+                thread.next_spin.set(now + waited + 4 * FUTURE_SPIN);
+            }
+        }
+        event.is_done()
     }
 
     #[inline(always)]

@@ -208,6 +208,11 @@ impl Runtime {
     /// carries on alone, and its exit ends no other.
     pub fn finish(&'static self) -> Result<()> {
         self.quiesce()?;
+        self.leave()
+    }
+
+    /// Collective: leaves the job, in which nothing is in flight.
+    pub(crate) fn leave(&'static self) -> Result<()> {
         Process::get().job.finish(&mut || self.progress.poll_while_ending())?;
         self.progress.stop_thread(Nanos::MAX);
         Process::get().print_stats_and_flush_trace(self);
@@ -220,8 +225,9 @@ impl Future for Event {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        if !self.is_done_or_wake(context.waker())
-            && let Some(runtime) = Runtime::current()
+        if let Some(runtime) = Runtime::current().filter(|_| !self.is_done())
+            && !runtime.progress.spin_for(&self)
+            && !self.is_done_or_wake(context.waker())
             && !runtime.transport.doorbell.hand_over()
         {
             // Nobody else will drive the network. In a handler the poll is refused, harmlessly.

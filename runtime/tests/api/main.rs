@@ -4,9 +4,15 @@
 
 mod arrays;
 mod collectives;
+mod encoding;
+mod endings;
+mod futures;
+mod maps;
 mod memory;
 mod messages;
 mod mistakes;
+mod tasks;
+mod unwinding;
 
 use std::pin::pin;
 use std::sync::Arc;

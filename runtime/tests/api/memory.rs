@@ -138,3 +138,69 @@ fn memory_comes_back_zeroed_once_every_member_lets_go() {
         Ok(world.alloc::<u8>(MOST)?.free()?)
     });
 }
+
+#[test]
+fn a_box_is_reached_by_its_address_until_it_is_freed() {
+    everywhere(|world| {
+        let (me, (before, next)) = (world.rank(), ring(world));
+        let stale = |address| world.open::<u64>(address).err() == Some(Error::StaleAddress);
+        let mine = world.alloc_box::<u64>(100)?;
+        let all = world.allgather(&[mine.at(7)?.address()?])?;
+        let theirs = world.open::<u64>(all[next as usize])?;
+        theirs.resolve(all[next as usize])?.put(me.into())?;
+        assert!(world.open::<u8>(all[0]).is_err() && stale(Default::default()));
+        world.barrier()?;
+        assert_eq!(mine.at(7)?.get()?, u64::from(before));
+
+        // A handle that is open keeps the memory from the next allocation.
+        drop(mine);
+        let fresh = world.alloc_box::<u64>(100)?;
+        world.barrier()?;
+        assert!(all.iter().all(|address| stale(*address)));
+        theirs.slice().put(&[1; 100])?;
+        world.barrier()?;
+        assert_eq!(
+            (fresh.slice().to_vec()?, theirs.free()),
+            (vec![0; 100], Err(Error::StaleAddress))
+        );
+
+        let inner = world.clone();
+        let make = world.handler(move |_, len| inner.alloc_box::<u64>(len).unwrap().leak())?;
+        let address = make.call(next, &5)?;
+        assert_eq!(world.open::<u64>(address)?.slice().to_vec()?, [0; 5]);
+        world.open::<u64>(address)?.free()?;
+        assert!(stale(address));
+        assert!(matches!(world.alloc_box::<u64>(usize::MAX), Err(Error::SegmentFull { .. })));
+        Ok(())
+    });
+}
+
+#[test]
+fn freed_memory_goes_back_to_the_system() {
+    fn resident_mib() -> usize {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() >> 10
+    }
+
+    gasline::test(1, |world| {
+        let (before, mut large) = (resident_mib(), world.alloc::<u8>((48 << 20) + 77)?);
+        large.with_local(|mine| mine.fill(1))?;
+        assert!(resident_mib() >= before + 48);
+        large.free()?;
+        let mut again = world.alloc::<u8>(64 << 20)?;
+        assert!(resident_mib() <= before + 8);
+        again.with_local(|mine| {
+            assert!(mine[(48 << 20) - 9000..49 << 20].iter().all(|it| *it == 0))
+        })?;
+        again.free()?;
+
+        let small =
+            (0..12_000).map(|_| world.alloc_box::<u8>(4000)).collect::<Result<Vec<_>, _>>()?;
+        small.iter().try_for_each(|it| it.slice().put(&[1; 4000]))?;
+        drop(small);
+        assert!(resident_mib() <= before + 12);
+        assert!(world.alloc_box::<u8>(1 << 20)?.slice().to_vec()? == vec![0; 1 << 20]);
+        Ok(())
+    });
+}

@@ -26,8 +26,8 @@ fn calls_return_values_of_any_size() {
         }
         let table = lengths.call(next, &Serde(vec!["a".into(), "bcd".into()]))?.0;
         assert_eq!(table, BTreeMap::from([(1, "a".into()), (3, "bcd".into())]));
-        // Each side of a slot's limit and of a Medium's, with the length that goes first.
-        for len in [0, 63, 64, 65_533, 65_534, 600_000] {
+        // Each side of a short reply's limit and of a Medium's.
+        for len in [0, 64, 65, 65_536, 65_537, 600_000] {
             let bytes = Serde((0..len).map(|index| (index % 251) as u8).collect::<Vec<_>>());
             let reversed = Vec::from_iter(bytes.0.iter().copied().rev());
             drop(reverse.call_async(next, &bytes)?);
@@ -107,6 +107,74 @@ fn a_normal_end_handles_what_is_in_flight() {
             batch.send(1, &())?;
             std::mem::forget(batch);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn slices_tuples_and_batched_calls_arrive_whole() {
+    #[repr(C, align(256))]
+    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+    struct Wide([u64; 32]);
+
+    everywhere(|world| {
+        let (me, size, (_, next)) = (world.rank(), world.size(), ring(world));
+        let sum =
+            world.slice_handler(|_, words: &[u64]| (words.len(), words.iter().sum::<u64>()))?;
+        for len in [0, 3, 8192, 8193, 300_000, 100_000] {
+            let words = Vec::from_iter(0..len as u64);
+            assert_eq!(sum.call(next, &words)?, (len, words.iter().sum()));
+        }
+        let last = world.slice_handler(|_, wide: &[Wide]| wide[1].0[31])?;
+        assert_eq!(last.call(next, &[Wide([1; 32]), Wide([2; 32])])?, 2);
+        let mut batch = last.batch();
+        batch.send(next, &[Wide([1; 32]); 3])?;
+        batch.wait()?;
+
+        let flip = world
+            .handler(|_, (flag, (letter, text)): (bool, (char, String))| (text, letter, !flag))?;
+        assert_eq!(flip.call(next, &(true, ('é', "x".into())))?, ("x".into(), 'é', false));
+
+        let tag = world.handler(move |from, n: usize| (vec![from; n % 3], n + me as usize))?;
+        let calls = Vec::from_iter((0..20_000).map(|n| ((n * n % 7) as u32 % size, n)));
+        let expected = calls.iter().map(|&(rank, n)| (vec![me; n % 3], n + rank as usize));
+        assert!(tag.call_many(&calls)?.into_iter().eq(expected) && tag.call_many(&[])?.is_empty());
+        assert!(tag.call_many(&[(0, 1), (size, 1)]).is_err());
+
+        let name = |rank| Serde((format!("rank {rank}"), vec![Some(()); rank as usize]));
+        assert_eq!(world.broadcast_value(1, (me == 1).then(|| name(1)).as_ref())?, name(1));
+        assert_eq!(world.allgather_values(&name(me))?, Vec::from_iter((0..size).map(name)));
+        assert_eq!(
+            world.gather_values(1, &name(me))?.map(|all| all.len()),
+            (me == 1).then_some(size as usize)
+        );
+        assert!(world.broadcast_value::<u8, _>(0, None).is_err());
+        Ok(())
+    });
+}
+
+#[test]
+fn several_threads_feed_one_aggregator_and_one_updater() {
+    everywhere(|world| {
+        let (size, array) = (world.size(), world.array::<u64>(7, gasline::Distribution::Cyclic)?);
+        let totals = world.aggregator(0, |total, _, (amount, _): (u64, bool)| *total += amount)?;
+        let updater = array.updater(|value, ()| *value += 1)?;
+        let work = || {
+            let (mut batch, mut updater) = (totals.batch(), updater.clone());
+            for step in 0..12_000 {
+                batch.send(step % size, &(2, true)).unwrap();
+                updater.update(step as usize % 7, ()).unwrap();
+            }
+            (batch, updater)
+        };
+        // They come back with messages still in them.
+        let [(mut batch, mut late), _] = std::thread::scope(|threads| {
+            [threads.spawn(work), threads.spawn(work)].map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(totals.finish()?, 48_000);
+        updater.finish()?;
+        assert!(batch.send(0, &(1, true)).is_err() && late.update(0, ()).is_err());
+        assert_eq!(array.sum()?, 24_000 * u64::from(size));
         Ok(())
     });
 }

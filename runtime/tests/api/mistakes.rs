@@ -166,3 +166,74 @@ fn a_failure_ends_the_job_with_its_cause() {
         Ok(world.raw_runtime().request(0, forged, Mode::Wait)?)
     });
 }
+
+#[test]
+fn a_handler_copies_its_own_elements_in_bulk() {
+    gasline::test(2, |world| {
+        let (array, first) =
+            (world.array::<u64>(8, Distribution::Block)?, 4 * world.rank() as usize);
+        let probe = world.handler(move |_, ()| {
+            let mine = array.parts().local();
+            array.write(first, &[1, 2]).unwrap();
+            gasline::Block::from(mine.slice(2..).unwrap())
+                .copy_from(mine.slice(..2).unwrap())
+                .unwrap();
+            assert_refused!(array.scatter(&[first, 4 - first], &[9, 9]), Error::InHandler { .. });
+            assert_refused!(array.to_vec(), Error::InHandler { .. });
+            array.gather(&[first, first + 3]).unwrap()
+        })?;
+        assert_eq!(probe.call(0, &())?, [1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_kernel_that_panics_cannot_write_while_the_others_only_read() {
+    gasline::test(1, |world| {
+        let mut array = world.array::<u8>(1, Distribution::Block)?;
+        assert!(
+            catch_unwind(AssertUnwindSafe(|| array.read_only(|_| panic!("as planned")))).is_err()
+        );
+        assert_refused!(array.put(0, 1), Error::StillLocal { .. });
+        Ok(())
+    });
+}
+
+#[test]
+fn an_error_knows_where_the_call_was() {
+    macro_rules! assert_here {
+        ($call:expr) => {
+            let error: Error = $call.map(drop).unwrap_err();
+            let place = error.location().map(|place| (place.file(), place.line()));
+            assert_eq!(place, Some((file!(), line!())), "{error}");
+            assert!(
+                error.to_string().contains(&format!("(at {}:{}:", file!(), line!())),
+                "{error}"
+            );
+        };
+    }
+
+    gasline::test(1, |world| {
+        let (shared, array) = (world.alloc::<u8>(4)?, world.array::<u8>(4, Distribution::Cyclic)?);
+        let (echo, task) = (world.handler(|_, ()| ())?, world.task(|_, _, ()| async { Ok(()) })?);
+        assert_here!(shared.at(0, 4));
+        assert_here!(shared.at(0, 4));
+        assert_here!(shared.local().slice(5..));
+        assert_here!(shared.local().put(&[]));
+        assert_here!(shared.local().get_owned(vec![]));
+        assert_here!(shared.resolve(Default::default()));
+        assert_here!(gasline::scope(|scope| scope.put(shared.local(), &[])));
+        assert_here!(array.get(4));
+        assert_here!(array.gather(&[4]));
+        assert_here!(array.read(4, &mut [0]));
+        assert_here!(echo.call(1, &()));
+        assert_here!(echo.call_many(&[(1, ())]));
+        assert_here!(echo.batch().send(1, &()));
+        assert_here!(task.spawn(1, &()));
+        assert_here!(world.broadcast(1, &mut [0u8]));
+        assert_here!(world.reduce_async(1, 0u8, u8::max));
+        assert_here!(world.alloc::<u8>(usize::MAX));
+        assert_eq!(array.owner(4), Err(Error::OutOfBounds { call: "owner", index: 4, len: 4 }));
+        Ok(())
+    });
+}

@@ -1,16 +1,17 @@
 //! Aggregated updates of a distributed array, which each element's owner applies.
 
+use std::any::type_name_of_val;
 use std::marker::PhantomData;
-use std::rc::Rc;
 
 use bytemuck::{Pod, Zeroable};
 use gasline_pshm::copy;
 
 use super::DistArray;
-use crate::pgas::aggregate::Outbox;
 use crate::pgas::check_index;
 use crate::pgas::message::for_each;
 use crate::pgas::messenger::Request;
+use crate::pgas::outbox::Writer;
+use crate::pgas::route::Route;
 use crate::sync::lock;
 use crate::{Error, Result};
 
@@ -22,6 +23,7 @@ struct Update<U>(u64, U);
 /// Changes elements of a [`DistArray`] by sending their owners small operands `U` in batches.
 ///
 /// Updates are atomic with each other, but race with puts and gets until they are known to be done.
+/// A clone has batches of its own: give one to each thread. The collective calls cover them all.
 ///
 /// ```
 /// use gasline::Distribution;
@@ -38,7 +40,7 @@ struct Update<U>(u64, U);
 #[derive(Debug)]
 pub struct Updater<'a, T, U> {
     array: &'a DistArray<T>,
-    outbox: Rc<Outbox>,
+    writer: Writer,
     operand: PhantomData<fn(U)>,
 }
 
@@ -53,6 +55,7 @@ impl<T: Pod> DistArray<T> {
     {
         let allocation = &self.shared.allocation;
         let (part, gate) = (allocation.own_part(), allocation.gate());
+        let name = type_name_of_val(&apply);
         let receiver = move |request: &mut Request<'_>, batch: &[u8]| {
             let is_open = lock(&gate);
             if !*is_open {
@@ -76,39 +79,50 @@ impl<T: Pod> DistArray<T> {
             drop(is_open);
             request.reply(&[])
         };
-        let outbox = Outbox::open::<F, (T, U)>(&allocation.team, allocation.id, receiver)?;
-        Ok(Updater { array: self, outbox, operand: PhantomData })
+        let index = allocation.team.shared.messenger.add_temporary(receiver);
+        let route = Route::agree::<(T, U)>(&allocation.team, name, allocation.id, index)?;
+        Ok(Updater { array: self, writer: Writer::new(&route, false), operand: PhantomData })
     }
 }
 
 impl<T, U: Pod> Updater<'_, T, U> {
     /// Adds an update of the element at `index`.
     #[inline(always)]
+    #[track_caller]
     pub fn update(&mut self, index: usize, operand: U) -> Result<()> {
         check_index("update", index, self.array.layout.len)?;
         let (rank, offset) = self.array.layout.locate(index);
         let update = Update(offset as u64, operand);
-        self.outbox.push(rank, |batch| batch.extend_from_slice(bytemuck::bytes_of(&update)))
+        self.writer.push(rank, bytemuck::bytes_of(&update))
     }
 
     /// Sends what has been held back.
+    #[track_caller]
     pub fn flush(&mut self) -> Result<()> {
-        self.outbox.flush()
+        self.writer.flush()
     }
 
     /// Collective: returns when every member's updates so far are done.
+    #[track_caller]
     pub fn quiesce(&mut self) -> Result<()> {
-        self.outbox.quiesce()
+        self.writer.quiesce()
     }
 
     /// Collective: waits as [`quiesce`](Self::quiesce) does, and drops the closure.
+    #[track_caller]
     pub fn finish(self) -> Result<()> {
-        self.outbox.finish()
+        self.writer.finish()
+    }
+}
+
+impl<T, U> Clone for Updater<'_, T, U> {
+    fn clone(&self) -> Self {
+        Self { array: self.array, writer: self.writer.clone(), operand: PhantomData }
     }
 }
 
 impl<T, U> Drop for Updater<'_, T, U> {
     fn drop(&mut self) {
-        self.array.shared.allocation.track(&self.outbox.flush_or_end());
+        self.writer.flush_quietly().iter().for_each(|it| self.array.shared.allocation.track(it));
     }
 }

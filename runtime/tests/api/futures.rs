@@ -1,0 +1,71 @@
+//! Collectives and atomics as futures.
+
+use std::pin::Pin;
+use std::task::{Context, Waker};
+
+use gasline::{Atomic, Counter};
+
+use crate::{block_on, everywhere, ring};
+
+#[test]
+fn futures_give_what_the_blocking_calls_do() {
+    everywhere(|world| {
+        let (me, size, (_, next)) = (world.rank(), world.size(), ring(world));
+        let (cells, counters) = (world.alloc::<Atomic<usize>>(1)?, world.alloc::<Counter>(1)?);
+        let digits =
+            |left: [u64; 2], right: [u64; 2]| [left[0] * right[1] + right[0], left[1] * right[1]];
+        let (sum, least, most) =
+            (world.sum_async(me as usize)?, world.min_async(-(me as isize))?, world.max_async(me)?);
+        let joined = world.allreduce_async([me.into(), 10], digits)?;
+        let at_root = world.reduce_async(1, [me.into(), 10], digits)?;
+        let long = world.allreduce_vec_async(vec![me; 5000], u32::max)?;
+        let told = world.broadcast_async(1, vec![me; 30_000])?;
+        block_on(async {
+            assert!(told.await? == [1; 30_000] && long.await? == [size - 1; 5000]);
+            let expected = (0..u64::from(size)).fold(0, |all, digit| 10 * all + digit);
+            assert_eq!(at_root.await?.map(|it| it[0]), (me == 1).then_some(expected));
+            assert_eq!((joined.await?[0], most.await?), (expected, size - 1));
+            assert_eq!((least.await?, sum.await?), (1 - size as isize, (0..size as usize).sum()));
+            let cell = cells.at(next, 0)?;
+            assert_eq!(cell.fetch_add_async(usize::MAX)?.await?, 0);
+            assert_eq!(cell.compare_and_swap_async(usize::MAX, 6)?.await?, usize::MAX);
+            assert_eq!(cell.fetch_xor_async(3)?.await?, 6);
+            cell.load_async()?.await.map(|value| assert_eq!(value, 5))
+        })?;
+        let counter = counters.at(next, 0)?;
+        gasline::scope(|scope| scope.count(counter, 5))?;
+        assert_eq!(
+            [counter.fetch_sub(1)?, counter.compare_and_swap(4, 9)?, counter.load()?],
+            [5, 4, 9]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn dropping_a_future_does_not_wait_for_the_others() {
+    everywhere(|world| {
+        let go = world.alloc::<Atomic<u64>>(1)?;
+        if world.rank() != 0 {
+            // They start only when rank 0 has dropped its futures.
+            go.local().at(0)?.wait_until(|value| value == 1)?;
+            world.barrier()?;
+            assert!(
+                world.allreduce_vec_async(vec![1u64; 4000], |a, b| a + b)?.wait()?
+                    == [u64::from(world.size()); 4000]
+            );
+            world.broadcast(1, &mut [9u64; 4000])?;
+            return Ok(world.quiesce()?);
+        }
+        let mut barrier = world.barrier_async()?;
+        assert!(Pin::new(&mut barrier).poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        drop(barrier);
+        drop(world.allreduce_vec_async(vec![1u64; 4000], |a, b| a + b)?);
+        drop(world.broadcast_async(1, vec![0u64; 4000])?);
+        let innocent = std::hint::black_box([vec![7u64; 4000], vec![7; 4000]]);
+        (1..world.size()).try_for_each(|rank| go.at(rank, 0)?.store(1))?;
+        world.quiesce()?;
+        assert!(std::hint::black_box(innocent).concat() == [7; 8000]);
+        Ok(())
+    });
+}
