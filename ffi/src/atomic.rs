@@ -104,13 +104,18 @@ extern "C" fn gex_AD_Create(
 ) {
     const CALL: &str = "gex_AD_Create";
     let (client, tm) = (Client::get(CALL), valid(CALL, tm));
-    tm.team(CALL);
+    let team = tm.team(CALL);
     let each = (0..u32::BITS).map(|bit| ops & 1 << bit).filter(|op| *op != 0);
     let list: Option<Vec<AtomicOp>> = each.map(operation).collect();
     let Some(list) = list.filter(|list| !list.is_empty()) else {
         fail(CALL, format_args!("the operations are {}; give built-in ones", op_names(ops)))
     };
-    let raw = client.runtime.atomic_domain(data_type(CALL, dt), &list).or_fail(CALL);
+    let mut raw = client.runtime.atomic_domain(data_type(CALL, dt), &list).or_fail(CALL);
+    let favors_near = flags & (c::GEX_FLAG_AD_FAVOR_MY_RANK | c::GEX_FLAG_AD_FAVOR_MY_NBRHD) != 0;
+    let is_near = |rank| client.runtime.neighbours().contains(&rank);
+    if favors_near || (0..team.size()).filter_map(|rank| team.job_rank(rank)).all(is_near) {
+        raw = raw.on_processors();
+    }
     let reach = |tm: &Tm| if raw.is_native() { Reach::NONE } else { tm.reach };
     let head = Head { by_rank: reach(tm), by_job_rank: reach(&client.world), dt, ops };
     out.set(Box::new(Domain { head, raw, tm, flags, data: ClientData::new() }));

@@ -4,7 +4,7 @@
 #[path = "network/cluster.rs"]
 mod cluster;
 
-use cluster::Cluster;
+use cluster::{Cluster, Network};
 use gasline_tests::{Ended, Job, launcher};
 
 fn check() -> Job {

@@ -253,8 +253,8 @@ impl Tester {
             self.is_answer_right().map(drop)
         })?;
         let (source, inbox) = (self.own(PATTERN), self.address(peer, INBOX));
-        // SAFETY: the pattern has that many bytes, and the put blocks.
         let put = best(5, &|| {
+            // SAFETY: the pattern has that many bytes, and the put blocks.
             Ok(unsafe { self.runtime.put_blocking(peer.into(), inbox, source, LARGE) }?)
         })?;
         Ok((round_trip, LARGE as f64 / put.as_secs_f64().max(1e-9)))
@@ -263,7 +263,10 @@ impl Tester {
     /// Works on a peer that is in [`await_release`](Self::await_release), while neither polls.
     /// Returns how long the first answer took.
     pub fn progress(&self, peer: Rank, seed: u32) -> MainResult<Duration> {
-        let doze = |done: &Event| Ok(doze_until(|| done.is_done()));
+        let doze = |done: &Event| {
+            doze_until(|| done.is_done());
+            Ok(())
+        };
         std::thread::sleep(SETTLE);
         let (start, mut done, mut found) = (Instant::now(), Event::new(), [0; 64]);
         let (to, from) = (found.as_mut_ptr(), self.address(peer, PATTERN));

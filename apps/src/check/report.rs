@@ -203,7 +203,8 @@ pub fn results(
         (tested, all) => format!("\nSpeed of {tested} of the {all} ordered pairs of hosts"),
     };
     text += " (least, median, most)\n";
-    let figures: [(_, _, fn(&Link) -> Option<f64>); 3] = [
+    type Figure = fn(&Link) -> Option<f64>;
+    let figures: [(_, _, Figure); 3] = [
         ("round trip", "us", |link| Some(link.round_trip.as_secs_f64() * 1e6)),
         ("put of 1 MiB", "MB/s", |link| Some(link.rate / 1e6)),
         ("get with nobody polling", "us", |link| Some(link.unpolled?.as_secs_f64() * 1e6)),

@@ -82,6 +82,7 @@ impl Job {
     /// sets `GASLINE_JOINED`, so that a program which this rank starts does not take itself for
     /// this rank.
     pub fn join() -> Result<Self> {
+        crate::stdio::fill_standard_descriptors();
         let job = match detect::join()? {
             Some(job) => job,
             None => Self::new(local_identity(0, 1)?, Alone),

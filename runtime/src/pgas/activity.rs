@@ -153,7 +153,8 @@ impl Sending {
         activity.sends.store(before | 1, Relaxed);
         compiler_fence(SeqCst);
         // A send inside another, as from a handler, leaves the count odd.
-        let sending = Self(activity, if before % 2 == 0 { before.wrapping_add(2) } else { before });
+        let sending =
+            Self(activity, if before.is_multiple_of(2) { before.wrapping_add(2) } else { before });
         client(call)?;
         Ok(sending)
     }

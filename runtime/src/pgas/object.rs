@@ -16,9 +16,11 @@ use crate::error::placed;
 use crate::sync::lock;
 use crate::{Error, Rank, Result};
 
-/// This rank's part of each object, with the size of its team. Decoding a handle has no other context.
-static OBJECTS: Mutex<BTreeMap<u64, (Arc<dyn Any + Send + Sync>, Rank)>> =
-    Mutex::new(BTreeMap::new());
+/// This rank's value of an object, and the size of its team.
+type Entry = (Arc<dyn Any + Send + Sync>, Rank);
+
+/// Global, since decoding a handle has no other context.
+static OBJECTS: Mutex<BTreeMap<u64, Entry>> = Mutex::new(BTreeMap::new());
 
 /// A value on each member of a team, under one handle. On any member the handle dereferences to
 /// that member's own value, so sending it to a handler or a task says which value to use there.

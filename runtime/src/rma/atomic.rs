@@ -62,8 +62,10 @@ impl Rma {
                 "atomic domain: {op:?} needs integers, not {ty:?}"
             )));
         }
-        let native =
-            !ops.is_empty() && ops.iter().all(|op| self.transport.net.has_native_atomic(ty, *op));
+        // An adapter cannot reach the words outside a segment.
+        let native = !self.transport.regions.has_everything()
+            && !ops.is_empty()
+            && ops.iter().all(|op| self.transport.net.has_native_atomic(ty, *op));
         Ok(AtomicDomain { ty, ops: ops.iter().fold(0, |set, op| set | 1 << *op as u8), native })
     }
 

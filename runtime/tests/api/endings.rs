@@ -177,9 +177,10 @@ fn a_rank_that_has_returned_passes_no_collective() {
     // In a team, and where no message of the collective goes to the rank that has returned.
     network(3, "udp").fails_with(&format!("{gone} broadcast"), |world| {
         let team = world.split(u32::from(world.rank() == 2), 0)?;
-        Ok(if world.rank() == 1 {
-            team.broadcast(0, &mut [0u8])?
-        })
+        if world.rank() == 1 {
+            team.broadcast(0, &mut [0u8])?;
+        }
+        Ok(())
     });
 }
 

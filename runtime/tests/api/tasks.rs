@@ -152,9 +152,10 @@ fn a_task_that_goes_wrong_ends_the_job_and_is_named() {
             }
         })?;
         // The end of the job must follow every hop to get to the failure.
-        Ok(if me == 0 {
-            task.spawn(0, &(51, how))?
-        })
+        if me == 0 {
+            task.spawn(0, &(51, how))?;
+        }
+        Ok(())
     });
     job.fails_with("started by rank 0, panicked: on rank 1", |world| run(world, 0));
     job.fails_with("failed: quiesce: a task cannot wait", |world| run(world, 1));

@@ -136,7 +136,6 @@ fn a_panic_at_any_place_leaves_no_operation_behind() {
 fn a_waker_that_panics_ends_the_job() {
     struct Fragile;
 
-    #[expect(clippy::manual_noop_waker, reason = "its destructor is the point")]
     impl Wake for Fragile {
         fn wake(self: Arc<Self>) {}
     }

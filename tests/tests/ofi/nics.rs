@@ -4,6 +4,7 @@ use gasline_tests::{Job, program};
 
 use crate::PROVIDERS;
 use crate::cluster::Cluster;
+use crate::cluster::Network;
 use crate::jobs::{on, refused};
 
 const INTERFACES: [&str; 3] = ["eth0", "eth1", "eth2"];

@@ -27,7 +27,6 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Takes the join socket that `variable` names, or a new one if a wrapper has closed it.
 pub fn inherited_join_socket(variable: &str) -> Result<OwnedFd> {
-    crate::stdio::fill_standard_descriptors();
     let fields: Option<Vec<u64>> = variable.split(':').map(|field| field.parse().ok()).collect();
     let Some(&[fd, inode, version]) = fields.as_deref() else {
         return Err(error!(

@@ -17,11 +17,11 @@ use gasline_pshm::{Class, Record};
 use super::link::{Link, refused};
 use super::streams::Limits;
 use super::{Context, Net};
-use crate::Rank;
 use crate::event::{DeferWakers, Event};
 use crate::hot_lock::{Guard, HotLock};
 use crate::platform::Nanos;
 use crate::thread::Thread;
+use crate::{Rank, diagnostics};
 
 /// A thread that had a tick this recently is taken to be spinning still.
 const SPINNING: Nanos = 300_000;
@@ -271,7 +271,9 @@ impl Net {
         };
         let (result, log) = (link.poll(), std::mem::take(&mut link.log));
         drop(link);
-        log.iter().for_each(|line| tracing::debug!(conduit = self.name, channel, "{line}"));
+        for line in &log {
+            diagnostics::record(|| tracing::debug!(conduit = self.name, channel, "{line}"));
+        }
         let (worked, saw_traffic) = self.or_fail(result);
         if saw_traffic && !thread.is_progress_thread.get() {
             self.context.doorbell.wake_if_asleep();

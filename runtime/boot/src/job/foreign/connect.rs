@@ -95,12 +95,15 @@ pub fn announce(
     own.map_or(Ok(()), |address| publish(store, rank, "address", &address.encode()))
 }
 
+/// A rank and where it listens.
+type Parent = (u32, Address);
+
 /// A rank's requests after the fence, for its parent's address and the job's secret.
 pub fn look_up(
     store: &dyn Store,
     rank: u32,
     own_secret: [u8; 16],
-) -> Result<(Option<(u32, Address)>, [u8; 16])> {
+) -> Result<(Option<Parent>, [u8; 16])> {
     let Some(parent) = tree::parent(rank) else { return Ok((None, own_secret)) };
     let address = Address::decode(&fetch(store, parent, "address")?);
     let secret = Wire::decode(&fetch(store, 0, "secret")?);
