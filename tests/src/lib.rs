@@ -8,6 +8,7 @@
 //! ```
 
 mod allocations;
+mod archive;
 mod conformance;
 mod cuda;
 mod harness;
@@ -15,6 +16,7 @@ mod host;
 mod slurm;
 
 pub use allocations::CountingAllocator;
+pub use archive::c_library;
 pub use cuda::CudaDriver;
 pub use harness::{Ended, Job, Running, Scratch, launcher, program, soak_time};
 pub use host::Host;

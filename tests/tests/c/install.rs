@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use gasline_tests::{Job, launcher};
+use gasline_tests::{Job, c_library, launcher};
 
 pub const STRICT: [&str; 3] = ["-Wall", "-Wextra", "-Werror"];
 
@@ -32,16 +32,10 @@ pub fn source(path: &str) -> PathBuf {
 
 /// Where the install is. Programs are built there too.
 pub static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
-    // Cargo builds a static library for no test. Naming a test keeps the features as they were.
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--workspace", "--lib", "--test", "c"]);
-    run(cargo.args((!cfg!(debug_assertions)).then_some("--release")).current_dir(source("")));
-
     let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join("c-install");
     let _ = std::fs::remove_dir_all(&prefix);
-    let archive = launcher().with_file_name("libgasline_ffi.a");
     let mut install = Command::new(source("ffi/install"));
-    run(install.arg(&prefix).arg(launcher()).arg(archive).env_remove("DESTDIR"));
+    run(install.arg(&prefix).arg(launcher()).arg(c_library()).env_remove("DESTDIR"));
     prefix
 });
 

@@ -1,21 +1,11 @@
 //! MPI in the same program.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::LazyLock;
 
-use gasline_tests::{Job, Scratch, Slurm, launcher};
+use gasline_tests::{Job, Scratch, Slurm, c_library, launcher};
 
 use crate::{HYDRA, MPIRUN, compiler, is_job_of, launch, offline, source};
-
-/// Cargo builds a static library for no test. Naming this package keeps the features the same.
-static ARCHIVE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "-q", "--lib", "-p", "gasline-ffi", "-p", "gasline-tests"]);
-    cargo.args((!cfg!(debug_assertions)).then_some("--release")).current_dir(source(""));
-    assert!(cargo.status().unwrap().success());
-    launcher().with_file_name("libgasline_ffi.a")
-});
 
 static WITH_MPICH: LazyLock<PathBuf> = LazyLock::new(|| build("mpich"));
 static WITH_OPEN_MPI: LazyLock<PathBuf> = LazyLock::new(|| build("openmpi"));
@@ -25,7 +15,7 @@ fn build(mpi: &str) -> PathBuf {
     let job = compiler(&format!("mpicc.{mpi}"), "mixed.c", &program);
     let job = job.args(["-D_GNU_SOURCE", "-DGASNET_PAR", "-I"]).arg(source("ffi/include"));
     let libraries = ["-s", "-Wl,--gc-sections", "-lpthread", "-ldl", "-lm"];
-    job.arg(&*ARCHIVE).args(libraries).run().succeeded();
+    job.arg(c_library()).args(libraries).run().succeeded();
     program
 }
 
@@ -55,8 +45,8 @@ fn open_mpi_under_its_launcher() {
 #[test]
 fn mpich_under_srun() {
     let slurm = Slurm::default();
-    // The two nodes share a kernel, and so UCX would try shared memory between them.
-    mixes(&WITH_MPICH, |job| slurm.srun("-N2 -n3 --mpi=pmi2", job.env("UCX_TLS", "tcp,self")));
+    // One node: over UCX's TCP, MPICH 4.0 often hangs in `MPI_Finalize` with no Gasline present.
+    mixes(&WITH_MPICH, |job| slurm.srun("-N1 -n3 --mpi=pmi2", job));
 }
 
 #[test]
