@@ -142,6 +142,8 @@ fn survey<'a>(setup: &mut Setup<'a>) -> Result<(Vec<Info>, Survey<'a>)> {
         prefer(&mut offers, is_loopback);
         offers.truncate(1);
     }
+    // verbs also offers each port by its GID, at which a RoCE port cannot be opened.
+    prefer(&mut offers, |offer| offer.ip().is_some());
     prefer(
         &mut offers,
         |it| !matches!(it.ip(), Some(IpAddr::V6(ip)) if ip.is_unicast_link_local()),

@@ -121,7 +121,8 @@ fn a_sleeper_is_woken_by_greetings_and_messages_and_nothing_else() {
         assert!(timeout.is_none() && !wakes(&readable, 50));
         assert!(!job.nodes[0].conduit.try_send(1, b"x", b"").unwrap());
         assert!(settle(&mut job.nodes[0]).1.is_some(), "a caller needs its timer");
-        assert!(wakes(&readable, 60_000));
+        // The request leaves at the poll after another thread has made the queue pair.
+        assert!((0..6000).any(|_| job.nodes[0].poll().is_ok() && wakes(&readable, 10)));
 
         job.send(0, 1, b"one");
         job.receive(1);
