@@ -12,8 +12,9 @@ use std::path::PathBuf;
 use gasline::{MainResult, World};
 
 use self::edge_list::EdgeList;
-use self::graph::{Adjacency, Edge, Kronecker};
-use super::{Outcome, check, timed};
+use self::graph::{Adjacency, Edge, Kronecker, admit};
+use super::room::Room;
+use super::{Outcome, check, input, timed};
 
 const UNREACHED: u32 = u32::MAX;
 
@@ -23,7 +24,7 @@ pub struct Options {
     /// Generate 2^N vertices, with 16 edges for each
     #[arg(long, value_name = "N", default_value_t = 18, value_parser = clap::value_parser!(u32).range(1..=31))]
     pub scale: u32,
-    /// Read the graph from a file with two vertex numbers on each line
+    /// Read the graph from a MatrixMarket file, or one with two vertex numbers on each line
     #[arg(long, value_name = "FILE", conflicts_with = "scale")]
     pub edges: Option<PathBuf>,
     /// The vertex to start from [default: the first of the first edge]
@@ -45,6 +46,7 @@ impl Input {
         if root >= vertices.into() {
             return Err(format!("there is no vertex {root}; give a --root below {vertices}").into());
         }
+        admit(Room::measure(), vertices, graph.edges(), "give a smaller --scale")?;
         let mine = (world.rank().into()..graph.edges()).step_by(world.size() as usize);
         Ok(Self {
             edges: mine.map(|number| graph.edge(number)).collect(),
@@ -58,9 +60,7 @@ impl Input {
         if world.rank() != 0 {
             return Ok(Self { edges: Vec::new(), vertices: 0, root: 0 });
         }
-        let list = (std::fs::File::open(path).map_err(|error| error.to_string()))
-            .and_then(|file| EdgeList::parse(std::io::BufReader::new(file)))
-            .map_err(|cause| format!("{}: {cause}", path.display()))?;
+        let list = input::read(path, |text| EdgeList::parse(text, Room::measure()))?;
         let find = |label| {
             list.vertex(label).ok_or(format!("no edge of {} has vertex {label}", path.display()))
         };

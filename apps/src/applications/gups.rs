@@ -7,6 +7,7 @@
 
 use gasline::{Distribution, MainResult, World};
 
+use super::room::Room;
 use super::{Outcome, check, timed};
 
 const LOOK_AHEAD: u64 = 1024;
@@ -41,6 +42,7 @@ fn sequence(skipped: u64) -> impl Iterator<Item = u64> {
 /// Collective: runs it.
 pub fn run(world: &World, options: &Options) -> MainResult<Outcome> {
     let len = 1usize << options.log_size;
+    Room::measure().admit(&[(len as u64, 24)], "give a smaller --log-size")?;
     let (updates, index_of) = (4 * len as u64, |number: u64| number as usize & (len - 1));
     let mut table = world.array::<u64>(len, Distribution::Block)?;
     table.for_each_local(|index, word| *word = index as u64)?;

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use gasline::{Atomic, MainResult, World, scope};
 
+use super::room::Room;
 use super::{Outcome, check, timed};
 
 /// Heat spreads over a square plate.
@@ -80,6 +81,7 @@ pub fn run(world: &World, options: &Options) -> MainResult<Outcome> {
     if options.size < size {
         return Err(format!("{size} ranks need a row each; give a --size of {size} or more").into());
     }
+    Room::measure().admit(&[((width * width) as u64, 48)], "give a smaller --size")?;
     let edge = |rank: u32| width * rank as usize / size as usize;
     let mut strip = Strip::new(width, edge(me)..edge(me + 1));
     let last = strip.rows;

@@ -2,6 +2,7 @@
 
 use gasline::{Atomic, Distribution, MainResult, World};
 
+use super::room::Room;
 use super::{Outcome, check, random_indices, timed};
 
 /// Every rank adds one to random bins of a distributed table.
@@ -22,6 +23,7 @@ pub struct Options {
 /// Collective: runs it.
 pub fn run(world: &World, options: &Options) -> MainResult<Outcome> {
     let len = options.bins as usize * world.size() as usize;
+    Room::measure().admit(&[(len as u64, 32)], "give fewer --bins")?;
     let bins_of = |rank| random_indices(rank, options.updates, len);
     let count = if options.blocking { one_at_a_time } else { aggregated };
     let (mine, seconds) = count(world, len, bins_of(world.rank()))?;

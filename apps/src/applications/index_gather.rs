@@ -2,6 +2,7 @@
 
 use gasline::{Distribution, MainResult, World};
 
+use super::room::Room;
 use super::{Outcome, check, random, random_indices, timed};
 
 /// Every rank reads random elements of a distributed table.
@@ -18,6 +19,8 @@ pub struct Options {
 /// Collective: runs it.
 pub fn run(world: &World, options: &Options) -> MainResult<Outcome> {
     let len = options.elements as usize * world.size() as usize;
+    let needs = [(len as u64, 8), (options.reads, 16 * u64::from(world.size()))];
+    Room::measure().admit(&needs, "give fewer --reads or --elements")?;
     let element = |index: usize| random(index as u64);
     let mut table = world.array::<u64>(len, Distribution::Cyclic)?;
     table.for_each_local(|index, value| *value = element(index))?;

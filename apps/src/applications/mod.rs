@@ -6,12 +6,18 @@
 #![forbid(unsafe_code)]
 
 pub mod bfs;
+pub mod cg;
 pub mod gups;
 pub mod heat;
 pub mod hello;
 pub mod histogram;
 pub mod index_gather;
+pub mod kmers;
 pub mod sort;
+pub mod uts;
+
+mod input;
+mod room;
 
 use std::fmt;
 use std::time::Instant;
@@ -56,7 +62,7 @@ impl fmt::Display for Outcome {
 pub type Run = fn(&World) -> MainResult<Outcome>;
 
 /// The applications that have a rate worth comparing, by name, at sizes that take a moment.
-pub const BRIEF: [(&str, Run); 6] = [
+pub const BRIEF: [(&str, Run); 9] = [
     ("gups", |world| gups::run(world, &gups::Options { log_size: 18 })),
     ("histogram", |world| histogram::run(world, &options("--updates 2000000"))),
     ("index-gather", |world| index_gather::run(world, &options("--reads 300000"))),
@@ -65,6 +71,9 @@ pub const BRIEF: [(&str, Run); 6] = [
     }),
     ("bfs", |world| bfs::run(world, &options("--scale 14"))),
     ("sort", |world| sort::run(world, &options("--keys 300000"))),
+    ("uts", |world| uts::run(world, &options("--roots 500 --probability 0.123"))),
+    ("kmers", |world| kmers::run(world, &options("--reads 2000"))),
+    ("cg", |world| cg::run(world, &options("--size 24"))),
 ];
 
 /// An application's options, as its command line would give them. Bad ones end the process.

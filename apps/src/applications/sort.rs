@@ -2,6 +2,7 @@
 
 use gasline::{MainResult, Team, World};
 
+use super::room::Room;
 use super::{Outcome, check, random_share, timed};
 
 /// The samples that each rank offers.
@@ -36,6 +37,7 @@ fn sample_sort(team: &Team, mut keys: Vec<u64>) -> gasline::Result<Vec<u64>> {
 
 /// Collective: runs it.
 pub fn run(world: &World, options: &Options) -> MainResult<Outcome> {
+    Room::measure().admit(&[(options.keys, 48 * u64::from(world.size()))], "give fewer --keys")?;
     let keys_of = |rank| random_share(rank, options.keys);
     let keys = keys_of(world.rank()).collect();
     let (mine, seconds) = timed(world, || Ok(sample_sort(world, keys)?))?;

@@ -2,10 +2,14 @@
 
 mod small;
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use gasline::{Test, World};
-use gasline_cli::applications::{bfs, heat, options};
+use gasline_cli::applications::*;
+use nix::sys::resource::{Resource, setrlimit};
+
+use self::small::with_file;
 
 fn scratch(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name)
@@ -29,11 +33,9 @@ fn on_networks() {
 #[test]
 fn bfs_reads_an_edge_list() {
     let from_file = |world: &World, text: &str, root| {
-        let path = scratch("edges.txt");
-        if world.rank() == 0 {
-            std::fs::write(&path, text)?;
-        }
-        bfs::run(world, &bfs::Options { edges: Some(path), root, ..options("") })
+        with_file(world, ("edges.txt", text.as_bytes()), |path| {
+            bfs::run(world, &bfs::Options { edges: Some(path), root, ..options("") })
+        })
     };
     gasline::test(3, |world| {
         let text = "# a path and an island\n10 20\n20 30\n30 9000000000\n7 8\n";
@@ -43,6 +45,61 @@ fn bfs_reads_an_edge_list() {
     });
     Test::new(2).fails_with("edges.txt: line 2: \"x\"", |world| {
         from_file(world, "1 2\n2 x\n", None).map(drop)
+    });
+}
+
+#[test]
+fn uts_shares_its_work_with_no_progress_thread() {
+    let test = Test::new(3).env("GASLINE_CONDUIT", "udp").env("GASLINE_IFACE", "lo");
+    test.env("GASLINE_NO_PSHM", "1").env("GASLINE_PROGRESS", "off").run(|world| {
+        let outcome = uts::run(world, &options("--roots 3000 --probability 0"))?;
+        assert!(outcome.work == 3001 && outcome.summary.contains("3000 leaves, to depth 1"));
+        Ok(())
+    });
+}
+
+#[test]
+fn kmers_reads_a_packed_file() {
+    gasline::test(3, |world| {
+        let mut packer = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+        // AAC is there twice, and once more as GTT. The others are ACA, CAA and ACG.
+        packer.write_all(b">one\nAACA\nAC\n>two\nGTTNACG\n")?;
+        let outcome = with_file(world, ("reads.fa.gz", &packer.finish()?), |path| {
+            kmers::run(world, &kmers::Options { file: Some(path), ..options("-k 3") })
+        })?;
+        let expected = "4 distinct 3-mers, 3 seen once; the commonest is AAC, with a count of 3";
+        assert_eq!((&outcome.summary[..], outcome.work), (expected, 6));
+        Ok(())
+    });
+}
+
+#[test]
+fn problems_that_cannot_be_solved_are_refused() {
+    gasline::test(1, |world| {
+        let text = b"%%MatrixMarket matrix coordinate real symmetric\n2 2 3\n1 1 1\n2 2 1\n2 1 -3";
+        let indefinite = with_file(world, ("saddle.mtx", text), |path| {
+            cg::run(world, &cg::Options { matrix: Some(path), ..options("") })
+        });
+        assert!(indefinite.unwrap_err().to_string().contains("not positive definite"));
+        let hurried = cg::run(world, &options("--size 9 --iterations 2"));
+        assert!(hurried.unwrap_err().to_string().contains("more --iterations than 2"));
+        let endless = uts::run(world, &options("--probability 0.125"));
+        assert!(endless.unwrap_err().to_string().contains("below 1/8"));
+
+        setrlimit(Resource::RLIMIT_DATA, 256 << 20, 256 << 20)?;
+        for outcome in [
+            bfs::run(world, &options("--scale 22")),
+            cg::run(world, &options("--size 400")),
+            gups::run(world, &options("--log-size 26")),
+            heat::run(world, &options("--size 8000")),
+            histogram::run(world, &options("--bins 60000000")),
+            index_gather::run(world, &options("--reads 60000000")),
+            kmers::run(world, &options("--reads 4000000")),
+            sort::run(world, &options("--keys 60000000")),
+        ] {
+            assert!(outcome.unwrap_err().to_string().contains("or run with more memory"));
+        }
+        Ok(())
     });
 }
 

@@ -1,5 +1,7 @@
 //! Small runs of every application.
 
+use std::path::PathBuf;
+
 use gasline::{MainResult, World};
 use gasline_cli::applications::*;
 
@@ -18,5 +20,41 @@ pub fn all(world: &World) -> MainResult {
     for keys in ["--keys 0", "--keys 1", "--keys 30011"] {
         sort::run(world, &options(keys))?;
     }
+    assert!(uts::run(world, &options("--roots 100 --probability 0.12"))?.work > 1000);
+    assert_eq!(uts::run(world, &options("--roots 0"))?.work, 1);
+    assert_eq!(kmers::run(world, &options("--reads 301"))?.work, 301 * 80);
+    kmers::run(world, &options("--reads 1 -k 31"))?;
+    kmers::run(world, &options("--reads 0 -k 1"))?;
+    cg::run(world, &options("--size 7"))?;
+    cg::run(world, &options("--size 1"))?;
+    cg_on_a_ring(world)
+}
+
+/// Gives `run` the path of a file that holds `bytes`, on rank 0.
+pub fn with_file<T>(
+    world: &World,
+    (name, bytes): (&str, &[u8]),
+    run: impl FnOnce(PathBuf) -> MainResult<T>,
+) -> MainResult<T> {
+    let path = std::env::temp_dir().join(format!("gasline-{}-{name}", std::process::id()));
+    if world.rank() != 0 {
+        return run(path);
+    }
+    std::fs::write(&path, bytes)?;
+    let result = run(path.clone());
+    std::fs::remove_file(path)?;
+    result
+}
+
+/// Each row is tied to the next, so the last rank reads from the first.
+fn cg_on_a_ring(world: &World) -> MainResult {
+    let mut text =
+        "%%MatrixMarket matrix coordinate real symmetric\n23 23 46\n23 1 -1\n".to_string();
+    text.extend((1..=23).map(|row| format!("{row} {row} {}\n", 2 + row)));
+    text.extend((2..=23).map(|row| format!("{row} {} -1\n", row - 1)));
+    let outcome = with_file(world, ("ring.mtx", text.as_bytes()), |path| {
+        cg::run(world, &cg::Options { matrix: Some(path), ..options("") })
+    })?;
+    assert!(outcome.summary.contains("23 rows with 69 entries"));
     Ok(())
 }

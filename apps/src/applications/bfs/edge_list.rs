@@ -1,14 +1,24 @@
-//! Reading a graph from text.
+//! Reading a graph from a MatrixMarket file, or from a list of edges.
 //!
-//! A line has two vertex numbers, parted by blanks or a comma. Further columns, blank lines and
-//! comments that start with `#` or `%` are ignored.
+//! A line of a list has two vertex numbers, parted by blanks, a comma or a semicolon. Further
+//! columns, a header, empty rows and comments that start with `#` or `%` are ignored.
 
 use std::collections::HashMap;
-use std::io::{BufRead, Read};
 
-use super::graph::Edge;
+use super::graph::{Edge, admit};
+use crate::applications::input::matrix_market::Banner;
+use crate::applications::input::text::Text;
+use crate::applications::input::{Result, shown};
+use crate::applications::room::Room;
 
-const MAX_LINE: usize = 4096;
+const BLANKS: [char; 2] = [' ', '\t'];
+const REMEDY: &str = "give a smaller graph";
+
+/// How the names of the two columns of a header start. Any other might not be an edge's ends.
+const NAMES: [&str; 13] = [
+    "source", "src", "from", "start", "target", "dst", "dest", "to", "end", "node", "vertex",
+    "head", "tail",
+];
 
 /// Vertices are numbered from 0 as they appear, so a huge number in the text costs no memory.
 #[derive(Debug, Default)]
@@ -18,15 +28,22 @@ pub struct EdgeList {
 }
 
 impl EdgeList {
-    pub fn parse(mut text: impl BufRead) -> Result<Self, String> {
-        let (mut list, mut line) = (Self::default(), Vec::new());
-        for number in 1u64.. {
-            line.clear();
-            let read = text.by_ref().take(MAX_LINE as u64 + 1).read_until(b'\n', &mut line);
-            if read.map_err(|error| error.to_string())? == 0 {
-                break;
+    pub fn parse(mut text: Text<'_>, room: Room) -> Result<Self> {
+        let (mut list, mut has_header) = (Self::default(), false);
+        let banner = text.find(|line| {
+            let Some(cells) = cells(line)? else {
+                return if list.edges.is_empty() { Banner::parse(line) } else { Ok(None) };
+            };
+            if list.edges.is_empty() && !has_header && cells.into_iter().all(is_name) {
+                has_header = true;
+                return Ok(None);
             }
-            list.add(&line).map_err(|cause| format!("line {number}: {cause}"))?;
+            list.add([label(cells[0])?, label(cells[1])?], room).map(|()| None)
+        })?;
+        if let Some(banner) = banner {
+            let size = banner.size(&mut text, |size| admit(room, 0, size.entries, REMEDY))?;
+            let labels = |ends: Edge| ends.map(|index| u64::from(index) + 1);
+            banner.entries(&mut text, size, |ends, _| list.add(labels(ends), room))?;
         }
         if list.edges.is_empty() {
             return Err("there are no edges; give two vertex numbers on each line".into());
@@ -43,30 +60,58 @@ impl EdgeList {
         self.numbers.get(&label).copied()
     }
 
-    fn add(&mut self, line: &[u8]) -> Result<(), String> {
-        if line.len() > MAX_LINE {
-            return Err(format!("it is over the limit of {MAX_LINE} bytes; is this a text file?"));
+    fn add(&mut self, labels: [u64; 2], room: Room) -> Result<()> {
+        if self.vertices() > u32::MAX - 2 {
+            return Err(format!("the graph reaches the limit of {} vertices", u32::MAX - 1));
         }
-        let data = line.split(|byte| b"#%".contains(byte)).next().unwrap_or_default();
-        let mut fields = (data.split(|byte| byte.is_ascii_whitespace() || *byte == b','))
-            .filter(|field| !field.is_empty());
-        let Some(first) = fields.next() else { return Ok(()) };
-        let from = self.number(first)?;
-        let to = self.number(fields.next().ok_or("an edge needs two vertex numbers")?)?;
-        self.edges.push([from, to]);
+        admit(room, self.vertices(), self.edges.len() as u64, REMEDY)?;
+        let edge = labels.map(|label| {
+            let next = self.vertices();
+            *self.numbers.entry(label).or_insert(next)
+        });
+        self.edges.push(edge);
         Ok(())
     }
+}
 
-    fn number(&mut self, field: &[u8]) -> Result<u32, String> {
-        let Some(label) = str::from_utf8(field).ok().and_then(|text| text.parse().ok()) else {
-            let shown = field[..field.len().min(24)].escape_ascii();
-            return Err(format!("\"{shown}\" is not a vertex number from 0 to 2^64 - 1"));
-        };
-        match self.vertices() {
-            u32::MAX => Err(format!("the graph reaches the limit of {} vertices", u32::MAX)),
-            next => Ok(*self.numbers.entry(label).or_insert(next)),
-        }
+/// The first two cells of a line, unless it has none.
+fn cells(line: &str) -> Result<Option<[&str; 2]>> {
+    const PARTINGS: [char; 4] = [' ', '\t', ',', ';'];
+    let data = line.split(['#', '%', '\n']).next().unwrap_or_default();
+    if data.trim_matches(PARTINGS).is_empty() {
+        return Ok(None);
     }
+    let start = data.trim_start_matches(BLANKS);
+    let (first, rest) = start.split_at(start.find(PARTINGS).unwrap_or(start.len()));
+    let second = rest.trim_start_matches(PARTINGS);
+    let (indent, gap) = (&data[..data.len() - start.len()], &rest[..rest.len() - second.len()]);
+    let mark = gap.chars().find(|it| !BLANKS.contains(it));
+    let has_empty_cell = match mark {
+        Some(_) => gap.matches([',', ';']).count() > 1,
+        None => gap.contains('\t') && indent.matches('\t').chain(gap.matches('\t')).count() > 1,
+    };
+    if first.is_empty() || (has_empty_cell && !second.is_empty()) {
+        return Err(
+            "a cell is empty; an edge needs a vertex number in each of the first two".into()
+        );
+    }
+    // Only the same parting ends the cell, so that `1;2,500` is not taken for an edge from 1 to 2.
+    let ends = |it: char| mark.map_or(BLANKS.contains(&it), |mark| it == mark);
+    match second.split(ends).next().unwrap_or_default().trim_end() {
+        "" => Err(format!("an edge needs two vertex numbers, and this is {}", shown(first))),
+        second => Ok(Some([first, second].map(|cell| cell.trim_matches('"')))),
+    }
+}
+
+fn is_name(cell: &str) -> bool {
+    NAMES.iter().any(|name| cell.to_ascii_lowercase().starts_with(name))
+}
+
+fn label(cell: &str) -> Result<u64> {
+    cell.parse().map_err(|_| {
+        let cell = shown(cell);
+        format!("{cell} is not a vertex number from 0 to 2^64 - 1; start a title or header with #")
+    })
 }
 
 #[cfg(test)]
@@ -75,16 +120,47 @@ mod tests {
 
     use super::*;
 
-    fn refusal(text: impl Read) -> String {
-        EdgeList::parse(std::io::BufReader::new(text)).unwrap_err()
+    fn parse(text: impl std::io::Read + Send) -> Result<EdgeList> {
+        EdgeList::parse(Text::new(text), Room(1 << 20))
+    }
+
+    #[test]
+    fn a_file_gives_one_graph_however_it_was_saved() {
+        let wide =
+            Vec::from_iter("\u{feff}2 1\r\n3 2\r\n".encode_utf16().flat_map(u16::to_le_bytes));
+        let narrow = [
+            "2 1\r3 2\r",
+            "\u{feff}2,1\n3,2",
+            "\"Source\";\"Target\";Weight\n\"2\";\"1\";0,5\n;;\n3 ; 2;1\n",
+            "\t2 1 {'a': 1, 'b': 2}\n3\t2\t\t7\n",
+            "%%MatrixMarket matrix coordinate pattern symmetric\n% note\n4 4 2\n2 1\n3 2\n",
+            "\n%MatrixMarket MATRIX coordinate real general\r\n\r\n3 3 2\r\n2 1 1D0\r\n3 2 -.5",
+        ];
+        for text in narrow.map(str::as_bytes).into_iter().chain([&wide[..]]) {
+            let list = parse(text).unwrap();
+            assert_eq!(list.edges, [[0, 1], [2, 0]], "{}", text.escape_ascii());
+            assert_eq!([2, 1, 3, 4].map(|it| list.vertex(it)), [Some(0), Some(1), Some(2), None]);
+        }
     }
 
     #[test]
     fn a_refusal_names_the_line_and_the_cause() {
-        assert!(refusal(&b"1 2\n3 -4\n"[..]).starts_with("line 2: \"-4\" is not a vertex"));
-        assert!(refusal(&b"# one\n7\n"[..]).starts_with("line 2: an edge needs two"));
-        assert!(refusal(&b"\n% nothing\n"[..]).contains("no edges"));
-        assert!(refusal(std::io::repeat(b'1')).contains("limit of 4096 bytes"));
+        for (text, cause) in [
+            ("1 2\r3 -4\r", "line 2: \"-4\" is not a vertex"),
+            ("# one\n7\n", "line 2: an edge needs two"),
+            ("\n% nothing\n", "no edges"),
+            ("1,,5\n2,3,5\n", "line 1: a cell is empty"),
+            ("1,2\n,3,5\n", "line 2: a cell is empty"),
+            ("1\t\t5\n", "line 1: a cell is empty"),
+            ("\t2\t5\n", "line 1: a cell is empty"),
+            ("1;2,500\n", "line 1: \"2,500\" is not"),
+            ("1,500\t2\n", "line 1: \"500\\t2\" is not"),
+            ("id,source,target\n0,1,2\n", "line 1: \"id\" is not"),
+        ] {
+            assert!(parse(text.as_bytes()).unwrap_err().contains(cause), "{text}");
+        }
+        assert!(parse(std::io::repeat(b'1')).unwrap_err().contains("limit of 4096 bytes"));
+        assert!(parse("1 2\n".repeat(50_000).as_bytes()).unwrap_err().contains("room for 1 MiB"));
     }
 
     proptest! {
@@ -96,10 +172,10 @@ mod tests {
             ),
         ) {
             let line = |&(from, to, gap, end): &(u64, u64, usize, usize)| {
-                let end = ["\n", "\r\n\n", " 0.5\n", "# x\n% y\n"][end];
-                format!("{from}{}{to}{end}", [" ", "\t ", ","][gap])
+                let gap = [" ", "\t ", ","][gap];
+                format!("{from}{gap}{to}{}", ["\n", "\r\n\n", &format!("{gap}0.5\r"), "# x\n% y\n"][end])
             };
-            let list = EdgeList::parse(String::from_iter(lines.iter().map(line)).as_bytes()).unwrap();
+            let list = parse(String::from_iter(lines.iter().map(line)).as_bytes()).unwrap();
             let edge = |&(from, to, ..): &(u64, u64, usize, usize)| [from, to].map(|label| list.vertex(label).unwrap());
             assert_eq!(list.edges, Vec::from_iter(lines.iter().map(edge)));
         }
@@ -108,15 +184,15 @@ mod tests {
         fn any_bytes_give_a_graph_or_a_short_refusal(
             bytes in prop::collection::vec(
                 prop_oneof![
-                    30 => prop::sample::select(&b"01234567890123456789    ,\n#"[..]),
+                    30 => prop::sample::select(&b"01234567890123456789    ,;\t\r\n#"[..]),
                     1 => any::<u8>(),
                 ],
                 0..80,
             ),
         ) {
-            match EdgeList::parse(&bytes[..]) {
+            match parse(&bytes[..]) {
                 Ok(list) => assert!(list.edges.as_flattened().iter().all(|end| *end < list.vertices())),
-                Err(cause) => assert!(cause.len() < 200 && !cause.contains('\n'), "{cause}"),
+                Err(cause) => assert!(cause.len() < 400 && !cause.contains('\n'), "{cause}"),
             }
         }
     }

@@ -1,8 +1,14 @@
 //! Graphs: making one, and finding the neighbours of a vertex.
 
 use crate::applications::random;
+use crate::applications::room::Room;
 
 pub type Edge = [u32; 2];
+
+/// Refuses a graph for whose search, and the serial one, there is no room.
+pub fn admit(room: Room, vertices: u32, edges: u64, remedy: &str) -> Result<(), String> {
+    room.admit(&[(vertices.into(), 72), (edges, 80)], remedy)
+}
 
 /// The graph of the Graph 500 benchmark, in which a few vertices have most of the edges.
 pub struct Kronecker {

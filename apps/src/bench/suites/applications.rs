@@ -9,8 +9,9 @@ pub const SUITE: Suite = Suite {
     name: "applications",
     title: "Applications",
     about: "The examples at small sizes, in safe Rust. The rate is of all ranks together: updates \
-            for gups and the histograms, reads for index-gather, cells for heat, edges for bfs and \
-            keys for sort. Only histogram-blocking waits for each update.",
+            for gups and the histograms, reads for index-gather, cells for heat, edges for bfs, \
+            keys for sort, nodes for uts, k-mers for kmers and the matrix's entries for cg. Only \
+            histogram-blocking waits for each update.",
     cases: |_| all().map(|(name, _)| Case::new(name, 0, measure).collective().weight(4)).collect(),
 };
 

@@ -51,6 +51,10 @@ pub struct Bench {
     pub memory: Shared<u64>,
     /// Returns its argument, through the safe API.
     pub echo: gasline::Handler<u64, u64>,
+    /// The same, as a task.
+    pub echo_task: gasline::Task<u64, u64>,
+    /// Returns the first and last words of a slice.
+    pub ends: gasline::Handler<[u64], [u64; 2]>,
     /// The other end of rank 0's traffic: the last rank, so as to be on another host if any is.
     pub peer: Rank,
     /// A buffer in this rank's segment.
@@ -105,6 +109,8 @@ impl Bench {
         }
         let memory = world.alloc::<u64>(capacity / size_of::<u64>() + 1)?;
         let echo = world.handler(|_, number: u64| number)?;
+        let echo_task = world.task(|_, _, number: u64| async move { Ok(number) })?;
+        let ends = world.slice_handler(|_, words: &[u64]| [words[0], words[words.len() - 1]])?;
         world.barrier()?;
         let peer = world.size() - 1;
         let ((_, local), (_, remote)) =
@@ -115,6 +121,8 @@ impl Bench {
             runtime,
             memory,
             echo,
+            echo_task,
+            ends,
             peer,
             local,
             remote,

@@ -12,6 +12,7 @@ mod pattern;
 mod safe;
 mod sizes;
 mod spells;
+mod tasks;
 mod threads;
 mod transfers;
 mod windows;
@@ -33,6 +34,7 @@ pub const SUITES: &[Suite] = &[
     windows::SUITE,
     neighbours::SUITE,
     safe::SUITE,
+    tasks::SUITE,
     cuda::SUITE,
     applications::SUITE,
 ];
