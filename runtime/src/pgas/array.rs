@@ -1,6 +1,7 @@
 //! Distributed arrays.
 
 mod bulk;
+mod fold;
 mod layout;
 mod read_only;
 mod update;
@@ -19,9 +20,6 @@ use super::team::Team;
 use super::{check_index, check_length};
 use crate::layout::Direction;
 use crate::{Rank, Result};
-
-/// How many bytes a reduction copies at a time, to where the compiler may assume that nothing races.
-const FOLD_BYTES: usize = 1024;
 
 /// How many elements local iteration copies at a time.
 const CHUNK: usize = 512;
@@ -194,7 +192,7 @@ impl<T: Pod> DistArray<T> {
 
         let team = self.shared.team();
         team.barrier()?;
-        let mine = self.reduce_local(&op)?;
+        let mine = fold::fold(self.shared.local(), &op)?;
         let mine = mine.map_or(Partial::zeroed(), |value| Partial(value, 1));
         let all = team.continued().allreduce(mine, |left, right| match (left.1, right.1) {
             (0, _) => right,
@@ -202,19 +200,6 @@ impl<T: Pod> DistArray<T> {
             _ => Partial(op(left.0, right.0), 1),
         })?;
         Ok((all.1 != 0).then_some(all.0))
-    }
-
-    fn reduce_local(&self, op: impl Fn(T, T) -> T) -> Result<Option<T>> {
-        let mine = self.shared.local();
-        let mut chunk = zeroed_vec::<T>((FOLD_BYTES / size_of::<T>()).max(1));
-        let (mut total, step) = (None, chunk.len());
-        for start in (0..mine.len()).step_by(step) {
-            let chunk = &mut chunk[..step.min(mine.len() - start)];
-            mine.slice(start..start + chunk.len())?.get(chunk)?;
-            let (first, rest) = total.map_or((chunk[0], &chunk[1..]), |total| (total, chunk));
-            total = Some(rest.iter().copied().fold(first, &op));
-        }
-        Ok(total)
     }
 }
 

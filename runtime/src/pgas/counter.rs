@@ -4,6 +4,7 @@ use gasline_conduit::{Atomic, AtomicOp, AtomicType};
 
 use super::activity::client;
 use super::pointer::GlobalPtr;
+use super::reply::Reply;
 use super::transfer::{Scope, complete};
 use crate::Result;
 use crate::event::{Completion, Event};
@@ -51,6 +52,41 @@ impl GlobalPtr<'_, Counter> {
     #[track_caller]
     pub fn compare_and_swap(self, expected: u64, new: u64) -> Result<u64> {
         self.fetch(AtomicOp::CompareSwap, [new, expected])
+    }
+
+    /// Starts a [`load`](Self::load).
+    #[track_caller]
+    pub fn load_async(self) -> Result<Reply<u64>> {
+        self.fetch_async(AtomicOp::Get, [0, 0])
+    }
+
+    /// Starts a [`fetch_add`](Self::fetch_add).
+    #[track_caller]
+    pub fn fetch_add_async(self, value: u64) -> Result<Reply<u64>> {
+        self.fetch_async(AtomicOp::Add, [value, 0])
+    }
+
+    /// Starts a [`fetch_sub`](Self::fetch_sub).
+    #[track_caller]
+    pub fn fetch_sub_async(self, value: u64) -> Result<Reply<u64>> {
+        self.fetch_async(AtomicOp::Sub, [value, 0])
+    }
+
+    /// Starts a [`compare_and_swap`](Self::compare_and_swap).
+    #[track_caller]
+    pub fn compare_and_swap_async(self, expected: u64, new: u64) -> Result<Reply<u64>> {
+        self.fetch_async(AtomicOp::CompareSwap, [new, expected])
+    }
+
+    #[track_caller]
+    fn fetch_async(self, op: AtomicOp, operands: [u64; 2]) -> Result<Reply<u64>> {
+        client("atomic")?;
+        // SAFETY: the old value stays in place until the end, and the allocation tracks the event.
+        unsafe {
+            Reply::lending(self.runtime(), (0, ()), |(old, ()), done| {
+                self.start(op, operands, old, done).map(|()| self.allocation.track(done))
+            })
+        }
     }
 
     #[track_caller]

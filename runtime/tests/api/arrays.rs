@@ -1,5 +1,7 @@
 //! Distributed arrays.
 
+use std::array::from_fn;
+
 use gasline::Distribution::{Block, Cyclic};
 use gasline::{Boundary, MainResult, World};
 
@@ -107,5 +109,24 @@ fn halos_hold_the_cells_of_the_next_tiles() {
         assert!(world.grid::<u8, 2>([9, 1], 2, Boundary::Fixed).is_err());
         assert!(world.grid::<u8, 2>([usize::MAX; 2], 0, Boundary::Fixed).is_err());
         check_halos(world, [9], 0, Boundary::Periodic)
+    });
+}
+
+#[test]
+fn a_reduction_takes_each_element_once_whatever_its_size() {
+    fn check<const N: usize>(world: &World) -> MainResult {
+        let add = |left: [u8; N], right: [u8; N]| from_fn(|at| left[at].wrapping_add(right[at]));
+        let element = |index: usize| from_fn(|at| ((index * index + at) % 251) as u8);
+        for len in [1, 16, 131, 4099] {
+            let mut array = world.array::<[u8; N]>(len, Block)?;
+            array.for_each_local(|index, value| *value = element(index))?;
+            assert_eq!(array.reduce(add)?, (0..len).map(element).reduce(add), "{len} of {N} bytes");
+        }
+        Ok(())
+    }
+    gasline::test(2, |world| {
+        [check::<1>, check::<3>, check::<8>, check::<64>, check::<128>]
+            .iter()
+            .try_for_each(|it| it(world))
     });
 }

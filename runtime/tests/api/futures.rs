@@ -38,6 +38,10 @@ fn futures_give_what_the_blocking_calls_do() {
             [counter.fetch_sub(1)?, counter.compare_and_swap(4, 9)?, counter.load()?],
             [5, 4, 9]
         );
+        assert_eq!(block_on(counter.fetch_add_async(3)?)?, 9);
+        assert_eq!(block_on(counter.fetch_sub_async(2)?)?, 12);
+        assert_eq!(block_on(counter.compare_and_swap_async(10, 1)?)?, 10);
+        assert_eq!(block_on(counter.load_async()?)?, 1);
         Ok(())
     });
 }

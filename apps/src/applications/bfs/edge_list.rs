@@ -99,8 +99,12 @@ fn cells(line: &str) -> Result<Option<[&str; 2]>> {
     let ends = |it: char| mark.map_or(BLANKS.contains(&it), |mark| it == mark);
     match second.split(ends).next().unwrap_or_default().trim_end() {
         "" => Err(format!("an edge needs two vertex numbers, and this is {}", shown(first))),
-        second => Ok(Some([first, second].map(|cell| cell.trim_matches('"')))),
+        second => Ok(Some([first, second].map(unquoted))),
     }
+}
+
+fn unquoted(cell: &str) -> &str {
+    cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(cell)
 }
 
 fn is_name(cell: &str) -> bool {
@@ -108,9 +112,13 @@ fn is_name(cell: &str) -> bool {
 }
 
 fn label(cell: &str) -> Result<u64> {
-    cell.parse().map_err(|_| {
+    // Tables with a column of weights are often saved as all floating point.
+    cell.strip_suffix(".0").unwrap_or(cell).parse().map_err(|_| {
         let cell = shown(cell);
-        format!("{cell} is not a vertex number from 0 to 2^64 - 1; start a title or header with #")
+        format!(
+            "{cell} is not a vertex number from 0 to 2^64 - 1; put an edge's ends in the first two \
+             columns, and # before a title"
+        )
     })
 }
 
@@ -129,7 +137,7 @@ mod tests {
         let wide =
             Vec::from_iter("\u{feff}2 1\r\n3 2\r\n".encode_utf16().flat_map(u16::to_le_bytes));
         let narrow = [
-            "2 1\r3 2\r",
+            "2 1\r3.0 2.0\r",
             "\u{feff}2,1\n3,2",
             "\"Source\";\"Target\";Weight\n\"2\";\"1\";0,5\n;;\n3 ; 2;1\n",
             "\t2 1 {'a': 1, 'b': 2}\n3\t2\t\t7\n",
@@ -155,6 +163,8 @@ mod tests {
             ("\t2\t5\n", "line 1: a cell is empty"),
             ("1;2,500\n", "line 1: \"2,500\" is not"),
             ("1,500\t2\n", "line 1: \"500\\t2\" is not"),
+            ("4,\"1,200\"\n", "line 1: \"\\\"1\" is not"),
+            ("1.200 7\n", "line 1: \"1.200\" is not"),
             ("id,source,target\n0,1,2\n", "line 1: \"id\" is not"),
         ] {
             assert!(parse(text.as_bytes()).unwrap_err().contains(cause), "{text}");

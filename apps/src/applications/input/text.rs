@@ -16,7 +16,13 @@ pub struct Text<'a> {
 impl<'a> Text<'a> {
     pub fn new(bytes: impl Read + Send + 'a) -> Self {
         let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes);
-        let bytes = Box::new(Newlines { source: decoded, follows_return: false });
+        let mut last = 0;
+        let newlines = move |byte| match (std::mem::replace(&mut last, byte), byte) {
+            (b'\r', b'\n') => None,
+            (_, b'\r') => Some(b'\n'),
+            _ => Some(byte),
+        };
+        let bytes = Box::new(Filter(decoded, newlines));
         Self { bytes: BufReader::with_capacity(64 << 10, bytes), line: Vec::new(), number: 0 }
     }
 
@@ -49,21 +55,18 @@ impl<'a> Text<'a> {
     }
 }
 
-/// Turns `\r\n` and `\r` into `\n`.
-struct Newlines<R> {
-    source: R,
-    follows_return: bool,
-}
+/// Changes each byte of a reader by a function, which may also drop it.
+pub struct Filter<R, F>(pub R, pub F);
 
-impl<R: Read> Read for Newlines<R> {
+impl<R: Read, F: FnMut(u8) -> Option<u8>> Read for Filter<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (len, mut kept) = (self.source.read(buffer)?, 0);
+            let (len, mut kept) = (self.0.read(buffer)?, 0);
             for at in 0..len {
-                let byte = buffer[at];
-                buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                kept += usize::from(!(self.follows_return && byte == b'\n'));
-                self.follows_return = byte == b'\r';
+                if let Some(byte) = self.1(buffer[at]) {
+                    buffer[kept] = byte;
+                    kept += 1;
+                }
             }
             if kept > 0 || len == 0 {
                 return Ok(kept);

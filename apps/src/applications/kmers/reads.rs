@@ -1,11 +1,11 @@
 //! The bases of all reads in one string, where an `N` after each keeps k-mers from joining two.
 
-use std::io::{BufRead, Read};
+use std::io::{BufRead, BufReader, Read};
 
 use needletail::Sequence;
 use needletail::errors::{ParseError, ParseErrorKind};
 
-use crate::applications::input::text::Text;
+use crate::applications::input::text::{Filter, Text};
 use crate::applications::input::{Result, shown};
 use crate::applications::random;
 use crate::applications::room::Room;
@@ -13,8 +13,8 @@ use crate::applications::room::Room;
 const READ: u64 = 100;
 const COVERAGE: u64 = 10;
 
-/// The IUPAC codes for nucleotides, gaps and blanks. Any other letter is not DNA or RNA.
-const CODES: &[u8] = b"ACGTUNRYSWKMBDHVX-. \t\n";
+/// The IUPAC codes for nucleotides and gaps. Any other letter is not DNA or RNA.
+const CODES: &[u8] = b"ACGTUNRYSWKMBDHVX-.\n";
 
 const REMEDY: &str = "give fewer reads";
 
@@ -43,7 +43,8 @@ pub fn generate(reads: u32, k: u8, room: Room) -> Result<Vec<u8>> {
 pub fn parse(text: Text<'_>, k: u8, room: Room) -> Result<Vec<u8>> {
     // The parser holds a whole record, so it must not be given more than fits.
     let mut text = text.bytes.take(room.0 / 4);
-    let bases = records(&mut text, k, room);
+    let without_blanks = Filter(&mut text, |byte| (byte != b' ' && byte != b'\t').then_some(byte));
+    let bases = records(BufReader::new(without_blanks), k, room);
     if text.limit() == 0 {
         room.admit(&[(room.0 / 4 + 1, 4)], REMEDY)?;
     }
@@ -52,10 +53,8 @@ pub fn parse(text: Text<'_>, k: u8, room: Room) -> Result<Vec<u8>> {
 
 fn records(mut text: impl BufRead + Send, k: u8, room: Room) -> Result<Vec<u8>> {
     let mut skipped = 0;
-    while let [blank @ (b'\n' | b' ' | b'\t'), ..] =
-        *text.fill_buf().map_err(|it| it.to_string())?
-    {
-        skipped += u64::from(blank == b'\n');
+    while text.fill_buf().map_err(|error| error.to_string())?.starts_with(b"\n") {
+        skipped += 1;
         text.consume(1);
     }
     let explain = |error: ParseError| {
@@ -103,7 +102,7 @@ mod tests {
             ">one\nACGT\nTR\n>two\nGG\n",
             "\u{feff}\r\n>one\r\nacgu \r\n\r\ntn\r\n>two\r\nGG",
             ">one\rACGTTN\r>two\rGG\r",
-            "@one\r\nACGTTN\r\n+\r\n@IIIII\r\n@two\r\nGG\r\n+two\r\nII\r\n\r\n",
+            "@one\r\nACGTTN\r\n+\r\n@IIIII\r\n@two\r\nGG\r\n+two\r\nII \r\n \r\n",
         ] {
             assert_eq!(parse(text.as_bytes()).unwrap(), b"ACGTTNNGGN", "{text}");
         }
