@@ -69,6 +69,8 @@ pub struct Thread {
     pub activity: Cell<*const ()>,
     /// Whether it is one of those that run tasks.
     pub is_worker: Cell<bool>,
+    /// Whether it has taken the result of a call, for which another thread may be waiting.
+    pub has_taken_result: Cell<bool>,
 }
 
 thread_local! {
@@ -97,6 +99,7 @@ thread_local! {
             next_spin: Cell::new(0),
             activity: Cell::new(std::ptr::null()),
             is_worker: Cell::new(false),
+            has_taken_result: Cell::new(false),
         }
     };
 }

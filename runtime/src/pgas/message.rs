@@ -96,9 +96,15 @@ impl<A: Message<X>, R: Message<Y>, X, Y> Argument<R, (X, Y)> for A {
     }
 }
 
-#[cold]
+/// Inlined, or the compiler could not tell that this is an error, and would pass every message that
+/// is decoded through memory.
+#[inline(always)]
 pub fn unfit<T: ?Sized>(cause: impl std::fmt::Display) -> Error {
-    Error::Encoding { name: type_name::<T>(), cause: cause.to_string() }
+    #[cold]
+    fn text(cause: &dyn std::fmt::Display) -> String {
+        cause.to_string()
+    }
+    Error::Encoding { name: type_name::<T>(), cause: text(&cause) }
 }
 
 /// Lends `body` an empty buffer, which this thread keeps unless it has grown large.
@@ -279,6 +285,12 @@ pub fn take<M: Message<K>, K>(batch: &mut &[u8]) -> Result<M> {
 /// Gives `visit` each message of a batch.
 #[inline(always)]
 pub fn for_each<M: Message<K>, K>(mut batch: &[u8], mut visit: impl FnMut(M)) -> Result<()> {
+    if M::SIZE > 0 && batch.len().is_multiple_of(M::SIZE) {
+        for bytes in batch.chunks_exact(M::SIZE) {
+            visit(M::decode(bytes)?);
+        }
+        return Ok(());
+    }
     while !batch.is_empty() {
         visit(take(&mut batch)?);
     }

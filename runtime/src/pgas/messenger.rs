@@ -18,6 +18,7 @@ use crate::event::{Mode, Pending};
 use crate::raw::{Handler, HandlerFn, MAX_MEDIUM, Message, Token};
 use crate::runtime::Runtime;
 use crate::sync::lock;
+use crate::thread::Thread;
 use crate::{Error, Rank, Result};
 
 const REQUEST: u8 = 253;
@@ -268,11 +269,14 @@ impl Messenger {
         if ticket & NONBLOCKING != 0 || bytes.len() > SHORT_REPLY {
             return self.store_reply(token.source(), ticket, bytes.to_vec());
         }
+        Thread::current().has_taken_result.set(true);
         Activity::of(ticket).map(|caller| caller.put_short_reply(bytes)).ok_or_else(stray)
     }
 
     #[inline(never)]
     fn store_reply(&self, source: Rank, ticket: u32, bytes: Vec<u8>) -> Result<()> {
+        // An empty one is likely to be a mere acknowledgement.
+        Thread::current().has_taken_result.update(|has| has || !bytes.is_empty());
         if ticket & NONBLOCKING == 0 {
             return Activity::of(ticket).map(|it| it.put_long_reply(bytes)).ok_or_else(stray);
         }

@@ -4,6 +4,7 @@
 //! thread may take the published bytes, under the lock, and send them. So what a thread has left in
 //! an outbox is delivered even if that thread never makes another call.
 
+use std::borrow::Cow;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, compiler_fence};
 use std::sync::{Arc, Mutex};
@@ -73,8 +74,10 @@ impl Outbox {
         }
     }
 
+    /// # Safety
+    /// With `is_writer`, the caller is the writer, so that the bytes stay in place and need no copy.
     #[track_caller]
-    fn ship(&self, rank: Rank) -> Result<()> {
+    unsafe fn ship(&self, rank: Rank, is_writer: bool) -> Result<()> {
         let Route { messenger, .. } = *self.route;
         let (sending, (target, index)) =
             (Sending::begin("flush")?, self.route.target("flush", rank)?);
@@ -88,7 +91,11 @@ impl Outbox {
         if state.is_sealed || self.held(&state, rank).is_empty() {
             return Ok(());
         }
-        let batch = self.held(&state, rank).to_vec();
+        let batch = match self.held(&state, rank) {
+            // SAFETY: only the writer moves or overwrites them.
+            held if is_writer => Cow::Borrowed(unsafe { &*std::ptr::from_ref(held) }),
+            held => Cow::Owned(held.to_vec()),
+        };
         let buffer = &mut state.buffers[rank as usize];
         buffer.taken += batch.len();
         let handled = buffer.handled.hold();
@@ -103,7 +110,8 @@ impl Outbox {
         let is_due = |rank: &Rank| !self.held(&state, *rank).is_empty();
         let due = Vec::from_iter(self.route.team.in_turn().filter(is_due));
         drop(state);
-        due.into_iter().try_for_each(|rank| self.ship(rank)).here()
+        // SAFETY: it claims nothing.
+        due.into_iter().try_for_each(|rank| unsafe { self.ship(rank, false) }).here()
     }
 
     /// For a thread that may not send.
@@ -204,7 +212,8 @@ impl Writer {
     fn make_room(&self, rank: Rank, wanted: usize) -> Result<usize> {
         let (outbox, cursor) = (&*self.0, &self.0.cursors[rank as usize]);
         if is_client() {
-            outbox.ship(rank)?;
+            // SAFETY: `push` has the writer to itself.
+            unsafe { outbox.ship(rank, true) }?;
         }
         let mut state = lock(&outbox.state);
         let held = outbox.held(&state, rank);

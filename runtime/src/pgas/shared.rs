@@ -47,8 +47,9 @@ impl Element for crate::Counter {
 /// Values are copied in and out through [`GlobalPtr`] and [`GlobalSlice`]. A race gives stale or
 /// mixed values and does no other harm.
 ///
-/// [`free`](Self::free) gives the memory back at once, and its pages to the system. A drop needs no other rank: the memory comes
-/// back at the first allocation after every member has dropped its handle.
+/// [`free`](Self::free) gives the memory back at once, and its pages to the system. A drop needs no
+/// other rank: the memory comes back at the first allocation after every member has dropped its
+/// handle.
 ///
 /// ```
 /// gasline::run(|world| {

@@ -257,9 +257,6 @@ impl Executor {
             } else if !has_searched && state.searching == 1 && state.busy < self.width {
                 drop(state);
                 has_searched = !self.search(&mut next_search);
-                if has_searched {
-                    self.runtime.transport.doorbell.hand_over();
-                }
                 state = lock(&self.state);
             } else if let Some(woken) = self.sleep(state) {
                 (state, has_searched) = (woken, false);
@@ -301,14 +298,23 @@ impl Executor {
             return true;
         }
         let started = runtime.transport.platform.now();
-        if started < *next_search {
-            return false;
+        // On one processor, a caller whose result is here cannot go on until this thread sleeps.
+        let has_taken_result = &Thread::current().has_taken_result;
+        has_taken_result.set(false);
+        let is_in_the_way = || has_taken_result.get() && self.width == 1;
+        if started >= *next_search {
+            let is_over = || has_work() || is_in_the_way();
+            let waited = runtime.progress.spin_until(started, SEARCH, is_over);
+            if waited > LOST_SLICE.0 {
+                *next_search = started + waited + LOST_SLICE.1;
+            }
         }
-        let waited = runtime.progress.spin_until(started, SEARCH, has_work);
-        if waited > LOST_SLICE.0 {
-            *next_search = started + waited + LOST_SLICE.1;
+        let has_work = has_work();
+        // That caller is likely to poll again, and the progress thread would only come between.
+        if !has_work && !is_in_the_way() {
+            runtime.transport.doorbell.hand_over();
         }
-        has_work()
+        has_work
     }
 
     /// Returns nothing if this worker is to end.
