@@ -147,9 +147,13 @@ pub fn run(world: &World, options: &Options) -> MainResult<Outcome> {
     })?;
     let pool: Pool = world.object(Mutex::default())?;
 
+    // Every rank finds nothing, and so leaves its name with its lifelines.
+    work.spawn(world.rank(), &(pool.clone(), Vec::new()))?;
+    world.quiesce()?;
     let ((), seconds) = timed(world, || {
-        let nodes = Vec::from_iter((world.rank() == 0).then(|| tree.root()));
-        work.spawn(world.rank(), &(pool.clone(), nodes))?;
+        if world.rank() == 0 {
+            work.spawn(0, &(pool.clone(), vec![tree.root()]))?;
+        }
         Ok(world.quiesce()?)
     })?;
 

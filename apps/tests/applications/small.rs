@@ -20,7 +20,8 @@ pub fn all(world: &World) -> MainResult {
     for keys in ["--keys 0", "--keys 1", "--keys 30011"] {
         sort::run(world, &options(keys))?;
     }
-    assert!(uts::run(world, &options("--roots 100 --probability 0.12"))?.work > 1000);
+    let search = uts::run(world, &options("--roots 400 --probability 0.12"))?;
+    assert_eq!((search.work, search.summary.contains("; 0 steals")), (11881, world.size() == 1));
     assert_eq!(uts::run(world, &options("--roots 0"))?.work, 1);
     assert_eq!(kmers::run(world, &options("--reads 301"))?.work, 301 * 80);
     kmers::run(world, &options("--reads 1 -k 31"))?;

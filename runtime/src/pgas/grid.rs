@@ -272,6 +272,18 @@ where
     }
 
     /// The same, to change.
+    ///
+    /// ```
+    /// gasline::run(|world| {
+    ///     let mut grid = world.grid::<u8, 2>([4, 6], 1, gasline::Boundary::Fixed)?;
+    ///     grid.with_local(|tile| {
+    ///         tile.view_mut()[[1, 2]] = 7;
+    ///         let [row, column] = tile.ranges().map(|range| range.start);
+    ///         assert_eq!((tile[[row, column + 1]], tile.view().sum()), (7, 7));
+    ///     })?;
+    ///     Ok(())
+    /// });
+    /// ```
     pub fn view_mut(
         &mut self,
     ) -> ndarray::ArrayViewMut<'_, T, <[usize; N] as ndarray::IntoDimension>::Dim> {
