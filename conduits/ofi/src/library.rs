@@ -133,8 +133,6 @@ fn expected() -> &'static Rules {
 fn tuning(ranks: Option<usize>, release: u32) -> Vec<(&'static str, String)> {
     let expected = expected();
     let mut settings = Vec::new();
-    // This one acts on every provider.
-    settings.extend((!expected.caches.0).then_some(("FI_MR_CACHE_MAX_COUNT", 0)));
     // A probe is not told the job's size, but most launchers announce it.
     let announced = ["GASLINE_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
     let announced = || announced.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
@@ -149,6 +147,7 @@ fn tuning(ranks: Option<usize>, release: u32) -> Vec<(&'static str, String)> {
         }
     }
     let of_providers = TABLE.iter().flat_map(|row| row.variables.0);
+    let of_providers = of_providers.chain(expected.cache.0.variables());
     let of_providers = of_providers.map(|(name, value)| (*name, (*value).to_owned()));
     settings
         .into_iter()

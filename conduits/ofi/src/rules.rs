@@ -48,6 +48,26 @@ pub enum Early {
     Atomics,
 }
 
+/// What is asked of a provider's registration cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cache {
+    Off,
+    Default,
+    /// One large segment would fill it, and every later buffer be pinned for each operation.
+    Unlimited,
+}
+
+impl Cache {
+    /// The variables that ask for it. They act on every provider.
+    pub fn variables(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Off => &[("FI_MR_CACHE_MAX_COUNT", "0")],
+            Self::Default => &[],
+            Self::Unlimited => &[("FI_MR_CACHE_MAX_COUNT", "-1"), ("FI_MR_CACHE_MAX_SIZE", "-1")],
+        }
+    }
+}
+
 /// How a provider is told which endpoints belong to one job.
 #[derive(Clone, Copy)]
 pub enum JobId {
@@ -73,8 +93,7 @@ pub struct Rules {
     pub early: Fact<Early>,
     /// Whether local buffers must be registered, even where `FI_MR_LOCAL` is not demanded.
     pub registers_local: Fact<bool>,
-    /// Whether the provider's registration cache is left on.
-    pub caches: Fact<bool>,
+    pub cache: Fact<Cache>,
     /// Whether a completion queue keeps the provider's default size.
     pub sizes_queue: Fact<bool>,
     /// Whether an endpoint can be closed while messages arrive.
@@ -97,7 +116,7 @@ const STANDARD: Rules = Rules {
     endpoint: Fact(Cost::Queues, "fi_domain(3)"),
     early: Fact(Early::Nothing, "fi_cq(3), FI_DELIVERY_COMPLETE"),
     registers_local: Fact(false, "fi_mr(3)"),
-    caches: Fact(true, "fi_mr(3)"),
+    cache: Fact(Cache::Default, "fi_mr(3)"),
     sizes_queue: Fact(false, "fi_cq(3)"),
     closes: Fact(true, "fi_endpoint(3)"),
     job_id: Fact(JobId::Unneeded, ""),
@@ -146,9 +165,12 @@ pub const TABLE: &[Rules] = &[
         atomics: Fact(Atomics::Adapter, "fi_cxi(7)"),
         early: Fact(Early::Atomics, "cxip_atomic.c: a plain fetch does not flush"),
         registers_local: Fact(true, "cxip_iomm.c in 1.22: it maps every source writable"),
-        caches: Fact(true, "cxip_rma.c: it ignores descriptors and looks there"),
-        sizes_queue: Fact(true, "cxip_cq.c: the size is also the adapter's event queue's"),
-        variables: Fact(&[("FI_CXI_RX_MATCH_MODE", "hybrid")], "fi_cxi(7): entries run out"),
+        cache: Fact(Cache::Unlimited, "cxip_rma.c: it ignores descriptors and looks there"),
+        sizes_queue: Fact(true, "cxip_evtq.c: the size is also the adapter's event queue's"),
+        variables: Fact(
+            &[("FI_CXI_RX_MATCH_MODE", "hybrid"), ("FI_CXI_DEFAULT_CQ_SIZE", "131072")],
+            "fi_cxi(7): a flood exhausts match entries, and before 2.2 the event queue",
+        ),
         advice: "Slingshot needs a VNI and a service for each job step, so start the job with srun \
                  or the site's mpiexec and not over ssh, and copy no SLINGSHOT_* variable between \
                  hosts (a job on one node may need srun --network=single_node_vni); \
@@ -177,7 +199,7 @@ pub const TABLE: &[Rules] = &[
     Rules {
         name: "verbs",
         early: Fact(Early::Writes, "an adapter's acknowledgement can precede its DMA"),
-        caches: Fact(false, "fi_mr(3): it would hook munmap to stay fresh"),
+        cache: Fact(Cache::Off, "fi_mr(3): it would hook munmap to stay fresh"),
         closes: Fact(false, "seen in 1.17: ofi_rxm reposts a buffer to a freed connection"),
         ..STANDARD
     },
@@ -271,10 +293,12 @@ impl Rules {
             Early::Atomics => "each atomic update is read back",
         };
         line(early, self.early.1);
-        line(
-            either(self.caches, "its registration cache is on", "no registration cache"),
-            self.caches.1,
-        );
+        let cache = match self.cache.0 {
+            Cache::Off => "no registration cache",
+            Cache::Default => "its registration cache is on",
+            Cache::Unlimited => "its registration cache is on, with no limit",
+        };
+        line(cache, self.cache.1);
         if self.registers_local.0 {
             line("local buffers are registered or copied", self.registers_local.1);
         }

@@ -54,12 +54,17 @@ static struct {
 } real;
 
 /* What the environment said at the first query, which is when libfabric reads it. */
-static bool cache_is_off, matching_is_hybrid, had_psm2_uuid;
+static bool cache_is_off, cache_can_fill, matching_is_hybrid, had_psm2_uuid;
+static size_t default_queue;
 
 static bool is(const char *name) { return !strcmp(profile->name, name); }
 
 static bool says(const char *variable, const char *value) {
     return getenv(variable) && !strcmp(getenv(variable), value);
+}
+
+static size_t number(const char *variable, size_t otherwise) {
+    return getenv(variable) ? (size_t)atol(getenv(variable)) : otherwise;
 }
 
 static bool enforces(const char *rule) {
@@ -169,6 +174,7 @@ static void use(struct endpoint *endpoint, const void *start, size_t len, struct
                 uint64_t access) {
     if (is("cxi") && len > profile->inject) {
         require("cache", !cache_is_off, "with no cache, the buffer is pinned for this operation");
+        require("cache", !cache_can_fill, "once a segment fills the cache, buffers are pinned anew");
         require("read-only", is_writable(start), "a buffer cannot be mapped writable");
     }
     require("mr-local", region || !(profile->mr_mode & FI_MR_LOCAL), "a buffer is not registered");
@@ -277,9 +283,9 @@ static int close_endpoint(struct fid *fid) {
 
 /* Locks a free file of the directory, or gives -1. */
 static int take_context(const char *directory) {
-    for (int number = 0;; number++) {
+    for (int index = 0;; index++) {
         char path[4096];
-        snprintf(path, sizeof path, "%s/%d", directory, number);
+        snprintf(path, sizeof path, "%s/%d", directory, index);
         int file = open(path, O_RDONLY | O_CLOEXEC);
         if (file < 0 || !flock(file, LOCK_EX | LOCK_NB)) return file;
         close(file);
@@ -319,7 +325,8 @@ static int give_silent_descriptor(struct fid *fid, int command, void *argument) 
 static int open_queue(struct fid_domain *parent, struct fi_cq_attr *wanted, struct fid_cq **out,
                       void *context) {
     struct fi_cq_attr attributes = *wanted;
-    require("incast", !is("cxi") || (matching_is_hybrid && (!wanted->size || wanted->size >= 16384)),
+    size_t size = wanted->size ? wanted->size : default_queue;
+    require("incast", !is("cxi") || (matching_is_hybrid && size >= 16384),
             "match entries or the event queue would run out");
     if (profile->wait == NO_DESCRIPTOR && wanted->wait_obj != FI_WAIT_NONE) return -FI_ENOSYS;
     if (profile->wait == SILENT) attributes.wait_obj = FI_WAIT_NONE;
@@ -383,6 +390,10 @@ __attribute__((constructor)) static void load(void) {
 
 static void find_real_offer(void) {
     cache_is_off = says("FI_MR_CACHE_MAX_COUNT", "0") || says("FI_MR_CACHE_MONITOR", "disabled");
+    /* The limits bind every provider, so they are to be lifted only where the adapter is seen. */
+    cache_can_fill = !access("/sys/class/cxi", F_OK) &&
+                     !(says("FI_MR_CACHE_MAX_COUNT", "-1") && says("FI_MR_CACHE_MAX_SIZE", "-1"));
+    default_queue = number("FI_CXI_DEFAULT_CQ_SIZE", 1024);
     matching_is_hybrid = says("FI_CXI_RX_MATCH_MODE", "hybrid");
     had_psm2_uuid = getenv("FI_PSM2_UUID");
     struct fi_info *hints = real.dupinfo(0);
