@@ -229,7 +229,8 @@ impl Data {
             data: 0,
         };
         // SAFETY: the buffer is the op's own or lent to it until completion, as is the context.
-        // Without the mode FI_ASYNC_IOV the provider is done with the vectors when it returns.
+        // The mode FI_ASYNC_IOV is not offered, so the provider is done with the vectors when it
+        // returns. opx reports that mode all the same, but copies them (`fi_opx_rma.c`).
         unsafe {
             match write {
                 true => call!(ep, rma.writemsg(ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE)),

@@ -139,6 +139,7 @@ const PSM2: Rules = Rules {
     atomics: Fact(Atomics::Emulated, "psmx2_atomic.c: they are active messages"),
     endpoint: Fact(Cost::Context, "fi_psm2(7)"),
     job_id: Fact(JobId::Key("FI_PSM2_UUID"), "fi_psm2(7)"),
+    variables: Fact(&[("FI_PSM2_CONN_TIMEOUT", "120")], "psmx2_av.c: it aborts when that expires"),
     advice: "each rank needs one of the adapter's contexts, so run fewer ranks on a host or raise \
              the hfi1 module's num_user_contexts; FI_LOG_LEVEL=warn says more",
     ..STANDARD
@@ -194,6 +195,7 @@ pub const TABLE: &[Rules] = &[
         atomics: Fact(Atomics::Emulated, "fi_opx_atomic.c: the target's poll does them"),
         endpoint: Fact(Cost::Context, "fi_opx(7), FI_OPX_CONTEXT_SHARING"),
         job_id: Fact(JobId::Variable("FI_OPX_UUID"), "fi_opx(7)"),
+        variables: STANDARD.variables,
         ..PSM2
     },
     Rules {
@@ -210,6 +212,10 @@ pub const TABLE: &[Rules] = &[
         atomics: Fact(Atomics::Emulated, "psmx3_atomic.c: they are active messages"),
         endpoint: Fact(Cost::Context, "fi_psm3(7): each has queue pairs and buffers of its own"),
         job_id: Fact(JobId::Key("FI_PSM3_UUID"), "fi_psm3(7)"),
+        variables: Fact(
+            &[("FI_PSM3_CONN_TIMEOUT", "120")],
+            "psmx3_av.c: it aborts when that expires",
+        ),
         ..STANDARD
     },
     Rules { has_large_messages: Fact(true, "fi_rxm(7), FI_OFI_RXM_EAGER_LIMIT"), ..TCP },

@@ -55,7 +55,7 @@ static struct {
 
 /* What the environment said at the first query, which is when libfabric reads it. */
 static bool cache_is_off, cache_can_fill, matching_is_hybrid, had_psm2_uuid;
-static size_t default_queue;
+static size_t default_queue, connect_seconds;
 
 static bool is(const char *name) { return !strcmp(profile->name, name); }
 
@@ -297,6 +297,8 @@ static int open_endpoint(struct fid_domain *parent, struct fi_info *info, struct
     const char *contexts = getenv("GASLINE_TEST_CONTEXTS");
     require("uuid", !is("psm2") || had_psm2_uuid || info->ep_attr->auth_key_size == 16,
             "every job has the same UUID");
+    require("connect", !is("psm2") || connect_seconds >= 60,
+            "the first send to a peer that is briefly stopped would abort");
     int file = contexts ? take_context(contexts) : -1;
     if (contexts && file < 0) return -FI_EBUSY;
     int status = STATE(parent->ops, domain, ops)->real_ops->endpoint(parent, real.offer, out, context);
@@ -395,6 +397,7 @@ static void find_real_offer(void) {
                      !(says("FI_MR_CACHE_MAX_COUNT", "-1") && says("FI_MR_CACHE_MAX_SIZE", "-1"));
     default_queue = number("FI_CXI_DEFAULT_CQ_SIZE", 1024);
     matching_is_hybrid = says("FI_CXI_RX_MATCH_MODE", "hybrid");
+    connect_seconds = number("FI_PSM2_CONN_TIMEOUT", 5);
     had_psm2_uuid = getenv("FI_PSM2_UUID");
     struct fi_info *hints = real.dupinfo(0);
     hints->caps = FI_TAGGED | FI_RMA | FI_ATOMIC;
