@@ -89,11 +89,11 @@ pub fn probe() -> Result<Probe> {
     let accelerated = rules.is_accelerated(!drivers.is_empty());
     let reason = match Rules::made_for(&drivers).map(|row| row.carrier) {
         _ if std::env::var_os("FI_PROVIDER").is_some() => "FI_PROVIDER allows it".into(),
-        _ if accelerated => "it drives an adapter".into(),
-        Some(Carrier::OwnAdapter(driver)) => format!(
+        Some(own @ Carrier::OwnAdapter(driver)) if own != rules.carrier => format!(
             "this libfabric has no working provider for the {driver} adapter; put the site's own \
              in LD_LIBRARY_PATH, and check that the port is up"
         ),
+        _ if accelerated => "it drives an adapter".into(),
         _ => "no provider drives an adapter here".into(),
     };
     let nics = if rules.uses_sockets() { 1 } else { devices.len().max(1) };

@@ -167,5 +167,9 @@ fn info_gives_each_choice_with_its_source() {
         .printed("on cxi0, cxi1, cxi2, cxi3, because it drives an adapter", 1)
         .printed("each atomic update is read back (cxip_atomic.c", 1)
         .printed("FI_CXI_RX_MATCH_MODE=hybrid", 1);
+    let host = "mkdir -p class/cxi/cxi0/device class/infiniband/mlx5_0/device";
+    with_sysfs(on("novel", Job::bare(launcher()).arg("info")), host)
+        .run()
+        .printed("no working provider for the cxi adapter", 1);
     info("novel").printed("polls on a short timer (nothing is known of this provider)", 1);
 }
