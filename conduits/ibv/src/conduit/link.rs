@@ -1,6 +1,7 @@
 //! A reliable connection to one peer on one rail, and the work that is under way on it.
 
 use std::collections::VecDeque;
+use std::io;
 
 use gasline_conduit::transfer::Pending;
 use gasline_conduit::{Error, Rank, Result, Sink};
@@ -163,7 +164,7 @@ impl Ibv {
                 let cause = format!("{seen} on {port}; it is ending, or has freed the segment");
                 Error::Peer { rank: peer, cause }
             }
-            _ => Error::Local(format!("a work request for rank {peer} failed on {port}: {seen}")),
+            _ => port.failure(&format!("complete work for rank {peer}"), io::Error::other(seen)),
         };
         let link = self.peers[peer as usize].link(rail);
         link.state = State::Failed(error.clone());

@@ -81,13 +81,17 @@ fn a_port_that_is_down_and_a_missing_device_are_named() {
 }
 
 #[test]
-fn a_port_that_goes_down_under_an_idle_connection_is_named() {
+fn a_port_that_goes_down_under_a_busy_or_an_idle_connection_is_named() {
     guest(|| {
         set("GASLINE_PEER_TIMEOUT", "1");
         let mut job = Job::open(2, true);
         job.send(0, 1, b"hello");
+        job.receive(1);
         job.finish(0, 0);
         let _down = reconfigure("ip link set rail0 down", "ip link set rail0 up");
+        let busy = &mut job.nodes[1];
+        assert!(busy.conduit.try_send(0, b"anyone?", b"").unwrap());
+        assert_says(poll_until_error(busy), &["port rxe0:1 is down", "cable"]);
         let node = &mut job.nodes[0];
         let error = std::iter::repeat_with(|| node.poll()).find(Result::is_err).unwrap();
         assert_says(error, &["port rxe0:1 is down", "cable"]);
