@@ -102,7 +102,10 @@ impl Connections {
             while (queue == 1 || self.outgoing_room() > 0)
                 && let Some(id) = self.queues[queue].pop_front()
             {
-                if let Entry::Occupied(wish) = self.wishes.entry(id) {
+                // A peer's entry can outlast its wish, and must not start a later one of ours.
+                if let Entry::Occupied(wish) = self.wishes.entry(id)
+                    && (queue == 0 || wish.get().theirs.is_some())
+                {
                     self.turn = 1 - queue;
                     return Some((id, wish.remove()));
                 }
@@ -268,5 +271,17 @@ mod tests {
         });
         assert_eq!(Vec::from_iter(order), [0, 9, 1, 3]);
         assert_eq!(connections.shortfall(), 0);
+    }
+
+    #[test]
+    fn a_wish_that_was_shared_leaves_no_way_past_the_limit_on_own_wishes() {
+        let (mut connections, id) = (Connections::new(2), (1, 0));
+        assert!(connections.wish(id, None) && connections.wish(id, Some(7)));
+        assert!(connections.next_wish().is_some());
+        // That connection is closed and wanted again, while another waits for its answer.
+        connections.outgoing = 1;
+        assert!(connections.wish(id, None) && connections.next_wish().is_none());
+        connections.outgoing = 0;
+        assert!(connections.next_wish().is_some());
     }
 }
