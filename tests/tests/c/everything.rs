@@ -27,6 +27,16 @@ fn the_usual_calls_work_on_the_heap() {
 }
 
 #[test]
+fn the_network_does_only_atomics_that_are_in_a_segment_and_not_used_nearby() {
+    let by_network = |client| {
+        let job = job(2, PATHS[3], client).flags(["--stats"]).env("FI_PROVIDER", "sockets");
+        passes(job, "atomic_choice").counted("ofi", "rdma_atomics")
+    };
+    assert_eq!(by_network(&crate::install::CLIENT), 2 * (1 + 2));
+    assert_eq!(by_network(&CLIENT), 0);
+}
+
+#[test]
 fn the_kernel_copies_between_neighbours_unless_it_refuses() {
     passes(job(2, PATHS[0], &CLIENT).flags(["--progress", "off"]), "one_copy");
     passes(job(2, PATHS[0], &CLIENT), "any_address_untraced");

@@ -77,3 +77,24 @@ CASE(atomic_contention) {
   gex_AD_Destroy(ad);
   gex_TM_Destroy(reversed, NULL, 0);
 }
+
+/* Each kind of domain makes twice as many additions as the last, so a count tells them apart. */
+CASE(atomic_choice) {
+  gex_TM_t alone;
+  gex_TM_Split(&alone, world, (int)me, 0, NULL, 0, GEX_FLAG_TM_NO_SCRATCH);
+  const gex_Flags_t flags[] = {0, GEX_FLAG_AD_FAVOR_REMOTE, GEX_FLAG_AD_FAVOR_MY_RANK,
+                               GEX_FLAG_AD_FAVOR_MY_NBRHD, 0};
+  for (size_t kind = 0; kind < COUNT(flags); kind++) {
+    const int is_alone = kind == COUNT(flags) - 1;
+    char *word = (is_alone ? here : there) + 8 * kind;
+    gex_AD_t ad;
+    gex_AD_Create(&ad, is_alone ? alone : world, GEX_DT_U64, GEX_OP_FADD, flags[kind]);
+    for (uint64_t i = 0, old; i < 1U << kind; i++) {
+      gex_Event_Wait(gex_AD_OpNB_U64(ad, &old, is_alone ? 0 : next, word, GEX_OP_FADD, 1, 0, 0));
+      CHECK(old == i);
+    }
+    barrier();
+    gex_AD_Destroy(ad);
+  }
+  gex_TM_Destroy(alone, NULL, 0);
+}
