@@ -5,7 +5,7 @@
 mod cluster;
 
 use cluster::{Cluster, Network};
-use gasline_tests::{Ended, Job, launcher};
+use gasline_tests::{Ended, Job, Slurm, launcher};
 
 fn check() -> Job {
     Job::bare(launcher()).arg("check")
@@ -40,6 +40,15 @@ fn it_runs_as_the_ranks_of_another_launcher_and_obeys_its_flags() {
         let offline = ["unshare", "--net", "sh", "-c", "ip link set lo up; exec \"$@\"", "sh"];
         let job = check().args(["--conduit", "udp", "--no-pshm"]).under(launcher).under(offline);
         passed(&job.run(), 3).printed("Conduit udp", 1).printed("no network is checked", 0);
+    }
+}
+
+#[test]
+fn it_runs_under_srun_and_takes_the_hosts_of_an_allocation() {
+    let slurm = Slurm::default();
+    let as_tasks = slurm.srun("-N2 --ntasks-per-node=1 --mpi=pmi2", check());
+    for job in [as_tasks, slurm.salloc("-N2 --ntasks-per-node=1", check())] {
+        passed(&job.run(), 2).printed("2 of the 2 ordered pairs of hosts", 1);
     }
 }
 
