@@ -122,7 +122,7 @@ fn a_provider_that_cannot_wake_a_sleeper_is_polled_often() {
 }
 
 #[test]
-fn ranks_take_the_nics_near_their_cpus_and_slingshot_beats_a_management_nic() {
+fn ranks_take_the_nics_near_their_cpus() {
     let [first, second, ..] = gasline_boot::allowed_cpus()[..] else { panic!("it takes two CPUs") };
     let host = format!(
         "mkdir -p class/cxi/cxi0/device class/infiniband/mlx5_0/device bus/pci/devices
@@ -138,6 +138,26 @@ fn ranks_take_the_nics_near_their_cpus_and_slingshot_beats_a_management_nic() {
     assert_eq!(nics(&ended), ["cxi1 (cxi), cxi2 (cxi)", "cxi0 (cxi), cxi3 (cxi)"]);
     let named = check("cxi", 2).args(["--conduit", "ofi"]).run();
     assert_eq!(nics(&named), ["cxi0 (cxi), cxi2 (cxi)", "cxi1 (cxi), cxi3 (cxi)"]);
+}
+
+#[test]
+fn verbs_is_tried_first_only_where_no_adapter_has_a_provider_of_its_own() {
+    let adapter = |name, driver| {
+        format!("d=class/infiniband/{name}/device; mkdir -p $d; ln -s ../{driver} $d/driver")
+    };
+    for (profile, beside) in [
+        ("cxi", "mkdir -p class/cxi/cxi0/device".into()),
+        ("efa", adapter("rdmap0", "efa")),
+        ("opx", adapter("hfi1_0", "hfi1")),
+        ("novel", "true".into()),
+    ] {
+        let job = Job::conformance(2).flags(["--no-pshm"]).arg("exchange").env("LD_DEBUG", "files");
+        let host = format!("{}; {beside}", adapter("mlx5_0", "mlx5_core"));
+        let ended = with_sysfs(on(profile, job), &host).run();
+        assert!(ended.conformed().counted("ofi", "messages") > 0);
+        let tried_verbs = ended.stderr.contains("libibverbs.so.1 [0];  dynamically loaded");
+        assert_eq!(tried_verbs, profile == "novel", "{profile}");
+    }
 }
 
 #[test]
