@@ -12,7 +12,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use gasline_boot::launch::{AGENT_ARGUMENT, serve_as_agent};
 
 /// The exit status of a subcommand, or why it could not run.
@@ -54,7 +54,7 @@ fn dispatch() -> Outcome {
     if name == "amudprun" || name.starts_with("gasnetrun_") {
         return run::gasnet::main(&name);
     }
-    match Command::parse() {
+    match Command::parse_from(run::dashes::command_line(&Command::command())) {
         Command::Run(arguments) => run::main(*arguments),
         Command::Info => info::main(),
         Command::Check(arguments) => check::main(*arguments),

@@ -1,5 +1,6 @@
 //! `gasline run`.
 
+pub mod dashes;
 pub mod gasnet;
 mod programs;
 
@@ -7,7 +8,6 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use clap::{Args, FromArgMatches};
 use gasline_boot::launch::{Hosts, Launch};
 
 use crate::Outcome;
@@ -17,7 +17,7 @@ use crate::Outcome;
 pub struct Arguments {
     /// The number of ranks [default: one for each slot of the hosts]
     #[arg(short = 'n', long, aliases = ["np", "ntasks"], value_name = "N")]
-    ranks: Option<String>,
+    ranks: Option<u32>,
     /// The slots of every host, whatever the list or the allocation says
     #[arg(long, aliases = ["ntasks-per-node", "npernode"], value_name = "K", value_parser = gasline_env::count)]
     ppn: Option<u32>,
@@ -35,6 +35,9 @@ pub struct Arguments {
     /// As for mpirun; more ranks than slots are always allowed
     #[arg(long, hide = true)]
     oversubscribe: bool,
+    /// As for mpirun; root is always allowed
+    #[arg(long, hide = true)]
+    allow_run_as_root: bool,
     /// The program and its arguments. `: -n N PROGRAM` adds another program to the job
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -74,7 +77,7 @@ pub struct Flags {
     #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(1..))]
     pub pshm_size: Option<u32>,
     /// auto (an equal share of the cores, if there are enough), core or none [default: auto]
-    #[arg(long, value_name = "HOW")]
+    #[arg(long, alias = "bind-to", value_name = "HOW")]
     pub bind: Option<String>,
     /// After this many seconds, report what each rank is waiting for and end the job
     #[arg(long, value_name = "S")]
@@ -146,24 +149,13 @@ fn exported(export: &OsStr) -> Option<(OsString, OsString)> {
     Some((name.into(), parts.next().map(Into::into).or_else(|| std::env::var_os(name))?))
 }
 
-/// Reads the command line again, with mpirun's `-np N`, which clap takes for `-n p`.
-fn with_np_spelt_out() -> Arguments {
-    let mut words: Vec<_> = std::env::args_os().skip(1).collect();
-    words.iter_mut().filter(|word| *word == "-np").take(1).for_each(|word| *word = "--np".into());
-    let matches =
-        Arguments::augment_args(clap::Command::new("gasline run")).get_matches_from(words);
-    Arguments::from_arg_matches(&matches).unwrap_or_else(|mistake| mistake.exit())
-}
-
-pub fn main(mut arguments: Arguments) -> Outcome {
-    if arguments.ranks.as_deref() == Some("p") {
-        arguments = with_np_spelt_out();
-    }
-    let ranks = arguments.ranks.as_deref().map(gasline_env::number).transpose();
-    let ranks = ranks.map_err(|why| format!("-n: {why}"))?;
+pub fn main(arguments: Arguments) -> Outcome {
     let (command, more_programs) = programs::divide(arguments.command)?;
-    let mut launch =
-        Launch { more_programs, label: arguments.label, ..arguments.flags.launch(ranks, command)? };
+    let mut launch = Launch {
+        more_programs,
+        label: arguments.label,
+        ..arguments.flags.launch(arguments.ranks, command)?
+    };
     launch.input = match arguments.stdin.as_str() {
         "none" => None,
         rank => {

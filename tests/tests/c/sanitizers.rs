@@ -33,7 +33,10 @@ fn thread_sanitizer_finds_the_clients_races_alone() {
     }
     is_silent(thread_sanitized(3, PATHS[2]).env("GASNET_RCV_THREAD", "1"), "am_payloads");
     is_silent(thread_sanitized(2, PATHS[3]), "put_with_signal");
-    thread_sanitized(1, PATHS[0]).arg("data_race").run().said(&["WARNING: ThreadSanitizer: data race"]);
+    thread_sanitized(1, PATHS[0])
+        .arg("data_race")
+        .run()
+        .said(&["WARNING: ThreadSanitizer: data race"]);
 }
 
 #[test]

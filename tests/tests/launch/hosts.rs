@@ -58,6 +58,25 @@ fn every_batch_system_gives_its_hosts() {
 }
 
 #[test]
+fn flags_may_be_written_as_for_mpirun() {
+    let scratch = Scratch::default();
+    scratch.file("-np", "a:2\nb:2\n");
+    for flags in [
+        "-np 4 -host a,b --bind-to none --allow-run-as-root",
+        "-x A=1 -ppn 2 -hosts=a,b -oversubscribe",
+        "-ln 4 -hostfile ./-np",
+        "-n4 -machinefile=-np --",
+    ] {
+        let job = shell(&format!("$gasline run {flags} echo -np -host")).directory(scratch.path());
+        job.env("GASLINE_RSH", LOCAL_RSH)
+            .run()
+            .succeeded()
+            .printed("-np -host\n", 4)
+            .printed("--", 0);
+    }
+}
+
+#[test]
 fn arguments_variables_and_directory_arrive_intact() {
     let scratch = Scratch::default();
     let directory = scratch.path().join(AWKWARD);
