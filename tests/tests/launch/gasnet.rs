@@ -114,5 +114,13 @@ fn the_mpi_spawner_is_told_the_hosts() {
     dry_run("srun -n %N %C", "").printed("-n 5 -N 2 ", 1);
     let custom = called("amudprun", "-t -np 2 -spawn C").env("GASNET_CSPAWN_CMD", "pdsh -w %M %C");
     custom.env("GASNET_CSPAWN_SERVERS", "a,b,c").run().printed("-w 'a','b' ", 1);
-    dry_run("launch %M 100%% %N %C", "").printed("launch 2 100% 5 \"", 1);
+    dry_run("launch %M 100%% %N%V %C", "").printed("launch 2 100% 5 \"", 1);
+    dry_run("launch %P %Q", "").exited(2).said_only(&["%Q", "%A"]);
+
+    let allocated = |flags: &str| {
+        let job = called("gasnetrun_ofi", flags).env("MPIRUN_CMD", "mpiexec.hydra %V -n %N %C");
+        job.env("LSB_MCPU_HOSTS", "a 4 b 1 c 4").run()
+    };
+    allocated("-t -v -n 6 -spawner=mpi").printed("-v -n 6 -host a:3,b:1,c:2 ", 1);
+    allocated("-t -n 9 -spawner=mpi").printed("-n 9 \"", 1);
 }

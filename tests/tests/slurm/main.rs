@@ -69,8 +69,10 @@ fn gasnets_launchers_use_the_allocation() {
     placed(&in_allocation(hello().under_gasnet("gasnetrun_ofi", "-n 2")), [1, 1]);
     placed(&in_allocation(hello().under_gasnet("amudprun", "-np 3 -spawn S")), [2, 1]);
     placed(&in_allocation(hello().under_gasnet("gasnetrun_ibv", "-n 2 -N 1 -spawner=pmi")), [2, 0]);
-    for mpirun in ["mpiexec.hydra", "mpirun.openmpi --allow-run-as-root"] {
-        let by_mpi = hello().under_gasnet("gasnetrun_ofi", "-n 2 -N 2 -spawner=mpi");
+    for (mpirun, flags) in
+        [("mpiexec.hydra", "-n 2 -N 2"), ("mpirun.openmpi --allow-run-as-root", "-n 2")]
+    {
+        let by_mpi = hello().under_gasnet("gasnetrun_ofi", &format!("{flags} -spawner=mpi"));
         let ended = in_allocation(by_mpi.env("MPIRUN_CMD", format!("{mpirun} -n %N %C")));
         ended.succeeded().printed("of 2 on n1", 1).printed("of 2 on n2", 1);
     }

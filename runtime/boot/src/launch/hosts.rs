@@ -22,6 +22,8 @@ pub struct Hosts {
     list: Vec<Host>,
     /// The user asked a batch system for every host, so even a small job uses them all.
     is_allocation: bool,
+    /// The user said how many ranks go on each host, which beats that.
+    has_chosen_slots: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -80,7 +82,7 @@ impl Hosts {
         if list.is_empty() {
             return Err(error!("{name} names no host"));
         }
-        Ok(Self { list, is_allocation: false })
+        Ok(Self { list, ..Self::default() })
     }
 
     /// How many hosts a job could use. With none listed, that is this one.
@@ -96,7 +98,7 @@ impl Hosts {
     /// Gives every host `slots`, which are filled in order.
     pub fn set_slots(&mut self, slots: u32) {
         self.list.iter_mut().for_each(|host| host.slots = slots);
-        self.is_allocation = false;
+        self.has_chosen_slots = true;
     }
 
     /// Whether `listed` is the host called `own`. A batch system may add or drop the domain.
@@ -105,6 +107,17 @@ impl Hosts {
         listed == "localhost"
             || listed == own
             || self.is_allocation && (is_short_for(listed, own) || is_short_for(own, listed))
+    }
+
+    fn is_spread(&self) -> bool {
+        self.is_allocation && !self.has_chosen_slots
+    }
+
+    /// How many hosts `ranks` must be spread over, if filling slots in order might use fewer.
+    pub(super) fn spread(&self, ranks: u32) -> Option<u32> {
+        let slots: u64 = self.list.iter().map(|host| u64::from(host.slots)).sum();
+        Some(self.count().min(ranks))
+            .filter(|&hosts| self.is_spread() && hosts > 1 && slots > ranks.into())
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
@@ -146,7 +159,7 @@ impl Hosts {
             return Err(error!("{ranks} ranks are more than the {most} that max-slots allows"));
         }
 
-        let share = if self.is_allocation { share_evenly } else { share_in_order };
+        let share = if self.is_spread() { share_evenly } else { share_in_order };
         let wanted = slots.iter().zip(share(ranks % total, &slots));
         let wanted = wanted.map(|(slots, extra)| ranks / total * slots + extra);
         let counts: Vec<_> =

@@ -54,6 +54,10 @@ impl Delegation {
                 Some('C') => format!(r#"{flags}"$0" "$@""#),
                 Some('P') => format!(r#"{flags}"$0""#),
                 Some('A') => r#""$@""#.into(),
+                Some('V') => if launch.verbose { "-v" } else { "" }.into(),
+                Some('Q') => {
+                    return Err(error!("the spawner's command has %Q; use %A, which is quoted"));
+                }
                 Some('%') | None => "%".into(),
                 Some(other) => format!("%{other}"),
             };
@@ -115,7 +119,8 @@ fn first_servers(list: &str, ranks: u32) -> Result<String> {
     Ok(names.join(divider))
 }
 
-/// The flags, each followed by a space, that make the launcher in `template` honour `-N`.
+/// The flags, each followed by a space, that make the launcher in `template` honour `-N`, or else
+/// use every host of the allocation.
 fn host_flags(template: &str, launch: &Launch) -> Result<String> {
     let has = |names: &[&str]| {
         let mut flags = template.split_whitespace().filter(|word| word.starts_with('-'));
@@ -123,19 +128,23 @@ fn host_flags(template: &str, launch: &Launch) -> Result<String> {
             names.contains(&flag.trim_start_matches('-').split('=').next().unwrap_or(""))
         })
     };
-    let Some(hosts) = launch.host_count.filter(|_| !template.contains("%M") && !has(SPREAD_FLAGS))
-    else {
+    let program = template.split_whitespace().next().unwrap_or_default();
+    let is_srun = program.rsplit('/').next() == Some("srun");
+    // `srun` spreads a small job by itself.
+    let spread =
+        launch.hosts.spread(launch.ranks.unwrap_or(1)).filter(|_| !is_srun && !has(HOST_FLAGS));
+    let hosts = launch.host_count.or(spread);
+    let Some(hosts) = hosts.filter(|_| !template.contains("%M") && !has(SPREAD_FLAGS)) else {
         return Ok(String::new());
     };
-    let program = template.split_whitespace().next().unwrap_or_default();
-    if program.rsplit('/').next() == Some("srun") {
+    if is_srun {
         return Ok(format!("-N {hosts} "));
     }
     let version = output_of(program, &["--version"]);
     let is_open_mpi = version.contains("Open MPI") || version.contains("OpenRTE");
     let per_host = launch.ranks.unwrap_or(1).div_ceil(hosts.max(1));
     if (is_open_mpi || version.contains("HYDRA")) && !launch.hosts.is_empty() && !has(HOST_FLAGS) {
-        let places = launch.hosts.place(launch.ranks, Some(hosts))?;
+        let places = launch.hosts.place(launch.ranks, launch.host_count)?;
         let places = places.iter().map(|place| format!("{}:{}", place.host, place.rank_count));
         Ok(format!("-host {} ", places.collect::<Vec<_>>().join(",")))
     } else if is_open_mpi {

@@ -30,7 +30,9 @@ struct Span {
 
 /// Reads a list such as `a,b:4`, `node[01-04,07]-ib` or `a 2 b 2`.
 pub fn list(text: &str) -> Result<Vec<Entry<'_>>> {
-    entries(words(text, |c| c == ',' || c.is_whitespace()))
+    // What follows a comma is a host, even if it is a number.
+    let parts = words(text, |c| c == ',').map(|part| entries(words(part, char::is_whitespace)));
+    Ok(parts.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
 /// Reads one line of a host file, less its comment.

@@ -57,6 +57,7 @@ fn ranges_expand_as_in_slurm() {
         ("node[01-02,07]-ib", "node01-ib:1 node02-ib:1 node07-ib:1"),
         ("n[9-10]:2,m [::1]:3", "n9:2 n10:2 m:1 ::1:3"),
         ("r[1-2]n[099-100]", "r1n099:1 r1n100:1 r2n099:1 r2n100:1"),
+        ("1,2,a 2, b", "1:1 2:1 a:2 b:1"),
         ("n1 2 10.0.0.[1-2] 3", "n1:2 10.0.0.1:3 10.0.0.2:3"),
     ] {
         assert_eq!(shown(Hosts::from_list(list)), wanted);
@@ -129,7 +130,8 @@ fn a_small_job_uses_every_host_of_an_allocation() {
 
 #[test]
 fn only_a_batch_system_names_this_host_loosely() {
-    let (given, allocated) = (Hosts::default(), allocated("LSB_HOSTS=a").unwrap());
+    let (given, mut allocated) = (Hosts::default(), allocated("LSB_HOSTS=a").unwrap());
+    allocated.set_slots(2);
     for (listed, own) in [("a", "a.site"), ("a.site", "a")] {
         assert!(allocated.is_own(listed, own) && !given.is_own(listed, own));
     }
@@ -172,7 +174,7 @@ proptest! {
         is_allocation: bool,
     ) {
         let host = |&(slots, more)| Host { name: "h".into(), slots, max_slots: slots + more };
-        let hosts = Hosts { list: slots.iter().map(host).collect(), is_allocation };
+        let hosts = Hosts { list: slots.iter().map(host).collect(), is_allocation, ..Hosts::default() };
         match hosts.place(Some(ranks), None) {
             Ok(placed) => prop_assert!(placed.iter().flat_map(Place::ranks).eq(0..ranks)),
             Err(_) => prop_assert!(ranks > hosts.list.iter().map(|host| host.max_slots).sum()),
