@@ -6,7 +6,7 @@ mod sockets;
 mod variables;
 
 pub use descriptors::{raise_descriptor_limit, reserve_descriptors};
-pub use ports::ports;
+pub use ports::{port_range, ports};
 pub use sockets::{connect_tcp, listen_tcp, own_addresses, with_free_port};
 pub use variables::{
     BadValue, ENVIRONMENT, Source, count, number, own_variable, quoted, seconds, switch, text,

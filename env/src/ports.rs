@@ -10,7 +10,7 @@ pub fn ports() -> Result<Option<RangeInclusive<u16>>, BadValue> {
 }
 
 /// Reads `FIRST-LAST`, or one port.
-fn port_range(text: &str) -> Result<RangeInclusive<u16>, BadValue> {
+pub fn port_range(text: &str) -> Result<RangeInclusive<u16>, BadValue> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),

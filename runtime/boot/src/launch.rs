@@ -33,7 +33,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use gasline_env::{Source, seconds, text};
+use gasline_env::{Source, port_range, seconds, text};
 
 pub use agent::{AGENT_ARGUMENT, serve_as_agent};
 use bind::Bind;
@@ -43,11 +43,11 @@ pub use spawn::descriptors_for;
 
 use crate::message::{AGENT_VARIABLE, JOB_VARIABLE, JOINED_VARIABLE};
 use crate::settings::misspelling;
+use crate::times::Times;
 use crate::{Result, Settings, error};
 use hub::{Hub, Outcome};
 use output::Output;
 use protocol::Plan;
-use termination::Times;
 
 /// The most ranks in a job.
 pub const MAX_RANKS: u32 = 1 << 20;
@@ -95,29 +95,18 @@ struct Options {
 
 impl Options {
     fn read(source: &Source<'_>) -> Result<Self> {
-        let limit = |name, usual| {
-            source.get(name, seconds).map(|time| time.unwrap_or(Duration::from_secs(usual)))
-        };
+        source.get("GASLINE_PORTS", port_range)?;
         Ok(Self {
             bind: source.get("GASLINE_BIND", str::parse)?,
-            times: Times {
-                start: limit("GASLINE_START_TIMEOUT", 90)?,
-                grace: grace_period(source)?,
-                total: source.get("GASLINE_TIMEOUT", seconds)?,
-            },
-            host_timeout: limit("GASLINE_HOST_TIMEOUT", 30)?,
+            times: Times::read(source)?,
+            host_timeout: source
+                .get("GASLINE_HOST_TIMEOUT", seconds)?
+                .unwrap_or(Duration::from_secs(30)),
             rsh: source.get("GASLINE_RSH", text)?,
             // This also refuses a bad setting once, before every rank would.
             trace: Settings::read(source)?.trace,
         })
     }
-}
-
-/// How long ranks that catch SIGINT or SIGTERM have to end.
-pub(crate) fn grace_period(source: &Source<'_>) -> Result<Duration> {
-    let read =
-        |text: &str| if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text) };
-    Ok(source.get("GASLINE_GRACE", read)?.unwrap_or(Duration::from_secs(10)))
 }
 
 impl Launch {

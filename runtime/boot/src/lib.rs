@@ -12,6 +12,7 @@ mod numa;
 mod settings;
 mod size;
 mod stdio;
+mod times;
 mod trace;
 mod wire;
 

@@ -82,6 +82,5 @@ fn a_range_that_is_too_small_or_malformed_is_named() {
     let cluster = Cluster::new(2);
     let run = |ports| cluster.job(3, "sparse").env("GASLINE_PORTS", ports).run();
     run("7000-7001").exited(1).said(&["GASLINE_PORTS=7000-7001", "widen"]);
-    let malformed = run("7001-7000");
-    malformed.check(malformed.status != 0, "succeeded").said(&["GASLINE_PORTS", "50000-50100"]);
+    run("7001-7000").exited(2).said_only(&["GASLINE_PORTS", "50000-50100"]);
 }

@@ -20,6 +20,7 @@ use crate::link::{Inbox, Outbox, is_own_user, wait_for};
 use crate::message::{
     AGENT_VARIABLE, Identity, JOB_VARIABLE, NO_COMMENT, Notice, Request, VERSION,
 };
+use crate::times::Times;
 use crate::{Result, error, flush_and_exit, quoted};
 
 /// How long an exiting rank waits for a launcher that does not answer.
@@ -197,7 +198,7 @@ impl Launcher for Native {
         self.send(&Request::Exit { status, reason: reason.map(String::from) });
         if !finished {
             // The launcher does not answer while other ranks use their grace period.
-            let grace = crate::launch::grace_period(&ENVIRONMENT).unwrap_or_default();
+            let grace = Times::read(&ENVIRONMENT).map(|times| times.grace).unwrap_or_default();
             let deadline = Instant::now() + EXIT_PATIENCE.max(grace);
             self.wait(progress, |state| state.end.is_some() || Instant::now() > deadline);
         }

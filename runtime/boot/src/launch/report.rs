@@ -51,6 +51,18 @@ impl Report {
         self.lines.entry(line.into()).or_default().insert(rank);
     }
 
+    /// Takes the answer of `rank`, and says whether it was awaited.
+    pub fn answer(&mut self, rank: u32, lines: &[String]) -> bool {
+        if !self.awaited.remove(&rank) {
+            return false;
+        }
+        lines.iter().for_each(|line| self.add(rank, line));
+        if lines.is_empty() {
+            self.add(rank, "nothing is pending: it is computing, or waiting on its own condition");
+        }
+        true
+    }
+
     /// One line for each distinct answer, in the order of the ranks.
     pub fn merge(mut self) -> Vec<String> {
         if !self.awaited.is_empty() {

@@ -11,9 +11,7 @@ use super::process::{expire, signal_name};
 use super::protocol::{Death, Down, LAST_OUTPUT};
 use super::report::{Report, name_hosts, name_ranks};
 use crate::message::{NO_COMMENT, Notice, Request};
-
-/// The status of a job that ran out of time, as `timeout` gives.
-const TIMED_OUT: i32 = 124;
+use crate::times::{TIMED_OUT, Times};
 
 /// How long after one rank's exit the others may take to end by themselves.
 const GRACE_AFTER_SUCCESS: Duration = Duration::from_millis(500);
@@ -55,16 +53,6 @@ impl Verdict {
     pub fn new(status: i32, line: impl Into<Option<String>>) -> Self {
         Self { status, line: line.into(), may_be_effect: false }
     }
-}
-
-/// The time limits of a job.
-#[derive(Debug, Clone, Copy)]
-pub struct Times {
-    /// How long a rank may take to join after the last one that did.
-    pub start: Duration,
-    /// How long the ranks that catch SIGINT or SIGTERM have to end.
-    pub grace: Duration,
-    pub total: Option<Duration>,
 }
 
 pub struct Termination {
@@ -378,14 +366,7 @@ impl Termination {
 
     fn answer(&mut self, rank: u32, lines: &[String], now: Instant) {
         let Some((report, _)) = &mut self.report else { return };
-        if report.awaited.remove(&rank) {
-            lines.iter().for_each(|line| report.add(rank, line));
-            if lines.is_empty() {
-                report.add(
-                    rank,
-                    "nothing is pending: it is computing, or waiting on its own condition",
-                );
-            }
+        if report.answer(rank, lines) {
             self.report_by =
                 Some(if report.awaited.is_empty() { now } else { now + REPORT_TIMEOUT });
         }

@@ -74,14 +74,7 @@ impl Collector {
 
     pub fn add(&mut self, rank: u32, lines: &[String]) {
         let Some((report, deadline)) = &mut self.pending else { return };
-        if report.awaited.remove(&rank) {
-            lines.iter().for_each(|line| report.add(rank, line));
-            if lines.is_empty() {
-                report.add(
-                    rank,
-                    "nothing is pending: it is computing, in MPI, or waiting on its own condition",
-                );
-            }
+        if report.answer(rank, lines) {
             *deadline = Instant::now() + ANSWER_TIMEOUT * u32::from(!report.awaited.is_empty());
         }
     }

@@ -11,12 +11,13 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use super::connect::Edges;
 use super::reports::{self, Collector};
 use super::spawn;
-use super::timer::{Limits, TIMED_OUT, abandon, exit_timeout, stagger, timed_out};
+use super::timer::{Limits, abandon, exit_timeout, stagger, timed_out};
 use super::tree::{Message, Node};
 use crate::job::ORPHANED;
 use crate::job::store::Session;
 use crate::link::{Frame, Link, frame};
 use crate::stdio::say;
+use crate::times::TIMED_OUT;
 use crate::{flush_and_exit, local_host_name};
 
 /// How long a rank has to obey an order to end, before the router ends it. One that computes with no

@@ -3,16 +3,14 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use gasline_env::{ENVIRONMENT, seconds};
+use gasline_env::ENVIRONMENT;
 
 use super::spawn;
 use crate::job::lock;
 use crate::job::store::Store;
 use crate::stdio::say;
+use crate::times::{TIMED_OUT, Times};
 use crate::{Result, flush_c_streams, local_host_name};
-
-/// The status of a job that ran out of time, as `timeout` gives.
-pub const TIMED_OUT: i32 = 124;
 
 /// How long a launcher has to act on an abort, before the rank ends by itself.
 const ABORT_PATIENCE: Duration = Duration::from_secs(5);
@@ -28,16 +26,8 @@ pub struct Limits {
 
 impl Limits {
     pub fn read() -> Result<Self> {
-        let read = |name| ENVIRONMENT.get(name, seconds);
-        let grace = ENVIRONMENT.get("GASLINE_GRACE", |text| match text.parse() {
-            Ok(0.0) => Ok(Duration::ZERO),
-            _ => seconds(text),
-        })?;
-        Ok(Self {
-            start: read("GASLINE_START_TIMEOUT")?.unwrap_or(Duration::from_secs(90)),
-            job: read("GASLINE_TIMEOUT")?.map(|limit| (limit, Instant::now() + limit)),
-            grace: grace.unwrap_or(Duration::from_secs(10)),
-        })
+        let Times { start, grace, total } = Times::read(&ENVIRONMENT)?;
+        Ok(Self { start, job: total.map(|limit| (limit, Instant::now() + limit)), grace })
     }
 }
 
