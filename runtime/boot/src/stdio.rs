@@ -2,8 +2,9 @@
 
 use std::ffi::{CStr, c_void};
 use std::io::Write;
+use std::os::fd::RawFd;
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::FILE;
 
@@ -140,7 +141,41 @@ fn run_briefly(flush: fn()) {
     }
 }
 
+/// Waits until those of `streams` that are pipes have been read empty, for `limit` at most.
+pub(crate) fn await_readers(streams: &[RawFd], limit: Duration) {
+    let started = Instant::now();
+    while streams.iter().any(|&fd| unread_in_pipe(fd) > 0) && started.elapsed() < limit {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn unread_in_pipe(fd: RawFd) -> libc::c_int {
+    let mut unread = 0;
+    // SAFETY: both calls accept any number, and the second writes one `int`.
+    unsafe {
+        if libc::fcntl(fd, libc::F_GETPIPE_SZ) > 0 {
+            libc::ioctl(fd, libc::FIONREAD, &mut unread);
+        }
+    }
+    unread
+}
+
 /// Writes `gasline: TEXT` to standard error in one piece.
 pub(crate) fn say(text: &str) {
     let _ = std::io::stderr().write_all(format!("gasline: {text}\n").as_bytes());
+}
+
+#[test]
+fn a_slow_reader_is_awaited_and_an_absent_one_is_given_up() {
+    let (mut reader, mut writer) = std::io::pipe().unwrap();
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&writer);
+    writer.write_all(b"why").unwrap();
+    await_readers(&[fd], Duration::from_millis(1));
+    assert_eq!(unread_in_pipe(fd), 3);
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(50));
+        std::io::Read::read(&mut reader, &mut [0; 3])
+    });
+    await_readers(&[fd], Duration::from_secs(120));
+    assert_eq!(unread_in_pipe(fd), 0);
 }

@@ -25,6 +25,14 @@ struct Launcher {
 impl Launcher {
     /// Starts the ranks, and serves them until they have passed their one barrier.
     fn start(size: usize, job: &Job) -> Self {
+        let mut launcher = Self::connected(size, job);
+        (0..size).for_each(|rank| while launcher.serve(rank) != "barrier_in" {});
+        (0..size).for_each(|rank| launcher.reply(rank, "barrier_out"));
+        (1..size).for_each(|rank| while !launcher.serve(rank).starts_with("get gasline-secret") {});
+        launcher
+    }
+
+    fn connected(size: usize, job: &Job) -> Self {
         let start = |number: usize| {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             listener.set_nonblocking(true).unwrap();
@@ -38,12 +46,7 @@ impl Launcher {
             connection.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
             Rank { process, connection: BufReader::new(connection) }
         };
-        let mut launcher =
-            Self { ranks: (0..size).map(start).collect(), store: HashMap::new(), requests: 0 };
-        (0..size).for_each(|rank| while launcher.serve(rank) != "barrier_in" {});
-        (0..size).for_each(|rank| launcher.reply(rank, "barrier_out"));
-        (1..size).for_each(|rank| while !launcher.serve(rank).starts_with("get gasline-secret") {});
-        launcher
+        Self { ranks: (0..size).map(start).collect(), store: HashMap::new(), requests: 0 }
     }
 
     fn reply(&mut self, rank: usize, text: &str) {
@@ -118,6 +121,20 @@ fn the_reason_is_printed_before_any_rank_leaves() {
         kill(failing.process.pid(), Signal::SIGKILL).unwrap();
         failing.process.wait().said_only(&["rank 1 on ", "no such conduit"]);
         bystander.process.wait().exited(7);
+    });
+}
+
+#[test]
+fn a_rank_whose_time_runs_out_while_it_connects_still_has_the_job_ended() {
+    offline(|| {
+        let job = ranks("hello").env("GASLINE_START_TIMEOUT", "0.001");
+        let mut launcher = Launcher::connected(1, &job);
+        std::thread::sleep(Duration::from_millis(100));
+        (0..4).for_each(|_| _ = launcher.serve(0));
+        let Rank { process, connection } = launcher.ranks.remove(0);
+        let mut requests = connection.lines().map_while(Result::ok);
+        assert!(requests.any(|line| line == "cmd=abort exitcode=1"));
+        process.wait().exited(1).said_only(&["not every rank joined"]);
     });
 }
 

@@ -295,7 +295,7 @@ impl Foreign {
             state.ending = Some(Ending::Exited { status });
             // An abort may call `exit`, and so come here again.
             drop(state);
-            self.store.abort(status);
+            timer::abort(&*self.store, status);
         }
         status
     }

@@ -8,12 +8,15 @@ use gasline_env::ENVIRONMENT;
 use super::spawn;
 use crate::job::lock;
 use crate::job::store::Store;
-use crate::stdio::say;
+use crate::stdio::{await_readers, say};
 use crate::times::{TIMED_OUT, Times};
 use crate::{Result, flush_c_streams, local_host_name};
 
 /// How long a launcher has to act on an abort, before the rank ends by itself.
 const ABORT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The extra time for a rank to reach its launcher. Until it has, it cannot end the other ranks.
+const CONNECTION_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -56,8 +59,14 @@ pub fn abandon(store: Option<&dyn Store>, status: i32) -> ! {
         end()
     });
     flush_c_streams();
-    store.inspect(|store| store.abort(status));
+    store.inspect(|store| abort(*store, status));
     end()
+}
+
+/// Has the launcher kill the job. MPICH's drops the output that it has not read by then.
+pub fn abort(store: &dyn Store, status: i32) {
+    await_readers(&[libc::STDERR_FILENO, libc::STDOUT_FILENO], Duration::from_secs(2));
+    store.abort(status);
 }
 
 /// Ends the job if a stage of joining takes too long. It is a thread, because the launchers'
@@ -97,6 +106,7 @@ impl StartTimer {
     /// Gives it the means to end the other ranks.
     pub fn connected(&self, rank: u32, store: Arc<dyn Store>) {
         lock(&self.0.0).launcher = Some((rank, store));
+        self.0.1.notify_one();
     }
 
     pub fn restart(&self, trouble: String, advice: &'static str) {
@@ -114,7 +124,8 @@ impl Stage {
         let (rank, store) = self.launcher.as_ref().map(|(rank, store)| (*rank, &**store)).unzip();
         let start_by = self.since + limits.start;
         let job = limits.job.filter(|&(_, end)| end < start_by);
-        let deadline = job.map_or(start_by, |(_, end)| end) + stagger(rank.unwrap_or(0));
+        let deadline =
+            job.map_or(start_by, |(_, end)| end) + rank.map_or(CONNECTION_PATIENCE, stagger);
         if let Some(left) = deadline.checked_duration_since(Instant::now()) {
             return left;
         }
