@@ -17,7 +17,7 @@ use super::timer::StartTimer;
 use super::tree;
 use crate::job::store::{Session, Store, fetch, publish};
 use crate::launch::report::name_ranks;
-use crate::link::Link;
+use crate::link::{Link, is_own_user};
 use crate::message::VERSION;
 use crate::wire::{Wire, wire};
 use crate::{Result, error, local_host_name, new_secret};
@@ -138,7 +138,9 @@ fn introduction<T: Wire>(link: &mut Link) -> io::Result<Option<T>> {
 /// Connects by the first way that leads to the parent itself.
 fn reach(parent: &Address, rank: u32) -> io::Result<Link> {
     let (mut links, mut untried) = (Vec::new(), Vec::new());
-    if let Ok(local) = UnixStream::connect_addr(&socket_name(parent.socket)?) {
+    // Any user can learn the name and the greeting, and take that name on another host.
+    let local = UnixStream::connect_addr(&socket_name(parent.socket)?).ok();
+    if let Some(local) = local.filter(is_own_user) {
         links.push(Link::new(OwnedFd::from(local)));
     } else {
         // An address that this host has too, such as a bridge's, leads to this host.
@@ -263,6 +265,28 @@ impl Listener {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn another_users_socket_is_not_given_the_password() {
+        let address = Address {
+            socket: new_secret().unwrap(),
+            ips: Vec::new(),
+            ..Listener::open().unwrap().address
+        };
+        let (name, greeting) = (socket_name(address.socket).unwrap(), address.greeting);
+        let (listening, ready) = std::sync::mpsc::channel();
+        let stranger = std::thread::spawn(move || {
+            // SAFETY: it takes no pointer. Unlike the C library's call, it changes only this thread.
+            let changed = unsafe { libc::syscall(libc::SYS_setresuid, -1, 65534, -1) };
+            assert_eq!(changed, 0, "this test needs root");
+            let listener = UnixListener::bind_addr(&name).unwrap();
+            listening.send(()).unwrap();
+            Link::new(OwnedFd::from(listener.accept().unwrap().0)).outbox.send(&greeting);
+        });
+        ready.recv().unwrap();
+        assert!(reach(&address, 5).is_err());
+        stranger.join().unwrap();
+    }
 
     #[test]
     fn only_the_right_parent_and_the_right_child_connect() {
