@@ -24,6 +24,12 @@ fn output_arrives_in_whole_lines() {
 }
 
 #[test]
+fn a_pipeline_that_waits_for_itself_is_not_taken_for_a_prompt() {
+    let writer = "if test $GASLINE_RANK = 0; then printf a; sleep 0.4 | cat; echo b; else sleep 0.2; echo c; fi";
+    script(2, writer).run().succeeded().printed("ab\n", 1);
+}
+
+#[test]
 fn input_goes_to_rank_0_alone() {
     let counter = script(3, "echo $GASLINE_RANK read $(wc -c)").input(vec![b'x'; 1 << 20]);
     for job in [counter.clone(), on_two_hosts(counter)] {

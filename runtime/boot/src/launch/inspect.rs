@@ -45,10 +45,14 @@ pub fn family(root: Pid) -> impl Iterator<Item = Pid> {
     })
 }
 
-/// Whether some thread of a process is blocked in reading its standard input.
-pub fn is_reading_input(pid: Pid) -> bool {
+/// Whether a process, or a descendant with the same standard input, is blocked in reading it.
+/// The later commands of a pipeline have another.
+pub fn is_reading_input(root: Pid) -> bool {
     let call = format!("{} 0x0 ", libc::SYS_read);
-    thread_files(pid, "syscall").any(|text| text.starts_with(&call))
+    let input = |pid| std::fs::read_link(format!("/proc/{pid}/fd/0")).ok();
+    let own = input(root);
+    let mut sharers = family(root).filter(|&pid| input(pid) == own);
+    sharers.any(|pid| thread_files(pid, "syscall").any(|text| text.starts_with(&call)))
 }
 
 /// How many threads of this host want a CPU at this moment.

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use super::Agent;
-use crate::launch::inspect::{family, is_reading_input};
+use crate::launch::inspect::is_reading_input;
 use crate::launch::protocol::{LAST_OUTPUT, Up};
 use crate::link::Inbox;
 
@@ -81,8 +81,7 @@ impl Agent {
         let is_due = |lines: &&mut Lines| lines.due.is_some_and(|due| due <= now);
         let Some(lines) = rank.output[stream].as_mut().filter(is_due) else { return };
         lines.due = Some(now + 2 * PROMPT_DELAY);
-        let is_awaited = self.plan.is_terminal(stream)
-            || rank.pid.into_iter().flat_map(family).any(is_reading_input);
+        let is_awaited = self.plan.is_terminal(stream) || rank.pid.is_some_and(is_reading_input);
         // Without credit, the rest of the line may be in the pipe.
         if is_awaited && self.may_read_output() {
             self.pass_read_output(index, stream, true);
