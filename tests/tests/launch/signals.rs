@@ -48,6 +48,16 @@ fn ranks_that_catch_a_signal_get_it_once_and_have_time_to_save() {
 }
 
 #[test]
+fn two_signals_at_once_each_arrive_once() {
+    let scratch = Scratch::default();
+    let mut job = patient(ranks(2, "catch 2"), &scratch, 2);
+    [SIGUSR2, SIGTERM].into_iter().for_each(|signal| killpg(job.pid(), signal).unwrap());
+    job.wait_for_output("caught", 4);
+    scratch.file("save", "");
+    job.wait().exited(143).printed("caught SIGUSR2", 2).printed("caught SIGTERM", 2);
+}
+
+#[test]
 fn ranks_that_catch_nothing_get_no_grace() {
     let scratch = Scratch::default();
     for signal in [SIGTERM, SIGINT] {

@@ -26,16 +26,19 @@ pub fn catch(catchers: u32) {
     }
     barrier();
     println!("up");
-    while !std::path::Path::new("save").exists() {
+    let pause = || {
         std::thread::sleep(Duration::from_millis(10));
         for caught in signals {
             (0..CAUGHT[caught as usize].swap(0, SeqCst)).for_each(|_| println!("caught {caught}"));
         }
+    };
+    while !std::path::Path::new("save").exists() {
+        pause();
     }
     if catchers == runtime.size() {
         barrier();
     }
-    std::thread::sleep(Duration::from_secs(runtime.rank().min(1).into()));
+    (0..100 * runtime.rank().min(1)).for_each(|_| pause());
     println!("saved");
     runtime.exit(0)
 }

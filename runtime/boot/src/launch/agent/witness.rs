@@ -51,11 +51,23 @@ impl Witness {
     pub fn recipients(&mut self, signal: Signal) -> impl Fn(Pid) -> bool + use<> {
         let seen = self.has_seen(signal);
         let group = self.pid.filter(|_| seen).and_then(|pid| getpgid(Some(pid)).ok());
-        if seen {
-            self.dismiss();
-            self.start();
+        // SIGCONT takes back a stop signal, and only a new process is rid of the others.
+        if seen && signal != Signal::SIGTSTP {
+            self.replace(signal);
         }
         move |pid| group.is_some() && getpgid(Some(pid)).ok() == group
+    }
+
+    /// Forgets `signal`, but not others that came with it or come meanwhile.
+    fn replace(&mut self, signal: Signal) {
+        let mut old = Self { pid: self.pid, group: self.group };
+        self.start();
+        for other in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2] {
+            if other != signal && old.has_seen(other) {
+                let _ = self.pid.map(|pid| kill(pid, other));
+            }
+        }
+        old.dismiss();
     }
 
     pub fn dismiss(&mut self) {
