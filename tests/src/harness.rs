@@ -91,6 +91,13 @@ impl Job {
         self.under(flags.split(' ')).under([launcher()]).under(called)
     }
 
+    /// Runs everything so far with a network that has only loopback. Open MPI's files are kept
+    /// apart too, since launchers that start at once race to make their common directory.
+    pub fn offline(self) -> Self {
+        let script = r#"ip link set lo up && mount -t tmpfs none /dev/shm && exec "$@""#;
+        self.under(["unshare", "-nm", "sh", "-c", script, "sh"]).env("TMPDIR", "/dev/shm")
+    }
+
     /// Adds flags for the launcher.
     pub fn flags(mut self, flags: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
         self.launcher.extend(owned(flags));

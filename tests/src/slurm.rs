@@ -115,6 +115,8 @@ impl Slurm {
     pub fn on_login(&self, job: Job) -> Job {
         job.under(["env", "-C"].map(AsRef::as_ref).into_iter().chain([self.scratch.path()]))
             .under(self.login.entry())
+            // Open MPI names its directory after the host, which other clusters have too.
+            .env("TMPDIR", "/dev/shm")
     }
 
     /// `srun FLAGS JOB`, typed on `login`.

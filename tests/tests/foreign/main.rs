@@ -23,15 +23,8 @@ fn shell(script: &str) -> Job {
     Job::bare("sh").args(["-c", script]).arg(program("launch-ranks"))
 }
 
-/// Runs `job` with a network that has only loopback. Open MPI's files are kept apart too, since
-/// launchers that start at once race to make their common directory.
-fn offline(job: Job) -> Job {
-    let script = r#"ip link set lo up && mount -t tmpfs none /dev/shm && exec "$@""#;
-    job.under(["unshare", "-nm", "sh", "-c", script, "sh"]).env("TMPDIR", "/dev/shm")
-}
-
 fn launch(launcher: &str, count: u32, job: Job) -> Job {
-    offline(job.under(["-n", &count.to_string()]).under(launcher.split(' ')))
+    job.under(["-n", &count.to_string()]).under(launcher.split(' ')).offline()
 }
 
 /// Checks that `ranks("hello")` ran as one job of `size`.

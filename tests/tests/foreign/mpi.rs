@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use gasline_tests::{Job, Scratch, Slurm, c_library, launcher};
 
-use crate::{HYDRA, MPIRUN, compiler, is_job_of, launch, offline, source};
+use crate::{HYDRA, MPIRUN, compiler, is_job_of, launch, source};
 
 static WITH_MPICH: LazyLock<PathBuf> = LazyLock::new(|| build("mpich"));
 static WITH_OPEN_MPI: LazyLock<PathBuf> = LazyLock::new(|| build("openmpi"));
@@ -63,7 +63,7 @@ fn the_mpi_spawner_starts_a_job_that_never_finalizes_mpi() {
     for (mpirun, program) in [(HYDRA, &*WITH_MPICH), (MPIRUN, &*WITH_OPEN_MPI)] {
         let job = Job::bare(&gasnetrun).args(["-n", "2", "-spawner=mpi"]).arg(program);
         let job = job.args(["gasline", "exit"]).env("MPIRUN_CMD", format!("{mpirun} -n %N %C"));
-        is_job_of(&offline(job).run(), 2);
+        is_job_of(&job.offline().run(), 2);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use gasline_tests::{Slurm, launcher};
 
-use crate::{HYDRA, MPIRUN, is_job_of, launch, offline, ranks, shell};
+use crate::{HYDRA, MPIRUN, is_job_of, launch, ranks, shell};
 
 #[test]
 fn inside_a_one_task_step_the_inner_launcher_wins() {
@@ -45,5 +45,5 @@ fn forking_wins_only_where_it_is_the_inner_request() {
 #[test]
 fn a_rank_can_run_a_launcher_that_sets_the_same_variables() {
     let joined = r#"GASLINE_JOINED="PMI_FD:$PMI_FD,PMI_RANK:$PMI_RANK,PMI_SIZE:2" exec $0 hello"#;
-    is_job_of(&offline(shell(joined).under([HYDRA, "-n", "2"])).run(), 2);
+    is_job_of(&launch(HYDRA, 2, shell(joined)).run(), 2);
 }

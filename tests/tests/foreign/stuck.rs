@@ -59,16 +59,18 @@ fn the_time_limit_gives_a_report_and_ends_the_job() {
         [(HYDRA, "off", "no answer"), (MPIRUN, "runtime", "has not started")]
     {
         // The limit counts from each rank's start, and a loaded machine may spend it on start-up.
-        let has_started = |ended: &Ended| ended.stderr.contains("in barrier");
+        let culprit = format!("  rank 2: {culprit}");
+        let has_started = |ended: &Ended| {
+            ended.stdout.matches("up").count() == 3
+                && ended.stderr.contains("in barrier")
+                && ended.stderr.contains(&culprit)
+        };
         let mut runs = [2, 8, 32].into_iter().map(|seconds| {
             let job = ranks("hang").env("GASLINE_TIMEOUT", seconds.to_string());
             launch(launcher, 3, job.env("GASLINE_PROGRESS", progress)).run()
         });
         let ended = runs.find(has_started).expect("a report of the barrier");
-        ended
-            .exited(124)
-            .said(&["rank 2: ", culprit])
-            .said(&["timed out after", "GASLINE_TIMEOUT"]);
+        ended.exited(124).said(&["timed out after", "GASLINE_TIMEOUT"]);
     }
 }
 

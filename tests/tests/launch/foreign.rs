@@ -1,14 +1,14 @@
 //! Starting under other launchers. The test target `foreign` has the rest.
 
 use crate::start::all_said_hello;
-use crate::{bare, hydra, mpirun, offline};
+use crate::{bare, hydra, mpirun};
 
 #[test]
 fn hydra_starts_ranks() {
     all_said_hello(&hydra(5, bare("hello")).run(), 5);
     let by_port =
         bare("hello").under(["mpiexec.hydra", "-pmi-port", "-hosts", "127.0.0.1", "-n", "3"]);
-    all_said_hello(&offline(by_port).run(), 3);
+    all_said_hello(&by_port.offline().run(), 3);
 }
 
 #[test]

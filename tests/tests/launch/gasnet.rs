@@ -3,7 +3,7 @@
 use gasline_tests::{Job, Scratch, program};
 
 use crate::start::all_said_hello;
-use crate::{LOCAL_RSH, bare, hydra, offline, ranks};
+use crate::{LOCAL_RSH, bare, hydra, ranks};
 
 fn called(name: &str, flags: &str) -> Job {
     bare("hello").under_gasnet(name, flags)
@@ -32,7 +32,7 @@ fn gasnets_launchers_start_jobs() {
     called("gasnetrun_ibv", "-n 2 -N 2").run().succeeded().said_only(&["reduced to 1"]);
     let by_mpi =
         called("gasnetrun_ofi", "-n 2 -spawner=mpi").env("MPIRUN_CMD", "mpiexec.hydra -n %N %C");
-    all_said_hello(&offline(by_mpi).run(), 2);
+    all_said_hello(&by_mpi.offline().run(), 2);
     called("amudprun", "-n 2")
         .env("GASNET_SPAWNFN", "S")
         .run()
@@ -82,7 +82,7 @@ fn a_udp_client_launches_itself() {
     let ended = with_hosts(client(bare("3 hello"), "S")).env("GASNET_SSH_CMD", rsh).run();
     all_said_hello(ended.printed("on c\n", 1), 3);
     let custom = client(bare("2 hello"), "C").env("GASNET_CSPAWN_CMD", "mpiexec.hydra -n %N %C");
-    all_said_hello(&offline(custom).run(), 2);
+    all_said_hello(&custom.offline().run(), 2);
 
     client(bare("hello"), "L").run().exited(2).said_only(&["number of ranks", "GASNET_SPAWNFN"]);
     all_said_hello(&client(bare("hello"), "").run(), 1);
@@ -98,7 +98,7 @@ fn a_spawner_that_starts_too_few_ranks_or_hosts_is_found_out() {
     let custom = attach.clone().under_gasnet("amudprun", "-np 2 -spawn C");
     custom.env("GASNET_CSPAWN_CMD", "%C").run().exited(9).said_only(&["1 of the 2 ranks"]);
     let by_mpi = attach.under_gasnet("gasnetrun_ofi", "-n 2 -N 2 -spawner=mpi");
-    let ended = offline(by_mpi.env("MPIRUN_CMD", "mpiexec.hydra -n %N %C")).run();
+    let ended = by_mpi.env("MPIRUN_CMD", "mpiexec.hydra -n %N %C").offline().run();
     ended.succeeded().said_only(&["warning", "-N 2", "1"]);
 }
 

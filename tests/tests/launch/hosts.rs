@@ -7,7 +7,7 @@ use gasline_tests::{Job, Scratch};
 use nix::sys::signal::{Signal, kill};
 
 use crate::start::all_said_hello;
-use crate::{LOCAL_RSH, bare, offline, on_two_hosts, ranks, script, shell};
+use crate::{LOCAL_RSH, bare, on_two_hosts, ranks, script, shell};
 
 const AWKWARD: &str = "a b 'c' \"d\" $e `f` \\ *\n;g\t";
 
@@ -133,7 +133,7 @@ fn with_sshd(scratch: &Scratch, commands: &str) -> Job {
             -o UserKnownHostsFile=/dev/null -o SendEnv=GASLINE_TEST_JOB"
         until ss -Hltn | grep -q :22; do sleep 0.02; done
         "#;
-    offline(shell(&format!("{setup}{commands}")).under(["unshare", "-m"])).directory(scratch.path())
+    shell(&format!("{setup}{commands}")).offline().directory(scratch.path())
 }
 
 #[test]

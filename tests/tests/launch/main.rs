@@ -44,16 +44,11 @@ fn on_two_hosts(job: Job) -> Job {
     job.flags(["--hosts", "a,b", "--rsh", LOCAL_RSH])
 }
 
-/// Runs `job` with a network of its own that has only loopback.
-fn offline(job: Job) -> Job {
-    job.under(["unshare", "-n", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"])
-}
-
 fn hydra(count: u32, job: Job) -> Job {
-    offline(job.under(["mpiexec.hydra", "-n", &count.to_string()]))
+    job.under(["mpiexec.hydra", "-n", &count.to_string()]).offline()
 }
 
 fn mpirun(count: u32, job: Job) -> Job {
     let flags = ["--allow-run-as-root", "--oversubscribe", "-n", &count.to_string()];
-    offline(job.flags(flags).under(["mpirun.openmpi"]))
+    job.flags(flags).under(["mpirun.openmpi"]).offline()
 }

@@ -30,7 +30,12 @@ fn has_connected_socket(host: &Host) -> bool {
 fn busy_traffic_passes_a_stateful_firewall() {
     let v6 = |host| format!("fd00::{}/64 nodad", host + 1);
     for cluster in [Cluster::new(2), Cluster::with(2, v6)] {
-        let rules = [("ct state established", "accept"), ("meta l4proto { udp, tcp }", "drop")];
+        // TCP is counted apart, since a rank that a loaded machine holds up draws a probe.
+        let rules = [
+            ("ct state established", "accept"),
+            ("meta l4proto udp", "drop"),
+            ("meta l4proto tcp", "drop"),
+        ];
         cluster.hosts.iter().for_each(|host| filter(host, &rules));
         let mut running = cluster.start("steady", "60");
         running.wait_until(|_| cluster.hosts.iter().all(has_connected_socket));

@@ -87,7 +87,13 @@ fn gasnets_launchers_use_the_allocation() {
 
 /// Starts two ranks that catch signals, and returns the job with its launcher.
 fn catching(slurm: &Slurm) -> (Running, nix::unistd::Pid) {
-    let script = "setsid $gasline run --grace 1000 $ranks catch 2 & echo $! >launcher; wait -f $!";
+    // The allocation outlasts the step, or Slurm's own SIGTERM could start a grace period.
+    let script = r#"
+        setsid env --default-signal \
+            sh -c 'echo $$ >launcher; exec $gasline run --grace 1000 $ranks catch 2' &
+        wait -f $! || status=$?
+        while test -n "$(squeue -hs)"; do sleep 0.05; done
+        exit $status"#;
     let mut job = slurm.salloc("-N2 --ntasks-per-node=1", shell(script)).start();
     job.wait_for_output("up", 2);
     let pid = std::fs::read_to_string(slurm.scratch.path().join("launcher")).unwrap();
