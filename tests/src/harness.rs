@@ -162,12 +162,17 @@ impl Job {
         if let Some(directory) = self.directory {
             command.current_dir(directory);
         }
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let (stdin, mut feeder) = std::io::pipe().expect("a pipe");
+        // MPICH's launcher fails if its input ends just as its ranks do.
+        if self.input.is_empty() {
+            drop(feeder);
+        } else {
+            thread::spawn(move || feeder.write_all(&self.input));
+        }
+        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let description = format!("{words:?} with {:?}", self.env);
         let mut child =
             command.spawn().unwrap_or_else(|why| panic!("cannot start {description}: {why}"));
-        let mut stdin = child.stdin.take().expect("a pipe");
-        thread::spawn(move || stdin.write_all(&self.input));
         Running {
             stdout: Capture::new(child.stdout.take().expect("a pipe")),
             stderr: Capture::new(child.stderr.take().expect("a pipe")),

@@ -1,4 +1,5 @@
 //! One launcher inside another. A script that ends in `:` keeps its shell between the two.
+//! The inner one gets no input, since MPICH's fails if the outer one ends that input late.
 
 use gasline_tests::{Slurm, launcher};
 
@@ -12,7 +13,7 @@ fn inside_a_one_task_step_the_inner_launcher_wins() {
         let step = |script: &str| slurm.srun(&format!("-n1 --mpi={mpi}"), shell(script)).run();
         is_job_of(&step("GASNET_PSHM_NODES=2 exec $0 hello"), 2);
         for inner in [MPIRUN, "mpiexec.hydra -launcher fork", &gasline] {
-            is_job_of(&step(&format!("{inner} -n 3 $0 hello && :")), 3);
+            is_job_of(&step(&format!("{inner} -n 3 $0 hello </dev/null && :")), 3);
         }
         let other = if mpi == "pmix" { "pmi2" } else { "pmix" };
         let inner = |mpi| step(&format!("srun -Q --overlap -O -n2 --mpi={mpi} $0 hello"));
@@ -30,7 +31,10 @@ fn each_launcher_wins_inside_each_other() {
     let gasline = format!("{} run", launcher().display());
     for (outer, inner) in [(&*gasline, HYDRA), (&gasline, MPIRUN), (HYDRA, MPIRUN), (MPIRUN, HYDRA)]
     {
-        is_job_of(&launch(outer, 1, shell(&format!("{inner} -n 3 $0 hello && :"))).run(), 3);
+        is_job_of(
+            &launch(outer, 1, shell(&format!("{inner} -n 3 $0 hello </dev/null && :"))).run(),
+            3,
+        );
     }
 }
 
