@@ -91,6 +91,13 @@ impl Job {
         self.under(flags.split(' ')).under([launcher()]).under(called)
     }
 
+    /// Runs everything so far with a network that has only loopback. Open MPI's files are kept
+    /// apart too, since launchers that start at once race to make their common directory.
+    pub fn offline(self) -> Self {
+        let script = r#"ip link set lo up && mount -t tmpfs none /dev/shm && exec "$@""#;
+        self.under(["unshare", "-nm", "sh", "-c", script, "sh"]).env("TMPDIR", "/dev/shm")
+    }
+
     /// Adds flags for the launcher.
     pub fn flags(mut self, flags: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
         self.launcher.extend(owned(flags));
@@ -155,12 +162,17 @@ impl Job {
         if let Some(directory) = self.directory {
             command.current_dir(directory);
         }
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let (stdin, mut feeder) = std::io::pipe().expect("a pipe");
+        // MPICH's launcher fails if its input ends just as its ranks do.
+        if self.input.is_empty() {
+            drop(feeder);
+        } else {
+            thread::spawn(move || feeder.write_all(&self.input));
+        }
+        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let description = format!("{words:?} with {:?}", self.env);
         let mut child =
             command.spawn().unwrap_or_else(|why| panic!("cannot start {description}: {why}"));
-        let mut stdin = child.stdin.take().expect("a pipe");
-        thread::spawn(move || stdin.write_all(&self.input));
         Running {
             stdout: Capture::new(child.stdout.take().expect("a pipe")),
             stderr: Capture::new(child.stderr.take().expect("a pipe")),

@@ -7,7 +7,7 @@ use gasline_tests::{Job, Scratch};
 use nix::sys::signal::{Signal, kill};
 
 use crate::start::all_said_hello;
-use crate::{LOCAL_RSH, bare, offline, on_two_hosts, ranks, script, shell};
+use crate::{LOCAL_RSH, bare, on_two_hosts, ranks, script, shell};
 
 const AWKWARD: &str = "a b 'c' \"d\" $e `f` \\ *\n;g\t";
 
@@ -55,6 +55,25 @@ fn every_batch_system_gives_its_hosts() {
     mixed.run().succeeded().said_only(&["warning", "heterogeneous"]);
     let by_ppn = shell("$gasline run --ppn 2 $ranks hello").env("GASLINE_RSH", LOCAL_RSH);
     by_ppn.env("LSB_HOSTS", "a b").run().printed("of 4 on b", 2);
+}
+
+#[test]
+fn flags_may_be_written_as_for_mpirun() {
+    let scratch = Scratch::default();
+    scratch.file("-np", "a:2\nb:2\n");
+    for flags in [
+        "-np 4 -host a,b --bind-to none --allow-run-as-root",
+        "-x A=1 -ppn 2 -hosts=a,b -oversubscribe",
+        "-ln 4 -hostfile ./-np",
+        "-n4 -machinefile=-np --",
+    ] {
+        let job = shell(&format!("$gasline run {flags} echo -np -host")).directory(scratch.path());
+        job.env("GASLINE_RSH", LOCAL_RSH)
+            .run()
+            .succeeded()
+            .printed("-np -host\n", 4)
+            .printed("--", 0);
+    }
 }
 
 #[test]
@@ -114,7 +133,7 @@ fn with_sshd(scratch: &Scratch, commands: &str) -> Job {
             -o UserKnownHostsFile=/dev/null -o SendEnv=GASLINE_TEST_JOB"
         until ss -Hltn | grep -q :22; do sleep 0.02; done
         "#;
-    offline(shell(&format!("{setup}{commands}")).under(["unshare", "-m"])).directory(scratch.path())
+    shell(&format!("{setup}{commands}")).offline().directory(scratch.path())
 }
 
 #[test]

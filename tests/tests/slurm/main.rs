@@ -69,8 +69,10 @@ fn gasnets_launchers_use_the_allocation() {
     placed(&in_allocation(hello().under_gasnet("gasnetrun_ofi", "-n 2")), [1, 1]);
     placed(&in_allocation(hello().under_gasnet("amudprun", "-np 3 -spawn S")), [2, 1]);
     placed(&in_allocation(hello().under_gasnet("gasnetrun_ibv", "-n 2 -N 1 -spawner=pmi")), [2, 0]);
-    for mpirun in ["mpiexec.hydra", "mpirun.openmpi --allow-run-as-root"] {
-        let by_mpi = hello().under_gasnet("gasnetrun_ofi", "-n 2 -N 2 -spawner=mpi");
+    for (mpirun, flags) in
+        [("mpiexec.hydra", "-n 2 -N 2"), ("mpirun.openmpi --allow-run-as-root", "-n 2")]
+    {
+        let by_mpi = hello().under_gasnet("gasnetrun_ofi", &format!("{flags} -spawner=mpi"));
         let ended = in_allocation(by_mpi.env("MPIRUN_CMD", format!("{mpirun} -n %N %C")));
         ended.succeeded().printed("of 2 on n1", 1).printed("of 2 on n2", 1);
     }
@@ -85,7 +87,13 @@ fn gasnets_launchers_use_the_allocation() {
 
 /// Starts two ranks that catch signals, and returns the job with its launcher.
 fn catching(slurm: &Slurm) -> (Running, nix::unistd::Pid) {
-    let script = "setsid $gasline run --grace 1000 $ranks catch 2 & echo $! >launcher; wait -f $!";
+    // The allocation outlasts the step, or Slurm's own SIGTERM could start a grace period.
+    let script = r#"
+        setsid env --default-signal \
+            sh -c 'echo $$ >launcher; exec $gasline run --grace 1000 $ranks catch 2' &
+        wait -f $! || status=$?
+        while test -n "$(squeue -hs)"; do sleep 0.05; done
+        exit $status"#;
     let mut job = slurm.salloc("-N2 --ntasks-per-node=1", shell(script)).start();
     job.wait_for_output("up", 2);
     let pid = std::fs::read_to_string(slurm.scratch.path().join("launcher")).unwrap();
