@@ -97,6 +97,7 @@ impl ProgressEngine {
             let (worked, now) = (self.look(thread, scope, client_polls), self.platform.now());
             if client_polls {
                 armed = Reasons::NONE;
+                self.doorbell.watch.remove(|_| true);
                 let since = *standby_since.get_or_insert(now);
                 if watcher.as_mut().is_some_and(|watcher| watcher.note_polls(now)) {
                     self.platform.sleep(&mut [], GLANCE);
@@ -133,6 +134,7 @@ impl ProgressEngine {
                 nap = (nap * 8).min(Duration::from_secs(3600));
             }
         }
+        self.doorbell.watch.remove(|_| true);
         thread.is_progress_thread.set(false);
         self.doorbell.set_has_thread(false);
     }

@@ -328,16 +328,21 @@ impl ProgressEngine {
     /// passed.
     pub(super) fn sleep(&self, channels: Channels, limit: Duration) -> bool {
         let (launcher, mut timeout) = (self.platform.launcher(), limit);
+        let uses_watch = self.net.is_open && Thread::current().is_progress_thread.get();
+        let watch = uses_watch.then_some(&self.doorbell.watch);
         let mut descriptors: Vec<_> = [self.pshm.doorbell()]
             .into_iter()
             .chain(launcher)
             .chain(self.platform.alarm())
+            .chain(watch.and_then(|watch| watch.fd()))
             .collect();
         for channel in channels.filter(|_| self.net.is_open) {
-            let Sleep::Until { readable, timeout: timer } = self.net.prepare_sleep(channel) else {
+            let Sleep::Until { mut readable, timeout: timer } = self.net.prepare_sleep(channel)
+            else {
                 return false;
             };
             timeout = timeout.min(timer.unwrap_or(limit));
+            watch.inspect(|watch| watch.replace(channel, &mut readable));
             // SAFETY: a conduit's descriptors stay open until it closes, after the last sleep.
             descriptors
                 .extend(readable.into_iter().map(|raw| unsafe { BorrowedFd::borrow_raw(raw) }));

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crossbeam_utils::CachePadded;
 use gasline_pshm::{Class, Neighbourhood, Reasons};
 
+use super::watch::Watch;
 use crate::platform::{Nanos, Platform};
 
 const SOON: Nanos = 150_000;
@@ -13,13 +14,19 @@ const SOON: Nanos = 150_000;
 pub(crate) struct Doorbell {
     pshm: &'static Neighbourhood,
     has_thread: AtomicBool,
+    pub watch: Watch,
     /// Set by the client's polls and cleared by the progress thread, which stands by while it is.
     polled: CachePadded<AtomicBool>,
 }
 
 impl Doorbell {
     pub fn new(pshm: &'static Neighbourhood) -> Self {
-        Self { pshm, has_thread: AtomicBool::new(false), polled: CachePadded::default() }
+        Self {
+            pshm,
+            has_thread: AtomicBool::new(false),
+            watch: Watch::new(),
+            polled: CachePadded::default(),
+        }
     }
 
     /// Whether a progress thread is running.
@@ -58,12 +65,17 @@ impl Doorbell {
         self.wake(Reasons::of(Class::System));
     }
 
-    /// Either of those, for a client that may be in a burst which a waking now would interrupt.
+    /// Either of those, for a client that has sent on `channel`. A waking now, by this call or by an
+    /// answer, would interrupt its burst or its wait.
     #[inline]
-    pub fn wake_soon(&self, platform: &dyn Platform, reason: Reasons) {
+    pub fn wake_soon(&self, platform: &dyn Platform, channel: usize, reason: Reasons) {
         if self.has_thread() && self.pshm.disarm(reason) {
             match platform.alarm() {
-                Some(_) => platform.set_alarm(SOON),
+                Some(_) => {
+                    // In this order, the thread always wakes afterwards and watches it again.
+                    self.watch.remove(|(of, _)| of == channel);
+                    platform.set_alarm(SOON);
+                }
                 None => self.pshm.ring(self.pshm.index()),
             }
         }

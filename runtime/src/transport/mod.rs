@@ -10,6 +10,7 @@ pub mod net;
 mod private;
 pub mod record;
 mod shm;
+mod watch;
 
 use bytemuck::Pod;
 use gasline_conduit::Atomic;

@@ -97,9 +97,9 @@ impl Net {
         if has_unsent {
             // Standby keeps the thread from cutting a burst short. A lone send is no reason for it.
             doorbell.note_poll();
-            doorbell.wake_soon(self.context.platform, Reasons::TIMER);
+            doorbell.wake_soon(self.context.platform, channel, Reasons::TIMER);
         } else {
-            doorbell.wake_soon(self.context.platform, Reasons::of(Class::System));
+            doorbell.wake_soon(self.context.platform, channel, Reasons::of(Class::System));
         }
     }
 
