@@ -15,10 +15,14 @@ SIZE(struct gaslinei_reach, 24);
 AT(struct gaslinei_reach, job_ranks, 8);
 AT(struct gaslinei_reach, ranks, 16);
 
-SIZE(struct gaslinei_domain_head, 56);
+SIZE(struct gaslinei_domain_head, 8248);
 AT(struct gaslinei_domain_head, by_job_rank, 24);
 AT(struct gaslinei_domain_head, dt, 48);
 AT(struct gaslinei_domain_head, ops, 52);
+AT(struct gaslinei_domain_head, cache, 56);
+
+SIZE(struct gaslinei_cached_window, 32);
+AT(struct gaslinei_cached_window, rank, 24);
 
 SIZE(gex_AM_Entry_t, 40);
 AT(gex_AM_Entry_t, gex_fnptr, 8);

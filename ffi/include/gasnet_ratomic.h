@@ -21,6 +21,12 @@ struct gaslinei_domain_head {
   struct gaslinei_reach by_rank, by_job_rank;
   gex_DT_t dt;
   gex_OP_t ops;
+  /* Copies of the neighbours' windows, at their ranks in the team modulo the length. An atomic
+   * instruction is not overlapped with the loads that lead to it, and this way has the fewest. */
+  struct gaslinei_cached_window {
+    struct gaslinei_window window;
+    gex_Rank_t rank;
+  } cache[256];
 };
 
 gex_Event_t gaslinei_atomic_far(gex_AD_t, gex_DT_t, void *result, gex_Rank_t, void *, gex_OP_t,
@@ -31,10 +37,19 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
                                          size_t size, gex_OP_t op, gex_Flags_t flags,
                                          char **local_p) {
   const struct gaslinei_domain_head *head = (const struct gaslinei_domain_head *)ad;
+  const struct gaslinei_cached_window *cached = &head->cache[rank % 256];
+  size_t offset = (uintptr_t)address - cached->window.base;
   /* A segment is whole pages, so an aligned word that starts in it ends in it. */
-  return head->dt == dt && (head->ops & op) && !(op & (op - 1)) && (uintptr_t)address % size == 0 &&
-         gaslinei_mapped(flags & GEX_FLAG_RANK_IS_JOBRANK ? &head->by_job_rank : &head->by_rank,
-                         rank, address, 0, local_p);
+  if (GASNETT_PREDICT_FALSE(head->dt != dt || !(head->ops & op) || (op & (op - 1)) ||
+                            (uintptr_t)address % size != 0))
+    return 0;
+  if (flags & GEX_FLAG_RANK_IS_JOBRANK)
+    return gaslinei_mapped(&head->by_job_rank, rank, address, 0, local_p);
+  if (GASNETT_PREDICT_FALSE(cached->rank != (rank | gaslinei_in_handler) ||
+                            offset >= cached->window.size))
+    return gaslinei_mapped(&head->by_rank, rank, address, 0, local_p);
+  *local_p = cached->window.local + offset;
+  return 1;
 }
 
 #define GASLINEI_EITHER(op) \

@@ -10,6 +10,7 @@ use crate::c;
 use crate::client::Client;
 use crate::error::{Call, OrFail, fail, runtime, valid};
 use crate::event::{Form, Handle, LocalOption, Request};
+use crate::segment::Window;
 use crate::team::{Reach, Tm};
 
 unsafe extern "C" {
@@ -81,8 +82,19 @@ struct Head {
     by_job_rank: Reach,
     dt: u32,
     ops: u32,
+    cache: [CachedWindow; CACHED],
 }
-layout!(Head = 56, by_job_rank @ 24, dt @ 48, ops @ 52);
+layout!(Head = 8248, by_job_rank @ 24, dt @ 48, ops @ 52, cache @ 56);
+
+const CACHED: usize = 256;
+
+#[repr(C)]
+#[derive(Default)]
+struct CachedWindow {
+    window: Window,
+    rank: Rank,
+}
+layout!(CachedWindow = 32, rank @ 24);
 
 #[repr(C)]
 struct Domain {
@@ -117,7 +129,14 @@ extern "C" fn gex_AD_Create(
         raw = raw.on_processors();
     }
     let reach = |tm: &Tm| if raw.is_native() { Reach::NONE } else { tm.reach };
-    let head = Head { by_rank: reach(tm), by_job_rank: reach(&client.world), dt, ops };
+    let mut cache = std::array::from_fn(|_| CachedWindow::default());
+    for &job_rank in client.runtime.neighbours().iter().filter(|_| !raw.is_native()) {
+        if let Some(rank) = team.rank_of(job_rank) {
+            let window = client.windows[job_rank as usize].snapshot();
+            cache[rank as usize % CACHED] = CachedWindow { window, rank };
+        }
+    }
+    let head = Head { by_rank: reach(tm), by_job_rank: reach(&client.world), dt, ops, cache };
     out.set(Box::new(Domain { head, raw, tm, flags, data: ClientData::new() }));
 }
 

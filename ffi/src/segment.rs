@@ -25,6 +25,14 @@ pub struct Window {
 layout!(Window = 24, size @ 8, local @ 16);
 
 impl Window {
+    /// A copy, which is empty if the segment is not attached yet.
+    pub fn snapshot(&self) -> Self {
+        // The size is stored last.
+        let [size, base, local] =
+            [&self.size, &self.base, &self.local].map(|it| it.load(Acquire).into());
+        Self { base, size, local }
+    }
+
     /// Enters the segments that have just been attached.
     pub fn open_all(windows: &[Self], runtime: &Runtime) {
         for (window, view) in windows.iter().zip(runtime.attached_segments()) {
