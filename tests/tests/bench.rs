@@ -11,8 +11,7 @@ use serde_json::{Value, json};
 
 /// `gasline bench` with a network of its own that has only loopback.
 fn bench(flags: &str) -> Job {
-    let offline = ["unshare", "-n", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"];
-    Job::bare(launcher()).arg("bench").args(flags.split_whitespace()).under(offline)
+    Job::bare(launcher()).arg("bench").args(flags.split_whitespace()).offline()
 }
 
 /// With a limit so generous that even a busy machine skips nothing.

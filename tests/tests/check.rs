@@ -37,8 +37,7 @@ fn it_runs_as_the_ranks_of_another_launcher_and_obeys_its_flags() {
     let mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "3"];
     for launcher in [&mpirun[..], &["mpiexec.hydra", "-hosts", "127.0.0.1", "-n", "3"]] {
         // It has only loopback, so the launcher can reach nothing else.
-        let offline = ["unshare", "--net", "sh", "-c", "ip link set lo up; exec \"$@\"", "sh"];
-        let job = check().args(["--conduit", "udp", "--no-pshm"]).under(launcher).under(offline);
+        let job = check().args(["--conduit", "udp", "--no-pshm"]).under(launcher).offline();
         passed(&job.run(), 3).printed("Conduit udp", 1).printed("no network is checked", 0);
     }
 }

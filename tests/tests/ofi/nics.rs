@@ -67,6 +67,6 @@ fn listening_sockets_keep_to_the_range_of_ports() {
     }
     let job = on(PROVIDERS[0], Job::new(2, program("network-ranks")).arg("sparse"));
     let job = job.flags(["--no-pshm"]).env("GASLINE_PORTS", "20000-20002");
-    let job = job.under(["unshare", "--net", "sh", "-c", "ip link set lo up; exec \"$@\"", "sh"]);
+    let job = job.offline();
     refused(job.run(), &["GASLINE_PORTS=20000-20002", "widen the range"]);
 }
