@@ -16,6 +16,11 @@ gex_OP_t gex_AD_QueryOps(gex_AD_t ad);
 void gex_AD_SetCData(gex_AD_t ad, const void *data);
 void *gex_AD_QueryCData(gex_AD_t ad);
 
+struct gaslinei_cached_window {
+  struct gaslinei_window window;
+  gex_Rank_t rank;
+};
+
 /* How a domain begins. The rest is private to the library. */
 struct gaslinei_domain_head {
   struct gaslinei_reach by_rank, by_job_rank;
@@ -23,10 +28,7 @@ struct gaslinei_domain_head {
   gex_OP_t ops;
   /* Copies of the neighbours' windows, at their ranks in the team modulo the length. An atomic
    * instruction is not overlapped with the loads that lead to it, and this way has the fewest. */
-  struct gaslinei_cached_window {
-    struct gaslinei_window window;
-    gex_Rank_t rank;
-  } cache[256];
+  struct gaslinei_cached_window cache[256];
 };
 
 gex_Event_t gaslinei_atomic_far(gex_AD_t, gex_DT_t, void *result, gex_Rank_t, void *, gex_OP_t,

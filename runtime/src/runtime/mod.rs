@@ -225,9 +225,10 @@ impl Future for Event {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        if let Some(runtime) = Runtime::current().filter(|_| !self.is_done())
-            && !runtime.progress.spin_for(&self)
+        let runtime = Runtime::current().filter(|_| !self.is_done());
+        if !runtime.is_some_and(|runtime| runtime.progress.spin_for(&self))
             && !self.is_done_or_wake(context.waker())
+            && let Some(runtime) = runtime
             && !runtime.transport.doorbell.hand_over()
         {
             // Nobody else will drive the network. In a handler the poll is refused, harmlessly.

@@ -204,8 +204,8 @@ fn every_task_that_awaits_an_event_is_woken_with_no_lock_held() {
                         assert!(std::pin::Pin::new(&mut clone).poll(&mut context).is_pending())
                     });
                 }
-                node.compute_until(|| woken.load(SeqCst) >= 2);
-                assert_eq!((done.is_done(), woken.load(SeqCst)), (true, 2));
+                node.compute_until(|| done.is_done());
+                assert_eq!(woken.load(SeqCst), 2);
             }
         });
     }

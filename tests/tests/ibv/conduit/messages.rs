@@ -80,6 +80,10 @@ fn lost_greetings_and_a_full_receive_queue_only_delay() {
         let mut job = Job::open(6, true);
         for node in &mut job.nodes[1..] {
             assert!(!node.conduit.try_send(0, b"x", b"").unwrap());
+            // Rank 0 takes none meanwhile.
+            while node.count("retransmits") == 0 {
+                node.poll().unwrap();
+            }
         }
         for from in 1..6 {
             job.send(from, 0, b"first");
