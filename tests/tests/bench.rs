@@ -90,6 +90,10 @@ fn every_setup_is_measured_and_written_in_every_format() {
     let page = read("a.html");
     assert!(page.contains("&lt;script&gt;&amp;&quot;x") && !page.contains("<script"));
     assert!(page.matches("<svg").count() > 20 && read("a.svg").contains(">ofi</text>"));
+    // ofi describes itself in several lines, and a line break is not printable.
+    for shown in [&page, &ended.stdout] {
+        assert!(shown.contains("; chose the first") && !shown.contains('\u{fffd}'), "{shown}");
+    }
 
     let again = |flags| bench(flags).directory(scratch.path()).run();
     assert_eq!(again("--from a.json").succeeded().stdout, ended.stdout);

@@ -189,12 +189,17 @@ pub fn facts(results: &Results) -> Vec<(&str, String)> {
     for conduit in distinct(results.runs.iter().map(|run| run.setup.conduit.as_str())) {
         let found =
             hosts.first().and_then(|host| host.conduits.iter().find(|it| it.name == conduit));
-        facts.extend(found.map(|found| (conduit, found.detail.clone())));
+        facts.extend(found.map(|found| (conduit, one_line(&found.detail))));
     }
     let variables = settings.variables.iter().map(|(name, value)| format!("{name}={value}"));
     let words = variables.chain(["gasline bench".into()]).chain(settings.arguments.iter().cloned());
     facts.push(("command", words.collect::<Vec<_>>().join(" ")));
     facts
+}
+
+/// A conduit's account of itself, or an error, may have several lines.
+fn one_line(text: &str) -> String {
+    text.lines().collect::<Vec<_>>().join("; ")
 }
 
 /// Reasons to doubt the figures.
@@ -213,7 +218,7 @@ pub fn warnings(results: &Results) -> Vec<String> {
 /// What was measured badly or not at all, under headings.
 pub fn caveats(results: &Results) -> impl Iterator<Item = (&'static str, Vec<String>)> {
     let [skipped, failed] = [&results.skipped, &results.failed]
-        .map(|all| all.iter().map(|it| format!("{}: {}", it.what, it.why)).collect());
+        .map(|all| all.iter().map(|it| format!("{}: {}", it.what, one_line(&it.why))).collect());
     let all = [("Warnings", warnings(results)), ("Skipped", skipped), ("Failed", failed)];
     all.into_iter().filter(|(_, lines)| !lines.is_empty())
 }
