@@ -106,7 +106,7 @@ fn its_build_directory_serves_as_upcxx_asks() {
     let mut status = Command::new("./config.status");
     run(status.env("CONFIG_FILES", "filled:template").current_dir(directory.path()));
     let filled = std::fs::read_to_string(directory.path().join("filled")).unwrap();
-    assert_eq!(filled, "smp udp ofi ibv; GNU; .");
+    assert_eq!(filled, "smp udp ibv; GNU; .");
 
     let hello = hello(conduit.join("smp-seq.mak"), &client, "GASNET_DEBUG && GASNET_SEGMENT_FAST");
     let job = Job::bare(&hello).env("GASNET_PSHM_NODES", "2");
@@ -139,6 +139,7 @@ fn an_option_that_cannot_be_honoured_is_an_error() {
         assert!(!directory.path().join("Makefile").exists());
     }
     let harmless = "--disable-mpi --enable-mpi-compat --enable-kind-hip=probe --with-ibv-max-hcas=4 \
-                    --prefix=/a --libdir=/a/lib --mandir=/m --enable-teleport";
-    configure(directory.path(), harmless).run().succeeded().said_only(&["--enable-teleport"]);
+                    --prefix=/a --libdir=/a/lib --mandir=/m --enable-teleport --enable-ofi";
+    let ended = configure(directory.path(), harmless).run();
+    ended.succeeded().said_only(&["--enable-teleport"]).printed("conduits smp udp ofi ibv;", 1);
 }
