@@ -8,6 +8,10 @@
 //! A record of 1 to 4 KiB goes in one of two *payload slots* if one is free, and only its header in
 //! the ring. Requests that wait for their replies then reuse memory that is still in cache.
 //!
+//! A reader at the heels of a busy writer keeps taking lines that are about to be written, which
+//! slows both severalfold. So a writer marks the short records of a *stream*, in which no reply is
+//! awaited, and a reader that catches up with one can drop back.
+//!
 //! The writer is whichever thread holds the lane's [lease](crate::lease). Its state is in the lane,
 //! so the next holder goes on where the last stopped, and the reader sees no change.
 //!
@@ -25,7 +29,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, OPEN, ReplyWatch, WAITING, len_in};
 use crate::lease::{Flag, InUse, Lease, Leased, Ticket};
-use crate::line::{Line, Record, body, body_at, lines_for, prefetch, prefetch_for_write};
+use crate::line::{Line, Record, body, body_at, lines_for, prefetch_for_write};
 use crate::sync::{AtomicBool, AtomicU64};
 
 pub const LINES: u64 = if cfg!(test) { 4 } else { 1024 };
@@ -45,14 +49,12 @@ const PAYLOAD_SLOT_UP_TO: usize = if cfg!(test) { 90 } else { (4 << 10) + 120 };
 const AHEAD: u64 = 8;
 const MOST_AHEAD: u64 = 32;
 
-/// A reader that is fewer than this many lines behind a stream waits for this many pause
-/// instructions, a microsecond or two. See [`Lane::keep_distance`].
-const DISTANCE: u64 = 64;
-const PAUSES: u32 = 96;
-
 /// In a header, above the length: the record is in the first or the second payload slot.
 const IN_PAYLOAD_SLOT: [u64; 2] = [1 << 60, 1 << 59];
 const IN_EITHER_SLOT: u64 = IN_PAYLOAD_SLOT[0] | IN_PAYLOAD_SLOT[1];
+
+/// Likewise: it is part of a stream, and the ring holds enough like it for a reader to drop back.
+const IN_STREAM: u64 = 1 << 58;
 
 /// Valid when all zero.
 #[repr(C)]
@@ -126,6 +128,11 @@ impl Entry {
         self.header & OPEN != 0
     }
 
+    #[inline(always)]
+    pub fn is_in_stream(self) -> bool {
+        self.header & IN_STREAM != 0
+    }
+
     /// The position after it.
     #[inline(always)]
     pub fn next(self) -> u64 {
@@ -139,9 +146,9 @@ impl Entry {
     pub fn clear(self) {
         // SAFETY: `peek` found the record's lines inside the lane, which is never unmapped.
         let clear = |index| unsafe { &*self.first.add(index) }.header.store(0, Relaxed);
-        if self.header >> 32 <= MAX_IN_PLACE_REPLY as u64 {
+        if (self.header & !IN_STREAM) >> 32 <= MAX_IN_PLACE_REPLY as u64 {
             clear(0);
-        } else if !self.is_open() {
+        } else if self.header & (OPEN | IN_EITHER_SLOT) == 0 {
             (0..lines_for(len_in(self.header)) as usize).for_each(clear);
         }
     }
@@ -178,7 +185,7 @@ impl Lane {
             return None;
         }
         let ring = &self.lines[(position % LINES) as usize..];
-        if (header & !OPEN) >> 32 <= MAX_IN_PLACE_REPLY as u64 {
+        if (header & !(OPEN | IN_STREAM)) >> 32 <= MAX_IN_PLACE_REPLY as u64 {
             return Some(Entry { first: ring.as_ptr(), header, next: position + 1 });
         }
         let count = lines_for(len_in(header)) as usize;
@@ -187,7 +194,8 @@ impl Lane {
             return Some(Entry { first, header, next: position + count as u64 });
         }
         let lines = &self.payload_slots[usize::from(header & IN_PAYLOAD_SLOT[1] != 0)][..count];
-        lines.iter().for_each(|line| prefetch(line));
+        // Fetched to be written, they leave the writer's cache now, and need no clearing.
+        lines.iter().for_each(|line| prefetch_for_write(line));
         Some(Entry { first: lines.as_ptr(), header, next: position + 1 })
     }
 
@@ -217,33 +225,17 @@ impl Lane {
         Some(LaneWriter::new(self, self.writing.lease.enter(ticket, flag)?))
     }
 
-    /// The common case of [`writer`](Self::writer) and [`LaneWriter::reserve`]: a record for the
-    /// ring, where room is known. It makes no call, so a stream's sender saves no registers.
+    /// The common case of [`writer`](Self::writer) and [`LaneWriter::reserve`]: a record of one line,
+    /// where room is known. It makes no call, so a stream's sender saves no registers.
     #[inline(always)]
-    pub fn reserve_quickly<'a>(
+    pub fn reserve_line<'a>(
         &'static self,
         ticket: Ticket,
         flag: &'a Flag,
-        len: usize,
     ) -> Option<(LaneWriter<'a>, *mut u8)> {
         let writer = LaneWriter::new(self, self.writing.lease.enter_quickly(ticket, flag)?);
-        if len >= PAYLOAD_SLOT_FROM && (len > MAX_RECORD || self.free_slot(len).is_some()) {
-            return None;
-        }
-        if writer.next + lines_for(len) >= self.writing.limit.get() {
-            return None;
-        }
-        let record = writer.ring_record(lines_for(len));
-        Some((writer, record))
-    }
-
-    /// For a reader that has reached `position` in a stream of one-line records. Close behind the
-    /// writer it would keep taking lines that are about to be written, so it drops back.
-    #[inline(never)]
-    pub fn keep_distance(&self, position: u64) {
-        if !self.has(position + DISTANCE) {
-            (0..PAUSES).for_each(|_| std::hint::spin_loop());
-        }
+        let record = writer.ring_record(1);
+        (writer.next + 1 < self.writing.limit.get()).then_some((writer, record))
     }
 }
 
@@ -253,6 +245,8 @@ pub struct LaneWriter<'a> {
     next: u64,
     /// The payload slot that is reserved, if one is.
     payload_slot: Option<u8>,
+    /// Whether its record is part of a stream, which gains nothing by a payload slot.
+    pub is_streaming: bool,
     _in_use: InUse<'a>,
 }
 
@@ -313,14 +307,14 @@ impl<'a> LaneWriter<'a> {
     #[inline(always)]
     fn new(lane: &'static Lane, in_use: InUse<'a>) -> Self {
         let next = lane.writing.lease.progress.load(Relaxed);
-        Self { lane, next, payload_slot: None, _in_use: in_use }
+        Self { lane, next, payload_slot: None, is_streaming: false, _in_use: in_use }
     }
 
     /// Room for up to `len` bytes, at most [`MAX_RECORD`]. Not to commit is to cancel.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
         let (lane, writing) = (self.lane, &self.lane.writing);
-        self.payload_slot = lane.free_slot(len);
+        self.payload_slot = lane.free_slot(len).filter(|_| !self.is_streaming);
         let lines = if self.payload_slot.is_some() { 1 } else { lines_for(len) };
         let end = self.next + lines;
         // The line after the record must be ours too, since `commit` may clear its header.
@@ -362,9 +356,16 @@ impl<'a> LaneWriter<'a> {
             self.lane.writing.payload_slots_until[slot].set(self.next);
             return self.lane.prepare_payload_slot(1 - slot, len);
         }
-        self.publish(len, lines_for(len), 0);
+        self.commit_in_ring(len, lines_for(len));
+    }
+
+    /// The same for a record of this many `lines` that has no payload slot.
+    #[inline(always)]
+    pub fn commit_in_ring(&mut self, len: usize, lines: u64) {
+        let is_short = lines <= MOST_AHEAD;
+        self.publish(len, lines, if self.is_streaming && is_short { IN_STREAM } else { 0 });
         // Gets ready for another record like it.
-        let count = if lines_for(len) <= MOST_AHEAD { lines_for(len) } else { 1 };
+        let count = if is_short { lines } else { 1 };
         let first = self.next + AHEAD;
         if first + count <= self.lane.writing.limit.get() {
             (first..first + count)

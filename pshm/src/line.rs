@@ -46,17 +46,6 @@ pub fn body_at(line: *const Line) -> *mut u8 {
 }
 
 #[inline(always)]
-pub fn prefetch(line: *const Line) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a hint, which changes no memory.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = line;
-}
-
-#[inline(always)]
 pub fn prefetch_for_write(line: *const Line) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a hint, which changes no memory and which older processors ignore.

@@ -111,6 +111,12 @@ impl Mailbox {
     }
 
     #[inline(always)]
+    pub fn has_paused(&self, neighbour: usize) -> bool {
+        let (word, bit) = self.paused(neighbour);
+        word.load(Relaxed) & bit != 0
+    }
+
+    #[inline(always)]
     pub fn queue(&self, class: Class) -> &Queue {
         &self.queues[class as usize]
     }

@@ -310,8 +310,7 @@ impl Neighbourhood {
     /// Whether `neighbour` has asked this rank to send it no requests.
     #[inline(always)]
     pub fn is_paused_by(&self, neighbour: usize) -> bool {
-        let (word, bit) = self.mailbox(neighbour).paused(self.index);
-        word.load(Relaxed) & bit != 0
+        self.mailbox(neighbour).has_paused(self.index)
     }
 
     /// Whether a record is waiting that no thread has begun. This writes nothing, so any number of
@@ -364,6 +363,13 @@ impl Neighbourhood {
             return true;
         }
         reader.receive(queue, class, take) | took
+    }
+
+    /// Whether a [`receive`](Self::receive) since the last call has caught up with a stream.
+    /// Both ends are faster if the next comes a microsecond or two later.
+    #[inline(always)]
+    pub fn take_caught_up(&self, class: Class) -> bool {
+        self.readers[class as usize].take_caught_up()
     }
 
     /// The records and bytes that have been given to handlers so far.

@@ -56,6 +56,8 @@ pub struct Reader {
     busy: AtomicBool,
     must_lock: AtomicBool,
     current: AtomicU8,
+    /// Set when a stream has been read to its end. It is only a hint.
+    has_caught_up: std::sync::atomic::AtomicBool,
     /// Whether this process can run heavy fences. If not, `must_lock` is always set.
     can_fence: bool,
     /// For each ring, the position of the first record that no thread has begun.
@@ -95,6 +97,7 @@ impl Reader {
             busy: AtomicBool::new(false),
             must_lock: AtomicBool::new(!can_fence),
             current: AtomicU8::new(0),
+            has_caught_up: false.into(),
             can_fence,
             cursors: Default::default(),
             takeovers: Default::default(),
@@ -130,6 +133,13 @@ impl Reader {
             && queue.inbox.ends_at(self.cursors[INBOX].load(Relaxed));
         self.busy.store(false, Release);
         is_drained
+    }
+
+    #[inline(always)]
+    pub fn take_caught_up(&self) -> bool {
+        let has_caught_up = self.has_caught_up.load(Relaxed);
+        self.has_caught_up.store(false, Relaxed);
+        has_caught_up
     }
 
     /// The records and bytes that have been given to handlers.
@@ -280,9 +290,14 @@ impl<'a> Turn<'a> {
         take: &mut impl FnMut(Record, Option<InPlaceReply>) -> bool,
     ) -> Result<(), Lost> {
         let start = self.reader.cursors[ring].load(Relaxed);
-        let mut position = start;
+        let (mut position, mut is_stream) = (start, false);
         for _ in 0..BATCH {
-            let Some(entry) = lane.peek(position) else { return Ok(()) };
+            let Some(entry) = lane.peek(position) else {
+                if is_stream {
+                    self.reader.has_caught_up.store(true, Relaxed);
+                }
+                return Ok(());
+            };
             let mut record = entry.record();
             let mut copy = MaybeUninit::<[u128; 4]>::uninit();
             // The handler may still read its request after it has replied over it.
@@ -303,10 +318,11 @@ impl<'a> Turn<'a> {
             if !go_on {
                 return Ok(());
             }
-            position = entry.next();
+            (position, is_stream) = (entry.next(), entry.is_in_stream());
         }
-        if position == start + BATCH {
-            lane.keep_distance(position);
+        // A reader that is slowed by the writer's closeness may never come to the end.
+        if position == start + BATCH && !lane.has(position + BATCH) {
+            self.reader.has_caught_up.store(true, Relaxed);
         }
         Ok(())
     }

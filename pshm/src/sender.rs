@@ -33,6 +33,8 @@ struct Route {
 /// goes quiet or is dropped.
 pub struct Sender {
     neighbourhood: &'static Neighbourhood,
+    /// Its rank's place there.
+    index: usize,
     routes: Box<[[Route; 3]]>,
     /// The number of its flag for lanes; that for the watch is the next. If the rank has run out
     /// of flags, it uses only inboxes.
@@ -42,6 +44,7 @@ pub struct Sender {
     watch: Option<(&'static ReplyWatch, Ticket)>,
     watch_contender: Contender,
     until_reopening: u8,
+    is_streaming: bool,
 }
 
 /// Room in a lane, which stays with its sender meanwhile. Dropping it sends nothing.
@@ -81,6 +84,7 @@ impl Sender {
         let flag_number = neighbourhood.claim_flags();
         Self {
             neighbourhood,
+            index: neighbourhood.index(),
             routes: (0..neighbourhood.size()).map(routes).collect(),
             flag_number,
             lane_flag: neighbourhood.flag(flag_number.unwrap_or(0)),
@@ -88,7 +92,20 @@ impl Sender {
             watch: None,
             watch_contender: Contender::default(),
             until_reopening: 1,
+            is_streaming: false,
         }
+    }
+
+    /// Says whether its thread sends request after request, and waits for none of them.
+    #[inline]
+    pub fn set_streaming(&mut self, is_streaming: bool) {
+        self.is_streaming = is_streaming;
+    }
+
+    /// As [`Neighbourhood::is_paused_by`], with fewer loads.
+    #[inline(always)]
+    pub fn is_paused_by(&self, neighbour: usize) -> bool {
+        self.routes[neighbour][Class::Request as usize].mailbox.has_paused(self.index)
     }
 
     /// Sends the `len` bytes that `fill` writes, or returns false if there is no room.
@@ -104,7 +121,8 @@ impl Sender {
             .map_or_else(|fill| self.try_send_slowly(neighbour, class, len, fill), |()| true)
     }
 
-    /// The usual case of [`try_send`](Self::try_send): a lane with room. Otherwise `fill` comes back.
+    /// The usual case of [`try_send`](Self::try_send): a record of one line, and a lane with room.
+    /// Otherwise `fill` comes back.
     #[inline(always)]
     pub fn try_send_quickly<F: FnOnce(*mut u8)>(
         &mut self,
@@ -113,26 +131,28 @@ impl Sender {
         len: usize,
         fill: F,
     ) -> Result<(), F> {
-        let route = &self.routes[neighbour][class as usize];
-        let quick = |(lane, ticket)| Lane::reserve_quickly(lane, ticket, self.lane_flag, len);
-        let Some((writer, record)) = route.lane.and_then(quick) else { return Err(fill) };
+        let Route { lane, mailbox, .. } = self.routes[neighbour][class as usize];
+        let lane = lane.filter(|_| len <= MAX_IN_PLACE_REPLY);
+        let quick = |(lane, ticket)| Lane::reserve_line(lane, ticket, self.lane_flag);
+        let Some((mut writer, record)) = lane.and_then(quick) else { return Err(fill) };
+        writer.is_streaming = class == Class::Request && self.is_streaming;
         fill(record);
-        self.commit(writer, class, len);
-        if self.routes[neighbour][class as usize].mailbox.armed.take(Reasons::of(class)) {
+        self.commit_line(writer, class, len);
+        if mailbox.armed.take(Reasons::of(class)) {
             self.neighbourhood.ring(neighbour);
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn commit(&mut self, mut writer: LaneWriter<'_>, class: Class, len: usize) {
-        if class == Class::Request && len <= MAX_IN_PLACE_REPLY {
+    fn commit_line(&mut self, mut writer: LaneWriter<'_>, class: Class, len: usize) {
+        if class == Class::Request {
             if self.until_reopening <= 1 {
                 return self.commit_open_if_possible(writer, len);
             }
             self.until_reopening -= 1;
         }
-        writer.commit(len);
+        writer.commit_in_ring(len, 1);
     }
 
     #[inline(never)]
@@ -187,9 +207,14 @@ impl Sender {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
-        if let Some(Slot { writer, record, .. }) = self.slot(neighbour, class, len) {
+        if let Some(Slot { mut writer, record, .. }) = self.slot(neighbour, class, len) {
             fill(record);
-            self.commit(writer, class, len);
+            if len <= MAX_IN_PLACE_REPLY {
+                self.commit_line(writer, class, len);
+            } else {
+                writer.commit(len);
+                drop(writer);
+            }
             self.neighbourhood.wake(neighbour, Reasons::of(class));
             return true;
         }
@@ -247,6 +272,7 @@ impl Sender {
             return None;
         }
         let mut writer = route.writer(self.lane_flag)?;
+        writer.is_streaming = class == Class::Request && self.is_streaming;
         let record = writer.reserve(len)?;
         let (mailbox, neighbourhood) = (route.mailbox, self.neighbourhood);
         Some(Slot { writer, record, len, mailbox, neighbourhood, neighbour, class })

@@ -40,6 +40,10 @@ pub struct Thread {
 
     // `progress`
     pub requests: Cell<u8>,
+    /// The polls that sending has made since the client itself last polled or waited.
+    pub sending_polls: Cell<u8>,
+    /// The steps of a wait for which it leaves a neighbour's stream to get ahead.
+    pub steps_behind: Cell<u8>,
     /// Polls in a row that found nothing.
     pub empty_polls: Cell<u32>,
     /// Counts polls of the network.
@@ -85,6 +89,8 @@ thread_local! {
             adopted_channels: Cell::new(0),
             unattended_channels: Cell::new(0),
             requests: Cell::new(0),
+            sending_polls: Cell::new(0),
+            steps_behind: Cell::new(0),
             empty_polls: Cell::new(0),
             polls: Cell::new(0),
             until_tick: Cell::new(0),

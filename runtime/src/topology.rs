@@ -14,6 +14,17 @@ pub enum Route {
     Network,
 }
 
+/// For each rank, its place in the neighbourhood. A fast path keeps a copy, which spares it loads.
+#[derive(Clone, Copy)]
+pub struct Places<'a>(&'a [u32]);
+
+impl Places<'_> {
+    #[inline(always)]
+    pub fn of(self, rank: Rank) -> Option<usize> {
+        self.0.get(rank as usize).filter(|place| **place != FAR).map(|place| *place as usize)
+    }
+}
+
 pub struct Topology {
     pub rank: Rank,
     /// For each rank, its host. Hosts are numbered in order of their first ranks.
@@ -102,7 +113,12 @@ impl Topology {
     /// The place of `rank` in this neighbourhood, if it has one.
     #[inline(always)]
     pub fn neighbour(&self, rank: Rank) -> Option<usize> {
-        self.places.get(rank as usize).filter(|place| **place != FAR).map(|place| *place as usize)
+        self.places().of(rank)
+    }
+
+    #[inline(always)]
+    pub fn places(&self) -> Places<'_> {
+        Places(&self.places)
     }
 }
 

@@ -24,7 +24,7 @@ fn a_lane_has_one_writer_at_a_time_and_loses_no_record_as_it_passes() {
                 (shared::<Lane>(), shared::<Senders>(), shared::<Bodies>());
             let send = move |ticket, flag: usize, len| {
                 let flag = &senders.flags[flag];
-                let quick = lane.reserve_quickly(ticket, flag, len).map(|(writer, _)| writer);
+                let quick = lane.reserve_line(ticket, flag).map(|(writer, _)| writer);
                 let mut writer = quick.or_else(|| lane.writer(ticket, flag))?;
                 // Both write this cell, so loom fails the model unless they take turns.
                 bodies.write(0, 8, 0);

@@ -142,3 +142,21 @@ fn a_reply_goes_by_the_inbox_when_its_lane_is_full_and_a_request_waits() {
         assert_eq!(ranks[0].received_by_inbox(class) > before, spills);
     }
 }
+
+#[test]
+fn a_reader_learns_that_it_has_caught_up_only_with_a_stream_of_short_requests() {
+    let (ranks, mut senders) = job(1);
+    for class in [Class::Request, Class::Reply] {
+        win_lanes(ranks[0], &mut senders, class);
+        ranks[0].take_caught_up(class);
+        for (is_streaming, len) in
+            [(true, 16), (false, 16), (true, 1500), (false, 1500), (true, 8000)]
+        {
+            senders[0].set_streaming(is_streaming);
+            (0..5).for_each(|number| until(|| try_send(&mut senders[0], class, len, number)));
+            assert_eq!(drain(ranks[0], class), [0, 1, 2, 3, 4]);
+            let is_marked = is_streaming && class == Class::Request && len < 8000;
+            assert_eq!([(); 2].map(|()| ranks[0].take_caught_up(class)), [is_marked, false]);
+        }
+    }
+}

@@ -13,16 +13,27 @@ use std::sync::atomic::AtomicPtr;
 pub use self::dispatch::{Handler, HandlerFn, Token};
 pub use self::negotiate::{Negotiated, Negotiation, Recipient};
 pub use self::prepare::Prepared;
+use crate::Rank;
+use crate::topology::Places;
 use crate::transport::Transport;
 
 pub(crate) struct ActiveMessages {
     transport: &'static Transport,
+    // Parts of the transport that every send uses.
+    rank: Rank,
+    places: Places<'static>,
     /// Entries are set once and never freed.
     handlers: [AtomicPtr<Handler>; 256],
 }
 
 impl ActiveMessages {
     pub fn new(transport: &'static Transport) -> Self {
-        Self { transport, handlers: [const { AtomicPtr::new(std::ptr::null_mut()) }; 256] }
+        let (rank, places) = (transport.rank, transport.topology.places());
+        Self {
+            transport,
+            rank,
+            places,
+            handlers: [const { AtomicPtr::new(std::ptr::null_mut()) }; 256],
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Sending requests and replies.
 
-use gasline_pshm::{Class, InPlaceReply, copy};
+use gasline_pshm::{Class, InPlaceReply, MAX_IN_PLACE_REPLY, copy};
 
 use super::ActiveMessages;
 use super::dispatch::Token;
@@ -50,11 +50,17 @@ impl ActiveMessages {
         line: &mut Option<InPlaceReply>,
         message: Message<'_>,
     ) -> bool {
-        let (thread, transport) = (Thread::current(), self.transport);
+        let (thread, Some(place)) = (Thread::current(), self.places.of(rank)) else { return false };
         let usual = if class == Class::Request { Context::Client } else { Context::Handler };
         thread.context.get() == usual
-            && message.fits(MAX_MEDIUM)
-            && transport.try_send_quickly(thread, rank, class, line, message.encode(transport.rank))
+            && message.fits(MAX_IN_PLACE_REPLY)
+            && self.transport.try_send_quickly(
+                thread,
+                place,
+                class,
+                line,
+                message.encode(self.rank),
+            )
     }
 
     #[inline(always)]

@@ -33,6 +33,12 @@ const POLLS_PER_VISIT: u8 = 4;
 /// A thread that only sends still runs handlers, once in this many requests.
 const REQUESTS_PER_POLL: u8 = 64;
 
+/// After this many of those polls, and none of the client's own, its requests are a stream.
+const POLLS_OF_STREAM: u8 = 2;
+
+/// A reader that has caught up with a stream drops back by this many empty polls: a microsecond or two.
+const STEPS_BEHIND: u8 = 96;
+
 /// With no progress thread, how long a poll waits for a neighbour that takes none of its replies.
 const LINGER: Nanos = 100_000_000;
 
@@ -51,17 +57,26 @@ pub(super) enum Scope {
     Lingering,
 }
 
+/// Lets a stream get ahead, for a thread that spins but is not in a wait.
+pub(super) fn drop_back(thread: &Thread) {
+    (0..thread.steps_behind.take()).for_each(|_| std::hint::spin_loop());
+}
+
 impl ProgressEngine {
     /// A client's poll. Returns whether there was anything to do.
     #[inline]
     pub fn poll(&self, thread: &Thread) -> bool {
         self.doorbell.note_poll();
+        self.end_stream(thread);
         // With no progress thread, a client that polls rarely must tick on every poll.
         if !self.doorbell.has_thread() && self.platform.now() - thread.last_tick.get() > SLOW_TICK {
             thread.until_tick.set(0);
         }
         if self.make_progress(thread, Scope::All) {
-            thread.empty_polls.set(0);
+            // A client that has only just come back from computing is not at a stream's heels.
+            if thread.empty_polls.replace(0) != 0 {
+                drop_back(thread);
+            }
             return true;
         }
         // The caller may be spinning on the processor of the rank that it waits for.
@@ -81,6 +96,10 @@ impl ProgressEngine {
         #[inline(never)]
         fn poll(engine: &ProgressEngine, thread: &Thread) {
             engine.doorbell.note_poll();
+            thread.sending_polls.set(thread.sending_polls.get().saturating_add(1));
+            if thread.sending_polls.get() >= POLLS_OF_STREAM {
+                engine.transport.shm.set_streaming(thread, true);
+            }
             if engine.doorbell.has_thread() {
                 engine.serve(thread, Scope::Sending);
             } else {
@@ -92,6 +111,27 @@ impl ProgressEngine {
         if thread.requests.get().is_multiple_of(REQUESTS_PER_POLL) && mode == Mode::Wait {
             poll(self, thread);
         }
+    }
+
+    /// For a client that polls or waits, and so may need its next request answered at once.
+    #[inline(always)]
+    pub(super) fn end_stream(&self, thread: &Thread) {
+        if thread.sending_polls.get() != 0 {
+            thread.sending_polls.set(0);
+            self.transport.shm.set_streaming(thread, false);
+        }
+    }
+
+    /// The scope for a step of a wait, which runs no handlers while it lets a stream get ahead.
+    #[inline(always)]
+    pub(super) fn keep_distance(&self, thread: &Thread, scope: Scope) -> Scope {
+        if thread.steps_behind.get() == 0 {
+            return scope;
+        }
+        let cost = if self.poll_cost(thread) > 1 { STEPS_BEHIND / 4 } else { 1 };
+        thread.steps_behind.set(thread.steps_behind.get().saturating_sub(cost));
+        std::hint::spin_loop();
+        Scope::Runtime
     }
 
     /// Keeps this rank's messages moving and serves its peers, with no client handler.
@@ -282,7 +322,7 @@ impl ProgressEngine {
 
     #[inline(always)]
     fn receive_near(&self, thread: &Thread, class: Class, just_one: bool) -> bool {
-        thread.as_handler(
+        let took = thread.as_handler(
             #[inline(always)]
             || {
                 self.transport.receive_near(
@@ -292,7 +332,11 @@ impl ProgressEngine {
                     |arrival| self.run_handler(thread, arrival),
                 )
             },
-        )
+        );
+        if self.pshm.take_caught_up(class) && !thread.shares_processor.get() {
+            thread.steps_behind.set(STEPS_BEHIND);
+        }
+        took
     }
 
     #[inline(never)]

@@ -19,7 +19,7 @@ use nix::unistd::Pid;
 
 use super::ProgressEngine;
 use super::alarm::Watcher;
-use super::poll::Scope;
+use super::poll::{Scope, drop_back};
 use super::wait::EVERYTHING;
 use crate::platform::Nanos;
 use crate::thread::Thread;
@@ -111,6 +111,7 @@ impl ProgressEngine {
             let needs_retry = self.needs_retry(scope);
             if worked {
                 last_work = now;
+                drop_back(thread);
                 continue;
             } else if (has_processor || needs_retry) && now - last_work < SPIN {
                 self.platform.yield_now();

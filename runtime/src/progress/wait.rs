@@ -146,6 +146,7 @@ impl ProgressEngine {
     /// One step of a client's wait.
     #[inline(always)]
     pub fn wait_step(&self, thread: &Thread, wait: &mut Wait) {
+        self.end_stream(thread);
         self.pause(thread, Scope::Waiting, wait);
     }
 
@@ -215,7 +216,7 @@ impl ProgressEngine {
         if wait.spins == 0 && wait.since == 0 {
             thread.is_idle.set(false);
         }
-        if self.make_progress(thread, scope) {
+        if self.make_progress(thread, self.keep_distance(thread, scope)) {
             *wait = Wait::default();
         } else if wait.spins < SPINS && !thread.shares_processor.get() {
             wait.spins += self.poll_cost(thread);

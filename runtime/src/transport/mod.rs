@@ -181,7 +181,7 @@ impl Transport {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn send_near(
         &'static self,
         place: usize,
@@ -220,18 +220,21 @@ impl Transport {
         Ok(())
     }
 
-    /// Sends a message to a neighbour if that is quick to do: over its request's `line`, or in a lane.
+    /// Sends a message of one line to a neighbour if that is quick to do: over its request's `line`, or
+    /// in a lane.
     #[inline(always)]
     pub fn try_send_quickly(
         &self,
         thread: &Thread,
-        rank: Rank,
+        place: usize,
         class: Class,
         line: &mut Option<InPlaceReply>,
         message: Encoded<'_>,
     ) -> bool {
-        let Some(place) = self.topology.neighbour(rank) else { return false };
-        if let Some(line) = line.take_if(|_| message.len() <= MAX_IN_PLACE_REPLY) {
+        if message.len() > MAX_IN_PLACE_REPLY {
+            return false;
+        }
+        if let Some(line) = line.take() {
             // SAFETY: the line has room for that length.
             line.send(message.len(), move |record| unsafe { message.write(record) });
             self.shm.pshm.wake(place, Reasons::of(class));

@@ -290,6 +290,7 @@ pub(super) unsafe fn copy_short(to: *mut u8, from: &[u8]) {
         4..=8 => ends(4),
         9..=16 => ends(8),
         17..=32 => ends(16),
+        33..=64 => ends(32),
         // SAFETY: as above.
         _ => unsafe { to.copy_from_nonoverlapping(from.as_ptr(), len) },
     }

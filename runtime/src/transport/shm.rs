@@ -98,7 +98,9 @@ impl Shm {
         let old = Thread::current().sender.replace(sender);
         if !old.is_null() {
             // SAFETY: the thread owned it, and borrows it only within one send.
-            lock(&self.idle_senders).push(unsafe { Box::from_raw(old) });
+            let mut old = unsafe { Box::from_raw(old) };
+            old.set_streaming(false);
+            lock(&self.idle_senders).push(old);
         }
     }
 
@@ -116,12 +118,21 @@ impl Shm {
         unsafe { (*self.sender(thread)).try_send(neighbour, class, len, fill) }
     }
 
+    /// See [`Sender::set_streaming`].
+    #[inline]
+    pub fn set_streaming(&self, thread: &Thread, is_streaming: bool) {
+        // SAFETY: the sender is this thread's, and the borrow ends here.
+        if let Some(sender) = unsafe { thread.sender.get().as_mut() } {
+            sender.set_streaming(is_streaming);
+        }
+    }
+
     #[inline(always)]
     fn is_paused(&self, neighbour: usize, class: Class) -> bool {
         class == Class::Request && self.pshm.is_paused_by(neighbour)
     }
 
-    /// Sends an active message if this thread has a lane with room, which is the usual case.
+    /// Sends an active message of one line if this thread has a lane with room, which is the usual case.
     #[inline(always)]
     pub fn try_send_quickly(
         &self,
@@ -133,7 +144,7 @@ impl Shm {
         // SAFETY: the sender is this thread's, and the ring gives room for the length asked.
         unsafe {
             let Some(sender) = thread.sender.get().as_mut() else { return false };
-            !self.is_paused(neighbour, class)
+            !(class == Class::Request && sender.is_paused_by(neighbour))
                 && sender
                     .try_send_quickly(
                         neighbour,
