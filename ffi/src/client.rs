@@ -25,6 +25,7 @@ static NO_TEAM: Tm = Tm::empty();
 
 unsafe extern "C" {
     safe fn gaslinei_debug_init();
+    safe fn gaslinei_set_windows(windows: *const Window);
     safe fn gaslinei_set_reporting(on: c_int);
 }
 
@@ -83,6 +84,7 @@ impl Client {
 
         let ranks = Vec::leak((0..runtime.size()).collect());
         let windows = Vec::leak(ranks.iter().map(|_| Window::default()).collect());
+        gaslinei_set_windows(windows.as_ptr());
         // SAFETY: a C client answers for its own addresses, and has asked for this mode.
         let max_segment = unsafe {
             runtime.allow_own_memory();

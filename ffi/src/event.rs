@@ -182,6 +182,10 @@ extern "C" fn gex_Event_WaitSome(mut events: Array<Handle>, count: usize, _: Fla
 extern "C" fn gex_Event_WaitAll(mut events: Array<Handle>, count: usize, _: Flags) {
     const CALL: &str = "gex_Event_WaitAll";
     let events = events.get_mut(count);
+    // Transfers with neighbours leave no events, and this loop has no branch to slow it.
+    if events.iter().fold(0, |bits, event| bits | event.0) == Handle::DONE.0 {
+        return;
+    }
     // Leaves first, while their roots still hold them.
     for kind in [LEAF, 0] {
         for event in events.iter_mut().filter(|event| event.0 != 0 && event.0 & LEAF == kind) {

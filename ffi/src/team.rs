@@ -113,6 +113,10 @@ impl Tm {
     /// The endpoint that `rank` names; or else the job ends.
     #[inline(always)]
     pub fn locate(&self, call: impl Call, rank: Rank) -> Location {
+        // In the job's own order, the caller's next loads need not wait for this one.
+        if self.reach.job_ranks == 0 && rank < self.reach.ranks {
+            return Location { rank, endpoint: self.remote };
+        }
         let Some(&job_rank) = self.job_ranks.get(rank as usize) else {
             let size = self.job_ranks.len() as Rank;
             fail_with(call, Error::RankOutOfRange { call: "team", rank, size })

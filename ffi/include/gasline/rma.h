@@ -20,6 +20,9 @@ struct gaslinei_reach {
 /* All ones while this thread runs a handler, which puts every rank out of range. */
 extern __thread gex_Rank_t gaslinei_in_handler;
 
+/* What every reach has as its windows. Read from here, it need not wait for the team to be read. */
+extern const struct gaslinei_window *gaslinei_windows;
+
 /* Whether nbytes at `address` on `rank` are mapped here, and if so, where. */
 GASLINEI_INLINE int gaslinei_mapped(const void *object, gex_Rank_t rank, const void *address,
                                     size_t nbytes, char **local_p) {
@@ -28,7 +31,7 @@ GASLINEI_INLINE int gaslinei_mapped(const void *object, gex_Rank_t rank, const v
   size_t offset;
   if (GASNETT_PREDICT_FALSE((rank | gaslinei_in_handler) >= reach->ranks)) return 0;
   if (GASNETT_PREDICT_FALSE(reach->job_ranks != NULL)) rank = reach->job_ranks[rank];
-  window = &reach->windows[rank];
+  window = &gaslinei_windows[rank];
   offset = (uintptr_t)address - window->base;
   if (GASNETT_PREDICT_FALSE(offset >= window->size || nbytes > window->size - offset)) return 0;
   *local_p = window->local + offset;
