@@ -4,7 +4,6 @@
 //! time is linear in their number.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gasline_pshm::Neighbourhood;
@@ -13,6 +12,7 @@ use rustc_hash::FxHashMap;
 use super::call::Call;
 use super::messages::{Credit, Header, Key, Messenger, PROBE, Ready};
 use super::operation::{Contents, Operation, Outcome, Phase, Runnable};
+use super::operations::Operations;
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
 use super::returns::Roll;
@@ -32,12 +32,6 @@ use crate::{Rank, Result};
 /// oldest that is unfinished anywhere is active on all that have called it.
 const WINDOW: u32 = 64;
 
-/// The finished operations that are kept for their buffers.
-const MAX_SPARE: usize = 4;
-
-/// A table that a burst has grown past this many entries is given back.
-const KEPT_ENTRIES: usize = 1024;
-
 #[derive(Default)]
 struct Window {
     active: u32,
@@ -47,7 +41,7 @@ struct Window {
 
 pub(super) struct Table {
     /// Those that this rank has called, and those of which it has only had messages.
-    pub operations: FxHashMap<Key, Box<Operation>>,
+    pub operations: Operations,
     pub shm_barriers: ShmBarriers,
     /// By team, while it has active collectives.
     windows: FxHashMap<u64, Window>,
@@ -55,8 +49,6 @@ pub(super) struct Table {
     lone: Option<Key>,
     /// The one that this rank called last.
     latest: Key,
-    #[expect(clippy::vec_box, reason = "they move to and from the map without a copy")]
-    spare: Vec<Box<Operation>>,
     pub messenger: Messenger,
     pub roll: Roll,
 }
@@ -99,13 +91,13 @@ impl Table {
         (key, number): (Key, u32),
         call: Call,
     ) -> Outcome<()> {
-        if self.operations.is_empty() {
+        if self.operations.get(key).is_none() {
             return Ok(());
         }
-        let Entry::Occupied(mut early) = self.operations.entry(key) else { return Ok(()) };
-        early.get_mut().call(rank, (key, number), call, None)?;
-        if !early.get_mut().forget_probes() {
-            early.remove();
+        let mut early = self.operations.take(key);
+        early.call(rank, (key, number), call, None)?;
+        if early.forget_probes() {
+            self.operations.put(key, early);
         }
         Ok(())
     }
@@ -119,21 +111,17 @@ impl Table {
         done: Option<&mut Event>,
         change: impl FnOnce(&mut Operation, &mut Messenger) -> Outcome<()>,
     ) -> Outcome<bool> {
-        let mut slot = match self.operations.entry(key) {
-            Entry::Occupied(slot) => slot,
-            Entry::Vacant(slot) => slot.insert_entry(self.spare.pop().unwrap_or_default()),
-        };
-        change(slot.get_mut(), &mut self.messenger)?;
-        if !slot.get_mut().advance(&mut self.messenger, runnable)? {
-            done.into_iter().for_each(|done| slot.get_mut().done = Some(done.hold()));
-            return Ok(false);
+        let mut operation = self.operations.take(key);
+        let outcome = change(&mut operation, &mut self.messenger)
+            .and_then(|()| operation.advance(&mut self.messenger, runnable));
+        // One that has failed is kept too, so that no thread sees it done while the job ends.
+        if matches!(outcome, Ok(true)) {
+            self.operations.retire(operation);
+        } else {
+            done.into_iter().for_each(|done| operation.done = Some(done.hold()));
+            self.operations.put(key, operation);
         }
-        let mut operation = slot.remove();
-        operation.retire();
-        if self.spare.len() < MAX_SPARE {
-            self.spare.push(operation);
-        }
-        Ok(true)
+        outcome
     }
 
     /// Returns whether a collective that has just been called may be active. If not, it is queued.
@@ -156,9 +144,6 @@ impl Table {
     /// Frees the place of a collective that has finished.
     #[inline]
     fn free_place(&mut self, runnable: &'static Runnable, key: Key) -> Outcome<()> {
-        if self.operations.capacity() > KEPT_ENTRIES + 8 * self.operations.len() {
-            self.operations.shrink_to_fit();
-        }
         if self.lone.take_if(|lone| *lone == key).is_some() {
             Ok(())
         } else {
@@ -191,24 +176,15 @@ impl Table {
 impl Collectives {
     pub fn new(control: &'static Control, small_buffers: bool) -> Self {
         let (transport, messenger) = (control.transport, Messenger::new(control, small_buffers));
-        let (operations, shm_barriers, windows, lone, latest, spare, roll) = Default::default();
+        let (operations, shm_barriers, windows, lone, latest, roll) = Default::default();
         let pshm = transport.shm.pshm;
         Self {
             transport,
             pshm,
             watch: Watch::default(),
             runnable: Runnable::new(transport.doorbell),
-            table: Table {
-                operations,
-                shm_barriers,
-                windows,
-                lone,
-                latest,
-                spare,
-                messenger,
-                roll,
-            }
-            .into(),
+            table: Table { operations, shm_barriers, windows, lone, latest, messenger, roll }
+                .into(),
         }
     }
 
@@ -329,8 +305,7 @@ impl Collectives {
                     (source, header.call),
                 ));
             }
-            let is_called =
-                || table.operations.get(&key).is_some_and(|it| it.phase != Phase::Early);
+            let is_called = || table.operations.get(key).is_some_and(|it| it.phase != Phase::Early);
             if header.call == Call::RETURN && table.roll.has_called(key) && !is_called() {
                 return Err(wording::returned(source, rank, "a collective that it did not"));
             }
@@ -361,7 +336,7 @@ impl Collectives {
     pub fn resume(&'static self) -> bool {
         let resume = |table: &mut Table| {
             while let Some(key) = self.runnable.pop() {
-                let is_known = table.operations.contains_key(&key);
+                let is_known = table.operations.get(key).is_some();
                 if is_known && table.update(&self.runnable, key, None, |_, _| Ok(()))? {
                     self.finished(table, key)?;
                 }
@@ -378,7 +353,7 @@ impl Collectives {
         if let Some(mut missing) = table.shm_barriers.missing_in_flat_run() {
             return missing.all(elsewhere);
         }
-        let latest = table.operations.get(&table.latest);
+        let latest = table.operations.get(table.latest);
         latest.is_some_and(|it| {
             it.is_flat && it.missing().next().is_some() && it.missing().all(elsewhere)
         })
@@ -389,7 +364,7 @@ impl Collectives {
         let Some(table) = self.table.lock_briefly() else { return Vec::new() };
         let operations = table.operations.iter().filter(|(_, it)| it.phase != Phase::Queued);
         let mut lines: Vec<_> = operations
-            .filter_map(|(key, it)| Some((*key, it.waiting_for(table.roll.title(*key))?)))
+            .filter_map(|(key, it)| Some((key, it.waiting_for(table.roll.title(key))?)))
             .collect();
         lines.extend(table.shm_barriers.waiting_for());
         lines.sort_by_key(|(key, _)| *key);

@@ -8,6 +8,7 @@ mod call;
 mod engine;
 mod messages;
 mod operation;
+mod operations;
 mod plan;
 mod reduction;
 mod returns;
