@@ -111,6 +111,18 @@ pub(crate) fn vector_runs(
     )
 }
 
+/// If equal, small remote pieces go to one local piece: that, and the length of each.
+#[inline(always)]
+pub(crate) fn as_gather(
+    mut local: impl Iterator<Item = Piece>,
+    mut remote: impl Iterator<Item = Piece>,
+) -> Option<(Piece, usize)> {
+    let (whole, len) = (local.next()?, remote.next()?.len);
+    let is_small = (1..=MAX_PACKED_ELEMENT).contains(&len);
+    (is_small && local.next().is_none() && remote.all(|piece| piece.len == len))
+        .then_some((whole, len))
+}
+
 /// The least range that holds a block's remote elements, or `None` if it has none.
 pub(crate) fn strided_extent(call: &str, block: &Strided<'_>) -> Result<Option<Piece>> {
     let levels = block.counts.len();

@@ -7,8 +7,10 @@ use gasline_pshm::{Class, copy, copy_strided};
 
 use super::Rma;
 use crate::device::Then;
-use crate::event::{Completion, WhenFull};
-use crate::layout::vis::{Strided, strided_extent, strided_runs, vector_extent, vector_runs};
+use crate::event::{Completion, Event, WhenFull};
+use crate::layout::vis::{
+    Strided, as_gather, strided_extent, strided_runs, vector_extent, vector_runs,
+};
 use crate::layout::{Direction, Piece, Run};
 use crate::memory::Location;
 use crate::thread::Thread;
@@ -59,7 +61,12 @@ impl Rma {
         const CALL: &str = "strided get";
         let (extent, runs) = (strided_extent(CALL, block)?, |base| strided_runs(block, base));
         // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
-        unsafe { self.get_scattered(CALL, from, extent, runs, completion) }
+        unsafe {
+            let far = |target: &_, extent: Piece, done: &mut _, when_full: WhenFull<'_>| {
+                self.transport.net.get(target, runs(extent.address), done, when_full)
+            };
+            self.get_scattered(CALL, from, extent, runs, far, completion)
+        }
     }
 
     pub unsafe fn put_vector(
@@ -87,8 +94,17 @@ impl Rma {
         const CALL: &str = "vector get";
         let extent = vector_extent(CALL, self.likely_extent(from), local.clone(), remote.clone())?;
         let runs = |base| vector_runs(local.clone(), remote.clone(), base);
-        // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
-        unsafe { self.get_scattered(CALL, from, extent, runs, completion) }
+        // SAFETY: the pieces lie in the extent, and the caller vouches for their local sides.
+        unsafe {
+            let far = |target: &_, extent: Piece, done: &mut _, when_full: WhenFull<'_>| {
+                let Some(shape) = as_gather(local.clone(), remote.clone()) else {
+                    return self.transport.net.get(target, runs(extent.address), done, when_full);
+                };
+                let offsets = remote.clone().map(move |piece| piece.address - extent.address);
+                self.transport.net.gather(target, shape, (offsets, extent.len), done, when_full)
+            };
+            self.get_scattered(CALL, from, extent, runs, far, completion)
+        }
     }
 
     /// The attached segment, unless a device may be involved, whose transfers need the least extent.
@@ -161,12 +177,14 @@ impl Rma {
         Ok(())
     }
 
+    /// Likewise. `far` starts the get of an extent that is not mapped here.
     unsafe fn get_scattered<R: Iterator<Item = Run>>(
         &self,
         call: &'static str,
         at: Location,
         extent: Option<Piece>,
         runs: impl Fn(usize) -> R,
+        far: impl FnOnce(&Target, Piece, &mut Event, WhenFull<'_>) -> Result<()>,
         completion: Completion<'_>,
     ) -> Result<()> {
         Thread::client(call)?;
@@ -187,12 +205,7 @@ impl Rma {
                     if self.transport.try_copy_privately(Direction::Get, &target, runs()) => {}
                 Place::Far(target) => {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
-                    self.transport.net.get(
-                        &Target { packed: true, ..target },
-                        runs(),
-                        completion.done,
-                        when_full,
-                    )?;
+                    far(&Target { packed: true, ..target }, extent, completion.done, when_full)?;
                 }
             }
         }

@@ -146,7 +146,7 @@ impl Streams {
         next
     }
 
-    fn take_list(&mut self) -> Vec<u8> {
+    pub(super) fn take_list(&mut self) -> Vec<u8> {
         self.list.clear();
         std::mem::take(&mut self.list)
     }

@@ -11,6 +11,7 @@
 mod arrivals;
 mod channel;
 pub(crate) mod credit;
+mod gather;
 mod link;
 mod list;
 mod outbox;

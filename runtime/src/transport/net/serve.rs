@@ -34,7 +34,7 @@ pub fn segment(regions: &Regions, id: RegionId) -> Result<Piece, Refusal> {
 }
 
 #[inline]
-fn within(whole: Piece, offset: u64, len: u64) -> Result<*mut u8, Refusal> {
+pub fn within(whole: Piece, offset: u64, len: u64) -> Result<*mut u8, Refusal> {
     offset.checked_add(len).filter(|end| *end <= whole.len as u64).ok_or(OUTSIDE)?;
     Ok((whole.address + offset as usize) as *mut u8)
 }
@@ -142,7 +142,7 @@ impl Streams {
     fn serve_unchecked(&mut self, source: Rank, op: Op, data: &[u8]) -> Result<(), Refusal> {
         let what = match op {
             Op::Put(_) | Op::PutStrided(..) | Op::PutList(_) => "a put or a Long",
-            Op::Get(..) | Op::GetStrided(..) | Op::GetList(_) => "a get",
+            Op::Get(..) | Op::GetStrided(..) | Op::GetList(_) | Op::Gather(..) => "a get",
             Op::Atomic(..) => "an atomic",
             _ => return self.serve_aside(source, op, data),
         };
@@ -191,6 +191,11 @@ impl Streams {
                 let partial = &mut self.peer(source).0.partial[queue as usize];
                 if partial.len() + data.len() > MAX_RECORD {
                     return Err(MALFORMED);
+                }
+                // Left to double by itself, it would reach a size that `malloc` maps afresh each time.
+                if partial.capacity() < partial.len() + data.len() {
+                    let wanted = (2 * (partial.len() + data.len())).min(MAX_RECORD);
+                    partial.reserve_exact(wanted - partial.len());
                 }
                 partial.extend_from_slice(data);
                 if is_last {
@@ -243,6 +248,7 @@ impl Streams {
             }
             Op::PutList(region) => self.serve_put_list(region, data)?,
             Op::GetList(region) => self.serve_get_list(source, region, data)?,
+            Op::Gather(at, pieces) => self.serve_gather(source, at, pieces, data)?,
             Op::Atomic(at, atomic, fetch) => {
                 let size = atomic.ty.size();
                 let word = writable(self.regions, at, size as u64)?;
@@ -269,6 +275,7 @@ mod tests {
 
     use super::super::credit::Flow;
     use super::super::streams::Limits;
+    use super::super::wire::Pieces;
     use super::*;
     use crate::memory::SegmentView;
 
@@ -306,21 +313,25 @@ mod tests {
             (at(), spacing()).prop_map(|(at, spacing)| Op::PutStrided(at, spacing)),
             (at(), number()).prop_map(|(at, len)| Op::Get(at, len)),
             (at(), spacing()).prop_map(|(at, spacing)| Op::GetStrided(at, spacing)),
+            (at(), 0..10u16, any::<bool>())
+                .prop_map(|(at, len, is_wide)| Op::Gather(at, Pieces { len, is_wide })),
             (at(), atomic, any::<bool>())
                 .prop_map(|(at, atomic, fetch)| Op::Atomic(at, atomic, fetch)),
         ]
     }
 
-    /// Serves `message` on a segment that lies between two guards, and checks them.
-    fn serve_between_guards(message: &[u8]) {
+    /// Serves `message` on a segment that lies between two guards, and checks them. Returns whether it
+    /// was accepted.
+    fn serve_between_guards(message: &[u8]) -> bool {
         let mut memory = [[0xA5u64; SEGMENT / 8]; 3];
         let (regions, base) =
             (crate::sync::leak(Regions::new(0)), memory.as_mut_ptr() as usize + SEGMENT);
         regions.attach([SegmentView { base, len: SEGMENT, local: base }].into(), [].into());
         let mut streams = Streams::new(regions, Box::new([1024]), Limits::new(1, 1));
-        let _ = streams.receive(0, message);
+        let outcome = streams.receive(0, message);
         assert_eq!([memory[0], memory[2]], [[0xA5; SEGMENT / 8]; 2]);
         assert!(streams.pool.queued <= 16 * message.len() + 1024);
+        outcome.is_ok()
     }
 
     proptest! {
@@ -348,6 +359,22 @@ mod tests {
                 let data: Vec<u8> = list(has_data).collect();
                 serve_between_guards(&[&op.head(false, data.len())[..], &data].concat());
             }
+        }
+
+        #[test]
+        fn a_gather_is_served_only_from_the_segment(
+            base in 0..80u64,
+            len in 1..10u16,
+            is_wide in any::<bool>(),
+            offsets in proptest::collection::vec(prop_oneof![9 => 0..40u64, 1 => any::<u64>()], 1..4),
+        ) {
+            let width = if is_wide { 8 } else { 4 };
+            let data: Vec<u8> = offsets.iter().flat_map(|it| it.to_le_bytes()[..width].to_vec()).collect();
+            let op = Op::Gather(At { region: 0, offset: base }, Pieces { len, is_wide });
+            let end = |offset: &u64| u128::from(offset << (64 - 8 * width) >> (64 - 8 * width))
+                + u128::from(base + u64::from(len));
+            let served = serve_between_guards(&[&op.head(false, data.len())[..], &data].concat());
+            prop_assert_eq!(served, offsets.iter().all(|it| end(it) <= SEGMENT as u128));
         }
 
         #[test]

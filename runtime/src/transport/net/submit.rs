@@ -136,7 +136,7 @@ impl Net {
     /// that may wait does so between runs too; any other goes on once it has begun. Returns the lock,
     /// and whether all the runs were small.
     #[inline(always)]
-    fn queue_runs<R: Iterator<Item = Run>>(
+    pub(super) fn queue_runs<R: Iterator<Item = Run>>(
         &self,
         &Target { rank, channel, .. }: &Target,
         mut runs: R,

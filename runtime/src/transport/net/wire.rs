@@ -46,6 +46,14 @@ pub struct Spacing {
     pub count: u32,
 }
 
+/// The pieces of a gather.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Pieces {
+    pub len: u16,
+    /// Whether their offsets have 8 bytes, not 4.
+    pub is_wide: bool,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Op {
     Record(Class),
@@ -67,6 +75,8 @@ pub enum Op {
     /// See [`list`](super::list).
     PutList(RegionId),
     GetList(RegionId),
+    /// See [`gather`](super::gather).
+    Gather(At, Pieces),
     /// With whether to send the old value back.
     Atomic(At, Atomic, bool),
     Nothing,
@@ -131,6 +141,9 @@ impl Op {
             Self::Nothing => (12, &mut head),
             Self::PutList(region) => (13, head.push(region.to_le_bytes())),
             Self::GetList(region) => (14, head.push(region.to_le_bytes())),
+            Self::Gather(at, Pieces { len, is_wide }) => {
+                (15, head.at(at).push(len.to_le_bytes()).push([is_wide.into()]))
+            }
         };
         let code = code | if acknowledge { ACKNOWLEDGE } else { 0 };
         let word = ((head.len - 4 + data) as u32) << 8 | u32::from(code);
@@ -175,6 +188,10 @@ impl Op {
             12 => Self::Nothing,
             13 => Self::PutList(u32::from_le_bytes(field(rest)?)),
             14 => Self::GetList(u32::from_le_bytes(field(rest)?)),
+            15 => {
+                let (at, len, [is_wide]) = (at(rest)?, field(rest)?, field(rest)?);
+                Self::Gather(at, Pieces { len: u16::from_le_bytes(len), is_wide: is_wide != 0 })
+            }
             _ => return None,
         };
         Some((op, word as u8 & ACKNOWLEDGE != 0, data))
