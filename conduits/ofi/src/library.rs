@@ -138,6 +138,9 @@ fn tuning(ranks: Option<usize>, release: u32) -> Vec<(&'static str, String)> {
     let announced = || announced.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
     // Completion queues are sized by it: too few peers overrun them, too many cannot open.
     settings.extend(ranks.or_else(announced).map(|ranks| ("FI_UNIVERSE_SIZE", ranks)));
+    // `ofi_rxm` takes a step of a connection only this often, in microseconds. At its own 10 ms, the
+    // first operation to each peer takes 20.
+    settings.push(("FI_OFI_RXM_CM_PROGRESS_INTERVAL", 1000));
     // This release's `ofi_rxm` moves tcp messages straight to and from the conduit's buffers. It
     // then needs no rendezvous, and next to none of its own buffers, which come to 60 MiB.
     if release == BINDINGS {
