@@ -183,6 +183,12 @@ pub trait Conduit: Send {
         self.try_send(peer, head, body)
     }
 
+    /// As [`try_send`](Self::try_send), but if there is room the conduit may keep `message` to save a
+    /// copy, and leave another buffer in its place.
+    fn try_give(&mut self, peer: Rank, message: &mut Vec<u8>) -> Result<bool> {
+        self.try_send(peer, message, &[])
+    }
+
     /// Stops reading whatever was lent from these addresses. Those messages still arrive.
     fn recall(&mut self, _addresses: Range<usize>) {}
 

@@ -39,7 +39,7 @@ impl Udp {
     }
 
     fn send(&mut self, peer: Rank, message: Message<'_>) -> Result<bool> {
-        let len = message.0.len() + message.1.len() + message.2.len();
+        let len = message.len();
         if peer >= self.ranks || len > self.max_message(peer) {
             return Err(Error::Local(format!("udp cannot send {len} bytes to rank {peer}")));
         }
@@ -61,7 +61,7 @@ impl Conduit for Udp {
     }
 
     fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
-        self.send(peer, (head, body, &[]))
+        self.send(peer, Message::Parts(head, body, &[]))
     }
 
     unsafe fn try_lend(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
@@ -71,7 +71,14 @@ impl Conduit for Udp {
         // SAFETY: the protocol lets go of a loan when it is recalled or acknowledged. Each frame
         // acknowledges all that its sender has received, before its own message is offered.
         let loan = unsafe { &*std::ptr::from_ref(body) };
-        self.send(peer, (head, &[], loan))
+        self.send(peer, Message::Parts(head, &[], loan))
+    }
+
+    fn try_give(&mut self, peer: Rank, message: &mut Vec<u8>) -> Result<bool> {
+        if message.len() < LEAST_LOAN {
+            return self.try_send(peer, message, &[]);
+        }
+        self.send(peer, Message::Owned(message))
     }
 
     fn recall(&mut self, addresses: Range<usize>) {

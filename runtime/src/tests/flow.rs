@@ -204,3 +204,29 @@ fn credit_follows_use_within_its_bound() {
         }
     }
 }
+
+#[test]
+fn rdma_that_is_emulated_is_given_only_a_few_large_puts_at_once() {
+    for (is_rdma_emulated, at_once) in [(true, 4), (false, 7)] {
+        Job { rdma: true, is_rdma_emulated, ..Job::new(2, Progress::Off) }.run(move |node| {
+            const LEN: usize = 200_000;
+            let (data, mut done) = (pattern(1, 7 * LEN), Event::new());
+            for (piece, at) in data.chunks(LEN).zip((0..).step_by(LEN)) {
+                let (to, completion) =
+                    (node.address(1 - node.rank, at), Completion::new(&mut done));
+                // SAFETY: the data outlasts the wait, and nothing else uses the range.
+                unsafe {
+                    node.runtime.put((1 - node.rank).into(), to, piece.as_ptr(), LEN, completion)
+                }
+                .unwrap();
+            }
+            assert_eq!(node.counted("copies"), Some(at_once));
+            node.runtime.wait(&done).unwrap();
+            node.barrier();
+            // SAFETY: the range is in this rank's segment, and every put to it is complete.
+            let got =
+                unsafe { std::slice::from_raw_parts(node.address(node.rank, 0) as _, 7 * LEN) };
+            assert!(data == got);
+        });
+    }
+}

@@ -43,6 +43,7 @@ struct Job {
     channels: usize,
     progress: Progress,
     rdma: bool,
+    is_rdma_emulated: bool,
     small_buffers: bool,
     /// The size of job for which credit is shared out.
     credit_as_for: usize,
@@ -59,6 +60,7 @@ impl Job {
             channels: 1,
             progress,
             rdma: false,
+            is_rdma_emulated: false,
             small_buffers: false,
             credit_as_for,
         }
@@ -72,6 +74,7 @@ impl Job {
             pshm_size: random.u32(1..=3),
             channels: random.usize(1..=3),
             rdma: random.bool(),
+            is_rdma_emulated: seed % 4 == 3,
             small_buffers: random.bool(),
             credit_as_for: [4, 100_000][random.usize(..2)],
             ..Self::new(random.u32(2..=5), MODES[seed as usize % 3])
@@ -110,8 +113,7 @@ impl Job {
         let build = |topology: Topology, pshm| {
             let rank = topology.rank;
             let channels = if topology.neighbourhood_count > 1 { self.channels } else { 1 };
-            let open =
-                |channel| Box::new(MemoryConduit::new(scheduler, rank, channel, self.rdma)) as _;
+            let open = |channel| Box::new(MemoryConduit::new(scheduler, rank, channel, self)) as _;
             let limits = if self.small_buffers {
                 Limits::SMALL
             } else {

@@ -51,11 +51,14 @@ pub struct MemoryConduit {
     rank: Rank,
     channel: usize,
     has_rdma: bool,
+    is_emulated: bool,
+    copies: u64,
 }
 
 impl MemoryConduit {
-    pub fn new(scheduler: &'static Scheduler, rank: Rank, channel: usize, has_rdma: bool) -> Self {
-        Self { scheduler, rank, channel, has_rdma }
+    pub fn new(scheduler: &'static Scheduler, rank: Rank, channel: usize, job: super::Job) -> Self {
+        let (has_rdma, is_emulated) = (job.rdma, job.is_rdma_emulated);
+        Self { scheduler, rank, channel, has_rdma, is_emulated, copies: 0 }
     }
 
     /// An item takes a few microseconds, and a nanosecond for each byte.
@@ -69,9 +72,10 @@ impl MemoryConduit {
         has_room
     }
 
-    fn try_copy(&self, peer: Rank, copy: [usize; 3], ticket: Ticket) -> Result<Posted> {
+    fn try_copy(&mut self, peer: Rank, copy: [usize; 3], ticket: Ticket) -> Result<Posted> {
         let taken = self
             .try_push((self.rank, self.channel, peer, true), copy[2], || Item::Rdma(ticket, copy));
+        self.copies += u64::from(taken);
         Ok(if taken { Posted::Borrowed } else { Posted::Retry })
     }
 
@@ -136,7 +140,7 @@ impl Conduit for MemoryConduit {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
-        Vec::new()
+        vec![("copies", self.copies)]
     }
 }
 
@@ -165,6 +169,10 @@ impl Rdma for MemoryConduit {
         ticket: Ticket,
     ) -> Result<Posted> {
         self.try_copy(from.rank, [destination as usize, self.address(from), len], ticket)
+    }
+
+    fn is_emulated(&self) -> bool {
+        self.is_emulated
     }
 
     fn orders_message_after_put(&self, _: usize) -> bool {

@@ -43,6 +43,27 @@ fn the_sender_of_a_burst_is_judged_by_what_it_did_after_the_last() {
 }
 
 #[test]
+fn the_progress_thread_coming_just_after_a_burst_is_not_its_sender_polling() {
+    Job::new(2, Progress::Runtime).run(|node| {
+        node.register_counter(REQUEST);
+        // A lone request brings the thread 150 µs later, so some of these bursts end just before that.
+        for delay in (60_000..200_000).step_by(10_000).filter(|_| node.rank == 0) {
+            for _ in 0..6 {
+                send_burst(node, 4);
+                node.runtime.poll().unwrap();
+            }
+            let [_, second] = [(); 2].map(|()| {
+                node.compute(20 * MS);
+                send_burst(node, 1);
+                node.compute(delay);
+                messages(node, || send_burst(node, 4))
+            });
+            assert_eq!(second, 4, "after {delay} ns");
+        }
+    });
+}
+
+#[test]
 fn a_long_burst_is_packed_whatever_follows_it() {
     Job::new(2, Progress::Runtime).run(|node| {
         let received = node.register_counter(REQUEST);
@@ -95,6 +116,37 @@ fn scattered_pieces_travel_as_a_few_lists() {
             runtime.wait(&done).unwrap();
             assert!(back.chunks(2).zip(&data).all(|(pair, byte)| pair == [*byte, 0]));
             assert!(node.counted("emulated_ops").unwrap() < 40);
+        });
+    }
+}
+
+#[test]
+fn a_gather_sends_four_bytes_for_each_piece() {
+    for (seed, len) in [1, 3, 8, 24, 256].into_iter().enumerate() {
+        let (rdma, small_buffers) = (seed % 2 == 1, seed == 2);
+        Job { rdma, small_buffers, ..Job::new(2, Progress::Runtime) }.run(move |node| {
+            const PIECES: usize = 5000;
+            let (runtime, table) = (node.runtime, pattern(7, 1 << 16));
+            let start = node.address(1, SEGMENT - table.len());
+            if node.rank == 1 {
+                // SAFETY: the range is in this rank's segment, and is read only after the barrier.
+                unsafe { (start as *mut u8).copy_from(table.as_ptr(), table.len()) };
+                return node.barrier();
+            }
+            node.barrier();
+            let (last, mut random) = (table.len() - len, fastrand::Rng::with_seed(seed as u64));
+            let offsets = Vec::from_iter((1..PIECES).map(|_| random.usize(..last)).chain([last]));
+            let remote = offsets.iter().map(|offset| Piece { address: start + offset, len });
+            let (mut got, mut done) = (vec![0u8; PIECES * len], Event::new());
+            let whole = std::iter::once(Piece { address: got.as_mut_ptr() as _, len: got.len() });
+            let before = node.counted("bytes").unwrap();
+            // SAFETY: the buffer outlasts the wait.
+            unsafe { runtime.get_vector(whole, 1.into(), remote, Completion::new(&mut done)) }
+                .unwrap();
+            runtime.wait(&done).unwrap();
+            assert!(got.chunks(len).zip(&offsets).all(|(piece, at)| *piece == table[*at..][..len]));
+            let sent = (node.counted("bytes").unwrap() - before) as usize;
+            assert!(len > 24 || sent < 5 * PIECES, "{sent} bytes for pieces of {len}");
         });
     }
 }

@@ -72,12 +72,12 @@ impl<N: Network> Endpoint<N> {
     pub fn send(&mut self, to: Rank, message: Message<'_>, clock: impl Fn() -> Time) -> bool {
         self.touch(to);
         let Some(peer) = &mut self.peers[to as usize] else { return false };
+        let (len, is_loan) = (message.len(), matches!(message, Message::Parts(.., [_, ..])));
         let accepted = peer.sender.push(message, &mut self.outgoing);
-        let (head, body, loan) = message;
-        if !loan.is_empty() && !std::mem::replace(&mut peer.borrows, true) {
+        if is_loan && !std::mem::replace(&mut peer.borrows, true) {
             self.borrowers.push(to);
         }
-        if accepted && peer.sender.has_burst(HEADER + head.len() + body.len() + loan.len()) {
+        if accepted && peer.sender.has_burst(HEADER + len) {
             let now = clock();
             self.serve(to, now, now);
         }

@@ -41,9 +41,23 @@ const MAX_SEGMENTS: usize = 64;
 /// Counters start just short of wrapping, so that every job and test crosses that point.
 const FIRST_NUMBER: u32 = u32::MAX - 100;
 
-/// The parts of a message, in order. The first two are copied, and the last is kept until the
-/// message is acknowledged or recalled.
-pub type Message<'a> = (&'a [u8], &'a [u8], &'static [u8]);
+/// A message to be sent.
+pub enum Message<'a> {
+    /// Its parts, in order. The first two are copied, and the last is kept until the message is
+    /// acknowledged or recalled.
+    Parts(&'a [u8], &'a [u8], &'static [u8]),
+    /// If it is accepted, its buffer is exchanged for an empty one.
+    Owned(&'a mut Vec<u8>),
+}
+
+impl Message<'_> {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Parts(head, body, loan) => head.len() + body.len() + loan.len(),
+            Self::Owned(bytes) => bytes.len(),
+        }
+    }
+}
 
 /// What is known of a peer before any contact.
 pub struct Profile<R> {

@@ -46,7 +46,21 @@ impl Pool {
         buffer
     }
 
-    /// Takes back what [`take`](Self::take) gave.
+    /// Whether a buffer from elsewhere is of one of the sizes here, and full enough to count as its size.
+    pub fn suits(buffer: &Vec<u8>) -> bool {
+        (SMALLEST..SMALLEST << CLASSES).contains(&buffer.capacity())
+            && buffer.len() > buffer.capacity() / 4
+    }
+
+    /// Makes a buffer that [`suits`](Self::suits) one of those that are out, and leaves an empty one
+    /// in its place.
+    pub fn exchange(&mut self, buffer: &mut Vec<u8>) -> Vec<u8> {
+        let empty = self.take(buffer.len());
+        self.lent = self.lent - empty.capacity() + buffer.capacity();
+        std::mem::replace(buffer, empty)
+    }
+
+    /// Takes back a buffer that is out.
     pub fn give(&mut self, mut buffer: Vec<u8>) {
         let size = buffer.capacity();
         self.lent -= size;

@@ -4,6 +4,7 @@
 //! transmissions arrived. A timeout merely asks for such evidence, so a peer that is slow to poll
 //! costs a few small pings and no retransmission.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::mem;
@@ -36,8 +37,8 @@ enum State {
 struct Slot {
     /// Room for a header, then the message. Given back on arrival.
     frame: Vec<u8>,
-    /// The end of the message, if that was not copied.
-    loan: &'static [u8],
+    /// The end of the message, if that was not copied: a loan, or a buffer of the pool's.
+    rest: Cow<'static, [u8]>,
     cost: usize,
     state: State,
     /// Of the latest transmission.
@@ -49,11 +50,11 @@ struct Slot {
 
 impl Slot {
     fn len(&self) -> usize {
-        self.frame.len() + self.loan.len()
+        self.frame.len() + self.rest.len()
     }
 
     fn parts(&self) -> impl Iterator<Item = IoSlice<'_>> {
-        [&self.frame, self.loan].into_iter().filter(|part| !part.is_empty()).map(IoSlice::new)
+        [&self.frame[..], &self.rest].into_iter().filter(|part| !part.is_empty()).map(IoSlice::new)
     }
 }
 
@@ -135,7 +136,7 @@ impl Sender {
 
     /// Queues a message if there is room. An empty queue always has room, so that peers which
     /// are slow cannot starve the others of buffers.
-    pub fn push(&mut self, (head, body, loan): Message<'_>, pool: &mut Pool) -> bool {
+    pub fn push(&mut self, message: Message<'_>, pool: &mut Pool) -> bool {
         let full = self.has_burst(0)
             || self.queue.len() == MAX_QUEUE
             || self.queued >= 2 * self.window.limit()
@@ -143,28 +144,35 @@ impl Sender {
         if full && !self.queue.is_empty() {
             return false;
         }
+        let (head, body, rest): (&[u8], &[u8], _) = match message {
+            Message::Parts(head, body, loan) => (head, body, loan.into()),
+            Message::Owned(bytes) if Pool::suits(bytes) => (&[], &[], pool.exchange(bytes).into()),
+            Message::Owned(bytes) => (bytes, &[], Cow::Borrowed(&[][..])),
+        };
         let mut frame = pool.take(HEADER + head.len() + body.len());
         frame.extend_from_slice(&[0; HEADER]);
         frame.extend_from_slice(head);
         frame.extend_from_slice(body);
-        let len = frame.len() + loan.len();
+        let len = frame.len() + rest.len();
         let (cost, state) = (len + OVERHEAD, State::New);
         self.unsent += len;
         self.queued += cost;
         let slot =
-            Slot { frame, loan, cost, state, serial: 0, sent_at: 0, resent: false, losses: 0 };
+            Slot { frame, rest, cost, state, serial: 0, sent_at: 0, resent: false, losses: 0 };
         self.queue.push_back(slot);
         true
     }
 
     /// Copies the loans that start among `addresses`.
     pub fn recall(&mut self, addresses: &Range<usize>, pool: &mut Pool) {
-        for slot in self.queue.iter_mut().filter(|slot| !slot.loan.is_empty()) {
-            if addresses.contains(&slot.loan.as_ptr().addr()) {
+        for slot in &mut self.queue {
+            if let Cow::Borrowed(loan @ [_, ..]) = slot.rest
+                && addresses.contains(&loan.as_ptr().addr())
+            {
                 let mut frame = pool.take(slot.len());
                 slot.parts().for_each(|part| frame.extend_from_slice(&part));
                 pool.give(mem::replace(&mut slot.frame, frame));
-                slot.loan = &[];
+                slot.rest = Cow::Borrowed(&[]);
             }
         }
     }
@@ -273,13 +281,13 @@ impl Sender {
             }
             bytes += slot.len();
             if slot.len() > size {
-                let message = [&slot.frame[HEADER..], slot.loan].concat();
+                let message = [&slot.frame[HEADER..], &slot.rest].concat();
                 return out.pieces(route, header, &message, size).then_some(unasked);
             }
             slot.frame[..HEADER].copy_from_slice(&out.codec.seal_whole(out.peer, header));
         }
         let first = &self.queue[places[0].into()];
-        let accepted = if places.len() == 1 && first.loan.is_empty() {
+        let accepted = if places.len() == 1 && first.rest.is_empty() {
             out.datagrams(route, &[IoSlice::new(&first.frame)], None)
         } else {
             let mut parts = [IoSlice::new(&[]); 2 * MAX_SEGMENTS];
@@ -372,7 +380,9 @@ impl Sender {
             self.reordering = (self.reordering + 1).min(MAX_REORDERING);
         }
         pool.give(mem::take(&mut slot.frame));
-        slot.loan = &[];
+        if let Cow::Owned(buffer) = mem::replace(&mut slot.rest, Cow::Borrowed(&[])) {
+            pool.give(buffer);
+        }
         if arrivals.cost == 0 || ahead(slot.serial, arrivals.serial) > 0 {
             arrivals.serial = slot.serial;
             arrivals.sent_at = (!slot.resent).then_some(slot.sent_at);

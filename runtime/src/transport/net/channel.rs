@@ -269,7 +269,7 @@ impl Net {
         let Some(mut link) = self.channels[channel].try_lock().filter(|_| self.is_open) else {
             return false;
         };
-        let (result, log) = (link.poll(), std::mem::take(&mut link.log));
+        let (result, log) = (link.poll(thread), std::mem::take(&mut link.log));
         drop(link);
         for line in &log {
             diagnostics::record(|| tracing::debug!(conduit = self.name, channel, "{line}"));

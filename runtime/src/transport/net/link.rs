@@ -14,6 +14,7 @@ use super::streams::{Limits, Streams};
 use super::wire::{Op, Queue};
 use crate::Rank;
 use crate::layout::Piece;
+use crate::thread::Thread;
 use crate::transport::record::{Envelope, Topic};
 
 /// After this many empty polls in a row, the channel counts as quiet.
@@ -100,6 +101,16 @@ impl Wire<'_> {
         Ok(taken.then_some(len))
     }
 
+    /// The same for a frame, which may be exchanged for another buffer.
+    fn try_send_frame(&mut self, frame: &mut Vec<u8>) -> Result<Option<usize>> {
+        let len = frame.len();
+        match self.neighbour {
+            // SAFETY: nothing is lent.
+            Some(_) => unsafe { self.try_send(frame, &[], false) },
+            None => Ok(self.conduit.try_give(self.rank, frame)?.then_some(len)),
+        }
+    }
+
     /// The same for the next message of a bulk transfer.
     fn try_send_bulk(&mut self, bulk: &mut Bulk, max_message: usize) -> Result<Option<usize>> {
         let lend = bulk.to.is_none() || (bulk.acknowledge && bulk.local.is_none());
@@ -128,7 +139,7 @@ impl Link {
         };
         let max_messages = (0..context.topology.size()).map(max_message).collect();
         let mut streams = Streams::new(context.regions, max_messages, limits);
-        streams.packs_bursts = conduit.rdma().is_some_and(|rdma| rdma.is_emulated());
+        streams.is_rdma_emulated = conduit.rdma().is_some_and(|rdma| rdma.is_emulated());
         Self {
             streams,
             conduit,
@@ -236,8 +247,7 @@ impl Link {
         let (max_message, mut moved) = (peer.outbox.max_message, false);
         while let Some(queue) = peer.outbox.next_queue(keep_filling) {
             let sent = match peer.outbox.front(queue) {
-                // SAFETY: nothing is lent.
-                Item::Frame(frame) => unsafe { wire.try_send(frame, &[], false) },
+                Item::Frame(frame) => wire.try_send_frame(frame),
                 Item::Bulk(bulk) => wire.try_send_bulk(bulk, max_message),
             };
             let Some(len) = sent? else { break };
@@ -245,19 +255,24 @@ impl Link {
                 counts.messages += 1;
                 counts.bytes += len as u64;
             }
-            peer.outbox.sent(pool, queue);
+            peer.outbox.sent(pool, queue, len);
             moved = true;
         }
         Ok(moved)
     }
 
     /// Returns whether an operation advanced, and whether the conduit saw any traffic at all.
-    pub fn poll(&mut self) -> Result<(bool, bool)> {
+    pub fn poll(&mut self, thread: &Thread) -> Result<(bool, bool)> {
         if self.closed {
             return Ok((false, false));
         }
         let flushed = self.packer.is_holding() && self.flush()?;
-        self.packer.note_poll(|| self.context.platform.now());
+        let now = || self.context.platform.now();
+        if thread.is_progress_thread.get() {
+            self.packer.note_poll_by_thread(now);
+        } else {
+            self.packer.note_poll(now);
+        }
         self.streams.epoch += 1;
         let (streams, log) = (&mut self.streams, &mut self.log);
         let mut receiver = Receiver { streams, log, worked: flushed, refusal: None };

@@ -71,10 +71,10 @@ impl Outbox {
         self.max_message - MAX_HEAD
     }
 
-    /// How much of a put with `left` bytes to pack next. A large one first fills the last frame.
+    /// How much of `left` bytes to pack next. If they are many, they first fill the last frame.
     #[inline]
-    pub fn next_piece(&self, left: usize) -> usize {
-        let filled = match self.queues[Queue::Transfers as usize].back() {
+    pub fn next_piece(&self, queue: Queue, left: usize) -> usize {
+        let filled = match self.queues[queue as usize].back() {
             Some(Item::Frame(frame)) if left > LEAST_PIECE => frame.len(),
             _ => 0,
         };
@@ -149,11 +149,15 @@ impl Outbox {
         if left <= self.max_data() {
             return self.pack(pool, queue, Op::Record(class), false, parts);
         }
-        let most = self.max_data();
-        for piece in parts.iter().flat_map(|part| part.chunks(most)) {
-            left -= piece.len();
-            let op = Op::Part { queue, class, is_last: left == 0 };
-            self.pack(pool, queue, op, false, &[piece]);
+        // Each part goes on where the last ended, so that the record takes the fewest messages.
+        for mut part in parts.iter().copied() {
+            while !part.is_empty() {
+                let piece;
+                (piece, part) = part.split_at(self.next_piece(queue, part.len()));
+                left -= piece.len();
+                let op = Op::Part { queue, class, is_last: left == 0 };
+                self.pack(pool, queue, op, false, &[piece]);
+            }
         }
     }
 
@@ -211,16 +215,15 @@ impl Outbox {
         &mut self.queues[queue as usize][0]
     }
 
-    /// Notes that a queue has sent a message, and forgets its first item if that was the end of it.
+    /// Notes that a queue has sent `len` bytes, and forgets its first item if that was the end of it.
     #[inline]
-    pub fn sent(&mut self, pool: &mut Pool, queue: Queue) {
+    pub fn sent(&mut self, pool: &mut Pool, queue: Queue, len: usize) {
         if queue != Queue::Control {
             self.last = queue;
         }
         let has_gone = |item: &mut Item| !matches!(item, Item::Bulk(Bulk { len: 1.., .. }));
         let bytes = match self.queues[queue as usize].pop_front_if(has_gone) {
             Some(Item::Frame(mut frame)) => {
-                let len = frame.len();
                 if pool.spare.len() < MAX_SPARE_FRAMES {
                     frame.clear();
                     pool.spare.push(frame);

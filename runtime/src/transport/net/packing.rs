@@ -101,6 +101,14 @@ impl Packer {
         }
     }
 
+    /// The progress thread's poll shows that the sender is late, but never that it is prompt.
+    #[inline(always)]
+    pub fn note_poll_by_thread(&mut self, now: impl FnOnce() -> Nanos) {
+        if self.sent > 0 && now() - self.last_send > PROMPT {
+            self.end_burst(self.traffic == Traffic::Replies);
+        }
+    }
+
     fn end_burst(&mut self, was_prompt: bool) {
         let holding_pays = std::mem::take(&mut self.sent) > LONG_BURST || was_prompt;
         let probation = &mut self.probation[self.traffic as usize];

@@ -31,7 +31,8 @@ impl Streams {
     #[inline]
     pub fn uses_rdma(&self, target: &Target, run: &Run, packed: bool) -> bool {
         let peer = || self.peers[target.rank as usize].as_ref();
-        let is_in_burst = || self.packs_bursts && peer().is_some_and(|it| it.epoch == self.epoch);
+        let is_in_burst =
+            || self.is_rdma_emulated && peer().is_some_and(|it| it.epoch == self.epoch);
         target.key.is_some()
             && run.count == 1
             && !(packed && run.len() <= MAX_PACKED_ELEMENT)
@@ -57,10 +58,22 @@ impl Streams {
         ticket
     }
 
+    /// What an operation adds to [`Peer::posted`](super::streams::Peer::posted). However large, a few
+    /// may overlap.
+    fn weight(&self, len: usize) -> usize {
+        len.min(self.limits.queued / 4)
+    }
+
     /// Gives the conduit as many of a peer's operations as it takes. Returns whether it took any.
+    ///
+    /// RDMA that is emulated is copied into a socket's queue. A deep queue leaves the cache and needs
+    /// fresh pages, so the rest wait here, where they take no room.
     pub fn post_rdma(&mut self, rank: Rank, rdma: &mut dyn Rdma) -> Result<bool> {
         let mut moved = false;
         while let Some(ticket) = self.peer(rank).0.outbox.next_rdma() {
+            if self.is_rdma_emulated && self.peer(rank).0.posted >= self.limits.queued {
+                break;
+            }
             let op = &mut self.tickets[ticket as usize];
             let (Run { local, offset, element: len, .. }, target) = (op.run, op.target);
             let remote = Remote { rank, key: target.key.expect("RDMA needs a key"), offset };
@@ -81,7 +94,8 @@ impl Streams {
             {
                 self.complete_remotely(&target, then, done.as_mut());
             }
-            let (peer, pool) = self.peer(rank);
+            let (weight, (peer, pool)) = (self.weight(len), self.peer(rank));
+            peer.posted += weight;
             peer.outbox.pop_rdma(pool);
             moved = true;
         }
@@ -90,6 +104,8 @@ impl Streams {
 
     pub fn complete(&mut self, ticket: Ticket) {
         let mut op = self.tickets.remove(ticket as usize);
+        let weight = self.weight(op.run.element);
+        self.peers[op.target.rank as usize].iter_mut().for_each(|peer| peer.posted -= weight);
         if let Some((then, mut done)) = op.then.take() {
             self.complete_remotely(&op.target, then, done.as_mut());
         }

@@ -103,6 +103,8 @@ pub struct Peer {
     pub acknowledgements_owed: u32,
     pub awaited: VecDeque<Awaited>,
     pub awaited_cost: usize,
+    /// About the bytes of RDMA that the conduit has taken and not completed.
+    pub posted: usize,
     /// For each of its queues, the parts of a record that is arriving.
     pub partial: [Vec<u8>; 3],
 }
@@ -130,8 +132,8 @@ pub struct Streams {
     pub blocked: VecDeque<Rank>,
     /// Counts polls, from 1.
     pub epoch: u64,
-    /// Whether a burst of small transfers goes in messages, though the conduit has RDMA.
-    pub packs_bursts: bool,
+    /// Whether the conduit's RDMA is itself messages. A burst of small transfers is then packed.
+    pub is_rdma_emulated: bool,
     pub pool: Pool,
     pub limits: Limits,
     pub credits: [Credits; 2],
@@ -165,6 +167,7 @@ impl Peer {
             acknowledgements_owed: 0,
             awaited: VecDeque::new(),
             awaited_cost: 0,
+            posted: 0,
             partial: Default::default(),
         })
     }
@@ -236,7 +239,7 @@ impl Streams {
             ready: Vec::new(),
             blocked: VecDeque::new(),
             epoch: 1,
-            packs_bursts: false,
+            is_rdma_emulated: false,
             pool: Pool::default(),
             limits,
             regions,
@@ -397,7 +400,7 @@ impl Streams {
         } else if run.len() <= MAX_PACKED || tracking.copy {
             let mut start = 0;
             while start < run.len() {
-                let len = peer.outbox.next_piece(run.len() - start);
+                let len = peer.outbox.next_piece(Queue::Transfers, run.len() - start);
                 let run = Run::contiguous(run.local.wrapping_add(start), run.offset + start, len);
                 // SAFETY: the caller's promise.
                 unsafe {

@@ -9,8 +9,8 @@ use fastrand::Rng;
 use gasline_conduit::Rank;
 
 use crate::proto::{
-    Counters, Endpoint, HEADER, MAX_BURST, MAX_SEGMENTS, MICROSECOND, NEVER, Network, Profile,
-    SECOND, Time,
+    Counters, Endpoint, HEADER, MAX_BURST, MAX_SEGMENTS, MICROSECOND, Message, NEVER, Network,
+    Profile, SECOND, Time,
 };
 use crate::socket::datagrams;
 
@@ -204,8 +204,12 @@ impl Job {
             while let Some(&len) = planned.get(*sent) {
                 let bytes = message(rank, *sent, len);
                 let (head, body) = bytes.split_at(len.min(16));
-                let parts =
-                    if *sent % 3 == 0 { (head, body, &[][..]) } else { (head, &[][..], body) };
+                let mut owned = bytes.to_vec();
+                let parts = match *sent % 3 {
+                    0 => Message::Parts(head, body, &[]),
+                    1 => Message::Parts(head, &[], body),
+                    _ => Message::Owned(&mut owned),
+                };
                 if !endpoint.send(to as Rank, parts, || now) {
                     break;
                 }
