@@ -29,6 +29,8 @@ const MAX_OPS: usize = 16 << 10;
 const STAGE: usize = 256;
 /// The most places that one write scatters to.
 const MAX_TARGETS: usize = 8;
+/// Where RMA is emulated, puts of up to this many bytes share a write too, each from its own source.
+const MAX_MERGED: usize = 256 << 10;
 /// The bounce buffers of a rank, which its channels divide.
 const BOUNCE_BUFFERS: usize = 16;
 const BOUNCE_SIZE: usize = 64 << 10;
@@ -51,8 +53,10 @@ enum Work {
 struct Op {
     /// `None` when the op is free.
     work: Option<Work>,
-    /// The remote ranges; several only for small puts, whose bytes lie end to end in the stage.
+    /// The remote ranges; several only for merged puts. Small ones lie end to end in the stage.
     targets: Vec<fi_rma_iov>,
+    /// The sources of larger ones, after the first.
+    sources: Vec<(Local, usize)>,
     pending: Vec<Pending>,
 }
 
@@ -73,13 +77,14 @@ pub struct Data {
     stages: Buffers<Region>,
     transfers: Transfers<Region>,
     ops: Vec<Op>,
-    /// The op that small puts may still join.
+    /// The op that puts may still join.
     open: Option<u32>,
     /// Ops that the provider had no room for.
     refused: VecDeque<u32>,
     /// The peers that it has refused in this poll.
     full: Vec<Rank>,
     max_targets: usize,
+    max_sources: usize,
     early: Early,
     counts: Counts,
 }
@@ -127,6 +132,11 @@ impl Data {
             refused: VecDeque::new(),
             full: Vec::new(),
             max_targets: info.transmit().rma_iov_limit.clamp(1, MAX_TARGETS),
+            max_sources: match info.rules.emulates_rma.0 && !registers {
+                true => info.transmit().iov_limit.min(info.transmit().rma_iov_limit),
+                false => 1,
+            }
+            .clamp(1, MAX_TARGETS),
             early: info.rules.early.0,
             counts: Counts::default(),
         })
@@ -157,6 +167,7 @@ impl Data {
         let work = Some(work(self.stage(index)));
         let op = &mut self.ops[index as usize];
         op.work = work;
+        op.sources.clear();
         op.targets.clear();
         op.targets.push(target(at, len));
         op.pending.push(pending);
@@ -188,6 +199,24 @@ impl Data {
         Some(from.0.wrapping_add(std::mem::replace(len, *len + more)))
     }
 
+    /// Adds a larger put to the open op, if that is of such puts and has room. Returns whether it did.
+    fn join_sources(&mut self, to: Remote, source: (Local, usize), pending: Pending) -> bool {
+        let open = self.open.filter(|index| self.stages.get(*index).peer == to.rank);
+        let Some(op) = open.map(|index| &mut self.ops[index as usize]) else { return false };
+        let Some(Work::Write { len, .. }) = op.work else { return false };
+        let total = len + op.sources.iter().map(|(_, len)| len).sum::<usize>() + source.1;
+        let fits = len > STAGE
+            && op.targets.len() < self.max_sources
+            && total <= self.transfers.limits.piece;
+        if fits {
+            op.sources.push(source);
+            op.targets.push(target(to, source.1));
+            op.pending.push(pending);
+            self.counts.merged_puts += 1;
+        }
+        fits
+    }
+
     /// Starts an op, now or as soon as the provider has room.
     fn start(&mut self, index: u32) -> Result<()> {
         if !self.try_start(index)? {
@@ -216,12 +245,18 @@ impl Data {
         self.endpoint.accepted(Some(peer), status)
     }
 
-    fn rma(&self, index: u32, write: bool, (buffer, mut descriptor): Local, len: usize) -> isize {
-        let (ep, targets) = (self.endpoint.ep.get(), &self.ops[index as usize].targets);
+    fn rma(&self, index: u32, write: bool, local: Local, len: usize) -> isize {
+        let (ep, Op { targets, sources, .. }) = (self.endpoint.ep.get(), &self.ops[index as usize]);
+        let mut vectors = [iovec { iov_base: null_mut(), iov_len: 0 }; MAX_TARGETS];
+        let mut descriptors = [null_mut(); MAX_TARGETS];
+        for (at, &((buffer, descriptor), len)) in [(local, len)].iter().chain(sources).enumerate() {
+            vectors[at] = iovec { iov_base: buffer.cast(), iov_len: len };
+            descriptors[at] = descriptor;
+        }
         let message = fi_msg_rma {
-            msg_iov: &iovec { iov_base: buffer.cast(), iov_len: len },
-            desc: &mut descriptor,
-            iov_count: 1,
+            msg_iov: vectors.as_ptr(),
+            desc: descriptors.as_mut_ptr(),
+            iov_count: 1 + sources.len(),
             addr: self.endpoint.address(self.stages.get(index).peer),
             rma_iov: targets.as_ptr(),
             rma_iov_count: targets.len(),
@@ -239,7 +274,7 @@ impl Data {
         }
     }
 
-    /// Starts the small puts that were waiting to be merged with more.
+    /// Starts the puts that were waiting to be merged with more.
     #[inline]
     pub fn flush(&mut self) -> Result<()> {
         self.open.take().map_or(Ok(()), |index| self.start(index))
@@ -276,7 +311,9 @@ impl Data {
             }
             self.refused.push_back(index);
         }
-        transfer::resume(self)
+        transfer::resume(self)?;
+        // No flush of the runtime's follows a piece that was left open just now.
+        if self.max_sources > 1 { self.flush() } else { Ok(()) }
     }
 
     fn complete(&mut self, index: u32, sink: &mut dyn Sink) -> Result<()> {
@@ -297,6 +334,7 @@ impl Data {
         if is_early {
             // A read of the last byte cannot pass the write on its way to the target's memory.
             let last = op.targets[op.targets.len() - 1];
+            op.sources.clear();
             op.targets.truncate(1);
             op.targets[0] = fi_rma_iov { addr: last.addr + last.len as u64 - 1, len: 1, ..last };
             op.work = Some(Work::Read { to: stage, len: 1 });
@@ -365,10 +403,15 @@ impl transfer::Network for Data {
         pending: Pending,
     ) -> Result<()> {
         let local = (local, descriptor.unwrap_or(null_mut()));
+        let may_merge = is_put && self.max_sources > 1 && (STAGE + 1..=MAX_MERGED).contains(&len);
+        if may_merge && self.join_sources(remote, (local, len), pending) {
+            return Ok(());
+        }
         let work =
             if is_put { Work::Write { from: local, len } } else { Work::Read { to: local, len } };
         let index = self.new_op((remote, len), pending, |_| work);
-        self.start(index)
+        let due = if may_merge { self.open.replace(index) } else { Some(index) };
+        due.map_or(Ok(()), |index| self.start(index))
     }
 }
 

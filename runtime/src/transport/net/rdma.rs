@@ -69,9 +69,14 @@ impl Streams {
     /// RDMA that is emulated is copied into a socket's queue. A deep queue leaves the cache and needs
     /// fresh pages, so the rest wait here, where they take no room.
     pub fn post_rdma(&mut self, rank: Rank, rdma: &mut dyn Rdma) -> Result<bool> {
+        let most = if self.is_rdma_emulated { self.limits.queued } else { usize::MAX };
+        // They go in batches, which the conduit can merge.
+        if self.peer(rank).0.posted > most / 2 {
+            return Ok(false);
+        }
         let mut moved = false;
         while let Some(ticket) = self.peer(rank).0.outbox.next_rdma() {
-            if self.is_rdma_emulated && self.peer(rank).0.posted >= self.limits.queued {
+            if self.peer(rank).0.posted >= most {
                 break;
             }
             let op = &mut self.tickets[ticket as usize];

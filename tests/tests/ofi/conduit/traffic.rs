@@ -16,6 +16,7 @@ pub fn check(native_atomics: Option<bool>) {
             messages(&mut node);
             transfers(&mut node);
             small_puts(&mut node);
+            mixed_puts(&mut node);
             assert!(!small_buffers || node.counter("bounced_bytes") > 0);
             let native = node.rdma().has_atomic(AtomicType::U64, AtomicOp::Add);
             assert!(native_atomics.is_none_or(|expected| native == expected));
@@ -150,6 +151,23 @@ fn small_puts(node: &mut Node) {
     node.complete(count);
     (0..count).for_each(|n| assert_eq!(node.peek(peer, offset(n), 8), (!n).to_ne_bytes()));
     assert!(node.counter("rdma_writes") - before <= count / 2);
+    node.meet();
+}
+
+/// A burst of larger puts, which some providers merge, with small ones between them.
+fn mixed_puts(node: &mut Node) {
+    const LENGTHS: [usize; 11] = [257, 3000, 256, 8, 700, 700, 700, 700, 700, 100, 5000];
+    let (peer, data) =
+        ((node.rank + 1) % RANKS, Vec::from_iter((0..6000).map(|n| (n % 251) as u8)));
+    for (n, len) in LENGTHS.into_iter().enumerate() {
+        let to = node.remote(peer, n * 5001);
+        // SAFETY: the data outlasts the completions.
+        node.post(|rdma| unsafe { rdma.try_put(to, data[n..].as_ptr(), len, n as u64) });
+    }
+    node.complete(LENGTHS.len() as u64);
+    for (n, len) in LENGTHS.into_iter().enumerate() {
+        assert!(node.peek(peer, n * 5001, len) == data[n..][..len], "put {n}");
+    }
     node.meet();
 }
 
