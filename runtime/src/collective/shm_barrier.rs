@@ -36,9 +36,9 @@ pub const MAX_SHARED: usize = size_of::<Value>();
 /// A probe wakes a rank that may only be computing, so it is sent after this long.
 const PROBE_AFTER: Nanos = 150_000_000;
 
-/// A member that arrives looks this often for the others, which takes some 100 ns. That is less than
-/// it would cost to note the round as open and find it again.
-const LOOKS: usize = 400;
+/// A member that arrives looks this often for the others, for under a microsecond. If they come at
+/// about the same time, that saves noting the round as open and finding it again.
+const LOOKS: usize = 16;
 
 /// What polls read, with no lock, to learn whether any of these can advance.
 #[derive(Default)]
@@ -279,9 +279,16 @@ impl Collectives {
         let (entries, mark) = (run.entries(0), round.mark());
         entries[run.index].write(mark, round.operand.0);
         round.phase = Phase::Gathering;
-        let mut looks =
-            0..if Thread::current().shares_processor.get() { entries.len() } else { LOOKS };
-        if !entries.iter().all(|entry| looks.any(|_| entry.has(mark))) {
+        let mut looks = 0..if Thread::current().shares_processor.get() { 0 } else { LOOKS };
+        // The hint keeps a look from taking the line back from a member that is about to write it.
+        let has_come = |entry: &Entry| {
+            entry.has(mark)
+                || looks.any(|_| {
+                    std::hint::spin_loop();
+                    entry.has(mark)
+                })
+        };
+        if !entries.iter().all(has_come) {
             return false;
         }
         self.wake_members(&run.members);

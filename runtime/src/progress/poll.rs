@@ -130,7 +130,6 @@ impl ProgressEngine {
         }
         let cost = if self.poll_cost(thread) > 1 { STEPS_BEHIND / 4 } else { 1 };
         thread.steps_behind.set(thread.steps_behind.get().saturating_sub(cost));
-        std::hint::spin_loop();
         Scope::Runtime
     }
 

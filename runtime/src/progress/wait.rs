@@ -216,15 +216,14 @@ impl ProgressEngine {
         if wait.spins == 0 && wait.since == 0 {
             thread.is_idle.set(false);
         }
+        // A poll takes a line back from the neighbour that is about to write it, so polls are spaced, and
+        // the first most of all: what it follows cannot have been answered yet. The hint also lets the
+        // core's other hardware thread run.
+        (0..if wait.spins == 0 { 2 } else { 1 }).for_each(|_| std::hint::spin_loop());
         if self.make_progress(thread, self.keep_distance(thread, scope)) {
             *wait = Wait::default();
         } else if wait.spins < SPINS && !thread.shares_processor.get() {
             wait.spins += self.poll_cost(thread);
-            // Early on, the hint would delay a reply that is on its way. Later it lets the core's
-            // other hardware thread run.
-            if wait.spins > SPINS / 2 {
-                std::hint::spin_loop();
-            }
         } else {
             self.give_way(thread, scope, wait);
         }
