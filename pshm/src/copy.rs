@@ -2,6 +2,9 @@
 
 use std::hint::black_box;
 
+/// The most that the C library is sure to copy by vector instructions.
+const PIECE: usize = 2048;
+
 /// Copies `len` bytes as if each were a relaxed atomic: a race mixes values and does no other harm.
 /// The ranges may overlap.
 ///
@@ -32,11 +35,40 @@ pub unsafe fn copy(destination: *mut u8, source: *const u8, len: usize) {
             _ => {}
         }
     }
-    if len != 0 {
-        // Hidden from the compiler, which would otherwise assume that nothing races with it.
-        let opaque: unsafe extern "C" fn(_, _, _) -> _ = black_box(libc::memmove);
-        // SAFETY: the caller vouches for both ranges.
-        unsafe { opaque(destination.cast(), source.cast(), len) };
+    // SAFETY: the caller vouches for both ranges.
+    unsafe {
+        match len {
+            0 => {}
+            1..=PIECE => memmove(destination, source, len),
+            _ => copy_long(destination, source, len),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn memmove(destination: *mut u8, source: *const u8, len: usize) {
+    // Hidden from the compiler, which would otherwise assume that nothing races with it.
+    let opaque: unsafe extern "C" fn(_, _, _) -> _ = black_box(libc::memmove);
+    // SAFETY: the caller vouches for both ranges.
+    unsafe { opaque(destination.cast(), source.cast(), len) };
+}
+
+/// Above [`PIECE`], the C library may use `rep movsb`. That is slow to start. On AMD's Zen 3 it is also
+/// over ten times slower if the destination is 1 to 31 bytes further into its page than the source, as
+/// a large block from `malloc` is than a segment. Such copies are made in pieces.
+#[inline(never)]
+unsafe fn copy_long(destination: *mut u8, source: *const u8, len: usize) {
+    let is_aliased = (1..32).contains(&(destination.addr().wrapping_sub(source.addr()) % 4096));
+    // Past a core's cache the library has other means, which bypass it.
+    let most = if is_aliased { 1 << 20 } else { 4 * PIECE };
+    // SAFETY: the caller vouches for both ranges, and no piece overwrites the source of a later one.
+    unsafe {
+        let piece = |at| memmove(destination.add(at), source.add(at), PIECE.min(len - at));
+        if len > most || destination.addr().wrapping_sub(source.addr()) < len {
+            memmove(destination, source, len);
+        } else {
+            (0..len).step_by(PIECE).for_each(piece);
+        }
     }
 }
 

@@ -365,7 +365,7 @@ impl<'a> LaneWriter<'a> {
         let is_short = lines <= MOST_AHEAD;
         self.publish(len, lines, if self.is_streaming && is_short { IN_STREAM } else { 0 });
         // Gets ready for another record like it.
-        let count = if is_short { lines } else { 1 };
+        let count = lines.min(MOST_AHEAD);
         let first = self.next + AHEAD;
         if first + count <= self.lane.writing.limit.get() {
             (first..first + count)

@@ -207,6 +207,18 @@ impl Sender {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
+        self.try_send_generally(neighbour, class, len, fill)
+    }
+
+    /// [`try_send`](Self::try_send), for a caller that has tried the quick way or cannot use it.
+    #[inline(always)]
+    pub fn try_send_generally(
+        &mut self,
+        neighbour: usize,
+        class: Class,
+        len: usize,
+        fill: impl FnOnce(*mut u8),
+    ) -> bool {
         if let Some(Slot { mut writer, record, .. }) = self.slot(neighbour, class, len) {
             fill(record);
             if len <= MAX_IN_PLACE_REPLY {

@@ -181,7 +181,7 @@ impl Transport {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn send_near(
         &'static self,
         place: usize,
@@ -189,11 +189,11 @@ impl Transport {
         message: &Encoded<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
-        let is_sent = self.shm.try_send_message(Thread::current(), place, class, *message);
+        let is_sent = self.shm.try_send_message(Thread::current(), place, class, message);
         match when_full {
             _ if is_sent => {}
             WhenFull::Refuse => return Err(Error::WouldBlock),
-            WhenFull::Wait(waiter) => self.shm.wait_to_send(place, *message, waiter),
+            WhenFull::Wait(waiter) => self.shm.wait_to_send(place, message, waiter),
             WhenFull::Queue => self.shm.add_to_backlog(place, class, message.to_vec()),
         }
         // With no thread to flush a backlog, requests stop before there would be one.

@@ -5,7 +5,7 @@
 //! address and length. A control message's is an [`Envelope`] and what its topic calls for.
 
 use bytemuck::{Pod, Zeroable};
-use gasline_pshm::Record;
+use gasline_pshm::{Record, copy};
 
 use crate::{Error, Rank, Result};
 
@@ -184,7 +184,7 @@ impl Encoded<'_> {
         Self { payload: &[], ..*self }.to_vec()
     }
 
-    pub fn to_vec(self) -> Vec<u8> {
+    pub fn to_vec(&self) -> Vec<u8> {
         let mut record = vec![0; self.len()];
         // SAFETY: it has that length.
         unsafe { self.write(record.as_mut_ptr()) };
@@ -292,7 +292,7 @@ pub(super) unsafe fn copy_short(to: *mut u8, from: &[u8]) {
         17..=32 => ends(16),
         33..=64 => ends(32),
         // SAFETY: as above.
-        _ => unsafe { to.copy_from_nonoverlapping(from.as_ptr(), len) },
+        _ => unsafe { copy(to, from.as_ptr(), len) },
     }
 }
 

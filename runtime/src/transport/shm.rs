@@ -163,18 +163,27 @@ impl Shm {
         thread: &Thread,
         neighbour: usize,
         class: Class,
-        message: Encoded<'_>,
+        message: &Encoded<'_>,
     ) -> bool {
-        !self.is_paused(neighbour, class)
-            // SAFETY: the ring gives room for the length asked.
-            && self.try_send(thread, neighbour, class, message.len(), #[inline(always)] move |to| unsafe { message.write(to) })
+        // SAFETY: the sender is this thread's, and the ring gives room for the length asked.
+        unsafe {
+            let sender = &mut *self.sender(thread);
+            !(class == Class::Request && sender.is_paused_by(neighbour))
+                && sender.try_send_generally(
+                    neighbour,
+                    class,
+                    message.len(),
+                    #[inline(always)]
+                    |to| message.write(to),
+                )
+        }
     }
 
     /// Sends a request once there is room for it.
     pub fn wait_to_send(
         &'static self,
         neighbour: usize,
-        message: Encoded<'_>,
+        message: &Encoded<'_>,
         waiter: &dyn Waiter,
     ) {
         lock(&self.awaited).push(neighbour);

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 use gasline_conduit::Ticket;
-use gasline_pshm::Class;
+use gasline_pshm::{Class, copy};
 
 use super::wire::{At, MAX_HEAD, Op, Queue};
 use crate::event::Pending;
@@ -136,7 +136,7 @@ impl Outbox {
         unsafe {
             self.pack_with(pool, queue, op, acknowledge, len, |mut to| {
                 for part in data {
-                    to.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                    copy(to, part.as_ptr(), part.len());
                     to = to.add(part.len());
                 }
             });
