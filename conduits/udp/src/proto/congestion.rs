@@ -16,6 +16,8 @@ const LONG_PATH: Time = 2 * MILLISECOND;
 const LONG_WINDOW: (usize, usize) = (16, 4 << 20);
 /// The sending that pacing lets through at once.
 const PACING_BURST: Time = 500 * MICROSECOND;
+/// One round trip in this many tries a faster pace, as does any after one that carried more.
+const PROBE_EVERY: u32 = 8;
 
 /// A smoothed round-trip time and its variation.
 #[derive(Default)]
@@ -60,8 +62,8 @@ impl RoundTrip {
 ///
 /// On a long path that would take minutes to recover from a loss, and a window sent at once would
 /// overflow any queue. So there sending is paced, the window grows by a quarter while no queue
-/// builds, and a few losses are taken for noise. More cut it, but no further than to what the path
-/// has just been seen to carry.
+/// builds, and a few losses are taken for noise. After more, the pace follows what the path has been
+/// seen to carry, and the window stays at twice that, so that a late acknowledgement stalls nothing.
 pub struct Window {
     size: usize,
     threshold: usize,
@@ -77,6 +79,9 @@ pub struct Window {
     delivered: usize,
     lost: usize,
     carried: usize,
+    /// Counts rounds. In one that is a probe, the pace is above what has been carried.
+    rounds: u32,
+    is_probing: bool,
     /// The time at which all that has been sent would have left at the paced rate.
     paced_until: Time,
 }
@@ -101,6 +106,8 @@ impl Window {
             delivered,
             lost,
             carried,
+            rounds: 0,
+            is_probing: false,
             paced_until,
         }
     }
@@ -130,13 +137,31 @@ impl Window {
             if self.shortest == 0 { self.latest } else { self.shortest.min(self.latest) };
     }
 
+    /// For a long path. A round in which the sender ran out of data says nothing against the path.
+    fn end_round(&mut self, has_unsent: bool, now: Time) {
+        let elapsed = now - std::mem::replace(&mut self.round_at, now);
+        let carried = std::mem::take(&mut self.delivered) as Time * self.shortest / elapsed;
+        let has_grown = carried as usize > self.carried + self.carried / 16;
+        let forgotten = if has_unsent { self.carried / 32 } else { 0 };
+        self.carried = (carried as usize).max(self.carried - forgotten);
+        self.size = self.size.max(2 * self.carried).min(self.limit());
+        self.rounds = self.rounds.wrapping_add(1);
+        self.is_probing = has_grown || self.rounds.is_multiple_of(PROBE_EVERY);
+        self.lost = 0;
+    }
+
     /// `bytes` of the `flying` have arrived, the newest as transmission `serial`.
-    pub fn arrived(&mut self, bytes: usize, flying: usize, serial: u32, now: Time) {
+    pub fn arrived(
+        &mut self,
+        bytes: usize,
+        flying: usize,
+        serial: u32,
+        has_unsent: bool,
+        now: Time,
+    ) {
         self.delivered += bytes;
         if self.is_long() && now - self.round_at >= self.shortest {
-            let elapsed = now - std::mem::replace(&mut self.round_at, now);
-            let carried = std::mem::take(&mut self.delivered) as Time * self.shortest / elapsed;
-            (self.carried, self.lost) = ((carried as usize).max(self.carried * 15 / 16), 0);
+            self.end_round(has_unsent, now);
         }
         if self.predates_cut(serial) {
             return;
@@ -156,13 +181,16 @@ impl Window {
     }
 
     /// Transmission `serial` was lost with `bytes`, and `newest` is the last one made.
-    pub fn lost(&mut self, bytes: usize, serial: u32, newest: u32) {
+    pub fn lost(&mut self, bytes: usize, serial: u32, newest: u32, has_unsent: bool) {
         self.lost += bytes;
         let is_noise = self.is_long_and_clear() && self.lost <= self.size / 32;
         if !is_noise && !self.predates_cut(serial) {
-            let floor = self.carried.min(self.size).max(2 * self.step);
+            let floor = (2 * self.carried).min(self.size).max(2 * self.step);
             self.size = (self.size * 7 / 10).max(floor).min(self.limit());
-            self.threshold = self.size;
+            // What a sender with little to send has carried is no measure of the path.
+            if !self.is_long() || has_unsent {
+                self.threshold = self.size;
+            }
             self.cut_at = Some(newest);
         }
     }
@@ -171,9 +199,13 @@ impl Window {
         self.cut_at.is_some_and(|cut| ahead(serial, cut) <= 0)
     }
 
-    /// The bytes that pacing lets through in a round trip: enough more than the window to let it grow.
+    /// The bytes that pacing lets through in a round trip.
     fn pace(&self) -> Time {
-        (self.size + if self.size < self.threshold { self.size } else { self.size / 4 }) as Time
+        if self.size < self.threshold {
+            return 2 * self.size as Time;
+        }
+        let carried = self.carried.max(2 * self.step).min(self.size);
+        (carried + if self.is_probing { carried / 4 } else { 0 }) as Time
     }
 
     /// The most that one system call may send, or else the time until which pacing allows none.

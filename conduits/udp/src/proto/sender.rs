@@ -346,7 +346,7 @@ impl Sender {
         }
         if arrivals.cost > 0 {
             self.earned = if scarce { self.earned.saturating_add(arrivals.cost) } else { 0 };
-            self.window.arrived(arrivals.cost, flying, arrivals.serial, now);
+            self.window.arrived(arrivals.cost, flying, arrivals.serial, self.unsent > 0, now);
             if let Some(at) = arrivals.sent_at {
                 self.round_trip.sample(now - at);
                 self.window.sample(now - at);
@@ -402,7 +402,7 @@ impl Sender {
             slot.losses = slot.losses.saturating_add(1);
             self.lost += 1;
             self.flying -= slot.cost;
-            self.window.lost(slot.cost, slot.serial, self.serial);
+            self.window.lost(slot.cost, slot.serial, self.serial, self.unsent > 0);
             (news.progress, news.loss) = (true, true);
             // Small messages count too, as they may have shared a large datagram.
             news.too_large |= slot.losses >= LOSSES_TO_SHRINK;

@@ -83,18 +83,44 @@ fn a_clean_network_is_filled_without_a_retransmission() {
 }
 
 /// 22 ms for a round trip, at 50 MB/s, behind a queue that holds a tenth of that.
+const LONG_LINK: Weather = Weather {
+    delay: 11 * MILLISECOND,
+    byte_time: 20,
+    longest_queue: 2 * MILLISECOND,
+    window: 2 << 20,
+    pool: 16 << 20,
+    ..FAIR
+};
+
+/// The percentage of the link's rate at which `count` full messages arrive.
+fn share_of_long_link(job: &mut Job, count: usize) -> Time {
+    job.plan(0, 1, vec![FULL; count]);
+    100 * (count * FAIR.interface) as Time * LONG_LINK.byte_time / job.finish()
+}
+
 #[test]
 fn a_long_link_with_a_short_queue_is_filled() {
-    let link =
-        Weather { delay: 11 * MILLISECOND, byte_time: 20, longest_queue: 2 * MILLISECOND, ..FAIR };
     // The second is the socket buffer that Linux allows by default.
-    for (window, loss) in [(2 << 20, 0), (208 << 10, 0), (2 << 20, 1)] {
-        let mut job = acquainted(Weather { window, loss, pool: 16 << 20, ..link });
-        job.plan(0, 1, [FULL; 60_000]);
-        let share = 100 * 60_000 * 1472 * link.byte_time / job.finish();
+    for (window, loss, least) in
+        [(2 << 20, 0, 90), (208 << 10, 0, 90), (2 << 20, 1, 90), (2 << 20, 4, 60)]
+    {
+        let mut job = acquainted(Weather { window, loss, ..LONG_LINK });
+        let share = share_of_long_link(&mut job, 60_000);
         let resent = job.total(|counters| counters.retransmits);
-        assert!(share >= 70 && resent < 6000, "{share}% with {resent} resent, at {loss}% loss");
+        assert!(share >= least && resent < 4500, "{share}% with {resent} resent, at {loss}% loss");
     }
+}
+
+#[test]
+fn losses_among_small_messages_do_not_slow_a_later_transfer_on_a_long_link() {
+    let mut job = acquainted(Weather { loss: 20, ..LONG_LINK });
+    for _ in 0..100 {
+        job.plan(0, 1, [FULL; 4]);
+        job.finish();
+    }
+    job.weather.loss = 0;
+    let share = share_of_long_link(&mut job, 20_000);
+    assert!(share >= 70, "{share}%");
 }
 
 #[test]
