@@ -16,7 +16,9 @@ pub const SUITE: Suite = Suite {
 };
 
 fn all() -> impl Iterator<Item = (&'static str, Run)> {
-    let blocking: Run = |world| histogram::run(world, &options("--blocking --updates 1000"));
+    // Among more bins, so few updates would mostly time the first touch of each page.
+    let blocking: Run =
+        |world| histogram::run(world, &options("--blocking --updates 1000 --bins 512"));
     BRIEF.into_iter().chain([("histogram-blocking", blocking)])
 }
 
