@@ -13,6 +13,8 @@ use crate::proto::{Endpoint, MILLISECOND, Message, NEVER, Time};
 const BUFFER: usize = 64 << 10;
 /// A shorter body is quicker to copy than to give the kernel as a part of its own.
 const LEAST_LOAN: usize = 4 << 10;
+/// The same for a whole message, which would otherwise take a cheaper system call.
+const LEAST_GIFT: usize = 16 << 10;
 /// Bounds on one poll.
 const BATCH_READS: usize = 32;
 const BATCH_BYTES: usize = 256 << 10;
@@ -75,7 +77,7 @@ impl Conduit for Udp {
     }
 
     fn try_give(&mut self, peer: Rank, message: &mut Vec<u8>) -> Result<bool> {
-        if message.len() < LEAST_LOAN {
+        if message.len() < LEAST_GIFT {
             return self.try_send(peer, message, &[]);
         }
         self.send(peer, Message::Owned(message))

@@ -207,7 +207,7 @@ fn credit_follows_use_within_its_bound() {
 
 #[test]
 fn rdma_that_is_emulated_is_given_only_a_few_large_puts_at_once() {
-    for (is_rdma_emulated, at_once) in [(true, 4), (false, 7)] {
+    for (is_rdma_emulated, at_once) in [(true, 3), (false, 7)] {
         Job { rdma: true, is_rdma_emulated, ..Job::new(2, Progress::Off) }.run(move |node| {
             const LEN: usize = 200_000;
             let (data, mut done) = (pattern(1, 7 * LEN), Event::new());

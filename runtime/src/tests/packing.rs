@@ -150,3 +150,34 @@ fn a_gather_sends_four_bytes_for_each_piece() {
         });
     }
 }
+
+#[test]
+fn in_a_burst_of_large_puts_the_short_ends_share_a_message() {
+    const LEN: usize = 16 << 10;
+    Job::new(2, Progress::Runtime).run(|node| {
+        let (runtime, peer, data) = (node.runtime, 1 - node.rank, pattern(3, 32 * LEN));
+        let window = |round: usize| {
+            messages(node, || {
+                let mut done = Event::new();
+                for at in (0..3).map(|nth| (round % 2 * 16 + nth) * LEN) {
+                    let (to, from) = (node.address(peer, at), data[at..].as_ptr());
+                    // SAFETY: the data outlasts the wait, and only this rank writes the range.
+                    unsafe { runtime.put(peer.into(), to, from, LEN, Completion::new(&mut done)) }
+                        .unwrap();
+                }
+                runtime.wait(&done).unwrap();
+            })
+        };
+        if node.rank == 0 {
+            // Each put is two messages and a little more.
+            assert_eq!([0, 1, 2, 3].map(window)[3], 3 + 2 + 2 + 1);
+        }
+        node.barrier();
+        for at in [0, 16 * LEN].into_iter().filter(|_| node.rank == 1) {
+            // SAFETY: the range is in this rank's segment, and every put to it is complete.
+            let got =
+                unsafe { std::slice::from_raw_parts(node.address(1, at) as *const u8, 3 * LEN) };
+            assert!(*got == data[at..][..3 * LEN]);
+        }
+    });
+}

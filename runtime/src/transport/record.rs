@@ -184,7 +184,7 @@ impl Encoded<'_> {
         Self { payload: &[], ..*self }.to_vec()
     }
 
-    pub fn to_vec(&self) -> Vec<u8> {
+    pub fn to_vec(self) -> Vec<u8> {
         let mut record = vec![0; self.len()];
         // SAFETY: it has that length.
         unsafe { self.write(record.as_mut_ptr()) };

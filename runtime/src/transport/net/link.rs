@@ -113,7 +113,6 @@ impl Wire<'_> {
 
     /// The same for the next message of a bulk transfer.
     fn try_send_bulk(&mut self, bulk: &mut Bulk, max_message: usize) -> Result<Option<usize>> {
-        let lend = bulk.to.is_none() || (bulk.acknowledge && bulk.local.is_none());
         let op = bulk.to.map_or(Op::Data, Op::Put);
         let len = bulk.len.min(max_message - op.head(false, 0).len());
         // SAFETY: the source lasts until the item is dropped: a put's caller vouched for it, and a
@@ -122,7 +121,7 @@ impl Wire<'_> {
         let head = op.head(bulk.acknowledge && len == bulk.len, len);
         // SAFETY: a segment is recalled as it is released. A window, and the source of a put with no
         // earlier local completion, are kept until the peer says that it has the data.
-        let sent = unsafe { self.try_send(&head, data, lend) }?;
+        let sent = unsafe { self.try_send(&head, data, bulk.may_lend) }?;
         if sent.is_some() {
             (bulk.source, bulk.len) = (bulk.source + len, bulk.len - len);
             bulk.to.iter_mut().for_each(|at| at.offset += len as u64);

@@ -25,8 +25,10 @@ pub struct Bulk {
     /// Where a put goes. None for a get.
     pub to: Option<At>,
     pub acknowledge: bool,
+    /// Whether the source lasts until the peer says that it has the data.
+    pub may_lend: bool,
     /// Dropped with the item, when the source has been read.
-    pub local: Option<Pending>,
+    pub _local: Option<Pending>,
 }
 
 pub enum Item {
@@ -165,6 +167,14 @@ impl Outbox {
         self.queues[Queue::Transfers as usize].push_back(Item::Bulk(bulk));
         self.is_due = true;
         self.count(pool, Queue::Transfers, ITEM_COST as isize);
+    }
+
+    /// For a put that asks for no acknowledgement, and so may pass a frame that is being filled.
+    pub fn push_bulk_ahead(&mut self, pool: &mut Pool, bulk: Bulk) {
+        let items = &mut self.queues[Queue::Transfers as usize];
+        let frame = items.pop_back_if(|item| matches!(item, Item::Frame(_)));
+        self.push_bulk(pool, bulk);
+        self.queues[Queue::Transfers as usize].extend(frame);
     }
 
     pub fn push_rdma(&mut self, pool: &mut Pool, ticket: Ticket) {

@@ -234,7 +234,14 @@ impl Streams {
                     unsafe { peer.pack_elements(pool, Op::Data, false, run) };
                 } else {
                     let (source, len) = (run.local as usize, run.len());
-                    let bulk = Bulk { source, len, to: None, acknowledge: false, local: None };
+                    let bulk = Bulk {
+                        source,
+                        len,
+                        to: None,
+                        acknowledge: false,
+                        may_lend: true,
+                        _local: None,
+                    };
                     peer.outbox.push_bulk(pool, bulk);
                 }
             }

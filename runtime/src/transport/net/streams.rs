@@ -379,12 +379,14 @@ impl Streams {
         }
     }
 
+    /// Returns whether it is large, but its end may gain by waiting to be packed.
+    ///
     /// # Safety
     /// The run's local side is readable until local completion.
     #[inline]
-    pub unsafe fn put(&mut self, target: &Target, run: Run, tracking: &mut Tracking<'_>) {
+    pub unsafe fn put(&mut self, target: &Target, run: Run, tracking: &mut Tracking<'_>) -> bool {
         self.counts.emulated += 1;
-        let (peer, pool) = self.peer_to_fence(target.rank);
+        let (epoch, (peer, pool)) = (self.epoch, self.peer_to_fence(target.rank));
         let acknowledge = peer.expect_acknowledgement(tracking.done.as_deref_mut());
         let (most, mut left) = (peer.outbox.max_data(), run.len());
         let mut is_last = |run: &Run| {
@@ -416,8 +418,21 @@ impl Streams {
         } else {
             let (source, len, to) = (run.local as usize, run.len(), Some(at(target, &run)));
             let local = tracking.local.as_deref_mut().map(Event::hold);
-            peer.outbox.push_bulk(pool, Bulk { source, len, to, acknowledge, local });
+            let may_lend = acknowledge && local.is_none();
+            let bulk = Bulk { source, len, to, acknowledge, may_lend, _local: local };
+            // A power of two often just overfills its messages. In a burst, such ends share one.
+            let end = len % most;
+            if peer.epoch == epoch && (1..=most / 8).contains(&end) && len > most {
+                let start = len - end;
+                peer.outbox.push_bulk_ahead(pool, Bulk { len: start, acknowledge: false, ..bulk });
+                let end = Run::contiguous(run.local.wrapping_add(start), run.offset + start, end);
+                // SAFETY: the caller's promise.
+                unsafe { peer.pack_elements(pool, Op::Put(at(target, &end)), acknowledge, end) };
+                return true;
+            }
+            peer.outbox.push_bulk(pool, bulk);
         }
+        false
     }
 
     /// # Safety

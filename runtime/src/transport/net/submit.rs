@@ -177,7 +177,7 @@ impl Net {
         // A reply is bounded by its credit alone, so that this rank's own puts cannot refuse it.
         let need = Need { transfer: credit != Some(Class::Reply), credit };
         let traffic = if credit.is_some() { Traffic::Requests } else { Traffic::Transfers };
-        let (mut ticket, is_copied, mut stripes) = (None, tracking.copy, Stripes::new());
+        let (mut ticket, mut is_copied, mut stripes) = (None, tracking.copy, Stripes::new());
         // What follows the data must follow all of it, and so needs it on one channel.
         let may_stripe = then.is_none();
         // SAFETY: the caller's promise.
@@ -190,7 +190,7 @@ impl Net {
                     if may_stripe { self.cut_stripes(target, run, &mut stripes) } else { run };
                 ticket = Some(streams.start_rdma(Verb::Put, target, run, local, done));
             } else {
-                streams.put(target, run, &mut tracking);
+                is_copied |= streams.put(target, run, &mut tracking);
             }
             Iterator::next(rest)
         };
