@@ -365,7 +365,7 @@ impl Neighbourhood {
         reader.receive(queue, class, take) | took
     }
 
-    /// Whether a [`receive`](Self::receive) since the last call has caught up with a stream.
+    /// Whether a [`receive`](Self::receive) since the last call has caught up with a busy sender.
     /// Both ends are faster if the next comes a microsecond or two later.
     #[inline(always)]
     pub fn take_caught_up(&self, class: Class) -> bool {

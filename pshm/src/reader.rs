@@ -56,7 +56,7 @@ pub struct Reader {
     busy: AtomicBool,
     must_lock: AtomicBool,
     current: AtomicU8,
-    /// Set when a stream has been read to its end. It is only a hint.
+    /// Set at the end of a stream, or near the end after a whole batch of one-line records. It is only a hint.
     has_caught_up: std::sync::atomic::AtomicBool,
     /// Whether this process can run heavy fences. If not, `must_lock` is always set.
     can_fence: bool,

@@ -226,6 +226,11 @@ pub(crate) trait Waiter: Sync {
     /// Makes what progress the thread's context allows, until `condition` holds.
     fn wait_for(&self, condition: &mut dyn FnMut() -> bool);
 
+    /// The same for room to send, which does not end a stream of requests.
+    fn wait_for_room(&self, condition: &mut dyn FnMut() -> bool) {
+        self.wait_for(condition);
+    }
+
     /// Notes a request, so that a thread that only sends still runs handlers now and then.
     fn count_request(&self, mode: Mode);
 }

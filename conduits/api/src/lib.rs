@@ -166,7 +166,8 @@ pub enum Sleep {
 
 /// An open network.
 pub trait Conduit: Send {
-    /// The largest message to `peer`: at least [`MIN_MESSAGE`], and the same for the whole job.
+    /// The largest message to `peer`: at least [`MIN_MESSAGE`], and the same for as long as the job
+    /// runs. It may differ from the largest that `peer` can send back.
     fn max_message(&self, peer: Rank) -> usize;
 
     /// Copies `head` then `body` as one message to `peer`, or returns false if there is no room

@@ -123,6 +123,11 @@ impl Parking {
 
 impl Waiter for ProgressEngine {
     fn wait_for(&self, condition: &mut dyn FnMut() -> bool) {
+        self.end_stream(Thread::current());
+        self.wait_for_room(condition);
+    }
+
+    fn wait_for_room(&self, condition: &mut dyn FnMut() -> bool) {
         let (thread, mut wait) = (Thread::current(), Wait::default());
         // Handlers never nest, and never run while a message is prepared.
         let scope =

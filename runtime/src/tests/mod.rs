@@ -44,6 +44,8 @@ struct Job {
     progress: Progress,
     rdma: bool,
     is_rdma_emulated: bool,
+    /// A rank that can send only shorter messages than the others.
+    narrow_rank: Option<Rank>,
     small_buffers: bool,
     /// The size of job for which credit is shared out.
     credit_as_for: usize,
@@ -61,6 +63,7 @@ impl Job {
             progress,
             rdma: false,
             is_rdma_emulated: false,
+            narrow_rank: None,
             small_buffers: false,
             credit_as_for,
         }

@@ -52,13 +52,15 @@ pub struct MemoryConduit {
     channel: usize,
     has_rdma: bool,
     is_emulated: bool,
+    max_message: usize,
     copies: u64,
 }
 
 impl MemoryConduit {
     pub fn new(scheduler: &'static Scheduler, rank: Rank, channel: usize, job: super::Job) -> Self {
         let (has_rdma, is_emulated) = (job.rdma, job.is_rdma_emulated);
-        Self { scheduler, rank, channel, has_rdma, is_emulated, copies: 0 }
+        let max_message = if job.narrow_rank == Some(rank) { 2 << 10 } else { 8 << 10 };
+        Self { scheduler, rank, channel, has_rdma, is_emulated, max_message, copies: 0 }
     }
 
     /// An item takes a few microseconds, and a nanosecond for each byte.
@@ -87,7 +89,7 @@ impl MemoryConduit {
 
 impl Conduit for MemoryConduit {
     fn max_message(&self, _: Rank) -> usize {
-        8 << 10
+        self.max_message
     }
 
     fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {

@@ -84,8 +84,8 @@ fn a_long_burst_is_packed_whatever_follows_it() {
 
 #[test]
 fn scattered_pieces_travel_as_a_few_lists() {
-    for (seed, rdma) in [(0, false), (1, true)] {
-        Job { seed, rdma, ..Job::new(2, Progress::Runtime) }.run(move |node| {
+    for (seed, rdma, narrow_rank) in [(0, false, None), (1, true, None), (2, false, Some(1))] {
+        Job { seed, rdma, narrow_rank, ..Job::new(2, Progress::Runtime) }.run(move |node| {
             let (runtime, mut random) = (node.runtime, fastrand::Rng::with_seed(seed));
             let (peer, mut slots) = (1 - node.rank, Vec::from_iter(0..3000));
             random.shuffle(&mut slots);
@@ -115,7 +115,7 @@ fn scattered_pieces_travel_as_a_few_lists() {
             }
             runtime.wait(&done).unwrap();
             assert!(back.chunks(2).zip(&data).all(|(pair, byte)| pair == [*byte, 0]));
-            assert!(node.counted("emulated_ops").unwrap() < 40);
+            assert!(narrow_rank.is_some() || node.counted("emulated_ops").unwrap() < 40);
         });
     }
 }
@@ -124,30 +124,37 @@ fn scattered_pieces_travel_as_a_few_lists() {
 fn a_gather_sends_four_bytes_for_each_piece() {
     for (seed, len) in [1, 3, 8, 24, 256].into_iter().enumerate() {
         let (rdma, small_buffers) = (seed % 2 == 1, seed == 2);
-        Job { rdma, small_buffers, ..Job::new(2, Progress::Runtime) }.run(move |node| {
-            const PIECES: usize = 5000;
-            let (runtime, table) = (node.runtime, pattern(7, 1 << 16));
-            let start = node.address(1, SEGMENT - table.len());
-            if node.rank == 1 {
-                // SAFETY: the range is in this rank's segment, and is read only after the barrier.
-                unsafe { (start as *mut u8).copy_from(table.as_ptr(), table.len()) };
-                return node.barrier();
-            }
-            node.barrier();
-            let (last, mut random) = (table.len() - len, fastrand::Rng::with_seed(seed as u64));
-            let offsets = Vec::from_iter((1..PIECES).map(|_| random.usize(..last)).chain([last]));
-            let remote = offsets.iter().map(|offset| Piece { address: start + offset, len });
-            let (mut got, mut done) = (vec![0u8; PIECES * len], Event::new());
-            let whole = std::iter::once(Piece { address: got.as_mut_ptr() as _, len: got.len() });
-            let before = node.counted("bytes").unwrap();
-            // SAFETY: the buffer outlasts the wait.
-            unsafe { runtime.get_vector(whole, 1.into(), remote, Completion::new(&mut done)) }
-                .unwrap();
-            runtime.wait(&done).unwrap();
-            assert!(got.chunks(len).zip(&offsets).all(|(piece, at)| *piece == table[*at..][..len]));
-            let sent = (node.counted("bytes").unwrap() - before) as usize;
-            assert!(len > 24 || sent < 5 * PIECES, "{sent} bytes for pieces of {len}");
-        });
+        let narrow_rank = (seed >= 3).then_some(1);
+        Job { rdma, small_buffers, narrow_rank, ..Job::new(2, Progress::Runtime) }.run(
+            move |node| {
+                const PIECES: usize = 5000;
+                let (runtime, table) = (node.runtime, pattern(7, 1 << 16));
+                let start = node.address(1, SEGMENT - table.len());
+                if node.rank == 1 {
+                    // SAFETY: the range is in this rank's segment, and is read only after the barrier.
+                    unsafe { (start as *mut u8).copy_from(table.as_ptr(), table.len()) };
+                    return node.barrier();
+                }
+                node.barrier();
+                let (last, mut random) = (table.len() - len, fastrand::Rng::with_seed(seed as u64));
+                let offsets =
+                    Vec::from_iter((1..PIECES).map(|_| random.usize(..last)).chain([last]));
+                let remote = offsets.iter().map(|offset| Piece { address: start + offset, len });
+                let (mut got, mut done) = (vec![0u8; PIECES * len], Event::new());
+                let whole =
+                    std::iter::once(Piece { address: got.as_mut_ptr() as _, len: got.len() });
+                let before = node.counted("bytes").unwrap();
+                // SAFETY: the buffer outlasts the wait.
+                unsafe { runtime.get_vector(whole, 1.into(), remote, Completion::new(&mut done)) }
+                    .unwrap();
+                runtime.wait(&done).unwrap();
+                assert!(
+                    got.chunks(len).zip(&offsets).all(|(piece, at)| *piece == table[*at..][..len])
+                );
+                let sent = (node.counted("bytes").unwrap() - before) as usize;
+                assert!(len > 24 || sent < 5 * PIECES, "{sent} bytes for pieces of {len}");
+            },
+        );
     }
 }
 

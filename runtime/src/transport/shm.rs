@@ -188,7 +188,9 @@ impl Shm {
     ) {
         lock(&self.awaited).push(neighbour);
         let thread = Thread::current();
-        waiter.wait_for(&mut || self.try_send_message(thread, neighbour, Class::Request, message));
+        waiter.wait_for_room(&mut || {
+            self.try_send_message(thread, neighbour, Class::Request, message)
+        });
         let mut awaited = lock(&self.awaited);
         let index = awaited.iter().position(|other| *other == neighbour);
         index.map(|index| awaited.swap_remove(index));

@@ -140,9 +140,11 @@ impl Window {
     /// For a long path. A round in which the sender ran out of data says nothing against the path.
     fn end_round(&mut self, has_unsent: bool, now: Time) {
         let elapsed = now - std::mem::replace(&mut self.round_at, now);
+        // Heavy loss shows that the path has become narrower.
+        let memory = if self.lost > self.delivered / 2 { 4 } else { 32 };
         let carried = std::mem::take(&mut self.delivered) as Time * self.shortest / elapsed;
         let has_grown = carried as usize > self.carried + self.carried / 16;
-        let forgotten = if has_unsent { self.carried / 32 } else { 0 };
+        let forgotten = if has_unsent { self.carried / memory } else { 0 };
         self.carried = (carried as usize).max(self.carried - forgotten);
         self.size = self.size.max(2 * self.carried).min(self.limit());
         self.rounds = self.rounds.wrapping_add(1);

@@ -3,7 +3,7 @@
 const SMALLEST: usize = 128;
 const CLASSES: usize = 10;
 
-/// Recycles buffers of up to 64 KiB, and tells when too many are out.
+/// Recycles buffers of under 128 KiB, and tells when too many are out.
 ///
 /// Any peer may use the first half of the budget, so peers that have stalled can hold it all. The
 /// second half is a reserve that keeps the others moving.

@@ -1,13 +1,13 @@
 //! A get of equal, small pieces into one buffer, which is the usual indexed get.
 //!
 //! It needs only an offset for each piece, mostly of 4 bytes, and its loops are far simpler than those
-//! of a [`list`](super::list). The data comes back side by side, in one operation.
+//! of a [`list`](super::list). The data comes back side by side.
 
 use gasline_pshm::copy;
 
 use super::packing::Traffic;
 use super::serve::{MALFORMED, OUTSIDE, Refusal, segment, within};
-use super::streams::{Awaited, Destination, Streams};
+use super::streams::{Awaited, Destination, MAX_MESSAGE, Streams};
 use super::submit::TRANSFER;
 use super::wire::{At, Op, Pieces, Queue};
 use super::{Net, Target};
@@ -131,9 +131,8 @@ impl Streams {
         offsets: impl ExactSizeIterator<Item = u64>,
         len: usize,
     ) -> Result<(), Refusal> {
-        let (mut data, (peer, pool)) = (self.take_list(), self.peer(rank));
-        let total = offsets.len() * len;
-        if total > peer.outbox.max_data() {
+        let (mut data, total) = (self.take_list(), offsets.len() * len);
+        if total > MAX_MESSAGE {
             return Err(MALFORMED);
         }
         data.reserve(total);
@@ -146,8 +145,7 @@ impl Streams {
             };
             is_within.then(|| data.set_len(total)).ok_or(OUTSIDE)?;
         }
-        peer.outbox.pack(pool, Queue::Transfers, Op::Data, false, &[&data]);
-        self.list = data;
+        self.send_list_data(rank, data);
         Ok(())
     }
 }

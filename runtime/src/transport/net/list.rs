@@ -1,13 +1,15 @@
 //! Many small pieces of a vector or indexed transfer, as one operation.
 //!
 //! A list has an 8-byte entry for each piece, with its offset above its length. In a put, each entry
-//! is followed by its data. A get's data comes back side by side, in one operation.
+//! is followed by its data. A get's data comes back side by side.
+
+use std::collections::VecDeque;
 
 use gasline_pshm::copy;
 
 use super::Target;
 use super::serve::{MALFORMED, OUTSIDE, Refusal, segment};
-use super::streams::{Awaited, Destination, Streams};
+use super::streams::{Awaited, Destination, MAX_MESSAGE, Streams};
 use super::wire::{Op, Queue};
 use crate::Rank;
 use crate::event::Event;
@@ -50,15 +52,19 @@ fn fill(
     Some(run)
 }
 
-/// Copies a get's data to its pieces.
+/// Copies the next of a get's data to the pieces that are `left`, and takes it off them.
 ///
 /// # Safety
 /// They are writable.
-pub unsafe fn scatter(mut data: &[u8], pieces: &[Piece]) -> Result<(), Refusal> {
-    for piece in pieces {
-        let bytes = data.split_off(..piece.len).ok_or(MALFORMED)?;
+pub unsafe fn scatter(mut data: &[u8], left: &mut VecDeque<Piece>) -> Result<(), Refusal> {
+    while !data.is_empty() {
+        let piece = left.front_mut().ok_or(MALFORMED)?;
+        let bytes;
+        (bytes, data) = data.split_at(piece.len.min(data.len()));
         // SAFETY: the caller's promise.
         unsafe { copy(piece.address as *mut u8, bytes.as_ptr(), bytes.len()) };
+        *piece = Piece { address: piece.address + bytes.len(), len: piece.len - bytes.len() };
+        left.pop_front_if(|piece| piece.len == 0);
     }
     Ok(())
 }
@@ -141,7 +147,7 @@ impl Streams {
         unsafe { list.set_len(count * ENTRY) };
         peer.outbox.pack(pool, Queue::Transfers, Op::GetList(target.region), false, &[&list]);
         let cost = 64 + len + size_of_val(&pieces[..]);
-        peer.expect(Awaited { to: Destination::List(pieces), cost, _done: done.hold() });
+        peer.expect(Awaited { to: Destination::List(pieces.into()), cost, _done: done.hold() });
         self.list = list;
         next
     }
@@ -149,6 +155,16 @@ impl Streams {
     pub(super) fn take_list(&mut self) -> Vec<u8> {
         self.list.clear();
         std::mem::take(&mut self.list)
+    }
+
+    /// Sends the data for a list, and keeps its buffer. The list was cut to fit the messages that its
+    /// sender can send, which may be longer than this rank's.
+    pub(super) fn send_list_data(&mut self, rank: Rank, data: Vec<u8>) {
+        let (peer, pool) = self.peer(rank);
+        for part in data.chunks(peer.outbox.max_data()) {
+            peer.outbox.pack(pool, Queue::Transfers, Op::Data, false, &[part]);
+        }
+        self.list = data;
     }
 
     pub(super) fn serve_put_list(&self, region: RegionId, mut list: &[u8]) -> Result<(), Refusal> {
@@ -170,22 +186,15 @@ impl Streams {
         list: &[u8],
     ) -> Result<(), Refusal> {
         let (segment, mut data) = (segment(self.regions, region)?, self.take_list());
-        let (peer, pool) = self.peer(source);
-        let (most, mut total) = (peer.outbox.max_data(), 0);
-        data.reserve(most);
         for entry in list.as_chunks().0 {
             let (from, len) = locate(segment, *entry)?;
-            if total + len > most {
+            if data.len() + len > MAX_MESSAGE {
                 return Err(MALFORMED);
             }
-            // SAFETY: the piece lies in a segment, and there is room for it.
-            unsafe { copy(data.as_mut_ptr().add(total), from, len) };
-            total += len;
+            // SAFETY: the piece lies in a segment.
+            unsafe { append(&mut data, from, len) };
         }
-        // SAFETY: that much has been written.
-        unsafe { data.set_len(total) };
-        peer.outbox.pack(pool, Queue::Transfers, Op::Data, false, &[&data]);
-        self.list = data;
+        self.send_list_data(source, data);
         Ok(())
     }
 }

@@ -16,6 +16,9 @@ const ITEM_COST: usize = 1024;
 /// A put is not cut for less room than this, so a small one always lands at once.
 const LEAST_PIECE: usize = 4 << 10;
 
+/// The ends of large puts that share a frame. None of those puts is complete before the last.
+const MAX_ENDS: usize = 16;
+
 const MAX_SPARE_FRAMES: usize = 16;
 
 /// A large put, or the data of a large get, read from its source only as the conduit takes it.
@@ -52,6 +55,8 @@ pub struct Outbox {
     rdma: VecDeque<Ticket>,
     /// The queue that sent last.
     last: Queue,
+    /// How many ends of large puts were last packed together, and their frame's length then.
+    ends: (usize, usize),
     pub max_message: usize,
     /// Set when something is queued that cannot gain by waiting to be packed.
     pub is_due: bool,
@@ -59,8 +64,8 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(max_message: usize) -> Self {
-        let (queues, queued, rdma) = Default::default();
-        Self { queues, queued, rdma, last: Queue::Control, max_message, is_due: false }
+        let (queues, queued, rdma, ends) = Default::default();
+        Self { queues, queued, rdma, last: Queue::Control, ends, max_message, is_due: false }
     }
 
     #[inline]
@@ -169,12 +174,22 @@ impl Outbox {
         self.count(pool, Queue::Transfers, ITEM_COST as isize);
     }
 
-    /// For a put that asks for no acknowledgement, and so may pass a frame that is being filled.
+    /// For a put whose short end is packed next. It passes a last frame that holds only a few such ends.
     pub fn push_bulk_ahead(&mut self, pool: &mut Pool, bulk: Bulk) {
+        let (count, len) = self.ends;
+        let has_only_ends = |item: &mut Item| matches!(item, Item::Frame(it) if it.len() == len);
         let items = &mut self.queues[Queue::Transfers as usize];
-        let frame = items.pop_back_if(|item| matches!(item, Item::Frame(_)));
+        let frame = items.pop_back_if(|item| count < MAX_ENDS && has_only_ends(item));
+        self.ends.0 = if frame.is_some() { count + 1 } else { 1 };
         self.push_bulk(pool, bulk);
         self.queues[Queue::Transfers as usize].extend(frame);
+    }
+
+    /// Notes that such an end has been packed.
+    pub fn note_end(&mut self) {
+        if let Some(Item::Frame(frame)) = self.queues[Queue::Transfers as usize].back() {
+            self.ends.1 = frame.len();
+        }
     }
 
     pub fn push_rdma(&mut self, pool: &mut Pool, ticket: Ticket) {
@@ -252,4 +267,23 @@ impl Outbox {
         self.rdma.shrink_to(4);
         self.last = Queue::Control;
     }
+}
+
+#[test]
+fn a_large_put_passes_only_a_few_ends_and_nothing_else() {
+    let (mut outbox, mut pool) = (Outbox::new(64 << 10), Pool::default());
+    let mut put = |outbox: &mut Outbox, has_signal: bool| {
+        let bulk =
+            Bulk { source: 0, len: 1, to: None, acknowledge: false, may_lend: true, _local: None };
+        outbox.push_bulk_ahead(&mut pool, bulk);
+        outbox.pack(&mut pool, Queue::Transfers, Op::Data, true, &[&[0; 100]]);
+        outbox.note_end();
+        if has_signal {
+            outbox.pack(&mut pool, Queue::Transfers, Op::Nothing, false, &[]);
+        }
+    };
+    (0..MAX_ENDS + 4).for_each(|nth| put(&mut outbox, nth == 2));
+    let items = outbox.queues[Queue::Transfers as usize].make_contiguous();
+    let bulks = items.split(|item| matches!(item, Item::Frame(_))).map(<[_]>::len);
+    assert_eq!(Vec::from_iter(bulks), [3, MAX_ENDS, 1, 0]);
 }

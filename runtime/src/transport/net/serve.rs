@@ -108,7 +108,9 @@ impl Peer {
         let is_whole = unsafe {
             match &mut awaited.to {
                 Destination::Run(run) => store(data, run).map(|()| run.len() == 0),
-                Destination::List(pieces) => list::scatter(data, pieces).map(|()| true),
+                Destination::List(pieces) => {
+                    list::scatter(data, pieces).map(|()| pieces.is_empty())
+                }
             }
         };
         if is_whole? {

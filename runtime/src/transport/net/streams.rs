@@ -26,6 +26,9 @@ pub const MAX_PACKED: usize = 8 << 10;
 /// Unless its source must be free at once, which takes a copy in any case.
 pub const MAX_COPIED: usize = 64 << 10;
 
+/// The longest message on any conduit.
+pub const MAX_MESSAGE: usize = 1 << 20;
+
 /// The events that may wait for one peer's acknowledgements.
 const MAX_UNACKNOWLEDGED: usize = 1 << 16;
 
@@ -65,7 +68,7 @@ impl Limits {
     pub fn new(ranks: usize, channels: usize) -> Self {
         let credit =
             [512 << 10, 2 << 20].map(|most| Bounds::new((64 << 20) / channels, most, ranks));
-        Self { credit, queued: 512 << 10, all_queued: (16 << 20) / channels, message: 1 << 20 }
+        Self { credit, queued: 512 << 10, all_queued: (16 << 20) / channels, message: MAX_MESSAGE }
     }
 }
 
@@ -86,7 +89,7 @@ pub struct Awaited {
 pub enum Destination {
     /// What is still to come.
     Run(Run),
-    List(Vec<Piece>),
+    List(VecDeque<Piece>),
 }
 
 pub struct Peer {
@@ -428,6 +431,7 @@ impl Streams {
                 let end = Run::contiguous(run.local.wrapping_add(start), run.offset + start, end);
                 // SAFETY: the caller's promise.
                 unsafe { peer.pack_elements(pool, Op::Put(at(target, &end)), acknowledge, end) };
+                peer.outbox.note_end();
                 return true;
             }
             peer.outbox.push_bulk(pool, bulk);

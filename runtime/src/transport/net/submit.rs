@@ -63,7 +63,7 @@ impl Net {
             self.channels[channel].lock().streams.has_room(rank, need)
         };
         if let WhenFull::Wait(waiter) = when_full {
-            waiter.wait_for(&mut has_room);
+            waiter.wait_for_room(&mut has_room);
             return true;
         }
         // What is being packed must leave, or the room would never come.

@@ -112,6 +112,17 @@ fn a_long_link_with_a_short_queue_is_filled() {
 }
 
 #[test]
+fn a_long_link_that_becomes_narrower_is_soon_not_overrun() {
+    let mut job = acquainted(LONG_LINK);
+    share_of_long_link(&mut job, 30_000);
+    let before = job.total(|counters| counters.retransmits);
+    job.weather.byte_time *= 10;
+    let share = 10 * share_of_long_link(&mut job, 10_000);
+    let resent = job.total(|counters| counters.retransmits) - before;
+    assert!(share >= 70 && resent < 8000, "{share}% with {resent} resent");
+}
+
+#[test]
 fn losses_among_small_messages_do_not_slow_a_later_transfer_on_a_long_link() {
     let mut job = acquainted(Weather { loss: 20, ..LONG_LINK });
     for _ in 0..100 {
