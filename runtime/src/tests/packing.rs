@@ -141,8 +141,11 @@ fn a_gather_sends_four_bytes_for_each_piece() {
                     Vec::from_iter((1..PIECES).map(|_| random.usize(..last)).chain([last]));
                 let remote = offsets.iter().map(|offset| Piece { address: start + offset, len });
                 let (mut got, mut done) = (vec![0u8; PIECES * len], Event::new());
-                let whole =
-                    std::iter::once(Piece { address: got.as_mut_ptr() as _, len: got.len() });
+                // With two local pieces it goes as a list.
+                let (address, each) = (got.as_mut_ptr() as usize, got.len() / (1 + seed / 4));
+                let whole = (0..got.len())
+                    .step_by(each)
+                    .map(|at| Piece { address: address + at, len: each });
                 let before = node.counted("bytes").unwrap();
                 // SAFETY: the buffer outlasts the wait.
                 unsafe { runtime.get_vector(whole, 1.into(), remote, Completion::new(&mut done)) }
