@@ -2,6 +2,8 @@
 
 use std::hint::black_box;
 
+use crate::processor::is_amd;
+
 /// The most that the C library is sure to copy by vector instructions.
 const PIECE: usize = 2048;
 
@@ -39,8 +41,8 @@ pub unsafe fn copy(destination: *mut u8, source: *const u8, len: usize) {
     unsafe {
         match len {
             0 => {}
-            1..=PIECE => memmove(destination, source, len),
-            _ => copy_long(destination, source, len),
+            _ if len > PIECE && is_amd() => copy_long(destination, source, len),
+            _ => memmove(destination, source, len),
         }
     }
 }
@@ -53,7 +55,7 @@ unsafe fn memmove(destination: *mut u8, source: *const u8, len: usize) {
     unsafe { opaque(destination.cast(), source.cast(), len) };
 }
 
-/// Above [`PIECE`], the C library may use `rep movsb`. That is slow to start. On AMD's Zen 3 it is also
+/// Above [`PIECE`], the C library may use `rep movsb`. On AMD's Zen 3 that is slow to start, and
 /// over ten times slower if the destination is 1 to 31 bytes further into its page than the source, as
 /// a large block from `malloc` is than a segment. Such copies are made in pieces.
 #[inline(never)]

@@ -30,6 +30,7 @@ use crossbeam_utils::CachePadded;
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, OPEN, ReplyWatch, WAITING, len_in};
 use crate::lease::{Flag, InUse, Lease, Leased, Ticket};
 use crate::line::{Line, Record, body, body_at, lines_for, prefetch_for_write};
+use crate::processor::is_amd;
 use crate::sync::{AtomicBool, AtomicU64};
 
 pub const LINES: u64 = if cfg!(test) { 4 } else { 1024 };
@@ -139,16 +140,16 @@ impl Entry {
         self.next
     }
 
-    /// For its reader, after the handler. A store takes each line out of the writer's cache. The
-    /// writer can then fetch many ahead of need, whereas lines that it still shares it must win
-    /// back one at a time.
+    /// For its reader, after the handler. On AMD's processors it stores to every line, which takes
+    /// each out of the writer's cache. The writer can then fetch many ahead of need, whereas lines
+    /// that it still shares it must win back one at a time.
     #[inline(always)]
     pub fn clear(self) {
         // SAFETY: `peek` found the record's lines inside the lane, which is never unmapped.
         let clear = |index| unsafe { &*self.first.add(index) }.header.store(0, Relaxed);
         if (self.header & !IN_STREAM) >> 32 <= MAX_IN_PLACE_REPLY as u64 {
             clear(0);
-        } else if self.header & (OPEN | IN_EITHER_SLOT) == 0 {
+        } else if self.header & (OPEN | IN_EITHER_SLOT) == 0 && is_amd() {
             (0..lines_for(len_in(self.header)) as usize).for_each(clear);
         }
     }
@@ -194,8 +195,10 @@ impl Lane {
             return Some(Entry { first, header, next: position + count as u64 });
         }
         let lines = &self.payload_slots[usize::from(header & IN_PAYLOAD_SLOT[1] != 0)][..count];
-        // Fetched to be written, they leave the writer's cache now, and need no clearing.
-        lines.iter().for_each(|line| prefetch_for_write(line));
+        if is_amd() {
+            // Fetched to be written, they leave the writer's cache now, and need no clearing.
+            lines.iter().for_each(|line| prefetch_for_write(line));
+        }
         Some(Entry { first: lines.as_ptr(), header, next: position + 1 })
     }
 

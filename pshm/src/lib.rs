@@ -13,6 +13,7 @@
 //! | `in_place` | a reply that is written over its request |
 //! | `lease`, `fence` | passing a lane from one thread to another |
 //! | `doorbell`, `barrier`, `copy` | waking a rank; barriers that carry a value; a copy that tolerates races |
+//! | `processor` | which way of moving cache lines suits this machine |
 //! | `process`, `core_file` | a neighbour's private memory; what a core file holds |
 
 mod barrier;
@@ -31,6 +32,7 @@ mod memory;
 mod models;
 mod neighbourhood;
 mod process;
+mod processor;
 mod reader;
 mod sender;
 
