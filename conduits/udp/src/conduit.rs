@@ -114,7 +114,10 @@ impl Conduit for Udp {
             self.endpoint.receive(&self.buffer[..len], now, deliver);
             (reads, bytes) = (reads + 1, bytes + len);
         }
-        self.endpoint.flush(now);
+        // The timers of a lone message are set by its answer's flush, or else by the next poll's.
+        if !(1..=2).contains(&self.streak) || self.endpoint.is_flush_urgent() {
+            self.endpoint.flush(now);
+        }
         // After a pause the answers may be waiting in the socket, so read on before timing out.
         if self.streak == 0 || self.streak > 2 {
             self.endpoint.expire(now);

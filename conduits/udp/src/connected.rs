@@ -13,11 +13,16 @@ pub const SLOTS: usize = 8;
 /// By how many sends a route must lead the others of its slot to earn a socket.
 const EARNED: u8 = 100;
 
+/// The same for a slot's first socket, which displaces none. Rare sends gain most, since they would
+/// look their route up in cold memory.
+const FIRST_EARNED: u8 = 4;
+
 #[derive(Default)]
 struct Slot {
     route: Option<Route>,
     lead: u8,
     socket: Option<OwnedFd>,
+    has_opened: bool,
 }
 
 /// A small cache, in which each slot follows the majority of its sends.
@@ -42,14 +47,30 @@ impl ConnectedSockets {
         if slot.route.as_ref() != Some(route) {
             match slot.lead.checked_sub(1) {
                 Some(lead) => slot.lead = lead,
-                None => *slot = Slot { route: Some(*route), lead: 1, socket: None },
+                None => (slot.route, slot.lead, slot.socket) = (Some(*route), 1, None),
             }
             return None;
         }
         slot.lead = slot.lead.saturating_add(1);
-        if slot.lead == EARNED && slot.socket.is_none() {
-            slot.socket = open();
+        let earned = if slot.has_opened { EARNED } else { FIRST_EARNED };
+        if slot.lead == earned && slot.socket.is_none() {
+            (slot.socket, slot.has_opened) = (open(), true);
         }
         slot.socket.as_ref().map(AsFd::as_fd)
     }
+}
+
+#[test]
+fn routes_that_take_turns_at_a_slot_open_one_socket_until_one_leads_for_long() {
+    let (mut sockets, mut opened) = (ConnectedSockets::default(), Vec::new());
+    for (nth, sends) in [10, 30, 30, 30, 200].into_iter().enumerate() {
+        let to = ([127, 0, 0, 1], (nth % 2 * SLOTS) as u16).into();
+        for _ in 0..sends {
+            sockets.socket(&Route { to, from: None, mtu: 1500 }, || {
+                opened.push(nth);
+                Some(std::io::pipe().unwrap().0.into())
+            });
+        }
+    }
+    assert_eq!(opened, [0, 4]);
 }

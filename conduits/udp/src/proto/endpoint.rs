@@ -168,6 +168,12 @@ impl<N: Network> Endpoint<N> {
         !self.listed.is_empty()
     }
 
+    /// Whether a [`flush`](Self::flush) would send something that should not wait for the next.
+    pub fn is_flush_urgent(&self) -> bool {
+        let is_urgent = |peer: &Peer<_>| peer.sender.has_work() || peer.receiver.deadline() == 0;
+        self.listed.iter().filter_map(|rank| self.peer(*rank)).any(is_urgent)
+    }
+
     /// Sends what earlier calls made ready.
     pub fn flush(&mut self, now: Time) {
         for at in 0..self.listed.len() {

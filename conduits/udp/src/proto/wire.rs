@@ -90,12 +90,12 @@ pub struct Frame<'a> {
 #[derive(Clone, Copy)]
 pub struct Codec {
     rank: Rank,
-    keyed: SipHasher13,
+    secret: [u8; 16],
 }
 
 impl Codec {
     pub fn new(rank: Rank, secret: &[u8; 16]) -> Self {
-        Self { rank, keyed: SipHasher13::new_with_key(secret) }
+        Self { rank, secret: *secret }
     }
 
     /// Completes `header` for a frame that carries `body` to `peer`.
@@ -127,7 +127,8 @@ impl Codec {
 
     /// Covers all that steers the protocol. Payloads are left to the UDP checksum, for speed.
     fn signature(&self, destination: Rank, header: &Header, body: &[u8]) -> u64 {
-        let mut hasher = self.keyed;
+        // Made afresh, since the compiler can then drop its buffering.
+        let mut hasher = SipHasher13::new_with_key(&self.secret);
         let words: [u64; 4] = bytemuck::cast(*header);
         words[1..].iter().for_each(|word| hasher.write_u64(*word));
         hasher.write_u32(destination);

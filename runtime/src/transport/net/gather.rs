@@ -7,7 +7,7 @@ use gasline_pshm::copy;
 
 use super::packing::Traffic;
 use super::serve::{MALFORMED, OUTSIDE, Refusal, segment, within};
-use super::streams::{Awaited, Destination, MAX_MESSAGE, Streams};
+use super::streams::{Destination, MAX_MESSAGE, Streams};
 use super::submit::TRANSFER;
 use super::wire::{At, Op, Pieces, Queue};
 use super::{Net, Target};
@@ -101,7 +101,7 @@ impl Streams {
         peer.outbox.pack(pool, Queue::Transfers, op, false, &[&list]);
         let len = count * each;
         let to = Destination::Run(Run::contiguous(left.local, 0, len));
-        peer.expect(Awaited { to, cost: 64 + len, _done: done.hold() });
+        peer.expect(to, 64 + len, done);
         self.list = list;
         (len < left.len())
             .then(|| Run::contiguous(left.local.wrapping_add(len), 0, left.len() - len))

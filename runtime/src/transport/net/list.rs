@@ -9,7 +9,7 @@ use gasline_pshm::copy;
 
 use super::Target;
 use super::serve::{MALFORMED, OUTSIDE, Refusal, segment};
-use super::streams::{Awaited, Destination, MAX_MESSAGE, Streams};
+use super::streams::{Destination, MAX_MESSAGE, Streams};
 use super::wire::{Op, Queue};
 use crate::Rank;
 use crate::event::Event;
@@ -147,7 +147,7 @@ impl Streams {
         unsafe { list.set_len(count * ENTRY) };
         peer.outbox.pack(pool, Queue::Transfers, Op::GetList(target.region), false, &[&list]);
         let cost = 64 + len + size_of_val(&pieces[..]);
-        peer.expect(Awaited { to: Destination::List(pieces.into()), cost, _done: done.hold() });
+        peer.expect(Destination::List(pieces.into()), cost, done);
         self.list = list;
         next
     }

@@ -83,7 +83,8 @@ pub struct Need {
 pub struct Awaited {
     pub to: Destination,
     pub cost: usize,
-    pub _done: Pending,
+    /// Gets end in order, so of several in a row with one event, only the last holds it.
+    done: Option<Pending>,
 }
 
 pub enum Destination {
@@ -197,13 +198,14 @@ impl Peer {
     fn expect_data(&mut self, run: Run, done: &mut Event) {
         // The peer holds packed data in memory, but bulk data only by reference.
         let cost = 64 + if run.count > 1 || run.len() <= MAX_PACKED { run.len() } else { 1024 };
-        self.expect(Awaited { to: Destination::Run(run), cost, _done: done.hold() });
+        self.expect(Destination::Run(run), cost, done);
     }
 
     #[inline]
-    pub fn expect(&mut self, awaited: Awaited) {
-        self.awaited_cost += awaited.cost;
-        self.awaited.push_back(awaited);
+    pub fn expect(&mut self, to: Destination, cost: usize, done: &mut Event) {
+        let held = self.awaited.back_mut().and_then(|it| it.done.take_if(|it| done.is_held_by(it)));
+        self.awaited_cost += cost;
+        self.awaited.push_back(Awaited { to, cost, done: held.or_else(|| Some(done.hold())) });
     }
 
     /// Packs an operation whose data is the elements of `run`, side by side.
