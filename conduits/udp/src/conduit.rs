@@ -88,9 +88,7 @@ impl Conduit for Udp {
     }
 
     fn flush(&mut self) -> Result<()> {
-        if self.endpoint.needs_flush() {
-            self.endpoint.flush(self.now());
-        }
+        self.endpoint.flush_promptly(|| since(self.start));
         Ok(())
     }
 

@@ -120,6 +120,11 @@ impl Window {
         self.shortest >= LONG_PATH
     }
 
+    /// Whether the path is known not to need pacing.
+    pub fn is_short(&self) -> bool {
+        (1..LONG_PATH).contains(&self.shortest)
+    }
+
     /// Whether it is long, and no queue has built up on it.
     fn is_long_and_clear(&self) -> bool {
         self.is_long() && self.latest < self.shortest * 5 / 4

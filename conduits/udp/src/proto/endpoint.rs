@@ -163,9 +163,16 @@ impl<N: Network> Endpoint<N> {
         true
     }
 
-    /// Whether [`flush`](Self::flush) has anything to look at.
-    pub fn needs_flush(&self) -> bool {
-        !self.listed.is_empty()
+    /// A [`flush`](Self::flush) for a caller that has not read the `clock`. Somebody usually waits for
+    /// a lone message, so that leaves before any other work is done.
+    pub fn flush_promptly(&mut self, clock: impl Fn() -> Time) {
+        let Self { codec, network, counters, ping_budget, peers, listed, .. } = self;
+        let Some(&rank) = listed.first() else { return };
+        let mut out = Output { peer: rank, now: 0, codec, network, counters, ping_budget };
+        let peer = peers[rank as usize].as_mut();
+        let has_sent = peer.is_some_and(|peer| peer.send_lone(&mut out, &clock));
+        let now = if has_sent { out.now } else { clock() };
+        self.flush(now);
     }
 
     /// Whether a [`flush`](Self::flush) would send something that should not wait for the next.

@@ -106,6 +106,22 @@ impl<R: Copy> Peer<R> {
         true
     }
 
+    /// As [`Sender::transmit_lone`]. [`serve`](Self::serve) must follow, to set the timers.
+    #[inline]
+    pub fn send_lone<N: Network<Route = R>>(
+        &mut self,
+        out: &mut Output<'_, N>,
+        clock: impl FnOnce() -> Time,
+    ) -> bool {
+        let Some(route) = self.path.route() else { return false };
+        let (way, ack) = ((&route, self.path.size()), self.receiver.expected());
+        let has_sent = self.sender.transmit_lone(way, ack, out, clock);
+        if has_sent {
+            self.receiver.ack_piggybacked();
+        }
+        has_sent
+    }
+
     /// Sends whatever is due, and any acknowledgement that would be by `ack_by`.
     pub fn serve<N: Network<Route = R>>(&mut self, ack_by: Time, out: &mut Output<'_, N>) {
         let awaited = self.reply_wanted || self.sender.backlog() > 0;

@@ -225,6 +225,28 @@ impl Sender {
         }
     }
 
+    /// Transmits the only message, if it is new and needs no pacing, and only then reads the `clock`.
+    /// Returns whether it left.
+    #[inline]
+    pub fn transmit_lone<N: Network>(
+        &mut self,
+        way: (&N::Route, usize),
+        ack: u32,
+        out: &mut Output<'_, N>,
+        clock: impl FnOnce() -> Time,
+    ) -> bool {
+        let is_lone = self.queue.len() == 1 && self.sent == 0 && self.queue[0].len() <= way.1;
+        if is_lone
+            && self.window.is_short()
+            && let Some(unasked) = self.emit(&[0], way, ack, out)
+        {
+            (self.unasked, out.now) = (unasked, clock());
+            self.mark_sent(0, out.now);
+            return true;
+        }
+        false
+    }
+
     /// Chooses frames for one system call: any that fit one datagram together, or a run of one
     /// length (the last may be shorter) for the kernel to cut apart, or one that needs splitting.
     /// No more than `most` is then in flight.
@@ -255,6 +277,7 @@ impl Sender {
     }
 
     /// Signs and sends the frames at `places`. Returns the new `unasked`, unless refused.
+    #[inline(always)]
     fn emit<N: Network>(
         &mut self,
         places: &[u16],

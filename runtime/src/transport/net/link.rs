@@ -205,7 +205,7 @@ impl Link {
             let (peer, _) = self.streams.peer(rank);
             peer.is_ready = false;
             if peer.outbox.is_empty() {
-                peer.trim();
+                peer.outbox.reset();
             } else if !std::mem::replace(&mut peer.is_blocked, true) {
                 self.streams.blocked.push_back(rank);
             }
@@ -250,6 +250,10 @@ impl Link {
                 Item::Bulk(bulk) => wire.try_send_bulk(bulk, max_message),
             };
             let Some(len) = sent? else { break };
+            // The channel's last message need not wait for the accounts to be done.
+            if pool.queued == len {
+                wire.conduit.flush()?;
+            }
             if wire.neighbour.is_none() {
                 counts.messages += 1;
                 counts.bytes += len as u64;

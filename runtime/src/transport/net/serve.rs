@@ -1,5 +1,7 @@
 //! Doing what arrives on a stream. No message can reach outside a region.
 
+use std::collections::VecDeque;
+
 use gasline_pshm::{Class, MAX_RECORD, copy, copy_strided};
 
 use super::credit::cost;
@@ -88,6 +90,14 @@ fn elements(regions: &Regions, at: At, spacing: Spacing) -> Result<Run, Refusal>
     Ok(Run { local_stride: spacing.stride as isize, count, ..first })
 }
 
+/// Gives back what a burst has left in a queue, so that an idle peer stays small.
+#[inline(always)]
+fn shrink_if_empty<T>(queue: &mut VecDeque<T>) {
+    if queue.is_empty() && queue.capacity() > 4 {
+        queue.shrink_to(4);
+    }
+}
+
 impl Peer {
     fn acknowledge(&mut self, mut count: u32) -> Result<(), Refusal> {
         while count > 0 {
@@ -98,6 +108,7 @@ impl Peer {
                 self.unacknowledged.pop_front();
             }
         }
+        shrink_if_empty(&mut self.unacknowledged);
         Ok(())
     }
 
@@ -116,6 +127,7 @@ impl Peer {
         if is_whole? {
             self.awaited_cost -= awaited.cost;
             self.awaited.pop_front();
+            shrink_if_empty(&mut self.awaited);
         }
         Ok(())
     }
@@ -123,11 +135,22 @@ impl Peer {
 
 impl Streams {
     /// Serves one message. Whatever it calls for is left in the outbox of `source`.
-    pub fn receive(&mut self, source: Rank, mut message: &[u8]) -> Result<(), Refusal> {
-        let has_everything = self.regions.has_everything();
+    pub fn receive(&mut self, source: Rank, message: &[u8]) -> Result<(), Refusal> {
+        // With a loop for each, the usual one keeps an operation in registers.
+        match self.regions.has_everything() {
+            true => self.serve_each::<true>(source, message),
+            false => self.serve_each::<false>(source, message),
+        }
+    }
+
+    fn serve_each<const HAS_EVERYTHING: bool>(
+        &mut self,
+        source: Rank,
+        mut message: &[u8],
+    ) -> Result<(), Refusal> {
         while !message.is_empty() {
             let (op, acknowledge, data) = Op::take(&mut message).ok_or(MALFORMED)?;
-            if has_everything {
+            if HAS_EVERYTHING {
                 self.serve_unchecked(source, op, data)?;
             } else {
                 self.serve(source, op, data)?;
@@ -164,6 +187,12 @@ impl Streams {
     #[inline(never)]
     fn serve_aside(&mut self, source: Rank, op: Op, data: &[u8]) -> Result<(), Refusal> {
         self.serve(source, op, data)
+    }
+
+    /// The state for a rank that has answered, which gives this one nothing to send.
+    #[inline(always)]
+    fn answerer(&mut self, rank: Rank) -> Result<&mut Peer, Refusal> {
+        self.peers[rank as usize].as_deref_mut().ok_or(MALFORMED)
     }
 
     /// Checks a whole record, and queues it.
@@ -209,8 +238,8 @@ impl Streams {
                 let notices = self.credits[class as usize].receive(source, flow, amount);
                 notices.into_iter().for_each(|notice| self.tell(class, notice));
             }
-            Op::Acknowledge(count) => self.peer(source).0.acknowledge(count)?,
-            Op::Data => self.peer(source).0.store(data)?,
+            Op::Acknowledge(count) => self.answerer(source)?.acknowledge(count)?,
+            Op::Data => self.answerer(source)?.store(data)?,
             Op::Put(at) => {
                 let to = writable(self.regions, at, data.len() as u64)?;
                 // SAFETY: the range lies in a segment.

@@ -176,15 +176,6 @@ impl Peer {
         })
     }
 
-    /// For a peer with nothing to send: gives back what a burst has left in its queues.
-    pub fn trim(&mut self) {
-        self.outbox.reset();
-        if self.unacknowledged.is_empty() && self.awaited.is_empty() {
-            self.unacknowledged.shrink_to(4);
-            self.awaited.shrink_to(4);
-        }
-    }
-
     /// Returns whether to ask for an acknowledgement.
     pub fn expect_acknowledgement(&mut self, done: Option<&mut Event>) -> bool {
         let Some(done) = done else { return false };

@@ -219,7 +219,7 @@ impl Job {
                 *sent += 1;
             }
         }
-        endpoint.flush(now);
+        endpoint.flush_promptly(|| now);
         endpoint.expire(now);
         let deadline = endpoint.next_timer();
         let most = self.weather.pool + (self.streams.len() + 1) * (64 << 10);
