@@ -77,6 +77,7 @@ pub struct Control {
     contexts: Contexts,
     /// Its free buffers are those that are not posted.
     receives: Pool,
+    owes_receive: bool,
     sends: Buffers<Region>,
     first_send: u32,
     /// Injected messages that have had no receipt, and so may still be in the provider's queue.
@@ -152,6 +153,7 @@ impl Control {
             contexts,
             endpoint,
             receives,
+            owes_receive: false,
             first_send,
             injected: Quota::new(ranks, injected, 0),
             window,
@@ -304,7 +306,11 @@ impl Control {
                 None => {}
             }
         }
-        self.post_receives()?;
+        // Somebody usually waits for a lone message, so its buffer is posted again by the next poll.
+        self.owes_receive = !self.owes_receive && completions.len() == 1 && first_send > 2;
+        if !self.owes_receive {
+            self.post_receives()?;
+        }
         for at in (0..self.receipts_due.len()).rev() {
             let peer = self.receipts_due[at];
             if self.signal(peer, Kind::Receipt, self.sequencer.expected(peer))? {

@@ -141,14 +141,16 @@ impl<N: Network> Endpoint<N> {
             self.network.reply(source, &self.codec.seal(source, Header::new(kind, number), &[]));
             self.counters.datagrams += 1;
         };
-        let shared = (&mut self.outgoing, &mut self.ping_budget);
+        peer.take_deferred_ack((&mut self.outgoing, &mut self.ping_budget));
+        let (header, shared) = (&frame.header, (&mut self.outgoing, &mut self.ping_budget));
         match frame.kind {
             Kind::Data => {
                 let deliver = |message: &[u8]| deliver(source, message);
-                return peer.acknowledge(frame, None, now, shared)
+                return (peer.try_defer_ack(header, now)
+                    || peer.acknowledge(header, None, now, shared))
                     && peer.receiver.data(frame, now, &mut self.incoming, deliver);
             }
-            Kind::Ack => return peer.acknowledge(frame, Some(frame.body), now, shared),
+            Kind::Ack => return peer.acknowledge(header, Some(frame.body), now, shared),
             Kind::Ping => peer.receiver.ping(frame.header.serial),
             Kind::Connect => reply(Kind::Accept),
             Kind::Accept if peer.path.is_improved_by(number as usize) => {
@@ -235,8 +237,9 @@ impl<N: Network> Endpoint<N> {
     }
 
     fn serve(&mut self, rank: Rank, now: Time, ack_by: Time) {
-        let Self { codec, network, counters, ping_budget, peers, .. } = self;
+        let Self { codec, network, counters, ping_budget, peers, outgoing, .. } = self;
         let Some(peer) = &mut peers[rank as usize] else { return };
+        peer.take_deferred_ack((outgoing, ping_budget));
         peer.serve(ack_by, &mut Output { peer: rank, now, codec, network, counters, ping_budget });
         let deadline = peer.deadline();
         if deadline < peer.scheduled {

@@ -42,6 +42,10 @@ impl<R: Copy> Path<R> {
         self.size
     }
 
+    pub fn has_shrunk(&self) -> bool {
+        self.size < self.ceiling
+    }
+
     /// When [`search`](Self::search) next has work.
     pub fn deadline(&self) -> Time {
         self.connect_at
@@ -93,7 +97,7 @@ impl<R: Copy> Path<R> {
 
     /// After [`shrink`](Self::shrink), tries larger sizes, less and less often.
     pub fn measure<N: Network<Route = R>>(&mut self, route: &R, out: &mut Output<'_, N>) {
-        if self.size == self.ceiling || out.now < self.measure_at {
+        if !self.has_shrunk() || out.now < self.measure_at {
             return;
         }
         let padding = vec![0; self.ceiling];

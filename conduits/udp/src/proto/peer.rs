@@ -5,7 +5,7 @@ use super::path::Path;
 use super::pool::Pool;
 use super::receiver::Receiver;
 use super::sender::Sender;
-use super::wire::Frame;
+use super::wire::Header;
 use super::{NEVER, Network, Output, SECOND, Time};
 
 /// A peer that makes no progress is pinged whatever the budget says: after the first of these,
@@ -25,6 +25,8 @@ pub struct Peer<R> {
     pub reply_wanted: bool,
     /// Since when an answer has been awaited and nothing at all has come.
     pub silent_since: Option<Time>,
+    /// An acknowledgement that the sender has not been given yet, and when it came.
+    deferred_ack: Option<(u32, Time)>,
     ping_at: Time,
     is_ping_early: bool,
     early_pings: u8,
@@ -53,6 +55,7 @@ impl<R: Copy> Peer<R> {
             path: Path::new(),
             reply_wanted: false,
             silent_since: None,
+            deferred_ack: None,
             ping_at: NEVER,
             is_ping_early: false,
             early_pings: 0,
@@ -79,15 +82,30 @@ impl<R: Copy> Peer<R> {
         }
     }
 
-    /// Takes the acknowledgement that `frame` carries. False if it is impossible.
+    /// Whether the acknowledgement that a message carries can wait until that has been answered.
+    #[inline]
+    pub fn try_defer_ack(&mut self, header: &Header, now: Time) -> bool {
+        self.deferred_ack = self.sender.is_emptied_by(header.ack).then_some((header.ack, now));
+        self.deferred_ack.is_some()
+    }
+
+    /// Comes before the next acknowledgement, and before [`serve`](Self::serve).
+    #[inline]
+    pub fn take_deferred_ack(&mut self, shared: (&mut Pool, &mut PingBudget)) {
+        if let Some((ack, came_at)) = self.deferred_ack.take() {
+            self.acknowledge(&Header { ack, ..Header::default() }, None, came_at, shared);
+        }
+    }
+
+    /// Takes the acknowledgement that `header` carries. False if it is impossible.
     pub fn acknowledge(
         &mut self,
-        frame: &Frame<'_>,
+        header: &Header,
         bitmap: Option<&[u8]>,
         now: Time,
         (pool, ping_budget): (&mut Pool, &mut PingBudget),
     ) -> bool {
-        let Some(news) = self.sender.acknowledge(&frame.header, bitmap, now, pool) else {
+        let Some(news) = self.sender.acknowledge(header, bitmap, now, pool) else {
             return false;
         };
         if news.progress || self.sender.backlog() == 0 {
@@ -113,9 +131,13 @@ impl<R: Copy> Peer<R> {
         out: &mut Output<'_, N>,
         clock: impl FnOnce() -> Time,
     ) -> bool {
-        let Some(route) = self.path.route() else { return false };
+        // A path that has shrunk is measured again as `serve` sends.
+        let Some(route) = self.path.route().filter(|_| !self.path.has_shrunk()) else {
+            return false;
+        };
         let (way, ack) = ((&route, self.path.size()), self.receiver.expected());
-        let has_sent = self.sender.transmit_lone(way, ack, out, clock);
+        let has_sent =
+            self.sender.transmit_lone(self.deferred_ack.is_some().into(), way, ack, out, clock);
         if has_sent {
             self.receiver.ack_piggybacked();
         }

@@ -225,23 +225,33 @@ impl Sender {
         }
     }
 
-    /// Transmits the only message, if it is new and needs no pacing, and only then reads the `clock`.
+    /// Whether `ack` covers the only message, and nothing of that is lent.
+    pub fn is_emptied_by(&self, ack: u32) -> bool {
+        (self.queue.len(), self.sent, self.lost) == (1, 1, 0)
+            && ack == self.base.wrapping_add(1)
+            && self.queue[0].rest.is_empty()
+    }
+
+    /// Transmits the one message behind those that have `arrived`, if it is new and needs no pacing,
+    /// and only then reads the `clock`.
     /// Returns whether it left.
     #[inline]
     pub fn transmit_lone<N: Network>(
         &mut self,
+        arrived: u16,
         way: (&N::Route, usize),
         ack: u32,
         out: &mut Output<'_, N>,
         clock: impl FnOnce() -> Time,
     ) -> bool {
-        let is_lone = self.queue.len() == 1 && self.sent == 0 && self.queue[0].len() <= way.1;
-        if is_lone
+        let place = usize::from(arrived);
+        if (self.queue.len(), self.sent) == (place + 1, place)
+            && self.queue[place].len() <= way.1
             && self.window.is_short()
-            && let Some(unasked) = self.emit(&[0], way, ack, out)
+            && let Some(unasked) = self.emit(&[arrived], way, ack, out)
         {
             (self.unasked, out.now) = (unasked, clock());
-            self.mark_sent(0, out.now);
+            self.mark_sent(place, out.now);
             return true;
         }
         false

@@ -199,7 +199,9 @@ impl Job {
     /// Lets a rank send, and returns its next timer.
     fn act(&mut self, rank: usize) -> Time {
         let (endpoint, now) = (&mut self.ranks[rank], self.now);
-        endpoint.flush(now);
+        if endpoint.is_flush_urgent() {
+            endpoint.flush(now);
+        }
         for (to, (planned, sent, _)) in self.streams[rank].iter_mut().enumerate() {
             while let Some(&len) = planned.get(*sent) {
                 let bytes = message(rank, *sent, len);
