@@ -12,7 +12,7 @@ use crate::proto::{Endpoint, MILLISECOND, Message, NEVER, Time};
 /// Holds any datagram, and any run of them that the kernel merges.
 const BUFFER: usize = 64 << 10;
 /// A shorter body is quicker to copy than to give the kernel as a part of its own.
-const LEAST_LOAN: usize = 4 << 10;
+const LEAST_LOAN: usize = 1 << 10;
 /// The same for a whole message, which would otherwise take a cheaper system call.
 const LEAST_GIFT: usize = 16 << 10;
 /// Bounds on one poll.
