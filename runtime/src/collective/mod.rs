@@ -51,7 +51,7 @@ impl Collectives {
 
     /// # Safety
     /// The buffers have `count` elements until `done` is done.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn allreduce(
         &'static self,
         team: &Team,
@@ -62,8 +62,8 @@ impl Collectives {
     ) -> Result<()> {
         let call = Call::reducing(Name::Allreduce, team, 0, count, &reduction)?;
         Thread::client("allreduce")?;
-        let plan =
-            |plan: &mut Plan<'_>| plan.allreduce(destination, source, reduction.size(), count);
+        let size = reduction.size();
+        let plan = move |plan: &mut Plan<'_>| plan.allreduce(destination, source, size, count);
         // SAFETY: the caller's promise.
         unsafe {
             if call.bytes() > MAX_SHARED || !self.has_shm_barrier(team) {

@@ -101,7 +101,7 @@ macro_rules! float_kernel {
 
 impl Reduction {
     /// `Add`, `Mul`, `Min` or `Max`; or on integers `And`, `Or` or `Xor`.
-    #[inline]
+    #[inline(always)]
     pub fn built_in(ty: AtomicType, op: AtomicOp) -> Result<Self> {
         let kernel: Option<Kernel> = match ty {
             AtomicType::I32 => integer_kernel!(i32, op),

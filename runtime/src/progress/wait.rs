@@ -224,7 +224,8 @@ impl ProgressEngine {
         // A poll takes a line back from the neighbour that is about to write it, so polls are spaced, and
         // the first most of all: what it follows cannot have been answered yet. The hint also lets the
         // core's other hardware thread run.
-        (0..if wait.spins == 0 { 2 } else { 1 }).for_each(|_| std::hint::spin_loop());
+        (0..if wait.spins == 0 { self.first_hints } else { 1 })
+            .for_each(|_| std::hint::spin_loop());
         if self.make_progress(thread, self.keep_distance(thread, scope)) {
             *wait = Wait::default();
         } else if wait.spins < SPINS && !thread.shares_processor.get() {

@@ -73,6 +73,7 @@ impl Runtime {
     ///
     /// # Safety
     /// The buffers have `count` elements.
+    #[inline(always)]
     pub unsafe fn allreduce(
         &'static self,
         team: &Team,
