@@ -97,3 +97,18 @@ pub unsafe fn copy_strided(
         _ => (0..count).for_each(|index| each(index, len)),
     }
 }
+
+#[test]
+fn a_copy_in_pieces_is_right_on_any_processor() {
+    let before: Vec<u8> = (0..60_000u32).map(|at| (at % 251) as u8).collect();
+    for len in [PIECE + 1, 4 * PIECE, 20_001] {
+        for (from, to) in [(0, 8), (8, 0), (0, 4096 + 16), (0, 8 * 4096 + 16), (30_000, 5)] {
+            let (mut got, mut wanted) = (before.clone(), before.clone());
+            wanted.copy_within(from..from + len, to);
+            let start = got.as_mut_ptr();
+            // SAFETY: `copy_within` has checked both ranges.
+            unsafe { copy_long(start.add(to), start.add(from), len) };
+            assert!(got == wanted, "{len} bytes from {from} to {to}");
+        }
+    }
+}

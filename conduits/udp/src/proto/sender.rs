@@ -233,8 +233,7 @@ impl Sender {
     }
 
     /// Transmits the one message behind those that have `arrived`, if it is new and needs no pacing,
-    /// and only then reads the `clock`.
-    /// Returns whether it left.
+    /// and only then reads the `clock`. Returns whether it left.
     #[inline]
     pub fn transmit_lone<N: Network>(
         &mut self,
