@@ -420,6 +420,10 @@ impl Collectives {
     /// For a rank that is idle: probes the members for which it has long been waiting.
     pub fn check_shm_barriers(&self) {
         let is_open = !self.watch.entry.load(Relaxed).is_null();
+        // A pass that finds nothing keeps the code of the one that ends the wait in cache.
+        if is_open && !Thread::current().is_progress_thread.get() {
+            self.watch.must_look.store(true, Relaxed);
+        }
         let Some(Some(table)) = is_open.then(|| self.table.try_lock()) else { return };
         let now = self.transport.platform.now();
         self.locked(

@@ -56,7 +56,7 @@ pub(crate) struct ProgressEngine {
     crowded: bool,
     /// Whether a quiet network is polled as often as shared memory.
     always_polls_network: bool,
-    /// The spin hints before the first poll of a wait.
+    /// The spin hints before the first poll of a wait. On a crowded host they would delay a yield.
     first_hints: u8,
     /// How long a waiter with a processor to itself spins before it sleeps.
     spin_time: AtomicU64,
@@ -94,7 +94,7 @@ impl ProgressEngine {
             platform: transport.platform,
             crowded,
             always_polls_network: pshm.size() == 1 || net.poll_time <= poll::CHEAP_POLL,
-            first_hints: gasline_pshm::hints_before_answer(),
+            first_hints: if crowded { 1 } else { gasline_pshm::hints_before_answer() },
             spin_time: WaitMode::default().spin_time().into(),
             alarm: (owes_answers && !crowded).then(CachePadded::default),
             policy,
