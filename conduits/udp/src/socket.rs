@@ -19,6 +19,8 @@ use crate::sys;
 /// Multicast groups that nothing is sent to. See [`connect_to`].
 const NOWHERE_V4: Ipv4Addr = Ipv4Addr::new(233, 252, 0, 0);
 const NOWHERE_V6: Ipv6Addr = Ipv6Addr::new(0xff0e, 0, 0, 0, 0, 0xdb8, 0, 0);
+/// Loopback's broadcast address serves as well, and a job on one host binds to loopback alone.
+const NOWHERE_ON_LOOPBACK: Ipv4Addr = Ipv4Addr::new(127, 255, 255, 255);
 
 /// Asks for a kernel buffer as near to `bytes` as this process is allowed.
 fn set_buffer(socket: &OwnedFd, [privileged, capped]: [i32; 2], bytes: usize) -> io::Result<()> {
@@ -55,9 +57,14 @@ fn follow(socket: &OwnedFd, route: &Route) -> io::Result<()> {
 /// a firewall sees one flow.
 ///
 /// Bound to that address, it would take the peer's datagrams away from `main`. Bound to a multicast
-/// group, it receives none of them, and the kernel gives what it sends the route's source address.
+/// or broadcast address, it receives none of them, and the kernel gives what it sends the route's
+/// source address.
 fn connect_to(route: &Route, main: &OwnedFd, buffer: usize) -> io::Result<OwnedFd> {
-    let nowhere: IpAddr = if route.to.is_ipv4() { NOWHERE_V4.into() } else { NOWHERE_V6.into() };
+    let nowhere: IpAddr = match route.to.ip() {
+        IpAddr::V4(ip) if ip.is_loopback() => NOWHERE_ON_LOOPBACK.into(),
+        IpAddr::V4(_) => NOWHERE_V4.into(),
+        IpAddr::V6(_) => NOWHERE_V6.into(),
+    };
     if let Some(IpAddr::V4(wanted)) = route.from.map(|from| from.ip()) {
         // Of several addresses that an interface has on one subnet, the kernel takes the first.
         let trial = sys::socket_for(nowhere, SockType::Datagram)?;

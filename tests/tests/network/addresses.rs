@@ -114,9 +114,11 @@ fn a_job_on_one_host_keeps_to_loopback() {
     let job = cluster.job(2, "steady").arg(cluster.scratch.path().join("finish"));
     let mut running = job.flags(["--conduit", "udp", "--no-pshm"]).start();
     running.wait_for_output("ready", 2);
+    // The sockets that only send are opened once a route has been used a few times.
+    running.wait_until(|_| cluster.hosts[0].sh("ss -Hun state established").lines().count() >= 2);
     let sockets = cluster.hosts[0].sh("ss -Htuan");
-    let local = |line: &str| line.split_whitespace().nth(4).unwrap().starts_with("127.0.0.1:");
-    assert!(sockets.lines().count() >= 4 && sockets.lines().all(local), "{sockets}");
+    let local = |line: &str| line.split_whitespace().nth(4).unwrap().starts_with("127.");
+    assert!(sockets.lines().count() >= 6 && sockets.lines().all(local), "{sockets}");
     cluster.scratch.file("finish", "");
     running.wait().succeeded();
 }
