@@ -115,6 +115,21 @@ fn its_build_directory_serves_as_upcxx_asks() {
 }
 
 #[test]
+fn configurations_that_share_a_cargo_directory_each_install_their_own_library() {
+    let [first, second] = ["CFLAGS=-O0", "CFLAGS=-O2"].map(|options| {
+        let directory = Scratch::default();
+        configure(directory.path(), options).run().succeeded();
+        build(directory.path(), "all");
+        directory
+    });
+    let prefix = first.path().join("installed");
+    build(first.path(), &format!("install prefix={}", prefix.display()));
+    let library = |root: &Path| std::fs::read(root.join("lib/libgasline.a")).unwrap();
+    assert!(library(first.path()) != library(second.path()), "CFLAGS had no effect");
+    assert!(library(&prefix) == library(first.path()), "another configuration's was installed");
+}
+
+#[test]
 fn an_option_that_cannot_be_honoured_is_an_error() {
     let directory = Scratch::default();
     let cases: [(&str, &[&str]); _] = [
