@@ -117,7 +117,11 @@ fn a_job_on_one_host_keeps_to_loopback() {
     // The sockets that only send are opened once a route has been used a few times.
     running.wait_until(|_| cluster.hosts[0].sh("ss -Hun state established").lines().count() >= 2);
     let sockets = cluster.hosts[0].sh("ss -Htuan");
-    let local = |line: &str| line.split_whitespace().nth(4).unwrap().starts_with("127.");
+    let local = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let only_sends = fields[..2] == ["udp", "ESTAB"] && fields[5].starts_with("127.0.0.1:");
+        fields[4].starts_with(if only_sends { "127.255.255.255:" } else { "127.0.0.1:" })
+    };
     assert!(sockets.lines().count() >= 6 && sockets.lines().all(local), "{sockets}");
     cluster.scratch.file("finish", "");
     running.wait().succeeded();
