@@ -165,6 +165,11 @@ pub trait Rdma {
         false
     }
 
+    /// Whether [`try_get`](Self::try_get) is safe to mix with puts. If not, gets go as messages.
+    fn serves_gets(&self) -> bool {
+        true
+    }
+
     /// Whether a message sent after a put of `len` bytes was accepted always arrives after the
     /// put's data is visible. If not, the runtime holds such a notice until the put completes.
     fn orders_message_after_put(&self, len: usize) -> bool;

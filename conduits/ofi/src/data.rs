@@ -471,6 +471,12 @@ impl Rdma for Data {
         self.endpoint.info.rules.emulates_rma.0
     }
 
+    /// `ofi_rxd` can queue a read's answer ahead of a write that has lower sequence numbers. The answer
+    /// then holds places in the window that the write needs, for ever (`rxd_progress_tx_list`).
+    fn serves_gets(&self) -> bool {
+        !self.endpoint.info.provider().ends_with("ofi_rxd")
+    }
+
     /// Nothing orders one endpoint's traffic against another's, nor is order asked of a shared one.
     fn orders_message_after_put(&self, _: usize) -> bool {
         false

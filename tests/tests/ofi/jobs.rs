@@ -42,6 +42,13 @@ fn transfers_are_rdma_and_small_messages_are_injected_unless_forbidden() {
 }
 
 #[test]
+fn rxd_is_given_no_reads_since_they_can_deadlock_with_its_writes() {
+    let ended = pair(PROVIDERS[2], "exchange").flags(["--stats"]).run();
+    ended.succeeded().printed("done over ofi", 2);
+    assert_eq!(["rdma_writes", "rdma_reads"].map(|name| ended.counted("ofi", name)), [2, 0]);
+}
+
+#[test]
 fn an_idle_rank_sleeps() {
     let jobs = PROVIDERS.map(|provider| started(pair(provider, "idle")));
     let nanoseconds = |job: &Running| -> u64 {

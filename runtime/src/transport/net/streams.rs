@@ -138,6 +138,7 @@ pub struct Streams {
     pub epoch: u64,
     /// Whether the conduit's RDMA is itself messages. A burst of small transfers is then packed.
     pub is_rdma_emulated: bool,
+    pub rdma_serves_gets: bool,
     pub pool: Pool,
     pub limits: Limits,
     pub credits: [Credits; 2],
@@ -236,6 +237,7 @@ impl Streams {
             blocked: VecDeque::new(),
             epoch: 1,
             is_rdma_emulated: false,
+            rdma_serves_gets: false,
             pool: Pool::default(),
             limits,
             regions,

@@ -221,7 +221,7 @@ impl Net {
         let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
             if target.packed && is_listable(&run) {
                 return streams.get_list(target, run, rest, done);
-            } else if streams.uses_rdma(target, &run, target.packed) {
+            } else if streams.rdma_serves_gets && streams.uses_rdma(target, &run, target.packed) {
                 let run = self.cut_stripes(target, run, &mut stripes);
                 streams.start_rdma(Verb::Get, target, run, None, Some(done));
             } else {
