@@ -7,6 +7,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use gasline_conduit::nics::Sysfs;
 use gasline_conduit::{Error, Result, memlock};
+use gasline_env::load_library;
 use gasline_libfabric_sys::{FI_MAJOR_VERSION, FI_MINOR_VERSION, Library, SONAME};
 use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
@@ -42,13 +43,17 @@ impl Libfabric {
         // Stops a PSM library from installing handlers, and from resetting them at exit.
         suggest([("IPATH_NO_BACKTRACE", "1".into())]);
         undisturbed(|| {
-            // SAFETY: what the initialisers are known to disturb is put back.
-            let calls = unsafe { Library::load() }.map_err(|cause| {
-                Error::Local(format!(
+            let explain = |cause| {
+                format!(
                     "cannot load {SONAME}: {cause}; install libfabric (Debian: libfabric1), add \
                      its directory to LD_LIBRARY_PATH, or choose another conduit"
-                ))
-            })?;
+                )
+            };
+            // SAFETY: this is libfabric, and what its initialisers are known to disturb is put back.
+            let calls = unsafe {
+                load_library(SONAME, libc::RTLD_LAZY).and_then(|it| Ok(Library::new(it)?))
+            };
+            let calls = calls.map_err(|error| Error::Local(error.message(explain)))?;
             // SAFETY: `fi_version` has no preconditions.
             let library = Self { release: unsafe { (calls.version)() }, calls };
             if library.release < OLDEST {

@@ -3,7 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
 
-use libloading::Library;
+use gasline_env::load_library;
+use libloading::os::unix::{Library, RTLD_LAZY};
 use once_cell::sync::OnceCell;
 
 use crate::memory::IpcHandle;
@@ -129,13 +130,15 @@ impl Driver {
 
     fn load() -> Result<Self> {
         let refusal = |text| Error { status: status::NOT_INITIALIZED, text };
-        // SAFETY: the driver's initialisers ask nothing of their caller.
-        let library = unsafe { Library::new(SONAME) }.map_err(|cause| {
-            refusal(format!(
+        let explain = |cause| {
+            format!(
                 "no CUDA driver ({cause}); install NVIDIA's driver, or add the directory of \
                  {SONAME} to LD_LIBRARY_PATH"
-            ))
-        })?;
+            )
+        };
+        // SAFETY: the driver's initialisers ask nothing of their caller.
+        let library = unsafe { load_library(SONAME, RTLD_LAZY) };
+        let library = library.map_err(|error| refusal(error.message(explain)))?;
         let functions = Functions::find(&library).map_err(|cause| {
             refusal(format!(
                 "the CUDA driver is too old ({cause}); install one for CUDA 11 or later"

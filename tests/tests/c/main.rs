@@ -6,4 +6,5 @@ mod everything;
 mod install;
 mod layout;
 mod sanitizers;
+mod static_program;
 mod tree;

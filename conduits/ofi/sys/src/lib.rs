@@ -1,5 +1,5 @@
 //! Bindings to libfabric's 1.17 interface, which later releases keep. Nothing is linked: the few
-//! exported functions come from [`Library::load`], and the rest from each object's own tables.
+//! exported functions come from [`Library::new`], and the rest from each object's own tables.
 
 #[rustfmt::skip]
 #[allow(missing_docs, non_camel_case_types, clippy::all, clippy::undocumented_unsafe_blocks)]
@@ -9,7 +9,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 pub use bindings::*;
 
-/// The file that [`Library::load`] looks for. Releases 1.x and 2.x share the name.
+/// The library's file. Releases 1.x and 2.x share the name.
 pub const SONAME: &str = "libfabric.so.1";
 
 /// The functions that libfabric exports, less their `fi_` prefix.
@@ -32,14 +32,14 @@ pub struct Library {
 }
 
 impl Library {
-    /// Loads libfabric for the rest of the process's life.
+    /// Finds the functions of `library`, which then stays loaded for the rest of the process's life.
     ///
     /// # Safety
-    /// This runs the initialisers of libfabric and of the libraries that it needs.
-    pub unsafe fn load() -> Result<Self, libloading::Error> {
+    /// It is libfabric.
+    pub unsafe fn new(library: libloading::os::unix::Library) -> Result<Self, libloading::Error> {
+        let library = std::mem::ManuallyDrop::new(library);
         // SAFETY: the types are those of the manual, and the library is never unloaded.
         unsafe {
-            let library = std::mem::ManuallyDrop::new(libloading::Library::new(SONAME)?);
             Ok(Self {
                 version: *library.get(b"fi_version")?,
                 getinfo: *library.get(b"fi_getinfo")?,

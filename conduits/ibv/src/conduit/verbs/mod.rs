@@ -14,6 +14,8 @@ use std::path::PathBuf;
 use std::ptr::NonNull;
 
 use gasline_conduit::{Error, Result};
+use gasline_env::load_library;
+use libloading::os::unix::RTLD_LAZY;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use once_cell::sync::OnceCell;
 
@@ -25,13 +27,17 @@ const LIBRARY: &str = "libibverbs.so.1";
 pub fn library() -> Result<&'static sys::Library> {
     static LOADED: OnceCell<sys::Library> = OnceCell::new();
     LOADED.get_or_try_init(|| {
-        // SAFETY: the library of this name has the interface that the bindings describe.
-        let library = unsafe { sys::Library::new(LIBRARY) }.map_err(|cause| {
-            Error::Local(format!(
+        let explain = |cause| {
+            format!(
                 "cannot load {LIBRARY}: {cause}; install rdma-core 32 or later (on Debian, \
                  libibverbs1 and ibverbs-providers)"
-            ))
-        })?;
+            )
+        };
+        // SAFETY: the library of this name has the interface that the bindings describe.
+        let library = unsafe {
+            load_library(LIBRARY, RTLD_LAZY).and_then(|it| Ok(sys::Library::from_library(it)?))
+        };
+        let library = library.map_err(|error| Error::Local(error.message(explain)))?;
         if !is_fork_safe() {
             // It hides registered pages from a child, so that a fork does not move them. It fails
             // if the client has registered memory already; then only our pools are private pages,
@@ -49,7 +55,7 @@ pub fn is_fork_safe() -> bool {
     const IBV_FORK_UNNEEDED: c_int = 2;
     // SAFETY: this is the library that `library` loads, and the call's type is the manual's.
     unsafe {
-        libloading::Library::new(LIBRARY).is_ok_and(|library| {
+        load_library(LIBRARY, RTLD_LAZY).is_ok_and(|library| {
             let call = library.get::<unsafe extern "C" fn() -> c_int>(b"ibv_is_fork_initialized");
             call.is_ok_and(|call| call() == IBV_FORK_UNNEEDED)
         })
