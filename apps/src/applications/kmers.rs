@@ -19,7 +19,7 @@ const LOOK_UPS: usize = 1 << 16;
 /// Counts the k-mers of generated reads, or of a FASTA or FASTQ file.
 #[derive(Debug, Clone, clap::Parser)]
 pub struct Options {
-    /// A FASTA or FASTQ file, packed if its name ends in .gz
+    /// A FASTA or FASTQ file, which gzip or bgzip may have packed
     pub file: Option<PathBuf>,
     /// The bases in a k-mer
     #[arg(short, value_name = "N", default_value_t = 21, value_parser = clap::value_parser!(u8).range(1..=31))]

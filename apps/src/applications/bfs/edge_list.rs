@@ -1,7 +1,8 @@
 //! Reading a graph from a MatrixMarket file, or from a list of edges.
 //!
 //! A line of a list has two vertex numbers, parted by blanks, a comma or a semicolon. Further
-//! columns, a header, empty rows and comments that start with `#` or `%` are ignored.
+//! columns, a header, empty rows and comments that start with `#` or `%` are ignored. A row that
+//! only looks like a comment, such as a spreadsheet's `#N/A,3`, is refused.
 
 use std::collections::HashMap;
 
@@ -12,6 +13,8 @@ use crate::applications::input::{Result, shown};
 use crate::applications::room::Room;
 
 const BLANKS: [char; 2] = [' ', '\t'];
+const PARTINGS: [char; 4] = [' ', '\t', ',', ';'];
+const MARKS: [char; 2] = ['#', '%'];
 const REMEDY: &str = "give a smaller graph";
 
 /// How the names of the two columns of a header start. Any other might not be an edge's ends.
@@ -76,8 +79,7 @@ impl EdgeList {
 
 /// The first two cells of a line, unless it has none.
 fn cells(line: &str) -> Result<Option<[&str; 2]>> {
-    const PARTINGS: [char; 4] = [' ', '\t', ',', ';'];
-    let data = line.split(['#', '%', '\n']).next().unwrap_or_default();
+    let data = without_comment(line.trim_end_matches('\n'))?;
     if data.trim_matches(PARTINGS).is_empty() {
         return Ok(None);
     }
@@ -101,6 +103,67 @@ fn cells(line: &str) -> Result<Option<[&str; 2]>> {
         "" => Err(format!("an edge needs two vertex numbers, and this is {}", shown(first))),
         second => Ok(Some([first, second].map(unquoted))),
     }
+}
+
+/// The part of a line before its comment, unless the comment is really one of the edge's ends.
+fn without_comment(line: &str) -> Result<&str> {
+    let Some(at) = line.find(MARKS) else { return Ok(line) };
+    let (data, comment) = line.split_at(at);
+    let (word, rest) = comment.split_at(comment.find(PARTINGS).unwrap_or(comment.len()));
+    let cells_before = data.split(PARTINGS).filter(|cell| !cell.is_empty()).count();
+    let is_in_cell = !data.is_empty() && !data.ends_with(PARTINGS);
+    let is_cell = match (cells_before, is_in_cell) {
+        (0, _) => is_first_cell(word, rest),
+        (1, _) => true,
+        // A percentage, or a mark within quotes.
+        (2, true) => {
+            word.starts_with('%') || !data.ends_with(|it: char| it.is_ascii_digit() || it == '"')
+        }
+        _ => false,
+    };
+    if !is_cell || cells_before == 1 && !is_in_cell && word.len() == 1 {
+        return Ok(data);
+    }
+    let start = data.rfind(PARTINGS).map_or(0, |parting| parting + 1);
+    Err(format!(
+        "{} is not a vertex number; mend the row, or put a blank after {} if this is a comment",
+        shown(unquoted(&line[start..at + word.len()])),
+        &word[..1],
+    ))
+}
+
+/// Whether a line that starts with a comment's mark is a row: its first `word`, and then the `rest`.
+fn is_first_cell(word: &str, rest: &str) -> bool {
+    let name = &word[1..];
+    let next = rest.split(PARTINGS).find(|cell| !cell.is_empty()).map(unquoted);
+    let has_vertex = next.is_some_and(|cell| label(cell).is_ok());
+    let is_table = rest.trim_start_matches(' ').starts_with([',', ';']);
+    // `#1,2` is an edge that has been commented out, and `#source,target` is a header.
+    let is_disabled =
+        word.starts_with('#') && label(unquoted(word.trim_start_matches('#'))).is_ok();
+    if is_spreadsheet_error(word) {
+        // `#TODO! check these` has the look of one.
+        word == "#N/A"
+            || next.is_none()
+            || is_table
+            || has_vertex
+            || next.is_some_and(is_spreadsheet_error)
+    } else if name.is_empty() {
+        // A column called `#` holds row numbers, which must not be taken for vertices.
+        rest.starts_with([',', ';']) && next.is_some()
+    } else {
+        // A column that is too narrow is saved as `####`.
+        let is_overflow = word.trim_start_matches('#').is_empty() && rest.starts_with('\t');
+        has_vertex && !is_disabled && (is_table || is_overflow)
+    }
+}
+
+/// Whether a cell has the form of `#N/A`, `#REF!`, `#DIV/0!` or `#NAME?`, in any language.
+fn is_spreadsheet_error(cell: &str) -> bool {
+    let Some(name) = cell.strip_prefix('#') else { return false };
+    let is_capitals = name.contains(char::is_uppercase) && !name.contains(char::is_lowercase);
+    let is_missing = name.contains('/') && name.chars().count() == 3 || name == "NV";
+    is_capitals && (name.ends_with(['!', '?']) || is_missing)
 }
 
 fn unquoted(cell: &str) -> &str {
@@ -141,6 +204,10 @@ mod tests {
             "\u{feff}2,1\n3,2",
             "\"Source\";\"Target\";Weight\n\"2\";\"1\";0,5\n;;\n3 ; 2;1\n",
             "\t2 1 {'a': 1, 'b': 2}\n3\t2\t\t7\n",
+            "#source,target\n# 9,9\n#9,9\n#TODO! check\n2,1,#N/A\n#,,\n3,2,50%\n",
+            "#Nodes: 3\n#edges 2\n% 2 3 3\n%9 9\n#FromNodeId\tToNodeId\n####\n2 1#a\n3 2 % b\n",
+            "2,1,inf\n3,2,nan\n",
+            "%%MatrixMarket matrix coordinate real general\n3 3 2\n2 1 inf\n3 2 NaN % none\n",
             "%%MatrixMarket matrix coordinate pattern symmetric\n% note\n4 4 2\n2 1\n3 2\n",
             "\n%MatrixMarket MATRIX coordinate real general\r\n\r\n3 3 2\r\n2 1 1D0\r\n3 2 -.5",
         ];
@@ -165,6 +232,19 @@ mod tests {
             ("1,500\t2\n", "line 1: \"500\\t2\" is not"),
             ("4,\"1,200\"\n", "line 1: \"\\\"1\" is not"),
             ("1.200 7\n", "line 1: \"1.200\" is not"),
+            ("1,2\n#N/A,3\n", "line 2: \"#N/A\" is not a vertex"),
+            ("1,2\n\"#N/A\",3\n", "line 2: \"#N/A\" is not a vertex"),
+            ("1,2\n3,#N/A\n", "line 2: \"#N/A\" is not a vertex"),
+            ("1,2\n#N/A N/A,3\n", "line 2: \"#N/A\" is not a vertex"),
+            ("1,2\n#N/A\n", "line 2: \"#N/A\" is not a vertex"),
+            ("1 2\n#REF! 3\n", "line 2: \"#REF!\" is not a vertex"),
+            ("1\t2\n#VALUE!\t#DIV/0!\n", "line 2: \"#VALUE!\" is not a vertex"),
+            ("1;2\n#NV;3\n", "line 2: \"#NV\" is not a vertex"),
+            ("#NAME?,3\n", "line 1: \"#NAME?\" is not a vertex"),
+            ("1,2\n#####,3\n", "line 2: \"#####\" is not a vertex"),
+            ("1,2\n%5,3\n", "line 2: \"%5\" is not a vertex"),
+            ("1,2\n3,5%\n", "line 2: \"5%\" is not a vertex"),
+            ("#,source,target\n0,1,2\n", "line 1: \"#\" is not a vertex"),
             ("id,source,target\n0,1,2\n", "line 1: \"id\" is not"),
         ] {
             assert!(parse(text.as_bytes()).unwrap_err().contains(cause), "{text}");

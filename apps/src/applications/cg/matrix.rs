@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::solver::Serial;
 use crate::applications::input::Result;
-use crate::applications::input::matrix_market::{Banner, Size, Symmetry};
+use crate::applications::input::matrix_market::{Banner, Size, Symmetry, value};
 use crate::applications::input::text::Text;
 use crate::applications::room::Room;
 
@@ -64,7 +64,8 @@ impl Matrix {
             room.admit(&[(rows.into(), 120), (entries, each)], "give a smaller matrix")
         })?;
         let (mut entries, mut triangle) = (Vec::new(), None);
-        banner.entries(&mut text, size, |[row, column], value| {
+        banner.entries(&mut text, size, |[row, column], field| {
+            let value = value(field)?;
             entries.push(Entry { row, column, value });
             if is_half && row != column {
                 if *triangle.get_or_insert(row > column) != (row > column) {
@@ -152,6 +153,8 @@ mod tests {
             ("1 1 1\n1 1\n", "line 3: an entry of this matrix is 3 numbers"),
             ("1 1 1\n1 1 1,5\n", "line 3: \"1,5\" is not a finite number"),
             ("1 1 1\n1 1 nan\n", "line 3: \"nan\" is not a finite number"),
+            ("1 1 1\n1 1 5%\n", "line 3: \"5%\" is not a finite number"),
+            ("1 1 1\n#N/A 1 1\n", "line 3: \"#N/A\" is not an index"),
             ("2 2 2\n2 1 1\n1 2 1\n", "line 4: a symmetric file has one triangle"),
             ("2 2 1\n1 1 1\n", "row 2 has 0 on the diagonal"),
         ];

@@ -26,9 +26,11 @@ pub struct Size {
     pub entries: u64,
 }
 
-/// The part of a line that is not a comment.
+/// The part of a line that is not a comment. A `%` that ends a field, as in `5%`, starts none.
 fn data(line: &str) -> &str {
-    line.split('%').next().unwrap_or_default().trim()
+    let starts_field = |at: &usize| *at == 0 || line[..*at].ends_with(char::is_whitespace);
+    let comment = line.match_indices('%').map(|(at, _)| at).find(starts_field);
+    line[..comment.unwrap_or(line.len())].trim()
 }
 
 impl Banner {
@@ -84,12 +86,13 @@ impl Banner {
         size.ok_or("the file ends before its size line; is it cut short?".into())
     }
 
-    /// Gives `visit` the row and column of each entry, counted from 0, and its first value or else 1.
+    /// Gives `visit` the row and column of each entry, counted from 0, and the text of its first
+    /// [`value`], which is `1` in a pattern.
     pub fn entries(
         self,
         text: &mut Text<'_>,
         Size { rows, entries }: Size,
-        mut visit: impl FnMut([u32; 2], f64) -> Result<()>,
+        mut visit: impl FnMut([u32; 2], &str) -> Result<()>,
     ) -> Result<()> {
         let index = |field: &str| match field.parse::<u32>() {
             Ok(index) if (1..=rows).contains(&index) => Ok(index - 1),
@@ -107,7 +110,7 @@ impl Banner {
             if count > entries {
                 return Err(format!("the size line promises only {entries} entries; correct it"));
             }
-            visit([index(row)?, index(column)?], fields.next().map_or(Ok(1.0), value)?)
+            visit([index(row)?, index(column)?], fields.next().unwrap_or("1"))
         })?;
         match count < entries {
             true => {
@@ -118,7 +121,7 @@ impl Banner {
     }
 }
 
-fn value(field: &str) -> Result<f64> {
+pub fn value(field: &str) -> Result<f64> {
     // Fortran writes a D for the exponent.
     let number = field.parse().or_else(|_| field.replace(['d', 'D'], "e").parse());
     let number = number.ok().filter(|it: &f64| it.is_finite());

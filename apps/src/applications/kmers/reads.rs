@@ -3,7 +3,6 @@
 use std::io::{BufRead, BufReader, Read};
 
 use needletail::Sequence;
-use needletail::errors::{ParseError, ParseErrorKind};
 
 use crate::applications::input::text::{Filter, Text};
 use crate::applications::input::{Result, shown};
@@ -14,7 +13,7 @@ const READ: u64 = 100;
 const COVERAGE: u64 = 10;
 
 /// The IUPAC codes for nucleotides and gaps. Any other letter is not DNA or RNA.
-const CODES: &[u8] = b"ACGTUNRYSWKMBDHVX-.\n";
+const CODES: &[u8] = b"ACGTUNRYSWKMBDHVX-.";
 
 const REMEDY: &str = "give fewer reads";
 
@@ -41,7 +40,7 @@ pub fn generate(reads: u32, k: u8, room: Room) -> Result<Vec<u8>> {
 }
 
 pub fn parse(text: Text<'_>, k: u8, room: Room) -> Result<Vec<u8>> {
-    // The parser holds a whole record, so it must not be given more than fits.
+    // A line is held whole, so the parser must not be given more than fits.
     let mut text = text.bytes.take(room.0 / 4);
     let without_blanks = Filter(&mut text, |byte| (byte != b' ' && byte != b'\t').then_some(byte));
     let bases = records(BufReader::new(without_blanks), k, room);
@@ -51,41 +50,130 @@ pub fn parse(text: Text<'_>, k: u8, room: Room) -> Result<Vec<u8>> {
     bases
 }
 
-fn records(mut text: impl BufRead + Send, k: u8, room: Room) -> Result<Vec<u8>> {
-    let mut skipped = 0;
-    while text.fill_buf().map_err(|error| error.to_string())?.starts_with(b"\n") {
-        skipped += 1;
-        text.consume(1);
+fn records(text: impl BufRead, k: u8, room: Room) -> Result<Vec<u8>> {
+    let mut reader = Reader { text, line: Vec::new(), number: 0, bases: Vec::new(), k, room };
+    if !reader.next_filled()? {
+        return Err("it is empty; give a FASTA or FASTQ file".into());
     }
-    let explain = |error: ParseError| {
-        let line = skipped + error.position.line.max(1);
-        match error.kind {
-            ParseErrorKind::Io => error.msg,
-            ParseErrorKind::EmptyFile => "it is empty; give a FASTA or FASTQ file".into(),
-            ParseErrorKind::UnknownFormat => {
-                format!("line {line}: a FASTA file starts with >, and a FASTQ file with @")
-            }
-            ParseErrorKind::UnexpectedEnd => {
-                format!("line {line}: the file ends inside a record; is it cut short?")
-            }
-            _ => format!("line {line}: {}; a FASTQ record is four lines, with no gap", error.msg),
-        }
-    };
-    let (mut reader, mut bases) = (needletail::parse_fastx_reader(text).map_err(explain)?, vec![]);
-    while let Some(record) = reader.next() {
-        let record = record.map_err(explain)?;
-        let (letters, first) = (record.raw_seq(), skipped + record.start_line_number() + 1);
-        if let Some(at) = letters.iter().position(|it| !CODES.contains(&it.to_ascii_uppercase())) {
-            let line = first + letters[..at].iter().filter(|it| **it == b'\n').count() as u64;
-            let letter = shown(&String::from_utf8_lossy(&letters[at..=at]));
-            return Err(format!("line {line}: {letter} is not a base; give DNA or RNA"));
-        }
-        admit(room, (bases.len() + letters.len()) as u64, k)
-            .map_err(|cause| format!("line {first}: {cause}"))?;
-        bases.extend_from_slice(&record.normalize(false));
-        bases.push(b'N');
+    match reader.line[0] {
+        b'>' => reader.fasta()?,
+        b'@' => reader.fastq()?,
+        _ => return Err(reader.fault("a FASTA file starts with >, and a FASTQ file with @")),
     }
-    Ok(bases)
+    Ok(reader.bases)
+}
+
+/// Needletail's own reader takes no FASTQ whose lines are wrapped.
+struct Reader<R> {
+    text: R,
+    /// The current line, without its ending.
+    line: Vec<u8>,
+    number: u64,
+    bases: Vec<u8>,
+    k: u8,
+    room: Room,
+}
+
+impl<R: BufRead> Reader<R> {
+    fn fasta(&mut self) -> Result<()> {
+        while self.next()? {
+            match self.line.first() {
+                Some(b'>') => self.end_read()?,
+                _ => self.take_bases()?,
+            }
+        }
+        self.end_read()
+    }
+
+    fn fastq(&mut self) -> Result<()> {
+        loop {
+            self.fastq_record()?;
+            if !self.next_filled()? {
+                return Ok(());
+            }
+            if self.line[0] != b'@' {
+                return Err(
+                    self.fault("a FASTQ record starts with @; has the last too many qualities?")
+                );
+            }
+        }
+    }
+
+    /// Reads what follows a record's name. Qualities may start with `@` or `+`, so only their
+    /// number shows where they end.
+    fn fastq_record(&mut self) -> Result<()> {
+        let first = self.number;
+        let cut_short =
+            || format!("line {first}: the file ends inside this record; is it cut short?");
+        let mut length = 0;
+        loop {
+            if !self.next()? {
+                return Err(cut_short());
+            }
+            if self.line.starts_with(b"+") {
+                break;
+            }
+            self.take_bases()?;
+            length += self.line.len();
+        }
+        let mut qualities = 0;
+        while qualities < length {
+            if !self.next()? {
+                return Err(cut_short());
+            }
+            if self.line.is_empty() {
+                break;
+            }
+            qualities += self.line.len();
+        }
+        if qualities != length {
+            return Err(format!(
+                "line {first}: the record has {length} bases, but {qualities} qualities up to line {}",
+                self.number
+            ));
+        }
+        self.end_read()
+    }
+
+    fn take_bases(&mut self) -> Result<()> {
+        if let Some(letter) = self.line.iter().find(|it| !CODES.contains(&it.to_ascii_uppercase()))
+        {
+            let letter = shown(&String::from_utf8_lossy(&[*letter]));
+            return Err(self.fault(&format!("{letter} is not a base; give DNA or RNA")));
+        }
+        self.admit(self.line.len())?;
+        self.bases.extend_from_slice(&self.line.normalize(false));
+        Ok(())
+    }
+
+    fn end_read(&mut self) -> Result<()> {
+        self.admit(1)?;
+        self.bases.push(b'N');
+        Ok(())
+    }
+
+    fn admit(&self, more: usize) -> Result<()> {
+        admit(self.room, (self.bases.len() + more) as u64, self.k).map_err(|why| self.fault(&why))
+    }
+
+    /// Moves to the next line, if there is one.
+    fn next(&mut self) -> Result<bool> {
+        self.line.clear();
+        self.number += 1;
+        let read = self.text.read_until(b'\n', &mut self.line);
+        self.line.pop_if(|last| *last == b'\n');
+        Ok(read.map_err(|error| self.fault(&error.to_string()))? > 0)
+    }
+
+    /// Moves to the next line that is not empty, if there is one.
+    fn next_filled(&mut self) -> Result<bool> {
+        while self.next()? && self.line.is_empty() {}
+        Ok(!self.line.is_empty())
+    }
+
+    fn fault(&self, cause: &str) -> String {
+        format!("line {}: {cause}", self.number)
+    }
 }
 
 #[cfg(test)]
@@ -101,6 +189,7 @@ mod tests {
         for text in [
             ">one\nACGT\nTR\n>two\nGG\n",
             "\u{feff}\r\n>one\r\nacgu \r\n\r\ntn\r\n>two\r\nGG",
+            "@one\nACG\nTTN\n+\n@II\n+II\n\n@two\nGG\n+\n@\n+\n",
             ">one\rACGTTN\r>two\rGG\r",
             "@one\r\nACGTTN\r\n+\r\n@IIIII\r\n@two\r\nGG\r\n+two\r\nII \r\n \r\n",
         ] {
@@ -113,8 +202,11 @@ mod tests {
         for (text, cause) in [
             ("\n>protein\nACG\nMKLV\n", "line 4: \"L\" is not a base"),
             ("\nACGT\n", "line 2: a FASTA file starts"),
-            ("@a\nAC\n+\nII\n@b\nACG\n+\nII\n", "line 5: Sequence length is 3"),
-            ("@a\nAC\n+\nII\n@b\nACG", "line 6: the file ends"),
+            ("@a\nAC\n+\nII\n@b\nACG\n+\nII\n", "line 5: the file ends"),
+            ("@a\nACG\n+\nII\n@bb\nAC\n+\nII\n", "line 1: the record has 3 bases, but 5"),
+            ("@a\nACG\n+\n\n@b\nA\n", "line 1: the record has 3 bases, but 0"),
+            ("@a\nAC\n+\nII\nII\n", "line 5: a FASTQ record starts with @"),
+            ("@a\nAC\n+\nII\n@b\nACG", "line 5: the file ends"),
             ("", "it is empty"),
         ] {
             let refusal = parse(text.as_bytes()).unwrap_err();
