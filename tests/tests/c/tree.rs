@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use gasline_tests::{Job, Scratch};
+use gasline_tests::{Job, Scratch, c_library, launcher};
 
 use crate::install::{STRICT, run, source};
 
@@ -67,7 +67,7 @@ fn it_builds_and_installs_as_chapel_asks() {
                    -with-mpi-cc=mpicc --enable-segment-everything CC=gcc MPI_CC=mpicc --prefix";
     let spawn = "--with-gasnet-cspawn-cmd=sh -c 'echo \"spawn\"ed %N'; exit 7";
     let ended = configure(directory, options).arg(&prefix).arg(spawn).run();
-    ended.succeeded().check(ended.stderr.is_empty(), "warned");
+    ended.succeeded().said_only(&["warning", "MPI_CC=mpicc is ignored"]);
     build(directory, "all");
     build(&directory.join("other/amudp"), "amudprun-host");
     std::fs::rename(directory.join("other/amudp/amudprun-host"), directory.join("run")).unwrap();
@@ -112,6 +112,40 @@ fn its_build_directory_serves_as_upcxx_asks() {
     let job = Job::bare(&hello).env("GASNET_PSHM_NODES", "2");
     job.clone().run().succeeded().printed("room for 3145728", 2);
     job.env("GASNET_MAX_SEGSIZE", "4MB/P").run().succeeded().printed("room for 4194304", 2);
+}
+
+#[test]
+fn an_option_is_obeyed_or_draws_one_warning() {
+    let directory = Scratch::default();
+    let options = "--disable-pshm --disable-pthreads --with-smp-spawner=mpi LIBS=-lutil --disable-pmi \
+                   --with-ofi-home=/a OFI_HOME=/a --enable-hwloc --disable-ibv-odp --enable-mmap";
+    let job = configure(directory.path(), options).arg("PMIRUN_CMD=my-srun -n %N %C");
+    let ended = job.env("MPIRUN_CMD", "my-mpirun -np %N %C").run();
+    ended
+        .succeeded()
+        .printed("models seq;", 1)
+        .check(ended.stderr.lines().count() == 3, "said more");
+    for ignored in ["--disable-pmi", "OFI_HOME", "--enable-hwloc"] {
+        ended.said(&["warning", ignored, "is ignored"]);
+    }
+
+    // Installing the library that is built already saves building another.
+    let prefix = directory.path().join("installed");
+    let mut install = Command::new(source("ffi/install"));
+    install.env("CONFIGURED", directory.path().join("config.settings")).env_remove("DESTDIR");
+    run(install.arg(&prefix).arg(launcher()).arg(c_library()));
+    let fragment = prefix.join("include/udp-conduit/udp-seq.mak");
+    assert!(std::fs::read_to_string(&fragment).unwrap().contains("-lrt -lutil\n"));
+    let client = Scratch::default();
+    let hello = hello(fragment, &client, "GASNET_SEGMENT_FAST && !GASNET_PSHM");
+    let ended = Job::new(2, hello).env("GASLINE_LOG", "debug").run();
+    ended.succeeded().check(ended.stderr.matches("neighbours=1").count() == 2, "shared memory");
+    for (name, flags, command) in [
+        ("gasnetrun_ibv", "-t -n 2 -spawner=pmi true", "my-srun -n 2"),
+        ("gasnetrun_smp", "-t -n 2 true", "my-mpirun -np 2"),
+    ] {
+        Job::bare(prefix.join("bin").join(name)).args(flags.split(' ')).run().printed(command, 1);
+    }
 }
 
 #[test]
