@@ -44,8 +44,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err(format!("include/gasnet_config.h should say {version}").into());
     }
 
-    let sources =
-        ["bytes", "debugging", "dispatch", "environment", "layout", "sanitizer", "system"];
+    let sources = [
+        "bytes",
+        "debug_requests",
+        "debugging",
+        "dispatch",
+        "environment",
+        "layout",
+        "sanitizer",
+        "system",
+    ];
     cc::Build::new()
         .files(sources.map(|name| format!("c/{name}.c")))
         .include("include")

@@ -6,7 +6,9 @@ use std::io::Write;
 use gasline::DeviceClass;
 use gasline::raw::{MAX_ARGS, MAX_LONG, MAX_MEDIUM, conduits};
 use gasline_boot::launch::{MAX_RANKS, descriptors_for};
-use gasline_boot::{Settings, VARIABLES, cpu_quota, max_segment_bytes, memory_bytes};
+use gasline_boot::{
+    Settings, VARIABLES, cpu_quota, gasnet_variables, max_segment_bytes, memory_bytes,
+};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
@@ -58,6 +60,8 @@ pub fn main() -> Outcome {
     }
 
     let mut troubles = Settings::warnings();
+    let ignored = gasnet_variables::ignored(true);
+    troubles.extend(ignored.iter().map(|name| gasnet_variables::warning(name)));
     match settings {
         Err(cause) => troubles.push(format!("{cause}; no job will start until it is mended")),
         Ok(Settings { conduit: Some(name), .. })

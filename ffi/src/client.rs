@@ -6,8 +6,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Release;
 
-use gasline::raw::{Config, Runtime};
+use gasline::raw::{Config, Interface, Runtime, init_through};
 use gasline::{Error, Progress, Rank};
+use gasline_boot::{Claim, Unpinned, gasnet_variables};
 
 use crate::abi::{Array, ClientData, Flags, Out, QuietFloats, Text};
 use crate::endpoint::Endpoint;
@@ -25,6 +26,8 @@ static NO_TEAM: Tm = Tm::empty();
 
 unsafe extern "C" {
     safe fn gaslinei_debug_init();
+    safe fn gaslinei_obey_debug_requests();
+    fn gasnett_getenv_withdefault(key: *const c_char, otherwise: *const c_char) -> *mut c_char;
     safe fn gaslinei_set_windows(windows: *const Window);
     safe fn gaslinei_set_reporting(on: c_int);
 }
@@ -50,7 +53,15 @@ pub struct Client {
 impl Client {
     /// The client; or else the process ends, since the job has not started.
     pub fn get(call: impl Call) -> &'static Self {
-        CLIENT.get().unwrap_or_else(|| fail(call, "call gex_Client_Init or gasnet_init first"))
+        CLIENT.get().unwrap_or_else(|| Self::missing(call))
+    }
+
+    #[cold]
+    fn missing(call: impl Call) -> ! {
+        if Runtime::current().is_none() && Claim::is_taken() {
+            fail(call, Claim::refusal())
+        }
+        fail(call, "call gex_Client_Init or gasnet_init first")
     }
 
     /// The endpoint that the client began with.
@@ -70,8 +81,10 @@ impl Client {
         config.conduit = Some(conduit.to_string().to_lowercase()).filter(|name| name != "auto");
         let is_deferred = flags & c::GEX_FLAG_DEFER_THREADS != 0;
         config.defer_progress_thread = is_deferred || sanitizer::is_present();
-        let runtime = Runtime::init(&config)?;
+        let interface = if has_everything { Interface::CWithEverything } else { Interface::C };
+        let runtime = init_through(interface, &config)?;
         if sanitizer::is_present() && !is_deferred && runtime.progress_mode() != Progress::Off {
+            let _unpinned = Unpinned::begin();
             std::thread::Builder::new()
                 .spawn(|| (sanitizer::enter(), runtime.run_progress_thread()).1)
                 .map_err(|error| Error::Resource(format!("cannot start a thread: {error}")))?;
@@ -81,6 +94,8 @@ impl Client {
         }
         gaslinei_set_reporting((runtime.rank() == 0).into());
         gaslinei_debug_init();
+        show_settings();
+        gaslinei_obey_debug_requests();
 
         let ranks = Vec::leak((0..runtime.size()).collect());
         let windows = Vec::leak(ranks.iter().map(|_| Window::default()).collect());
@@ -114,6 +129,14 @@ impl Client {
     }
 }
 
+/// Lists the variables of GASNet's that are obeyed, if `GASNET_VERBOSEENV` asks.
+fn show_settings() {
+    for name in gasnet_variables::obeyed().flat_map(CString::new) {
+        // SAFETY: the name is terminated, and there need be no default.
+        unsafe { gasnett_getenv_withdefault(name.as_ptr(), std::ptr::null()) };
+    }
+}
+
 /// Collective over the job.
 fn largest_segments(runtime: &'static Runtime) -> gasline::Result<(usize, usize)> {
     let page = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
@@ -126,7 +149,7 @@ fn largest_segments(runtime: &'static Runtime) -> gasline::Result<(usize, usize)
 extern "C" fn gaslinei_launch_self(count: c_int, words: Array<Text>) {
     let words = words.get(count.try_into().unwrap_or(0)).iter();
     let words: Vec<_> = words.map(|word| OsStr::from_bytes(word.get().to_bytes()).into()).collect();
-    if Runtime::current().is_none() {
+    if !Claim::is_taken() && Runtime::current().is_none() {
         gasline_boot::launch::gasnet::launch_udp_client(&words);
     }
 }
@@ -160,6 +183,9 @@ extern "C" fn gaslinei_start(
         if Runtime::current().is_some() {
             let cause = "the job has started already; a process has one client";
             return Err(Refusal(c::GASNET_ERR_NOT_INIT, cause.into()));
+        }
+        if Claim::is_taken() {
+            return Err(Refusal(c::GASNET_ERR_NOT_INIT, Claim::refusal().to_string()));
         }
         let client = Client::start(name, flags, conduit, segment.get() == c"EVERYTHING")?;
         let client = CLIENT.get_or_init(|| client);

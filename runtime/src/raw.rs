@@ -22,6 +22,8 @@ pub use crate::memory::{Endpoint, Location, SegmentView};
 pub use crate::progress::Wait;
 pub use crate::rma::{AtomicDomain, Signal};
 pub use crate::runtime::{Config, Runtime};
+#[doc(hidden)]
+pub use crate::runtime::{Interface, init_through};
 pub use crate::segment::Segment;
 #[doc(hidden)]
 pub use crate::stand_in::{discarding_runtime, lone_message_jobs};

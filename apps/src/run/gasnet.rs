@@ -9,7 +9,7 @@ use gasline_boot::launch::gasnet::{Spawner, Start};
 use super::Flags;
 use crate::Outcome;
 
-const USAGE: &str = "-n RANKS [-N HOSTS] [-c CPUS] [-E VAR,VAR] [-spawn L|S|C] [-spawner ssh|mpi|pmi] \
+const USAGE: &str = "-n RANKS [-N HOSTS] [-c CPUS] [-E VAR,VAR] [-spawn L|S|C] [-spawner fork|ssh|mpi|pmi] \
                      [-v] [-t] [--] PROGRAM [ARGUMENTS]";
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -44,7 +44,7 @@ pub fn main(name: &str) -> Outcome {
     let spawner = Spawner::choose(conduit, request.spawner)?;
     let mut launch = request.flags.on_hosts(Default::default(), Some(ranks), request.command);
     launch.unbound = conduit == "udp";
-    let start = Start::prepare(spawner, launch)?;
+    let start = Start::prepare(conduit, spawner, launch)?;
     if request.dry_run {
         writeln!(std::io::stdout(), "would {start}")?;
         return Ok(0);

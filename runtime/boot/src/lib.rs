@@ -3,6 +3,9 @@
 //! A rank calls [`Job::join`], which finds the launcher that started it. [`launch`] is Gasline's own.
 
 mod buffers;
+mod claim;
+mod cpus;
+pub mod gasnet_variables;
 mod job;
 pub mod launch;
 mod limits;
@@ -16,6 +19,8 @@ mod times;
 mod trace;
 mod wire;
 
+pub use claim::Claim;
+pub use cpus::{Unpinned, is_bound_by_wrapper, thread_cpus};
 use gasline_env::quoted;
 pub use gasline_env::raise_descriptor_limit;
 pub use job::{Job, Order};

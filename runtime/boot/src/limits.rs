@@ -4,11 +4,11 @@ use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit};
-use nix::unistd::{Pid, SysconfVar, sysconf};
+use nix::unistd::{SysconfVar, sysconf};
 
 use crate::Settings;
+pub use crate::cpus::allowed_cpus;
 
 /// The share of memory that segments may take by default. Programs need the rest.
 const SEGMENT_SHARE: f64 = 0.8;
@@ -92,14 +92,6 @@ fn cgroups(controller: &str, memberships: &str, mounts: &str) -> Vec<PathBuf> {
         Some(inside.ancestors().map(|group| point.join(group)).collect::<Vec<_>>())
     };
     mounts.lines().filter_map(groups_under).flatten().collect()
-}
-
-/// The CPUs that the calling thread may run on.
-pub fn allowed_cpus() -> Vec<usize> {
-    match sched_getaffinity(Pid::from_raw(0)) {
-        Ok(set) => (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect(),
-        Err(_) => (0..std::thread::available_parallelism().map_or(1, usize::from)).collect(),
-    }
 }
 
 #[cfg(test)]

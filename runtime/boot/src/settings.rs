@@ -149,7 +149,11 @@ impl Settings {
                 None => source.get("GASNET_MAX_SEGSIZE", str::parse)?,
                 limit => limit,
             },
-            huge_pages: source.get("GASLINE_HUGE_PAGES", switch)?,
+            huge_pages: match source.get("GASLINE_HUGE_PAGES", switch)? {
+                // GASNet's 1 only asks for them, as the default does.
+                None => source.get("GASNET_USE_HUGEPAGES", switch)?.filter(|is_on| !is_on),
+                choice => choice,
+            },
             log: source.get("GASLINE_LOG", text)?,
             trace: source.get("GASLINE_TRACE", text)?.map(PathBuf::from),
         })
@@ -204,6 +208,8 @@ mod tests {
         let settings = read(&both).unwrap();
         assert_eq!((settings.progress, settings.pshm_size), (Some(Progress::Off), Some(1)));
         assert_eq!(read(&[("GASNET_SUPERNODE_MAXSIZE", "0")]).unwrap().pshm_size, None);
+        let huge_pages = |value| read(&[("GASNET_USE_HUGEPAGES", value)]).unwrap().huge_pages;
+        assert_eq!(["0", "1"].map(huge_pages), [Some(false), None]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod am;
 mod collectives;
+mod introduction;
 mod rma;
 mod segments;
 mod start;
@@ -13,6 +14,8 @@ use std::task::{Context, Poll};
 
 use gasline_boot::{Progress, flush_and_exit};
 
+pub use self::introduction::Interface;
+pub use self::start::init_through;
 pub(crate) use self::start::{Parts, assemble};
 use self::termination::Process;
 use crate::am::ActiveMessages;

@@ -1,11 +1,15 @@
 //! Start-up: joining the job, and putting the layers together.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use gasline_boot::{Job, NumaNode, Progress, Settings, allowed_cpus, cpu_quota};
-use gasline_pshm::{Address, Invitation, Neighbourhood};
-use serde::{Deserialize, Serialize};
+use gasline_boot::{
+    Claim, Job, NumaNode, Progress, Settings, Unpinned, allowed_cpus, cpu_quota, gasnet_variables,
+    is_bound_by_wrapper, thread_cpus,
+};
+use gasline_pshm::{Invitation, Neighbourhood};
 
+use super::introduction::{Interface, Introduction, terms};
 use super::termination::Process;
 use super::{Config, RUNTIME, Runtime};
 use crate::am::ActiveMessages;
@@ -63,23 +67,20 @@ pub(crate) fn assemble(
     }
 }
 
-/// What each rank tells the others at start-up.
-#[derive(Serialize, Deserialize)]
-struct Introduction<'a> {
-    address: Address,
-    /// The settings on which all ranks must agree.
-    choices: &'a str,
-    host_identity: &'a str,
-    host_name: &'a str,
+pub fn init(config: &Config) -> Result<&'static Runtime> {
+    init_through(Interface::Rust, config)
 }
 
-pub fn init(config: &Config) -> Result<&'static Runtime> {
+/// [`Runtime::init`], for a program that uses `interface`.
+pub fn init_through(interface: Interface, config: &Config) -> Result<&'static Runtime> {
     static TRIED: Mutex<bool> = Mutex::new(false);
     if std::mem::replace(&mut *lock(&TRIED), true) {
         return Err(Error::Invalid("Gasline was started before in this process".into()));
     }
+    let claim = Claim::take()?;
+    let _unpinned = Unpinned::begin();
     let job: &Job = leak(Job::join()?);
-    let parts = connect(job, config).inspect_err(|error| {
+    let parts = connect(job, claim, interface, config).inspect_err(|error| {
         // The others cannot start without this rank, and may all be failing in the same way.
         if job.size() > 1 {
             gasline_boot::flush_and_exit(job.exit(1, Some(&error.to_string()), &mut || {}));
@@ -100,7 +101,15 @@ pub fn init(config: &Config) -> Result<&'static Runtime> {
     Ok(runtime)
 }
 
-fn connect(job: &'static Job, config: &Config) -> Result<Parts> {
+fn connect(
+    job: &'static Job,
+    claim: Claim,
+    interface: Interface,
+    config: &Config,
+) -> Result<Parts> {
+    claim.keep()?;
+    // SAFETY: joining has changed the environment already, so no C thread may be reading it.
+    unsafe { gasnet_variables::export_peer_timeout() }?;
     let settings = Settings::from_env()?;
     diagnostics::start(job, &settings)?;
     let _scope = diagnostics::scope(|| tracing::trace_span!("start"));
@@ -111,28 +120,21 @@ fn connect(job: &'static Job, config: &Config) -> Result<Parts> {
     let invitation = Invitation::new().map_err(no_sharing)?;
 
     let (rank, limit) = (job.rank(), settings.pshm_size.unwrap_or(u32::MAX).max(1));
-    let choices = format!(
-        "conduit {}, pshm size {}{}",
-        wanted.unwrap_or("unset"),
-        settings.pshm_size.map_or("unset".into(), |size| size.to_string()),
-        settings.channels.map(|count| format!(", {count} channels")).unwrap_or_default(),
-    );
-    let (identity, host_name) = (host_identity(job.host_name()), job.host_name());
+    let identity = host_identity(job.host_name());
+    let ignored = gasnet_variables::ignored(interface != Interface::Rust);
+    let terms = terms(interface, wanted, &settings);
     let mine = Introduction {
         address: invitation.address(),
-        choices: &choices,
         host_identity: &identity,
-        host_name,
+        host_name: job.host_name(),
+        ignored: ignored.iter().map(String::as_str).collect(),
+        terms: terms.iter().map(String::as_str).collect(),
     };
-    let encoded = job.allgather(&postcard::to_stdvec(&mine).expect("it is plain data"))?;
-    let all: Vec<Introduction> = (encoded.iter().map(|bytes| postcard::from_bytes(bytes).ok()))
-        .collect::<Option<_>>()
-        .ok_or_else(|| Error::Invalid("the ranks run different versions of Gasline".into()))?;
-    if let Some(other) = all.iter().position(|other| other.choices != all[0].choices) {
-        return Err(Error::Invalid(format!(
-            "rank 0 has {}, but rank {other} has {}; give every rank the same settings",
-            all[0].choices, all[other].choices
-        )));
+    let encoded = mine.exchange(job)?;
+    let all = Introduction::read_all(&encoded)?;
+    if rank == 0 {
+        let ignored = BTreeSet::from_iter(all.iter().flat_map(|other| &other.ignored));
+        ignored.iter().for_each(|name| job.warn(&gasnet_variables::warning(name)));
     }
 
     let identities: Vec<&str> = all.iter().map(|other| other.host_identity).collect();
@@ -143,16 +145,18 @@ fn connect(job: &'static Job, config: &Config) -> Result<Parts> {
     let addresses = topology.neighbours.iter().map(|rank| all[*rank as usize].address);
     let place = topology.neighbour(rank).expect("a rank is its own neighbour");
     let pshm = invitation.meet(addresses.collect(), place).map_err(no_sharing)?;
-    let (own, cpus) = (allowed_cpus(), job.cpus());
-    let node = NumaNode::holding(&own, &cpus);
+    let cpus = job.cpus();
+    let node = NumaNode::holding(&thread_cpus(), &cpus);
     node.iter().for_each(|node| pshm.keep_on_node(node.number));
 
     let network = conduits::open(driver, job, &settings, &topology)?;
     let mode = settings.progress.unwrap_or(config.progress);
     let is_rationed = cpu_quota().is_some_and(|quota| quota < topology.host_ranks.len() as f64);
-    // With no processor to spare, the progress thread takes its time from its own rank.
-    let has_spare = cpus.len() > topology.host_ranks.len();
-    let thread_cpus = if has_spare { node.map_or(cpus.clone(), |node| node.cpus) } else { own };
+    // With no processor to spare, the progress thread takes its time from its own rank. Nor does
+    // it leave the processors that the user has chosen for the rank.
+    let may_roam = cpus.len() > topology.host_ranks.len() && !is_bound_by_wrapper();
+    let thread_cpus =
+        if may_roam { node.map_or(cpus.clone(), |node| node.cpus) } else { allowed_cpus() };
     let policy = Policy { mode, cpus, is_rationed, thread_cpus, core: settings.progress_core };
     let platform = Process::set(job, settings.stats)?;
     Ok(Parts { topology, pshm, network, platform, policy, settings })

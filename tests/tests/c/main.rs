@@ -6,5 +6,6 @@ mod everything;
 mod install;
 mod layout;
 mod sanitizers;
+mod starts;
 mod static_program;
 mod tree;

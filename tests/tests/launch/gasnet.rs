@@ -124,3 +124,47 @@ fn the_mpi_spawner_is_told_the_hosts() {
     allocated("-t -v -n 6 -spawner=mpi").printed("-v -n 6 -host a:3,b:1,c:2 ", 1);
     allocated("-t -n 9 -spawner=mpi").printed("-n 9 \"", 1);
 }
+
+#[test]
+fn repeated_hosts_are_laid_out_as_gasnet_does() {
+    let scratch = Scratch::default();
+    let file = scratch.file("nodes", "a\na\nb\nb\n").into_os_string();
+    let placed = |job: Job, hosts: &str| {
+        let ended = job.env("GASNET_SSH_CMD", LOCAL_RSH).run();
+        for (rank, host) in hosts.chars().enumerate() {
+            ended.succeeded().printed(&format!("rank {rank} of {} on {host}\n", hosts.len()), 1);
+        }
+    };
+    for (name, value) in [
+        ("GASNET_SSH_SERVERS", "a a b b".into()),
+        ("GASNET_SSH_NODEFILE", file.clone()),
+        ("PBS_NODEFILE", file.clone()),
+    ] {
+        let job = called("gasnetrun_ofi", "-n 2").env(name, value);
+        placed(job.clone(), "ab");
+        placed(job.env("GASNET_SSH_KEEPDUP", "1"), "aa");
+    }
+    let listed = |name, flags| called(name, flags).env("GASNET_SSH_SERVERS", "a b a b");
+    placed(listed("gasnetrun_ibv", "-n 5 -N 3").env("GASNET_SSH_KEEPDUP", "yes"), "aabba");
+    placed(listed("amudprun", "-np 2"), "ab");
+    placed(listed("gasnetrun_smp", "-n 2 -spawner=ssh"), "aa");
+    placed(
+        called("gasnetrun_ibv", "-n 1").env("GASNET_SSH_SERVERS", "c").env("GASNET_NODEFILE", file),
+        "c",
+    );
+}
+
+#[test]
+fn a_host_that_comes_twice_numbers_and_binds_its_ranks_as_one() {
+    let scratch = Scratch::default();
+    let script = "echo $GASLINE_RANK $GASLINE_LOCAL_RANK/$GASLINE_LOCAL_SIZE $(pwd -P) \
+                  $(grep Cpus_allowed_list /proc/self/status)";
+    let job = Job::bare("sh").args(["-c", script]).under_gasnet("gasnetrun_ofi", "-n 3");
+    let job = job.env("GASNET_SSH_SERVERS", "a b a").env("GASNET_SSH_KEEPDUP", "1");
+    let job = job.env("GASNET_SSH_CMD", LOCAL_RSH).env("GASNET_SSH_REMOTE_PATH", scratch.path());
+    let ended = job.under(["taskset", "-c", "0,1"]).run();
+    let directory = scratch.path().canonicalize().unwrap();
+    for (place, cpus) in [("0 0/2", "0"), ("1 0/1", "0-1"), ("2 1/2", "1")] {
+        ended.printed(&format!("{place} {} Cpus_allowed_list: {cpus}\n", directory.display()), 1);
+    }
+}

@@ -5,11 +5,12 @@ mod delegate;
 use std::ffi::OsString;
 use std::fmt;
 
-use gasline_env::{ENVIRONMENT, count, own_variable, text};
+use gasline_env::{ENVIRONMENT, count, own_variable, switch, text};
 
 pub use delegate::{Delegation, check_placement};
 
-use super::route::shell_word;
+use super::hosts::Layout;
+use super::route::{DIRECTORY_VARIABLE, shell_word};
 use super::{AGENT_ARGUMENT, Hosts, Launch, serve_as_agent};
 use crate::message::{JOB_VARIABLE, JOINED_VARIABLE};
 use crate::stdio::{fill_standard_descriptors, say};
@@ -39,27 +40,38 @@ impl Spawner {
     /// The spawner that a flag names, or else the one that `conduit`'s variables do.
     pub fn choose(conduit: &str, flag: Option<String>) -> Result<Self> {
         let name = flag.or_else(|| match conduit {
-            "smp" => Some("local".into()),
+            "smp" => variable("GASNET_SMP_SPAWNER").or(Some("local".into())),
             "udp" => variable(SPAWN_VARIABLE),
             _ => variable(&format!("GASNET_{}_SPAWNER", conduit.to_uppercase()))
                 .or(variable("GASNET_SPAWNER")),
         });
         match name.unwrap_or_default().to_lowercase().as_str() {
             "" => Ok(Self::Any),
-            "l" | "local" => Ok(Self::Local),
+            "l" | "local" | "fork" => Ok(Self::Local),
             "s" | "ssh" => Ok(Self::Ssh),
             "mpi" => Ok(Self::Mpi),
             "pmi" => Ok(Self::Pmi),
             "c" => Ok(Self::Custom),
-            name => {
-                Err(error!("the spawner {} is not one of L, S, C, ssh, mpi and pmi", quoted(name)))
-            }
+            name => Err(error!(
+                "the spawner {} is not one of L, S, C, fork, ssh, mpi and pmi",
+                quoted(name)
+            )),
         }
     }
 }
 
 fn variable(name: &str) -> Option<String> {
     ENVIRONMENT.get(name, text).ok().flatten()
+}
+
+/// The variable `GASNET_name`. The udp conduit also takes it with the prefix `AMUDP_`, or none.
+fn spawner_variable(conduit: &str, name: &str) -> Option<String> {
+    let prefixes = if conduit == "udp" { &["GASNET_", "AMUDP_", ""][..] } else { &["GASNET_"] };
+    prefixes.iter().find_map(|prefix| variable(&format!("{prefix}{name}")))
+}
+
+fn is_on(name: &str) -> Result<bool> {
+    Ok(ENVIRONMENT.get(name, switch)? == Some(true))
 }
 
 /// A job that is ready to start. It displays as what starting it would do.
@@ -71,10 +83,11 @@ pub enum Start {
 }
 
 impl Start {
-    /// Completes `launch`, which has no hosts yet, from GASNet's variables.
-    pub fn prepare(spawner: Spawner, mut launch: Launch) -> Result<Self> {
+    /// Completes `launch`, which has no hosts yet, from the variables of `conduit`'s launcher.
+    pub fn prepare(conduit: &str, spawner: Spawner, mut launch: Launch) -> Result<Self> {
+        launch.verbose |= is_on("GASNET_SPAWN_VERBOSE")?;
         if !matches!(spawner, Spawner::Local | Spawner::Custom) {
-            launch.hosts = find_hosts()?;
+            launch.hosts = find_hosts(conduit)?;
         }
         // A task of a Slurm step has its one node, although that is not listed.
         if spawner == Spawner::Ssh && launch.hosts.is_empty() && variable("SLURM_STEP_ID").is_none()
@@ -84,10 +97,20 @@ impl Start {
             ));
         }
         let is_delegated = matches!(spawner, Spawner::Mpi | Spawner::Pmi | Spawner::Custom);
-        let mut usable = launch.ranks.unwrap_or(1);
+        let layout = match conduit {
+            "udp" => Layout::RankForEach,
+            _ if !is_delegated && is_on("GASNET_SSH_KEEPDUP")? => Layout::OverEntries,
+            _ => Layout::OverHosts,
+        };
+        let ranks = launch.ranks.unwrap_or(1);
+        let mut usable = ranks;
+        if conduit == "smp" {
+            usable = 1;
+            launch.host_count = launch.host_count.or(Some(1));
+        }
         // Another launcher may know of hosts that we do not.
         if !is_delegated || !launch.hosts.is_empty() {
-            usable = usable.min(launch.hosts.count());
+            usable = usable.min(launch.hosts.count_for(layout));
         }
         // Clients' launch scripts ask for a host for each rank, whatever hosts there are.
         if let Some(asked) = launch.host_count.filter(|&asked| asked > usable) {
@@ -99,7 +122,15 @@ impl Start {
         if is_delegated {
             return Delegation::new(spawner, launch).map(Self::Delegated);
         }
-        let (shell, options) = (variable("GASNET_SSH_CMD"), variable("GASNET_SSH_OPTIONS"));
+        if let Some(hosts) = launch.hosts.laid_out(layout, ranks, launch.host_count)? {
+            launch.hosts = hosts;
+            launch.host_count = None;
+        }
+        let directory =
+            spawner_variable(conduit, "SSH_REMOTE_PATH").filter(|_| !launch.hosts.is_empty());
+        launch.env.extend(directory.map(|path| (DIRECTORY_VARIABLE.into(), path.into())));
+        let shell = spawner_variable(conduit, "SSH_CMD");
+        let options = spawner_variable(conduit, "SSH_OPTIONS");
         if shell.is_some() || options.is_some() {
             let rsh =
                 format!("{} {}", shell.as_deref().unwrap_or("ssh"), options.unwrap_or_default());
@@ -129,14 +160,17 @@ impl fmt::Display for Start {
 }
 
 /// The hosts that GASNet's variables list, or else those of the allocation.
-fn find_hosts() -> Result<Hosts> {
-    if let Some(file) = variable("GASNET_SSH_NODEFILE").or(variable("GASNET_NODEFILE")) {
-        return Hosts::from_file(file.as_ref());
-    }
-    match variable("GASNET_SSH_SERVERS").or(variable("SSH_SERVERS")) {
-        Some(list) => Hosts::from_list(&list),
-        None => Hosts::from_allocation(),
-    }
+fn find_hosts(conduit: &str) -> Result<Hosts> {
+    let file = |name| variable(name).map(|path| Hosts::from_file(path.as_ref()));
+    let servers = || {
+        let list = spawner_variable(conduit, "SSH_SERVERS").or(variable("SSH_SERVERS"));
+        list.map(|list| Hosts::from_servers(&list))
+    };
+    // GASNet's amudprun reads only the servers.
+    let found = if conduit == "udp" { servers() } else { None };
+    (found.or_else(|| file("GASNET_SSH_NODEFILE")).or_else(servers))
+        .or_else(|| file("GASNET_NODEFILE"))
+        .unwrap_or_else(Hosts::from_allocation)
 }
 
 /// Launches a udp client that was started as `PROGRAM N ARGUMENTS` with `GASNET_SPAWNFN` set.
@@ -196,11 +230,21 @@ fn launch_ranks(argv: &[OsString], ranks: u32) -> Result<i32> {
     fill_standard_descriptors();
     flush_c_streams();
     let unknown = |cause| error!("cannot tell this program's path and directory: {cause}");
-    let program = OsString::from(std::env::current_exe().map_err(unknown)?);
+    let spawner = Spawner::choose("udp", None)?;
+    let remote_directory = spawner_variable("udp", "SSH_REMOTE_PATH")
+        .filter(|_| matches!(spawner, Spawner::Any | Spawner::Ssh));
+    // Another directory has its own copy of the program, under the name that the user typed.
+    let (directory, program): (OsString, OsString) = match remote_directory {
+        Some(directory) => (directory.into(), argv[0].clone()),
+        None => (
+            std::env::current_dir().map_err(unknown)?.into(),
+            std::env::current_exe().map_err(unknown)?.into(),
+        ),
+    };
 
     // Hosts need no `gasline`: the program is started there as it was here, and is its own agent.
     let mut script = OsString::from("cd ");
-    script.push(shell_word(std::env::current_dir().map_err(unknown)?));
+    script.push(shell_word(directory));
     script.push(format!(" && {SPAWN_VARIABLE}={AGENT_ARGUMENT}"));
     if let Some(libraries) = std::env::var_os("LD_LIBRARY_PATH") {
         script.push(" LD_LIBRARY_PATH=");
@@ -225,5 +269,5 @@ fn launch_ranks(argv: &[OsString], ranks: u32) -> Result<i32> {
         agent_script: Some(script),
         ..Launch::default()
     };
-    Start::prepare(Spawner::choose("udp", None)?, launch)?.run()
+    Start::prepare("udp", spawner, launch)?.run()
 }

@@ -1,6 +1,7 @@
 //! Lists of hosts, and the placing of ranks on them.
 
 mod allocation;
+mod gasnet;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::path::Path;
 use super::MAX_RANKS;
 use super::protocol::Place;
 use crate::{Result, error, local_host_name};
+pub(super) use gasnet::Layout;
 use syntax::Entry;
 
 const MAX_FILE: u64 = 16 << 20;
@@ -24,6 +26,10 @@ pub struct Hosts {
     is_allocation: bool,
     /// The user said how many ranks go on each host, which beats that.
     has_chosen_slots: bool,
+    /// For each entry as it was written, its place in `list`.
+    mentions: Vec<usize>,
+    /// An entry was written as `HOST:SLOTS`, which GASNet cannot read.
+    has_colon: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -69,8 +75,10 @@ impl Hosts {
             return Err(error!("the ranges in {name} expand past the limit of {MAX_RANKS} ranks"));
         }
         let (mut list, mut places) = (Vec::<Host>::new(), HashMap::new());
+        let mut mentions = Vec::new();
         for host in entries.iter().flat_map(Entry::hosts) {
             let place = *places.entry(host.name.to_ascii_lowercase()).or_insert(list.len());
+            mentions.push(place);
             match list.get_mut(place) {
                 Some(known) => {
                     known.slots = (known.slots + host.slots).min(MAX_RANKS);
@@ -82,7 +90,12 @@ impl Hosts {
         if list.is_empty() {
             return Err(error!("{name} names no host"));
         }
-        Ok(Self { list, ..Self::default() })
+        Ok(Self {
+            list,
+            mentions,
+            has_colon: entries.iter().any(|it| it.has_colon),
+            ..Self::default()
+        })
     }
 
     /// How many hosts a job could use. With none listed, that is this one.

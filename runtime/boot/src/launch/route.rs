@@ -1,5 +1,6 @@
 //! How the launcher reaches each host, and what it must send there.
 
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -44,11 +45,57 @@ pub struct Route {
     pub command: Option<Command>,
 }
 
+/// Where ranks on other hosts start, if a GASNet launcher has put it among the job's variables.
+pub const DIRECTORY_VARIABLE: &str = "GASNET_SSH_REMOTE_PATH";
+
+/// Holds an agent's [`Share`], as `FIRST:TOTAL`.
+const SHARE_VARIABLE: &str = "_GASLINE_SHARE";
+
+/// An agent's part of its host. A host whose ranks are not consecutive has an agent for each run of
+/// them, and together these must number and bind its ranks as one would.
+#[derive(Clone, Copy, Default)]
+pub struct Share {
+    /// How many of the host's ranks come before this agent's.
+    pub first: u32,
+    /// How many the host has.
+    pub total: u32,
+}
+
+impl Share {
+    /// That of the agent which has been given `plan` and `place`.
+    pub fn of(plan: &Plan, place: &Place) -> Self {
+        let part = || {
+            let (_, value) = plan.env.iter().find(|(name, _)| name == SHARE_VARIABLE)?;
+            let (first, total) = value.to_str()?.split_once(':')?;
+            Some(Self { first: first.parse().ok()?, total: total.parse().ok()? })
+        };
+        part().unwrap_or(Self { first: 0, total: place.rank_count })
+    }
+}
+
+/// Tells each agent that has only a part of its host which part that is.
+fn share_hosts(mut routes: Vec<Route>) -> Vec<Route> {
+    let mut hosts = HashMap::<String, Share>::new();
+    for place in routes.iter().flat_map(|route| &route.places) {
+        hosts.entry(place.host.clone()).or_default().total += place.rank_count;
+    }
+    for Route { plan, places, .. } in &mut routes {
+        let place = &places[0];
+        let share = hosts.entry(place.host.clone()).or_default();
+        if place.rank_count < share.total {
+            let value = format!("{}:{}", share.first, share.total);
+            Rc::make_mut(plan).env.push((SHARE_VARIABLE.into(), value.into()));
+        }
+        share.first += place.rank_count;
+    }
+    routes
+}
+
 /// The routes to `places`. `local` is the plan for this host.
 pub fn routes(
     launch: &Launch,
     options: &Options,
-    local: Plan,
+    mut local: Plan,
     places: Vec<Place>,
 ) -> Result<Vec<Route>> {
     let chosen_shell = options.rsh.as_deref();
@@ -61,16 +108,21 @@ pub fn routes(
         launch.hosts.is_empty()
             || chosen_shell.is_none() && launch.hosts.is_own(&place.host, &own_name)
     };
+    // A rank that runs a launcher has its own agent's share in its environment.
+    local.env.retain(|(name, _)| name != SHARE_VARIABLE);
+    let directory = launch.env.iter().find(|(name, _)| name == DIRECTORY_VARIABLE);
+    local.directory = directory.map(|(_, path)| path.clone());
     let local = Rc::new(local);
     let here = |place| Route { plan: local.clone(), places: vec![place], command: None };
     if step.is_none() && places.iter().all(is_here) {
-        return Ok(places.into_iter().map(here).collect());
+        return Ok(share_hosts(places.into_iter().map(here).collect()));
     }
 
     let unknown = |cause| error!("cannot tell this program's path and directory: {cause}");
     let script = launch.agent_script.clone().map_or_else(agent_script, Ok).map_err(unknown)?;
+    let current = std::env::current_dir().map_err(unknown)?;
     let mut remote = Plan {
-        directory: Some(std::env::current_dir().map_err(unknown)?.into()),
+        directory: Some(local.directory.clone().unwrap_or(current.into())),
         missed_heartbeats: heartbeats(options.host_timeout),
         ..Plan::clone(&local)
     };
@@ -98,7 +150,7 @@ pub fn routes(
         let command = Some(shell_command(shell, &place.host, &script));
         Route { plan: remote.clone(), places: vec![place], command }
     };
-    Ok(places.into_iter().map(route).collect())
+    Ok(share_hosts(places.into_iter().map(route).collect()))
 }
 
 fn is_on_path(program: &str) -> bool {

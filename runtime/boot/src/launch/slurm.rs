@@ -46,6 +46,10 @@ pub fn node_flags(source: &Source<'_>, places: &[Place]) -> Option<Vec<String>> 
     let nodes = Hosts::of_slurm_job(source).ok()??;
     let nodes: HashSet<_> = nodes.names().collect();
     let names: Vec<_> = places.iter().map(|place| place.host.as_str()).collect();
+    // A step has one agent on a node, and an agent's ranks are consecutive.
+    if HashSet::<_>::from_iter(&names).len() < names.len() {
+        return None;
+    }
     let mut flags = vec![format!("--nodes={}", names.len()), format!("--ntasks={}", names.len())];
     if names.len() < nodes.len() {
         flags.push(format!("--nodelist={}", names.join(",")));

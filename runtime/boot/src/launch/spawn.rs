@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sched::sched_setaffinity;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{self, ForkResult, Pid};
@@ -16,6 +16,8 @@ use nix::unistd::{self, ForkResult, Pid};
 use super::bind::{self, Bind};
 use super::protocol::{Place, Plan, Program};
 use super::rlimits::RankLimits;
+use super::route::Share;
+use crate::cpus::{self, GIVEN_VARIABLE};
 use crate::job::socket_inode;
 use crate::message::{AGENT_VARIABLE, JOB_VARIABLE, VERSION};
 use crate::{allowed_cpus, raise_descriptor_limit};
@@ -60,6 +62,7 @@ pub struct Spawner {
     heritage: Heritage,
     pub limits: RankLimits,
     place: Place,
+    share: Share,
     /// The name at which the agent listens.
     listener: Option<String>,
 }
@@ -89,7 +92,8 @@ impl Spawner {
         }
         let cpus = allowed_cpus();
         let cores = if plan.bind == Bind::None { Vec::new() } else { bind::cores(&cpus) };
-        Ok(Self { cpus, cores, heritage, limits, place: place.clone(), listener })
+        let share = Share::of(plan, place);
+        Ok(Self { cpus, cores, heritage, limits, place: place.clone(), share, listener })
     }
 
     /// Starts `rank`, which reads `input`, or else nothing.
@@ -125,18 +129,25 @@ impl Spawner {
         let (join_socket, rank_end) = UnixStream::pair()?;
         let ((out, rank_out), (err, rank_err)) = (io::pipe()?, io::pipe()?);
         let input = input.map_or_else(|| std::fs::File::open("/dev/null").map(Into::into), Ok)?;
-        let settle = self.settler(plan, rank)?;
+        let local_rank = self.share.first + (rank - self.place.first_rank);
+        let binding = plan.bind.cpus(&self.cores, local_rank as usize, self.share.total as usize);
+        let given = binding.as_ref().unwrap_or(&self.cpus);
+        let program = plan.program_of(rank);
+        // A client that launches itself may have been pinned by OpenMP. A new program must not
+        // inherit that, but a copy of the client keeps it unless it is to be bound.
+        let settle = self.settler((binding.is_some() || program.is_some()).then_some(given))?;
         let identity = [
             ("GASLINE_RANK", rank),
             ("GASLINE_SIZE", plan.size),
-            ("GASLINE_LOCAL_RANK", rank - self.place.first_rank),
-            ("GASLINE_LOCAL_SIZE", self.place.rank_count),
+            ("GASLINE_LOCAL_RANK", local_rank),
+            ("GASLINE_LOCAL_SIZE", self.share.total),
         ]
         .map(|(name, value)| (name, value.to_string()));
+        let identity = identity.into_iter().chain([(GIVEN_VARIABLE, cpus::listed(given))]);
         let fd = rank_end.as_raw_fd();
         let join_inode = socket_inode(fd).unwrap_or(0);
 
-        let pid = if let Some(program) = plan.program_of(rank) {
+        let pid = if let Some(program) = program {
             let mut command = command_for(plan, program)?;
             command.stdin(input).stdout(rank_out).stderr(rank_err).envs(identity);
             command.env(JOB_VARIABLE, format!("{fd}:{join_inode}:{VERSION}"));
@@ -160,6 +171,9 @@ impl Spawner {
                 // SAFETY: ends the process, which the agent reports.
                 unsafe { libc::_exit(1) };
             }
+            if binding.is_some() {
+                cpus::note_binding();
+            }
             for (name, value) in identity {
                 // SAFETY: this process has one thread.
                 unsafe { std::env::set_var(name, value) };
@@ -175,11 +189,11 @@ impl Spawner {
     }
 
     /// What the new process does before it becomes the rank. It makes only system calls.
-    fn settler(&self, plan: &Plan, rank: u32) -> io::Result<impl Fn() -> io::Result<()> + use<>> {
-        let index = (rank - self.place.first_rank) as usize;
-        let cpus = plan.bind.cpus(&self.cores, index, self.place.rank_count as usize);
-        let mut set = CpuSet::new();
-        cpus.iter().flatten().try_for_each(|&cpu| set.set(cpu))?;
+    fn settler(
+        &self,
+        cpus: Option<&Vec<usize>>,
+    ) -> io::Result<impl Fn() -> io::Result<()> + use<>> {
+        let set = cpus.map(|cpus| cpus::set_of(cpus)).transpose()?;
         let (heritage, limits, agent) = (self.heritage, self.limits.clone(), unistd::getpid());
         Ok(move || {
             set_pdeathsig(Signal::SIGKILL)?;
@@ -190,8 +204,8 @@ impl Spawner {
             if let Some(group) = heritage.group {
                 let _ = unistd::setpgid(Pid::from_raw(0), group);
             }
-            if cpus.is_some() {
-                let _ = sched_setaffinity(Pid::from_raw(0), &set);
+            if let Some(set) = &set {
+                let _ = sched_setaffinity(Pid::from_raw(0), set);
             }
             limits.apply();
             Ok(heritage.mask.thread_set_mask()?)

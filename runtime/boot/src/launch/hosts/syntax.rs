@@ -14,6 +14,8 @@ pub struct Entry<'a> {
     user: Option<&'a str>,
     slots: Option<u32>,
     max_slots: Option<u32>,
+    /// Whether it was written as `NAME:SLOTS`.
+    pub has_colon: bool,
 }
 
 enum Part<'a> {
@@ -63,7 +65,7 @@ fn malformed(text: &str) -> crate::Error {
     error!("{} is not HOST, HOST:SLOTS, HOST SLOTS or HOST slots=SLOTS", quoted(text))
 }
 
-fn is_number(word: &str) -> bool {
+pub fn is_number(word: &str) -> bool {
     !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_digit())
 }
 
@@ -109,7 +111,7 @@ fn is_plain(text: &str, also: &str) -> bool {
     text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c) || also.contains(c))
 }
 
-fn is_ipv6(name: &str) -> bool {
+pub fn is_ipv6(name: &str) -> bool {
     name.split('%').next().is_some_and(|address| address.parse::<Ipv6Addr>().is_ok())
         && is_plain(name, ":%")
 }
@@ -140,7 +142,13 @@ impl<'a> Entry<'a> {
                     malformed(word)
                 }
             })?;
-        Ok(Self { parts, user: None, slots: count.map(slots).transpose()?, max_slots: None })
+        Ok(Self {
+            parts,
+            user: None,
+            slots: count.map(slots).transpose()?,
+            max_slots: None,
+            has_colon: count.is_some(),
+        })
     }
 
     fn set(&mut self, keyword: &str, value: &'a str) -> Result<()> {
