@@ -15,7 +15,10 @@ use crate::{c, sanitizer, segment};
 extern "C" fn gasnet_exit(code: c_int) -> ! {
     gasline_boot::launch::make_exit_quiet();
     match Runtime::current() {
-        Some(runtime) => runtime.exit(code),
+        Some(runtime) => {
+            let _inside = sanitizer::enter();
+            runtime.exit(code)
+        }
         None => std::process::exit(code),
     }
 }

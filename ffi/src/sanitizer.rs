@@ -7,6 +7,8 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 
+use gasline_boot::threads::LIBRARY_WRAPPER;
+
 unsafe extern "C" {
     safe static gaslinei_has_thread_sanitizer: Option<&'static ()>;
     safe fn gaslinei_sanitizer_hide(hide: c_int);
@@ -49,6 +51,15 @@ fn cross(is_inside: bool) -> bool {
     let was_inside = IS_INSIDE.replace(is_inside);
     if was_inside != is_inside {
         gaslinei_sanitizer_hide(is_inside.into());
+    }
+    if is_inside {
+        // The library's exit hooks and threads come through no call of the client's.
+        LIBRARY_WRAPPER.get_or_init(|| {
+            |body| {
+                let _inside = enter();
+                body();
+            }
+        });
     }
     was_inside
 }

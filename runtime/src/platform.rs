@@ -53,9 +53,6 @@ pub trait Platform: Sync {
     /// Carries out the launcher's orders, which may end the process.
     fn obey_launcher(&self) {}
 
-    /// Ends this rank because another has ended the job, unless it is ending already.
-    fn follow_exit(&self, _status: i32) {}
-
     /// Ends the job. This makes progress, so the caller holds no lock of the transport.
     fn fatal(&self, reason: &str) -> !;
 }

@@ -13,6 +13,7 @@ mod conformance;
 mod cuda;
 mod harness;
 mod host;
+mod loss;
 mod slurm;
 
 pub use allocations::CountingAllocator;

@@ -14,6 +14,7 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::ending::{Decision, Stance};
 use crate::limits::allowed_cpus;
 use crate::message::{Identity, MAX_CONTRIBUTION};
 
@@ -31,6 +32,32 @@ pub enum Order {
     End(i32),
     /// Say what this rank is waiting for, with [`Job::report`].
     Report,
+    /// A rank has ended with 0 and waits: give a [`Stance`] whenever this rank is idle.
+    Watch,
+}
+
+/// What has come of the ending's rounds, until the rank takes it.
+#[derive(Default)]
+struct Rounds {
+    owes_watch: bool,
+    decision: Option<Decision>,
+}
+
+impl Rounds {
+    fn note(&mut self, decision: Decision) {
+        // The ranks that obey an `Over` bring an `Exit` to those that are slower.
+        if !self.is_last() {
+            self.decision = Some(decision);
+        }
+    }
+
+    fn is_last(&self) -> bool {
+        matches!(self.decision, Some(Decision::Over | Decision::Exit))
+    }
+
+    fn take(&mut self) -> Option<Decision> {
+        if self.is_last() { self.decision.clone() } else { self.decision.take() }
+    }
 }
 
 /// One way of starting ranks. The defaults suit a launcher that only starts processes.
@@ -44,6 +71,13 @@ trait Launcher: Send + Sync {
         progress: &mut dyn FnMut(),
     ) -> i32;
     fn finish(&self, progress: &mut dyn FnMut()) -> Result<()>;
+    fn begin_exit(&self, _status: i32, _timeout: Duration) {}
+    fn ask_for_watch(&self) {}
+    fn stand(&self, _stance: Stance) {}
+    fn decision(&self) -> Option<Decision> {
+        Some(Decision::Over)
+    }
+    fn sign_off(&self) {}
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
@@ -58,8 +92,8 @@ trait Launcher: Send + Sync {
     fn collects_trace(&self) -> bool {
         false
     }
-    fn ends_ranks(&self) -> bool {
-        true
+    fn may_kill(&self) -> bool {
+        false
     }
 }
 
@@ -176,16 +210,42 @@ impl Job {
         lock(&self.trace)
     }
 
-    /// Whether [`exit`](Self::exit) brings [`Order::End`] to the other ranks. If not, they are
-    /// killed unless the caller tells them to exit too.
-    pub fn ends_ranks(&self) -> bool {
-        self.launcher.ends_ranks()
+    /// Whether the launcher may kill this rank as soon as another has exited.
+    pub fn may_kill(&self) -> bool {
+        self.launcher.may_kill()
+    }
+
+    /// Brings [`Order::Watch`] to every rank, this one included.
+    pub fn ask_for_watch(&self) {
+        self.launcher.ask_for_watch();
+    }
+
+    /// Enters the next round of the ending. The last must have given its decision.
+    pub fn stand(&self, stance: Stance) {
+        self.launcher.stand(stance);
+    }
+
+    /// What has come of that round, if it is over. A decision that ends the rounds is given for
+    /// ever after. Never blocks.
+    pub fn decision(&self) -> Option<Decision> {
+        self.launcher.decision()
+    }
+
+    /// Says that this rank will [`exit`](Self::exit), and that the job is to end with it. No rank
+    /// is ended within `timeout`, unless there is a fault.
+    pub fn begin_exit(&self, status: i32, timeout: Duration) {
+        self.launcher.begin_exit(status, timeout);
+    }
+
+    /// For a process that has left the job and is about to go. MPI may need the launcher until then.
+    pub fn sign_off(&self) {
+        self.launcher.sign_off();
     }
 
     /// Ends the job, and returns the status with which this process should exit.
     ///
-    /// `reason` is printed with the rank and host, once however many ranks fail together. The call
-    /// waits briefly for ranks that are about to end by themselves, calling `progress` meanwhile.
+    /// `reason` is that of a fault. It is printed with the rank and host, once however many ranks
+    /// fail together. The call waits for the other ranks to end, calling `progress` meanwhile.
     pub fn exit(&self, status: i32, reason: Option<&str>, progress: &mut dyn FnMut()) -> i32 {
         self.launcher.exit(&self.identity, status, reason, progress)
     }

@@ -15,7 +15,7 @@ mod bind;
 pub mod gasnet;
 mod hosts;
 mod hub;
-mod inspect;
+pub(crate) mod inspect;
 mod output;
 mod peer;
 mod process;
@@ -181,8 +181,8 @@ pub(crate) fn fork_ranks(ranks: u32) -> Result<OwnedFd> {
     };
     match launch.start()? {
         Outcome::Rank(join_socket) => Ok(join_socket),
-        // SAFETY: ends the process. The program's exit handlers have run in the ranks.
-        Outcome::Over(status) => unsafe { libc::_exit(status) },
+        // The program's exit handlers have run in the ranks.
+        Outcome::Over(status) => crate::stdio::end_process(status),
     }
 }
 

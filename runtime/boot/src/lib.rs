@@ -5,6 +5,7 @@
 mod buffers;
 mod claim;
 mod cpus;
+mod ending;
 pub mod gasnet_variables;
 mod job;
 pub mod launch;
@@ -15,12 +16,14 @@ mod numa;
 mod settings;
 mod size;
 mod stdio;
+pub mod threads;
 mod times;
 mod trace;
 mod wire;
 
 pub use claim::Claim;
 pub use cpus::{Unpinned, is_bound_by_wrapper, thread_cpus};
+pub use ending::{Decision, ExitTimeouts, Stance};
 use gasline_env::quoted;
 pub use gasline_env::raise_descriptor_limit;
 pub use job::{Job, Order};
@@ -28,7 +31,7 @@ pub use limits::{allowed_cpus, cpu_quota, max_segment_bytes, memory_bytes};
 pub use numa::NumaNode;
 pub use settings::{MAX_CHANNELS, Progress, Settings, VARIABLES, Variable};
 pub use size::{SegmentLimit, parse_size};
-pub use stdio::{flush_and_exit, flush_c_streams, limit_stdout_buffering};
+pub use stdio::{flush_and_exit, flush_c_streams, limit_stdout_buffering, try_flush_rust_stdout};
 
 /// A failure to start or end a job. The text names the cause and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -4,6 +4,7 @@
 //! joins by passing a control socket of its own through it. No wrapper script shares the control
 //! socket, so its closing means that the rank itself is gone.
 
+use crate::ending::{Decision, Stance};
 use crate::wire::wire;
 
 /// Holds `DESCRIPTOR:INODE:VERSION` of the join socket.
@@ -16,7 +17,7 @@ pub const AGENT_VARIABLE: &str = "_GASLINE_AGENT";
 pub const JOINED_VARIABLE: &str = "GASLINE_JOINED";
 
 /// Changes whenever a message does.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The reason of an exit that the program has explained itself, and of which nothing is printed.
 pub const NO_COMMENT: &str = "";
@@ -45,6 +46,11 @@ wire! {
         4 Warn { text: String },
         /// Events for the timeline: JSON objects, each followed by a comma.
         5 Trace { events: Vec<u8> },
+        /// The rank will exit, and the others have this long to. Its `Exit` follows.
+        6 Leaving { status: i32, is_quiet: bool, millis: u64 },
+        /// The rank has ended with 0, and has been kept waiting.
+        7 Watch,
+        8 Stand { stance: Stance },
     }
 }
 
@@ -56,5 +62,7 @@ wire! {
         2 Finished,
         3 End { status: i32 },
         4 Report,
+        5 Watch,
+        6 Decided { decision: Decision },
     }
 }

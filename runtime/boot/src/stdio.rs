@@ -4,11 +4,14 @@ use std::ffi::{CStr, c_void};
 use std::io::Write;
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use libc::FILE;
+use nix::unistd::{Pid, gettid};
 
 use crate::buffers::flush_other_languages;
+use crate::threads::{ThreadRecord, ThreadState, as_library};
 
 unsafe extern "C" {
     static stdin: *mut FILE;
@@ -20,7 +23,7 @@ unsafe extern "C" {
     fn __fpending(stream: *mut FILE) -> usize;
 }
 
-/// How long a thread may keep Rust's standard output locked when the process has to end.
+/// How long another thread may keep a stream locked when the process has to end.
 const LOCK_PATIENCE: Duration = Duration::from_millis(200);
 
 /// Opens `/dev/null` in place of any standard descriptor that is closed. Otherwise one of our
@@ -112,16 +115,22 @@ pub fn flush_and_exit(status: i32) -> ! {
         flockfile(stdout);
         libc::fflush(stdout);
     }
+    let flusher = gettid();
     let _ = std::thread::Builder::new().spawn(move || {
-        std::thread::sleep(LOCK_PATIENCE);
-        end_process(status)
+        as_library(|| {
+            std::thread::sleep(LOCK_PATIENCE);
+            while !is_locked_out(flusher) {
+                std::thread::sleep(LOCK_PATIENCE);
+            }
+            end_process(status)
+        })
     });
     let _ = std::io::stdout().flush();
     end_process(status)
 }
 
 /// Not `_exit`, where ThreadSanitizer objects to a thread that is inside the library.
-fn end_process(status: i32) -> ! {
+pub(crate) fn end_process(status: i32) -> ! {
     loop {
         // SAFETY: it ends the process.
         unsafe { libc::syscall(libc::SYS_exit_group, status) };
@@ -129,16 +138,43 @@ fn end_process(status: i32) -> ! {
 }
 
 /// Flushes Rust's standard output, unless some thread keeps it locked.
-pub(crate) fn try_flush_rust_stdout() {
+pub fn try_flush_rust_stdout() {
     run_briefly(|| drop(std::io::stdout().flush()));
 }
 
 /// Runs `flush` on another thread, and gives up on it if a lock holds it up.
 fn run_briefly(flush: fn()) {
-    let (done, wait) = std::sync::mpsc::channel();
-    if std::thread::Builder::new().spawn(move || (flush(), done.send(()))).is_ok() {
-        let _ = wait.recv_timeout(LOCK_PATIENCE);
-    }
+    let (started, news) = mpsc::channel();
+    let work = move || {
+        as_library(|| {
+            let _ = started.send(gettid());
+            flush();
+            drop(started);
+        })
+    };
+    let Some(flusher) = std::thread::Builder::new().spawn(work).ok().and_then(|_| news.recv().ok())
+    else {
+        return;
+    };
+    while news.recv_timeout(LOCK_PATIENCE) == Err(RecvTimeoutError::Timeout)
+        && !is_locked_out(flusher)
+    {}
+}
+
+/// Whether a thread waits for a lock that may never be free. One that is only slow does not, nor
+/// one whose lock is held by a thread that waits for the reader of the output.
+fn is_locked_out(thread: Pid) -> bool {
+    let state = ThreadRecord::of(thread.as_raw()).state;
+    matches!(state, ThreadState::Parked | ThreadState::Unknown) && !is_output_full()
+}
+
+/// Whether a write to standard output or standard error would wait for its reader.
+pub(crate) fn is_output_full() -> bool {
+    [libc::STDOUT_FILENO, libc::STDERR_FILENO].into_iter().any(|fd| {
+        let mut watched = libc::pollfd { fd, events: libc::POLLOUT, revents: 0 };
+        // SAFETY: it accepts any number, and is given one entry.
+        unsafe { libc::poll(&mut watched, 1, 0) == 0 }
+    })
 }
 
 /// Waits until those of `streams` that are pipes have been read empty, for `limit` at most.

@@ -12,8 +12,9 @@ use rustc_hash::FxHashMap;
 use super::call::Call;
 use super::engine::Collectives;
 use super::messages::{Header, Key, PROBE};
+use super::operation::Phase;
 use super::team::{Tally, Team};
-use super::wording::Title;
+use super::wording::{self, Title};
 use crate::Rank;
 
 /// Teams that have been dropped are forgotten when there are this many.
@@ -58,6 +59,26 @@ impl Collectives {
     /// Makes [`announce_return`](Self::announce_return) cover a team that has had no collective.
     pub fn enrol(&self, team: &Team) {
         self.table.lock().roll.add(team);
+    }
+
+    /// For a rank that has ended, and will call no more collectives: ends the job if another rank
+    /// has sent it a message of one. The next member of that team may never call it.
+    pub fn check_uncalled(&self) {
+        self.locked(self.table.lock(), |table| {
+            let roll = &table.roll;
+            let mut uncalled = table.operations.iter().filter(|(key, operation)| {
+                operation.phase == Phase::Early
+                    && roll.counts(key.0).is_some()
+                    && !roll.has_called(*key)
+            });
+            let line = uncalled.find_map(|(key, operation)| operation.waiting_for(roll.title(key)));
+            line.map_or(Ok(()), |line| Err(wording::ended(self.transport.rank, &line)))
+        });
+    }
+
+    /// Why a rank fails that is in a collective when no other rank will do any more.
+    pub fn explain_stranding(&self) -> String {
+        wording::stranded(&self.waiting_for())
     }
 
     /// Ends the job if any member of a team calls a collective that this rank has not called by now.

@@ -43,9 +43,19 @@ pub fn differs(title: Title, (rank, call): (Rank, Call), theirs: (Rank, impl Dis
 
 #[cold]
 pub fn returned(peer: Rank, rank: Rank, call: impl Display) -> String {
+    format!("mismatched collectives: rank {peer} has ended, but rank {rank} called {call}; {RULE}")
+}
+
+/// `state` is as [`not_started`] gives it.
+pub fn ended(rank: Rank, state: &str) -> String {
+    format!("mismatched collectives: rank {rank} has ended, but {state}, as another has; {RULE}")
+}
+
+/// `states` are the rank's lines of a hang report.
+pub fn stranded(states: &[String]) -> String {
     format!(
-        "mismatched collectives: rank {peer} has returned from `gasline::run`, but rank {rank} \
-         called {call}; {RULE}"
+        "mismatched collectives: every other rank has ended or only polls, but this one is {}; {RULE}",
+        states.first().map_or("in a collective", String::as_str)
     )
 }
 

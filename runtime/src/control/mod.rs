@@ -34,15 +34,6 @@ impl Head for ResponseTo {
     const TOPIC: Topic = Topic::Response;
 }
 
-/// Tells a rank to end with this status, under a launcher that would only kill it.
-#[repr(transparent)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(crate) struct Exit(pub i32);
-
-impl Head for Exit {
-    const TOPIC: Topic = Topic::Exit;
-}
-
 pub(crate) struct Control {
     pub transport: &'static Transport,
     pub calls: Calls,

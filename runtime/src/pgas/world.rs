@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
 
 use gasline_boot::Progress;
 
@@ -25,7 +26,8 @@ pub type MainResult<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>
 /// the body's value. A process does this once. With no launcher, it is a job of one rank.
 ///
 /// If `body` fails or panics, the whole job ends with a line that names this rank and the cause. It
-/// ends too if another rank calls a collective that this one has returned without calling.
+/// ends too if another rank calls a collective that this one has returned without calling. A call of
+/// [`std::process::exit`] with status 0 counts as a return.
 ///
 /// Once every rank has returned, a call that communicates gives [`Error::Ended`](crate::Error::Ended).
 ///
@@ -75,8 +77,13 @@ impl Builder {
     /// Does what [`run`] does.
     pub fn run<T>(self, body: impl FnOnce(&World) -> MainResult<T>) -> T {
         let world = self.start().unwrap_or_else(|error| fail(&error.to_string()));
+        let kept = world.clone();
+        world.runtime.finish_at_exit(move || kept.end_once());
         match catch_unwind(AssertUnwindSafe(|| body(&world))) {
-            Ok(Ok(value)) => world.end().map_or_else(|error| fail(&error.to_string()), |()| value),
+            Ok(Ok(value)) => {
+                world.end_once();
+                value
+            }
             Ok(Err(error)) => fail(&with_causes(&*error)),
             Err(panic) => fail(&format!("panicked: {}", panic_text(&*panic))),
         }
@@ -145,6 +152,12 @@ impl Deref for World {
 }
 
 impl World {
+    /// The body may return on one thread while another calls `exit`.
+    fn end_once(&self) {
+        static ENDED: Once = Once::new();
+        ENDED.call_once(|| self.end().unwrap_or_else(|error| fail(&error.to_string())));
+    }
+
     /// Collective: flushes the batches of all threads, and returns when every transfer, message and
     /// task that any rank started before its own call is complete, with all that they led to.
     #[track_caller]
@@ -185,7 +198,8 @@ impl World {
         self.runtime.host_name(self.rank()).unwrap_or_default()
     }
 
-    /// Ends the whole job with `status`, at once, from any rank, thread or handler.
+    /// Ends the whole job with `status`, from any rank, thread or handler. The other ranks have a
+    /// few seconds, or `GASNET_EXITTIMEOUT`, to end by themselves.
     pub fn exit(&self, status: i32) -> ! {
         self.runtime.exit(status)
     }

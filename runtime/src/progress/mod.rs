@@ -2,6 +2,8 @@
 //! when the client does neither.
 
 mod alarm;
+mod idleness;
+mod meter;
 mod poll;
 mod report;
 mod thread;
@@ -14,8 +16,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use crossbeam_utils::CachePadded;
 use gasline_boot::Progress;
 use gasline_pshm::Neighbourhood;
+use nix::unistd::Pid;
 
 use self::alarm::Alarm;
+pub(crate) use self::idleness::{Conduct, Idleness};
+use self::meter::Meter;
+pub(crate) use self::meter::Subject;
 pub(crate) use self::thread::{ask_for_short_slices, spawn_own};
 use self::wait::Parking;
 pub use self::wait::{Wait, WaitMode};
@@ -63,6 +69,9 @@ pub(crate) struct ProgressEngine {
     /// None where a rank that computes owes no prompt answers, or could not give them.
     alarm: Option<CachePadded<Alarm>>,
     stop: AtomicBool,
+    /// The thread that is running the process's last destructors, with the network closed.
+    last_thread: OnceLock<Pid>,
+    pub meter: Meter,
     parking: Parking,
     /// With no thread: when polls stop waiting for the replies in the backlog to leave, or 0.
     linger_until: AtomicU64,
@@ -99,6 +108,8 @@ impl ProgressEngine {
             alarm: (owes_answers && !crowded).then(CachePadded::default),
             policy,
             stop: AtomicBool::new(false),
+            last_thread: OnceLock::new(),
+            meter: Meter::default(),
             parking: Parking::default(),
             linger_until: AtomicU64::new(0),
             reporter: OnceLock::new(),

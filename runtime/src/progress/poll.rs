@@ -6,7 +6,7 @@ use gasline_pshm::Class;
 
 use super::wait::SPINS;
 use super::{ProgressEngine, Wait};
-use crate::control::{Exit, Topic};
+use crate::control::Topic;
 use crate::event::Mode;
 use crate::platform::Nanos;
 use crate::thread::{Context, Thread};
@@ -66,6 +66,14 @@ impl ProgressEngine {
     /// A client's poll. Returns whether there was anything to do.
     #[inline]
     pub fn poll(&self, thread: &Thread) -> bool {
+        if self.meter.is_on() {
+            return self.meter.measure(|| self.poll_once(thread));
+        }
+        self.poll_once(thread)
+    }
+
+    #[inline(always)]
+    fn poll_once(&self, thread: &Thread) -> bool {
         self.doorbell.note_poll();
         self.end_stream(thread);
         // With no progress thread, a client that polls rarely must tick on every poll.
@@ -302,10 +310,7 @@ impl ProgressEngine {
             }
             Some(Topic::Response) => control.receive_response(source, control.decode(source, body)),
             Some(Topic::Device) => self.devices.receive(source, control.decode(source, body)),
-            Some(Topic::Exit) => {
-                self.platform.follow_exit(control.decode::<Exit>(source, body).0.0)
-            }
-            Some(Topic::Stream) | None => control.malformed(source),
+            Some(Topic::Stream | Topic::Exit) | None => control.malformed(source),
         }
     }
 

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use gasline_boot::Progress;
+use gasline_boot::threads::{as_library, as_own_thread};
 use gasline_pshm::{Class, Reasons};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
@@ -34,6 +35,9 @@ const GLANCE: Duration = Duration::from_micros(10);
 const FIRST_NAP: Duration = Duration::from_millis(4);
 const SPIN: Nanos = 100_000;
 
+/// The name of the only threads of the runtime's own whose work is the client's.
+const TASK_THREAD: &str = "gasline-task";
+
 /// Starts a thread of the runtime's own. `body` is told whether it could be put on `cpus`.
 pub fn spawn_own(
     name: &str,
@@ -50,7 +54,9 @@ pub fn spawn_own(
     let mask = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK);
     // The client's code may expect as much stack as a main thread has.
     let builder = std::thread::Builder::new().name(name.into()).stack_size(8 << 20);
-    let spawned = builder.spawn(move || body(sched_setaffinity(Pid::from_raw(0), &set)));
+    let run = move || as_library(|| body(sched_setaffinity(Pid::from_raw(0), &set)));
+    let runs_tasks = name == TASK_THREAD;
+    let spawned = builder.spawn(move || if runs_tasks { run() } else { as_own_thread(run) });
     let _ = mask.and_then(|mask| mask.thread_set_mask());
     spawned.map(drop)
 }
@@ -79,9 +85,12 @@ impl ProgressEngine {
     /// Makes the calling thread the progress thread until the job ends. It returns at once if
     /// there is one already.
     pub fn run_thread(&self) {
-        if self.doorbell.set_has_thread(true) {
-            return;
+        if !self.doorbell.set_has_thread(true) {
+            as_own_thread(|| self.serve_until_stopped());
         }
+    }
+
+    fn serve_until_stopped(&self) {
         let thread = Thread::current();
         thread.is_progress_thread.set(true);
         let scope =

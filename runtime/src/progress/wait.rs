@@ -11,6 +11,7 @@ use std::time::Duration;
 use gasline_conduit::Sleep;
 use gasline_pshm::{Class, Reasons};
 use nix::poll::{PollFd, PollFlags};
+use nix::unistd::gettid;
 
 use super::ProgressEngine;
 use super::poll::Scope;
@@ -213,6 +214,25 @@ impl ProgressEngine {
 
     #[inline(always)]
     pub(super) fn pause(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
+        if self.meter.is_on() {
+            return self.pause_measured(thread, scope, wait);
+        }
+        self.pause_once(thread, scope, wait);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pause_measured(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
+        self.meter.measure(|| self.pause_once(thread, scope, wait));
+    }
+
+    /// Makes it an error for this thread to wait, since its rank has left the job for good.
+    pub fn forbid_waits(&self) {
+        let _ = self.last_thread.set(gettid());
+    }
+
+    #[inline(always)]
+    fn pause_once(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
         // A thread that sleeps leaves the work to the progress thread.
         if wait.ticket == 0 && !thread.is_progress_thread.get() {
             self.doorbell.note_poll();
@@ -297,6 +317,12 @@ impl ProgressEngine {
                 wait.spins = SPINS / 2;
             }
             return self.yield_processor(thread, now, waited);
+        }
+        if self.last_thread.get().is_some_and(|last| *last == gettid()) {
+            self.platform.fatal(
+                "a destructor waits for other ranks after that of the network's or the launcher's \
+                 library; link its own library before those",
+            );
         }
         // Naps are stretched when ranks are so many that their waking would fill the host.
         let scale = topology.host_ranks.len().div_ceil(8 * self.policy.cpus.len().max(1));

@@ -2,7 +2,10 @@
 
 mod am;
 mod collectives;
+mod exit_hooks;
 mod introduction;
+mod library_destructors;
+mod linger;
 mod rma;
 mod segments;
 mod start;
@@ -32,6 +35,9 @@ use crate::{Rank, Result, diagnostics};
 
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
+/// How the layer above leaves the job, if an `exit(0)` is to do that for it.
+static FINISHER: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+
 /// A program's own defaults. The user's flags and variables override them.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -55,6 +61,7 @@ pub struct Runtime {
     rank: Rank,
     world: Team,
     pub(crate) transport: &'static Transport,
+    #[allow(dead_code, reason = "the layers each have their own reference")]
     control: &'static Control,
     pub(crate) am: &'static ActiveMessages,
     rma: Rma,
@@ -196,10 +203,21 @@ impl Runtime {
         self.progress.run_thread();
     }
 
-    /// Ends the whole job with `status`, from any rank, thread or handler. Every rank flushes its
-    /// C and Rust streams. As other threads may be running, exit handlers do not run.
+    /// Ends the whole job with `status`, from any rank, thread or handler. The other ranks have a
+    /// few seconds, or `GASNET_EXITTIMEOUT`, to end by themselves. Every rank flushes its C and Rust
+    /// streams. As other threads may be running, exit handlers do not run.
     pub fn exit(&'static self, status: i32) -> ! {
-        flush_and_exit(Process::get().leave(self, status, None, true))
+        let process = Process::get();
+        flush_and_exit(process.leave(self, process.explicit_exit(status)))
+    }
+
+    /// Makes an `exit(0)` call `finish`, which is collective and leaves the job.
+    pub(crate) fn finish_at_exit(&self, finish: impl Fn() + Send + Sync + 'static) {
+        FINISHER.get_or_init(|| Box::new(finish));
+    }
+
+    fn finisher(&self) -> Option<&'static (dyn Fn() + Sync)> {
+        FINISHER.get().map(|finish| &**finish as _)
     }
 
     /// Ends the whole job with status 1, and prints `reason` once with this rank and its host.

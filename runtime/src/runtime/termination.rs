@@ -1,10 +1,9 @@
 //! This process as the layers' platform, and how it ends.
 //!
-//! One thread of a rank does the ending: the first to exit, to fail, or to hear that the job is
-//! over. Any other that tries waits for it. That thread may come here again, from an exit handler
-//! or because the network fails while it waits for the other ranks.
+//! One thread of a rank does the ending: the first to leave the job, to fail, or to hear that the
+//! job is over. Any other that tries waits for it. That thread may come here again, because the
+//! network fails while it waits for the other ranks.
 
-use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
@@ -12,30 +11,49 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use gasline_boot::{Job, Order, Progress, flush_and_exit, flush_c_streams, limit_stdout_buffering};
+use gasline_boot::{
+    ExitTimeouts, Job, Order, Progress, flush_and_exit, flush_c_streams, limit_stdout_buffering,
+};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use nix::unistd::{Pid, gettid};
 
-use super::Runtime;
-use crate::control::Exit;
+use super::linger::Linger;
+use super::{Runtime, exit_hooks};
 use crate::platform::{Nanos, Platform};
 use crate::{Error, Result, diagnostics};
 
-/// Under a launcher that would only kill them, how long ranks have to end by themselves.
-const GRACE: Duration = Duration::from_millis(400);
-
-/// How long a thread waits for the one that is ending the process, which may be waiting for it.
+/// How much longer than the other ranks a thread waits for the one that is ending the process,
+/// which may be waiting for it.
 const WAIT_FOR_ENDING: Duration = Duration::from_secs(20);
+
+/// For how long, and how often, a rank whose last messages are being lost renews the others' time.
+const LONGEST_RENEWAL: Duration = Duration::from_secs(60);
+const RENEWAL: Duration = Duration::from_millis(250);
 
 static PROCESS: OnceLock<Process> = OnceLock::new();
 static ENDING: OnceLock<Ending> = OnceLock::new();
 
 pub struct Process {
     pub job: &'static Job,
+    pub linger: Linger,
     id: u32,
+    timeouts: OnceLock<ExitTimeouts>,
     /// Whether `--stats` has yet to be printed.
     owes_stats: AtomicBool,
     alarm: TimerFd,
+}
+
+/// How a rank leaves the job.
+#[derive(Clone, Copy)]
+pub enum Exit<'a> {
+    /// The other ranks have `timeout` to end by themselves.
+    Orderly {
+        status: i32,
+        timeout: Duration,
+    },
+    Fault {
+        reason: &'a str,
+    },
 }
 
 struct Ending {
@@ -62,37 +80,6 @@ fn claim(status: i32, reason: Option<&str>) -> (&'static Ending, bool) {
     (ending, is_new)
 }
 
-unsafe extern "C" {
-    fn on_exit(hook: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
-}
-
-fn add_exit_hook() {
-    // SAFETY: the hook lasts as long as the process and ignores its data.
-    unsafe { on_exit(process_exits, std::ptr::null_mut()) };
-}
-
-/// Runs when the program returns from `main` or calls `exit`.
-extern "C" fn process_exits(status: c_int, _: *mut c_void) {
-    let Some(runtime) = Runtime::current().filter(|_| Process::get().is_this_one()) else {
-        return;
-    };
-    if ENDING
-        .get()
-        .is_some_and(|ending| ending.thread == gettid() && ending.settled.get().is_some())
-    {
-        return;
-    }
-    // Each hook runs once, and a second thread that calls `exit` must not get past this one.
-    add_exit_hook();
-    let settled = Process::get().leave(runtime, status, None, true);
-    if settled != status {
-        flush_and_exit(settled);
-    }
-    // The destructors of network libraries are about to run.
-    runtime.progress.stop_thread(100_000_000);
-    runtime.transport.net.try_close();
-}
-
 impl Process {
     pub fn set(job: &'static Job, stats: bool) -> Result<&'static Self> {
         let alarm = TimerFd::new(
@@ -102,8 +89,16 @@ impl Process {
         .map_err(|error| {
             Error::Resource(format!("cannot make a timer: {error}; raise `ulimit -n`"))
         })?;
-        let (id, owes_stats) = (std::process::id(), stats.into());
-        Ok(PROCESS.get_or_init(|| Self { job, id, owes_stats, alarm }))
+        // This refuses a bad setting at the start. The defaults depend on the conduit.
+        ExitTimeouts::from_env("", job.size())?;
+        Ok(PROCESS.get_or_init(|| Self {
+            job,
+            linger: Linger::default(),
+            id: std::process::id(),
+            timeouts: OnceLock::new(),
+            owes_stats: stats.into(),
+            alarm,
+        }))
     }
 
     pub fn get() -> &'static Self {
@@ -111,58 +106,71 @@ impl Process {
     }
 
     /// False in a child that a rank forked.
-    fn is_this_one(&self) -> bool {
+    pub fn is_this_one(&self) -> bool {
         self.id == std::process::id()
     }
 
     pub fn watch_for_exit(&self, runtime: &Runtime) {
         // With no thread, a rank that is computing cannot be told to flush.
         limit_stdout_buffering(runtime.progress_mode() != Progress::Off || runtime.size() == 1);
-        add_exit_hook();
+        if let Ok(timeouts) = ExitTimeouts::from_env(runtime.conduit(), runtime.size()) {
+            self.timeouts.get_or_init(|| timeouts);
+        }
+        exit_hooks::install();
+    }
+
+    pub fn timeouts(&self) -> ExitTimeouts {
+        self.timeouts.get().copied().unwrap_or_default()
+    }
+
+    pub fn explicit_exit(&self, status: i32) -> Exit<'static> {
+        Exit::Orderly { status, timeout: self.timeouts().explicit }
+    }
+
+    /// Whether some thread is taking this rank out of the job.
+    pub fn is_leaving(&self) -> bool {
+        ENDING.get().is_some()
     }
 
     /// Tells the job that this rank is ending, and returns the status to exit with.
-    pub fn leave(
-        &self,
-        runtime: &Runtime,
-        status: i32,
-        reason: Option<&str>,
-        mut others_unaware: bool,
-    ) -> i32 {
-        if !self.is_this_one() {
-            // A child that a rank has forked ends alone.
+    pub fn leave(&self, runtime: &Runtime, exit: Exit<'_>) -> i32 {
+        let (status, reason) = match exit {
+            Exit::Orderly { status, .. } => (status, None),
+            Exit::Fault { reason } => (1, Some(reason)),
+        };
+        let fail_alone = |who: &str| {
             if let Some(reason) = reason {
-                let _ = writeln!(
-                    std::io::stderr(),
-                    "gasline: a child of rank {}: {reason}",
-                    runtime.rank
-                );
+                let _ = writeln!(std::io::stderr(), "gasline: {who} {}: {reason}", runtime.rank);
             }
-            return status;
+            status
+        };
+        if !self.is_this_one() {
+            return fail_alone("a child of rank");
         }
         let (ending, is_new) = claim(status, reason);
         if ending.thread != gettid() {
-            std::thread::sleep(WAIT_FOR_ENDING);
+            std::thread::sleep(self.timeouts().explicit + WAIT_FOR_ENDING);
             return ending.status;
         }
-        if let Some(&settled) = ending.settled.get() {
-            return settled;
+        match ending.settled.get() {
+            // A late destructor has failed.
+            Some(0) => return fail_alone("rank"),
+            Some(settled) => return *settled,
+            None => {}
         }
         // The launcher may have to kill this process while it waits.
         flush_c_streams();
-        if !self.job.ends_ranks() && is_new {
+        if self.job.may_kill() && is_new {
             self.print_stats_and_flush_trace(runtime);
         }
-        others_unaware &= !self.job.ends_ranks();
-        let started = Instant::now();
+        let mut renewal = None;
+        if let (Exit::Orderly { timeout, .. }, true) = (exit, is_new) {
+            self.job.begin_exit(status, timeout);
+            renewal = (status == 0).then(|| Renewal::new(timeout));
+        }
         let mut progress = || {
-            if others_unaware && started.elapsed() > GRACE {
-                others_unaware = false;
-                // A rank that this misses is killed by its launcher a little later.
-                let others = (0..runtime.size()).filter(|rank| *rank != runtime.rank);
-                others.for_each(|rank| runtime.control.send(rank, Exit(ending.status), &[]));
-            }
             runtime.progress.poll_while_ending();
+            renewal.take_if(|renewal| !renewal.tend(self.job, runtime));
         };
         let progress: &mut dyn FnMut() = if is_new { &mut progress } else { &mut || {} };
         let settled = self.job.exit(ending.status, ending.reason.as_deref(), progress);
@@ -175,6 +183,38 @@ impl Process {
             let _ = std::io::stderr().write_all(runtime.progress.stats().as_bytes());
         }
         diagnostics::flush();
+    }
+}
+
+/// A rank cannot end by itself while it waits for a message that the network has lost, such as the
+/// last of a barrier. So its time counts only from when the exiting rank's messages have arrived.
+struct Renewal {
+    timeout: Duration,
+    due: Instant,
+    until: Instant,
+}
+
+impl Renewal {
+    fn new(timeout: Duration) -> Self {
+        let now = Instant::now();
+        Self { timeout, due: now + RENEWAL, until: now + LONGEST_RENEWAL }
+    }
+
+    /// Returns whether it is still needed.
+    fn tend(&mut self, job: &Job, runtime: &Runtime) -> bool {
+        let now = Instant::now();
+        if now < self.due {
+            return true;
+        }
+        self.due = now + RENEWAL;
+        let net = &runtime.transport.net;
+        // Without loss, a peer that does not acknowledge is only computing.
+        let is_loss = |(name, count): &(_, u64)| *name == "retransmits" && *count > 0;
+        let is_needed = now < self.until && !net.is_delivered();
+        if is_needed && net.counters().iter().any(is_loss) {
+            job.begin_exit(0, self.timeout + RENEWAL);
+        }
+        is_needed
     }
 }
 
@@ -204,7 +244,12 @@ impl Platform for Process {
     fn obey_launcher(&self) {
         while let Some(order) = self.job.poll_control() {
             match order {
-                Order::Report => self.job.report(&runtime().progress.waiting_for()),
+                Order::Report => {
+                    let mut lines = runtime().progress.waiting_for();
+                    lines.extend(self.linger.waiting_for());
+                    self.job.report(&lines);
+                }
+                Order::Watch => Self::get().linger.start_watcher(runtime()),
                 Order::End(status) if claim(status, None).1 => {
                     self.print_stats_and_flush_trace(runtime());
                     flush_and_exit(status)
@@ -214,13 +259,7 @@ impl Platform for Process {
         }
     }
 
-    fn follow_exit(&self, status: i32) {
-        if ENDING.get().is_none() {
-            flush_and_exit(self.leave(runtime(), status, None, false));
-        }
-    }
-
     fn fatal(&self, reason: &str) -> ! {
-        flush_and_exit(self.leave(runtime(), 1, Some(reason), true))
+        flush_and_exit(self.leave(runtime(), Exit::Fault { reason }))
     }
 }

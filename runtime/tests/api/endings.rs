@@ -163,7 +163,7 @@ fn a_released_handler_gives_up_what_it_captured() {
 
 #[test]
 fn a_rank_that_has_returned_passes_no_collective() {
-    let gone = "rank 0 has returned from `gasline::run`, but rank 1 called";
+    let gone = "rank 0 has ended, but rank 1 called";
     for job in [Test::new(2), network(7, "udp")] {
         job.fails_with(&format!("{gone} barrier (collective 3 of the world team)"), |world| {
             world.alloc::<u8>(1)?.with_local(|_| ())?;

@@ -18,7 +18,8 @@ fn one_rank_ends_the_job_and_every_rank_flushes() {
     ];
     for path in &PATHS[..2] {
         for (case, status) in cases {
-            job(3, path, &CLIENT).arg(case).run().exited(status).printed("was here", 3);
+            let job = job(3, path, &CLIENT).arg(case).env("GASNET_EXITTIMEOUT", "0.2");
+            job.run().exited(status).printed("was here", 3);
         }
     }
 }

@@ -4,6 +4,7 @@ mod api;
 mod endings;
 mod everything;
 mod install;
+mod last_words;
 mod layout;
 mod sanitizers;
 mod starts;

@@ -11,8 +11,12 @@ static WITH_MPICH: LazyLock<PathBuf> = LazyLock::new(|| build("mpich"));
 static WITH_OPEN_MPI: LazyLock<PathBuf> = LazyLock::new(|| build("openmpi"));
 
 fn build(mpi: &str) -> PathBuf {
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("mixed-{mpi}"));
-    let job = compiler(&format!("mpicc.{mpi}"), "mixed.c", &program);
+    build_client(&format!("mpicc.{mpi}"), "mixed.c", &[])
+}
+
+fn build_client(command: &str, file: &str, options: &[&str]) -> PathBuf {
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{file}-{command}"));
+    let job = compiler(command, file, &program).args(options);
     let job = job.args(["-D_GNU_SOURCE", "-DGASNET_PAR", "-I"]).arg(source("ffi/include"));
     let libraries = ["-s", "-Wl,--gc-sections", "-lpthread", "-ldl", "-lm"];
     job.arg(c_library()).args(libraries).run().succeeded();
@@ -35,6 +39,23 @@ fn mixes(program: &Path, launch: impl Fn(Job) -> Job) {
 #[test]
 fn mpich_under_its_launcher() {
     mixes(&WITH_MPICH, |job| launch(HYDRA, 3, job));
+}
+
+#[test]
+fn an_mpi_that_signs_off_in_an_exit_handler_may_start_and_finish_in_any_order() {
+    let program = build_client("cc", "late_mpi.c", &["-Wl,--export-dynamic-symbol=MPI_*"]);
+    for order in [
+        "init gasline finalize",
+        "gasline init finalize",
+        "init finalize gasline",
+        "init gasline",
+        "init gasline finalize exit",
+        "gasline init finalize exit",
+    ] {
+        let ended = launch(HYDRA, 3, Job::bare(&program).args(order.split(' '))).run();
+        is_job_of(ended.printed("signed off", if order.ends_with("exit") { 0 } else { 3 }), 3);
+        ended.check(ended.stderr.is_empty(), "complained");
+    }
 }
 
 #[test]

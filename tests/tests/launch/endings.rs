@@ -9,7 +9,7 @@ use crate::{UDP, bare, hydra, mpirun, on_two_hosts, ranks, script};
 #[track_caller]
 fn flushed(job: Job, count: usize) -> Ended {
     let scratch = Scratch::default();
-    let ended = job.directory(scratch.path()).run();
+    let ended = job.env("GASNET_EXITTIMEOUT", "0.5").directory(scratch.path()).run();
     let files = std::fs::read_dir(scratch.path()).unwrap().flatten();
     let full = files.filter(|file| std::fs::read(file.path()).unwrap() == b"[in a file]").count();
     ended.printed("[from C]", count).printed("[from Rust]", count);
@@ -42,7 +42,7 @@ fn in_scratch(job: Job) -> Ended {
 #[test]
 fn returning_from_main_ends_the_job() {
     for (how, status, meanwhile) in [
-        ("return", 0, "compute"),
+        ("return", 0, "poll"),
         ("return", 0, "too"),
         ("return", 9, "wait"),
         ("return", 9, "too"),
@@ -55,6 +55,15 @@ fn returning_from_main_ends_the_job() {
             "said too much or little",
         );
     }
+}
+
+#[test]
+fn an_exit_with_0_inside_run_counts_as_a_return() {
+    let run = |then: &str| ranks(3, &format!("exit-inside-run {then}")).flags(UDP).start();
+    let [returns, polls, waits] = ["return", "poll", "barrier"].map(run).map(|job| job.wait());
+    returns.succeeded().printed("answer 42", 2).printed("after the job", 2);
+    polls.succeeded().printed("answer 42", 2).printed("after the job", 0);
+    waits.exited(1).said_only(&["rank 1 has ended", "called barrier"]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gasline_tests::{Job, Scratch, soak_time};
 use nix::sys::signal::{Signal, kill};
 
-use crate::{UDP, on_two_hosts, ranks};
+use crate::{UDP, bare, hydra, on_two_hosts, ranks};
 
 /// Runs `case` with each of `short` seeds, or in a soak with at least `long`. Prints the slowest
 /// time that a case returned.
@@ -89,6 +89,29 @@ fn jobs_end_cleanly_with_replies_in_flight() {
         let action = if roll(3) == 0 { "finish" } else { "hurry" };
         let ended = on_any_path(ranks(1 + roll(5), &format!("{action} {seed}")), &mut roll).run();
         ended.succeeded().check(ended.stderr.is_empty(), "complained").elapsed
+    });
+}
+
+#[test]
+fn ranks_that_end_at_random_deliver_all_their_output() {
+    with_seeds(12, 100, |seed| {
+        let mut roll = dice(seed);
+        let size = 2 + roll(4);
+        let status = [None, None, None, Some(0), Some(7)][roll(5) as usize];
+        let action =
+            format!("scatter {seed} {}", status.map_or("none".into(), |it| it.to_string()));
+        let job = match roll(6) {
+            0 => {
+                hydra(size, bare(&action).env("GASLINE_CONDUIT", "udp").env("GASLINE_NO_PSHM", "1"))
+            }
+            1 => ranks(size, &action).flags(UDP).lossy(20),
+            _ => on_any_path(ranks(size, &action), &mut roll),
+        };
+        let ended = job.env("GASNET_EXITTIMEOUT", "100").run();
+        let count = |text| ended.stdout.matches(text).count();
+        ended.exited(status.unwrap_or(0)).printed("<done>", size as usize);
+        ended.printed(&format!("promised {} lines", count("<line>")), 1);
+        ended.printed("<kept>", count("<vowed>")).elapsed
     });
 }
 

@@ -8,6 +8,7 @@
 //! them. So ranks that are at different steps still agree on what happened.
 
 mod connect;
+mod countdown;
 mod reports;
 mod router;
 mod sign_off;
@@ -25,10 +26,12 @@ use nix::poll::PollFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::store::{Session, Store};
-use super::{Job, Launcher, ORPHANED, Order, backoff, local_identity, lock};
+use super::{Job, Launcher, ORPHANED, Order, Rounds, backoff, local_identity, lock};
+use crate::ending::{AFTER_EXIT, AFTER_FAULT, Decision, Stance};
 use crate::link::{Link, wait_for};
 use crate::message::Identity;
 use crate::stdio::{BEFORE_EXIT, say, try_flush_rust_stdout};
+use crate::threads::{as_library, as_own_thread};
 use crate::wire::{Wire, wire};
 use crate::{Result, error, flush_and_exit};
 use router::Router;
@@ -36,9 +39,6 @@ use timer::{Limits, StartTimer, exit_timeout};
 use tree::Message;
 
 static FOREIGN: OnceLock<Foreign> = OnceLock::new();
-
-/// How long after one rank's exit the others may take to end by themselves.
-const GRACE: Duration = Duration::from_millis(500);
 
 wire! {
     enum Entry {
@@ -100,6 +100,7 @@ pub fn join(open: impl FnOnce() -> Result<Session>) -> Result<Job> {
 /// Starts a thread that takes none of the program's signals.
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    let work = || as_library(|| as_own_thread(work));
     let spawned = std::thread::Builder::new().name(name.into()).spawn(work);
     let _ = mask.and_then(|mask| mask.thread_set_mask());
     spawned.map(drop).map_err(|cause| error!("cannot start a thread: {cause}; raise `ulimit -u`"))
@@ -136,7 +137,11 @@ struct State {
     owes_report: bool,
     /// The status with which the router has ordered this rank to end.
     order: Option<i32>,
-    is_orphaned: bool,
+    /// Whether the launcher or another rank has gone, so that the last round will never be over.
+    is_abandoned: bool,
+    rounds: Rounds,
+    /// The status with which this rank has begun to exit, if it is not 0.
+    failure: Option<i32>,
     /// The line that this rank prints if its exit is the one that decides the job's status.
     reason: Option<String>,
     ending: Option<Ending>,
@@ -144,16 +149,17 @@ struct State {
 
 impl State {
     fn new(link: Link) -> Self {
-        let (whole, order, reason, ending) = (None, None, None, None);
         Self {
             link,
             in_round: false,
-            whole,
+            whole: None,
             owes_report: false,
-            order,
-            is_orphaned: false,
-            reason,
-            ending,
+            order: None,
+            is_abandoned: false,
+            rounds: Rounds::default(),
+            failure: None,
+            reason: None,
+            ending: None,
         }
     }
 
@@ -169,7 +175,10 @@ impl State {
                 Message::Whole { bytes } => self.whole = Some(bytes),
                 Message::Report => self.owes_report = true,
                 Message::End { status } => self.order = Some(status),
-                Message::Orphaned => (self.order, self.is_orphaned) = (Some(ORPHANED), true),
+                Message::Orphaned => (self.order, self.is_abandoned) = (Some(ORPHANED), true),
+                Message::GiveUp => self.is_abandoned = true,
+                Message::Watch => self.rounds.owes_watch = true,
+                Message::Decided { decision } => self.rounds.note(decision),
                 _ => {}
             }
         }
@@ -270,21 +279,21 @@ impl Foreign {
 
     /// Ends the job, unless it has ended, and gives the status to exit with.
     fn leave(&self, status: i32, reason: Option<String>, progress: &mut dyn FnMut()) -> i32 {
-        let entry = Entry::Exit { status, has_reason: reason.is_some() };
+        let failure = self.state().failure;
+        let status = failure.filter(|_| status == 0).unwrap_or(status);
+        let is_fault = reason.is_some();
+        let entry = Entry::Exit { status, has_reason: is_fault };
         let has_ended = self.state().ending.is_some();
         if !has_ended {
+            let millis = if is_fault { AFTER_FAULT } else { AFTER_EXIT }.as_millis() as u64;
+            self.state().send(&Message::Leaving { status, is_fault, millis });
             // Once any rank has exited with a failure, the launcher may kill the rest at once.
             try_flush_rust_stdout();
         }
         if reason.is_some() {
             self.state().reason = reason;
         }
-        let (started, mut order) = (Instant::now(), Some(Message::End { status }));
-        let give_up = |state: &mut State| {
-            order.take_if(|_| started.elapsed() > GRACE).inspect(|order| state.send(order));
-            state.is_orphaned || started.elapsed() > exit_timeout(self.size)
-        };
-        let ending = self.end(&entry, give_up, progress);
+        let ending = self.end(&entry, |state| state.is_abandoned, progress);
         // Launchers combine statuses in different ways, so all ranks give the same one.
         if let Ok(Some(Ending::Exited { status })) = ending {
             return status;
@@ -347,6 +356,34 @@ impl Launcher for &'static Foreign {
         }
     }
 
+    fn begin_exit(&self, status: i32, timeout: Duration) {
+        let mut state = self.state();
+        state.failure = state.failure.or((status != 0).then_some(status));
+        let millis = timeout.as_millis() as u64;
+        state.send(&Message::Leaving { status, is_fault: false, millis });
+    }
+
+    fn ask_for_watch(&self) {
+        self.state().send(&Message::Watch);
+    }
+
+    fn stand(&self, stance: Stance) {
+        self.state().send(&Message::Stances { bytes: stance.encode() });
+    }
+
+    fn decision(&self) -> Option<Decision> {
+        let mut state = self.state();
+        state.read();
+        if state.order.is_some() || state.ending.is_some() {
+            state.rounds.note(Decision::Exit);
+        }
+        state.rounds.take()
+    }
+
+    fn sign_off(&self) {
+        sign_off::complete();
+    }
+
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
         let over = self.state.try_lock().is_ok_and(|state| state.ending.is_some());
         (!over).then(|| self.socket.as_fd())
@@ -354,17 +391,20 @@ impl Launcher for &'static Foreign {
 
     fn poll_control(&self) -> Option<Order> {
         let mut state = self.state.try_lock().ok().filter(|state| state.ending.is_none())?;
+        let state = &mut *state;
         state.read();
-        let report =
-            |state: &mut State| std::mem::take(&mut state.owes_report).then_some(Order::Report);
-        state.order.map(Order::End).or_else(|| report(&mut state))
+        match state.order {
+            Some(status) => Some(Order::End(status)),
+            None if std::mem::take(&mut state.rounds.owes_watch) => Some(Order::Watch),
+            None => std::mem::take(&mut state.owes_report).then_some(Order::Report),
+        }
     }
 
     fn report(&self, lines: &[String]) {
         self.state().send(&Message::Answer { rank: self.rank, lines: lines.to_vec() });
     }
 
-    fn ends_ranks(&self) -> bool {
-        false
+    fn may_kill(&self) -> bool {
+        true
     }
 }

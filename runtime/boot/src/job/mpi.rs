@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use gasline_env::{is_statically_linked, load_library};
 use libloading::os::unix::{Library, RTLD_LAZY};
 
 /// MPICH's, its derivatives' and Open MPI's. Python and others load them without global symbols.
@@ -18,11 +19,15 @@ pub enum Mpi {
 /// The library `name`, if something else has loaded it.
 pub fn loaded(name: &str) -> Option<Library> {
     // SAFETY: nothing new is loaded, so no code runs.
-    unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+    unsafe { load_library(name, RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
 }
 
 impl Mpi {
     pub fn now() -> Self {
+        // Such a program has no symbols to look up.
+        if is_statically_linked() {
+            return Self::Absent;
+        }
         let ask = |library: &Library, name: &[u8]| {
             let mut flag = 0;
             // SAFETY: both calls have this type in every MPI, and are allowed at any time.

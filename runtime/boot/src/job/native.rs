@@ -15,7 +15,8 @@ use nix::errno::Errno;
 use nix::poll::PollFlags;
 use nix::sys::socket::{ControlMessage, MsgFlags, send, sendmsg};
 
-use super::{Job, Launcher, ORPHANED, Order};
+use super::{Job, Launcher, ORPHANED, Order, Rounds};
+use crate::ending::{Decision, Stance};
 use crate::link::{Inbox, Outbox, is_own_user, wait_for};
 use crate::message::{
     AGENT_VARIABLE, Identity, JOB_VARIABLE, NO_COMMENT, Notice, Request, VERSION,
@@ -97,8 +98,16 @@ pub fn join(join_socket: OwnedFd) -> Result<Job> {
             _ => return Err(refused()),
         }
     };
-    let state =
-        State { inbox, gathered: None, finished: false, end: None, report: false, exiting: false };
+    let state = State {
+        inbox,
+        gathered: None,
+        finished: false,
+        end: None,
+        report: false,
+        rounds: Rounds::default(),
+        timeout: Duration::ZERO,
+        exiting: false,
+    };
     let outbox = Mutex::new(Outbox::new(socket.clone()));
     Ok(Job::new(identity, Native { socket, outbox, state: Mutex::new(state) }))
 }
@@ -115,7 +124,10 @@ struct State {
     finished: bool,
     end: Option<i32>,
     report: bool,
-    /// This rank is on its own way out, and must be left to run its exit handlers.
+    rounds: Rounds,
+    /// The time that this rank has given the others to end.
+    timeout: Duration,
+    /// This rank is on its own way out, and needs no order to end.
     exiting: bool,
 }
 
@@ -128,6 +140,8 @@ impl State {
                 Ok(Some(Notice::Finished)) => self.finished = true,
                 Ok(Some(Notice::End { status })) => self.end = Some(status),
                 Ok(Some(Notice::Report)) => self.report = true,
+                Ok(Some(Notice::Watch)) => self.rounds.owes_watch = true,
+                Ok(Some(Notice::Decided { decision })) => self.rounds.note(decision),
                 Ok(None) if !self.inbox.is_closed() => return,
                 _ => return self.end = self.end.or(Some(ORPHANED)),
             }
@@ -200,7 +214,7 @@ impl Launcher for Native {
             // The launcher does not answer while other ranks use their grace period.
             let grace = Times::read(&ENVIRONMENT).map(|times| times.grace).unwrap_or_default();
             let deadline = Instant::now() + EXIT_PATIENCE.max(grace);
-            self.wait(progress, |state| state.end.is_some() || Instant::now() > deadline);
+            self.wait(progress, |it| it.end.is_some() || Instant::now() > deadline + it.timeout);
         }
         status
     }
@@ -216,15 +230,40 @@ impl Launcher for Native {
         Ok(())
     }
 
+    fn begin_exit(&self, status: i32, timeout: Duration) {
+        self.state().timeout += timeout;
+        let is_quiet = crate::launch::is_exit_quiet();
+        self.send(&Request::Leaving { status, is_quiet, millis: timeout.as_millis() as u64 });
+    }
+
+    fn ask_for_watch(&self) {
+        self.send(&Request::Watch);
+    }
+
+    fn stand(&self, stance: Stance) {
+        self.send(&Request::Stand { stance });
+    }
+
+    fn decision(&self) -> Option<Decision> {
+        let mut state = self.state();
+        state.read();
+        if state.end.is_some() {
+            state.rounds.note(Decision::Exit);
+        }
+        state.rounds.take()
+    }
+
     fn control_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.socket.as_fd())
     }
 
     fn poll_control(&self) -> Option<Order> {
         let mut state = self.state.try_lock().ok()?;
+        let state = &mut *state;
         state.read();
         match state.end {
             Some(status) if !state.exiting || state.inbox.is_closed() => Some(Order::End(status)),
+            _ if std::mem::take(&mut state.rounds.owes_watch) => Some(Order::Watch),
             _ => std::mem::take(&mut state.report).then_some(Order::Report),
         }
     }

@@ -56,7 +56,9 @@ pub fn connect_by_descriptor() -> Result<Session> {
         error!("PMI_FD is {fd}, which is not an open socket; {remedy}")
     })?;
     let (socket, to_mpi) = take_over(fd).map_err(|cause| error!("cannot use PMI_FD: {cause}"))?;
-    let pmi = Pmi::new(socket, Some(to_mpi)).start(mpi != Mpi::Running)?;
+    // From 4.2, MPICH keeps its connection after `MPI_Finalize`.
+    let is_first = matches!(mpi, Mpi::Absent | Mpi::Unstarted);
+    let pmi = Pmi::new(socket, Some(to_mpi)).start(is_first)?;
     Ok(Session { store: Arc::new(pmi), rank, size, parent: None })
 }
 
@@ -166,7 +168,7 @@ impl Connection {
 
     /// Carries MPI's requests and their replies.
     fn relay(&mut self) {
-        let Self { launcher, mpi, .. } = self;
+        let Self { launcher, mpi, finalized } = self;
         while launcher.inbox.fill() {}
         let replies = launcher.inbox.unread().len();
         let replies = launcher.inbox.take(replies);
@@ -189,6 +191,8 @@ impl Connection {
                 write(link, "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=-1\n");
             }
             (Ok("finalize"), _) => write(link, "cmd=finalize_ack\n"),
+            // Any other request gets an error, where it would wait for ever.
+            _ if *finalized => _ = shutdown(link.inbox.fd().as_raw_fd(), Shutdown::Both),
             _ => write(launcher, request),
         }
         mpi.take_if(|link| link.inbox.is_closed());
@@ -219,26 +223,20 @@ impl Store for Pmi {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let connection = self.connection();
         let to_mpi = self.to_mpi.iter().filter(|_| connection.mpi.is_some());
-        let all = to_mpi.chain([&self.socket]).map(|fd| fd.as_fd());
-        all.filter(|_| !connection.finalized).collect()
+        let to_launcher = Some(&self.socket).filter(|_| !connection.finalized);
+        to_mpi.chain(to_launcher).map(|fd| fd.as_fd()).collect()
     }
 
     fn serve(&self) -> bool {
         let mut connection = self.connection();
-        connection.finalized || {
-            connection.relay();
-            !connection.launcher.inbox.is_closed()
-        }
+        connection.relay();
+        connection.finalized || !connection.launcher.inbox.is_closed()
     }
 
     fn finalize(&self) {
         let mut connection = self.connection();
         connection.finalized = true;
         let _ = connection.call("finalize", "finalize_ack");
-        // An MPI that is loaded later gets an error, where it would wait for ever.
-        if let Some(to_mpi) = self.to_mpi.as_ref().filter(|_| Mpi::now() == Mpi::Absent) {
-            let _ = shutdown(to_mpi.as_raw_fd(), Shutdown::Write);
-        }
     }
 
     fn abort(&self, status: i32) {

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use gasline_env::{ENVIRONMENT, text};
+use gasline_env::{ENVIRONMENT, is_statically_linked, load_library, text};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use super::mpi::{Mpi, loaded};
@@ -69,7 +69,7 @@ fn load() -> Result<(String, Library)> {
     let mut first_failure = None;
     for name in names {
         // SAFETY: it is the library that the site gives its programs. Plug-ins need its symbols.
-        match unsafe { Library::open(Some(&name), RTLD_NOW | RTLD_GLOBAL) } {
+        match unsafe { load_library(&name, RTLD_NOW | RTLD_GLOBAL) } {
             Ok(library) => return Ok((name, library)),
             Err(cause) => _ = first_failure.get_or_insert(cause.to_string()),
         }
@@ -88,6 +88,9 @@ pub fn connect((rank, size): (u32, u32)) -> Result<Session> {
         Ok(Session { store: Arc::new(pmi), rank, size, parent: watch_parent() })
     });
     connected.map_err(|cause| {
+        if is_statically_linked() {
+            return error!("the launcher needs its PMI library, but {cause}");
+        }
         error!(
             "{cause}; with no PMI_FD, start-up needs the launcher's own PMI library: load its \
              module (cray-pmi on a Cray), or give its path in {VARIABLE}"

@@ -5,9 +5,9 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use libloading::os::unix::{RTLD_GLOBAL, RTLD_NOW};
 
-use gasline_env::{ENVIRONMENT, own_variable, text};
+use gasline_env::{ENVIRONMENT, LoadError, load_library, own_variable, text};
 
 use super::store::{Session, Store, watch_parent};
 use crate::{Result, error};
@@ -69,12 +69,11 @@ struct Api {
 }
 
 impl Api {
-    fn load(name: &str) -> std::result::Result<Self, libloading::Error> {
+    fn load(name: &str) -> std::result::Result<Self, LoadError> {
         // SAFETY: the types are those of the PMIx standard, and the library is never unloaded. Its
         // own plug-ins need its symbols to be global.
         unsafe {
-            let library =
-                std::mem::ManuallyDrop::new(Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL)?);
+            let library = std::mem::ManuallyDrop::new(load_library(name, RTLD_NOW | RTLD_GLOBAL)?);
             Ok(Self {
                 init: *library.get(b"PMIx_Init")?,
                 put: *library.get(b"PMIx_Put")?,
@@ -106,10 +105,9 @@ pub fn connect() -> Result<Session> {
         return Err(error!("the launcher's PMIx variables are incomplete: {name} is not set"));
     }
     let name = ENVIRONMENT.get("GASLINE_PMIX_LIBRARY", text)?.unwrap_or("libpmix.so.2".into());
-    let api = Api::load(&name).map_err(|cause| {
-        error!(
-            "the launcher uses PMIx, but {cause}; give the library's path in GASLINE_PMIX_LIBRARY"
-        )
+    let api = Api::load(&name).map_err(|failure| {
+        let remedy = |cause| format!("{cause}; give the library's path in GASLINE_PMIX_LIBRARY");
+        error!("the launcher uses PMIx, but {}", failure.message(remedy))
     })?;
     let mut me = Proc { namespace: [0; 256], rank: 0 };
     // SAFETY: `me` is writable, and there are no options.

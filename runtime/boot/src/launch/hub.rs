@@ -279,7 +279,7 @@ impl Hub {
             }
             Up::Heartbeat => {}
             Up::Done => {
-                self.termination.host_done(place.ranks(), now);
+                self.termination.host_done(place.ranks());
                 peer.dismiss(host);
             }
         }
@@ -316,7 +316,7 @@ impl Hub {
         self.termination
             .abort(Verdict::new(status, format!("{verb} {}: {cause}", peer.name(hosts))));
         for &host in hosts {
-            self.termination.host_done(peer.hosts[host].place.ranks(), Instant::now());
+            self.termination.host_done(peer.hosts[host].place.ranks());
             // An agent that can still hear its connection close cleans up, and must be left to.
             peer.dismiss(host);
         }

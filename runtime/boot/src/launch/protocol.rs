@@ -15,7 +15,7 @@ use crate::wire::wire;
 pub const BANNER: &str = "gasline agent, protocol ";
 
 /// Changes whenever a message between the launcher and an agent does.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// Signals that a remote shell is made to ignore. It shares the launcher's process group, and the
 /// connection must outlast these to carry what the launcher makes of them.

@@ -1,21 +1,20 @@
 //! Decides when a job is over and why. It does no I/O: events and the time go in, actions come out.
 
 mod grace;
+mod rounds;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
+use self::rounds::Rounds;
 use super::process::{expire, signal_name};
 use super::protocol::{Death, Down, LAST_OUTPUT};
 use super::report::{Report, name_hosts, name_ranks};
+use crate::ending::{AFTER_EXIT, AFTER_FAULT};
 use crate::message::{NO_COMMENT, Notice, Request};
 use crate::times::{TIMED_OUT, Times};
-
-/// How long after one rank's exit the others may take to end by themselves.
-const GRACE_AFTER_SUCCESS: Duration = Duration::from_millis(500);
-const GRACE_AFTER_FAILURE: Duration = Duration::from_millis(200);
 
 /// How long ranks may go without one of them answering a request for a report.
 const REPORT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -72,6 +71,9 @@ pub struct Termination {
     /// Whether the end has been ordered, and if so whether patiently.
     ended: Option<bool>,
     end_at: Option<Instant>,
+    /// Whether a fault has set `end_at`, which nothing then puts off.
+    has_fault: bool,
+    rounds: Rounds,
     /// Whether the ranks have been given a signal, and have until `end_at` whatever happens.
     in_grace: bool,
     /// The failures that ranks have met in that time.
@@ -101,6 +103,8 @@ impl Termination {
             verdict: None,
             ended: None,
             end_at: None,
+            has_fault: false,
+            rounds: Rounds::new(size),
             in_grace: false,
             complaints: BTreeMap::new(),
             times,
@@ -183,10 +187,15 @@ impl Termination {
     pub fn asked(&mut self, rank: u32, request: Request, now: Instant) {
         match request {
             Request::Gather { bytes } => self.contribute(rank, bytes),
-            Request::Finish if self.states[rank as usize] == State::Running => {
-                self.finish(rank, now)
-            }
+            Request::Finish if self.states[rank as usize] == State::Running => self.finish(rank),
             Request::Finish => {}
+            Request::Leaving { status, is_quiet, millis } => {
+                let mut verdict = self.exit_verdict(rank, status & 0xff);
+                verdict.line.take_if(|_| is_quiet);
+                self.leaving(rank, verdict, Duration::from_millis(millis), now);
+            }
+            Request::Watch => self.watch(),
+            Request::Stand { stance } => self.stand(rank, stance),
             Request::Exit { status, reason } => {
                 let verdict = match reason.as_deref() {
                     Some(NO_COMMENT) => Verdict::new(status & 0xff, None),
@@ -207,10 +216,12 @@ impl Termination {
                     }
                     None => self.exit_verdict(rank, status & 0xff),
                 };
+                let is_fault = verdict.may_be_effect;
                 self.judge(verdict);
                 if self.states[rank as usize] != State::Finished {
                     self.set(rank, State::Exiting);
-                    self.wind_down(now);
+                    self.count_down(if is_fault { AFTER_FAULT } else { AFTER_EXIT }, is_fault, now);
+                    self.wind_down();
                 }
             }
             Request::Report { lines } => self.answer(rank, &lines, now),
@@ -232,15 +243,16 @@ impl Termination {
             let all = self.contributions.iter_mut().filter_map(Option::take).collect();
             self.tell(Notice::Gathered { all });
         }
+        self.check_start_up();
     }
 
-    fn finish(&mut self, rank: u32, now: Instant) {
+    fn finish(&mut self, rank: u32) {
         self.set(rank, State::Finishing);
         if self.count(State::Finishing) == self.states.len() {
             (0..self.states.len() as u32).for_each(|rank| _ = self.set(rank, State::Finished));
             self.tell(Notice::Finished);
         } else if self.end_at.is_some() {
-            self.wind_down(now);
+            self.wind_down();
         }
     }
 
@@ -261,7 +273,7 @@ impl Termination {
             }
         };
         match (self.set(rank, State::Gone), death) {
-            _ if self.in_grace => self.wind_down(now),
+            _ if self.in_grace => self.wind_down(),
             (State::Dismissed, _) => {}
             (State::Finished, _) => self.judge(verdict),
             (State::Starting, Death::Exited { status: 0 }) => {
@@ -269,9 +281,14 @@ impl Termination {
                 self.check_absentee();
             }
             (State::Exiting, Death::Exited { .. }) => self.judge(verdict),
+            (_, Death::Exited { status: 0 }) => {
+                self.vanished(rank);
+                self.wind_down();
+            }
             (_, Death::Exited { .. }) => {
                 self.judge(verdict);
-                self.wind_down(now);
+                self.count_down(AFTER_FAULT, true, now);
+                self.wind_down();
             }
             _ => self.abort(verdict),
         }
@@ -303,29 +320,40 @@ impl Termination {
         self.end(false);
     }
 
-    /// A rank has left: ends the job once the others have too, or have had time to.
-    fn wind_down(&mut self, now: Instant) {
-        if self.ended.is_some() {
+    /// A rank has left: ends the job if the others have too.
+    fn wind_down(&mut self) {
+        if self.ended.is_none() && self.count(State::Starting) + self.count(State::Running) == 0 {
+            self.end(self.verdict().status == 0 || self.in_grace);
+        }
+    }
+
+    /// Makes sure that the job will end. The ranks have `time` at least, or after a fault at most.
+    fn count_down(&mut self, time: Duration, is_fault: bool, now: Instant) {
+        self.stop_rounds();
+        if self.ended.is_some() || self.in_grace {
             return;
         }
-        let succeeded = self.verdict().status == 0;
-        if self.count(State::Starting) + self.count(State::Running) == 0 {
-            return self.end(succeeded || self.in_grace);
-        }
-        if self.in_grace {
-            return;
-        }
-        let grace = if succeeded { GRACE_AFTER_SUCCESS } else { GRACE_AFTER_FAILURE };
+        self.has_fault |= is_fault;
         self.end_at = Some(match self.end_at {
-            // While ranks keep arriving the job is ending well, only slowly.
-            Some(end_at) if succeeded => end_at.max(now + GRACE_AFTER_FAILURE),
-            Some(end_at) => end_at.min(now + grace),
+            Some(end_at) if is_fault => end_at.min(now + time),
+            Some(end_at) if self.has_fault => end_at,
+            Some(end_at) => end_at.max(now + time),
             None => {
                 self.actions
                     .push(Action::Broadcast(Down::Credit { host: None, bytes: LAST_OUTPUT }));
-                now + grace
+                now + time
             }
         });
+    }
+
+    fn leaving(&mut self, rank: u32, verdict: Verdict, time: Duration, now: Instant) {
+        let is_success = verdict.status == 0;
+        self.judge(verdict);
+        // A rank that ends well adds no time to a job that has failed.
+        let adds_time = !is_success || self.verdict().status == 0;
+        if self.states[rank as usize] != State::Finished {
+            self.count_down(if adds_time { time } else { Duration::ZERO }, false, now);
+        }
     }
 
     fn end(&mut self, patient: bool) {

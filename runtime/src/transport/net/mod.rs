@@ -11,6 +11,7 @@
 mod arrivals;
 mod channel;
 pub(crate) mod credit;
+mod delivery;
 mod gather;
 mod link;
 mod list;

@@ -13,6 +13,7 @@ use nix::unistd::{ForkResult, fork};
 const ECHO: u8 = 200;
 const COUNT: u8 = 201;
 const EXIT: u8 = 202;
+pub const QUIT: u8 = 203;
 
 static REPLIES: AtomicU32 = AtomicU32::new(0);
 
@@ -20,8 +21,15 @@ fn current() -> &'static Runtime {
     Runtime::current().unwrap()
 }
 
-fn send(rank: u32, handler: u8, args: &[u32]) {
+pub fn send(rank: u32, handler: u8, args: &[u32]) {
     current().request(rank, Message { handler, args, payload: None }, Mode::Wait).unwrap();
+}
+
+/// Sends a request, and waits for its reply.
+pub fn ask(rank: u32) {
+    let before = REPLIES.load(SeqCst);
+    send(rank, ECHO, &[]);
+    current().wait_until(|| REPLIES.load(SeqCst) > before).unwrap();
 }
 
 pub fn barrier() {
@@ -30,13 +38,14 @@ pub fn barrier() {
 
 pub fn start() -> &'static Runtime {
     let runtime = Runtime::init(&Config::default()).unwrap();
-    let handlers: [(u8, HandlerFn); 3] = [
+    let handlers: [(u8, HandlerFn); 4] = [
         (ECHO, |_, token, _, _, _| {
             let reply = Message { handler: COUNT, args: &[], payload: Some(&[7; 900]) };
             current().reply(token, reply, Mode::Wait).unwrap();
         }),
         (COUNT, |_, _, _, _, _| _ = REPLIES.fetch_add(1, SeqCst)),
         (EXIT, |_, _, args, _, _| current().exit(args[0] as i32)),
+        (QUIT, |_, _, _, _, _| c_exit(0)),
     ];
     for (index, run) in handlers {
         // SAFETY: none of them uses its context or payload.
@@ -52,7 +61,7 @@ fn idle() -> ! {
     }
 }
 
-fn c_exit(status: i32) -> ! {
+pub fn c_exit(status: i32) -> ! {
     // SAFETY: this is what returning from a C `main` does.
     unsafe { libc::exit(status) }
 }
@@ -85,6 +94,7 @@ pub fn end(how: &str, status: i32, meanwhile: &str) {
         match meanwhile {
             "wait" => barrier(),
             "compute" => idle(),
+            "poll" => runtime.wait_until(|| false).unwrap(),
             "read" => read_for_ever(),
             _ => assert_eq!(meanwhile, "too"),
         }
@@ -127,8 +137,7 @@ pub fn end(how: &str, status: i32, meanwhile: &str) {
 pub fn straggle() {
     let runtime = start();
     if runtime.rank() > 0 {
-        send(0, ECHO, &[]);
-        runtime.wait_until(|| REPLIES.load(SeqCst) == 1).unwrap();
+        ask(0);
         println!("answered");
     }
     c_exit(0)

@@ -1,6 +1,7 @@
 //! The ranks of the launch tests. The first argument says what they do.
 
 mod end;
+mod scatter;
 mod signals;
 mod start;
 mod streams;
@@ -23,6 +24,10 @@ fn main() {
         ["end", how, status, meanwhile] => end::end(how, status.parse().unwrap(), meanwhile),
         ["hurry", seed] => end::hurry(seed.parse().unwrap(), false),
         ["finish", seed] => end::hurry(seed.parse().unwrap(), true),
+        ["scatter", seed, status] => {
+            scatter::end_at_random(seed.parse().unwrap(), status.parse().ok())
+        }
+        ["exit-inside-run", then] => scatter::exit_inside_run(then),
         ["straggle"] => end::straggle(),
         ["outlive"] => end::outlive(),
         ["children"] => end::children(),

@@ -9,15 +9,18 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::connect::Edges;
+use super::countdown::{Countdown, Step};
 use super::reports::{self, Collector};
 use super::spawn;
 use super::timer::{Limits, abandon, exit_timeout, stagger, timed_out};
 use super::tree::{Message, Node};
+use crate::ending::{Decision, Stance, decide};
 use crate::job::ORPHANED;
 use crate::job::store::Session;
 use crate::link::{Frame, Link, frame};
-use crate::stdio::say;
+use crate::stdio::{is_output_full, say};
 use crate::times::TIMED_OUT;
+use crate::wire::Wire;
 use crate::{flush_and_exit, local_host_name};
 
 /// How long a rank has to obey an order to end, before the router ends it. One that computes with no
@@ -38,6 +41,10 @@ pub struct Router {
     session: Session,
     limits: Limits,
     node: Node,
+    /// The same for the rounds of the [ending](crate::ending).
+    stances: Node,
+    has_passed_watch_up: bool,
+    countdown: Countdown,
     /// To the rank's other threads.
     own: Link,
     edges: Edges,
@@ -49,7 +56,6 @@ pub struct Router {
     is_timed_out: bool,
     /// Whether the rank has given its part to a round that is not over.
     is_in_round: bool,
-    has_passed_end_up: bool,
     /// When to end the rank for it, and with what status.
     order: Option<(Instant, i32)>,
     verdict: Option<Verdict>,
@@ -67,6 +73,9 @@ impl Router {
         });
         Self {
             node: Node::new(session.rank, session.size),
+            stances: Node::new(session.rank, session.size),
+            has_passed_watch_up: false,
+            countdown: Countdown::new(exit_timeout(session.size)),
             session,
             limits,
             own,
@@ -76,7 +85,6 @@ impl Router {
             collector: Collector::default(),
             is_timed_out: false,
             is_in_round: false,
-            has_passed_end_up: false,
             order: None,
             verdict,
             is_orphaned: false,
@@ -125,11 +133,10 @@ impl Router {
         }
         let others = others.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let verdict = self.verdict.as_ref().map(|verdict| verdict.at);
-        let deadline =
-            [verdict, self.order.map(|(at, _)| at), self.collector.deadline(), self.timeout()]
-                .into_iter()
-                .flatten()
-                .min();
+        let order = self.order.map(|(at, _)| at);
+        let deadlines =
+            [verdict, order, self.countdown.deadline(), self.collector.deadline(), self.timeout()];
+        let deadline = deadlines.into_iter().flatten().min();
         let limit = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let _ = ppoll(&mut links.chain(others).collect::<Vec<_>>(), limit.map(Into::into), None);
     }
@@ -173,6 +180,21 @@ impl Router {
                         self.send_up(Message::Part { bytes });
                     }
                 }
+                Message::Stances { bytes } => {
+                    if let Some(bytes) = self.stances.add(source, bytes) {
+                        self.send_up(Message::Stances { bytes });
+                    }
+                }
+                Message::Leaving { status, is_fault, millis } => {
+                    if !self.countdown.has_begun() {
+                        self.own.outbox.send(&Message::Decided { decision: Decision::Exit });
+                    }
+                    let time = Duration::from_millis(millis);
+                    if self.countdown.note_exit(status, is_fault, time, Instant::now()) {
+                        self.spread(source, &message);
+                    }
+                }
+                Message::Flushing => self.note_flushing(source),
                 message if Some(source) == parent => self.send_down(message),
                 message => self.send_up(message),
             }
@@ -185,15 +207,32 @@ impl Router {
         }
     }
 
+    /// Passes a message on in every direction but that of `source`. So it needs no rank 0, which
+    /// may be the one that is stopped.
+    fn spread(&mut self, source: u32, message: &Message) {
+        let edges = self.edges.parent.iter_mut().chain(&mut self.edges.children);
+        edges.filter(|(rank, _)| *rank != source).for_each(|(_, link)| link.outbox.send(message));
+    }
+
+    fn note_flushing(&mut self, source: u32) {
+        if self.countdown.note_flushing(Instant::now()) {
+            self.spread(source, &Message::Flushing);
+        }
+    }
+
     fn send_up(&mut self, message: Message) {
-        let is_end = matches!(message, Message::End { .. });
-        if is_end && std::mem::replace(&mut self.has_passed_end_up, true) {
+        if message == Message::Watch && std::mem::replace(&mut self.has_passed_watch_up, true) {
             return;
         }
         match (&mut self.edges.parent, message) {
             (Some((_, link)), message) => link.outbox.send(&message),
             (None, Message::Part { bytes }) => self.send_down(Message::Whole { bytes }),
-            (None, end @ Message::End { .. }) => self.send_down(end),
+            (None, Message::Stances { bytes }) => {
+                let stances = Stance::take_all(self.session.size as usize, &mut &bytes[..]);
+                let decision = stances.map_or(Decision::Again, |stances| decide(&stances));
+                self.send_down(Message::Decided { decision });
+            }
+            (None, Message::Watch) => self.send_down(Message::Watch),
             (None, Message::Answer { rank, lines }) => self.collector.add(rank, &lines),
             (None, Message::WantReport) if !self.collector.is_echo() => self.ask_for_report(),
             _ => {}
@@ -241,7 +280,22 @@ impl Router {
             && let Some((limit, _)) = self.limits.job.filter(|_| self.is_timed_out)
         {
             say(&timed_out(limit));
-            self.send_up(Message::End { status: TIMED_OUT });
+            self.send_down(Message::End { status: TIMED_OUT });
+        }
+        match self.countdown.step(now) {
+            Some(Step::End(status)) => {
+                self.own.outbox.send(&Message::End { status });
+                self.order = (!self.is_in_round).then_some((now + PATIENCE, status));
+            }
+            Some(Step::Look) if !self.is_in_round && is_output_full() => {
+                self.note_flushing(self.session.rank);
+            }
+            Some(Step::GiveUp(status)) => {
+                // A rank that is waiting in the round may have a reason to print first.
+                self.own.outbox.send(&Message::GiveUp);
+                self.condemn(PATIENCE, status, None);
+            }
+            Some(Step::Look) | None => {}
         }
         if let Some((_, status)) = self.order.take_if(|(at, _)| *at <= now) {
             // Ending takes a round, which this thread must stay to carry.

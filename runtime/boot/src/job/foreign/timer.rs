@@ -34,7 +34,7 @@ impl Limits {
     }
 }
 
-/// How long the ranks have to end, once one has begun to, before the launcher is asked to kill them.
+/// How long the ranks have to end, once they have been told to, before the launcher is asked to kill them.
 /// Only a rank that is stopped or dead takes it.
 pub fn exit_timeout(ranks: u32) -> Duration {
     Duration::from_secs(3) + Duration::from_millis(5) * ranks

@@ -3,6 +3,7 @@
 //! A rank's parent is its number with the lowest digit that is not zero, in base 16, made zero.
 //! So a subtree is a range of ranks, and most edges stay within a host.
 
+use crate::ending::Decision;
 use crate::wire::wire;
 
 const RADIX: u64 = 16;
@@ -35,12 +36,24 @@ wire! {
         3 Report,
         /// Up.
         4 Answer { rank: u32, lines: Vec<String> },
-        /// Up, then down: ranks that have not come to an end by themselves are to end now.
+        /// Down: ranks that have not come to an end by themselves are to end now.
         5 End { status: i32 },
         /// From a rank's router to the rank.
         6 Orphaned,
         /// From a rank to its router: the last round is over.
         7 Leave,
+        /// Up: the stances of a subtree's ranks, one after another.
+        8 Stances { bytes: Vec<u8> },
+        /// Down.
+        9 Decided { decision: Decision },
+        /// Up, then down: a rank has ended with 0, and has been kept waiting.
+        10 Watch,
+        /// To all: a rank is ending the job, and the others have this long to end by themselves.
+        11 Leaving { status: i32, is_fault: bool, millis: u64 },
+        /// To all: a rank that has been told to end is waiting for its output to be read.
+        12 Flushing,
+        /// From a rank's router to the rank: the last round will never be over.
+        13 GiveUp,
     }
 }
 

@@ -81,8 +81,8 @@ pub fn fork(plan: &Plan, place: &Place, mask: SigSet) -> std::io::Result<Forked>
         std::panic::catch_unwind(|| serve(link, plan.clone(), (0, place.clone()), heritage));
     match served {
         Ok(Ok(Some(join_socket))) => Ok(Forked::Rank(join_socket)),
-        // SAFETY: ends the process without the exit handlers, which belong to the parent.
-        _ => unsafe { libc::_exit(i32::from(!matches!(served, Ok(Ok(_))))) },
+        // The exit handlers belong to the parent.
+        _ => crate::stdio::end_process(i32::from(!matches!(served, Ok(Ok(_))))),
     }
 }
 

@@ -14,6 +14,7 @@ impl Termination {
             return self.abort(verdict);
         }
         self.judge(verdict);
+        self.stop_rounds();
         self.in_grace = true;
         self.end_at = Some(now + self.times.grace);
         self.actions.push(Action::Broadcast(Down::Credit { host: None, bytes: LAST_OUTPUT }));
@@ -21,10 +22,10 @@ impl Termination {
     }
 
     /// A host has no process left. It does not tell of the deaths that it caused itself.
-    pub fn host_done(&mut self, ranks: Range<u32>, now: Instant) {
+    pub fn host_done(&mut self, ranks: Range<u32>) {
         if self.in_grace {
             ranks.for_each(|rank| _ = self.set(rank, State::Gone));
-            self.wind_down(now);
+            self.wind_down();
         }
     }
 

@@ -1,6 +1,7 @@
 //! Endings and the cost of start-up, on a simulated clock.
 
 use super::*;
+use crate::ending::{Decision, Stance};
 use crate::link::frame;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -41,6 +42,68 @@ fn one_exit_ends_the_job_within_a_second() {
             termination.actions.contains(&Action::Broadcast(Down::End { status, patient: false }))
         );
     }
+}
+
+fn leaving(status: i32, seconds: u64) -> Request {
+    Request::Leaving { status, is_quiet: true, millis: 1000 * seconds }
+}
+
+#[test]
+fn an_exit_gives_the_others_their_time_and_a_fault_cuts_it_short() {
+    for (requests, seconds) in [
+        (vec![leaving(0, 8), exit(0, None)], 8),
+        (vec![leaving(3, 2), leaving(4, 8)], 8),
+        (vec![leaving(3, 2), leaving(0, 8)], 2),
+        (vec![leaving(0, 8), exit(1, Some("a fault")), leaving(3, 8)], 0),
+    ] {
+        let (mut termination, now) = running(4);
+        (0..).zip(requests).for_each(|(rank, request)| termination.asked(rank, request, now));
+        termination.tick(now + seconds * SECOND - SECOND / 100);
+        assert_eq!(termination.ended, None, "{seconds}");
+        termination.tick(now + seconds * SECOND + AFTER_FAULT);
+        assert!(termination.is_killing(), "{seconds}");
+    }
+}
+
+fn decisions(termination: &mut Termination) -> Vec<Decision> {
+    let decision = |action| match action {
+        Action::Broadcast(Down::Tell { notice: Notice::Decided { decision } }) => Some(decision),
+        _ => None,
+    };
+    termination.actions.drain(..).filter_map(decision).collect()
+}
+
+#[test]
+fn a_rank_that_gives_no_stance_is_awaited_for_ever() {
+    let (mut termination, now) = running(3);
+    let stand = |stance| Request::Stand { stance };
+    termination.asked(0, stand(Stance::Ended { is_settled: false }), now);
+    termination.died(1, Death::Exited { status: 0 }, now);
+    termination.tick(now + 999 * SECOND);
+    assert_eq!((decisions(&mut termination), termination.ended), (vec![], None));
+    termination.asked(2, stand(Stance::Idle { is_settled: false }), now);
+    termination.asked(2, stand(Stance::Idle { is_settled: true }), now);
+    assert_eq!(decisions(&mut termination), [Decision::Again]);
+    termination.asked(0, stand(Stance::Ended { is_settled: true }), now);
+    assert_eq!(decisions(&mut termination), [Decision::Over]);
+}
+
+#[test]
+fn an_exit_or_a_signal_stops_the_rounds() {
+    let (mut termination, now) = running(2);
+    termination.asked(0, leaving(0, 5), now);
+    assert_eq!(decisions(&mut termination), [Decision::Exit]);
+    let (mut termination, now) = running(2);
+    termination.interrupt(15, Verdict::new(143, None), now);
+    assert_eq!(decisions(&mut termination), [Decision::Exit]);
+}
+
+#[test]
+fn start_up_does_not_wait_for_a_rank_that_has_gone() {
+    let (mut termination, now) = running(2);
+    termination.died(1, Death::Exited { status: 0 }, now);
+    termination.asked(0, Request::Gather { bytes: Vec::new() }, now);
+    assert_verdict(&termination, 1, "rank 1 on h0 exited while the job was starting");
 }
 
 #[test]
@@ -109,7 +172,7 @@ fn nothing_but_its_end_cuts_a_grace_period_short() {
     termination.postpone(100 * SECOND);
     termination.tick(now + 109 * SECOND);
     assert_eq!(termination.ended, None);
-    termination.host_done(2..4, now);
+    termination.host_done(2..4);
     assert_eq!(termination.ended, Some(true));
     termination.tick(now + 110 * SECOND);
     assert!(termination.is_killing());
@@ -143,6 +206,6 @@ fn an_exchange_costs_one_message_from_each_rank_and_one_to_each_host() {
         };
         assert_eq!(frame(gathered).len(), 10 + 68 * size as usize);
         (0..size).for_each(|rank| termination.asked(rank, exit(0, None), now));
-        assert!(termination.actions.len() <= 4 && termination.ended == Some(true));
+        assert!(termination.actions.len() <= 5 && termination.ended == Some(true));
     }
 }

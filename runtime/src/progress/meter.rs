@@ -1,0 +1,174 @@
+//! Measures what the client's threads do between polls, and takes [`Look`]s at the rank.
+//!
+//! It costs each poll five system calls, so it is on only while another rank is waiting for this
+//! one to end. Otherwise a poll reads one word.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use gasline_boot::Progress;
+use gasline_boot::threads::{ThreadRecord, client_threads};
+use gasline_pshm::Class;
+use nix::time::ClockId;
+use nix::unistd::gettid;
+
+use super::ProgressEngine;
+use super::idleness::{Gap, Gaps, Look, ThreadLook};
+use crate::sync::lock;
+
+/// The counters that grow with each message or transfer, and with nothing that an idle conduit does.
+const TRAFFIC: [&str; 3] = ["messages", "received_messages", "rdma_ops"];
+
+#[derive(Default)]
+pub struct Meter {
+    /// Odd while it is on. A gap that began in an earlier period has polls in it that were not seen.
+    period: AtomicU32,
+    pollers: Mutex<BTreeMap<i32, Poller>>,
+}
+
+#[derive(Default, Clone, Copy)]
+struct Poller {
+    gaps: Gaps,
+    /// When its last poll ended, unless it is in one.
+    left_at: Option<Instant>,
+}
+
+/// What a thread noted as its last poll ended.
+#[derive(Clone, Copy)]
+struct Departure {
+    period: u32,
+    thread: i32,
+    at: Instant,
+    switches: Switches,
+    call_cost: Duration,
+    cpu: Duration,
+}
+
+#[derive(Clone, Copy)]
+struct Switches {
+    voluntary: libc::c_long,
+    forced: libc::c_long,
+}
+
+thread_local! {
+    // These have no destructors, so exit handlers may still poll.
+    static DEPARTURE: Cell<Option<Departure>> = const { Cell::new(None) };
+    static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
+
+fn switches() -> Switches {
+    // SAFETY: the structure is plain data, which the call fills.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage
+    };
+    Switches { voluntary: usage.ru_nvcsw, forced: usage.ru_nivcsw }
+}
+
+impl Meter {
+    #[inline(always)]
+    pub fn is_on(&self) -> bool {
+        self.period.load(Relaxed) % 2 == 1
+    }
+
+    /// Only one thread calls this.
+    pub fn switch(&self, on: bool) {
+        if on != self.is_on() {
+            lock(&self.pollers).clear();
+            self.period.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Runs one poll, or one step of a wait. Its own work is done outside the gaps that it times.
+    #[cold]
+    #[inline(never)]
+    pub fn measure<T>(&self, poll: impl FnOnce() -> T) -> T {
+        let cpu = cpu_time();
+        if IS_INSIDE.replace(true) {
+            return poll();
+        }
+        let period = self.period.load(Relaxed);
+        let last = DEPARTURE.take().filter(|last| last.period == period);
+        let thread = last.map_or_else(|| gettid().as_raw(), |last| last.thread);
+        let gap = last.map(|last| {
+            let now = switches();
+            Gap {
+                elapsed: last.at.elapsed(),
+                cpu: cpu.saturating_sub(last.cpu),
+                call_cost: last.call_cost,
+                has_slept: now.voluntary != last.switches.voluntary,
+                was_preempted: now.forced != last.switches.forced,
+            }
+        });
+        self.update(thread, gap, None);
+
+        let result = poll();
+
+        IS_INSIDE.set(false);
+        let at = Instant::now();
+        self.update(thread, None, Some(at));
+        let switches = switches();
+        let before = cpu_time();
+        let cpu = cpu_time();
+        let call_cost = cpu.saturating_sub(before);
+        DEPARTURE.set(Some(Departure { period, thread, at, switches, call_cost, cpu }));
+        result
+    }
+
+    fn update(&self, thread: i32, gap: Option<Gap>, left_at: Option<Instant>) {
+        let mut pollers = lock(&self.pollers);
+        let poller = pollers.entry(thread).or_default();
+        gap.into_iter().for_each(|gap| poller.gaps.add(gap));
+        poller.left_at = left_at;
+    }
+
+    fn look_at(&self, thread: i32) -> ThreadLook {
+        let record = ThreadRecord::of(thread);
+        let poller = lock(&self.pollers).get(&thread).copied();
+        let since = |poller: Poller| poller.left_at.map_or(Duration::ZERO, |at| at.elapsed());
+        ThreadLook { record, gaps: poller.unwrap_or_default().gaps, since_poll: poller.map(since) }
+    }
+}
+
+/// Whose doings a look is to cover.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Subject {
+    /// The client's threads, and the rank's messages.
+    Client,
+    /// The messages alone, since the program has exited.
+    Messages,
+    /// The same, but it has exited inside a handler, which will never return.
+    Sending,
+}
+
+impl ProgressEngine {
+    pub fn look_at(&self, subject: Subject) -> Look {
+        let transport = self.transport;
+        let counts = self.counters().into_iter().flat_map(|(_, counts)| counts);
+        let traffic = counts.filter(|(name, _)| TRAFFIC.contains(name)).map(|(_, count)| count);
+        let is_sending = !self.net.is_delivered()
+            || transport.needs_retry()
+            || self.devices.is_busy()
+            || !transport.waiting_for().is_empty();
+        let is_handling = subject != Subject::Sending
+            && !(transport.is_drained(Class::Request) && transport.is_drained(Class::Reply));
+        let threads = if subject == Subject::Client { client_threads() } else { Vec::new() };
+        let runs_handlers = self.policy.mode == Progress::Handlers && self.doorbell.has_thread();
+        Look {
+            at: Duration::from_nanos(self.platform.now()),
+            traffic: traffic.sum(),
+            has_work_in_flight: is_sending || is_handling,
+            serves_unaided: runs_handlers || subject != Subject::Client,
+            threads: threads.into_iter().map(|it| (it, self.meter.look_at(it))).collect(),
+        }
+    }
+}
