@@ -91,6 +91,16 @@ pub fn connect_tcp(to: SocketAddr) -> io::Result<TcpStream> {
     })
 }
 
+/// Starts a connection from any port of `own`, as a provider of libfabric would, without blocking.
+pub fn connect_tcp_from(own: IpAddr, to: SocketAddr) -> io::Result<TcpStream> {
+    let socket = tcp_socket(own)?;
+    bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(own, 0)))?;
+    match connect(socket.as_raw_fd(), &SockaddrStorage::from(to)) {
+        Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket.into()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
 /// The addresses by which other hosts may reach this one.
 pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
     let is_up = nix::net::if_::InterfaceFlags::IFF_UP;

@@ -7,7 +7,7 @@ use gasline_conduit::{AtomicOp, AtomicType, Channel, Conduit, Driver, Setup};
 
 use crate::topology::Topology;
 use crate::transport::net::{Limits, Network, atomic_bit};
-use crate::{Error, Result};
+use crate::{Error, Rank, Result};
 
 const SMP: &Driver = &gasline_conduit_smp::DRIVER;
 const UDP: &Driver = &gasline_conduit_udp::DRIVER;
@@ -54,32 +54,76 @@ pub fn nics_in_use() -> String {
     }
 }
 
-/// The conduit that was asked for by name, if it is usable here.
+/// The conduit that was asked for by name. [`open`] finds out whether it is usable here.
 pub fn named(name: &str) -> Result<&'static Driver> {
-    let Some(driver) = ALL.iter().find(|driver| driver.name == name) else {
+    ALL.into_iter().find(|driver| driver.name == name).ok_or_else(|| {
         let names = ALL.map(|driver| driver.name).join(", ");
-        return Err(Error::Invalid(format!("there is no conduit `{name}`; choose one of {names}")));
+        Error::Invalid(format!("there is no conduit `{name}`; choose one of {names}"))
+    })
+}
+
+fn unusable(driver: &Driver, error: &gasline_conduit::Error, topology: &Topology) -> Error {
+    let reason = match error {
+        gasline_conduit::Error::Peer { rank, cause } => {
+            format!("{} is unreachable: {cause}", rank_and_host(*rank, topology))
+        }
+        gasline_conduit::Error::Local(reason) => reason.clone(),
     };
-    (driver.probe)().map_err(|error| unusable(driver, &error))?;
-    Ok(driver)
+    Error::Resource(format!("cannot use the {} conduit: {reason}", driver.name))
 }
 
-fn unusable(driver: &Driver, error: &gasline_conduit::Error) -> Error {
-    Error::Resource(format!("cannot use the {} conduit: {error}", driver.name))
+fn rank_and_host(rank: Rank, topology: &Topology) -> String {
+    format!("rank {rank} on {}", topology.host_name(rank).unwrap_or("an unknown host"))
 }
 
-/// Collective: the best conduit that every rank can use.
-fn best(job: &Job) -> Result<&'static Driver> {
+/// Why `driver` is no better than udp on this host, which has an adapter. `None` if it is better.
+fn objection(driver: &Driver) -> Option<String> {
+    match (driver.probe)() {
+        Ok(probe) if probe.accelerated => None,
+        Ok(probe) => {
+            let found = Vec::from_iter(probe.detail.lines().take(2)).join("; ");
+            Some(format!("it would drive no hardware ({found})"))
+        }
+        Err(error) => Some(error.to_string()),
+    }
+}
+
+/// Collective: the best conduit that every rank can use. If that is udp although some host has an
+/// adapter, the user is told why.
+fn best(job: &Job, topology: &Topology) -> Result<&'static Driver> {
+    const NO_ADAPTER: &str = "its host has no adapter";
     // Loading libfabric is slow, and pointless on a host with no adapter.
     let has_entries = |path| std::fs::read_dir(path).is_ok_and(|mut list| list.next().is_some());
     let has_adapter = ["/sys/class/infiniband", "/sys/class/cxi"].into_iter().any(has_entries);
+    let on_all =
+        |vote: bool| Result::Ok(job.allgather(&[vote.into()])?.iter().all(|it| it == &[1]));
+    if on_all(!has_adapter)? {
+        return Ok(UDP);
+    }
     // Verbs would drive Omni-Path badly, and beside Slingshot or EFA only a management NIC.
-    let has_own_provider = gasline_conduit_ofi::has_own_adapter();
-    for (driver, is_apt) in [(OFI, has_own_provider), (IBV, has_adapter), (OFI, has_adapter)] {
-        let good = is_apt && (driver.probe)().is_ok_and(|probe| probe.accelerated);
-        if job.allgather(&[u8::from(good)])?.iter().all(|vote| vote == &[1]) {
+    if on_all(gasline_conduit_ofi::has_own_adapter() && objection(OFI).is_none())? {
+        return Ok(OFI);
+    }
+    let mut reasons = Vec::new();
+    for driver in [IBV, OFI] {
+        let mine = if has_adapter { objection(driver) } else { Some(NO_ADAPTER.into()) };
+        let all = job.allgather(mine.unwrap_or_default().as_bytes())?;
+        let Some((rank, reason)) = (0..).zip(all).find(|(_, reason)| !reason.is_empty()) else {
             return Ok(driver);
-        }
+        };
+        let who = rank_and_host(rank, topology);
+        reasons.push(format!(
+            "{who} cannot use {}: {}",
+            driver.name,
+            String::from_utf8_lossy(&reason)
+        ));
+    }
+    if job.rank() == 0 {
+        job.warn(&format!(
+            "this job falls back to udp, which is far slower, beside an RDMA adapter: {}. \
+             GASLINE_CONDUIT=udp chooses it without this warning",
+            reasons.join(". And ")
+        ));
     }
     Ok(UDP)
 }
@@ -94,7 +138,7 @@ fn default_channels(
 ) -> Result<usize> {
     let mut mine = (job.cpus().len() / topology.host_ranks.len()).clamp(1, MAX_DEFAULT_CHANNELS);
     if mine > 1 {
-        let probe = (driver.probe)().map_err(|error| unusable(driver, &error))?;
+        let probe = (driver.probe)().map_err(|error| unusable(driver, &error, topology))?;
         mine = mine.min(CHANNELS_PER_NIC * probe.nics).min(probe.affordable_channels);
     }
     mine = mine.max(for_nics.min(MAX_DEFAULT_CHANNELS));
@@ -165,11 +209,15 @@ pub fn open(
     settings: &Settings,
     topology: &Topology,
 ) -> Result<Network> {
+    gasline_conduit_ofi::expect_ranks(topology.hosts.len());
+    if let Some(driver) = wanted {
+        (driver.probe)().map_err(|error| unusable(driver, &error, topology))?;
+    }
     let needs_network = topology.neighbourhood_count > 1;
     let driver = match wanted {
         _ if !needs_network => SMP,
         Some(driver) => driver,
-        None => best(job)?,
+        None => best(job, topology)?,
     };
     let starter = Starter { job, settings, topology };
     let count = match settings.channels {
@@ -177,12 +225,13 @@ pub fn open(
         Some(count) => count as usize,
         None => {
             let for_nics = starter.call(Channel::ONLY, channels_for_nics(driver));
-            default_channels(driver, for_nics.map_err(|it| unusable(driver, &it))?, job, topology)?
+            let for_nics = for_nics.map_err(|error| unusable(driver, &error, topology))?;
+            default_channels(driver, for_nics, job, topology)?
         }
     };
     let open = |index| {
         starter.call(Channel { index, count }, driver.open).map_err(|error| match index {
-            0 => unusable(driver, &error),
+            0 => unusable(driver, &error, topology),
             _ => Error::Resource(format!(
                 "cannot open {count} channels of the {} conduit: {error}; or set GASLINE_CHANNELS={index}",
                 driver.name
@@ -190,6 +239,9 @@ pub fn open(
         })
     };
     let mut conduits: Vec<_> = (0..count).map(open).collect::<Result<_>>()?;
+    if job.rank() == 0 {
+        conduits[0].warnings().iter().for_each(|warning| job.warn(warning));
+    }
     let mut nics = Vec::from_iter(conduits.iter().flat_map(|conduit| conduit.placement().nics));
     nics.sort();
     nics.dedup();

@@ -24,6 +24,7 @@ mod quota;
 mod rdma;
 pub mod settings;
 pub mod transfer;
+pub mod trial;
 mod watchdog;
 
 use std::ops::Range;
@@ -35,7 +36,7 @@ pub use memory::{Buffer, Buffers, Regions, Registrar, Registration};
 pub use pool::Pool;
 pub use quota::Quota;
 pub use rdma::{Atomic, AtomicOp, AtomicType, Posted, Rdma, RegionKey, Remote, Ticket};
-pub use watchdog::{TICK, Watchdog};
+pub use watchdog::{TICK, Transit, Watchdog};
 
 /// A process's number in the job.
 pub type Rank = u32;
@@ -81,6 +82,31 @@ pub struct Setup<'a> {
     pub small_buffers: bool,
     /// Collective: gives every rank's bytes to every rank, in rank order.
     pub allgather: &'a mut Allgather<'a>,
+}
+
+impl Setup<'_> {
+    /// A word that this channel has alike on every rank, and that no other job or `purpose` shares.
+    /// It may travel in the clear, since it does not give the secret away.
+    pub fn mark(&self, purpose: impl std::hash::Hash) -> u64 {
+        nics::digest((self.secret, self.channel.index, purpose))
+    }
+
+    /// Whether the job has more than one host.
+    pub fn spans_hosts(&self) -> bool {
+        self.hosts.iter().any(|host| *host != self.hosts[0])
+    }
+
+    /// Collective: the least `value` that any rank gives.
+    pub fn least(&mut self, value: usize) -> Result<usize> {
+        let all = (self.allgather)(&value.to_le_bytes())?;
+        let all = all.iter().filter_map(|bytes| bytes[..].try_into().ok());
+        Ok(all.map(usize::from_le_bytes).fold(value, usize::min))
+    }
+
+    /// Collective: whether every rank says yes.
+    pub fn all(&mut self, vote: bool) -> Result<bool> {
+        Ok(self.least(vote.into())? == 1)
+    }
 }
 
 /// A rank opens one conduit for each channel, in order, and each talks to the conduits with the
@@ -220,6 +246,11 @@ pub trait Conduit: Send {
     /// Its NICs.
     fn placement(&self) -> Placement {
         Placement::default()
+    }
+
+    /// What the user should be told of how it opened, such as a network that it had to leave out.
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
     }
 
     /// Named counts for `--stats`, such as `retransmits` and `drops`.

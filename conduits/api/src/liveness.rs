@@ -1,39 +1,61 @@
 //! Tells a peer that is stopped or busy from one that is dead or cut off.
 //!
-//! A conduit keeps a [`Listener`] on a TCP port and, when it polls, closes whatever has connected.
-//! No data passes. The kernel completes a connection whether or not the process runs, so the fate
-//! of a [`TcpProbe`] to a silent peer shows why that peer is silent:
+//! A conduit keeps a [`Listener`] on a TCP port and, when it polls, sends its [`Signature`] to
+//! whatever has connected and closes it. The kernel completes a connection whether or not the process
+//! runs, so the fate of a [`TcpProbe`] to a silent peer shows why that peer is silent:
 //!
 //! | The connection | [`PeerState`] |
 //! |---|---|
 //! | stays open | `Paused`: its kernel answers, but it does not poll |
-//! | is closed | `Polling`: it polls, so the conduit's own traffic is late or lost |
-//! | is refused | `Ended` |
+//! | brings its signature | `Polling`: it polls, so the conduit's own traffic is late or lost |
+//! | is refused, or closed by another program that has the port now | `Ended` |
 //! | gets no answer | `CutOff` |
 //!
 //! A conduit that does not know its peers' IP addresses gets them from a [`Directory`].
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gasline_env::{connect_tcp, listen_tcp, own_addresses};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 
+use crate::nics::digest;
 use crate::{Error, Rank, Result, Setup};
 
 /// How often to call [`TcpProbe::check`].
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// Checks within which a connection must be made, before a fresh one is tried.
-const CHECKS_TO_CONNECT: u32 = 4;
+/// The time in which a connection must be made, before a fresh one is tried. The queue of a slow
+/// link can hold a packet for seconds, and the kernel asks again after one second and after three.
+pub(crate) const TIME_TO_CONNECT: Duration = Duration::from_secs(4);
 /// The most addresses that a rank publishes in a [`Directory`].
 const MAX_ADDRESSES: usize = 16;
 
+/// The bytes by which a rank's [`Listener`] shows whose it is.
+pub type Signature = [u8; 8];
+
+/// Gives every rank's [`Signature`] on one channel of one job.
+#[derive(Debug, Clone, Copy)]
+pub struct Signatures(u64);
+
+impl Signatures {
+    /// Those of the channel that is opening.
+    pub fn new(setup: &Setup<'_>) -> Self {
+        Self(setup.mark("probes"))
+    }
+
+    /// That of `rank`.
+    pub fn of(self, rank: Rank) -> Signature {
+        digest((self.0, rank)).to_le_bytes()
+    }
+}
+
 /// The port that peers probe.
 pub struct Listener {
+    signature: Signature,
     listener: TcpListener,
     port: u16,
     /// Whether a connection is waiting that there was no descriptor for.
@@ -42,9 +64,9 @@ pub struct Listener {
 
 impl Listener {
     /// Listens on a free port of `ip`. The unspecified IPv6 address takes IPv4 as well.
-    pub fn open(ip: IpAddr) -> io::Result<Self> {
+    pub fn open(ip: IpAddr, signature: Signature) -> io::Result<Self> {
         let listener = listen_tcp(ip)?;
-        Ok(Self { port: listener.local_addr()?.port(), listener, stuck: false })
+        Ok(Self { port: listener.local_addr()?.port(), listener, signature, stuck: false })
     }
 
     /// The port that it took.
@@ -65,7 +87,9 @@ impl Listener {
         if poll(&mut watched, PollTimeout::ZERO) == Ok(0) {
             return;
         }
-        let error = self.listener.incoming().take(64).find_map(std::result::Result::err);
+        // A new connection has room for a few bytes, and one whose caller has left needs none.
+        let answer = |mut probe: TcpStream| _ = probe.write(&self.signature);
+        let error = self.listener.incoming().take(64).find_map(|probe| probe.map(answer).err());
         self.stuck = error.is_some_and(|error| error.kind() != ErrorKind::WouldBlock);
     }
 }
@@ -75,7 +99,7 @@ impl Listener {
 pub enum PeerState {
     /// Its host does not answer, or has not yet.
     CutOff,
-    /// Its host answers, and nothing listens on its port.
+    /// Its host answers, and it no longer listens on its port.
     Ended,
     /// It has polled since the last check.
     Polling,
@@ -90,8 +114,9 @@ pub struct TcpProbe {
 
 impl TcpProbe {
     /// Starts to connect to each of the `addresses` at which the peer's [`Listener`] may be.
-    pub fn new(addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
-        Self { connections: addresses.into_iter().map(Connection::new).collect() }
+    pub fn new(addresses: impl IntoIterator<Item = SocketAddr>, signature: Signature) -> Self {
+        let connect = |to| Connection::new(to, signature);
+        Self { connections: addresses.into_iter().map(connect).collect() }
     }
 
     /// What has been learnt since the last check, or since [`new`](Self::new), which should be
@@ -106,11 +131,14 @@ struct Connection {
     to: SocketAddr,
     /// The connection, or what its failure to start showed.
     stream: std::result::Result<TcpStream, PeerState>,
-    checks: u32,
+    began: Instant,
+    signature: Signature,
+    /// Whether another program has been found at the address. The peer never gets it back.
+    is_taken: bool,
 }
 
 impl Connection {
-    fn new(to: SocketAddr) -> Self {
+    fn new(to: SocketAddr, signature: Signature) -> Self {
         let stream =
             Self::connect(to).map_err(|cause| match cause.raw_os_error().map(Errno::from_raw) {
                 Some(Errno::ECONNREFUSED) => PeerState::Ended,
@@ -120,7 +148,7 @@ impl Connection {
                 }
                 _ => PeerState::CutOff,
             });
-        Self { to, stream, checks: 0 }
+        Self { to, stream, began: Instant::now(), signature, is_taken: false }
     }
 
     /// Keep-alives break the connection if the peer is cut off after it was made.
@@ -130,20 +158,31 @@ impl Connection {
         setsockopt(&socket, sockopt::TcpKeepIdle, &1)?;
         setsockopt(&socket, sockopt::TcpKeepInterval, &1)?;
         setsockopt(&socket, sockopt::TcpKeepCount, &4)?;
+        // It ends with a reset. If libfabric has the port by now, a plain close would leave it
+        // polling the dead connection for ever.
+        setsockopt(&socket, sockopt::Linger, &nix::libc::linger { l_onoff: 1, l_linger: 0 })?;
         Ok(socket)
     }
 
     fn check(&mut self) -> PeerState {
-        self.checks = self.checks.saturating_add(1);
-        let seen = self.stream.as_ref().map(|stream| (stream.peek(&mut [0]), stream.peer_addr()));
+        if self.is_taken {
+            return PeerState::Ended;
+        }
+        let mut answer = Signature::default();
+        let seen =
+            self.stream.as_ref().map(|stream| (stream.peek(&mut answer), stream.peer_addr()));
         let state = match seen {
             Err(state) => *state,
-            Ok((Ok(_), _)) => PeerState::Polling,
+            Ok((Ok(_), _)) if answer == self.signature => PeerState::Polling,
+            Ok((Ok(_), _)) => {
+                self.is_taken = true;
+                return PeerState::Ended;
+            }
             Ok((Err(error), connected)) => match error.kind() {
                 ErrorKind::ConnectionRefused => PeerState::Ended,
                 // The connection is kept, since new ones would fill a stopped rank's backlog.
                 ErrorKind::WouldBlock if connected.is_ok() => return PeerState::Paused,
-                ErrorKind::WouldBlock if self.checks < CHECKS_TO_CONNECT => {
+                ErrorKind::WouldBlock if self.began.elapsed() < TIME_TO_CONNECT => {
                     return PeerState::CutOff;
                 }
                 _ => PeerState::CutOff,
@@ -151,7 +190,7 @@ impl Connection {
         };
         // Closing first frees the descriptor that the next connection may need.
         self.stream = Err(state);
-        *self = Self::new(self.to);
+        *self = Self::new(self.to, self.signature);
         state
     }
 }
@@ -161,6 +200,7 @@ pub struct Directory {
     /// For each rank, its port and its host's index in `addresses`.
     ranks: Vec<(u16, usize)>,
     addresses: Vec<Vec<IpAddr>>,
+    signatures: Signatures,
 }
 
 impl Directory {
@@ -170,14 +210,15 @@ impl Directory {
         let failed = |cause| Error::Local(format!("cannot open a TCP port for probes: {cause}"));
         let here = setup.hosts[setup.rank as usize];
         let own = own_addresses().map_err(failed)?;
-        let ip = if setup.hosts.iter().all(|host| *host == here) {
+        let ip = if !setup.spans_hosts() {
             Ipv4Addr::LOCALHOST.into()
         } else if own.iter().all(IpAddr::is_ipv4) {
             Ipv4Addr::UNSPECIFIED.into()
         } else {
             Ipv6Addr::UNSPECIFIED.into()
         };
-        let listener = Listener::open(ip).map_err(failed)?;
+        let signatures = Signatures::new(setup);
+        let listener = Listener::open(ip, signatures.of(setup.rank)).map_err(failed)?;
         let mut published = listener.port().to_le_bytes().to_vec();
         published.extend(own.iter().take(MAX_ADDRESSES).flat_map(|ip| match ip {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
@@ -185,8 +226,11 @@ impl Directory {
         }));
         let all = (setup.allgather)(&published)?;
 
-        let mut directory =
-            Self { ranks: Vec::new(), addresses: vec![vec![Ipv4Addr::LOCALHOST.into()]] };
+        let mut directory = Self {
+            ranks: Vec::new(),
+            addresses: vec![vec![Ipv4Addr::LOCALHOST.into()]],
+            signatures,
+        };
         let mut indices = std::collections::HashMap::from([(here, 0)]);
         for (host, bytes) in setup.hosts.iter().zip(&all) {
             let (port, rest) = bytes.split_first_chunk().unwrap_or((&[0; 2], &[]));
@@ -204,7 +248,8 @@ impl Directory {
     /// Starts to probe `rank`.
     pub fn probe(&self, rank: Rank) -> TcpProbe {
         let (port, host) = self.ranks[rank as usize];
-        TcpProbe::new(self.addresses[host].iter().map(|ip| SocketAddr::new(*ip, port)))
+        let addresses = self.addresses[host].iter().map(|ip| SocketAddr::new(*ip, port));
+        TcpProbe::new(addresses, self.signatures.of(rank))
     }
 }
 
@@ -239,6 +284,19 @@ mod tests {
         assert!(reaches(&mut probe, PeerState::Paused, || {}));
         drop(listener);
         assert!(reaches(&mut probe, PeerState::Ended, || {}));
-        assert_eq!(TcpProbe::new([]).check(), PeerState::CutOff);
+        assert_eq!(TcpProbe::new([], [1; 8]).check(), PeerState::CutOff);
+    }
+
+    #[test]
+    fn another_job_or_a_server_at_the_peers_port_shows_that_it_has_ended() {
+        let at = |port| TcpProbe::new([(Ipv4Addr::LOCALHOST, port).into()], [1; 8]);
+        let mut other_job = Listener::open(Ipv4Addr::LOCALHOST.into(), [2; 8]).unwrap();
+        assert!(reaches(&mut at(other_job.port()), PeerState::Ended, || other_job.close_probes()));
+
+        let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let mut probe = at(server.local_addr().unwrap().port());
+        drop(server.accept().unwrap());
+        assert!(reaches(&mut probe, PeerState::Ended, || {}));
+        assert_eq!(probe.check(), PeerState::Ended);
     }
 }

@@ -3,11 +3,14 @@
 //! Silence proves nothing, so a silent peer is probed over TCP ([`crate::liveness`]). A conduit
 //! closes probes only when it has polled and found nothing. So a peer that is stopped, computing or
 //! behind with its messages counts as paused, and is waited for without limit.
+//!
+//! A slow link also makes a peer silent, for as long as one large operation takes to cross it. So
+//! before it gives up, the watchdog asks the conduit what is in [`Transit`].
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::liveness::{Directory, Listener, PeerState};
+use crate::liveness::{Directory, Listener, PeerState, TIME_TO_CONNECT};
 use crate::{Error, Rank, Result, Setup, settings};
 
 /// How often silences are measured.
@@ -18,6 +21,23 @@ const CHECKS: u32 = 8;
 /// Bounds the descriptors in use. Other silent peers wait their turn.
 const MAX_PROBES: usize = 16;
 
+/// The bytes a second at which a running peer must get what is under way, where that cannot be seen.
+const SLOWEST: f64 = 32_768.0;
+
+/// What a conduit knows of its traffic with a silent peer.
+#[derive(Debug, Clone, Copy)]
+pub enum Transit {
+    /// The network under the conduit last heard from the peer this long ago.
+    HeardAgo(Duration),
+    /// Up to this many bytes may have to cross before the peer can answer.
+    Bytes(usize),
+}
+
+impl Transit {
+    /// Nothing excuses the silence.
+    pub const NONE: Self = Self::Bytes(0);
+}
+
 type Probe = Box<dyn FnMut() -> PeerState + Send>;
 
 #[derive(Default)]
@@ -27,6 +47,32 @@ struct Silence {
     checks: u32,
     probe: Option<Probe>,
     is_paused: bool,
+    /// What `time` was when the peer was last found to be polling.
+    polled_at: Duration,
+}
+
+impl Silence {
+    fn restart(&mut self, time: Duration) {
+        self.time = time;
+        self.checks = 0;
+        self.polled_at = time;
+    }
+
+    /// Whether a slow link explains a silence that has passed `limit`.
+    fn is_excused(&mut self, transit: Transit, limit: Duration) -> bool {
+        match transit {
+            Transit::HeardAgo(time) if time < limit.max(CHECKS * TICK) => {
+                self.restart(time);
+                true
+            }
+            Transit::HeardAgo(_) => false,
+            Transit::Bytes(bytes) => {
+                // A link that is full loses probes too.
+                let is_running = self.time - self.polled_at < limit + 2 * TIME_TO_CONNECT;
+                is_running && self.time < limit + Duration::from_secs_f64(bytes as f64 / SLOWEST)
+            }
+        }
+    }
 }
 
 /// Measures the silence of peers.
@@ -80,11 +126,13 @@ impl Watchdog {
 
     /// Adds the time since the last tick to the silence of each peer in `awaited`. It follows a
     /// poll, and `is_idle` says whether that found nothing, so that no answer can be waiting here.
+    /// `transit` is asked only about a peer that is about to be given up.
     pub fn tick(
         &mut self,
         now: Instant,
         awaited: impl Iterator<Item = Rank>,
         is_idle: bool,
+        transit: impl Fn(Rank) -> Transit,
     ) -> Result<()> {
         // Time that this rank spent stopped, or not polling, is not the peer's fault.
         let elapsed = (now - std::mem::replace(&mut self.last_tick, now)).min(5 * TICK);
@@ -109,9 +157,15 @@ impl Watchdog {
             let state = probe();
             silence.checks += 1;
             silence.is_paused = state == PeerState::Paused;
+            if state == PeerState::Polling {
+                silence.polled_at = silence.time;
+            }
             if silence.is_paused || state == PeerState::Polling && !is_idle {
-                (silence.time, silence.checks) = (Duration::ZERO, 0);
-            } else if silence.time >= self.limit && silence.checks >= CHECKS {
+                silence.restart(Duration::ZERO);
+            } else if silence.time >= self.limit
+                && silence.checks >= CHECKS
+                && (state == PeerState::Ended || !silence.is_excused(transit(rank), self.limit))
+            {
                 return Err(Error::Peer { rank, cause: explain(self.limit, state) });
             }
         }
@@ -161,7 +215,9 @@ mod tests {
     /// The tick, of the first thousand, at which one of 40 silent peers is given up.
     fn given_up(step: u32, is_idle: bool, state: fn(u32) -> PeerState) -> Option<u32> {
         let (mut watch, start) = watchdog(40, 1, state);
-        (1..1000).find(|tick| watch.tick(start + tick * step * TICK, 0..40, is_idle).is_err())
+        (1..1000).find(|tick| {
+            watch.tick(start + tick * step * TICK, 0..40, is_idle, |_| Transit::NONE).is_err()
+        })
     }
 
     #[test]
@@ -169,7 +225,8 @@ mod tests {
         let (mut watch, start) = watchdog(3, 10, |_| PeerState::CutOff);
         let failure = (1..=20).find_map(|ticks| {
             watch.heard(0);
-            let outcome = watch.tick(start + ticks * TICK, [0, 2, 2].into_iter(), true);
+            let outcome =
+                watch.tick(start + ticks * TICK, [0, 2, 2].into_iter(), true, |_| Transit::NONE);
             outcome.err().map(|error| (ticks, error))
         });
         assert!(matches!(failure, Some((11, Error::Peer { rank: 2, .. }))), "{failure:?}");
@@ -178,8 +235,8 @@ mod tests {
     #[test]
     fn a_stop_of_this_rank_is_not_held_against_a_peer() {
         let (mut watch, start) = watchdog(1, 10, |_| PeerState::CutOff);
-        watch.tick(start + TICK, [0].into_iter(), true).unwrap();
-        watch.tick(start + 1000 * TICK, [0].into_iter(), true).unwrap();
+        watch.tick(start + TICK, [0].into_iter(), true, |_| Transit::NONE).unwrap();
+        watch.tick(start + 1000 * TICK, [0].into_iter(), true, |_| Transit::NONE).unwrap();
         assert_eq!(watch.silence(0), 5 * TICK);
     }
 
@@ -196,5 +253,35 @@ mod tests {
         assert_eq!(given_up(1000, true, |_| PeerState::Polling), Some(2 + CHECKS));
         assert_eq!(given_up(1, false, |_| PeerState::Polling), None);
         assert_eq!(given_up(1, false, |_| PeerState::CutOff), Some(2 + CHECKS));
+    }
+
+    /// The tick, of the first thousand, at which a peer is given up under a limit of one second.
+    fn given_up_despite(state: fn(u32) -> PeerState, transit: fn(u32) -> Transit) -> Option<u32> {
+        let (mut watch, start) = watchdog(1, 10, state);
+        (1..1000)
+            .find(|&tick| watch.tick(start + tick * TICK, 0..1, true, |_| transit(tick)).is_err())
+    }
+
+    #[test]
+    fn a_peer_is_waited_for_while_the_network_hears_from_it_unless_it_has_ended() {
+        use PeerState::*;
+        let until_500 = |tick: u32| Transit::HeardAgo(tick.saturating_sub(500) * TICK);
+        for state in [|_| Polling, |_| CutOff] {
+            let tick = given_up_despite(state, until_500).unwrap();
+            assert!((510..520).contains(&tick), "{tick}");
+        }
+        assert_eq!(given_up_despite(|_| Ended, until_500), Some(11));
+    }
+
+    #[test]
+    fn bytes_under_way_earn_all_their_time_only_for_a_peer_that_goes_on_polling() {
+        use PeerState::*;
+        let a_minute = |_| Transit::Bytes(60 * SLOWEST as usize);
+        // On a slow link, most checks find a probe still connecting.
+        let slow = |check| if check % 5 == 0 { Polling } else { CutOff };
+        assert_eq!(given_up_despite(slow, a_minute), Some(611));
+        assert_eq!(given_up_despite(|_| CutOff, a_minute), Some(91));
+        let cut_later = |check| if check < 30 { Polling } else { CutOff };
+        assert_eq!(given_up_despite(cut_later, a_minute), Some(123));
     }
 }

@@ -56,7 +56,10 @@ fn operand(atomic: Atomic) -> u64 {
 pub fn is_supported(domain: &Domain, ty: AtomicType, op: AtomicOp) -> bool {
     let class = if op == AtomicOp::CompareSwap { FI_COMPARE_ATOMIC } else { FI_FETCH_ATOMIC };
     let (raw, mut limits) = (domain.domain.get(), fi_atomic_attr::default());
+    // libfabric's minimum and maximum are a plain comparison, which loses a NaN and the sign of zero.
+    let is_float = matches!(ty, AtomicType::F32 | AtomicType::F64);
     domain.info.has(FI_ATOMIC)
+        && !(is_float && matches!(op, AtomicOp::Min | AtomicOp::Max))
         && domain.info.rules.atomics.0 != Atomics::Emulated
         // SAFETY: the domain is open, and the call writes only `limits`.
         && unsafe { call!(raw, ops.query_atomic(raw, datatype(ty), operation(op), &mut limits, class)) } == 0

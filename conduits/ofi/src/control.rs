@@ -18,7 +18,7 @@ use crate::domain::{Domain, Region};
 use crate::endpoint::{Contexts, Endpoint};
 use crate::info::Info;
 use crate::library::TCP_EAGER;
-use crate::order::{Kind, Number, Sequencer, TAG_BITS, Tag};
+use crate::order::{Codec, Kind, MAX_WINDOW, Number, Sequencer};
 
 /// The inject space that this endpoint asks for.
 const INJECT_WANTED: usize = 64;
@@ -40,7 +40,7 @@ const UNIT: usize = 4096;
 /// The units in the windows of all streams to one rank, and the range of one window.
 const ALL_WINDOWS: usize = 64 << 10;
 const WINDOW: (usize, usize) = (128, 1024);
-const ANY_SOURCE: fi_addr_t = u64::MAX;
+const _: () = assert!(WINDOW.1 < MAX_WINDOW);
 
 /// What some messages count for until their receipt comes.
 #[derive(Clone, Copy, Default)]
@@ -84,7 +84,7 @@ pub struct Control {
     injected: Quota,
     /// The units that a stream may have without a receipt.
     window: u16,
-    rank: Rank,
+    tags: Codec,
     pub max_message: usize,
     /// Messages shorter than this are injected.
     inject_below: usize,
@@ -150,6 +150,7 @@ impl Control {
         let mut control = Self {
             receive_region: Some(registrar(FI_RECV)(&receives)?),
             sends: Buffers::new(sends, max_message, &registrar(FI_SEND))?,
+            tags: Codec::new(setup.rank, ranks, setup.mark("tags"), endpoint.info.tag_mask()),
             contexts,
             endpoint,
             receives,
@@ -157,7 +158,6 @@ impl Control {
             first_send,
             injected: Quota::new(ranks, injected, 0),
             window,
-            rank: setup.rank,
             max_message,
             inject_below: if inject { most_injected + 1 } else { 0 },
             streams: vec![Stream::default(); ranks],
@@ -172,17 +172,11 @@ impl Control {
 
     fn post_receives(&mut self) -> Result<()> {
         while let Some(index) = self.receives.take() {
-            let (ep, context) = (self.endpoint.ep.get(), self.contexts.get(index));
-            let (buffer, len) = (self.receives.buffer(index).cast(), self.max_message);
+            let context = self.contexts.get(index);
+            let buffer = self.receives.buffer(index);
             let descriptor = self.receive_region.as_ref().map_or(null_mut(), |it| it.descriptor);
             // SAFETY: the buffer is registered, and it and the context are unused until completion.
-            let status = unsafe {
-                call!(
-                    ep,
-                    tagged.recv(ep, buffer, len, descriptor, ANY_SOURCE, 0, TAG_BITS, context)
-                )
-            };
-            if !self.endpoint.accepted(None, status)? {
+            if !unsafe { self.endpoint.receive(buffer, self.max_message, descriptor, context) }? {
                 self.receives.give(index);
                 break;
             }
@@ -200,7 +194,7 @@ impl Control {
         let is_open = stream.fresh.units + stream.queried.unwrap_or_default().units < self.window;
         self.counts.refused += !is_open as u64;
         let inject = len < self.inject_below && self.injected.admits(peer);
-        let tag = Tag { kind: Kind::Data, source: self.rank, number: stream.next };
+        let tag = self.tags.encode(peer, Kind::Data, stream.next);
         let sent = is_open && self.transmit(peer, tag, inject, head, body)?;
         let stream = &mut self.streams[peer as usize];
         if sent {
@@ -231,26 +225,20 @@ impl Control {
 
     /// Sends a query or a receipt. At most one of each is under way to a peer.
     fn signal(&mut self, peer: Rank, kind: Kind, number: Number) -> Result<bool> {
-        self.transmit(
-            peer,
-            Tag { kind, source: self.rank, number },
-            self.inject_below > 0,
-            &[],
-            &[],
-        )
+        self.transmit(peer, self.tags.encode(peer, kind, number), self.inject_below > 0, &[], &[])
     }
 
     fn transmit(
         &mut self,
         peer: Rank,
-        tag: Tag,
+        tag: u64,
         inject: bool,
         head: &[u8],
         body: &[u8],
     ) -> Result<bool> {
         let len = head.len() + body.len();
-        let (ep, address, tag) =
-            (self.endpoint.ep.get(), self.endpoint.address(peer), tag.encode());
+        let ep = self.endpoint.ep.get();
+        let address = self.endpoint.address(peer);
         let sent = if inject {
             let mut joined = MaybeUninit::<[u8; INJECT_MOST]>::uninit();
             // SAFETY: the message fits in `joined`, which the provider copies before it returns.
@@ -327,12 +315,15 @@ impl Control {
         sink: &mut dyn Sink,
         watchdog: &mut Watchdog,
     ) -> Result<()> {
-        let tag = Tag::decode(completion.tag).filter(|tag| {
-            (tag.source as usize) < self.streams.len() && completion.len <= self.max_message
-        });
-        let tag = tag.ok_or_else(|| {
-            Error::Local("a libfabric message came from outside this job; check the network".into())
-        })?;
+        let Some(tag) = self.tags.decode(completion.tag) else {
+            self.endpoint.count_drop();
+            self.receives.give(index);
+            return Ok(());
+        };
+        if completion.len > self.max_message {
+            let cause = format!("a message from it was lost{}", self.endpoint.last_fault());
+            return Err(Error::Peer { rank: tag.source, cause });
+        }
         watchdog.heard(tag.source);
         if tag.kind == Kind::Receipt {
             let stream = &mut self.streams[tag.source as usize];
@@ -364,6 +355,12 @@ impl Control {
     /// The peers that this rank has yet to hear from.
     pub fn unconfirmed(&self) -> &[Rank] {
         &self.unconfirmed
+    }
+
+    /// At least as many bytes as have been sent to `peer` without a receipt.
+    pub fn bytes_under_way(&self, peer: Rank) -> usize {
+        let stream = &self.streams[peer as usize];
+        UNIT * usize::from(stream.fresh.units + stream.queried.unwrap_or_default().units)
     }
 
     pub fn is_drained(&self) -> bool {

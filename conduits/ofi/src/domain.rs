@@ -85,7 +85,7 @@ pub struct Domain {
     pub domain: Fid<fid_domain>,
     pub fabric: Fid<fid_fabric>,
     pub info: Info,
-    /// The last key asked for. It starts from the job's secret, so strangers cannot guess it.
+    /// The last key asked for. It starts from a digest of the job's secret, so no other job has it.
     key: Cell<u64>,
 }
 

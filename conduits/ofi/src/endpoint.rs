@@ -1,12 +1,13 @@
 //! An endpoint with its own completion queue and table of peers.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, RefCell, UnsafeCell};
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::net::{TcpListener, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::rc::Rc;
+use std::time::Duration;
 
 use gasline_conduit::transfer::Pinner;
 use gasline_conduit::{Error, Pool, Rank, Registrar, Result, Setup};
@@ -15,10 +16,13 @@ use gasline_libfabric_sys::*;
 use crate::domain::{Domain, Fid, Region};
 use crate::info::Info;
 use crate::library::text;
+use crate::nameplate::Identity;
 use crate::rules::Carrier;
+use crate::sockets::{self, Filter};
 
 const AGAIN: isize = -libc::EAGAIN as isize;
 const NOT_IMPLEMENTED: isize = -libc::ENOSYS as isize;
+const ANY_SOURCE: fi_addr_t = u64::MAX;
 
 /// Room for the completions of one poll.
 pub type Batch = [MaybeUninit<fi_cq_tagged_entry>; 32];
@@ -110,8 +114,23 @@ pub struct Endpoint {
     /// Its own address.
     name: Vec<u8>,
     addresses: Vec<fi_addr_t>,
+    /// Over the kernel's sockets, where this rank listens, and where each rank does.
+    own_socket: Option<SocketAddr>,
+    sockets: Vec<SocketAddr>,
+    filter: Option<Filter>,
+    /// For each rank, if keys alone do not keep other jobs out. Otherwise it is empty.
+    identities: Vec<Cell<Identity>>,
+    /// The bits of a tag that a receive ignores, which is all of them.
+    any_tag: u64,
+    drops: Cell<u64>,
+    /// The last error that concerned no operation of this rank's.
+    last_fault: RefCell<Option<String>>,
     pub info: Rc<Info>,
     pub domain: Rc<Domain>,
+}
+
+fn is_own_fault(status: isize) -> bool {
+    [libc::ENOMEM, libc::EMFILE, libc::EINVAL].contains(&(-status as i32))
 }
 
 /// Room for an address. It is words, because providers read an address as an aligned structure.
@@ -162,9 +181,29 @@ impl Endpoint {
         let status =
             unsafe { call!(ep.get(), cm.getname(ep.fid(), name.as_mut_ptr().cast(), &mut len)) };
         domain.check("name an endpoint", status)?;
-        let (name, addresses) = (bytemuck::bytes_of(&name)[..len].to_vec(), Vec::new());
-        let (info, domain) = (info.clone(), domain.clone());
-        Ok(Self { ep, cq, _wait_set: wait_set, av, wait, name, addresses, info, domain })
+        let doubted = if domain.info.has_guessable_keys() { ranks } else { 0 };
+        Ok(Self {
+            ep,
+            cq,
+            _wait_set: wait_set,
+            av,
+            wait,
+            name: bytemuck::bytes_of(&name)[..len].to_vec(),
+            addresses: Vec::new(),
+            own_socket: info
+                .rules
+                .uses_sockets()
+                .then(|| sockets::address_in(&name, len))
+                .flatten(),
+            sockets: Vec::new(),
+            filter: None,
+            identities: vec![Cell::new(Identity::Doubted); doubted],
+            any_tag: info.tag_mask(),
+            drops: Cell::new(0),
+            last_fault: RefCell::new(None),
+            info: info.clone(),
+            domain: domain.clone(),
+        })
     }
 
     /// Collective: learns the address of every rank's counterpart.
@@ -184,8 +223,78 @@ impl Endpoint {
                     .failure(&format!("use the address of rank {rank}"), status));
             }
             self.addresses.push(address);
+            if self.own_socket.is_some() {
+                self.sockets.extend(sockets::address_in(&name, theirs.len()));
+            }
+        }
+        if let (Carrier::Udp, Some(own)) = (self.info.rules.carrier, self.own_socket) {
+            let filter = Filter::attach(own, &self.sockets).map_err(|cause| {
+                Error::Local(format!(
+                    "cannot keep other jobs' datagrams from the {} provider in a job of {} ranks \
+                     ({cause}); raise net.core.optmem_max, or choose the udp conduit",
+                    self.info.provider(),
+                    self.sockets.len()
+                ))
+            })?;
+            self.filter = Some(filter);
         }
         Ok(Rc::new(self))
+    }
+
+    /// Posts a receive for any message. Returns whether the provider took it.
+    ///
+    /// # Safety
+    /// The `len` bytes at `buffer` are registered as `descriptor`. Nothing else uses them or
+    /// `context` until the receive completes.
+    #[inline]
+    pub unsafe fn receive(
+        &self,
+        buffer: *mut u8,
+        len: usize,
+        descriptor: *mut c_void,
+        context: *mut c_void,
+    ) -> Result<bool> {
+        let ep = self.ep.get();
+        let buffer = buffer.cast();
+        // SAFETY: the caller's promise.
+        let status = unsafe {
+            call!(
+                ep,
+                tagged.recv(ep, buffer, len, descriptor, ANY_SOURCE, 0, self.any_tag, context)
+            )
+        };
+        self.accepted(None, status)
+    }
+
+    /// Counts a message that was not of this job.
+    pub fn count_drop(&self) {
+        self.drops.set(self.drops.get() + 1);
+    }
+
+    pub fn drops(&self) -> u64 {
+        self.drops.get() + self.filter.as_ref().map_or(0, Filter::drops)
+    }
+
+    /// A remark on the last error that named no peer, or nothing. It may explain a peer's silence.
+    pub fn last_fault(&self) -> String {
+        let remark = |cause: &String| format!(" (libfabric last reported: {cause})");
+        self.last_fault.borrow().as_ref().map(remark).unwrap_or_default()
+    }
+
+    /// Over TCP, how long ago the kernel last heard from the counterpart on `peer`.
+    pub fn heard_ago(&self, peer: Rank) -> Option<Duration> {
+        sockets::time_since_segment(self.own_socket?, *self.sockets.get(peer as usize)?)
+    }
+
+    #[inline]
+    pub fn identity(&self, peer: Rank) -> Identity {
+        self.identities.get(peer as usize).map_or(Identity::Known, Cell::get)
+    }
+
+    pub fn set_identity(&self, peer: Rank, identity: Identity) {
+        if let Some(place) = self.identities.get(peer as usize) {
+            place.set(identity);
+        }
     }
 
     /// Registers pools of buffers, which are `what` to the user, for use through this endpoint.
@@ -220,12 +329,19 @@ impl Endpoint {
     pub fn accepted(&self, peer: Option<Rank>, status: isize) -> Result<bool> {
         match status {
             0 => Ok(true),
-            AGAIN => Ok(false),
+            AGAIN => {
+                // The provider may be connecting anew, to whoever has the address now.
+                peer.inspect(|peer| self.set_identity(*peer, Identity::Doubted));
+                Ok(false)
+            }
             _ => Err(self.failure(peer, status, "")),
         }
     }
 
     /// Drives the provider and reads completions. `peer_of` names the target of a context.
+    ///
+    /// A receive that failed is reported as one with an impossible length. It may well have been a
+    /// stranger's message, and if it was a peer's, that peer will miss its receipt.
     #[inline]
     pub fn poll<'a>(
         &self,
@@ -240,14 +356,19 @@ impl Endpoint {
                 count @ 0.. => {
                     Ok(std::slice::from_raw_parts(batch.as_ptr().cast(), count as usize))
                 }
-                status if status == -(FI_EAVAIL as isize) => Err(self.read_error(peer_of)),
+                status if status == -(FI_EAVAIL as isize) => {
+                    Ok(std::slice::from_ref(batch[0].write(self.read_error(peer_of)?)))
+                }
                 status => Err(self.domain.failure("read a completion queue", status)),
             }
         }
     }
 
     #[cold]
-    fn read_error(&self, peer_of: impl FnOnce(*mut c_void) -> Option<Rank>) -> Error {
+    fn read_error(
+        &self,
+        peer_of: impl FnOnce(*mut c_void) -> Option<Rank>,
+    ) -> Result<fi_cq_tagged_entry> {
         // Later releases have a longer entry, and not every provider checks which one it is given.
         let mut entries = [fi_cq_err_entry::default(); 2];
         let (cq, mut buffer) = (self.cq.get(), [0; 256]);
@@ -259,20 +380,31 @@ impl Endpoint {
             let strerror = (*(*cq).ops).strerror.filter(|_| prov_errno != 0);
             strerror.map(|it| text(it(cq, prov_errno, err_data, buffer.as_mut_ptr(), buffer.len())))
         };
-        let peer = peer_of(entries[0].op_context);
-        self.failure(peer, -entries[0].err.abs() as isize, &detail.unwrap_or_default())
+        let fi_cq_err_entry { op_context, flags, tag, err, .. } = entries[0];
+        let status = -err.abs() as isize;
+        let detail = detail.unwrap_or_default();
+        let peer = peer_of(op_context);
+        let is_inbound =
+            !op_context.is_null() || flags & (FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
+        if peer.is_some() || !is_inbound || is_own_fault(status) {
+            return Err(self.failure(peer, status, &detail));
+        }
+        self.last_fault.replace(Some(self.domain.info.library.describe(status)));
+        if op_context.is_null() {
+            self.count_drop();
+        }
+        Ok(fi_cq_tagged_entry { op_context, tag, len: usize::MAX, ..Default::default() })
     }
 
     #[cold]
     fn failure(&self, peer: Option<Rank>, status: isize, detail: &str) -> Error {
         let info = &self.domain.info;
-        let own_fault = [libc::ENOMEM, libc::EMFILE, libc::EINVAL].contains(&(-status as i32));
         let mut cause = info.library.describe(status);
         if !detail.is_empty() && detail != cause {
             cause = format!("{cause} ({detail})");
         }
         match peer {
-            _ if own_fault => self.domain.failure("start a transfer", status),
+            _ if is_own_fault(status) => self.domain.failure("start a transfer", status),
             Some(rank) => {
                 let (provider, device) = (info.provider(), info.device());
                 Error::Peer { rank, cause: format!("{provider} on {device} reports: {cause}") }

@@ -131,6 +131,25 @@ impl Info {
         unsafe { (*self.whole().ep_attr).max_msg_size }
     }
 
+    /// The provider's protocol and its version.
+    pub fn protocol(&self) -> String {
+        // SAFETY: an offer has all its attributes.
+        let attributes = unsafe { &*self.whole().ep_attr };
+        format!("{:#x} version {}", attributes.protocol, attributes.protocol_version)
+    }
+
+    /// The bits of a tag that the provider carries. Every one has 48, whatever it says.
+    pub fn tag_mask(&self) -> u64 {
+        // SAFETY: an offer has all its attributes.
+        let format = unsafe { (*self.whole().ep_attr).mem_tag_format };
+        u64::MAX >> format.leading_zeros().min(16)
+    }
+
+    /// Whether another job's regions may have the same keys as this one's.
+    pub fn has_guessable_keys(&self) -> bool {
+        self.demands(FI_MR_PROV_KEY) || self.domain().mr_key_size < 8
+    }
+
     pub fn has(&self, caps: u64) -> bool {
         self.whole().caps & caps == caps
     }

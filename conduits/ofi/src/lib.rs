@@ -11,11 +11,15 @@ mod domain;
 mod endpoint;
 mod info;
 mod library;
+mod nameplate;
 mod network;
 mod order;
 mod pair;
 mod provider;
+mod reach;
 mod rules;
+mod sockets;
+mod terms;
 
 use std::time::{Duration, Instant};
 
@@ -23,6 +27,7 @@ use gasline_conduit::{
     Conduit, Driver, Error, Placement, Rank, Rdma, Result, Setup, Sink, Sleep, TICK,
 };
 
+pub use crate::library::expect_ranks;
 use crate::network::Network;
 pub use crate::provider::{channels_for_nics, has_own_adapter};
 
@@ -100,6 +105,10 @@ impl Conduit for Ofi {
 
     fn placement(&self) -> Placement {
         self.network.as_ref().map(|network| network.placement.clone()).unwrap_or_default()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.network.as_ref().map(|network| network.warnings.clone()).unwrap_or_default()
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {

@@ -25,6 +25,21 @@ const OLDEST: u32 = 1 << 16 | 9;
 /// The largest message that a tuned `tcp;ofi_rxm` sends without a rendezvous.
 pub const TCP_EAGER: usize = 128 << 10;
 
+/// The size of the job that this process is in, once that is known.
+static RANKS: OnceLock<usize> = OnceLock::new();
+/// The variables that [`suggest`] has set.
+static SUGGESTED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Gives the job's size ahead of any probe, since libfabric sizes its queues as it loads.
+pub fn expect_ranks(ranks: usize) {
+    RANKS.get_or_init(|| ranks);
+}
+
+/// Whether the variable `name` has its value from the conduit, and not from the user.
+pub fn is_suggested(name: &str) -> bool {
+    SUGGESTED.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|it| it == name)
+}
+
 /// The loaded library.
 pub struct Libfabric {
     pub calls: Library,
@@ -32,13 +47,13 @@ pub struct Libfabric {
 }
 
 impl Libfabric {
-    /// Loads the library, if this is the first call. `ranks` is the job's size, if it is known.
-    pub fn get(ranks: Option<usize>) -> Result<&'static Self> {
+    /// Loads the library, if this is the first call.
+    pub fn get() -> Result<&'static Self> {
         static LOADED: OnceLock<Result<Libfabric>> = OnceLock::new();
-        LOADED.get_or_init(|| Self::load(ranks)).as_ref().map_err(Error::clone)
+        LOADED.get_or_init(Self::load).as_ref().map_err(Error::clone)
     }
 
-    fn load(ranks: Option<usize>) -> Result<Self> {
+    fn load() -> Result<Self> {
         memlock::raise_limit();
         // Stops a PSM library from installing handlers, and from resetting them at exit.
         suggest([("IPATH_NO_BACKTRACE", "1".into())]);
@@ -62,7 +77,7 @@ impl Libfabric {
                     "libfabric {found} is too old; install 1.17 or later"
                 )));
             }
-            suggest(tuning(ranks, library.release));
+            suggest(tuning(RANKS.get().copied(), library.release));
             Ok(library)
         })
     }
@@ -138,7 +153,7 @@ fn expected() -> &'static Rules {
 fn tuning(ranks: Option<usize>, release: u32) -> Vec<(&'static str, String)> {
     let expected = expected();
     let mut settings = Vec::new();
-    // A probe is not told the job's size, but most launchers announce it.
+    // A program may probe before it joins its job, but most launchers announce the size.
     let announced = ["GASLINE_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
     let announced = || announced.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
     // Completion queues are sized by it: too few peers overrun them, too many cannot open.
@@ -176,6 +191,8 @@ pub fn suggest<'a>(settings: impl IntoIterator<Item = (&'a str, String)>) {
     static COPIES: Mutex<Vec<&[AtomicPtr<c_char>]>> = Mutex::new(Vec::new());
     let mut copies = COPIES.lock().unwrap_or_else(PoisonError::into_inner);
     let unset = settings.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    let mut suggested = SUGGESTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let unset = unset.inspect(|(name, _)| suggested.push((*name).to_owned()));
     let entries = unset.filter_map(|(name, value)| CString::new(format!("{name}={value}")).ok());
     let entries = Vec::from_iter(entries.map(CString::into_raw));
     if entries.is_empty() {

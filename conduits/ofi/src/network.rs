@@ -3,17 +3,21 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
+use std::ptr::null_mut;
 use std::rc::Rc;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use gasline_conduit::liveness::Listener;
-use gasline_conduit::{Error, Placement, Rank, Result, Setup, Sink, Sleep, TICK, Watchdog};
+use gasline_conduit::{
+    Error, Placement, Rank, Result, Setup, Sink, Sleep, TICK, Transit, Watchdog,
+};
 use gasline_conduit::{MEMORY_POLL, SYSTEM_CALL_POLL, reserve_descriptors, settings};
 
 use crate::control::Control;
 use crate::data::Data;
-use crate::endpoint::{Armed, Batch};
+use crate::endpoint::{Armed, Batch, Contexts};
+use crate::provider::Choice;
 use crate::rules::Carrier;
 use crate::{library, order, pair, provider};
 
@@ -34,6 +38,9 @@ const DESCRIPTORS_PER_PEER: usize = 4;
 /// The ticks for which this rank may lack descriptors while a peer waits for it.
 const TICKS_WITHOUT_DESCRIPTORS: u32 = 20;
 
+/// The bytes of other traffic behind which a new connection may have to wait on a busy link.
+const AHEAD_OF_CONNECTING: usize = 256 << 10;
+
 /// The span, after a peer's put or get was seen, in which the next is watched for.
 const WATCH_FROM: Duration = Duration::from_micros(700);
 const WATCH_UNTIL: Duration = Duration::from_millis(2);
@@ -41,9 +48,13 @@ const WATCH_UNTIL: Duration = Duration::from_millis(2);
 pub struct Network {
     control: Control,
     pub data: Data,
+    /// The context of an empty receive on the data endpoint, which no message of this job is sent
+    /// to. Without it a stranger's would stay in the provider for good.
+    strays: Contexts,
     /// Whether both sides have one endpoint.
     is_shared: bool,
     pub placement: Placement,
+    pub warnings: Vec<String>,
     pub max_message: usize,
     watchdog: Watchdog,
     probes: Listener,
@@ -67,6 +78,18 @@ pub struct Network {
 // `&mut self` ensures. Every clone of the `Rc` is inside this value.
 unsafe impl Send for Network {}
 
+/// What may be keeping `peer` from answering. Over TCP the kernel knows whether bytes still move.
+fn transit(control: &Control, data: &Data, peer: Rank) -> Transit {
+    if data.endpoint.info.rules.carrier != Carrier::Tcp {
+        return Transit::Bytes(control.bytes_under_way(peer) + data.bytes_under_way(peer));
+    }
+    let of_control = control.unconfirmed().contains(&peer).then_some(&control.endpoint);
+    let of_data = data.awaited().any(|it| it == peer).then_some(&data.endpoint);
+    let awaited = of_control.into_iter().chain(of_data);
+    let heard_ago = awaited.filter_map(|endpoint| endpoint.heard_ago(peer)).min();
+    heard_ago.map_or(Transit::Bytes(AHEAD_OF_CONNECTING), Transit::HeardAgo)
+}
+
 impl Network {
     /// Collective.
     pub fn open(mut setup: Setup<'_>) -> Result<Self> {
@@ -77,7 +100,7 @@ impl Network {
         }
         let inject = settings::switch("GASLINE_OFI_INJECT")?.unwrap_or(true);
         reserve_descriptors(OWN_DESCRIPTORS as u64);
-        let (offer, placement) = provider::choose(&mut setup)?;
+        let Choice { offer, placement, warnings } = provider::choose(&mut setup)?;
         if offer.rules.carrier == Carrier::Tcp {
             // Connections are made on first use, so a lower hard limit may still be enough.
             reserve_descriptors((DESCRIPTORS_PER_PEER * ranks) as u64);
@@ -86,12 +109,11 @@ impl Network {
         library::undisturbed(|| {
             let (control, data) = pair::open(offer, inject, &mut setup)?;
             // This exchange also keeps any rank from sending before every other can receive.
-            let limits = (setup.allgather)(&control.max_message.to_le_bytes())?;
-            let limits = limits.iter().filter_map(|bytes| bytes[..].try_into().ok());
-            let max_message =
-                limits.map(usize::from_le_bytes).fold(control.max_message, usize::min);
+            let max_message = setup.least(control.max_message)?;
             let now = Instant::now();
-            Ok(Self {
+            let network = Self {
+                strays: Contexts::new(1),
+                warnings,
                 is_shared: Rc::ptr_eq(&control.endpoint, &data.endpoint),
                 placement,
                 control,
@@ -107,8 +129,18 @@ impl Network {
                 armed: false,
                 last_served: now,
                 streak: 0,
-            })
+            };
+            if network.data.endpoint.info.rules.uses_sockets() {
+                network.await_stray()?;
+            }
+            Ok(network)
         })
+    }
+
+    fn await_stray(&self) -> Result<()> {
+        // SAFETY: there is no buffer, and the context is free and outlives the endpoint.
+        unsafe { self.data.endpoint.receive(null_mut(), 0, null_mut(), self.strays.get(0)) }
+            .map(drop)
     }
 
     #[inline]
@@ -163,6 +195,10 @@ impl Network {
         let completions =
             self.data.endpoint.poll(&mut batch, |context| self.data.target(context))?;
         self.data.handle(completions, sink, &mut self.watchdog)?;
+        if completions.iter().any(|it| self.strays.index(it.op_context).is_some()) {
+            self.data.endpoint.count_drop();
+            self.await_stray()?;
+        }
         self.armed = watching && !served && matches!(self.data.endpoint.arm(), Armed::Wait(_));
         Ok(served || !completions.is_empty())
     }
@@ -177,7 +213,13 @@ impl Network {
         self.ask_for_receipts(due)?;
         if due {
             let awaited = self.control.unconfirmed().iter().copied().chain(self.data.awaited());
-            self.watchdog.tick(now, awaited, is_idle)?;
+            let transit = |peer| transit(&self.control, &self.data, peer);
+            self.watchdog.tick(now, awaited, is_idle, transit).map_err(|mut error| {
+                if let Error::Peer { cause, .. } = &mut error {
+                    *cause += &self.control.endpoint.last_fault();
+                }
+                error
+            })?;
             self.check_descriptors()?;
         }
         Ok(())
@@ -253,8 +295,12 @@ impl Network {
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        let endpoints = [("endpoints", 2 - u64::from(self.is_shared))];
-        [&self.control.counters()[..], &self.data.counters(), &endpoints].concat()
+        let of_data = if self.is_shared { 0 } else { self.data.endpoint.drops() };
+        let both = [
+            ("drops", self.control.endpoint.drops() + of_data),
+            ("endpoints", 2 - u64::from(self.is_shared)),
+        ];
+        [&self.control.counters()[..], &self.data.counters(), &both].concat()
     }
 
     pub fn waiting_for(&self) -> Vec<String> {

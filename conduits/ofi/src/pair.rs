@@ -26,7 +26,7 @@ pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control
     let data_caps = if with_atomics.is_some() { RMA | FI_ATOMIC } else { RMA };
     let info = with_atomics.unwrap_or(offer);
     tracing::info!(provider = info.provider(), device = info.device(), "opening libfabric");
-    let domain = Rc::new(Domain::open(info, bytemuck::pod_read_unaligned(&setup.secret[..8]))?);
+    let domain = Rc::new(Domain::open(info, setup.mark(("keys", setup.rank)))?);
 
     let may_share = rules.endpoint.0 == Cost::Context;
     let prepare = |info: Option<Info>, action| {
@@ -41,17 +41,19 @@ pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control
     let (control_info, depth) =
         prepare(control::offer(&domain.info, control_caps), "find an endpoint for messages")?;
     let sizes = control::Sizes::new(&domain, &control_info, depth, setup)?;
+    // Jobs reuse ports, so another job's messages can come to the data endpoint too.
+    let takes_strays = if rules.uses_sockets() { MESSAGES } else { 0 };
     let (data_info, depth) =
-        prepare(domain.info.variant(data_caps, 0), "find an endpoint for RMA")?;
+        prepare(domain.info.variant(data_caps | takes_strays, 0), "find an endpoint for RMA")?;
     let ops = data::quota(depth, setup);
 
     // Every rank has counted the contexts before any takes one, and has one before any takes two.
-    let is_affordable = !may_share || all(has_contexts_for_two(setup), setup)?;
+    let is_affordable = !may_share || setup.all(has_contexts_for_two(setup))?;
     let shared_ops = if may_share { ops.most() } else { 0 };
     let first = Endpoint::open(&domain, control_info, sizes.operations() + shared_ops, ranks)?;
     let first = first.meet(setup)?;
     let mut second = is_affordable.then(|| Endpoint::open(&domain, data_info, ops.most(), ranks));
-    if may_share && !all(matches!(second, Some(Ok(_))), setup)? {
+    if may_share && !setup.all(matches!(second, Some(Ok(_))))? {
         second = None;
     }
     let second = second.map_or(Ok(first.clone()), |second| second?.meet(setup))?;
@@ -70,9 +72,4 @@ fn has_contexts_for_two(setup: &Setup<'_>) -> bool {
         setup.hosts.iter().filter(|host| **host == setup.hosts[setup.rank as usize]).count();
     let needed = 2 * ranks * (setup.channel.count - setup.channel.index);
     Sysfs::here().free_contexts().is_none_or(|free| free >= needed)
-}
-
-/// Collective: whether every rank says yes.
-fn all(vote: bool, setup: &mut Setup<'_>) -> Result<bool> {
-    Ok((setup.allgather)(&[vote.into()])?.iter().all(|vote| vote == &[1]))
 }

@@ -1,18 +1,23 @@
 //! Chooses the provider and the device.
 
 use std::net::IpAddr;
+use std::sync::OnceLock;
 
 use gasline_conduit::nics::{Nic, Survey, Sysfs};
 use gasline_conduit::settings::{self, Interfaces};
 use gasline_conduit::{Error, Placement, Probe, Result, Setup, memlock};
 
 use crate::info::{Info, MESSAGES, RMA};
-use crate::library::{Libfabric, undisturbed};
+use crate::library::{Libfabric, expect_ranks, undisturbed};
+use crate::reach::{self, Candidate, Verdict};
 use crate::rules::{Carrier, Cost, Rules};
+use crate::terms;
 
 /// Providers that are never used. They reach only neighbours, which share memory anyway, and leave
 /// files behind when a rank is killed.
 const REFUSED: [&str; 2] = ["shm", "sm2"];
+
+const GASNET_DEVICE: &str = "GASNET_OFI_DEVICE";
 
 /// Whether this host has an adapter that a provider drives better than verbs does.
 pub fn has_own_adapter() -> bool {
@@ -20,8 +25,8 @@ pub fn has_own_adapter() -> bool {
 }
 
 /// What the providers allowed by `FI_PROVIDER` offer, best first. Never empty.
-fn offers(ranks: Option<usize>) -> Result<Vec<Info>> {
-    let library = Libfabric::get(ranks)?;
+fn offers() -> Result<Vec<Info>> {
+    let library = Libfabric::get()?;
     let mut offers = undisturbed(|| Info::list(library, MESSAGES | RMA));
     offers.retain(|offer| !REFUSED.contains(&offer.provider().as_str()));
     if offers.is_empty() {
@@ -78,7 +83,7 @@ fn no_provider(library: &'static Libfabric) -> Error {
 
 /// Lists the providers, and says which is the default, why, and how it is driven.
 pub fn probe() -> Result<Probe> {
-    let mut offers = offers(None)?;
+    let mut offers = offers()?;
     let all = distinct(offers.iter().map(Info::provider)).join(", ");
     let (release, rules) = (offers[0].library.release(), offers[0].rules);
     keep_best(&mut offers);
@@ -113,22 +118,24 @@ pub fn probe() -> Result<Probe> {
     })
 }
 
-/// Collective: the offers that can reach the other ranks, and how they fit with theirs.
-fn survey<'a>(setup: &mut Setup<'a>) -> Result<(Vec<Info>, Survey<'a>)> {
-    let mut offers = offers(Some(setup.hosts.len()))?;
+/// The offers that can reach the other ranks, and how they fit with theirs.
+struct Usable<'a> {
+    offers: Vec<Info>,
+    survey: Survey<'a>,
+    warnings: Vec<String>,
+}
+
+/// Collective.
+fn survey<'a>(setup: &mut Setup<'a>) -> Result<Usable<'a>> {
+    expect_ranks(setup.hosts.len());
+    let mut offers = offers()?;
     keep_best(&mut offers);
-    let (provider, rules) = (offers[0].provider(), offers[0].rules);
-    let all = (setup.allgather)(provider.as_bytes())?;
-    if let Some(rank) = all.iter().position(|theirs| theirs != provider.as_bytes()) {
-        return Err(Error::Local(format!(
-            "rank {} would use the libfabric provider {provider} and rank {rank} {}; set \
-             FI_PROVIDER to one that every host has",
-            setup.rank,
-            String::from_utf8_lossy(&all[rank])
-        )));
-    }
+    terms::agree(&offers[0], setup)?;
+    let provider = offers[0].provider();
+    let rules = offers[0].rules;
+    let mut warnings = Vec::new();
     let is_loopback = |offer: &Info| offer.ip().is_some_and(|ip| ip.is_loopback());
-    if setup.hosts.iter().any(|host| *host != setup.hosts[0]) {
+    if setup.spans_hosts() {
         keep_named(&mut offers)?;
         if offers.iter().all(is_loopback) {
             return Err(Error::Local(format!(
@@ -138,16 +145,21 @@ fn survey<'a>(setup: &mut Setup<'a>) -> Result<(Vec<Info>, Survey<'a>)> {
             )));
         }
         prefer(&mut offers, |offer| !is_loopback(offer));
-    } else if rules.uses_sockets() {
-        prefer(&mut offers, is_loopback);
-        offers.truncate(1);
+    } else {
+        // GASNet obeys its variable on one host too, where ours is only for reaching others.
+        if matches!(named(), Ok(Some((GASNET_DEVICE, _)))) {
+            let refusal = keep_named(&mut offers).err();
+            warnings
+                .extend(refusal.map(|error| format!("{error}; this job on one host ignores it")));
+        }
+        if rules.uses_sockets() {
+            prefer(&mut offers, is_loopback);
+            offers.truncate(1);
+        }
     }
     // verbs also offers each port by its GID, at which a RoCE port cannot be opened.
     prefer(&mut offers, |offer| offer.ip().is_some());
-    prefer(
-        &mut offers,
-        |it| !matches!(it.ip(), Some(IpAddr::V6(ip)) if ip.is_unicast_link_local()),
-    );
+    prefer(&mut offers, |offer| !is_link_local(offer));
     // psm3 lists a device that stands for whichever real one it likes.
     prefer(&mut offers, |offer| !offer.device().starts_with("autoselect"));
 
@@ -158,9 +170,42 @@ fn survey<'a>(setup: &mut Setup<'a>) -> Result<(Vec<Info>, Survey<'a>)> {
         let distance = sysfs.distance(&device);
         Nic::new(&name, &offer.network(), offer.ip(), offer.megabits(), distance)
     };
+    if setup.spans_hosts() && rules.uses_sockets() {
+        let verdict = verdict(setup, &offers, nic)?;
+        offers.retain(|offer| offer.ip().is_none_or(|ip| !verdict.left_out.contains(&ip)));
+        warnings.extend_from_slice(&verdict.warnings);
+    }
     let survey =
         Survey::take(setup, &Vec::from_iter(offers.iter().map(nic)), !rules.uses_sockets())?;
-    Ok((offers, survey))
+    Ok(Usable { offers, survey, warnings })
+}
+
+/// Collective: which networks work. They are tried once, for all channels.
+fn verdict(
+    setup: &mut Setup<'_>,
+    offers: &[Info],
+    nic: impl Fn(&Info) -> Nic,
+) -> Result<&'static Verdict> {
+    static VERDICT: OnceLock<Verdict> = OnceLock::new();
+    if let Some(verdict) = VERDICT.get() {
+        return Ok(verdict);
+    }
+    let candidate = |offer: &Info| {
+        // A link-local address means nothing to another host without an interface.
+        let ip = offer.ip().filter(|_| !is_link_local(offer))?;
+        let name = format!("{} ({})", offer.network(), offer.device());
+        Some(Candidate { nic: nic(offer), ip, name })
+    };
+    let candidates = Vec::from_iter(offers.iter().filter_map(candidate));
+    let verdict = match setup.all(!candidates.is_empty())? {
+        true => reach::judge(setup, offers[0].rules.carrier, &candidates)?,
+        false => Verdict::default(),
+    };
+    Ok(VERDICT.get_or_init(|| verdict))
+}
+
+fn is_link_local(offer: &Info) -> bool {
+    matches!(offer.ip(), Some(IpAddr::V6(ip)) if ip.is_unicast_link_local())
 }
 
 /// Keeps the offers that pass `test`, if any does.
@@ -172,15 +217,22 @@ fn prefer(offers: &mut Vec<Info>, test: impl Fn(&Info) -> bool) {
 
 /// Collective: the channels that it takes for this rank to use its share of the NICs.
 pub fn channels_for_nics(mut setup: Setup<'_>) -> Result<usize> {
-    let (offers, survey) = survey(&mut setup)?;
+    let Usable { offers, survey, .. } = survey(&mut setup)?;
     // Each channel registers the segment again.
     let is_short_of_memory = !offers[0].rules.uses_sockets() && memlock::available().is_some();
     Ok(if is_short_of_memory { 1 } else { survey.spread().channels })
 }
 
-/// Collective: the offer that this channel is to use.
-pub fn choose(setup: &mut Setup<'_>) -> Result<(Info, Placement)> {
-    let (mut offers, survey) = survey(setup)?;
+/// What a channel is to use.
+pub struct Choice {
+    pub offer: Info,
+    pub placement: Placement,
+    pub warnings: Vec<String>,
+}
+
+/// Collective.
+pub fn choose(setup: &mut Setup<'_>) -> Result<Choice> {
+    let Usable { mut offers, survey, warnings } = survey(setup)?;
     let spread = survey.spread();
     let offer = offers.swap_remove(spread.nic(setup.channel.index));
     let placement = Placement {
@@ -188,15 +240,17 @@ pub fn choose(setup: &mut Setup<'_>) -> Result<(Info, Placement)> {
         stripes: spread.channels.min(setup.channel.count),
         home: spread.home % setup.channel.count,
     };
-    Ok((offer, placement))
+    Ok(Choice { offer, placement, warnings })
+}
+
+/// The variable that names the devices to use, and its value.
+fn named() -> Result<Option<(&'static str, String)>> {
+    settings::first_of(&["GASLINE_IFACE", GASNET_DEVICE], gasline_env::text)
 }
 
 /// Keeps the offers that `GASLINE_IFACE` or its GASNet twin names, if either is set.
 fn keep_named(offers: &mut Vec<Info>) -> Result<()> {
-    let names = ["GASLINE_IFACE", "GASNET_OFI_DEVICE"];
-    let Some((variable, wanted)) = settings::first_of(&names, gasline_env::text)? else {
-        return Ok(());
-    };
+    let Some((variable, wanted)) = named()? else { return Ok(()) };
     let interfaces = Interfaces::parse(&wanted)?;
     let is_named = |offer: &Info| interfaces.include(&offer.device(), offer.ip());
     if !offers.iter().any(is_named) {

@@ -24,7 +24,7 @@ const LONG_GAP: Time = MILLISECOND;
 /// An open udp conduit. It is aligned so that two channels share no cache line.
 #[repr(align(128))]
 pub struct Udp {
-    endpoint: Endpoint<Link>,
+    pub endpoint: Endpoint<Link>,
     liveness: Liveness,
     ranks: Rank,
     start: Instant,

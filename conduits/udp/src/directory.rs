@@ -34,6 +34,20 @@ impl EndpointAddress {
     }
 }
 
+fn read_addresses(encoded: &[u8]) -> Vec<Address> {
+    encoded.chunks(size_of::<Address>()).map(bytemuck::pod_read_unaligned).collect()
+}
+
+fn list(addresses: &[Address]) -> String {
+    let each: Vec<_> = addresses.iter().map(|address| address.ip().to_string()).collect();
+    if each.is_empty() { "only loopback".into() } else { each.join(", ") }
+}
+
+/// The IP addresses in what a rank published, for people to read.
+pub fn published_addresses(published: &[u8]) -> String {
+    list(&read_addresses(EndpointAddress::decode(published).map_or(&[], |(_, rest)| rest)))
+}
+
 /// A way that may lead to a peer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Route {
@@ -102,8 +116,7 @@ impl Directory {
                 ))
             })?;
             let mut new_group = || {
-                let each = addresses.chunks(size_of::<Address>());
-                let addresses = each.map(bytemuck::pod_read_unaligned).collect();
+                let addresses = read_addresses(addresses);
                 directory.groups.push(Group { addresses, max_message: 0 });
                 firsts.push(peer);
                 directory.groups.len() as u32 - 1
@@ -125,10 +138,6 @@ impl Directory {
     }
 
     fn no_route(&self, rank: Rank) -> Error {
-        let list = |addresses: &[Address]| {
-            let each: Vec<_> = addresses.iter().map(|address| address.ip().to_string()).collect();
-            if each.is_empty() { "only loopback".into() } else { each.join(", ") }
-        };
         let cause = format!(
             "none of its addresses ({}) can be reached from this host's ({}); give the hosts a \
              network in common, and check GASLINE_IFACE",

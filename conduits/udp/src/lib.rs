@@ -13,6 +13,7 @@ mod open;
 mod proto;
 mod socket;
 mod sys;
+mod trial;
 
 use gasline_conduit::Driver;
 

@@ -7,7 +7,9 @@
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use gasline_conduit::liveness::{CHECK_INTERVAL, Listener, PeerState, TcpProbe};
+use gasline_conduit::liveness::{
+    CHECK_INTERVAL, Listener, PeerState, Signature, Signatures, TcpProbe,
+};
 use gasline_conduit::{Error, Rank, Result};
 
 use crate::link::Link;
@@ -17,7 +19,7 @@ const CHECK_EVERY: Time = CHECK_INTERVAL.as_nanos() as Time;
 const RUN_EVERY: Time = 10 * MILLISECOND;
 const PING_SUCCESSOR_EVERY: Time = 3 * SECOND;
 /// A peer gets this long whatever the setting, so that it has had time to answer two pings.
-const LEAST_TIMEOUT: Time = 3 * CHECK_EVERY;
+pub const LEAST_TIMEOUT: Time = 3 * CHECK_EVERY;
 /// How long a rank counts as behind after an overflow. Every probe sees a pause of this length.
 const OVERFLOW_PAUSE: Time = 3 * CHECK_EVERY;
 /// Bounds the descriptors in use. Other silent peers wait their turn.
@@ -38,6 +40,7 @@ struct Suspect {
 /// Probes silent peers, and serves the probes of others.
 pub struct Liveness {
     listener: Listener,
+    signatures: Signatures,
     /// How long a peer may be unreachable.
     timeout: Time,
     /// The next rank, if it is on another host. Any partition cuts the ring that these form, so
@@ -53,9 +56,15 @@ pub struct Liveness {
 }
 
 impl Liveness {
-    pub fn new(listener: Listener, timeout: Time, successor: Option<Rank>) -> Self {
+    pub fn new(
+        listener: Listener,
+        signatures: Signatures,
+        timeout: Time,
+        successor: Option<Rank>,
+    ) -> Self {
         Self {
             listener,
+            signatures,
             timeout: timeout.max(LEAST_TIMEOUT),
             successor,
             suspects: Vec::new(),
@@ -145,7 +154,7 @@ impl Liveness {
         for rank in endpoint.take_suspects() {
             let is_new = self.suspects.len() < most && self.find(rank).is_none();
             if is_new && endpoint.silent_since(rank).is_some() {
-                self.suspects.push(Suspect::new(endpoint, rank));
+                self.suspects.push(Suspect::new(endpoint, rank, self.signatures.of(rank)));
                 endpoint.ping(rank);
             }
         }
@@ -172,11 +181,12 @@ fn addresses(endpoint: &Endpoint<Link>, rank: Rank) -> Vec<SocketAddr> {
 }
 
 impl Suspect {
-    fn new(endpoint: &Endpoint<Link>, rank: Rank) -> Self {
+    fn new(endpoint: &Endpoint<Link>, rank: Rank, signature: Signature) -> Self {
         let mut addresses = addresses(endpoint, rank);
         let port = endpoint.network.directory.endpoint(rank).tcp_port;
         addresses.iter_mut().for_each(|address| address.set_port(port));
-        let (silent_since, probe) = (endpoint.silent_since(rank), TcpProbe::new(addresses));
+        let silent_since = endpoint.silent_since(rank);
+        let probe = TcpProbe::new(addresses, signature);
         Self { rank, silent_since, probe, state: PeerState::CutOff, unreachable_for: 0 }
     }
 

@@ -112,6 +112,18 @@ pub fn offer(all: &[Nic], choice: Option<&str>) -> Result<Vec<Nic>> {
     Ok(nics)
 }
 
+/// The addresses on the narrowest of this host's subnets that holds `ip`, which is `GASNET_WORKERIP`.
+pub fn on_subnet(all: &[Nic], ip: IpAddr) -> Result<Vec<Nic>> {
+    let beside = || all.iter().filter(|nic| nic.address.is_beside(ip));
+    let prefix = beside().map(|nic| nic.address.prefix).max().ok_or_else(|| {
+        Error::Local(format!(
+            "GASNET_WORKERIP={ip} is the subnet of no interface that is up; this host has {}",
+            describe(all)
+        ))
+    })?;
+    Ok(beside().filter(|nic| nic.address.prefix == prefix).cloned().collect())
+}
+
 /// How many interfaces are as good as the best of those `offered`, and so would share the traffic.
 pub fn count_best(offered: &[Nic]) -> usize {
     let quality = |nic: &Nic| (nic.running, nic.address.speed, nic.address.mtu);

@@ -1,10 +1,11 @@
 //! Reads the settings, opens the sockets and exchanges addresses.
 //!
-//! That one exchange is all: a pair of ranks connects when it first has something to say.
+//! But for a trial of a few routes, a pair of ranks connects when it first has something to say.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
 
-use gasline_conduit::liveness::Listener;
+use gasline_conduit::liveness::{Listener, Signatures};
 use gasline_conduit::settings::{peer_timeout_or, variable};
 use gasline_conduit::{
     Channel, Conduit, Error, MIN_MESSAGE, Probe, Rank, Result, Setup, reserve_descriptors,
@@ -19,6 +20,7 @@ use crate::liveness::{self, Liveness};
 use crate::nic::{self, Nic};
 use crate::proto::{Endpoint, NEVER};
 use crate::socket::Socket;
+use crate::trial;
 
 /// Seconds for which a peer may be cut off.
 const DEFAULT_TIMEOUT: f64 = 15.0;
@@ -51,7 +53,14 @@ impl Limits {
 }
 
 fn offered(all: &[Nic]) -> Result<Vec<Nic>> {
-    nic::offer(all, variable::<String>("GASLINE_IFACE", "interfaces or subnets")?.as_deref())
+    let choice = variable::<String>("GASLINE_IFACE", "interfaces or subnets")?;
+    let expected = "a subnet's address, such as 192.168.0.0";
+    match (choice, variable("GASNET_WORKERIP", expected)) {
+        (Some(choice), _) => nic::offer(all, Some(&choice)),
+        (None, Ok(None)) => nic::offer(all, None),
+        (None, Ok(Some(subnet))) => nic::offer(&nic::on_subnet(all, subnet)?, None),
+        (None, Err(error)) => Err(error),
+    }
 }
 
 fn loopback(all: &[Nic]) -> Result<&Nic> {
@@ -102,8 +111,8 @@ pub fn probe() -> Result<Probe> {
     Ok(Probe { detail, accelerated: false, nics: nic::count_best(&offered), affordable_channels })
 }
 
-pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
-    let Setup { rank, hosts, channel, secret, small_buffers, allgather } = setup;
+pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
+    let Setup { rank, hosts, channel, secret, small_buffers, .. } = setup;
     reserve_descriptors(DESCRIPTORS as u64);
     let limits = if small_buffers { SMALL } else { Limits::for_channels(channel.count) };
     let timeout = peer_timeout_or(DEFAULT_TIMEOUT)?.as_nanos().try_into().unwrap_or(NEVER);
@@ -114,8 +123,7 @@ pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         own: all.iter().map(|nic| nic.address.ip()).collect(),
         channel: channel.index as u32,
     };
-    let here = hosts[rank as usize];
-    let ip = if hosts.iter().all(|host| *host == here) {
+    let ip = if !setup.spans_hosts() {
         local.offered.clear();
         local.loopback.ip()
     } else if local.offered.iter().chain([&local.loopback]).all(|address| address.ip().is_ipv4()) {
@@ -125,20 +133,26 @@ pub fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     };
 
     let socket = Socket::open(ip, limits.socket).map_err(cannot_open)?;
-    let listener = Listener::open(ip).map_err(cannot_open)?;
+    let signatures = Signatures::new(&setup);
+    let listener = Listener::open(ip, signatures.of(rank)).map_err(cannot_open)?;
     let endpoint = EndpointAddress {
         udp_port: socket.port().map_err(cannot_open)?,
         tcp_port: listener.port(),
         window: socket.capacity().min(limits.window) as u32,
     };
-    let published = allgather(&endpoint.encode(&local.offered))?;
+    let published = (setup.allgather)(&endpoint.encode(&local.offered))?;
     let directory = Directory::new(rank, hosts, &published, local)?;
 
     let log = vec![format!("udp: opened port {}, {}", endpoint.udp_port, socket.offloads())];
     let link = Link { socket, directory, origin: (ip, 0).into(), largest: limits.message, log };
-    let liveness = Liveness::new(listener, timeout, successor(rank, hosts, channel));
+    let liveness = Liveness::new(listener, signatures, timeout, successor(rank, hosts, channel));
     let endpoint = Endpoint::new(rank, hosts.len(), &secret, limits.pool, link);
-    Ok(Box::new(Udp::new(endpoint, liveness, hosts.len() as Rank)))
+    let mut udp = Udp::new(endpoint, liveness, hosts.len() as Rank);
+    if channel.index == 0 && setup.spans_hosts() {
+        let patience = Duration::from_nanos(timeout.max(liveness::LEAST_TIMEOUT));
+        trial::run(&mut udp, &mut setup, &published, patience)?;
+    }
+    Ok(Box::new(udp))
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 //! | `exchange` | each puts to, gets from and sends numbered requests to every other |
 //! | `sparse` | each sends one request to every seventh rank |
 //! | `flood` | the same, but all to rank 0 |
+//! | `bulk` | a `flood`, then each sends rank 0 a MiB as a Long, and another as Mediums |
 //! | `steady` | small exchanges until FILE exists |
 //! | `backlog` | each sends rank 0 requests faster than it handles them, for 6 s |
 //! | `idle` | one small exchange, then nothing |
@@ -15,15 +16,17 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use gasline::raw::{Completion, Config, Event, Handler, Message, Mode, Runtime, Token};
+use gasline::raw::{Completion, Config, Event, Handler, Local, Message, Mode, Runtime, Token};
 use gasline::{Rank, Result};
 
 const REQUEST: u8 = 200;
 const REPLY: u8 = 201;
 const SLOW_REQUEST: u8 = 202;
+const BULK: u8 = 203;
 
 static REPLIES: AtomicU32 = AtomicU32::new(0);
 static SLOW_HANDLED: AtomicU32 = AtomicU32::new(0);
+static BULK_HANDLED: AtomicU32 = AtomicU32::new(0);
 static SLOW_UNTIL: LazyLock<Instant> = LazyLock::new(|| Instant::now() + Duration::from_secs(6));
 
 fn pattern(seed: u32, len: usize) -> Vec<u8> {
@@ -50,6 +53,27 @@ unsafe fn on_slow_request(_: *const (), _: &mut Token, _: &[u32], _: *mut u8, _:
         std::thread::sleep(Duration::from_millis(10));
     }
     SLOW_HANDLED.fetch_add(1, SeqCst);
+}
+
+unsafe fn on_bulk(_: *const (), token: &mut Token, _: &[u32], data: *mut u8, len: usize) {
+    // SAFETY: each message has a payload, which nothing else writes meanwhile.
+    let payload = unsafe { std::slice::from_raw_parts(data, len) };
+    assert!(payload == pattern(7, len), "a message from rank {} is wrong", token.source());
+    BULK_HANDLED.fetch_add(1, SeqCst);
+}
+
+/// Sends rank 0 `len` bytes as one Long, and again as Mediums. None has a reply.
+fn bulk(job: &'static Runtime, len: usize) -> Result<()> {
+    const MEDIUMS: u32 = 32;
+    let data = pattern(7, len);
+    if job.rank() == 0 {
+        return job.wait_until(|| BULK_HANDLED.load(SeqCst) == (1 + MEDIUMS) * (job.size() - 1));
+    }
+    let message = |len| Message { handler: BULK, args: &[], payload: Some(&data[..len]) };
+    let place = job.attached_segments()[0].base + job.rank() as usize * len;
+    // SAFETY: the call is done with the source when it returns.
+    unsafe { job.request_long(0, message(len), place, Local::Now, Mode::Wait) }?;
+    (0..MEDIUMS).try_for_each(|_| job.request(0, message(len / MEDIUMS as usize), Mode::Wait))
 }
 
 /// Keeps rank 0 behind with its socket. The requests are spaced, so that each is a datagram, and
@@ -116,14 +140,18 @@ fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().collect();
     let workload = arguments[1].as_str();
     let (len, requests) = match workload {
-        "exchange" | "flood" => (1 << 20, 200),
+        "exchange" | "flood" | "bulk" => (1 << 20, 200),
         "steady" | "idle" | "backlog" => (10_000, 10),
         "sparse" => (0, 1),
         other => panic!("no workload {other}"),
     };
     let job = Runtime::init(&Config::default())?;
-    for index in [REQUEST, REPLY, SLOW_REQUEST] {
-        let run = if index == SLOW_REQUEST { on_slow_request } else { on_message };
+    for index in [REQUEST, REPLY, SLOW_REQUEST, BULK] {
+        let run = match index {
+            SLOW_REQUEST => on_slow_request,
+            BULK => on_bulk,
+            _ => on_message,
+        };
         // SAFETY: the handler uses no context and keeps its state in an atomic.
         unsafe { job.register(index, Handler { run, context: std::ptr::null() }) }?;
     }
@@ -131,12 +159,17 @@ fn main() -> Result<()> {
     let others = (1..job.size())
         .step_by(if workload == "sparse" { 7 } else { 1 })
         .map(|step| (job.rank() + step) % job.size());
-    let peers: Vec<Rank> = others.filter(|peer| workload != "flood" || *peer == 0).collect();
+    let peers: Vec<Rank> =
+        others.filter(|peer| !matches!(workload, "flood" | "bulk") || *peer == 0).collect();
 
     exchange(job, &peers, len, requests)?;
     println!("ready");
     if workload == "backlog" {
         backlog(job)?;
+        job.barrier_blocking(job.world())?;
+    }
+    if workload == "bulk" {
+        bulk(job, len)?;
         job.barrier_blocking(job.world())?;
     }
     if workload == "idle" {

@@ -24,15 +24,26 @@ fn a_host_with_both_families_reaches_one_with_ipv4() {
 
 #[test]
 fn hosts_on_different_subnets_use_the_router() {
-    let cluster = Cluster::with(2, |host| format!("10.0.{host}.2/24"));
-    cluster
-        .switch
-        .sh("ip address add 10.0.0.1/24 dev switch; ip address add 10.0.1.1/24 dev switch
-                       echo 1 >/proc/sys/net/ipv4/ip_forward");
-    for (number, host) in cluster.hosts.iter().enumerate() {
-        host.sh(&format!("ip route add 10.0.0.0/16 via 10.0.{number}.1"));
-    }
-    cluster.exchange(1);
+    Cluster::routed().exchange(1);
+}
+
+#[test]
+fn a_host_behind_nat_is_named_at_the_start() {
+    let cluster = Cluster::behind_nat();
+    let ended = cluster.job(1, "exchange").env("GASLINE_PEER_TIMEOUT", "2").run();
+    ended.exited(1).said_only(&[
+        "cannot use the udp conduit",
+        "rank 1 on host1",
+        "10.0.1.2",
+        "NAT",
+    ]);
+}
+
+#[test]
+fn a_host_behind_nat_is_reached_by_another_network() {
+    let cluster = Cluster::behind_nat();
+    cluster.plug("eth1", |host| format!("10.1.0.{}/24", host + 1));
+    cluster.exchange(2);
 }
 
 #[test]
@@ -85,10 +96,14 @@ fn ranks_spread_over_interfaces_on_one_subnet_or_two() {
 
 #[test]
 fn the_user_may_choose_an_interface() {
-    for choice in ["eth1", "10.0.0.128/25"] {
+    for (variable, choice, subnet) in [
+        ("GASLINE_IFACE", "eth1", 0),
+        ("GASLINE_IFACE", "10.0.0.128/25", 0),
+        ("GASNET_WORKERIP", "10.0.1.0", 1),
+    ] {
         let cluster = Cluster::new(2);
-        cluster.plug("eth1", |host| format!("10.0.0.{}/24", host + 201));
-        cluster.job(2, "exchange").env("GASLINE_IFACE", choice).run().succeeded();
+        cluster.plug("eth1", |host| format!("10.0.{subnet}.{}/24", host + 201));
+        cluster.job(2, "exchange").env(variable, choice).run().succeeded();
         for host in &cluster.hosts {
             assert!(host.sent("eth1") > BULK && host.sent("eth0") < BULK / 10, "{choice}");
         }
@@ -105,6 +120,10 @@ fn a_choice_that_cannot_work_is_explained() {
         let explained =
             ended.stderr.contains("GASLINE_IFACE") && ended.stderr.contains(explanation);
         ended.exited(1).check(explained, "did not explain");
+    }
+    for (choice, explanation) in [("10.9.0.0", "this host has"), ("eth0", "such as 192.168.0.0")] {
+        let ended = cluster.job(1, "exchange").env("GASNET_WORKERIP", choice).run();
+        ended.exited(1).said_only(&["GASNET_WORKERIP", explanation]);
     }
 }
 

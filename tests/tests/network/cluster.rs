@@ -67,6 +67,32 @@ impl Cluster {
         cluster
     }
 
+    /// Two hosts, 10.0.0.2 and 10.0.1.2, between whose subnets the switch routes.
+    pub fn routed() -> Self {
+        let cluster = Self::with(2, |host| format!("10.0.{host}.2/24"));
+        cluster
+            .switch
+            .sh("ip address add 10.0.0.1/24 dev switch; ip address add 10.0.1.1/24 dev switch
+             echo 1 >/proc/sys/net/ipv4/ip_forward");
+        for (number, host) in cluster.hosts.iter().enumerate() {
+            host.sh(&format!("ip route add 10.0.0.0/16 via 10.0.{number}.1"));
+        }
+        cluster
+    }
+
+    /// The same, but the second host's packets get the router's address, and only answers reach it.
+    pub fn behind_nat() -> Self {
+        let cluster = Self::routed();
+        cluster.switch.sh(
+            "echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects
+             nft 'table ip test {
+                 chain out { type nat hook postrouting priority 100; ip saddr 10.0.1.2 masquerade; }
+                 chain in { type filter hook forward priority 0; ip daddr 10.0.1.2 ct state new drop; }
+             }'",
+        );
+        cluster
+    }
+
     /// Gives every host one more interface on the switch.
     pub fn plug(&self, name: &str, address: impl Fn(usize) -> String) {
         for (number, host) in self.hosts.iter().enumerate() {

@@ -36,6 +36,11 @@ fn a_firewall_on_udp_is_named() {
     cluster.hosts.iter().for_each(|host| host.lose("meta l4proto udp"));
     let ended = cluster.job(1, "exchange").env("GASLINE_PEER_TIMEOUT", "2").run();
     names_a_rank_and_its_host(&ended, "firewall");
+
+    let cluster = Cluster::new(2);
+    let running = cluster.start("steady", "2");
+    cluster.hosts.iter().for_each(|host| host.lose("meta l4proto udp"));
+    names_a_rank_and_its_host(&running.wait(), "TCP reaches it, so look for a firewall on UDP");
 }
 
 #[test]

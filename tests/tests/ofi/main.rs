@@ -8,6 +8,9 @@ mod conduit;
 mod conformance;
 mod jobs;
 mod nics;
+mod other_jobs;
+mod slow_links;
 mod stand_in;
+mod starts;
 
 const PROVIDERS: [&str; 3] = ["tcp;ofi_rxm", "sockets", "udp;ofi_rxd"];

@@ -4,7 +4,7 @@ use gasline_conduit::nics::{Nic, Survey, Sysfs};
 use gasline_conduit::{Placement, Result, Setup};
 
 use super::MAX_RAILS;
-use super::ports::{self, Port};
+use super::ports::{self, Port, Usable};
 use super::settings::{Ports, Settings};
 
 /// The ports of one channel.
@@ -15,6 +15,8 @@ pub struct Choice {
     pub home: usize,
     /// How many ports the job uses on a host, on all channels together.
     pub total: usize,
+    /// How many ports this host has up, whether or not the job uses them.
+    pub active: usize,
     /// The channel's place among the others.
     pub placement: Placement,
 }
@@ -22,7 +24,9 @@ pub struct Choice {
 impl Choice {
     /// Collective. More ports than a channel can have are dealt to several channels.
     pub fn new(settings: &Settings, setup: &mut Setup<'_>) -> Result<Self> {
-        let (ports, sysfs, channel) = (ports::usable(settings)?, Sysfs::here(), setup.channel);
+        let Usable { allowed: ports, active } = ports::usable(settings)?;
+        let sysfs = Sysfs::here();
+        let channel = setup.channel;
         let nic = |(place, port): (usize, &Port)| {
             let distance = sysfs.distance(&port.device.path.join("device"));
             match settings.ports {
@@ -49,6 +53,6 @@ impl Choice {
             home: places_in(&rails).first().map_or(0, |rail| rail % sets % channel.count),
         };
         let home = homes.iter().copied().cycle().nth(channel.index / sets).unwrap_or(0);
-        Ok(Self { ports, home, total: rails.len(), placement })
+        Ok(Self { ports, home, total: rails.len(), active, placement })
     }
 }

@@ -11,7 +11,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Error, Rank, Result, TICK};
+use gasline_conduit::nics::digest;
+use gasline_conduit::{Error, Rank, Result, TICK, Transit};
 
 use super::Ibv;
 use super::connector::{End, Outcome, Partner, Task};
@@ -88,10 +89,11 @@ impl Ibv {
         let [here, there] =
             [self.rank, peer].map(|at| &self.plan.ranks[at as usize].addresses[rail]);
         let (maker, reads) = (self.rails[rail].maker.clone(), here.reads.min(there.reads));
-        // Stray packets of an earlier job or generation are then out of sequence.
-        let generation = u32::from(self.peers[peer as usize].generations[rail]);
-        let first_packet =
-            ((self.job >> 40) as u32).wrapping_add(generation.wrapping_mul(0x9e_3779)) & 0xff_ffff;
+        // Numbers of queue pairs are reused. A stray packet of any other connection, be it of
+        // another job, pair of ranks or generation, is then out of sequence and has no effect.
+        let generation = self.peers[peer as usize].generations[rail];
+        let pair = [self.rank.min(peer), self.rank.max(peer)];
+        let first_packet = digest((self.job, pair, rail, generation)) as u32 & 0xff_ffff;
         let attributes = sys::ibv_qp_attr {
             port_num: maker.port.number,
             pkey_index: maker.port.site.pkey_index,
@@ -204,7 +206,8 @@ impl Ibv {
         if now >= self.watchdog.due() {
             let awaited =
                 self.connections.attempts.iter().filter(|(_, it)| it.wish.is_ours && is_sent(it));
-            let verdict = self.watchdog.tick(now, awaited.map(|(id, _)| id.0), is_idle);
+            let awaited = awaited.map(|(id, _)| id.0);
+            let verdict = self.watchdog.tick(now, awaited, is_idle, |_| Transit::NONE);
             verdict.map_err(|error| self.give_up(error))?;
         }
         let mut overdue = Vec::new();

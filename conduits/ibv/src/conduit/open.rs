@@ -29,7 +29,7 @@ const FEW_RECEIVES: u32 = 16;
 pub fn probe() -> Result<Probe> {
     memlock::raise_limit();
     let settings = Settings::read()?;
-    let mut ports = ports::usable(&settings)?;
+    let mut ports = ports::usable(&settings)?.allowed;
     let best = ports.iter().map(Port::grade).max();
     ports.retain(|port| matches!(settings.ports, Ports::Listed(_)) || Some(port.grade()) == best);
     let mut detail = ports.iter().map(Port::describe).collect::<Vec<_>>().join(", ");
@@ -60,13 +60,12 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let Setup { rank, hosts, channel, .. } = setup;
     let settings = Settings::read()?;
     let mut sizes = Sizes::new(hosts.len(), channel.count, setup.small_buffers)?;
-    // Handshakes travel in the clear, so they carry a fold of the secret, not the secret.
-    let [low, high]: [u64; 2] = bytemuck::cast(setup.secret);
-    let job = low ^ high;
+    let job = setup.mark("handshakes");
 
-    let Choice { ports, home, total, placement } = Choice::new(&settings, &mut setup)?;
+    let Choice { ports, home, active, placement, .. } = Choice::new(&settings, &mut setup)?;
     let (mut mine, mut rails, mut listeners) = (RankAddress::zeroed(), Vec::new(), Vec::new());
     (mine.rails, mine.home) = (ports.len() as u16, home as u16);
+    mine.active_ports = active as u32;
     for (port, address) in ports.into_iter().zip(&mut mine.addresses) {
         tracing::debug!(port = port.describe(), "opening");
         let rail = Rail::new(port, &sizes, hosts.len())?;
@@ -88,8 +87,9 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         }?;
     }
     // An adapter may acknowledge a write that is still on its way to memory. What comes later
-    // through the same adapter stays behind it, but what comes through another may not.
-    let can_overtake = total > 1 && rails.iter().any(|rail| rail.port.is_hardware());
+    // through the same adapter stays behind it, but what comes through another may not, be it one
+    // that the job leaves to an MPI.
+    let can_overtake = plan.has_several_ports && rails.iter().any(|rail| rail.port.is_hardware());
     let on_host = hosts.iter().filter(|host| **host == hosts[rank as usize]).count();
     let bound = settings.max_connections.unwrap_or(default_bound(on_host * channel.count));
     Ok(Box::new(Ibv {

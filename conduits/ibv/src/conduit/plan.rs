@@ -40,7 +40,9 @@ pub struct Address {
     pub global: u8,
     /// 1 if the device does atomics.
     pub atomics: u8,
-    _padding: [u8; 3],
+    /// See [`Port::gid_kind`].
+    pub gid_kind: u8,
+    _padding: [u8; 2],
 }
 
 impl Address {
@@ -59,7 +61,8 @@ impl Address {
             ethernet: port.is_ethernet().into(),
             global: (routed || port.is_ethernet()).into(),
             atomics: (limits.atomic_cap != sys::IBV_ATOMIC_NONE).into(),
-            _padding: [0; 3],
+            gid_kind: port.gid_kind(),
+            _padding: [0; 2],
         }
     }
 
@@ -79,6 +82,8 @@ pub struct RankAddress {
     pub rails: u16,
     /// The rail that it would like its messages on.
     pub home: u16,
+    /// How many ports its host has up.
+    pub active_ports: u32,
 }
 
 /// The sizes of queues and buffers. They depend only on what every rank knows.
@@ -157,6 +162,8 @@ pub struct Plan {
     pub max_piece: usize,
     /// Whether every device does atomics.
     pub atomics: bool,
+    /// Whether any host has more than one port up.
+    pub has_several_ports: bool,
 }
 
 impl Plan {
@@ -188,10 +195,17 @@ impl Plan {
                  one that every host is in"
             )));
         }
+        if let Some(rank) = first_to_differ(|address| address.gid_kind.into()) {
+            return Err(Error::Local(format!(
+                "ranks 0 and {rank} have GIDs of different versions of RoCE or of IP; give their \
+                 ports addresses of one kind, or check GASLINE_IBV_GID_INDEX and GASLINE_IBV_PORTS"
+            )));
+        }
         let addresses = || ranks.iter().flat_map(|theirs| &theirs.addresses[..rails]);
         let max_piece = addresses().map(|address| address.max_piece as usize).min().unwrap_or(0);
         let atomics = addresses().all(|address| address.atomics != 0);
-        Ok(Self { ranks, rails, max_piece, atomics })
+        let has_several_ports = ranks.iter().any(|theirs| theirs.active_ports > 1);
+        Ok(Self { ranks, rails, max_piece, atomics, has_several_ports })
     }
 
     /// The rail for the messages of two ranks. Both use one, so that they need one connection.
@@ -213,7 +227,9 @@ mod tests {
     fn encoded(rails: u16, home: u16, change: impl Fn(&mut Address)) -> Vec<u8> {
         let mut address = Address { max_piece: 1 << 30, atomics: 1, ..Address::zeroed() };
         change(&mut address);
-        bytemuck::bytes_of(&RankAddress { addresses: [address; MAX_RAILS], rails, home }).to_vec()
+        let addresses = [address; MAX_RAILS];
+        let active_ports = rails.into();
+        bytemuck::bytes_of(&RankAddress { addresses, rails, home, active_ports }).to_vec()
     }
 
     #[test]
@@ -222,6 +238,8 @@ mod tests {
         let plan = Plan::new(&[encoded(4, 3, |_| ()), encoded(2, 0, lesser)]).unwrap();
         assert_eq!((plan.rails, plan.max_piece, plan.atomics), (2, 1 << 20, false));
         assert_eq!((plan.primary(0, 1), plan.primary(1, 0)), (1, 1));
+        assert!(plan.has_several_ports);
+        assert!(!Plan::new(&[encoded(1, 0, |_| ())]).unwrap().has_several_ports);
     }
 
     #[test]
@@ -229,6 +247,7 @@ mod tests {
         let refusal = |other| Plan::new(&[encoded(1, 0, |_| ()), other]).err().unwrap().to_string();
         assert!(refusal(encoded(1, 0, |address| address.ethernet = 1)).contains("other on RoCE"));
         assert!(refusal(encoded(1, 0, |address| address.partition = 2)).contains("_PKEY"));
+        assert!(refusal(encoded(1, 0, |address| address.gid_kind = 1)).contains("_GID_INDEX"));
         assert!(refusal(encoded(0, 0, |_| ())).contains("another build"));
         assert!(refusal(vec![1, 2]).contains("another build"));
     }

@@ -73,6 +73,12 @@ impl Port {
         is_ethernet(&self.state)
     }
 
+    /// A number for its version of RoCE and of IP, which must be alike at both ends.
+    pub fn gid_kind(&self) -> u8 {
+        let is_ipv4 = Ipv6Addr::from(self.gid).to_ipv4_mapped().is_some();
+        (self.gid_type as u8) << 1 | u8::from(is_ipv4)
+    }
+
     /// Whether there is an adapter behind it. Soft-RoCE names its network interface as a parent.
     pub fn is_hardware(&self) -> bool {
         !self.device.path.join("parent").exists()
@@ -176,8 +182,16 @@ fn gid_order(kind: sys::ibv_gid_type, gid: [u8; 16]) -> u8 {
     }
 }
 
-/// The ports that the settings allow, in an order that like hosts agree on. There is at least one.
-pub fn usable(settings: &Settings) -> Result<Vec<Port>> {
+/// A host's ports.
+pub struct Usable {
+    /// Those that the settings allow, in an order that like hosts agree on. There is at least one.
+    pub allowed: Vec<Port>,
+    /// How many are up, allowed or not.
+    pub active: usize,
+}
+
+/// Finds them.
+pub fn usable(settings: &Settings) -> Result<Usable> {
     let (mut ports, mut faults) = (Vec::new(), Vec::new());
     for device in Device::open_all()? {
         let Ok(device) = device.map(Arc::new).map_err(|fault| faults.push(fault)) else { continue };
@@ -196,7 +210,8 @@ pub fn usable(settings: &Settings) -> Result<Vec<Port>> {
         let known = [&usable[..], &faults].concat().join("; ");
         Error::Local(format!("{variable} names {name:?}, but {known}"))
     };
-    match &settings.ports {
+    let active = ports.len();
+    let allowed = match &settings.ports {
         _ if ports.is_empty() && faults.is_empty() => Err(Error::Local(
             "no verbs device found; load the adapter's driver and ib_uverbs, and install its \
              provider (on Debian, ibverbs-providers), or choose another conduit"
@@ -218,7 +233,8 @@ pub fn usable(settings: &Settings) -> Result<Vec<Port>> {
                 .filter(|it| !it.is_empty())
                 .ok_or_else(|| unknown("GASNET_IBV_PORTS", &names.join("+")))
         }
-    }
+    };
+    Ok(Usable { allowed: allowed?, active })
 }
 
 #[cfg(test)]

@@ -174,6 +174,21 @@ pub fn run_channel(
     channel: Channel,
     body: impl Fn(Node) + Sync,
 ) {
+    run_ranks(bases, small_buffers, channel, None, body);
+}
+
+/// As [`run`], but the last rank has another job's secret.
+pub fn run_with_stranger(ranks: usize, body: impl Fn(Node) + Sync) {
+    run_ranks(&segments(ranks), false, Channel::ONLY, Some(ranks - 1), body);
+}
+
+fn run_ranks(
+    bases: &[usize],
+    small_buffers: bool,
+    channel: Channel,
+    stranger: Option<usize>,
+    body: impl Fn(Node) + Sync,
+) {
     let ranks = bases.len();
     let (barrier, board) = (Barrier::new(ranks), Mutex::new(vec![Vec::new(); ranks]));
     let arrivals = AtomicUsize::new(0);
@@ -185,7 +200,9 @@ pub fn run_channel(
             barrier.wait();
             Ok(all)
         };
-        let (rank, hosts, secret) = (rank as Rank, &vec![0; ranks], [0xff; 16]);
+        let secret = [u8::from(stranger == Some(rank)); 16];
+        let rank = rank as Rank;
+        let hosts = &vec![0; ranks];
         let setup =
             Setup { channel, rank, hosts, secret, small_buffers, allgather: &mut allgather };
         let mut conduit = (gasline_conduit_ofi::DRIVER.open)(setup).unwrap();

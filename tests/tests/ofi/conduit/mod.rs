@@ -2,13 +2,14 @@
 
 pub mod job;
 mod load;
+pub mod strangers;
 pub mod traffic;
 
 use gasline_conduit::Error;
 use gasline_conduit_ofi::DRIVER;
 use job::with_environment;
 
-/// For each provider: traffic, channels, stopped peers, and a peer that is lost before and after first contact.
+/// For each provider: traffic, channels, stopped peers, strangers, and a peer that is lost before and after first contact.
 macro_rules! providers {
     ($($name:ident: $provider:literal, atomics $atomics:literal;)*) => {$(
         mod $name {
@@ -27,6 +28,15 @@ macro_rules! providers {
             #[test]
             fn stopped_peers_are_sent_little_and_delay_nobody() {
                 with_environment(&[("FI_PROVIDER", $provider)], load::stopped_peers);
+            }
+
+            #[test]
+            fn keeps_strangers_out() {
+                let settings = [("FI_PROVIDER", $provider), ("GASLINE_PEER_TIMEOUT", "1")];
+                with_environment(&settings, || {
+                    strangers::are_kept_out();
+                    strangers::are_looked_for_at_first_contact_only();
+                });
             }
 
             #[test]

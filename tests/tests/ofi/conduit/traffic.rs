@@ -202,7 +202,10 @@ fn atomics(node: &mut Node) {
         let (at, mut before) = (node.remote(owner, offset), 0);
         let count = if matches!(ty, F32 | F64) { 9 } else { steps.len() };
         for &(op, operand, comparand, after) in &steps[..count] {
-            assert!(node.rdma().has_atomic(ty, op), "{ty:?} {op:?}");
+            // A provider's minimum and maximum would lose a NaN.
+            let is_offered = !matches!((ty, op), (F32 | F64, Min | Max));
+            assert_eq!(node.rdma().has_atomic(ty, op), is_offered, "{ty:?} {op:?}");
+            let op = if is_offered { op } else { Set };
             let atomic = Atomic { ty, op, operand: bits(operand), comparand: bits(comparand) };
             let mut old = vec![0xff; ty.size()];
             // SAFETY: `old` outlives the operation.

@@ -7,7 +7,7 @@ use gasline_conduit::Sleep;
 use gasline_tests::{Ended, Job, Scratch, launcher};
 
 use crate::c_library;
-use crate::conduit::{job, traffic};
+use crate::conduit::{job, strangers, traffic};
 
 static DIRECTORY: LazyLock<String> = LazyLock::new(|| {
     let real = format!("-DREAL_LIBRARY={:?}", c_library::installed("libfabric.so.1"));
@@ -19,7 +19,7 @@ fn settings(profile: &str) -> [(&str, &str); 3] {
     [("LD_LIBRARY_PATH", &DIRECTORY), ("GASLINE_TEST_FABRIC", profile), ("SLINGSHOT_VNIS", "7")]
 }
 
-fn on(profile: &str, job: Job) -> Job {
+pub fn on(profile: &str, job: Job) -> Job {
     settings(profile).into_iter().fold(job, |job, (name, value)| job.env(name, value))
 }
 
@@ -106,6 +106,30 @@ fn every_profile_carries_traffic_from_any_memory() {
         traffic::check(Some(std::env::var("GASLINE_TEST_FABRIC").unwrap() == "cxi"));
         traffic::large_transfers_outside_the_segment();
     });
+}
+
+#[test]
+fn every_profile_keeps_strangers_out() {
+    let brief = |profile| [&settings(profile)[..], &[("GASLINE_PEER_TIMEOUT", "1")]].concat();
+    job::with_each(&["cxi", "efa", "opx", "novel"].map(brief), || {
+        strangers::are_kept_out();
+        if std::env::var("GASLINE_TEST_FABRIC").unwrap() != "opx" {
+            strangers::are_looked_for_at_first_contact_only();
+        }
+    });
+}
+
+#[test]
+fn a_job_that_falls_back_to_udp_beside_an_adapter_says_why_once() {
+    let job = || Job::conformance(3).flags(["--no-pshm"]).arg("exchange").env("FI_PROVIDER", "tcp");
+    let adapter = "mkdir -p class/infiniband/mlx5_0/device";
+    let parts = ["falls back to udp", "rank 0 on ", "cannot use ibv: ", "ofi: it would drive no"];
+    with_sysfs(job(), adapter).run().conformed().said(&parts);
+    for quiet in [with_sysfs(job().flags(["--conduit", "udp"]), adapter), with_sysfs(job(), "true")]
+    {
+        let ended = quiet.run();
+        ended.conformed().check(!ended.stderr.contains("falls back"), "warned");
+    }
 }
 
 #[test]

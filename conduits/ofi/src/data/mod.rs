@@ -3,22 +3,24 @@
 //! [`transfer`] cuts puts and gets into pieces. Each piece, atomic or burst of small puts is an
 //! [`Op`], which has a small registered buffer of its own, its stage.
 
+mod requests;
+
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-use gasline_conduit::transfer::{self, Limits, Pending, Pins, Span, Transfers};
+use gasline_conduit::transfer::{self, Limits, Pending, Pins, Transfers};
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Buffers, Posted, Quota, Rank, Rdma, RegionKey, Remote, Result,
-    Setup, Sink, Ticket, Watchdog,
+    Atomic, AtomicOp, Buffers, Quota, Rank, Remote, Result, Setup, Sink, Watchdog,
 };
 use gasline_libfabric_sys::*;
 
 use crate::atomic;
 use crate::domain::Region;
 use crate::endpoint::{Contexts, Endpoint};
-use crate::rules::{Atomics, Early};
+use crate::nameplate::{self, Identity, Nameplates};
+use crate::rules::Early;
 
 /// The ops that peers share.
 const OPS: usize = 512;
@@ -29,14 +31,12 @@ const MAX_OPS: usize = 16 << 10;
 const STAGE: usize = 256;
 /// The most places that one write scatters to.
 const MAX_TARGETS: usize = 8;
-/// Where RMA is emulated, puts of up to this many bytes share a write too, each from its own source.
-const MAX_MERGED: usize = 256 << 10;
 /// The bounce buffers of a rank, which its channels divide.
 const BOUNCE_BUFFERS: usize = 16;
 const BOUNCE_SIZE: usize = 64 << 10;
 /// The pieces of a rank that may have registrations of their own at once.
 const PINS: usize = 16;
-/// The most in one operation, so that a long transfer keeps showing that its peer is alive.
+/// The most in one operation, so that a long transfer shows now and then that its peer is alive.
 const MAX_PIECE: usize = 16 << 20;
 
 /// Local bytes, and their descriptor.
@@ -58,6 +58,8 @@ struct Op {
     /// The sources of larger ones, after the first.
     sources: Vec<(Local, usize)>,
     pending: Vec<Pending>,
+    /// Whether it is reading the peer's nameplate, to just past its stage, ahead of its own work.
+    is_checking: bool,
 }
 
 #[derive(Default)]
@@ -67,6 +69,7 @@ struct Counts {
     atomics: u64,
     merged_puts: u64,
     read_backs: u64,
+    identity_checks: u64,
 }
 
 pub struct Data {
@@ -76,6 +79,7 @@ pub struct Data {
     /// Buffer `n` belongs to op `n`, so this also says which ops are free, and each one's peer.
     stages: Buffers<Region>,
     transfers: Transfers<Region>,
+    nameplates: Option<Nameplates>,
     ops: Vec<Op>,
     /// The op that puts may still join.
     open: Option<u32>,
@@ -104,7 +108,8 @@ pub fn quota(depth: usize, setup: &Setup) -> Quota {
 }
 
 impl Data {
-    pub fn new(endpoint: Rc<Endpoint>, quota: Quota, setup: &Setup) -> Result<Self> {
+    /// Collective.
+    pub fn new(endpoint: Rc<Endpoint>, quota: Quota, setup: &mut Setup) -> Result<Self> {
         let (info, ranks) = (endpoint.info.clone(), setup.hosts.len());
         // Small buffers also take the paths that only a demanding provider would.
         let (small, shared) = (setup.small_buffers, quota.shared() as u16);
@@ -118,14 +123,19 @@ impl Data {
         };
         let bounces = |&(count, size)| Buffers::new(Quota::new(ranks, count, 1), size, &registrar);
         let bounces = classes.iter().map(bounces).collect::<Result<_>>()?;
-        let piece = if small { BOUNCE_SIZE } else { MAX_PIECE }.min(info.max_size());
+        let piece = if small { BOUNCE_SIZE } else { MAX_PIECE }.min(setup.least(info.max_size())?);
         let mut transfers = Transfers::new(ranks, Limits { piece, rails: 1, stripe: 0 }, bounces);
         let pins = (PINS / setup.channel.count).max(4) as u16;
         transfers.pins = registers.then(|| Pins::new(ranks, pins, endpoint.pinner()));
+        let is_guessable = endpoint.domain.info.has_guessable_keys();
+        let nameplates =
+            is_guessable.then(|| Nameplates::exchange(&endpoint, setup)).transpose()?;
+        let stage = STAGE + if is_guessable { nameplate::SIZE } else { 0 };
         Ok(Self {
             contexts: Contexts::new(quota.most()),
-            stages: Buffers::new(quota, STAGE, &registrar)?,
+            stages: Buffers::new(quota, stage, &registrar)?,
             transfers,
+            nameplates,
             endpoint,
             ops: Vec::new(),
             open: None,
@@ -227,11 +237,17 @@ impl Data {
 
     fn try_start(&mut self, index: u32) -> Result<bool> {
         let (op, peer) = (&self.ops[index as usize], self.stages.get(index).peer);
+        if self.endpoint.identity(peer) != Identity::Known {
+            return self.try_check(index, peer);
+        }
         let (status, count) = match op.work.expect("a posted op has work") {
-            Work::Write { from, len } => {
-                (self.rma(index, true, from, len), &mut self.counts.writes)
+            Work::Write { from, len } => (
+                self.rma(index, true, (from, len), &op.sources, &op.targets),
+                &mut self.counts.writes,
+            ),
+            Work::Read { to, len } => {
+                (self.rma(index, false, (to, len), &[], &op.targets), &mut self.counts.reads)
             }
-            Work::Read { to, len } => (self.rma(index, false, to, len), &mut self.counts.reads),
             Work::Atomic { atomic, .. } => {
                 let (stage, context) = (self.stage(index), self.contexts.get(index));
                 // SAFETY: the stage and the context are the op's own.
@@ -245,11 +261,50 @@ impl Data {
         self.endpoint.accepted(Some(peer), status)
     }
 
-    fn rma(&self, index: u32, write: bool, local: Local, len: usize) -> isize {
-        let (ep, Op { targets, sources, .. }) = (self.endpoint.ep.get(), &self.ops[index as usize]);
+    /// Has an op read the nameplate of `peer`, unless another is doing so.
+    #[cold]
+    fn try_check(&mut self, index: u32, peer: Rank) -> Result<bool> {
+        let is_due = self.endpoint.identity(peer) == Identity::Doubted;
+        let Some(nameplates) = self.nameplates.as_ref().filter(|_| is_due) else {
+            return Ok(false);
+        };
+        let (stage, descriptor) = self.stage(index);
+        let to = ((stage.wrapping_add(STAGE), descriptor), nameplate::SIZE);
+        let status = self.rma(index, false, to, &[], &[nameplates.place(peer)]);
+        if !self.endpoint.accepted(Some(peer), status)? {
+            return Ok(false);
+        }
+        self.endpoint.set_identity(peer, Identity::Checking);
+        self.ops[index as usize].is_checking = true;
+        self.counts.identity_checks += 1;
+        Ok(true)
+    }
+
+    /// Starts the op's own work, if the nameplate that it has read is the right one.
+    #[cold]
+    fn finish_check(&mut self, index: u32) -> Result<()> {
+        let stage = self.stages.get(index);
+        // SAFETY: the buffer is aligned and has this word, and the provider is done with it.
+        let found = unsafe { stage.start.add(STAGE).cast::<u64>().read() };
+        self.nameplates.iter().try_for_each(|plates| plates.check(stage.peer, found))?;
+        if self.endpoint.identity(stage.peer) == Identity::Checking {
+            self.endpoint.set_identity(stage.peer, Identity::Known);
+        }
+        self.start(index)
+    }
+
+    fn rma(
+        &self,
+        index: u32,
+        write: bool,
+        first: (Local, usize),
+        sources: &[(Local, usize)],
+        targets: &[fi_rma_iov],
+    ) -> isize {
+        let ep = self.endpoint.ep.get();
         let mut vectors = [iovec { iov_base: null_mut(), iov_len: 0 }; MAX_TARGETS];
         let mut descriptors = [null_mut(); MAX_TARGETS];
-        for (at, &((buffer, descriptor), len)) in [(local, len)].iter().chain(sources).enumerate() {
+        for (at, &((buffer, descriptor), len)) in [first].iter().chain(sources).enumerate() {
             vectors[at] = iovec { iov_base: buffer.cast(), iov_len: len };
             descriptors[at] = descriptor;
         }
@@ -319,6 +374,9 @@ impl Data {
     fn complete(&mut self, index: u32, sink: &mut dyn Sink) -> Result<()> {
         let stage = self.stage(index);
         let op = &mut self.ops[index as usize];
+        if std::mem::take(&mut op.is_checking) {
+            return self.finish_check(index);
+        }
         let is_early = match op.work.take().expect("a completed op has work") {
             Work::Write { .. } => self.early == Early::Writes,
             Work::Read { .. } => false,
@@ -355,6 +413,21 @@ impl Data {
         at_work.map(|(index, _)| self.stages.get(index).peer)
     }
 
+    /// The most bytes that may have to cross before an op on `peer` completes.
+    pub fn bytes_under_way(&self, peer: Rank) -> usize {
+        let bytes = |index: u32| match &self.ops[index as usize] {
+            Op { work: Some(_), is_checking: false, targets, .. }
+                if self.stages.get(index).peer == peer =>
+            {
+                targets.iter().map(|target| target.len).sum()
+            }
+            _ => 0,
+        };
+        let all: usize = (0..self.ops.len() as u32).map(bytes).sum();
+        let refused: usize = self.refused.iter().copied().map(bytes).sum();
+        (all - refused).min(self.transfers.limits.piece)
+    }
+
     pub fn is_drained(&self) -> bool {
         self.stages.quota.used() == 0 && self.transfers.is_empty()
     }
@@ -363,15 +436,17 @@ impl Data {
     pub fn deregister_all(&mut self) {
         self.transfers.deregister();
         self.stages.deregister();
+        self.nameplates.iter_mut().for_each(Nameplates::deregister);
     }
 
-    pub fn counters(&self) -> [(&'static str, u64); 7] {
+    pub fn counters(&self) -> [(&'static str, u64); 8] {
         [
             ("rdma_writes", self.counts.writes),
             ("rdma_reads", self.counts.reads),
             ("rdma_atomics", self.counts.atomics),
             ("merged_puts", self.counts.merged_puts),
             ("read_backs", self.counts.read_backs),
+            ("identity_checks", self.counts.identity_checks),
             ("pinned_bytes", self.transfers.counts.pinned_bytes),
             ("bounced_bytes", self.transfers.counts.bounced_bytes),
         ]
@@ -381,127 +456,5 @@ impl Data {
 impl Drop for Data {
     fn drop(&mut self) {
         self.deregister_all();
-    }
-}
-
-impl transfer::Network for Data {
-    type Registration = Region;
-
-    fn transfers(&mut self) -> &mut Transfers<Region> {
-        &mut self.transfers
-    }
-
-    fn has_room(&mut self, peer: Rank, _: usize, _: bool) -> Result<bool> {
-        self.has_op(peer)
-    }
-
-    unsafe fn post(
-        &mut self,
-        Span { is_put, remote, local, len }: Span,
-        _: usize,
-        descriptor: Option<*mut c_void>,
-        pending: Pending,
-    ) -> Result<()> {
-        let local = (local, descriptor.unwrap_or(null_mut()));
-        let may_merge = is_put && self.max_sources > 1 && (STAGE + 1..=MAX_MERGED).contains(&len);
-        if may_merge && self.join_sources(remote, (local, len), pending) {
-            return Ok(());
-        }
-        let work =
-            if is_put { Work::Write { from: local, len } } else { Work::Read { to: local, len } };
-        let index = self.new_op((remote, len), pending, |_| work);
-        let due = if may_merge { self.open.replace(index) } else { Some(index) };
-        due.map_or(Ok(()), |index| self.start(index))
-    }
-}
-
-impl Rdma for Data {
-    unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey> {
-        let access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-        let Endpoint { domain, ep, .. } = &*self.endpoint;
-        // SAFETY: the caller keeps the range mapped until `deregister` drops the region.
-        let region = unsafe { domain.register("the segment", (base, len), access, ep) }?;
-        let key = RegionKey([region.key, region.address, 0, 0]);
-        self.transfers.regions.insert(base, len, key, region);
-        Ok(key)
-    }
-
-    fn deregister(&mut self, key: RegionKey) {
-        self.transfers.regions.remove(key);
-    }
-
-    unsafe fn try_put(
-        &mut self,
-        to: Remote,
-        source: *const u8,
-        len: usize,
-        ticket: Ticket,
-    ) -> Result<Posted> {
-        if len > self.stage_room() {
-            let span = Span { is_put: true, remote: to, local: source.cast_mut(), len };
-            // SAFETY: the caller's promise; a put only reads.
-            return unsafe { transfer::start(self, span, ticket) };
-        }
-        // A small put waits in a stage for others to the same peer, until the flush.
-        let mut place = self.join_open(to, len, Pending::of(ticket));
-        if place.is_none() && self.has_op(to.rank)? {
-            self.flush()?;
-            let index =
-                self.new_op((to, len), Pending::of(ticket), |from| Work::Write { from, len });
-            (self.open, place) = (Some(index), Some(self.stage(index).0));
-        }
-        let Some(place) = place else { return Ok(Posted::Retry) };
-        // SAFETY: the caller's promise; the bytes fit in the stage, which is not yet posted.
-        unsafe { place.copy_from_nonoverlapping(source, len) };
-        Ok(Posted::Copied)
-    }
-
-    unsafe fn try_get(
-        &mut self,
-        remote: Remote,
-        local: *mut u8,
-        len: usize,
-        ticket: Ticket,
-    ) -> Result<Posted> {
-        // SAFETY: the caller's promise.
-        unsafe { transfer::start(self, Span { is_put: false, remote, local, len }, ticket) }
-    }
-
-    fn is_emulated(&self) -> bool {
-        self.endpoint.info.rules.emulates_rma.0
-    }
-
-    /// `ofi_rxd` can queue a read's answer ahead of a write that has lower sequence numbers. The answer
-    /// then holds places in the window that the write needs, for ever (`rxd_progress_tx_list`).
-    fn serves_gets(&self) -> bool {
-        !self.endpoint.info.provider().ends_with("ofi_rxd")
-    }
-
-    /// Nothing orders one endpoint's traffic against another's, nor is order asked of a shared one.
-    fn orders_message_after_put(&self, _: usize) -> bool {
-        false
-    }
-
-    fn has_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool {
-        atomic::is_supported(&self.endpoint.domain, ty, op)
-    }
-
-    fn offloads_atomics(&self) -> bool {
-        self.endpoint.info.rules.atomics.0 == Atomics::Adapter
-    }
-
-    unsafe fn try_atomic(
-        &mut self,
-        at: Remote,
-        atomic: Atomic,
-        fetched: *mut u8,
-        ticket: Ticket,
-    ) -> Result<Posted> {
-        if !self.has_op(at.rank)? {
-            return Ok(Posted::Retry);
-        }
-        let work = |_| Work::Atomic { atomic, fetched };
-        let index = self.new_op((at, atomic.ty.size()), Pending::of(ticket), work);
-        self.start(index).map(|()| Posted::Borrowed)
     }
 }

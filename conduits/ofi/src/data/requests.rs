@@ -1,0 +1,141 @@
+//! Turns the runtime's puts, gets and atomics into the data endpoint's ops.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use gasline_conduit::transfer::{self, Pending, Span, Transfers};
+use gasline_conduit::{
+    Atomic, AtomicOp, AtomicType, Posted, Rank, Rdma, RegionKey, Remote, Result, Ticket,
+};
+use gasline_libfabric_sys::*;
+
+use super::{Data, STAGE, Work};
+use crate::atomic;
+use crate::domain::Region;
+use crate::endpoint::Endpoint;
+use crate::rules::Atomics;
+
+/// Where RMA is emulated, puts of up to this many bytes share a write too, each from its own source.
+const MAX_MERGED: usize = 256 << 10;
+
+impl transfer::Network for Data {
+    type Registration = Region;
+
+    fn transfers(&mut self) -> &mut Transfers<Region> {
+        &mut self.transfers
+    }
+
+    fn has_room(&mut self, peer: Rank, _: usize, _: bool) -> Result<bool> {
+        self.has_op(peer)
+    }
+
+    unsafe fn post(
+        &mut self,
+        Span { is_put, remote, local, len }: Span,
+        _: usize,
+        descriptor: Option<*mut c_void>,
+        pending: Pending,
+    ) -> Result<()> {
+        let local = (local, descriptor.unwrap_or(null_mut()));
+        let may_merge = is_put && self.max_sources > 1 && (STAGE + 1..=MAX_MERGED).contains(&len);
+        if may_merge && self.join_sources(remote, (local, len), pending) {
+            return Ok(());
+        }
+        let work =
+            if is_put { Work::Write { from: local, len } } else { Work::Read { to: local, len } };
+        let index = self.new_op((remote, len), pending, |_| work);
+        let due = if may_merge { self.open.replace(index) } else { Some(index) };
+        due.map_or(Ok(()), |index| self.start(index))
+    }
+}
+
+impl Rdma for Data {
+    unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey> {
+        let access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+        let Endpoint { domain, ep, .. } = &*self.endpoint;
+        // SAFETY: the caller keeps the range mapped until `deregister` drops the region.
+        let region = unsafe { domain.register("the segment", (base, len), access, ep) }?;
+        let key = RegionKey([region.key, region.address, 0, 0]);
+        self.transfers.regions.insert(base, len, key, region);
+        Ok(key)
+    }
+
+    fn deregister(&mut self, key: RegionKey) {
+        self.transfers.regions.remove(key);
+    }
+
+    unsafe fn try_put(
+        &mut self,
+        to: Remote,
+        source: *const u8,
+        len: usize,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        if len > self.stage_room() {
+            let span = Span { is_put: true, remote: to, local: source.cast_mut(), len };
+            // SAFETY: the caller's promise; a put only reads.
+            return unsafe { transfer::start(self, span, ticket) };
+        }
+        // A small put waits in a stage for others to the same peer, until the flush.
+        let mut place = self.join_open(to, len, Pending::of(ticket));
+        if place.is_none() && self.has_op(to.rank)? {
+            self.flush()?;
+            let index =
+                self.new_op((to, len), Pending::of(ticket), |from| Work::Write { from, len });
+            (self.open, place) = (Some(index), Some(self.stage(index).0));
+        }
+        let Some(place) = place else { return Ok(Posted::Retry) };
+        // SAFETY: the caller's promise; the bytes fit in the stage, which is not yet posted.
+        unsafe { place.copy_from_nonoverlapping(source, len) };
+        Ok(Posted::Copied)
+    }
+
+    unsafe fn try_get(
+        &mut self,
+        remote: Remote,
+        local: *mut u8,
+        len: usize,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        // SAFETY: the caller's promise.
+        unsafe { transfer::start(self, Span { is_put: false, remote, local, len }, ticket) }
+    }
+
+    fn is_emulated(&self) -> bool {
+        self.endpoint.info.rules.emulates_rma.0
+    }
+
+    /// `ofi_rxd` can queue a read's answer ahead of a write that has lower sequence numbers. The answer
+    /// then holds places in the window that the write needs, for ever (`rxd_progress_tx_list`).
+    fn serves_gets(&self) -> bool {
+        !self.endpoint.info.provider().ends_with("ofi_rxd")
+    }
+
+    /// Nothing orders one endpoint's traffic against another's, nor is order asked of a shared one.
+    fn orders_message_after_put(&self, _: usize) -> bool {
+        false
+    }
+
+    fn has_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool {
+        atomic::is_supported(&self.endpoint.domain, ty, op)
+    }
+
+    fn offloads_atomics(&self) -> bool {
+        self.endpoint.info.rules.atomics.0 == Atomics::Adapter
+    }
+
+    unsafe fn try_atomic(
+        &mut self,
+        at: Remote,
+        atomic: Atomic,
+        fetched: *mut u8,
+        ticket: Ticket,
+    ) -> Result<Posted> {
+        if !self.has_op(at.rank)? {
+            return Ok(Posted::Retry);
+        }
+        let work = |_| Work::Atomic { atomic, fetched };
+        let index = self.new_op((at, atomic.ty.size()), Pending::of(ticket), work);
+        self.start(index).map(|()| Posted::Borrowed)
+    }
+}
