@@ -70,6 +70,13 @@ pub use pgas::{
 };
 pub use progress::WaitMode;
 
+/// The entry points for `cargo fuzz`.
+#[cfg(fuzzing)]
+pub mod fuzz {
+    pub use crate::stand_in::fuzz::control_messages;
+    pub use crate::transport::net::fuzz::stream;
+}
+
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]
 struct Guide;

@@ -1,5 +1,8 @@
 //! Jobs whose ranks are all in this process, for timing a path that a real network would hide.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+
 use std::hash::{BuildHasher, RandomState};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Barrier, Mutex, OnceLock};

@@ -16,6 +16,8 @@ mod sys;
 mod trial;
 
 use gasline_conduit::Driver;
+#[cfg(fuzzing)]
+pub use proto::fuzz;
 
 /// The udp conduit.
 pub const DRIVER: Driver = Driver { name: "udp", probe: open::probe, open: open::open };

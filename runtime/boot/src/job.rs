@@ -14,6 +14,8 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+#[cfg(any(test, fuzzing))]
+pub use self::{foreign::fuzz::router_messages, pmi::fuzz::pmi_replies};
 use crate::ending::{Decision, Stance};
 use crate::limits::allowed_cpus;
 use crate::message::{Identity, MAX_CONTRIBUTION};

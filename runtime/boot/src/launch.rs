@@ -12,6 +12,8 @@
 
 mod agent;
 mod bind;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 pub mod gasnet;
 mod hosts;
 mod hub;
@@ -41,6 +43,8 @@ pub use hosts::Hosts;
 pub use protocol::Program;
 pub use spawn::descriptors_for;
 
+#[cfg(any(test, fuzzing))]
+pub use self::{fuzz::agent_messages, hosts::fuzz::host_lists};
 use crate::message::{AGENT_VARIABLE, JOB_VARIABLE, JOINED_VARIABLE};
 use crate::settings::misspelling;
 use crate::times::Times;

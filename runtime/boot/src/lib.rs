@@ -6,6 +6,8 @@ mod buffers;
 mod claim;
 mod cpus;
 mod ending;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod gasnet_variables;
 mod job;
 pub mod launch;

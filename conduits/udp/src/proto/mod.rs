@@ -5,6 +5,8 @@
 
 mod congestion;
 mod endpoint;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod output;
 mod path;
 mod peer;

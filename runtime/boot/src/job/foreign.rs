@@ -9,6 +9,8 @@
 
 mod connect;
 mod countdown;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod reports;
 mod router;
 mod sign_off;

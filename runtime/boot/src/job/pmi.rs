@@ -5,6 +5,9 @@
 //! expects it at `PMI_FD` too. So we move the connection, and leave a socket of our own at that
 //! number. We answer those two requests ourselves, and pass on the others.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;

@@ -1,6 +1,8 @@
 //! Lists of hosts, and the placing of ranks on them.
 
 mod allocation;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gasnet;
 mod syntax;
 #[cfg(test)]

@@ -12,6 +12,8 @@ mod arrivals;
 mod channel;
 pub(crate) mod credit;
 mod delivery;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod gather;
 mod link;
 mod list;

@@ -1,0 +1,3 @@
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|messages: Vec<&[u8]>| gasline::fuzz::control_messages(&messages));
