@@ -62,7 +62,7 @@ const TABLE: &[(&str, Effect)] = &[
     ("DISABLE_MUNMAP", IgnoredUnless(is_off, "no registration outlives its transfer, so freeing memory is safe")),
     ("TMPDIR", Ignored("Gasline makes no temporary files")),
     // Endings and debugging.
-    ("EXITTIMEOUT EXITTIMEOUT_MAX EXITTIMEOUT_MIN EXITTIMEOUT_FACTOR", Obeyed),
+    ("QUIET EXITTIMEOUT EXITTIMEOUT_MAX EXITTIMEOUT_MIN EXITTIMEOUT_FACTOR", Obeyed),
     ("VERBOSEENV BACKTRACE BACKTRACE_TYPE BACKTRACE_SIGNAL MAXIMIZE_RLIMIT_*", InC),
     ("FREEZE FREEZE_ON_ERROR FREEZE_SIGNAL", InC),
     ("BACKTRACE_NODES", IgnoredUnless(|nodes| nodes == "*", "every rank that fails prints its backtrace")),
@@ -80,7 +80,6 @@ const TABLE: &[(&str, Effect)] = &[
     // Networks.
     ("WORKERIP REQUESTTIMEOUT_MAX OFI_DEVICE", Obeyed),
     ("IBV_PORTS IBV_PKEY USE_FENCED_PUTS QP_TIMEOUT QP_RETRY_COUNT", Obeyed),
-    ("QUIET", IgnoredUnless(is_off, "Gasline's warnings cannot be turned off")),
     ("REQUESTTIMEOUT_INITIAL REQUESTTIMEOUT_BACKOFF", Ignored("udp measures each peer's round trip")),
     ("IBV_PORTS_VERBOSE IBV_LIST_PORTS OFI_LIST_DEVICES", IgnoredUnless(is_off, "`gasline info` lists the devices")),
     ("IBV_LIST_PORTS_NODES OFI_LIST_DEVICES_NODES", Ignored("`gasline info` lists the devices")),
@@ -133,7 +132,11 @@ fn is_ignored(name: &str, value: &str, is_c: bool) -> bool {
 }
 
 /// Those of GASNet's variables that are set here and have no effect, in a C program or a Rust one.
+/// `GASNET_QUIET` asks to hear of none.
 pub fn ignored(is_c: bool) -> Vec<String> {
+    if ENVIRONMENT.get("GASNET_QUIET", switch) == Ok(Some(true)) {
+        return Vec::new();
+    }
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     let value = |name: &str| ENVIRONMENT.get(name, text).ok().flatten();
     names.filter(|name| value(name).is_some_and(|value| is_ignored(name, &value, is_c))).collect()

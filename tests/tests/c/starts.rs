@@ -72,7 +72,8 @@ fn a_ranks_child_may_start_a_copy_and_a_module_outlasts_its_unloading() {
     let module = MODULES[0].to_str().unwrap();
     job(&["own", "fork", module]).run().succeeded().printed("step 3: 1", 2);
     job(&["own", "exec", "own"]).run().succeeded().printed("step 1: 1", 2);
-    job(&[module, "close"]).run().succeeded().printed("step 1: 2", 2);
+    // A thread of the module's would keep it loaded by itself.
+    job(&[module, "close"]).flags(["--progress", "off"]).run().succeeded().printed("step 1: 2", 2);
 }
 
 #[test]
@@ -158,11 +159,13 @@ fn a_variable_of_gasnets_that_has_no_effect_draws_one_warning() {
     for job in [
         under_gasline("-n 3", all.clone()),
         under_hydra(3, all.clone()),
-        all.env("GASNET_PSHM_NODES", "3"),
+        all.clone().env("GASNET_PSHM_NODES", "3"),
         under_gasline("-n 1", one),
     ] {
         job.run().succeeded().said_only(&["warning", "GASNET_BARRIER is ignored"]);
     }
+    let quiet = all.env("GASNET_QUIET", "Y").run();
+    quiet.succeeded().check(quiet.stderr.is_empty(), "warned");
 }
 
 #[test]
