@@ -79,12 +79,17 @@ impl Listener {
         (!self.stuck).then(|| self.listener.as_raw_fd())
     }
 
+    /// Whether any probe awaits an answer. It costs a system call.
+    pub fn has_probes(&self) -> bool {
+        let mut watched = [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)];
+        poll(&mut watched, PollTimeout::ZERO) != Ok(0)
+    }
+
     /// Shows a bounded number of probes that this rank is polling. It costs a system call, so
     /// call it every 10 ms or so, not in every poll.
     pub fn close_probes(&mut self) {
         // A fruitless `accept` makes and destroys a socket, so look first.
-        let mut watched = [PollFd::new(self.listener.as_fd(), PollFlags::POLLIN)];
-        if poll(&mut watched, PollTimeout::ZERO) == Ok(0) {
+        if !self.has_probes() {
             return;
         }
         // A new connection has room for a few bytes, and one whose caller has left needs none.

@@ -118,6 +118,11 @@ impl Watchdog {
         self.silences.remove(&peer);
     }
 
+    /// Whether any peer has been silent for long enough to be probed.
+    pub fn is_probing(&self) -> bool {
+        self.silences.values().any(|silence| silence.probe.is_some())
+    }
+
     /// When to [`tick`](Self::tick) next.
     #[inline]
     pub fn due(&self) -> Instant {

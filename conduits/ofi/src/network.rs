@@ -19,6 +19,7 @@ use crate::data::Data;
 use crate::endpoint::{Armed, Batch, Contexts};
 use crate::provider::Choice;
 use crate::rules::Carrier;
+use crate::sockets::Meter;
 use crate::{library, order, pair, provider};
 
 /// The shortest sleep. Providers connect and retransmit only when driven, and do not say when they
@@ -59,6 +60,10 @@ pub struct Network {
     watchdog: Watchdog,
     probes: Listener,
     close_probes_at: Instant,
+    /// Over TCP, whether the link is busy. If so, this rank is behind and judges no running peer.
+    meter: Option<Meter>,
+    /// Whether probes are being left open for that reason.
+    is_ignoring_probes: bool,
     /// Ticks in a row at which a probe could not be accepted.
     ticks_without_descriptors: u32,
     /// Whether the runtime is waiting to be drained, so that receipts are wanted at once.
@@ -112,6 +117,8 @@ impl Network {
             let max_message = setup.least(control.max_message)?;
             let now = Instant::now();
             let network = Self {
+                meter: (data.endpoint.info.rules.carrier == Carrier::Tcp).then(|| Meter::new(now)),
+                is_ignoring_probes: false,
                 strays: Contexts::new(1),
                 warnings,
                 is_shared: Rc::ptr_eq(&control.endpoint, &data.endpoint),
@@ -207,11 +214,16 @@ impl Network {
     fn run_timers(&mut self, now: Instant, is_idle: bool) -> Result<()> {
         if is_idle && now >= self.close_probes_at {
             self.close_probes_at = now + CLOSE_PROBES_EVERY;
-            self.probes.close_probes();
+            let has_probes = self.probes.has_probes();
+            self.is_ignoring_probes = has_probes && self.is_link_busy(now);
+            if has_probes && !self.is_ignoring_probes {
+                self.probes.close_probes();
+            }
         }
         let due = now >= self.watchdog.due();
         self.ask_for_receipts(due)?;
         if due {
+            let is_idle = is_idle && !(self.watchdog.is_probing() && self.is_link_busy(now));
             let awaited = self.control.unconfirmed().iter().copied().chain(self.data.awaited());
             let transit = |peer| transit(&self.control, &self.data, peer);
             self.watchdog.tick(now, awaited, is_idle, transit).map_err(|mut error| {
@@ -223,6 +235,10 @@ impl Network {
             self.check_descriptors()?;
         }
         Ok(())
+    }
+
+    fn is_link_busy(&mut self, now: Instant) -> bool {
+        self.meter.as_mut().is_some_and(|meter| meter.is_busy(now))
     }
 
     pub fn poll_time(&self) -> Duration {
@@ -259,7 +275,7 @@ impl Network {
         let quiet = now - self.last_active;
         let mut timeout = quiet.clamp(FIRST_NAP, TICK);
         // A probe that ends the sleep is closed by the next poll.
-        let mut readable = Vec::from_iter(self.probes.fd());
+        let mut readable = Vec::from_iter(self.probes.fd().filter(|_| !self.is_ignoring_probes));
         self.close_probes_at = now;
         for endpoint in [&self.control.endpoint, &self.data.endpoint] {
             match endpoint.arm() {

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{c_int, sock_filter};
 use nix::sys::socket::{MsgFlags, SockaddrLike, SockaddrStorage, getpeername, getsockname, recv};
@@ -59,6 +59,60 @@ pub fn time_since_segment(own: SocketAddr, theirs: SocketAddr) -> Option<Duratio
         (info.tcpi_state == ESTABLISHED).then(|| Duration::from_millis(millis.into()))
     };
     sockets(libc::SOCK_STREAM).filter_map(quiet_for).min()
+}
+
+/// The bytes that this process's TCP connections have delivered, in both directions.
+fn tcp_bytes() -> u64 {
+    let of_socket = |(socket, _)| {
+        // SAFETY: `struct tcp_info` is integers. These two are past the end of glibc's.
+        let [.., acknowledged, received]: [u64; 17] =
+            unsafe { option(socket, libc::IPPROTO_TCP, libc::TCP_INFO) }?;
+        Some(acknowledged + received)
+    };
+    sockets(libc::SOCK_STREAM).filter_map(of_socket).sum()
+}
+
+/// Tells whether this rank's TCP traffic may be filling its link. Connections on a full link can
+/// starve one of their number for many seconds, which is no fault of the peer's.
+pub struct Meter {
+    read_at: Instant,
+    bytes: u64,
+    busy_since: Option<Instant>,
+    busy_until: Instant,
+}
+
+impl Meter {
+    /// A reading looks at every descriptor, so there is at most one in this time.
+    const PERIOD: Duration = Duration::from_millis(500);
+    /// The bytes a second from which a link counts as busy.
+    const BUSY: f64 = 32_768.0;
+    /// TCP's longest wait between two tries.
+    const LONGEST_BACKOFF: Duration = Duration::from_secs(120);
+
+    pub fn new(now: Instant) -> Self {
+        Self { read_at: now, bytes: 0, busy_since: None, busy_until: now }
+    }
+
+    /// Call it only while some rank is silent, since it costs system calls.
+    pub fn is_busy(&mut self, now: Instant) -> bool {
+        if now >= self.read_at + Self::PERIOD {
+            self.record(now, tcp_bytes());
+        }
+        now < self.busy_until
+    }
+
+    fn record(&mut self, now: Instant, bytes: u64) {
+        let elapsed = now - std::mem::replace(&mut self.read_at, now);
+        let moved = bytes.saturating_sub(std::mem::replace(&mut self.bytes, bytes));
+        if now >= self.busy_until {
+            self.busy_since = None;
+        }
+        if moved as f64 >= Self::BUSY * elapsed.as_secs_f64() {
+            // A starved connection doubles its wait, so its next try may be as far off as its first.
+            let starved = now - *self.busy_since.get_or_insert(now);
+            self.busy_until = now + 2 * Self::PERIOD + starved.min(Self::LONGEST_BACKOFF);
+        }
+    }
 }
 
 /// A provider's UDP socket, at which the kernel drops what is not from this job.
@@ -132,6 +186,20 @@ mod tests {
     use std::net::UdpSocket;
 
     use super::*;
+
+    #[test]
+    fn a_link_counts_as_busy_for_as_long_again_as_it_was() {
+        let start = Instant::now();
+        let at = |step: u64| start + Duration::from_millis(500 * step);
+        let mut meter = Meter::new(start);
+        meter.record(at(1), 100);
+        assert!(meter.busy_until <= at(1));
+        (2..=12).for_each(|step| meter.record(at(step), step << 20));
+        (13..=30).for_each(|step| meter.record(at(step), 12 << 20));
+        assert_eq!(meter.busy_until, at(24));
+        meter.record(at(31), 13 << 20);
+        assert_eq!(meter.busy_until, at(33));
+    }
 
     #[test]
     fn a_filter_passes_the_first_and_last_of_many_senders_and_nobody_else() {

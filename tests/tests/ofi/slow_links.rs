@@ -6,14 +6,15 @@ use crate::cluster::{Cluster, Network};
 use crate::jobs::on;
 use crate::{PROVIDERS, stand_in};
 
-/// Three ranks send to a fourth, for about three seconds in each of four ways.
+/// One rank sends to another for two seconds in each of four ways. The queue is short, since a probe
+/// that waits in a long one makes the peer look paused.
 fn crawl(choose: impl Fn(Job) -> Job) {
     let cluster = Cluster::new(1);
     cluster.hosts[0].sh(
-        "ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 8mbit burst 32k latency 30ms",
+        "ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 4mbit burst 8k latency 5ms",
     );
-    let job = choose(cluster.job(4, "bulk")).flags(["--no-pshm"]);
-    job.env("GASLINE_PEER_TIMEOUT", "1.5").run().succeeded().printed("done over", 4);
+    let job = choose(cluster.job(2, "bulk")).flags(["--no-pshm"]);
+    job.env("GASLINE_PEER_TIMEOUT", "1").run().succeeded().printed("done over", 2);
 }
 
 #[test]
@@ -25,6 +26,15 @@ fn a_peer_is_not_given_up_while_a_slow_link_carries_its_traffic() {
             scope.spawn(move || crawl(|job| on(provider, job)));
         }
     });
+}
+
+#[test]
+fn a_connection_that_others_starve_is_not_given_up() {
+    let cluster = Cluster::new(1);
+    // The queue holds one of loopback's packets, so most are lost.
+    cluster.hosts[0].sh("tc qdisc add dev lo root tbf rate 20mbit burst 70k latency 5ms");
+    let job = on(PROVIDERS[0], cluster.job(8, "flood")).flags(["--no-pshm"]);
+    job.env("GASLINE_PEER_TIMEOUT", "3").run().succeeded().printed("done over", 8);
 }
 
 #[test]
