@@ -35,7 +35,7 @@ macro_rules! providers {
                 let settings = [("FI_PROVIDER", $provider), ("GASLINE_PEER_TIMEOUT", "1")];
                 with_environment(&settings, || {
                     strangers::are_kept_out();
-                    strangers::are_looked_for_at_first_contact_only();
+                    strangers::are_looked_for_once_a_connection(false);
                 });
             }
 

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{Atomic, AtomicOp, AtomicType, Error, Posted, Rank, Remote};
+use nix::sys::socket::{Shutdown, SockaddrStorage, getpeername, shutdown};
 
 use super::job::{self, Node, SEGMENT};
 
@@ -82,17 +83,48 @@ fn intrude(node: &mut Node, act: Act) {
     assert_eq!(node.peek(STRANGER, 0, 8), [0; 8], "{act:?}");
 }
 
-/// Keeping strangers out costs nothing where keys do it, and otherwise one read for each peer.
-pub fn are_looked_for_at_first_contact_only() {
+/// Keeping strangers out costs nothing where keys do it, and otherwise one read for each connection.
+pub fn are_looked_for_once_a_connection(is_guessable: bool) {
     job::run(2, false, |mut node| {
-        let to = node.remote(1 - node.rank, 0);
-        for _ in 0..20 {
-            // SAFETY: the source is static.
-            node.post(|rdma| unsafe { rdma.try_put(to, SOURCE.as_ptr(), 8, 0) });
-            node.complete(1);
+        if node.rank == 0 {
+            put_often(&mut node);
+            assert_eq!(node.counter("identity_checks"), u64::from(is_guessable));
         }
-        let is_guessable = std::env::var_os("GASLINE_TEST_FABRIC").is_some();
-        assert_eq!(node.counter("identity_checks"), u64::from(is_guessable));
+        if node.rank == 0 && is_guessable {
+            break_connections();
+        }
+        node.meet();
+        // A put that came before the provider had seen the break would rightly fail.
+        for _ in 0..20 {
+            std::thread::sleep(Duration::from_millis(2));
+            node.conduit.poll(&mut node.seen).unwrap();
+        }
+        node.meet();
+        if node.rank == 0 {
+            put_often(&mut node);
+            assert_eq!(node.counter("identity_checks"), 2 * u64::from(is_guessable));
+        }
         node.meet();
     });
+}
+
+fn put_often(node: &mut Node) {
+    let to = node.remote(1, 0);
+    for _ in 0..20 {
+        // SAFETY: the source is static.
+        node.post(|rdma| unsafe { rdma.try_put(to, SOURCE.as_ptr(), 8, 0) });
+        node.complete(1);
+    }
+}
+
+/// Shuts down every connection of this process, as the death of a peer would.
+fn break_connections() {
+    let entries = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let is_internet =
+        |fd| getpeername::<SockaddrStorage>(fd).is_ok_and(|it| it.as_sockaddr_in().is_some());
+    for socket in descriptors.filter(|fd| is_internet(*fd)) {
+        // Its other end may have come first.
+        let _ = shutdown(socket, Shutdown::Both);
+    }
 }

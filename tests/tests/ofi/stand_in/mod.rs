@@ -113,9 +113,8 @@ fn every_profile_keeps_strangers_out() {
     let brief = |profile| [&settings(profile)[..], &[("GASLINE_PEER_TIMEOUT", "1")]].concat();
     job::with_each(&["cxi", "efa", "opx", "novel"].map(brief), || {
         strangers::are_kept_out();
-        if std::env::var("GASLINE_TEST_FABRIC").unwrap() != "opx" {
-            strangers::are_looked_for_at_first_contact_only();
-        }
+        let is_guessable = std::env::var("GASLINE_TEST_FABRIC").unwrap() != "opx";
+        strangers::are_looked_for_once_a_connection(is_guessable);
     });
 }
 
