@@ -1,9 +1,10 @@
 //! This process's threads: which are the library's own, and what `/proc` says of the others.
 
 use std::fs::read_to_string;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
+use gasline_env::own_variable;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{getpid, gettid};
 
@@ -11,6 +12,10 @@ use crate::launch::inspect::numbered_entries;
 
 /// An event loop with nothing to do still gives a time limit, of more milliseconds than this.
 const IDLE_LOOP: i32 = 600_000;
+
+/// Valgrind's threads take turns by writing to a pipe.
+static IS_UNDER_VALGRIND: LazyLock<bool> =
+    LazyLock::new(|| own_variable("LD_PRELOAD").is_some_and(|names| names.contains("vgpreload")));
 
 static OWN: Mutex<Vec<i32>> = Mutex::new(Vec::new());
 
@@ -92,7 +97,7 @@ impl ThreadRecord {
             state: if has_exited { ThreadState::Parked } else { classify(&call, role) },
             cpu: clock_gettime(clock).map(Duration::from).unwrap_or_default(),
             sleeps: field(&status, "voluntary_ctxt_switches:", 10),
-            written: field(&io, "wchar:", 10),
+            written: if *IS_UNDER_VALGRIND { 0 } else { field(&io, "wchar:", 10) },
         }
     }
 }

@@ -76,6 +76,12 @@ impl Collectives {
         });
     }
 
+    /// A number that changes whenever this rank calls a collective.
+    pub fn count_calls(&self) -> u64 {
+        let table = self.table.lock();
+        table.roll.teams.values().map(|(tally, _)| u64::from(tally.sequence.load(Relaxed))).sum()
+    }
+
     /// Why a rank fails that is in a collective when no other rank will do any more.
     pub fn explain_stranding(&self) -> String {
         wording::stranded(&self.waiting_for())

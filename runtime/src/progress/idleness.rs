@@ -51,6 +51,8 @@ pub struct Gap {
     pub call_cost: Duration,
     pub has_slept: bool,
     pub was_preempted: bool,
+    /// Whether it touched a page that was not mapped, which a loop that only polls seldom does.
+    pub has_faulted: bool,
 }
 
 /// The sum of a thread's gaps.
@@ -60,6 +62,7 @@ pub struct Gaps {
     /// Those that held more than a loop's own test.
     long: u32,
     naps: u32,
+    faults: u32,
     napped: Duration,
     /// The processor time that no loop, yield or nap explains.
     work: Duration,
@@ -74,6 +77,7 @@ impl Gaps {
         };
         self.count = self.count.saturating_add(1);
         self.long = self.long.saturating_add((own > LOOP_COST).into());
+        self.faults = self.faults.wrapping_add(gap.has_faulted.into());
         self.work += own.saturating_sub(allowed);
         if gap.has_slept {
             self.naps = self.naps.saturating_add(1);
@@ -86,6 +90,7 @@ impl Gaps {
             count: self.count.saturating_sub(before.count),
             long: self.long.saturating_sub(before.long),
             naps: self.naps.saturating_sub(before.naps),
+            faults: self.faults.wrapping_sub(before.faults),
             napped: self.napped.saturating_sub(before.napped),
             work: self.work.saturating_sub(before.work),
         }
@@ -113,8 +118,10 @@ impl ThreadLook {
 #[derive(Debug, Default, Clone)]
 pub struct Look {
     pub at: Duration,
-    /// Grows with each message or transfer that it sends or receives.
-    pub traffic: u64,
+    /// Changes with each active message, transfer and collective of the client's.
+    pub operations: u64,
+    /// Changes with each message that it sends or receives, the runtime's own included.
+    pub messages: u64,
     /// Whether a message or a transfer is under way, or a handler is running.
     pub has_work_in_flight: bool,
     /// Whether it answers requests with no thread of the client's polling.
@@ -128,6 +135,8 @@ pub struct Look {
 pub enum Conduct {
     /// Nothing. It has to keep that up for this long, to be taken for one that only polls.
     Idle(Duration),
+    /// Nothing but a page fault or a message of the runtime's own. Twice in a row, that is work.
+    Stirred,
     /// It has had too little processor time to tell.
     Unknown,
     Working,
@@ -139,11 +148,14 @@ fn judge_poller(before: &ThreadLook, now: &ThreadLook) -> Conduct {
     let nap = gaps.napped / gaps.naps.max(1);
     let is_in_poll = now.since_poll == Some(Duration::ZERO);
     let has_left_for_good = gaps.count == 0 && !is_in_poll && cpu > SWITCH_COST;
-    if gaps.work > cpu / NOISE + COLD_TIME || nap > LONGEST_NAP || has_left_for_good {
+    let has_computed = gaps.work > cpu / NOISE + COLD_TIME;
+    if has_computed || nap > LONGEST_NAP || has_left_for_good {
         Conduct::Working
     } else if gaps.count < 2 || now.since_poll > Some(LONGEST_NAP) {
         // It may not have tested its condition, or may have begun to compute since.
         Conduct::Unknown
+    } else if gaps.faults > 0 {
+        Conduct::Stirred
     } else if gaps.long > gaps.count / 2 + COLD_GAPS || gaps.naps > 0 {
         Conduct::Idle(LONG_PATIENCE.max(nap * NAPS))
     } else {
@@ -163,6 +175,7 @@ pub struct Idleness {
     last: Option<Look>,
     /// For each thread, how often it had gone to sleep when it last computed.
     sleeps_at_work: BTreeMap<i32, u64>,
+    is_stirred: bool,
     idle_since: Duration,
     patience: Duration,
 }
@@ -171,8 +184,13 @@ impl Idleness {
     /// Says what the rank has done since the last look that told anything.
     pub fn observe(&mut self, look: Look) -> Conduct {
         let conduct = self.last.as_ref().map_or(Conduct::Working, |last| self.judge(last, &look));
+        if conduct == Conduct::Unknown {
+            return conduct;
+        }
+        let was_stirred = std::mem::replace(&mut self.is_stirred, conduct == Conduct::Stirred);
+        let conduct = if was_stirred && self.is_stirred { Conduct::Working } else { conduct };
         match conduct {
-            Conduct::Unknown => return conduct,
+            Conduct::Stirred | Conduct::Unknown => {}
             Conduct::Idle(patience) => self.patience = self.patience.max(patience),
             Conduct::Working => (self.idle_since, self.patience) = (look.at, PATIENCE),
         }
@@ -191,6 +209,7 @@ impl Idleness {
     pub fn restart(&mut self, look: Look) {
         self.observe(look.clone());
         (self.idle_since, self.patience) = (look.at, PATIENCE);
+        self.is_stirred = false;
         self.last = Some(look);
     }
 
@@ -201,7 +220,7 @@ impl Idleness {
 
     fn judge(&self, last: &Look, look: &Look) -> Conduct {
         let has_poller = look.threads.values().any(ThreadLook::polls);
-        if look.traffic != last.traffic
+        if look.operations != last.operations
             || look.has_work_in_flight
             || !look.threads.keys().eq(last.threads.keys())
             || !(has_poller || look.serves_unaided)
@@ -223,6 +242,7 @@ impl Idleness {
             }
         };
         let threads = look.threads.iter().zip(last.threads.values());
-        threads.map(judge).max().unwrap_or(Conduct::Idle(PATIENCE))
+        let stir = (look.messages != last.messages).then_some(Conduct::Stirred);
+        threads.map(judge).chain(stir).max().unwrap_or(Conduct::Idle(PATIENCE))
     }
 }

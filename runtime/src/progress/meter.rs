@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use gasline_boot::Progress;
 use gasline_boot::threads::{ThreadRecord, client_threads};
 use gasline_pshm::Class;
+use nix::sys::mman::{MmapAdvise, madvise};
 use nix::time::ClockId;
 use nix::unistd::gettid;
 
@@ -20,8 +22,9 @@ use super::ProgressEngine;
 use super::idleness::{Gap, Gaps, Look, ThreadLook};
 use crate::sync::lock;
 
-/// The counters that grow with each message or transfer, and with nothing that an idle conduit does.
-const TRAFFIC: [&str; 3] = ["messages", "received_messages", "rdma_ops"];
+/// The counters of the client's operations, and of all messages. An idle conduit moves none of them.
+const OPERATIONS: [&str; 4] = ["requests", "replies", "emulated_ops", "rdma_ops"];
+const MESSAGES: [&str; 2] = ["messages", "received_messages"];
 
 #[derive(Default)]
 pub struct Meter {
@@ -43,15 +46,16 @@ struct Departure {
     period: u32,
     thread: i32,
     at: Instant,
-    switches: Switches,
+    usage: Usage,
     call_cost: Duration,
     cpu: Duration,
 }
 
 #[derive(Clone, Copy)]
-struct Switches {
-    voluntary: libc::c_long,
-    forced: libc::c_long,
+struct Usage {
+    sleeps: libc::c_long,
+    preemptions: libc::c_long,
+    faults: libc::c_long,
 }
 
 thread_local! {
@@ -64,14 +68,14 @@ fn cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
-fn switches() -> Switches {
+fn usage() -> Usage {
     // SAFETY: the structure is plain data, which the call fills.
     let usage = unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();
         libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
         usage
     };
-    Switches { voluntary: usage.ru_nvcsw, forced: usage.ru_nivcsw }
+    Usage { sleeps: usage.ru_nvcsw, preemptions: usage.ru_nivcsw, faults: usage.ru_minflt }
 }
 
 impl Meter {
@@ -100,13 +104,14 @@ impl Meter {
         let last = DEPARTURE.take().filter(|last| last.period == period);
         let thread = last.map_or_else(|| gettid().as_raw(), |last| last.thread);
         let gap = last.map(|last| {
-            let now = switches();
+            let now = usage();
             Gap {
                 elapsed: last.at.elapsed(),
                 cpu: cpu.saturating_sub(last.cpu),
                 call_cost: last.call_cost,
-                has_slept: now.voluntary != last.switches.voluntary,
-                was_preempted: now.forced != last.switches.forced,
+                has_slept: now.sleeps != last.usage.sleeps,
+                was_preempted: now.preemptions != last.usage.preemptions,
+                has_faulted: now.faults != last.usage.faults,
             }
         });
         self.update(thread, gap, None);
@@ -116,11 +121,11 @@ impl Meter {
         IS_INSIDE.set(false);
         let at = Instant::now();
         self.update(thread, None, Some(at));
-        let switches = switches();
+        let usage = usage();
         let before = cpu_time();
         let cpu = cpu_time();
         let call_cost = cpu.saturating_sub(before);
-        DEPARTURE.set(Some(Departure { period, thread, at, switches, call_cost, cpu }));
+        DEPARTURE.set(Some(Departure { period, thread, at, usage, call_cost, cpu }));
         result
     }
 
@@ -151,10 +156,26 @@ pub enum Subject {
 }
 
 impl ProgressEngine {
+    /// A put, get or atomic on a neighbour's segment is a plain access, which nothing counts. This
+    /// drops those segments from the page table, so that the next one shows as a page fault.
+    pub fn expose_direct_access(&self) {
+        let segments = (0..).zip(self.transport.regions.attached());
+        for (_, view) in segments.filter(|(rank, _)| *rank != self.transport.rank) {
+            if let Some(start) = NonNull::new(view.local as *mut libc::c_void) {
+                // SAFETY: another rank's attached segment is a shared mapping that lasts as long as
+                // the process. The advice leaves the contents of such a mapping as they are.
+                let _ = unsafe { madvise(start, view.len, MmapAdvise::MADV_DONTNEED) };
+            }
+        }
+    }
+
     pub fn look_at(&self, subject: Subject) -> Look {
         let transport = self.transport;
-        let counts = self.counters().into_iter().flat_map(|(_, counts)| counts);
-        let traffic = counts.filter(|(name, _)| TRAFFIC.contains(name)).map(|(_, count)| count);
+        let counters = self.counters();
+        let sum = |names: &[&str]| -> u64 {
+            let counts = counters.iter().flat_map(|(_, counts)| counts);
+            counts.filter(|(name, _)| names.contains(name)).map(|(_, count)| count).sum()
+        };
         let is_sending = !self.net.is_delivered()
             || transport.needs_retry()
             || self.devices.is_busy()
@@ -165,7 +186,8 @@ impl ProgressEngine {
         let runs_handlers = self.policy.mode == Progress::Handlers && self.doorbell.has_thread();
         Look {
             at: Duration::from_nanos(self.platform.now()),
-            traffic: traffic.sum(),
+            operations: sum(&OPERATIONS) + self.collectives.count_calls(),
+            messages: sum(&MESSAGES),
             has_work_in_flight: is_sending || is_handling,
             serves_unaided: runs_handlers || subject != Subject::Client,
             threads: threads.into_iter().map(|it| (it, self.meter.look_at(it))).collect(),

@@ -227,6 +227,10 @@ impl Linger {
                 std::thread::sleep(pause);
                 pause = LONGEST_PAUSE.min(pause + LOOK / 4);
             } else {
+                // This costs a rank that is at work its page faults, so it is the last thing tried.
+                if subject == Subject::Client {
+                    progress.expose_direct_access();
+                }
                 std::thread::sleep(LOOK);
             }
         }
@@ -239,6 +243,7 @@ impl Linger {
         match conduct {
             Conduct::Unknown => return,
             Conduct::Idle(_) => {}
+            Conduct::Stirred => state.is_settled = false,
             Conduct::Working => {
                 state.is_settled = false;
                 state.last_work = Some(Instant::now());

@@ -69,7 +69,7 @@ fn a_sleeping_rank_is_awaited_and_then_served_in_every_way() {
 #[test]
 fn a_rank_that_runs_its_own_code_is_awaited() {
     let all = [
-        "computes-and-polls",
+        "gets-and-polls",
         "gets",
         "asks",
         "sleeps-and-polls",
@@ -78,6 +78,7 @@ fn a_rank_that_runs_its_own_code_is_awaited() {
         "thread-polls",
         "awaits-handler",
         "computes",
+        "computes-and-polls",
     ];
     conducts("return", &all, LONG).iter().for_each(|ended| ended_well(ended, 1));
 }
@@ -120,8 +121,8 @@ fn a_collective_that_waits_for_an_ended_rank_fails() {
 
 #[test]
 fn a_collective_that_does_not_need_an_ended_rank_completes() {
-    let kinds = ["c-other-team", "c-done-its-part"];
-    for ended in conducts("return", &kinds.repeat(3), "1.5") {
+    let kinds = ["c-loop", "c-other-team", "c-done-its-part"];
+    for ended in conducts("return", &kinds.repeat(2), "1.5") {
         ended_well(&ended, 2);
     }
 }
@@ -179,6 +180,15 @@ fn every_ending_is_clean_under_thread_sanitizer() {
         started(way, &program).args([ending, conduct, "0.5"]).under(["setarch", "-R"])
     });
     run_all(jobs).iter().zip(cases).for_each(|(ended, (.., results))| ended_well(ended, results));
+}
+
+#[test]
+fn a_rank_that_only_polls_is_ended_under_valgrind() {
+    let checked = |conduct| {
+        let job = job(3, PATHS[0], "valgrind".as_ref()).arg("-q").arg(&*CONDUCT);
+        job.args(["return", conduct, "0"])
+    };
+    run_all(["polls", "blocks"].map(checked)).iter().for_each(|ended| ended_well(ended, 0));
 }
 
 #[test]

@@ -15,7 +15,7 @@ type Behaviour = Box<dyn Fn(&mut ThreadLook)>;
 fn polls(nanos: u64, micros: u64) -> Behaviour {
     let cpu = CALL + Duration::from_nanos(nanos);
     let elapsed = cpu + Duration::from_micros(micros);
-    let gap = Gap { elapsed, cpu, call_cost: CALL, has_slept: micros > 0, was_preempted: false };
+    let gap = Gap { elapsed, cpu, call_cost: CALL, has_slept: micros > 0, ..Gap::default() };
     let count = (LOOK.div_duration_f64(elapsed + MICROSECOND) as u32).clamp(1, 1000);
     Box::new(move |thread| {
         (0..count).for_each(|_| thread.gaps.add(gap));
@@ -62,6 +62,8 @@ fn a_rank_only_polls_if_none_of_its_threads_does_anything_else() {
         thread.record.state = Blocked;
         thread.since_poll = Some(LOOK / 2);
     };
+    let faults =
+        |thread: &mut ThreadLook| thread.gaps.add(Gap { has_faulted: true, ..Gap::default() });
     let is_starved = |thread: &mut ThreadLook| thread.since_poll = Some(Duration::ZERO);
     let sleeps_in_wait = and(waits(Timed, 6, 150), |thread| {
         (0..6).for_each(|_| thread.gaps.add(Gap { cpu: 5 * MICROSECOND, ..Gap::default() }));
@@ -77,6 +79,7 @@ fn a_rank_only_polls_if_none_of_its_threads_does_anything_else() {
         ("computes for 2 µs", vec![polls(2000, 0)], None),
         ("computes for 1 s", vec![polls(1_000_000_000, 0)], None),
         ("computes and naps", vec![polls(200_000, 1000)], None),
+        ("reads a neighbour's memory", vec![and(spins(), faults)], None),
         ("prints", vec![and(spins(), prints)], None),
         ("has gone to sleep", vec![and(spins(), falls_asleep)], None),
         ("gets no processor", vec![and(waits(Runnable, 0, 0), is_starved)], None),
@@ -98,9 +101,9 @@ fn a_rank_only_polls_if_none_of_its_threads_does_anything_else() {
 #[test]
 fn traffic_is_work_and_a_progress_thread_may_be_the_poller() {
     let spins = [polls(20, 0)];
-    assert_eq!(verdict(&spins, |look| look.traffic += 1), None);
+    assert_eq!(verdict(&spins, |look| look.operations += 1), None);
     assert_eq!(verdict(&spins, |look| look.has_work_in_flight = true), None);
-    assert_eq!(verdict(&spins, |look| look.traffic = (look.at >= 3 * LOOK).into()), Some(0.8));
+    assert_eq!(verdict(&spins, |look| look.operations = (look.at >= 3 * LOOK).into()), Some(0.8));
     let starts_threads = |look: &mut Look| {
         let parked = ThreadRecord { state: Parked, ..ThreadRecord::default() };
         let thread = ThreadLook { record: parked, ..ThreadLook::default() };
@@ -111,4 +114,19 @@ fn traffic_is_work_and_a_progress_thread_may_be_the_poller() {
     let serves = |look: &mut Look| look.serves_unaided = true;
     assert_eq!(verdict(&[waits(Parked, 0, 0)], serves), Some(3.0));
     assert_eq!(verdict(&[waits(Parked, 0, 0), waits(Timed, 1, 20)], serves), None);
+}
+
+#[test]
+fn a_message_of_the_runtimes_is_noticed_but_costs_no_patience() {
+    let mut idleness = Idleness::default();
+    let look = |step, messages| Look {
+        at: LOOK * step,
+        messages,
+        serves_unaided: true,
+        ..Look::default()
+    };
+    idleness.observe(look(0, 0));
+    assert_eq!(idleness.observe(look(4, 1)), Conduct::Stirred);
+    assert_eq!(idleness.observe(look(5, 1)), Conduct::Idle(PATIENCE));
+    assert!(idleness.only_polls());
 }

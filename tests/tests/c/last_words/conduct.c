@@ -91,6 +91,7 @@ static void behave(void) {
   while (is("computes-and-polls") && goes_on()) compute_for(20e-6), gasnet_AMPoll();
   while (is("sleeps-and-polls") && goes_on()) usleep(50000), gasnet_AMPoll();
   while (is("gets") && goes_on()) CHECK(get_from(last) == 100 + (int)last);
+  while (is("gets-and-polls") && goes_on()) CHECK(get_from(last) > 0), gasnet_AMPoll();
   for (int i = 1; is("asks") && goes_on(); i++) ask(last, i);
   if (is("asks-late")) usleep(seconds * 1e6), ask(last, 7);
   if (is("awaits-handler")) {
@@ -137,6 +138,12 @@ static void collect(void) {
     gex_Event_Wait(gex_Coll_BroadcastNB(world, last, &value, &value, sizeof value, 0));
   }
   if (is("c-other-team")) barrier(team);
+  until = now() + 3 * seconds;
+  for (int again = is("c-loop"); again;) {
+    const int is_early = goes_on();
+    gex_Event_Wait(gex_Coll_ReduceToAllNB(team, &again, &is_early, GEX_DT_I32, sizeof again, 1,
+                                          GEX_OP_MIN, NULL, NULL, 0));
+  }
   if (is("c-done-its-part")) {
     gex_Event_Wait(gex_Coll_BroadcastNB(world, last, &value, &value, sizeof value, 0));
     CHECK(value == 42 && gasnet_barrier(5, 0) == GASNET_OK);
