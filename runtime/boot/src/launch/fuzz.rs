@@ -22,3 +22,13 @@ pub fn agent_messages(bytes: &[u8]) {
         assert_eq!(decoded(&Vec::from_iter(pieces.flat_map(|piece| piece.bytes))), Some(message));
     }
 }
+
+#[test]
+fn a_plan_with_more_ranks_than_can_be_counted_is_survived() {
+    use super::protocol::{Place, Plan, Program};
+    use crate::wire::Wire;
+    let programs = [1, u32::MAX].map(|ranks| Program { ranks, ..Program::default() }).into();
+    let plan = Plan { programs, ..Plan::default() }.into();
+    let places = vec![Place { rank_count: 1, ..Place::default() }];
+    agent_messages(&Down::Start { plan, places }.encode());
+}

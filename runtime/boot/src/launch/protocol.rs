@@ -91,7 +91,7 @@ impl Plan {
     pub fn program_of(&self, rank: u32) -> Option<&Program> {
         let mut end = 0;
         self.programs.iter().find(|program| {
-            end += program.ranks;
+            end = program.ranks.saturating_add(end);
             rank < end
         })
     }
