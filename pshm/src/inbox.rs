@@ -43,7 +43,7 @@ fn stamp(position: u64) -> u64 {
 }
 
 impl Inbox {
-    /// Claims `len` bytes, at most [`MAX_RECORD`]. The reader waits there until the commit.
+    /// Claims `len` bytes, at most [`MAX_RECORD`]. The reader waits there briefly for the commit.
     pub fn reserve(&self, len: usize) -> Option<(u64, *mut u8)> {
         let limit = self.released.load(Acquire) + LINES;
         let advance = |position| Some(position + lines_for(len)).filter(|end| *end <= limit);
@@ -78,9 +78,10 @@ impl Inbox {
         next
     }
 
-    /// Whether nothing is claimed from `position` on.
-    pub fn ends_at(&self, position: u64) -> bool {
-        self.claimed.load(Relaxed) == position
+    /// The position after the last claim.
+    #[inline(always)]
+    pub fn claimed(&self) -> u64 {
+        self.claimed.load(Relaxed)
     }
 
     /// Finishes with all before `next` but the `pinned` records, whose lines the writers may not

@@ -47,6 +47,7 @@ pub use memory::{Handle, Mapping, Shareable, huge_page_size, page_size};
 pub use neighbourhood::{Address, Invitation, Neighbourhood};
 pub use process::Process;
 pub use processor::hints_before_answer;
+pub use reader::Mark;
 pub use sender::{Sender, Slot};
 
 /// The unit tests are loom models, so there the atomics are loom's.

@@ -28,7 +28,7 @@ use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
 use crate::line::{Record, prefetch_for_write};
 use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, MAX_RECORD, Mailbox, Workspace};
 use crate::memory::{Mapping, nameless_file, prefer_node};
-use crate::reader::Reader;
+use crate::reader::{Mark, Reader};
 
 /// A random number that names a rank's sockets on its host.
 pub type Address = u64;
@@ -274,7 +274,7 @@ impl Neighbourhood {
     }
 
     /// Sends the `len` bytes that `fill` writes, after all that this call has sent before, or
-    /// returns false if there is no room. Other senders may wait on `fill`, so it only copies.
+    /// returns false if there is no room. A slow `fill` slows the other senders, so it only copies.
     #[inline]
     pub fn try_send_in_order(
         &self,
@@ -313,7 +313,7 @@ impl Neighbourhood {
         self.mailbox(neighbour).has_paused(self.index)
     }
 
-    /// Whether a record is waiting that no thread has begun. This writes nothing, so any number of
+    /// Whether a record is waiting or being written that no thread has begun. Any number of
     /// threads may spin on it. While another thread is receiving, it is only a hint.
     #[inline(always)]
     pub fn has_records(&self, class: Class) -> bool {
@@ -326,6 +326,17 @@ impl Neighbourhood {
         // In this order, since a reply may move from its watch to the inbox.
         self.watches(class).iter().all(ReplyWatch::is_drained)
             && self.readers[class as usize].is_drained(self.own.queue(class))
+    }
+
+    /// Notes which requests have come, unless all of them have been handled.
+    #[inline]
+    pub fn mark_requests(&self) -> Option<Mark> {
+        self.readers[Class::Request as usize].mark(self.own.queue(Class::Request))
+    }
+
+    /// True only if the requests that had come at the mark have been handled to the end.
+    pub fn has_handled_requests(&self, mark: &Mark) -> bool {
+        self.readers[Class::Request as usize].has_handled(self.own.queue(Class::Request), mark)
     }
 
     /// Whether another thread is receiving in a way that makes a [`receive`](Self::receive)

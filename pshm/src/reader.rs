@@ -13,10 +13,13 @@
 //! | Field | Written by | Read by |
 //! |---|---|---|
 //! | `busy` | whoever gets or gives up the turn; a takeover leaves it set | any thread |
-//! | `cursors`, the counts | the thread with the turn; see also [`Reader::release`] | any thread |
+//! | `cursors`, `has_holes`, the counts | the thread with the turn; see also [`Reader::release`] | any thread |
 //! | `running[current]` | the thread with the turn | any thread |
 //! | any other `running` word | the thread that had it when it lost the turn, once | nobody |
 //! | `current`, `must_lock` | the holder of the lock | any thread |
+
+mod holes;
+mod mark;
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -27,6 +30,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
+use self::holes::Holes;
+pub use self::mark::Mark;
 use crate::fence::{self, Scope};
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 use crate::lane::Lane;
@@ -41,10 +46,14 @@ const BATCH: u64 = 64;
 const INBOX: usize = LANES;
 const RINGS: usize = LANES + 1;
 
+/// In place of a ring, for the copies of records that were written in [holes].
+const LATE: usize = RINGS;
+
 /// The most handlers of one class that run at once.
 const HANDLERS: usize = if cfg!(test) { 4 } else { 256 };
 
-/// A handler is slow after this long, or after a tenth of it if no fence is needed to take over.
+/// A handler or a sender is slow after this long. A tenth of it will do for a handler if no fence is
+/// needed to take over.
 const SLOW: Duration = Duration::from_micros(if cfg!(test) { 0 } else { 20 });
 
 /// The low bits of a `running` word hold one more than the ring, and the rest the position.
@@ -58,10 +67,13 @@ pub struct Reader {
     current: AtomicU8,
     /// Set at the end of a stream, or near the end after a whole batch of one-line records. It is only a hint.
     has_caught_up: std::sync::atomic::AtomicBool,
+    has_holes: AtomicBool,
     /// Whether this process can run heavy fences. If not, `must_lock` is always set.
     can_fence: bool,
     /// For each ring, the position of the first record that no thread has begun.
-    cursors: [AtomicU64; RINGS],
+    cursors: [AtomicU64; RINGS + 1],
+    /// One more than the inbox's position at which a claim was last found unwritten.
+    unwritten: Counter,
     takeovers: CachePadded<Mutex<Takeovers>>,
     records: Counter,
     bytes: Counter,
@@ -75,7 +87,26 @@ struct Takeovers {
     seen: Option<(u64, Instant)>,
     pins: Vec<Pin>,
     /// For a ring with pins, the position before which every record is handled or pinned.
-    passed: [u64; RINGS],
+    passed: [u64; RINGS + 1],
+    holes: Holes,
+}
+
+/// The record that a `running` word names.
+struct Running {
+    ring: usize,
+    position: u64,
+}
+
+impl Running {
+    #[inline(always)]
+    fn to_word(&self) -> u64 {
+        (self.position << RING_BITS) + self.ring as u64 + 1
+    }
+
+    fn from_word(word: u64) -> Option<Self> {
+        let ring = (word % (1 << RING_BITS)).checked_sub(1)? as usize;
+        Some(Self { ring, position: word >> RING_BITS })
+    }
 }
 
 /// A record whose handler's thread has lost the turn.
@@ -98,8 +129,10 @@ impl Reader {
             must_lock: AtomicBool::new(!can_fence),
             current: AtomicU8::new(0),
             has_caught_up: false.into(),
+            has_holes: AtomicBool::new(false),
             can_fence,
             cursors: Default::default(),
+            unwritten: Counter::new(0),
             takeovers: Default::default(),
             records: Counter::new(0),
             bytes: Counter::new(0),
@@ -111,7 +144,9 @@ impl Reader {
     #[inline(always)]
     pub fn has_records(&self, queue: &Queue) -> bool {
         // Every ring is looked at, so that the cache misses of several arrivals overlap.
-        let in_inbox = queue.inbox.peek(self.cursors[INBOX].load(Relaxed)).is_some();
+        // A claim counts before it is written, since finished records may be waiting behind it.
+        let in_inbox = queue.inbox.claimed() != self.cursors[INBOX].load(Relaxed)
+            || (self.has_holes.load(Relaxed) && self.has_late_records(&queue.inbox));
         let lanes = queue.lanes_in_use().iter().zip(&self.cursors);
         lanes.fold(in_inbox, |any, (lane, cursor)| any | lane.has(cursor.load(Relaxed)))
     }
@@ -123,16 +158,7 @@ impl Reader {
 
     /// Whether every record that has come has been handled to the end.
     pub fn is_drained(&self, queue: &Queue) -> bool {
-        if !self.try_get_turn() {
-            return false;
-        }
-        let has_pins = !self.lock().pins.is_empty();
-        // A record in the inbox may wait behind one that is still being written.
-        let is_drained = !has_pins
-            && !self.has_records(queue)
-            && queue.inbox.ends_at(self.cursors[INBOX].load(Relaxed));
-        self.busy.store(false, Release);
-        is_drained
+        self.mark(queue).is_none_or(|mark| self.has_handled(queue, &mark))
     }
 
     #[inline(always)]
@@ -225,13 +251,12 @@ impl Reader {
         let successor = (0..HANDLERS).filter(|it| *it != handler).find(is_free)?;
         self.must_lock.store(true, Release);
         let is_fenced = is_locking || fence::heavy(Scope::Process);
-        let word = self.running[handler].load(Acquire);
-        if word == 0 || !is_fenced {
+        let running = Running::from_word(self.running[handler].load(Acquire));
+        let Some(Running { ring, position }) = running.filter(|_| is_fenced) else {
             self.must_lock.store(is_locking, Release);
             return None;
-        }
-        let ring = (word % (1 << RING_BITS)) as usize - 1;
-        let lines = word >> RING_BITS..self.cursors[ring].load(Relaxed);
+        };
+        let lines = position..self.cursors[ring].load(Relaxed);
         takeovers.passed[ring] = lines.end;
         takeovers.pins.push(Pin { handler, ring, lines });
         self.current.store(successor as u8, Relaxed);
@@ -250,12 +275,13 @@ impl Reader {
     /// Gives a ring's senders all that is passed and not pinned. This moves the inbox's cursor only
     /// while the inbox is empty, when the thread with the turn has no cause to.
     fn release(&self, queue: &Queue, takeovers: &mut Takeovers, ring: usize) {
-        let Takeovers { pins, passed, .. } = takeovers;
+        let Takeovers { pins, passed, holes, .. } = takeovers;
         let pinned = pins.iter().filter(|pin| pin.ring == ring).map(|pin| pin.lines.clone());
         if ring == INBOX {
-            let skip_to = |position| self.cursors[INBOX].store(position, Relaxed);
-            passed[ring] = queue.inbox.release_around(passed[ring], pinned, skip_to);
-        } else {
+            let skip_to = |position| self.cursors[INBOX].store(position, Release);
+            let kept = pinned.chain(holes.lines.iter().cloned());
+            passed[ring] = queue.inbox.release_around(passed[ring], kept, skip_to);
+        } else if ring != LATE {
             queue.lanes[ring].release_before(passed[ring], pinned.map(|lines| lines.start).min());
         }
     }
@@ -332,15 +358,30 @@ impl<'a> Turn<'a> {
         self,
         take: &mut impl FnMut(Record, Option<InPlaceReply>) -> bool,
     ) -> Result<(), Lost> {
+        let Self { reader, queue, .. } = self;
         for _ in 0..BATCH {
-            let position = self.reader.cursors[INBOX].load(Relaxed);
-            let Some(record) = self.queue.inbox.peek(position) else { break };
-            add(&self.reader.inbox_records, 1);
-            self.begin(INBOX, position..position + lines_for(record.len), record);
+            let position = reader.cursors[INBOX].load(Relaxed);
+            // Holes are searched second, so that they show all that was sent before this record.
+            let next = queue.inbox.peek(position);
+            let mut late =
+                reader.has_holes.load(Relaxed).then(|| reader.take_late(queue)).flatten();
+            let (ring, record) = match (&mut late, next) {
+                (Some(late), _) => (LATE, late.record()),
+                (None, Some(record)) => (INBOX, record),
+                _ if self.is_held_up(position) && reader.pass_stalled_sender(queue) => continue,
+                _ => break,
+            };
+            let start = reader.cursors[ring].load(Relaxed);
+            add(&reader.inbox_records, 1);
+            self.begin(ring, start..start + lines_for(record.len), record);
             let go_on = take(record, None);
             match self.end() {
-                None => _ = self.queue.inbox.consume(position, record.len),
-                Some(running) => self.reader.end_under_lock(self.queue, running, INBOX)?,
+                Some(running) => reader.end_under_lock(queue, running, ring)?,
+                None if ring == LATE => {}
+                None if reader.has_holes.load(Relaxed) => {
+                    reader.release_inbox(queue, &mut reader.lock());
+                }
+                None => _ = queue.inbox.consume(start, record.len),
             }
             if !go_on {
                 break;
@@ -349,14 +390,26 @@ impl<'a> Turn<'a> {
         Ok(())
     }
 
+    /// Whether the inbox has an unwritten claim at `position`, and had it at the last look too. One
+    /// look proves nothing, since a reader that spins sees most records being written.
+    #[inline(always)]
+    fn is_held_up(self, position: u64) -> bool {
+        if self.queue.inbox.claimed() == position {
+            return false;
+        }
+        let is_repeat = self.reader.unwritten.load(Relaxed) == position + 1;
+        self.reader.unwritten.store(position + 1, Relaxed);
+        is_repeat
+    }
+
     /// Passes a record, and from then on lets another thread take the turn.
     #[inline(always)]
     fn begin(self, ring: usize, lines: Range<u64>, record: Record) {
-        self.reader.cursors[ring].store(lines.end, Relaxed);
+        self.reader.cursors[ring].store(lines.end, Release);
         add(&self.reader.records, 1);
         add(&self.reader.bytes, record.len as u64);
         if let Some(running) = self.running {
-            running.store((lines.start << RING_BITS) + ring as u64 + 1, Release);
+            running.store(Running { ring, position: lines.start }.to_word(), Release);
         }
     }
 

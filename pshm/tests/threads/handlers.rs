@@ -98,6 +98,58 @@ fn the_inbox_flows_around_several_stuck_handlers() {
     assert!(rank.is_drained(class));
 }
 
+/// Sends a record to `rank` itself, and runs `meanwhile` between the claim and the commit.
+fn stall_in_send(rank: &Neighbourhood, class: Class, len: usize, meanwhile: impl FnOnce()) {
+    let fill = |to| {
+        meanwhile();
+        write(to, len, 999);
+    };
+    assert!(rank.try_send_in_order(0, class, len, fill));
+}
+
+#[test]
+fn the_inbox_flows_around_stalled_senders_whose_records_keep_their_turn() {
+    for class in Class::ALL {
+        for len in [8, 30_000, MAX_RECORD] {
+            let rank = ranks(1)[0];
+            let send =
+                |len, number| rank.try_send_in_order(0, class, len, |to| write(to, len, number));
+            stall_in_send(rank, class, len, || {
+                stall_in_send(rank, class, 100, || flow(rank, class, send));
+                assert_eq!(drain(rank, class), [999]);
+                flow(rank, class, send);
+                assert!(rank.is_drained(class) && !rank.has_records(class));
+            });
+            assert!(rank.has_records(class) && !rank.is_drained(class));
+            assert!(send(8, 1000));
+            assert_eq!(drain(rank, class), [999, 1000]);
+            flow(rank, class, send);
+        }
+    }
+}
+
+#[test]
+fn a_mark_waits_for_earlier_requests_alone() {
+    let (rank, class) = (ranks(1)[0], Class::Request);
+    for has_lane in [false, true] {
+        let mut senders = [Sender::new(rank)];
+        if has_lane {
+            win_lanes(rank, &mut senders, class);
+        }
+        assert!(try_send(&mut senders[0], class, 64, 1));
+        let mark = rank.mark_requests().unwrap();
+        assert!(try_send(&mut senders[0], class, 64, 2) && !rank.has_handled_requests(&mark));
+        let earlier = Stuck::start(rank, class);
+        assert!(!rank.has_handled_requests(&mark));
+        let later = Stuck::start(rank, class);
+        assert!(!rank.has_handled_requests(&mark));
+        earlier.finish();
+        assert!(rank.has_handled_requests(&mark));
+        later.finish();
+        assert!(rank.is_drained(class));
+    }
+}
+
 #[test]
 fn replies_flow_past_the_stuck_handler_of_an_in_place_reply() {
     let ranks = ranks(2);
