@@ -66,12 +66,32 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
   GASLINEI_EITHER(GEX_OP_DEC): return __atomic_fetch_sub(word, 1, __ATOMIC_RELAXED);            \
   GASLINEI_EITHER(GEX_OP_AND): return __atomic_fetch_and(word, a.bits, __ATOMIC_RELAXED);       \
   GASLINEI_EITHER(GEX_OP_OR): return __atomic_fetch_or(word, a.bits, __ATOMIC_RELAXED);         \
-  GASLINEI_EITHER(GEX_OP_XOR): return __atomic_fetch_xor(word, a.bits, __ATOMIC_RELAXED);
+  GASLINEI_EITHER(GEX_OP_XOR): return __atomic_fetch_xor(word, a.bits, __ATOMIC_RELAXED);       \
+  GASLINEI_EITHER(GEX_OP_CAS):                                                                  \
+    __atomic_compare_exchange_n(word, &a.bits, b.bits, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);  \
+    return a.bits;
 #define GASLINEI_FLOAT_CASES
+
+/* Whether x wins a minimum or maximum against y, where `beats` is < or >. As in IEEE 754-2019, a NaN
+ * wins, and -0 is less than +0. Floats are compared by their bits, which raises no flag and holds
+ * under -ffast-math too. */
+#define GASLINEI_INTEGER_WINS(U, x, beats, y) (x.value beats y.value)
+#define GASLINEI_FLOAT_WINS(U, x, beats, y) \
+  (GASLINEI_IS_NAN(U, x.bits) ||            \
+   (!GASLINEI_IS_NAN(U, y.bits) && GASLINEI_ORDER(U, x.bits) beats GASLINEI_ORDER(U, y.bits)))
+#define GASLINEI_SIGN(U) ((U)1 << (8 * sizeof(U) - 1))
+#define GASLINEI_IS_NAN(U, bits) \
+  (((bits) & ~GASLINEI_SIGN(U)) > (sizeof(U) == 4 ? 0x7f800000U : (uint64_t)0x7ff << 52))
+#define GASLINEI_ORDER(U, bits) ((bits) & GASLINEI_SIGN(U) ? (U)~(bits) : (bits) | GASLINEI_SIGN(U))
+
+/* Whether a compare-and-swap finds x equal to y. */
+#define GASLINEI_INTEGER_EQUAL(U, x, y) (x.bits == y.bits)
+#define GASLINEI_FLOAT_EQUAL(U, x, y) \
+  (x.bits == y.bits ? !GASLINEI_IS_NAN(U, x.bits) : !((x.bits | y.bits) & ~GASLINEI_SIGN(U)))
 
 /* gex_AD_Op{NB,NBI}_D on the type T, whose bits are a U. Arithmetic is done on the member `math`,
  * which for integers is the unsigned one so that it wraps. */
-#define GASLINEI_ATOMIC(D, T, U, math, CASES)                                                      \
+#define GASLINEI_ATOMIC(D, T, U, math, KIND)                                                       \
   typedef union {                                                                                  \
     T value;                                                                                       \
     U bits;                                                                                        \
@@ -79,13 +99,10 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
   GASLINEI_INLINE U gaslinei_apply_##D(U *word, gex_OP_t op, gaslinei_##D a, gaslinei_##D b) {     \
     gaslinei_##D old, next;                                                                        \
     switch (op) {                                                                                  \
-      CASES                                                                                        \
+      GASLINEI_##KIND##_CASES                                                                      \
       case GEX_OP_GET: return __atomic_load_n(word, __ATOMIC_RELAXED);                             \
       case GEX_OP_SET: __atomic_store_n(word, a.bits, __ATOMIC_RELAXED); return 0;                 \
       case GEX_OP_SWAP: return __atomic_exchange_n(word, a.bits, __ATOMIC_RELAXED);                \
-      GASLINEI_EITHER(GEX_OP_CAS):                                                                 \
-        __atomic_compare_exchange_n(word, &a.bits, b.bits, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED); \
-        return a.bits;                                                                             \
       default: break;                                                                              \
     }                                                                                              \
     old.bits = __atomic_load_n(word, __ATOMIC_RELAXED);                                            \
@@ -96,8 +113,12 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
         GASLINEI_EITHER(GEX_OP_INC): next.math = old.math + 1; break;                              \
         GASLINEI_EITHER(GEX_OP_DEC): next.math = old.math - 1; break;                              \
         GASLINEI_EITHER(GEX_OP_MULT): next.math = old.math * a.math; break;                        \
-        GASLINEI_EITHER(GEX_OP_MIN): next = old.value < a.value ? old : a; break;                  \
-        default: next = old.value > a.value ? old : a; break;                                      \
+        GASLINEI_EITHER(GEX_OP_CAS):                                                               \
+          if (!GASLINEI_##KIND##_EQUAL(U, old, a)) return old.bits;                                \
+          next = b;                                                                                \
+          break;                                                                                   \
+        GASLINEI_EITHER(GEX_OP_MIN): next = GASLINEI_##KIND##_WINS(U, old, <, a) ? old : a; break; \
+        default: next = GASLINEI_##KIND##_WINS(U, old, >, a) ? old : a; break;                     \
       }                                                                                            \
     } while (!__atomic_compare_exchange_n(word, &old.bits, next.bits, 1, __ATOMIC_RELAXED,         \
                                           __ATOMIC_RELAXED));                                      \
@@ -133,12 +154,12 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
                                                flags, GASLINEI_NBI, __func__));                    \
   }
 
-GASLINEI_ATOMIC(I32, int32_t, uint32_t, bits, GASLINEI_INTEGER_CASES)
-GASLINEI_ATOMIC(U32, uint32_t, uint32_t, bits, GASLINEI_INTEGER_CASES)
-GASLINEI_ATOMIC(I64, int64_t, uint64_t, bits, GASLINEI_INTEGER_CASES)
-GASLINEI_ATOMIC(U64, uint64_t, uint64_t, bits, GASLINEI_INTEGER_CASES)
-GASLINEI_ATOMIC(FLT, float, uint32_t, value, GASLINEI_FLOAT_CASES)
-GASLINEI_ATOMIC(DBL, double, uint64_t, value, GASLINEI_FLOAT_CASES)
+GASLINEI_ATOMIC(I32, int32_t, uint32_t, bits, INTEGER)
+GASLINEI_ATOMIC(U32, uint32_t, uint32_t, bits, INTEGER)
+GASLINEI_ATOMIC(I64, int64_t, uint64_t, bits, INTEGER)
+GASLINEI_ATOMIC(U64, uint64_t, uint64_t, bits, INTEGER)
+GASLINEI_ATOMIC(FLT, float, uint32_t, value, FLOAT)
+GASLINEI_ATOMIC(DBL, double, uint64_t, value, FLOAT)
 
 GASNETT_END_EXTERNC
 

@@ -40,6 +40,7 @@ mod device;
 mod diagnostics;
 mod error;
 mod event;
+mod float;
 mod gpu;
 mod hot_lock;
 mod layout;

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 
 use gasline_conduit::{AtomicOp, AtomicType};
 
+use crate::float::Extremes;
 use crate::{Error, Result};
 
 /// Sets each of the `count` elements of `right` to the one of `left` combined with it.
@@ -92,15 +93,16 @@ macro_rules! float_kernel {
         match $op {
             AtomicOp::Add => kernel!($ty, |a, b| a + b),
             AtomicOp::Mul => kernel!($ty, |a, b| a * b),
-            AtomicOp::Min => kernel!($ty, |a, b| if b < a { b } else { a }),
-            AtomicOp::Max => kernel!($ty, |a, b| if b > a { b } else { a }),
+            AtomicOp::Min => kernel!($ty, <$ty>::least),
+            AtomicOp::Max => kernel!($ty, <$ty>::greatest),
             _ => None,
         }
     };
 }
 
 impl Reduction {
-    /// `Add`, `Mul`, `Min` or `Max`; or on integers `And`, `Or` or `Xor`.
+    /// `Add`, `Mul`, `Min` or `Max`; or on integers `And`, `Or` or `Xor`. The least or
+    /// greatest of values that include a NaN is NaN.
     #[inline(always)]
     pub fn built_in(ty: AtomicType, op: AtomicOp) -> Result<Self> {
         let kernel: Option<Kernel> = match ty {

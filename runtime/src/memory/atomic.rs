@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU32, AtomicU64};
 
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
 
+use crate::float::Extremes;
+
 /// Applies `atomic` with the processor, and returns the old value. Bitwise operations on floating
 /// point change nothing.
 ///
@@ -43,9 +45,9 @@ pub(crate) unsafe fn apply_atomic(word: *mut u8, atomic: Atomic) -> u64 {
             let cell = unsafe { <$cell>::from_ptr(word.cast()) };
             let operand = <$float>::from_bits(atomic.operand as $bits);
             let comparand = <$float>::from_bits(atomic.comparand as $bits);
-            let (Ok(old) | Err(old)) = cell.fetch_update(SeqCst, Acquire, |old| {
+            let (Ok(old) | Err(old)) = cell.fetch_update(SeqCst, Acquire, |bits| {
                 // Opaque, so that no operation but the chosen one can raise a floating-point flag.
-                let old = || std::hint::black_box(<$float>::from_bits(old));
+                let old = || std::hint::black_box(<$float>::from_bits(bits));
                 let new = match atomic.op {
                     AtomicOp::Get | AtomicOp::And | AtomicOp::Or | AtomicOp::Xor => None,
                     AtomicOp::Set => Some(operand),
@@ -53,10 +55,11 @@ pub(crate) unsafe fn apply_atomic(word: *mut u8, atomic: Atomic) -> u64 {
                     AtomicOp::Add => Some(old() + operand),
                     AtomicOp::Sub => Some(old() - operand),
                     AtomicOp::Mul => Some(old() * operand),
-                    AtomicOp::Min => (operand < old()).then_some(operand),
-                    AtomicOp::Max => (operand > old()).then_some(operand),
+                    AtomicOp::Min => Some(old().least(operand)),
+                    AtomicOp::Max => Some(old().greatest(operand)),
                 };
-                new.map(<$float>::to_bits)
+                let is_extreme = matches!(atomic.op, AtomicOp::Min | AtomicOp::Max);
+                new.map(<$float>::to_bits).filter(|new| !is_extreme || *new != bits)
             });
             old as u64
         }};

@@ -210,15 +210,15 @@ impl<T: Number> DistArray<T> {
         Ok(self.reduce(T::plus)?.unwrap_or(T::zeroed()))
     }
 
-    /// Collective: the least element.
+    /// Collective: the least element, or NaN if any is.
     #[track_caller]
     pub fn min(&self) -> Result<Option<T>> {
-        self.reduce(|left, right| if right < left { right } else { left })
+        self.reduce(T::lesser)
     }
 
-    /// Collective: the greatest element.
+    /// Collective: the greatest element, or NaN if any is.
     #[track_caller]
     pub fn max(&self) -> Result<Option<T>> {
-        self.reduce(|left, right| if right > left { right } else { left })
+        self.reduce(T::greater)
     }
 }

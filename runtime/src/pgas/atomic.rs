@@ -13,6 +13,7 @@ use super::reply::Reply;
 use super::transfer::complete;
 use crate::error::Locate;
 use crate::event::{Completion, Event};
+use crate::float::Extremes;
 use crate::memory::apply_atomic;
 use crate::rma::AtomicDomain;
 use crate::rma::Signal;
@@ -36,7 +37,7 @@ use crate::{Error, Result};
 pub struct Atomic<T>(T);
 
 /// A type that has atomics and built-in reductions: `i32`, `u32`, `i64`, `u64`, `isize`, `usize`,
-/// `f32` or `f64`.
+/// `f32` or `f64`. In a minimum or maximum, a NaN wins and -0 is less than +0.
 pub trait Number: Pod + Send + Sync + PartialOrd + sealed::Word {}
 
 /// A [`Number`] that has bitwise atomics too.
@@ -48,11 +49,13 @@ pub mod sealed {
         fn to_word(self) -> u64;
         fn from_word(word: u64) -> Self;
         fn plus(self, other: Self) -> Self;
+        fn lesser(self, other: Self) -> Self;
+        fn greater(self, other: Self) -> Self;
     }
 }
 
 macro_rules! numbers {
-    ($($number:ty, $name:ident, $bits:ty, $plus:expr;)*) => {$(
+    ($($number:ty, $name:ident, $bits:ty, $plus:expr, $lesser:expr, $greater:expr;)*) => {$(
         impl Number for $number {}
 
         impl sealed::Word for $number {
@@ -72,19 +75,29 @@ macro_rules! numbers {
             fn plus(self, other: Self) -> Self {
                 $plus(self, other)
             }
+
+            #[inline(always)]
+            fn lesser(self, other: Self) -> Self {
+                $lesser(self, other)
+            }
+
+            #[inline(always)]
+            fn greater(self, other: Self) -> Self {
+                $greater(self, other)
+            }
         }
     )*};
 }
 
 numbers! {
-    i32, I32, u32, i32::wrapping_add;
-    u32, U32, u32, u32::wrapping_add;
-    i64, I64, u64, i64::wrapping_add;
-    u64, U64, u64, u64::wrapping_add;
-    isize, I64, u64, isize::wrapping_add;
-    usize, U64, u64, usize::wrapping_add;
-    f32, F32, u32, std::ops::Add::add;
-    f64, F64, u64, std::ops::Add::add;
+    i32, I32, u32, i32::wrapping_add, Ord::min, Ord::max;
+    u32, U32, u32, u32::wrapping_add, Ord::min, Ord::max;
+    i64, I64, u64, i64::wrapping_add, Ord::min, Ord::max;
+    u64, U64, u64, u64::wrapping_add, Ord::min, Ord::max;
+    isize, I64, u64, isize::wrapping_add, Ord::min, Ord::max;
+    usize, U64, u64, usize::wrapping_add, Ord::min, Ord::max;
+    f32, F32, u32, std::ops::Add::add, Extremes::least, Extremes::greatest;
+    f64, F64, u64, std::ops::Add::add, Extremes::least, Extremes::greatest;
 }
 
 impl Integer for i32 {}

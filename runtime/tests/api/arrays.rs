@@ -8,6 +8,28 @@ use gasline::{Boundary, MainResult, World};
 use crate::everywhere;
 
 #[test]
+fn a_nan_wins_every_minimum_and_maximum_wherever_it_is() {
+    everywhere(|world| {
+        let mut array = world.array::<f64>(70, Block)?;
+        for odd_one in 0..70 {
+            array
+                .for_each_local(|at, it| *it = if at == odd_one { f64::NAN } else { at as f64 })?;
+            assert!(array.min()?.unwrap().is_nan() && array.max()?.unwrap().is_nan());
+        }
+        let cells = world.alloc::<gasline::Atomic<f32>>(2)?;
+        for odd_one in 0..world.size() {
+            let mine = if world.rank() == odd_one { f32::NAN } else { 1.0 };
+            assert!(world.min(mine)?.is_nan() && world.max_async(mine)?.wait()?.is_nan());
+            cells.at(odd_one, 0)?.fetch_min(mine)?;
+            cells.at(odd_one, 1)?.fetch_max(mine)?;
+        }
+        world.barrier()?;
+        assert!(cells.at(0, 0)?.load()?.is_nan() && cells.at(0, 1)?.load()?.is_nan());
+        Ok(())
+    });
+}
+
+#[test]
 fn an_array_behaves_as_one_vector() {
     everywhere(|world| {
         let (me, size) = (world.rank() as usize, world.size() as usize);
