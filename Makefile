@@ -3,7 +3,7 @@ CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 GASNET_TREE ?= $(CARGO_TARGET_DIR)/gasnet-tree
 
-# Each seeded fault test runs for this long, which makes about 20 minutes in all.
+# Each seeded fault test runs for this long, which makes about 30 minutes in all.
 SOAK_SECONDS ?= 360
 
 .PHONY: all install gasnet-tree packages lint test soak
@@ -30,4 +30,4 @@ test: packages lint
 
 soak: packages
 	GASLINE_SOAK_SECONDS=$(SOAK_SECONDS) $(CARGO) test --workspace --locked \
-		--test conformance --test launch --test network faults::
+		--test c --test conformance --test launch --test network faults::

@@ -3,7 +3,9 @@
 use std::ffi::c_int;
 
 use gasline::Rank;
-use gasline::raw::{Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Mode, Token};
+use gasline::raw::{
+    EndpointPair, Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Mode, Token,
+};
 
 use crate::abi::{Array, Flags};
 use crate::error::{Call, OrFail, runtime, valid};
@@ -17,11 +19,12 @@ const _: () = assert!(
         && MAX_LONG == c::GASLINEI_MAX_LONG as usize
 );
 
-/// The job rank that a request goes to, whichever of its endpoints `tm` names.
+/// The endpoints that a request goes between.
 #[inline(always)]
-pub fn target(call: impl Call, tm: Option<&Tm>, rank: Rank) -> Rank {
+pub fn target(call: impl Call, tm: Option<&Tm>, rank: Rank) -> EndpointPair {
     runtime(call);
-    valid(call, tm).locate(call, rank).rank
+    let tm = valid(call, tm);
+    EndpointPair { local: tm.local, remote: tm.locate(call, rank) }
 }
 
 /// The C result: not 0 if nothing was sent, for lack of room.
@@ -30,23 +33,10 @@ pub fn outcome(call: impl Call, sent: gasline::Result<()>) -> c_int {
     sent.unless_blocked(call).is_none().into()
 }
 
-/// Runs a request that a rank has sent to itself. GASNet does so at once, and clients then wait for
-/// its effect without polling.
 #[inline(always)]
-pub fn after_request(call: impl Call, rank: Rank, mode: Mode) {
-    let runtime = runtime(call);
-    if rank == runtime.rank() && mode == Mode::Wait {
-        let _inside = sanitizer::enter();
-        runtime.poll().or_fail(call);
-    }
-}
-
-#[inline(always)]
-fn request(call: &str, rank: Rank, message: Message<'_>, mode: Mode) -> c_int {
+fn request(call: &str, to: EndpointPair, message: Message<'_>, mode: Mode) -> c_int {
     let _inside = sanitizer::enter();
-    let refused = outcome(call, runtime(call).request(rank, message, mode));
-    after_request(call, rank, mode);
-    refused
+    outcome(call, runtime(call).request(to, message, mode))
 }
 
 /// Sends a Long, and reports its local completion as `option` asks.
@@ -147,14 +137,12 @@ extern "C" fn gaslinei_request_long(
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_RequestLong";
-    let (runtime, rank) = (runtime(CALL), target(CALL, tm, rank));
+    let to = target(CALL, tm, rank);
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
     // SAFETY: the client keeps the payload until local completion.
-    let refused = send_long(CALL, local, |local| unsafe {
-        runtime.request_long(rank, message, address, local, mode(flags))
-    });
-    after_request(CALL, rank, mode(flags));
-    refused
+    send_long(CALL, local, |local| unsafe {
+        runtime(CALL).request_long(to, message, address, local, mode(flags))
+    })
 }
 
 #[unsafe(no_mangle)]

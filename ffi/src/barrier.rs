@@ -51,7 +51,9 @@ fn notify(call: &str, name: u32, flags: u32) -> Event {
         let words = VOTES.as_ptr().cast::<u8>().cast_mut();
         let most = Reduction::built_in(AtomicType::U64, AtomicOp::Max).or_fail(call);
         // SAFETY: the words are static, and left alone until the reduction is done.
-        unsafe { runtime.allreduce(runtime.world(), (words, words), 2, most, &mut done) }
+        unsafe {
+            runtime.barrier_with_allreduce(runtime.world(), (words, words), 2, most, &mut done)
+        }
     };
     started.or_fail(call);
     done

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 
-use gasline::raw::{Completion, Event, Local, Mode, Wait};
+use gasline::raw::{Completion, Event, Local, Mode, Runtime, Wait, at_thread_end};
 
 use crate::abi::{Array, Flags};
 use crate::error::{Call, OrFail, Status, fail, runtime};
@@ -120,9 +120,20 @@ fn ready(done: bool) -> Status {
     if done { c::GASNET_OK } else { c::GASNET_ERR_NOT_READY }
 }
 
+/// For a test of events, among which may be a barrier. A client that only tests gives the handlers
+/// that a barrier waits for no other chance to run.
+fn ready_or_poll(done: bool) -> Status {
+    if let Some(runtime) = Runtime::current().filter(|it| !done && it.barrier_awaits_handlers()) {
+        let _inside = sanitizer::enter();
+        // In a handler the poll is refused, harmlessly.
+        let _ = runtime.poll();
+    }
+    ready(done)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_test(event: Handle) -> Status {
-    ready(event.test("gex_Event_Test"))
+    ready_or_poll(event.test("gex_Event_Test"))
 }
 
 #[unsafe(no_mangle)]
@@ -160,12 +171,12 @@ fn some_done(call: &str, events: &mut [Handle]) -> bool {
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_Event_TestSome(mut events: Array<Handle>, count: usize, _: Flags) -> Status {
-    ready(some_done("gex_Event_TestSome", events.get_mut(count)))
+    ready_or_poll(some_done("gex_Event_TestSome", events.get_mut(count)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_Event_TestAll(mut events: Array<Handle>, count: usize, _: Flags) -> Status {
-    ready(!sweep("gex_Event_TestAll", events.get_mut(count)).1)
+    ready_or_poll(!sweep("gex_Event_TestAll", events.get_mut(count)).1)
 }
 
 #[unsafe(no_mangle)]
@@ -210,11 +221,27 @@ extern "C" fn gex_Event_QueryLeaf(root: Handle, category: u32) -> Handle {
 
 thread_local! {
     // These have no destructors, so a client's own may still communicate. Each event is freed when
-    // it is found to be done.
+    // it is found to be done, or by `free_implicit`.
     static IMPLICIT: [Cell<Handle>; CATEGORIES] =
         const { [const { Cell::new(Handle::DONE) }; CATEGORIES] };
     /// In an access region, the implicit operations from before it.
     static OUTSIDE_REGION: Cell<Option<Group>> = const { Cell::new(None) };
+    /// Whether `free_implicit` will run as this thread ends.
+    static WILL_FREE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// How often the freeing of events that are not done is put off while a thread ends. The C library
+/// makes four passes over the destructors, and a client's may yet wait for them.
+const PASSES_TO_WAIT: u8 = 2;
+
+/// Frees the implicit events of a thread that is ending. Their operations go on.
+fn free_implicit(passes_left: u8) {
+    if passes_left > 0 && !sync_implicit(c::GEX_EC_ALL, |event| event.test("gex_NBI_Test")) {
+        return at_thread_end(move || free_implicit(passes_left - 1));
+    }
+    let outside = OUTSIDE_REGION.take().into_iter().flatten();
+    outside.chain(replace_implicit([Handle::DONE; CATEGORIES])).for_each(Handle::release);
+    WILL_FREE.set(false);
 }
 
 /// Lends the event of this thread's implicit operations in one category.
@@ -225,6 +252,9 @@ pub fn with_implicit<T>(category: u32, body: impl FnOnce(&mut Event) -> T) -> T 
         let mut event = ManuallyDrop::into_inner(cell.replace(Handle::DONE).event());
         let result = body(&mut event);
         cell.set(event.into());
+        if cell.get() != Handle::DONE && !WILL_FREE.replace(true) {
+            at_thread_end(|| free_implicit(PASSES_TO_WAIT));
+        }
         result
     })
 }

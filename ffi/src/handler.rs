@@ -155,7 +155,7 @@ extern "C" fn gex_EP_RegisterHandlers(
 #[repr(C)]
 struct TokenInfo {
     source: Rank,
-    endpoint: &'static Endpoint,
+    endpoint: Option<&'static Endpoint>,
     entry: Option<&'static Entry>,
     is_request: c_int,
     is_long: c_int,
@@ -168,7 +168,10 @@ extern "C" fn gex_Token_Info(token: Option<&Token>, out: Out<TokenInfo>, _mask: 
     let token = valid(CALL, token);
     out.set(TokenInfo {
         source: token.source(),
-        endpoint: Client::get(CALL).endpoint(),
+        endpoint: Client::get(CALL)
+            .endpoints
+            .get(usize::from(token.endpoint()))
+            .and_then(OnceLock::get),
         entry: Entry::at(token.handler()),
         is_request: token.is_request().into(),
         is_long: (token.kind() == Kind::Long).into(),

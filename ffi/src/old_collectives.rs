@@ -101,7 +101,8 @@ extern "C" fn gasnet_coll_exchange_nb(
 ) -> Handle {
     start("gasnet_coll_exchange", tm, flags, |runtime, team, done| {
         let blocks = |first: usize| -> Vec<Piece> {
-            let block = |rank| Piece { address: first + rank * len, len };
+            // A size that overflows is refused for the first block already.
+            let block = |rank| Piece { address: first.wrapping_add(len.wrapping_mul(rank)), len };
             (0..team.size() as usize).map(block).collect()
         };
         // SAFETY: the client keeps the buffers until completion.

@@ -8,7 +8,7 @@ use gasline::raw::{Kind, Negotiated, Negotiation, Recipient, Token};
 use gasline::{Error, Rank};
 
 use crate::abi::{Array, Flags};
-use crate::am::{after_request, send_long, target};
+use crate::am::{send_long, target};
 use crate::error::{OrFail, Status, fail, no_flags, runtime, status, valid};
 use crate::event::{LocalOption, mode};
 use crate::sanitizer;
@@ -17,8 +17,6 @@ use crate::team::Tm;
 struct Draft {
     /// A token lasts until its handler returns, and the client commits or cancels before that.
     message: Negotiated<'static>,
-    /// Where it goes, if it is a request.
-    target: Option<Rank>,
     args: usize,
     local: LocalOption,
     /// The call that must follow.
@@ -35,7 +33,7 @@ struct Source {
 thread_local! {
     static SOURCE: Source = const {
         Source {
-buffer: Cell::new(std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), 0)),
+            buffer: Cell::new(std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), 0)),
             draft: Cell::new(ManuallyDrop::new(None)),
         }
     };
@@ -74,8 +72,7 @@ impl Wish {
     ) -> *const Source {
         let _inside = sanitizer::enter();
         let Self { buffer, least, most, local, flags, args } = self;
-        let (args, target) =
-            (args as usize, if let Recipient::Rank(rank) = to { Some(rank) } else { None });
+        let args = args as usize;
         let mut negotiation = Negotiation::new(kind, args, least..=most);
         (negotiation.buffer, negotiation.mode) = (buffer, mode(flags));
         let Some(message) = runtime(call).negotiate(to, negotiation).unless_blocked(call) else {
@@ -84,7 +81,7 @@ impl Wish {
         SOURCE.with(|source| {
             source.buffer.set(message.buffer());
             let local = if buffer.is_null() { LocalOption::NOW } else { local };
-            if source.replace(Some(Draft { message, target, args, local, commit })).is_some() {
+            if source.replace(Some(Draft { message, args, local, commit })).is_some() {
                 Err(Error::WhilePrepared { call }).or_fail(call)
             }
             std::ptr::from_ref(source)
@@ -108,7 +105,7 @@ macro_rules! prepare {
             args: u32,
         ) -> *const Source {
             let calls = [stringify!($request), concat!("gex_AM_CommitRequest", stringify!($kind))];
-            let to = Recipient::Rank(target(calls[0], tm, rank));
+            let to = Recipient::Pair(target(calls[0], tm, rank));
             Wish { buffer, least, most, local, flags, args }.prepare(calls, to, Kind::$kind)
         }
 
@@ -170,8 +167,6 @@ extern "C" fn gaslinei_commit(
     if refused != 0 {
         source.buffer.set(draft.message.buffer());
         source.replace(Some(draft));
-    } else if let Some(rank) = draft.target {
-        after_request(call, rank, mode);
     }
     refused
 }

@@ -4,13 +4,15 @@
 //! messages would cost a send to each reader. The entries of a group of neighbours are in its first
 //! member's [`Barriers`].
 //!
-//! A group claims its place there with no messages, so every member must come to the same one. It
-//! tries a few that the low bits of its name choose. One that it finds taken it marks as *contested*, and that place
-//! is never given out again, so a member that comes later passes it by too.
+//! A group claims its place there with no messages, so every member must come to the same one. Each
+//! tries the places in an order that the group's name gives, and takes the first that is free or is
+//! the group's already. A place that one member has found taken must look taken to the others too,
+//! however late they come. So a place is closed when its group leaves, and is opened again only once
+//! every group that has begun to pass it has passed with all its members.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
 
-use crate::sync::{AtomicU32, AtomicU64};
+use crate::sync::{AtomicU32, AtomicU64, fence};
 
 /// What a member can give with its arrival.
 pub type Value = [u64; 3];
@@ -23,10 +25,6 @@ const ROUNDS: usize = 2 * OPEN_ROUNDS;
 
 const PLACES: usize = if cfg!(test) { 2 } else { 256 };
 const ENTRIES: usize = if cfg!(test) { PLACES * ROUNDS * 4 } else { 32_000 };
-const TRIES: u64 = 4;
-
-/// A place holds 0, or a group's name, which is odd. Without its low bit, it is contested.
-const CLOSED: u64 = 2;
 
 /// One member's arrival in one round. One thread at a time writes it, and any may read it.
 #[repr(C, align(32))]
@@ -44,7 +42,7 @@ impl Entry {
         self.value.iter().zip(value).for_each(|(word, value)| word.store(value, Relaxed));
         self.mark.swap(mark, SeqCst);
         #[cfg(test)]
-        crate::sync::fence(SeqCst); // Loom does not order sequentially consistent accesses.
+        fence(SeqCst); // Loom does not order sequentially consistent accesses.
     }
 
     /// Whether it has been written with `mark`.
@@ -64,17 +62,78 @@ impl Entry {
 #[repr(C, align(128))]
 pub struct Barriers {
     entries: [Entry; ENTRIES],
-    names: [AtomicU64; PLACES],
-    /// How many of a place's members have left it.
-    leavers: [AtomicU32; PLACES],
+    places: [Place; PLACES],
+}
+
+#[cfg_attr(test, derive(Default))]
+struct Place {
+    /// 0 if it is free, a group's name, which is odd, or any even number if it is closed.
+    holder: AtomicU64,
+    /// The wrapping sum of the [shares](Member::share) of those who have passed, and of 1 for each
+    /// who is trying it. It is 0 only when no group is part of the way past.
+    passing: AtomicU64,
+    /// How many of its group's members have left it.
+    leavers: AtomicU32,
+}
+
+/// One member of a group.
+#[derive(Debug, Clone, Copy)]
+pub struct Member {
+    /// The group's name: an odd number, or 0 for the one that always has a place.
+    pub group: u64,
+    /// The number of members.
+    pub of: usize,
+    /// Whether it is the first of them.
+    pub is_first: bool,
+}
+
+impl Member {
+    /// The shares of a whole group add up to 0. Those of any part of it make a number that looks
+    /// random, which other groups' shares will not cancel.
+    fn share(self) -> u64 {
+        const SCRAMBLE: u64 = 0x9e37_79b9_7f4a_7c15;
+        let times = if self.is_first { 1u64.wrapping_sub(self.of as u64) } else { 1 };
+        self.group.wrapping_mul(SCRAMBLE).wrapping_mul(times)
+    }
+}
+
+impl Place {
+    /// Returns whether it is the member's group's.
+    fn try_claim(&self, member: Member) -> bool {
+        self.open_if_unwanted();
+        self.passing.fetch_add(1, SeqCst);
+        fence(SeqCst);
+        // Closing it anew stops a thread that is about to open it, having seen nobody passing.
+        let claim = |holder: u64| match holder {
+            0 => Some(member.group),
+            _ => holder.is_multiple_of(2).then_some(closed_by(member.group)),
+        };
+        let (Ok(holder) | Err(holder)) = self.holder.fetch_update(SeqCst, SeqCst, claim);
+        let is_ours = holder == 0 || holder == member.group;
+        let share = if is_ours { 0 } else { member.share() };
+        self.passing.fetch_add(share.wrapping_sub(1), SeqCst);
+        is_ours
+    }
+
+    fn open_if_unwanted(&self) {
+        let holder = self.holder.load(SeqCst);
+        fence(SeqCst);
+        if holder != 0 && holder.is_multiple_of(2) && self.passing.load(SeqCst) == 0 {
+            let _ = self.holder.compare_exchange(holder, 0, SeqCst, Relaxed);
+        }
+    }
+}
+
+/// Even and not 0. It differs between groups, so that a place is never closed twice in one way.
+fn closed_by(group: u64) -> u64 {
+    (group | 2) - 1
 }
 
 /// One member's hold on its group's place.
 pub struct SharedBarrier {
-    all: &'static Barriers,
-    place: usize,
+    place: &'static Place,
     entries: &'static [Entry],
-    members: usize,
+    member: Member,
 }
 
 /// Rounds share no pair of cache lines.
@@ -84,25 +143,19 @@ fn stride(members: usize) -> usize {
 }
 
 impl Barriers {
-    /// The place of the group `name`, which is odd, or is 0 for the one group that always has a
-    /// place. All its `members` get the same answer. No group here has more than `most`.
-    pub fn claim(&'static self, name: u64, members: usize, most: usize) -> Option<SharedBarrier> {
+    /// The place of the member's group. All its members ask, and get the same answer. No group here
+    /// has more than `most` members.
+    pub fn claim(&'static self, member: Member, most: usize) -> Option<SharedBarrier> {
         let size = ROUNDS * stride(most);
-        let others = (ENTRIES / size).min(PLACES).checked_sub(1)? as u64;
-        let mut tries = (0..TRIES.min(others))
-            .map(|nth| 1 + ((u64::from((name / 2) as u16) + nth) % others) as usize);
-        let place = if name == 0 { 0 } else { tries.find(|place| self.try_claim(*place, name))? };
-        let entries = &self.entries[place * size..][..ROUNDS * stride(members)];
-        Some(SharedBarrier { all: self, place, entries, members })
-    }
-
-    fn try_claim(&self, place: usize, name: u64) -> bool {
-        let claim = |held: u64| match held {
-            0 => Some(name),
-            _ => (held & 1 == 1 && held != name).then_some(held - 1),
+        let others = (ENTRIES / size).min(PLACES).checked_sub(1)?;
+        let first = usize::from((member.group / 2) as u16);
+        let mut order = (first..first + others).map(|nth| 1 + nth % others);
+        let index = match member.group {
+            0 => 0,
+            _ => order.find(|index| self.places[*index].try_claim(member))?,
         };
-        let (Ok(held) | Err(held)) = self.names[place].fetch_update(AcqRel, Acquire, claim);
-        held == 0 || held | 1 == name
+        let entries = &self.entries[index * size..][..ROUNDS * stride(member.of)];
+        Some(SharedBarrier { place: &self.places[index], entries, member })
     }
 }
 
@@ -110,17 +163,16 @@ impl SharedBarrier {
     /// Each member's entry for the round with this number.
     #[inline(always)]
     pub fn round(&self, number: u32) -> &'static [Entry] {
-        &self.entries[number as usize % ROUNDS * stride(self.members)..][..self.members]
+        &self.entries[number as usize % ROUNDS * stride(self.member.of)..][..self.member.of]
     }
 
-    /// For a member that has finished its last round. The last to leave frees the place.
+    /// For a member that has finished its last round. The last to leave gives the place back.
     pub fn leave(self) {
-        let Self { all, place, entries, members } = self;
-        if all.leavers[place].fetch_add(1, AcqRel) as usize + 1 == members {
+        let Self { place, entries, member } = self;
+        if place.leavers.fetch_add(1, AcqRel) as usize + 1 == member.of {
             entries.iter().for_each(|entry| entry.mark.store(0, Relaxed));
-            all.leavers[place].store(0, Relaxed);
-            let free = |held| Some(if held & 1 == 1 { 0 } else { CLOSED });
-            let _ = all.names[place].fetch_update(Release, Relaxed, free);
+            place.leavers.store(0, Relaxed);
+            place.holder.swap(closed_by(member.group), SeqCst);
         }
     }
 }
@@ -128,7 +180,6 @@ impl SharedBarrier {
 #[cfg(test)]
 impl Default for Barriers {
     fn default() -> Self {
-        let (names, leavers) = Default::default();
-        Self { entries: std::array::from_fn(|_| Entry::default()), names, leavers }
+        Self { entries: std::array::from_fn(|_| Entry::default()), places: Default::default() }
     }
 }

@@ -36,14 +36,14 @@ mod processor;
 mod reader;
 mod sender;
 
-pub use barrier::{Barriers, Entry, OPEN_ROUNDS, SharedBarrier, Value};
+pub use barrier::{Barriers, Entry, Member, OPEN_ROUNDS, SharedBarrier, Value};
 pub use copy::{copy, copy_strided};
 pub use core_file::{OwnPages, dump_used_pages};
 pub use doorbell::Reasons;
 pub use in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 pub use line::Record;
 pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, STAGING_BYTES};
-pub use memory::{Handle, Mapping, Shareable, huge_page_size, page_size};
+pub use memory::{Handle, Mapping, Shareable, Shared, huge_page_size, page_size};
 pub use neighbourhood::{Address, Invitation, Neighbourhood};
 pub use process::Process;
 pub use processor::hints_before_answer;

@@ -8,6 +8,8 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -131,14 +133,48 @@ pub struct Shareable {
     _dumped: OwnPages,
 }
 
+/// Another process's [`Shareable`], mapped here.
+#[derive(Debug)]
+pub struct Shared {
+    mapping: Mapping,
+    len: usize,
+}
+
+/// A word in an extra page after the `len` bytes, which is not 0 for as long as the owner keeps the memory. Freeing
+/// the pages clears it.
+fn life_sign(mapping: &Mapping, len: usize) -> &AtomicU32 {
+    assert!(len < mapping.len.get());
+    // SAFETY: the page is in the mapping, and is only ever used through this word.
+    unsafe { AtomicU32::from_ptr(mapping.base.add(len).cast()) }
+}
+
+/// The length of the file for `len` bytes.
+fn with_life_sign(len: usize) -> io::Result<usize> {
+    let pages = len.checked_add(1).and_then(|len| len.checked_next_multiple_of(page_size()));
+    pages.filter(|_| len.is_multiple_of(page_size())).ok_or(io::ErrorKind::InvalidInput.into())
+}
+
+impl Shared {
+    /// The first byte.
+    pub fn base(&self) -> *mut u8 {
+        self.mapping.base
+    }
+
+    /// Whether its owner still has it.
+    pub fn is_alive(&self) -> bool {
+        life_sign(&self.mapping, self.len).load(Relaxed) != 0
+    }
+}
+
 /// A process, its descriptor of a file, and that file's inode.
 pub type Handle = [u64; 3];
 
 impl Shareable {
-    /// Makes `len` bytes of it.
+    /// Makes `len` bytes of it, which are whole pages.
     pub fn new(len: usize) -> io::Result<Self> {
         let file = nameless_file("gasline-segment")?;
-        let mapping = Mapping::shared(&file, len)?;
+        let mapping = Mapping::shared(&file, with_life_sign(len)?)?;
+        life_sign(&mapping, len).store(1, Relaxed);
         Ok(Self { _dumped: OwnPages::new(mapping.base.addr(), len), mapping, file })
     }
 
@@ -148,14 +184,16 @@ impl Shareable {
     }
 
     /// Maps another process's. This fails across process namespaces, or if it cannot be traced.
-    pub fn open([process, descriptor, inode]: Handle, len: usize) -> io::Result<Mapping> {
+    pub fn open([process, descriptor, inode]: Handle, len: usize) -> io::Result<Shared> {
+        let file_len = with_life_sign(len)?;
         let path = format!("/proc/{process}/fd/{descriptor}");
         // In another namespace the path could lead to any file, which must not even be opened.
         let found = std::fs::metadata(&path)?;
-        if (found.ino(), found.len(), found.nlink()) != (inode, len as u64, 0) {
+        if (found.ino(), found.len(), found.nlink()) != (inode, file_len as u64, 0) {
             return Err(io::ErrorKind::NotFound.into());
         }
-        Mapping::shared(&File::options().read(true).write(true).open(path)?, len)
+        let file = File::options().read(true).write(true).open(path)?;
+        Ok(Shared { mapping: Mapping::shared(&file, file_len)?, len })
     }
 }
 

@@ -39,7 +39,7 @@ pub enum Error {
     },
     #[error(
         "{call}: no segment is known for endpoint {endpoint} of rank {rank}; \
-         attach one, or bind and publish one, first{}",
+         attach one, or bind and publish one, first, and use none that has been destroyed{}",
         place::suffix(self)
     )]
     NoSegment { call: &'static str, rank: Rank, endpoint: u16 },

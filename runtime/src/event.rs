@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use crate::Result;
 use crate::error::panic_text;
 use crate::sync::lock;
-use crate::thread::Thread;
+use crate::thread::{Thread, at_thread_end};
 
 #[derive(Debug, Default)]
 struct Counter {
@@ -48,7 +48,8 @@ const MAX_SPARE: usize = 16;
 
 thread_local! {
     /// Counters kept for reuse, so that a steady run of operations allocates nothing.
-    static SPARE: RefCell<Vec<Arc<Counter>>> = const { RefCell::new(Vec::new()) };
+    static SPARE: RefCell<ManuallyDrop<Vec<Arc<Counter>>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
     /// Wakers that became due while this thread held a lock. See [`DeferWakers`].
     static DEFERRED: RefCell<ManuallyDrop<Vec<Waker>>> =
         const { RefCell::new(ManuallyDrop::new(Vec::new())) };
@@ -99,8 +100,7 @@ impl Event {
             let is_unused = |counter: &Arc<Counter>| {
                 Arc::strong_count(counter) == 1 && counter.pending.load(Relaxed) == 0
             };
-            let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
-            spare.ok().flatten().filter(is_unused).unwrap_or_default()
+            SPARE.with_borrow_mut(|spare| spare.pop()).filter(is_unused).unwrap_or_default()
         });
         counter.pending.fetch_add(1, Relaxed);
         Pending(Arc::clone(counter))
@@ -150,13 +150,23 @@ impl Drop for Event {
 
 fn recycle(counter: Arc<Counter>) {
     if counter.pending.load(Relaxed) == 0 {
-        // This fails only in a thread that is ending.
-        let _ = SPARE.try_with(|spare| {
-            let mut spare = spare.borrow_mut();
+        SPARE.with_borrow_mut(|spare| {
+            if spare.capacity() == 0 {
+                at_thread_end(|| drop(ManuallyDrop::into_inner(SPARE.take())));
+            }
             if spare.len() < MAX_SPARE {
                 spare.push(counter);
             }
         });
+    }
+}
+
+impl Pending {
+    /// Has the tasks that await the event poll it again, though it is not done.
+    pub fn wake_early(&self) {
+        if self.0.pending.load(Relaxed) & AWAITED != 0 {
+            wake_all(&self.0);
+        }
     }
 }
 

@@ -18,7 +18,7 @@ pub use crate::conduits::{ConduitStatus, conduits};
 pub use crate::event::{Completion, Event, Local, Mode};
 pub use crate::layout::Piece;
 pub use crate::layout::vis::Strided;
-pub use crate::memory::{Endpoint, Location, SegmentView};
+pub use crate::memory::{Endpoint, EndpointPair, Location, SegmentView};
 pub use crate::progress::Wait;
 pub use crate::rma::{AtomicDomain, Signal};
 pub use crate::runtime::{Config, Runtime};
@@ -27,4 +27,6 @@ pub use crate::runtime::{Interface, init_through};
 pub use crate::segment::Segment;
 #[doc(hidden)]
 pub use crate::stand_in::{discarding_runtime, lone_message_jobs};
+#[doc(hidden)]
+pub use crate::thread::at_thread_end;
 pub use crate::transport::record::{Kind, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message};

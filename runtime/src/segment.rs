@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock};
 
 use bytemuck::{Pod, Zeroable};
 use gasline_boot::Settings;
@@ -15,7 +15,8 @@ use crate::device::Devices;
 use crate::event::{Event, Waiter};
 use crate::layout::Piece;
 use crate::memory::{
-    Backing, DeviceMemory, Endpoint, Export, Location, Pinnable, Region, SegmentView, crash,
+    Backing, DeviceMemory, Endpoint, Export, Location, Named, Pinnable, Region, RegionId,
+    SegmentView, check_mapped, crash,
 };
 use crate::sync::lock;
 use crate::transport::Transport;
@@ -65,6 +66,7 @@ struct Descriptor {
     endpoint: Endpoint,
     exists: u8,
     is_on_device: u8,
+    id: u64,
     base: usize,
     len: usize,
     /// All zero if neighbours cannot map it.
@@ -72,7 +74,7 @@ struct Descriptor {
 }
 
 impl Descriptor {
-    fn new(Location { rank, endpoint }: Location, region: &Region) -> Self {
+    fn new(Location { rank, endpoint }: Location, id: RegionId, region: &Region) -> Self {
         let (SegmentView { base, len, .. }, is_on_device) =
             (region.view, region.device().is_some());
         Self {
@@ -80,6 +82,7 @@ impl Descriptor {
             endpoint,
             exists: 1,
             is_on_device: is_on_device.into(),
+            id: id.into(),
             base,
             len,
             handle: region.handle.unwrap_or_default(),
@@ -98,7 +101,6 @@ pub(crate) struct Segments {
     pub waiter: &'static dyn Waiter,
     pub settings: Settings,
     pub attaching: AtomicBool,
-    pub last_endpoint: Mutex<Endpoint>,
 }
 
 impl Segments {
@@ -208,7 +210,7 @@ impl Segments {
                 let keys = unsafe { net.register(Piece { address, len }) }?;
                 Ok((mapping, Region::local(address, len, keys, Backing::Host)))
             });
-        let descriptor = mine.as_ref().map(|(_, region)| Descriptor::new(rank.into(), region));
+        let descriptor = mine.as_ref().map(|(_, region)| Descriptor::new(rank.into(), 0, region));
         let all = self.allgather(world, &[descriptor.unwrap_or_default()])?;
         let (mapping, own) = mine.map_err(|error| Error::Resource(format!("attach: {error}")))?;
         if let Some(rank) = all.iter().position(|descriptor| descriptor.exists == 0) {
@@ -238,19 +240,23 @@ impl Segments {
     }
 
     pub fn create_endpoint(&self) -> Result<Endpoint> {
-        let mut last = lock(&self.last_endpoint);
-        *last = last.checked_add(1).ok_or_else(|| {
+        self.transport.regions.add_endpoint().ok_or_else(|| {
             Error::Resource(format!("this rank has all its {} extra endpoints", Endpoint::MAX))
-        })?;
-        Ok(*last)
+        })
     }
 
     pub fn create(&self, len: usize) -> Result<Segment> {
         let refused = |cause: &dyn std::fmt::Display| {
             Error::Resource(format!("cannot create a segment of {len} bytes: {cause}"))
         };
-        let len = len.max(1).checked_next_multiple_of(page_size());
-        let len = len.ok_or_else(|| refused(&"it is larger than the address space"))?;
+        // Pages are allocated as they are touched, so the kernel itself would agree to almost any size.
+        static MEMORY: LazyLock<u64> = LazyLock::new(gasline_boot::memory_bytes);
+        if len as u64 > *MEMORY {
+            let cause =
+                format!("this job has only {} bytes of memory on its host; ask for less", *MEMORY);
+            return Err(refused(&cause));
+        }
+        let len = len.max(1).next_multiple_of(page_size());
         // Where descriptors or the file size limit run out, neighbours reach it by messages.
         let shareable = (self.transport.shm.pshm.size() > 1).then(|| Shareable::new(len).ok());
         let allocation = match shareable.flatten() {
@@ -277,6 +283,9 @@ impl Segments {
         len: usize,
         handle: Option<Handle>,
     ) -> Result<Segment> {
+        if handle.is_none() {
+            check_mapped("create segment", Piece { address, len })?;
+        }
         // SAFETY: the caller keeps the range until `destroy` releases it.
         let (keys, pinnable) = unsafe {
             (self.transport.net.register(Piece { address, len })?, Pinnable::new(address, len))
@@ -295,15 +304,8 @@ impl Segments {
     }
 
     pub fn bind(&self, endpoint: Endpoint, segment: &Segment) -> Result<()> {
-        let (at, regions) =
-            (Location { rank: self.transport.rank, endpoint }, self.transport.regions);
-        let last = lock(&self.last_endpoint);
-        if endpoint > *last {
-            return Err(Error::Invalid(format!("bind: this rank has no endpoint {endpoint}")));
-        }
-        if regions.segment(at).is_some() {
-            return Err(Error::Invalid(format!("bind: endpoint {endpoint} has a segment already")));
-        }
+        let regions = self.transport.regions;
+        regions.check_endpoint("bind", endpoint)?;
         if endpoint == 0 && segment.is_on_device() {
             return Err(Error::Invalid(
                 "bind: endpoint 0 serves teams and collectives, and so takes only host memory; \
@@ -311,25 +313,32 @@ impl Segments {
                     .into(),
             ));
         }
-        regions.bind(at, Some(Arc::clone(&segment.region)));
+        let is_attached = endpoint == 0 && !regions.attached().is_empty();
+        if is_attached || !regions.bind_own(endpoint, Arc::clone(&segment.region)) {
+            return Err(Error::Invalid(format!("bind: endpoint {endpoint} has a segment already")));
+        }
         Ok(())
     }
 
     /// Collective over `team`.
     pub fn publish(&self, team: &Team, endpoints: &[Endpoint]) -> Result<()> {
         let Transport { rank, regions, .. } = *self.transport;
+        endpoints.iter().try_for_each(|endpoint| regions.check_endpoint("publish", *endpoint))?;
         let most = self.allgather(team, &[endpoints.len()])?.into_iter().max().unwrap_or(0);
         let places = endpoints.iter().map(|&endpoint| Location { rank, endpoint });
         let bound: Vec<_> = places.filter_map(|at| Some((at, regions.bound(at)?))).collect();
         let mut mine: Vec<_> =
-            bound.iter().map(|(at, region)| Descriptor::new(*at, region)).collect();
+            bound.iter().map(|(at, it)| Descriptor::new(*at, it.id, &it.region)).collect();
         mine.resize(most, Descriptor::default());
         let all = self.allgather(team, &mine)?;
-        let keys =
-            self.allgather_keys(team, &Vec::from_iter(bound.iter().map(|it| &*it.1)), most)?;
+        let keys = self.allgather_keys(
+            team,
+            &Vec::from_iter(bound.iter().map(|(_, it)| &*it.region)),
+            most,
+        )?;
         let mut exports = Vec::new();
         if all.iter().any(|descriptor| descriptor.is_on_device != 0) {
-            exports.extend(bound.iter().map(|(at, region)| self.export(team, at.endpoint, region)));
+            exports.extend(bound.iter().map(|(at, it)| self.export(team, at.endpoint, &it.region)));
             exports.resize(most, Export::zeroed());
             exports = self.allgather(team, &exports)?;
         }
@@ -359,22 +368,26 @@ impl Segments {
         let (mut view, is_near) = (descriptor.view(0), topology.neighbour(at.rank).is_some());
         let handle = Some(descriptor.handle).filter(|handle| is_near && *handle != [0; _]);
         // Memory that is published again may be mapped here, and in use.
-        let is_same = |known: Arc<Region>| {
+        let id = descriptor.id as RegionId;
+        let is_same = |Named { id: known_id, region: known }| {
             let names = (known.handle, known.device().map(|it| it.export));
-            SegmentView { local: 0, ..known.view } == view && names == (handle, export)
+            SegmentView { local: 0, ..known.view } == view
+                && names == (handle, export)
+                && known_id == id
         };
         if (handle.is_some() || export.is_some()) && regions.bound(at).is_some_and(is_same) {
             return;
         }
         let backing = match (export, handle.map(|handle| Shareable::open(handle, view.len))) {
             (Some(export), _) => Backing::Device(DeviceMemory::remote(export, is_near)),
-            (None, Some(Ok(mapping))) => {
-                view.local = mapping.base() as usize;
-                Backing::Neighbour { _mapping: mapping }
+            (None, Some(Ok(shared))) => {
+                view.local = shared.base() as usize;
+                Backing::Neighbour(shared)
             }
             (None, _) => Backing::Host,
         };
-        regions.bind(at, Some(Arc::new(Region { view, keys: keys.into(), backing, handle })));
+        let region = Arc::new(Region { view, keys: keys.into(), backing, handle });
+        regions.bind(at, Some(Named { id, region }));
     }
 
     /// `is_in_job` is false once this rank has finished, and can ask nothing of its neighbours.

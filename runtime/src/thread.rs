@@ -4,6 +4,8 @@
 //! of fields belongs to the layer that is named above it.
 
 use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::LazyLock;
 
 use gasline_pshm::Sender;
 
@@ -31,12 +33,18 @@ pub struct Thread {
     // `transport`
     /// Owned, or null until the thread first sends to a neighbour.
     pub sender: Cell<*mut Sender>,
+    /// Whether it has arranged to hand its sender on when it ends.
+    pub hands_on_sender: Cell<bool>,
     /// The channel that it sends on, once it has one.
     pub home_channel: Cell<Option<u8>>,
     /// A bit for each other channel that it polls as often as its own.
     pub adopted_channels: Cell<u64>,
     /// A bit for each other channel on which no thread was spinning at the last tick.
     pub unattended_channels: Cell<u64>,
+
+    // `am`
+    /// Where replies go while it handles a request of its own, and otherwise null.
+    pub own_replies: Cell<*mut ()>,
 
     // `progress`
     pub requests: Cell<u8>,
@@ -85,9 +93,11 @@ thread_local! {
             locks_held: Cell::new(0),
             has_deferred_wakers: Cell::new(false),
             sender: Cell::new(std::ptr::null_mut()),
+            hands_on_sender: Cell::new(false),
             home_channel: Cell::new(None),
             adopted_channels: Cell::new(0),
             unattended_channels: Cell::new(0),
+            own_replies: Cell::new(std::ptr::null_mut()),
             requests: Cell::new(0),
             sending_polls: Cell::new(0),
             steps_behind: Cell::new(0),
@@ -136,5 +146,34 @@ impl Thread {
         let result = body();
         self.context.set(outer);
         result
+    }
+}
+
+/// Has `hook` run as this thread ends, but not as the process does.
+///
+/// A client may communicate from the destructors of its own thread-local values. A Rust destructor
+/// that is registered that late never runs, whereas the C library goes over its keys up to four times.
+pub fn at_thread_end(hook: impl FnOnce() + 'static) {
+    type Hooks = Vec<Box<dyn FnOnce()>>;
+
+    unsafe extern "C" fn run(hooks: *mut c_void) {
+        // SAFETY: the key's value is leaked below, and the C library has cleared it.
+        unsafe { Box::from_raw(hooks.cast::<Hooks>()) }.into_iter().for_each(|hook| hook());
+    }
+
+    static KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
+        let mut key = 0;
+        // SAFETY: the key has a place, and the destructor lasts as long as the library.
+        (unsafe { libc::pthread_key_create(&raw mut key, Some(run)) } == 0).then_some(key)
+    });
+    let Some(key) = *KEY else { return };
+    // SAFETY: the key's value is null or this thread's own hooks.
+    unsafe {
+        let mut hooks = libc::pthread_getspecific(key).cast::<Hooks>();
+        if hooks.is_null() {
+            hooks = Box::into_raw(Box::default());
+            libc::pthread_setspecific(key, hooks.cast());
+        }
+        (*hooks).push(Box::new(hook));
     }
 }

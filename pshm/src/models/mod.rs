@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use loom::cell::UnsafeCell;
 use loom::thread::{spawn, yield_now};
 
-use crate::barrier::{self, Barriers};
+use crate::barrier::{self, Barriers, Member};
 use crate::doorbell::{Armed, Reasons};
 use crate::in_place::ReplyWatch;
 use crate::inbox::Inbox;
@@ -267,15 +267,22 @@ fn a_barrier_publishes_earlier_stores_and_somebody_sees_it_complete() {
 }
 
 #[test]
-fn members_agree_on_a_place_while_another_group_leaves_it() {
-    model(|| {
+fn members_agree_on_a_place_while_another_group_leaves_it_and_it_is_free_again_later() {
+    let alone = |group| Member { group, of: 1, is_first: true };
+    model(move || {
         let barriers = shared::<Barriers>();
-        let earlier = barriers.claim(5, 1, 2).unwrap();
+        let earlier = barriers.claim(alone(0x105), 2).unwrap();
         earlier.round(0)[0].write(1, [0; 3]);
-        let claim = move || barriers.claim(7, 2, 2).map(|it| it.round(0)[0].has(1));
-        let (leaving, other) = (spawn(move || earlier.leave()), spawn(claim));
-        let found = claim();
-        assert!(found == other.join().unwrap() && found != Some(true));
+        let claim = move |is_first| barriers.claim(Member { group: 0x207, of: 2, is_first }, 2);
+        let leaving = spawn(move || earlier.leave());
+        let other = spawn(move || claim(false));
+        let places = [claim(true), other.join().unwrap()];
         leaving.join().unwrap();
+        assert_eq!(places[0].is_some(), places[1].is_some());
+        for place in places.into_iter().flatten() {
+            assert!(!place.round(0)[0].has(1));
+            place.leave();
+        }
+        assert!(barriers.claim(alone(0x309), 2).is_some());
     });
 }

@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use gasline_pshm::{Class, InPlaceReply};
 
 use super::ActiveMessages;
+use crate::memory::Endpoint;
 use crate::transport::Arrival;
-use crate::transport::record::{Header, Kind, PEER_COMPLETION};
+use crate::transport::record::{Endpoints, Header, Kind, PEER_COMPLETION};
 use crate::{Error, Rank, Result, diagnostics};
 
 /// Handles one message. For a Short, `payload` is not to be read.
@@ -55,6 +56,7 @@ pub struct Token {
     /// A peer completion travels as a request too.
     class: Class,
     pub(super) may_reply: bool,
+    pub(super) endpoints: Endpoints,
     pub(super) channel: Option<u8>,
     pub(super) in_place: Option<InPlaceReply>,
 }
@@ -64,6 +66,12 @@ impl Token {
     #[inline]
     pub fn source(&self) -> Rank {
         self.header.source()
+    }
+
+    /// The endpoint of this rank that the message was sent to.
+    #[inline]
+    pub fn endpoint(&self) -> Endpoint {
+        self.endpoints.target
     }
 
     /// The handler's index.
@@ -128,7 +136,11 @@ impl ActiveMessages {
                 self.unregistered(header, is_request)
             };
             let args = record.bytes.add(size_of::<Header>()).cast();
-            let args = std::slice::from_raw_parts(args, header.args());
+            let mut args = std::slice::from_raw_parts(args, header.args());
+            let mut endpoints = Endpoints::FIRST;
+            if header.names_endpoints() {
+                (endpoints, args) = self.take_endpoints(header, args);
+            }
             let offset = header.payload_offset();
             let (mut payload, mut len) = (record.bytes.add(offset), record.len - offset);
             if header.kind() == Kind::Long as u8 {
@@ -136,12 +148,25 @@ impl ActiveMessages {
                 (payload, len) = (place[0] as *mut u8, place[1] as usize);
             }
             let channel = channel.map(|channel| channel as u8);
-            let mut token = Token { header, class, may_reply: is_request, channel, in_place };
+            let mut token =
+                Token { header, class, may_reply: is_request, endpoints, channel, in_place };
             let run = || (handler.run)(handler.context, &mut token, args, payload, len);
             if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
                 self.handler_panicked(token.source(), &*panic);
             }
         }
+    }
+
+    /// Splits a message's endpoints from its arguments. Only the target can tell whether its own exists.
+    #[inline(never)]
+    fn take_endpoints<'a>(&self, header: Header, args: &'a [u32]) -> (Endpoints, &'a [u32]) {
+        let (last, args) = args.split_last().expect("a record that names endpoints has them");
+        let endpoints: Endpoints = bytemuck::cast(*last);
+        if let Err(error) = self.transport.regions.check_endpoint("request", endpoints.target) {
+            let source = header.source();
+            self.transport.platform.fatal(&format!("rank {source} sent a bad {error}"));
+        }
+        (endpoints, args)
     }
 
     #[cold]

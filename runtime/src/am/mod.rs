@@ -5,10 +5,13 @@
 
 mod dispatch;
 mod negotiate;
+mod own;
 mod prepare;
 mod send;
 
-use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+
+use crossbeam_utils::CachePadded;
 
 pub use self::dispatch::{Handler, HandlerFn, Token};
 pub use self::negotiate::{Negotiated, Negotiation, Recipient};
@@ -24,6 +27,8 @@ pub(crate) struct ActiveMessages {
     places: Places<'static>,
     /// Entries are set once and never freed.
     handlers: [AtomicPtr<Handler>; 256],
+    /// The requests that this rank has sent itself, and their replies.
+    own_counts: CachePadded<[AtomicU64; 2]>,
 }
 
 impl ActiveMessages {
@@ -33,6 +38,7 @@ impl ActiveMessages {
             transport,
             rank,
             places,
+            own_counts: CachePadded::default(),
             handlers: [const { AtomicPtr::new(std::ptr::null_mut()) }; 256],
         }
     }

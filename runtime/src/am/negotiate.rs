@@ -4,6 +4,7 @@ use super::ActiveMessages;
 use super::dispatch::Token;
 use super::prepare::{Prepared, check_commit, check_range};
 use crate::event::{Local, Mode, Waiter};
+use crate::memory::EndpointPair;
 use crate::transport::record::{Kind, MAX_LONG, MAX_MEDIUM, Message};
 use crate::{Error, Rank, Result};
 
@@ -13,6 +14,8 @@ use crate::{Error, Rank, Result};
 pub enum Recipient<'a> {
     /// It is a request to this rank.
     Rank(Rank),
+    /// It is a request between these endpoints.
+    Pair(EndpointPair),
     /// It is the reply to this request.
     Requester(&'a mut Token),
 }
@@ -40,12 +43,18 @@ impl Negotiation {
     }
 }
 
+/// A [`Recipient`], with one way to name a request's.
+enum To<'a> {
+    Request(EndpointPair),
+    Reply(&'a mut Token),
+}
+
 enum Plan<'a> {
     /// A Medium that has its room.
     Reserved(Prepared<'a>),
     /// An ordinary send at the commit, from the client's buffer or from this one.
     Later {
-        to: Recipient<'a>,
+        to: To<'a>,
         is_long: bool,
         words: Vec<u128>,
     },
@@ -70,13 +79,16 @@ impl ActiveMessages {
         Negotiation { kind, args, sizes, buffer, mode }: Negotiation,
         waiter: &'static dyn Waiter,
     ) -> Result<Negotiated<'a>> {
+        let to = match to {
+            Recipient::Rank(rank) => To::Request(rank.into()),
+            Recipient::Pair(pair) => To::Request(pair),
+            Recipient::Requester(token) => To::Reply(token),
+        };
         let is_long = kind == Kind::Long;
         let (plan, ours, size) = if !is_long && (buffer.is_null() || mode == Mode::Immediate) {
             let (to, token) = match to {
-                Recipient::Rank(rank) => (self.for_request("prepare request", rank)?, None),
-                Recipient::Requester(token) => {
-                    (self.for_reply("prepare reply", token)?, Some(token))
-                }
+                To::Request(pair) => (self.for_request("prepare request", pair)?, None),
+                To::Reply(token) => (self.for_reply("prepare reply", token)?, Some(token)),
             };
             let mut prepared = self.prepare(to, token, args, sizes, mode, waiter)?;
             let (ours, size) = (prepared.payload().as_mut_ptr(), prepared.payload().len());
@@ -139,12 +151,12 @@ impl Negotiated<'_> {
                 // SAFETY: the caller's promise; and our own buffer is read before this returns.
                 unsafe {
                     match (to, is_long) {
-                        (Recipient::Rank(rank), false) => am.request(*rank, message, mode, waiter),
-                        (Recipient::Requester(token), false) => am.reply(token, message, mode),
-                        (Recipient::Rank(rank), true) => {
-                            am.request_long(*rank, message, address, local, mode, waiter)
+                        (To::Request(pair), false) => am.request(*pair, message, mode, waiter),
+                        (To::Reply(token), false) => am.reply(token, message, mode),
+                        (To::Request(pair), true) => {
+                            am.request_long(*pair, message, address, local, mode, waiter)
                         }
-                        (Recipient::Requester(token), true) => {
+                        (To::Reply(token), true) => {
                             am.reply_long(token, message, address, local, mode, waiter)
                         }
                     }

@@ -11,7 +11,7 @@ use crate::topology::Route;
 use crate::transport::record::{
     Encoded, Header, Kind, MAX_MEDIUM, Message, check_sizes, payload_offset,
 };
-use crate::transport::{Destination, Reservation, Transport};
+use crate::transport::{Destination, Reservation};
 use crate::{Error, Result};
 
 /// The largest payload that is written in place.
@@ -36,7 +36,7 @@ impl Drop for Restore {
 /// A Medium that waits for its payload. Until it is committed, or cancelled by a drop, its thread
 /// makes no other call that communicates.
 pub struct Prepared<'a> {
-    transport: &'static Transport,
+    am: &'static ActiveMessages,
     waiter: &'static dyn Waiter,
     to: Destination,
     token: Option<&'a mut Token>,
@@ -81,7 +81,7 @@ pub(super) fn check_commit(
 impl ActiveMessages {
     /// Prepares a message with room for a payload whose size is in `sizes`. A reply has its `token`.
     pub fn prepare<'a>(
-        &self,
+        &'static self,
         to: Destination,
         token: Option<&'a mut Token>,
         args: usize,
@@ -95,7 +95,7 @@ impl ActiveMessages {
         let in_place = most.min(MAX_IN_PLACE);
         let offset = payload_offset(args, in_place);
         let reservation = match to.route {
-            Route::Neighbour(place) if least <= MAX_IN_PLACE => {
+            Route::Neighbour(place) if least <= MAX_IN_PLACE && self.is_usual(to) => {
                 transport.shm.reserve(place, to.class, offset + in_place)
             }
             _ => None,
@@ -109,7 +109,7 @@ impl ActiveMessages {
             }
         };
         let restore = Restore(thread, thread.context.replace(Context::Prepared));
-        Ok(Prepared { transport, waiter, to, token, args, size, mode, buffer, restore })
+        Ok(Prepared { am: self, waiter, to, token, args, size, mode, buffer, restore })
     }
 }
 
@@ -128,32 +128,31 @@ impl Prepared<'_> {
     /// Whether a commit would find room at once.
     pub fn has_room(&self) -> bool {
         let len = payload_offset(self.args, self.size) + self.size;
-        matches!(self.buffer, Buffer::Ring(..)) || self.transport.has_room(self.to, len)
+        matches!(self.buffer, Buffer::Ring(..)) || self.am.transport.has_room(self.to, len)
     }
 
     /// Sends the first `len` bytes. It waits for room only if it was prepared with [`Mode::Wait`].
     pub fn commit(self, handler: u8, args: &[u32], len: usize) -> Result<()> {
         check_commit(args.len(), len, self.args, self.size)?;
-        let Self { transport, waiter, to, token, mode, buffer, restore, .. } = self;
+        let Self { am, waiter, to, token, mode, buffer, restore, .. } = self;
         drop(restore);
         match buffer {
             Buffer::Ring(reservation, offset) => {
-                let header =
-                    Header::new(transport.rank, handler, Kind::Medium as u8, args.len(), offset);
+                let header = Header::new(am.rank, handler, Kind::Medium as u8, args.len(), offset);
                 // SAFETY: the slot has room for the header and arguments before `offset`.
                 unsafe { Encoded { header, args, payload: &[] }.write(reservation.slot.record()) };
                 reservation.commit(offset + len);
             }
             Buffer::Heap(words) => {
                 let payload = Some(&bytemuck::cast_slice(&words)[..len]);
-                let message = Message { handler, args, payload }.encode(transport.rank);
+                let message = Message { handler, args, payload }.encode(am.rank);
                 // With `Immediate` there was room at the start, and it is too late to refuse.
                 let when_full = if mode == Mode::Wait {
                     when_full(to.class, mode, waiter)
                 } else {
                     WhenFull::Queue
                 };
-                transport.send(to, message, when_full)?;
+                am.send(to, message, when_full)?;
             }
         }
         token.into_iter().for_each(|token| token.may_reply = false);

@@ -5,6 +5,8 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 
 use super::{Reduction, Team};
+use crate::layout::Piece;
+use crate::memory::check_mapped;
 use crate::{Error, Rank, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,6 +47,10 @@ impl Name {
         NAMES[self as usize]
     }
 }
+
+/// The kernel is asked whether a buffer of this size exists. A wrong size is mostly a huge one, whose
+/// plan alone could fill memory; and beside moving this much, asking costs nothing.
+const CHECKED_FROM: usize = 16 << 20;
 
 /// In place of an operator.
 const VARYING: u16 = u16::MAX - 1;
@@ -98,6 +104,19 @@ impl Call {
     pub fn of_blocks(name: Name, team: &Team, root: Rank, block: usize) -> Result<Self> {
         Self::checked(name, team, root, block, team.size() as usize)
             .map(|_| Self::new(name, root, block))
+    }
+
+    /// Refuses buffers that cannot each hold `blocks` times the call's bytes.
+    #[inline(always)]
+    pub fn check_buffers(&self, buffers: &[*const u8], blocks: Rank) -> Result<()> {
+        let len = self.bytes() * blocks as usize;
+        buffers.iter().try_for_each(|at| self.check_piece(Piece { address: at.addr(), len }))
+    }
+
+    #[inline(always)]
+    pub fn check_piece(&self, piece: Piece) -> Result<()> {
+        let is_suspect = piece.len >= CHECKED_FROM || (piece.address == 0 && piece.len > 0);
+        if is_suspect { check_mapped(self.name(), piece) } else { Ok(()) }
     }
 
     /// The form of this call in which each member has its own number of `T`s.

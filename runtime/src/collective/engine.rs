@@ -3,22 +3,23 @@
 //! A collective is looked at only when a message or a rendezvous of its own can advance it, so the
 //! time is linear in their number.
 
-use std::collections::VecDeque;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gasline_pshm::Neighbourhood;
-use rustc_hash::FxHashMap;
 
 use super::call::Call;
 use super::messages::{Credit, Header, Key, Messenger, PROBE, Ready};
 use super::operation::{Contents, Operation, Outcome, Phase, Runnable};
 use super::operations::Operations;
+use super::order::{Leaving, Requests};
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
 use super::returns::Roll;
 use super::shm_barrier::{ShmBarriers, Watch};
 use super::team::Team;
 use super::tree::Place;
+use super::window::Windows;
 use super::wording::{self, Title};
 use crate::control::Control;
 use crate::diagnostics::Timing;
@@ -28,25 +29,11 @@ use crate::thread::Thread;
 use crate::transport::Transport;
 use crate::{Rank, Result};
 
-/// The collectives of one team that may be active at once. Members call them in one order, so the
-/// oldest that is unfinished anywhere is active on all that have called it.
-const WINDOW: u32 = 64;
-
-#[derive(Default)]
-struct Window {
-    active: u32,
-    /// The numbers of those that wait for a place, oldest first.
-    queued: VecDeque<u32>,
-}
-
 pub(super) struct Table {
     /// Those that this rank has called, and those of which it has only had messages.
     pub operations: Operations,
     pub shm_barriers: ShmBarriers,
-    /// By team, while it has active collectives.
-    windows: FxHashMap<u64, Window>,
-    /// One that was called while no other was active. That is the usual case, and needs no window.
-    lone: Option<Key>,
+    windows: Windows,
     /// The one that this rank called last.
     latest: Key,
     pub messenger: Messenger,
@@ -58,6 +45,11 @@ pub(crate) struct Collectives {
     pub(super) pshm: &'static Neighbourhood,
     pub(super) watch: Watch,
     runnable: Runnable,
+    pub(super) leaving: Leaving,
+    /// Teams that have been dropped, and whose places in shared memory are yet to be freed.
+    pub(super) dropped: Mutex<Vec<u64>>,
+    /// The process, as opposed to any that it forks.
+    pub(super) process: u32,
     pub(super) table: HotLock<Table>,
 }
 
@@ -106,85 +98,69 @@ impl Table {
     #[inline(always)]
     fn update(
         &mut self,
-        runnable: &'static Runnable,
+        owner: &'static Collectives,
         key: Key,
         done: Option<&mut Event>,
-        change: impl FnOnce(&mut Operation, &mut Messenger) -> Outcome<()>,
-    ) -> Outcome<bool> {
+        change: impl FnOnce(&mut Operation, &mut Self) -> Outcome<()>,
+    ) -> Outcome<Option<Finished>> {
         let mut operation = self.operations.take(key);
-        let outcome = change(&mut operation, &mut self.messenger)
-            .and_then(|()| operation.advance(&mut self.messenger, runnable));
+        let outcome = change(&mut operation, self)
+            .and_then(|()| operation.advance(&mut self.messenger, &owner.runnable));
         // One that has failed is kept too, so that no thread sees it done while the job ends.
-        if matches!(outcome, Ok(true)) {
-            self.operations.retire(operation);
-        } else {
+        if !matches!(outcome, Ok(true)) {
             done.into_iter().for_each(|done| operation.done = Some(done.hold()));
             self.operations.put(key, operation);
+            return outcome.map(|_| None);
         }
-        outcome
+        if let Some((_, members)) = operation.order.take() {
+            owner.await_handlers(&members, || operation.done.take().or(done.map(Event::hold)));
+        }
+        let places = operation.places();
+        self.operations.retire(operation);
+        Ok(Some(Finished { key, places }))
     }
 
-    /// Returns whether a collective that has just been called may be active. If not, it is queued.
+    /// Gives a finished collective's places to the next of its team, and so on while those finish.
     #[inline]
-    fn take_place(&mut self, key: Key) -> bool {
-        if self.lone.is_none() && self.windows.is_empty() {
-            self.lone = Some(key);
-            return true;
-        }
-        let window = self.windows.entry(key.0).or_default();
-        let has_place = window.active < WINDOW;
-        if has_place {
-            window.active += 1
-        } else {
-            window.queued.push_back(key.1)
-        }
-        has_place
+    fn pass_on_places(&mut self, owner: &'static Collectives, finished: Finished) -> Outcome<()> {
+        let Finished { key, places } = finished;
+        if self.windows.leave(key, places) { self.activate_queued(owner, key.0) } else { Ok(()) }
     }
 
-    /// Frees the place of a collective that has finished.
-    #[inline]
-    fn free_place(&mut self, runnable: &'static Runnable, key: Key) -> Outcome<()> {
-        if self.lone.take_if(|lone| *lone == key).is_some() {
-            Ok(())
-        } else {
-            self.pass_on_place(runnable, key.0)
-        }
-    }
-
-    /// Gives a place to the next collective of the team, and so on for as long as they finish at once.
-    fn pass_on_place(&mut self, runnable: &'static Runnable, team: u64) -> Outcome<()> {
-        loop {
-            let window = self.windows.get_mut(&team).expect("an active collective has a window");
-            let Some(sequence) = window.queued.pop_front() else {
-                window.active -= 1;
-                if window.active == 0 {
-                    self.windows.remove(&team);
-                }
-                return Ok(());
-            };
+    fn activate_queued(&mut self, owner: &'static Collectives, team: u64) -> Outcome<()> {
+        while let Some(key) = self.windows.admit(team) {
             let activate = |operation: &mut Operation, _: &mut _| {
-                operation.phase = Phase::Active;
+                operation.activate();
                 Ok(())
             };
-            if !self.update(runnable, (team, sequence), None, activate)? {
-                return Ok(());
+            if let Some(Finished { key, places }) = self.update(owner, key, None, activate)? {
+                self.windows.leave(key, places);
             }
         }
+        Ok(())
     }
+}
+
+/// A collective that has ended, with the places that it took in its team's window.
+struct Finished {
+    key: Key,
+    places: usize,
 }
 
 impl Collectives {
     pub fn new(control: &'static Control, small_buffers: bool) -> Self {
         let (transport, messenger) = (control.transport, Messenger::new(control, small_buffers));
-        let (operations, shm_barriers, windows, lone, latest, roll) = Default::default();
+        let (operations, shm_barriers, windows, latest, roll) = Default::default();
         let pshm = transport.shm.pshm;
         Self {
             transport,
             pshm,
             watch: Watch::default(),
             runnable: Runnable::new(transport.doorbell),
-            table: Table { operations, shm_barriers, windows, lone, latest, messenger, roll }
-                .into(),
+            leaving: Leaving::default(),
+            dropped: Mutex::default(),
+            process: std::process::id(),
+            table: Table { operations, shm_barriers, windows, latest, messenger, roll }.into(),
         }
     }
 
@@ -214,31 +190,49 @@ impl Collectives {
         build: impl FnOnce(&mut Plan<'_>),
     ) -> Result<()> {
         Thread::client(call.name())?;
+        // SAFETY: the caller's promise.
+        unsafe { self.start_after(Requests::Ignore, team, call, reduction, done, build) };
+        Ok(())
+    }
+
+    /// The same, for a thread that may communicate, and a collective that may follow `requests`.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    pub(super) unsafe fn start_after(
+        &'static self,
+        requests: Requests,
+        team: &Team,
+        call: Call,
+        reduction: Option<Reduction>,
+        done: &mut Event,
+        build: impl FnOnce(&mut Plan<'_>),
+    ) {
+        let delivered = self.await_delivery(team, requests);
         self.locked(self.table.lock(), |table| {
             let (key, number) = table.next_key(team);
             table.latest = key;
-            let has_place = table.take_place(key);
-            let plan = |operation: &mut Operation, _: &mut _| {
+            let plan = |operation: &mut Operation, table: &mut Table| {
+                operation.order = delivered.map(|delivered| (delivered, team.members.clone()));
                 operation.span = span(call.name(), key);
                 operation.is_flat =
                     team.place.top.len() == team.size() as usize && !call.lets_members_run_ahead();
-                let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
-                build(&mut Plan { place: &team.place, steps, scratch, tag: 0 });
+                operation.plan(&team.place, build);
                 for step in operation.steps.iter_mut().filter(|_| team.id != 0) {
                     if let Step::Send { peer, .. } | Step::Receive { peer, .. } = step {
                         *peer = team.job_rank(*peer).expect("a plan names members only");
                     }
                 }
                 operation.call(self.transport.rank, (key, number), call, reduction)?;
-                if has_place {
-                    operation.phase = Phase::Active;
+                if table.windows.enter(key, operation.places()) {
+                    operation.activate();
                 }
                 Ok(())
             };
-            let is_finished = table.update(&self.runnable, key, Some(done), plan)?;
-            if is_finished { table.free_place(&self.runnable, key) } else { Ok(()) }
+            let finished = table.update(self, key, Some(done), plan)?;
+            finished.map_or(Ok(()), |finished| table.pass_on_places(self, finished))
         });
-        Ok(())
     }
 
     /// Starts the part of a barrier or small allreduce that goes between runs, in place in `buffer`.
@@ -255,25 +249,29 @@ impl Collectives {
         done: &mut Event,
     ) -> Outcome<()> {
         let plan = |operation: &mut Operation, _: &mut _| {
-            let (steps, scratch) = (&mut operation.steps, &mut operation.scratch);
-            let mut plan = Plan { place, steps, scratch, tag: 0 };
-            match reduction {
+            operation.plan(place, |plan| match reduction {
                 Some(_) => plan.allreduce(buffer, buffer, 1, call.bytes()),
                 None => plan.barrier(),
-            }
+            });
             operation.call(self.transport.rank, (key, number), call, reduction)?;
-            operation.phase = Phase::Active;
+            operation.activate();
             Ok(())
         };
-        table.update(&self.runnable, key, Some(done), plan).map(drop)
+        table.update(self, key, Some(done), plan).map(drop)
     }
 
-    /// For an operation that a message or a rendezvous has finished.
-    #[inline]
-    fn finished(&'static self, table: &mut Table, key: Key) -> Outcome<()> {
+    /// Changes an operation for a message or a rendezvous, and goes on with whatever waited for its end.
+    #[inline(always)]
+    fn advance(
+        &'static self,
+        table: &mut Table,
+        key: Key,
+        change: impl FnOnce(&mut Operation, &mut Table) -> Outcome<()>,
+    ) -> Outcome<()> {
+        let Some(finished) = table.update(self, key, None, change)? else { return Ok(()) };
         match table.shm_barriers.call_of(key) {
             Some(_) => self.advance_shared(table).map(drop),
-            None => table.free_place(&self.runnable, key),
+            None => table.pass_on_places(self, finished),
         }
     }
 
@@ -312,33 +310,35 @@ impl Collectives {
             if header.tag == PROBE && table.shm_barriers.has_reached(key) && !is_called() {
                 return Ok(());
             }
-            let deliver = |it: &mut Operation, messenger: &mut _| {
-                it.deliver(messenger, source, header, contents)
-            };
-            let is_finished = table.update(&self.runnable, key, None, deliver)?;
-            if is_finished { self.finished(table, key) } else { Ok(()) }
+            self.advance(table, key, |it, table| {
+                it.deliver(&mut table.messenger, source, header, contents)
+            })
         });
     }
 
     /// Whether every collective that this rank has called is finished.
     pub fn is_idle(&self) -> bool {
         let table = self.table.lock();
-        table.lone.is_none() && table.windows.is_empty() && !table.shm_barriers.is_any_open()
+        table.windows.is_empty() && !table.shm_barriers.is_any_open()
     }
 
     /// Whether [`resume`](Self::resume) has anything to do.
     #[inline(always)]
     pub fn has_runnable(&self) -> bool {
-        self.runnable.is_any()
+        self.runnable.is_any() | self.awaits_handlers()
     }
 
-    /// Advances those whose rendezvous have finished. Returns whether it looked at any.
+    /// Advances those whose rendezvous or requests have finished. Returns whether it looked at any.
     pub fn resume(&'static self) -> bool {
+        (self.runnable.is_any() && self.run_runnable())
+            | (self.awaits_handlers() && self.leave_barriers())
+    }
+
+    fn run_runnable(&'static self) -> bool {
         let resume = |table: &mut Table| {
             while let Some(key) = self.runnable.pop() {
-                let is_known = table.operations.get(key).is_some();
-                if is_known && table.update(&self.runnable, key, None, |_, _| Ok(()))? {
-                    self.finished(table, key)?;
+                if table.operations.get(key).is_some() {
+                    self.advance(table, key, |_, _| Ok(()))?;
                 }
             }
             Ok(())
@@ -369,6 +369,8 @@ impl Collectives {
         lines.extend(table.shm_barriers.waiting_for());
         lines.sort_by_key(|(key, _)| *key);
         lines.dedup_by_key(|((team, _), _)| *team);
-        lines.into_iter().map(|(_, line)| line).collect()
+        let leaving = "in a barrier that all have entered, waiting for its own handlers to finish";
+        let leaving = self.awaits_handlers().then(|| leaving.into());
+        lines.into_iter().map(|(_, line)| line).chain(leaving).collect()
     }
 }

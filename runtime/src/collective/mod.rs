@@ -9,6 +9,7 @@ mod engine;
 mod messages;
 mod operation;
 mod operations;
+mod order;
 mod plan;
 mod reduction;
 mod returns;
@@ -18,12 +19,14 @@ mod simulation;
 mod team;
 mod tree;
 mod varying;
+mod window;
 mod wording;
 
 use bytemuck::Pod;
 
 pub(crate) use self::call::{Call, Name};
 pub(crate) use self::engine::Collectives;
+pub(crate) use self::order::Requests;
 pub(crate) use self::plan::Blocks;
 use self::plan::Plan;
 pub use self::reduction::{Reduction, UserOperator};
@@ -36,15 +39,16 @@ use crate::thread::Thread;
 
 impl Collectives {
     #[inline]
-    pub fn barrier(&'static self, team: &Team, done: &mut Event) -> Result<()> {
+    pub fn barrier(&'static self, requests: Requests, team: &Team, done: &mut Event) -> Result<()> {
         Thread::client("barrier")?;
         let (call, nothing) = (Call::BARRIER, std::ptr::null_mut());
         // SAFETY: a barrier has no buffers.
         unsafe {
-            if !self.has_shm_barrier(team) {
-                return self.start(team, call, None, done, |plan| plan.barrier());
+            if self.has_shm_barrier(team) {
+                self.start_shared(requests, team, call, None, (nothing, nothing), done);
+            } else {
+                self.start_after(requests, team, call, None, done, |plan| plan.barrier());
             }
-            self.start_shared(team, call, None, (nothing, nothing), done);
         }
         Ok(())
     }
@@ -54,6 +58,7 @@ impl Collectives {
     #[inline(always)]
     pub unsafe fn allreduce(
         &'static self,
+        requests: Requests,
         team: &Team,
         (destination, source): (*mut u8, *const u8),
         count: usize,
@@ -62,14 +67,23 @@ impl Collectives {
     ) -> Result<()> {
         let call = Call::reducing(Name::Allreduce, team, 0, count, &reduction)?;
         Thread::client("allreduce")?;
+        call.check_buffers(&[destination, source], 1)?;
         let size = reduction.size();
         let plan = move |plan: &mut Plan<'_>| plan.allreduce(destination, source, size, count);
         // SAFETY: the caller's promise.
         unsafe {
             if call.bytes() > MAX_SHARED || !self.has_shm_barrier(team) {
-                return self.start(team, call, Some(reduction), done, plan);
+                self.start_after(requests, team, call, Some(reduction), done, plan);
+            } else {
+                self.start_shared(
+                    requests,
+                    team,
+                    call,
+                    Some(reduction),
+                    (destination, source),
+                    done,
+                );
             }
-            self.start_shared(team, call, Some(reduction), (destination, source), done);
         }
         Ok(())
     }
@@ -89,8 +103,9 @@ impl Collectives {
         unsafe { self.start(team, call, None, &mut Awaited::new(waiter).0, build) }
     }
 
+    /// The runtime's own barrier, which blocks and may overtake requests.
     pub fn barrier_blocking(&'static self, team: &Team, waiter: &dyn Waiter) -> Result<()> {
-        self.barrier(team, &mut Awaited::new(waiter).0)
+        self.barrier(Requests::Ignore, team, &mut Awaited::new(waiter).0)
     }
 
     /// A blocking allgather, which matches only one of the same `name`.

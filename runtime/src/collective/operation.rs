@@ -8,11 +8,15 @@ use std::task::{Wake, Waker};
 
 use gasline_pshm::copy;
 use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
 
 use super::call::Call;
 use super::messages::{Header, Key, Messenger, PROBE, Unread};
-use super::plan::{Step, With};
+use super::plan::{PIECE, Plan, Step, With};
 use super::reduction::Reduction;
+use super::team::Members;
+use super::tree;
+use super::window::places_for;
 use super::wording::{self, Title};
 use crate::Rank;
 use crate::control::{Control, ReadyToSend, Staged};
@@ -37,8 +41,8 @@ pub enum Contents<'a> {
 
 /// The same, for a message that came before its step.
 enum Early {
-    /// The first word and the length of its bytes in [`Operation::early_data`].
-    Data(usize, usize),
+    /// Words that hold its bytes, and their length.
+    Data(SmallVec<[u128; 2]>, usize),
     Ready(Box<ReadyToSend>),
 }
 
@@ -113,8 +117,12 @@ pub struct Operation {
     reduction: Option<Reduction>,
     /// By sender and tag.
     early: FxHashMap<(Rank, u32), (Call, Early)>,
-    early_data: Vec<u128>,
-    pub scratch: Vec<u128>,
+    /// What the plan needs, and from when it is active the buffer.
+    scratch_len: usize,
+    scratch: Vec<u128>,
+    /// For one that follows requests: it starts once the event is done, and ends once this rank has
+    /// handled those of the members.
+    pub order: Option<(Event, Members)>,
     /// The gets under way, oldest first.
     fetches: VecDeque<(Event, Rank, ReadyToSend)>,
     /// Whether the current step waits for the last of those.
@@ -135,6 +143,33 @@ pub struct Operation {
 unsafe impl Send for Operation {}
 
 impl Operation {
+    #[inline]
+    pub fn plan(&mut self, place: &tree::Place, build: impl FnOnce(&mut Plan<'_>)) {
+        let mut plan = Plan::new(place, &mut self.steps);
+        build(&mut plan);
+        self.scratch_len = plan.scratch_len;
+    }
+
+    /// What it takes of its team's window.
+    #[inline]
+    pub fn places(&self) -> usize {
+        let landing =
+            if self.reduction.is_some() { self.header.call.bytes().min(PIECE) } else { 0 };
+        places_for(self.scratch_len + landing)
+    }
+
+    #[inline]
+    pub fn activate(&mut self) {
+        self.phase = Phase::Active;
+        if self.scratch_len > 0 {
+            let words = self.scratch.len().max(self.scratch_len.div_ceil(16));
+            self.scratch.reserve_exact(words - self.scratch.len());
+            self.scratch.resize(words, 0);
+            let scratch = self.scratch.as_mut_ptr().cast();
+            self.steps.iter_mut().for_each(|step| step.place_scratch(scratch, self.scratch_len));
+        }
+    }
+
     /// Notes this rank's call, and checks it against the messages that have come.
     #[inline]
     pub fn call(
@@ -185,11 +220,9 @@ impl Operation {
         let early = match contents {
             Contents::Ready(ready) => Early::Ready(Box::new(*ready)),
             Contents::Data(data) => {
-                let start = self.early_data.len();
-                self.early_data.resize(start + data.len().div_ceil(16), 0);
-                bytemuck::cast_slice_mut(&mut self.early_data[start..])[..data.len()]
-                    .copy_from_slice(data);
-                Early::Data(start, data.len())
+                let mut words = smallvec![0; data.len().div_ceil(16)];
+                bytemuck::cast_slice_mut(&mut words)[..data.len()].copy_from_slice(data);
+                Early::Data(words, data.len())
             }
         };
         self.early.insert((source, header.tag), (header.call, early));
@@ -264,6 +297,11 @@ impl Operation {
         if self.phase != Phase::Active {
             return Ok(false);
         }
+        if let Some((delivered, _)) = &self.order
+            && !runnable.is_done_or_resume(delivered, self.header.key(), &mut self.waker)
+        {
+            return Ok(false);
+        }
         let (control, mut staged): (_, Option<Arc<Staged>>) = (messenger.control, None);
         while let Some(&step) = self.steps.get(self.next) {
             // A copy that was made for one send serves the next, but any other step may outdate it.
@@ -294,15 +332,13 @@ impl Operation {
                     let Some(Some((_, early))) = early else {
                         return Ok(self.block(control, runnable));
                     };
-                    let data = std::mem::take(&mut self.early_data);
                     let contents = match &early {
-                        Early::Data(start, len) => {
-                            Contents::Data(&bytemuck::cast_slice(&data[*start..])[..*len])
+                        Early::Data(words, len) => {
+                            Contents::Data(&bytemuck::cast_slice(words)[..*len])
                         }
                         Early::Ready(ready) => Contents::Ready(ready),
                     };
                     self.receive(messenger, contents)?;
-                    self.early_data = data;
                     continue;
                 }
             }
@@ -346,11 +382,19 @@ impl Operation {
             (Phase::Early, 0, None, None, None);
         self.steps.clear();
         self.early.clear();
-        self.early_data.clear();
-        for buffer in [&mut self.early_data, &mut self.scratch, &mut self.landing] {
-            if buffer.capacity() > KEPT_BYTES / 16 {
+        self.trim_buffers(KEPT_BYTES);
+    }
+
+    /// Gives back the buffers that are not in use and have more than `most` bytes.
+    #[inline]
+    pub fn trim_buffers(&mut self, most: usize) {
+        for buffer in [&mut self.scratch, &mut self.landing] {
+            if buffer.capacity() > most / 16 {
                 *buffer = Vec::new();
             }
+        }
+        if self.steps.capacity() > most / size_of::<Step>() {
+            self.steps.shrink_to_fit();
         }
     }
 

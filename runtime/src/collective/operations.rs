@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::messages::Key;
-use super::operation::Operation;
+use super::operation::{Operation, Phase};
 
 /// The finished operations that are kept for their buffers.
 const MAX_SPARE: usize = 4;
@@ -53,11 +53,16 @@ impl Operations {
 
     /// Puts back one that is unfinished.
     #[inline(always)]
-    pub fn put(&mut self, key: Key, operation: Box<Operation>) {
-        match self.first {
-            None => self.first = Some((key, operation)),
-            Some(_) => _ = self.others.insert(key, operation),
+    pub fn put(&mut self, key: Key, mut operation: Box<Operation>) {
+        if self.first.is_none() {
+            self.first = Some((key, operation));
+            return;
         }
+        // Any number may be waiting, so they keep no buffers from their last use.
+        if operation.phase != Phase::Active {
+            operation.trim_buffers(0);
+        }
+        self.others.insert(key, operation);
     }
 
     /// Completes one that is finished.

@@ -7,27 +7,30 @@
 //! An entry's mark names the collective and the call, so members that disagree never pass. One that
 //! has waited long sends a probe, by which its peer finds such a mismatch as it would by any message.
 
+mod place;
+
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
-use std::sync::{Arc, Mutex};
 
 use gasline_pshm::{Class, Entry, OPEN_ROUNDS, Reasons, SharedBarrier, Value, copy};
 use rustc_hash::FxHashMap;
 
+pub(super) use self::place::Lease;
 use super::call::Call;
 use super::engine::{Collectives, Table, span};
 use super::messages::{Header, Key, PROBE};
 use super::operation::Outcome;
+use super::order::Requests;
 use super::reduction::Reduction;
-use super::team::Team;
-use super::tree::{NEAR, Place};
+use super::team::{Members, Team};
+use super::tree::Place;
 use super::wording::{self, Title};
 use crate::Rank;
 use crate::diagnostics::Timing;
 use crate::event::{Event, Pending};
 use crate::platform::Nanos;
-use crate::sync::lock;
 use crate::thread::Thread;
 
 /// The most bytes of an allreduce that go this way.
@@ -50,23 +53,13 @@ pub struct Watch {
     must_look: AtomicBool,
 }
 
-/// Notes, when a team is dropped, that this rank has called its last collective.
-#[derive(Debug)]
-pub(super) struct Lease(u64, Arc<Mutex<Vec<u64>>>);
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        lock(&self.1).push(self.0);
-    }
-}
-
 /// An operand, aligned for any operator.
 #[repr(align(16))]
 #[derive(Clone, Copy)]
 struct Operand(Value);
 
 enum Phase {
-    /// It is behind too many open rounds.
+    /// It is behind too many open rounds, or behind requests that have yet to arrive.
     Queued,
     /// It waits for the entries of the whole run.
     Gathering,
@@ -86,6 +79,8 @@ struct Round {
     operand: Operand,
     destination: usize,
     reduction: Option<Reduction>,
+    /// For one that follows requests: done when this rank's have arrived.
+    delivered: Option<Event>,
     done: Option<Pending>,
     _span: Option<Box<Timing>>,
 }
@@ -93,6 +88,7 @@ struct Round {
 /// This rank's run of one team.
 struct Run {
     barrier: SharedBarrier,
+    team: Members,
     /// Each member's rank in the job and place in the neighbourhood.
     members: Box<[(Rank, usize)]>,
     index: usize,
@@ -108,6 +104,8 @@ struct Run {
     /// The round that was first when an idle rank last looked, and when it is to send probes.
     stall: Option<(u32, Nanos)>,
     is_active: bool,
+    /// Whether its team has been dropped, so that its last round frees its place.
+    is_dropped: bool,
 }
 
 #[derive(Default)]
@@ -115,7 +113,6 @@ pub struct ShmBarriers {
     runs: FxHashMap<u64, Run>,
     /// The teams with unfinished rounds.
     active: Vec<u64>,
-    dropped: Arc<Mutex<Vec<u64>>>,
 }
 
 impl Round {
@@ -141,10 +138,17 @@ impl Round {
     }
 
     #[inline(always)]
-    fn finish(&mut self, result: Operand) {
+    fn may_open(&self) -> bool {
+        self.delivered.as_ref().is_none_or(Event::is_done)
+    }
+
+    /// Returns its hold on the caller's event, if it has one.
+    #[inline(always)]
+    fn finish(&mut self, result: Operand) -> Option<Pending> {
         // SAFETY: the call's destination has its bytes, and is ours until `done` is dropped.
         unsafe { copy(self.destination as *mut u8, (&raw const result).cast(), self.call.bytes()) };
-        (self.phase, self.done) = (Phase::Finished, None);
+        self.phase = Phase::Finished;
+        self.done.take()
     }
 }
 
@@ -180,50 +184,6 @@ struct Stage {
 }
 
 impl Collectives {
-    /// Whether the team's barriers and small allreduces go this way, which all of a run agree on.
-    #[inline(always)]
-    pub(super) fn has_shm_barrier(&self, team: &Team) -> bool {
-        team.shm_barrier.get_or_init(|| self.claim(team)).is_some()
-    }
-
-    #[cold]
-    fn claim(&self, team: &Team) -> Option<Lease> {
-        let (place, topology) = (&team.place, self.transport.topology);
-        let job_rank = |rank| team.job_rank(rank).expect("a place names members only");
-        let member = |rank| (rank, topology.neighbour(rank).expect("a run is of neighbours"));
-        let members: Box<[_]> = place.run.clone().map(job_rank).map(member).collect();
-        if members.len() == 1 {
-            return None;
-        }
-        let shm = &mut self.table.lock().shm_barriers;
-        lock(&shm.dropped).retain(|id| {
-            let is_active = shm.runs[id].is_active;
-            (!is_active)
-                .then(|| shm.runs.remove(id))
-                .flatten()
-                .into_iter()
-                .for_each(|it| it.barrier.leave());
-            is_active
-        });
-        let barriers = self.pshm.barriers(members[0].1);
-        let (index, is_whole) =
-            ((place.rank - place.run.start) as usize, members.len() == place.size as usize);
-        let run = Run {
-            barrier: barriers.claim(team.id, members.len(), self.pshm.size())?,
-            is_flat: is_whole && members.len() <= NEAR,
-            above: (index == 0 && !is_whole).then(|| place.above_runs(job_rank).into()),
-            members,
-            index,
-            rounds: VecDeque::new(),
-            first: 0,
-            last_sequence: 0,
-            stall: None,
-            is_active: false,
-        };
-        shm.runs.insert(team.id, run);
-        Some(Lease(team.id, Arc::clone(&shm.dropped)))
-    }
-
     /// For a team that [has one](Self::has_shm_barrier).
     ///
     /// # Safety
@@ -231,12 +191,14 @@ impl Collectives {
     #[inline]
     pub(super) unsafe fn start_shared(
         &'static self,
+        requests: Requests,
         team: &Team,
         call: Call,
         reduction: Option<Reduction>,
         (destination, source): (*mut u8, *const u8),
         done: &mut Event,
     ) {
+        let delivered = self.await_delivery(team, requests);
         let mut operand = Operand([0; _]);
         // SAFETY: the caller's promise.
         unsafe { copy((&raw mut operand).cast(), source, call.bytes()) };
@@ -254,16 +216,24 @@ impl Collectives {
                 operand,
                 destination: destination as usize,
                 reduction,
+                delivered,
                 done: None,
                 _span: span(call.name(), key),
             };
-            if run.is_flat && run.rounds.is_empty() && self.try_meet(run, &mut round) {
+            if run.is_flat
+                && run.rounds.is_empty()
+                && round.may_open()
+                && self.try_meet(run, &mut round)
+            {
+                if requests == Requests::Follow {
+                    self.await_handlers(&run.team, || Some(done.hold()));
+                }
                 return Ok(());
             }
+            round.done = Some(done.hold());
             run.rounds.push_back(round);
             let stage = self.advance_run(key.0, run);
-            if let Some(round) = run.rounds.back_mut() {
-                round.done = (!matches!(round.phase, Phase::Finished)).then(|| done.hold());
+            if !run.rounds.is_empty() {
                 if !std::mem::replace(&mut run.is_active, true) {
                     shm.active.push(key.0);
                 }
@@ -306,6 +276,9 @@ impl Collectives {
             let (is_first, round) = (run.index == 0, &mut run.rounds[at]);
             let is_arriving = matches!(round.phase, Phase::Queued);
             if is_arriving {
+                if !round.may_open() {
+                    break;
+                }
                 round.phase =
                     if run.is_flat || is_first { Phase::Gathering } else { Phase::Waiting };
                 if run.is_flat || !is_first {
@@ -338,7 +311,10 @@ impl Collectives {
                 } else if run.is_flat && is_arriving {
                     self.wake_members(&run.members);
                 }
-                round.finish(result);
+                let done = round.finish(result);
+                if round.delivered.is_some() {
+                    self.await_handlers(&run.team, || done);
+                }
             }
             if at == 0 && matches!(round.phase, Phase::Finished) {
                 run.rounds.pop_front();
@@ -391,6 +367,9 @@ impl Collectives {
                 run.is_active = false;
                 run.rounds.shrink_to(OPEN_ROUNDS);
                 shm.active.swap_remove(index);
+                if run.is_dropped {
+                    shm.leave(team);
+                }
             } else {
                 index += 1;
             }
@@ -433,7 +412,9 @@ impl Collectives {
                     let run = runs.get_mut(team).expect("an active run is kept");
                     run.stall.take_if(|(round, _)| *round != run.first);
                     let (_, due) = run.stall.get_or_insert((run.first, now + PROBE_AFTER));
-                    if let Some(round) = run.rounds.front().filter(|_| *due <= now) {
+                    if let Some(round) =
+                        run.rounds.front().filter(|it| *due <= now && it.may_open())
+                    {
                         *due = Nanos::MAX;
                         let probe = Header {
                             team: *team,

@@ -40,6 +40,7 @@ struct Cost {
     busiest: usize,
     /// The most bytes that one member sends.
     most_sent: usize,
+    most_scratch: usize,
 }
 
 #[derive(Default)]
@@ -53,13 +54,14 @@ struct Member {
 
 /// Every send is treated as an offer, the case in which a fence has to wait.
 fn simulate(neighbourhoods: &[u32], root: Rank, algorithm: Algorithm) -> Cost {
-    let (tree, mut scratch, mut cost) = (Tree::new(neighbourhoods), Vec::new(), Cost::default());
+    let tree = Tree::new(neighbourhoods);
+    let mut cost = Cost::default();
     let mut members: Vec<Member> = neighbourhoods.iter().map(|_| Member::default()).collect();
     for (rank, Member { steps, .. }) in (0..).zip(&mut members) {
-        algorithm(
-            &mut Plan { place: &tree.place(rank), steps, scratch: &mut scratch, tag: 0 },
-            root,
-        );
+        let place = tree.place(rank);
+        let mut plan = Plan::new(&place, steps);
+        algorithm(&mut plan, root);
+        cost.most_scratch = cost.most_scratch.max(plan.scratch_len);
         let is_message = |step: &&Step| matches!(step, Step::Send { .. } | Step::Receive { .. });
         cost.busiest = cost.busiest.max(steps.iter().filter(is_message).count());
         let sent = |step: &Step| if let Step::Send { len, .. } = step { *len } else { 0 };
@@ -101,7 +103,7 @@ fn simulate(neighbourhoods: &[u32], root: Rank, algorithm: Algorithm) -> Cost {
 
 #[test]
 fn every_plan_finishes_on_every_small_team() {
-    let in_pieces: [Algorithm; 10] = [
+    let in_pieces: [Algorithm; 12] = [
         |plan, root| plan.broadcast(root, TO, FROM, 3 << 20),
         |plan, root| plan.reduce(root, TO, TO, 24, 100_000),
         |plan, _| plan.allreduce(TO, TO, 24, 87_400),
@@ -109,6 +111,8 @@ fn every_plan_finishes_on_every_small_team() {
         |plan, _| plan.scan(TO, FROM, 8, 300_000),
         |plan, root| plan.gather(root, (TO, FROM), Blocks::Equal(1 << 20), false),
         |plan, root| plan.scatter(root, (TO, FROM), Blocks::Equal(700_000), false),
+        |plan, root| plan.gather(root, (TO, FROM), Blocks::Equal(3_500_000), false),
+        |plan, root| plan.scatter(root, (TO, FROM), Blocks::Equal(4 << 20), false),
         |plan, _| plan.allgather((TO, FROM), Blocks::Equal(700_000)),
         |plan, _| plan.all_to_all_equal((TO, FROM), 2_500_000),
         |plan, _| plan.all_to_all_equal((TO, FROM), 8),
@@ -120,7 +124,8 @@ fn every_plan_finishes_on_every_small_team() {
             for layout in layouts {
                 let neighbourhoods: Vec<u32> = (0..size).map(layout).collect();
                 for root in [0, size / 2, size - 1] {
-                    simulate(&neighbourhoods, root, algorithm);
+                    let cost = simulate(&neighbourhoods, root, algorithm);
+                    assert!(cost.most_scratch <= 16 << 20, "{cost:?}");
                 }
             }
         }

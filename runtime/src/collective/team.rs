@@ -25,6 +25,37 @@ pub(super) struct Tally {
     pub calls: AtomicU32,
 }
 
+/// The job rank of each member of a team. It may outlast the team, in a collective that is in flight.
+#[derive(Debug, Clone)]
+pub(super) enum Members {
+    /// Every rank of the job, in order.
+    All,
+    Listed(Arc<List>),
+}
+
+#[derive(Debug)]
+pub(super) struct List {
+    job_ranks: Box<[Rank]>,
+    /// The inverse, made on first use.
+    ranks: OnceLock<FxHashMap<Rank, Rank>>,
+}
+
+impl List {
+    fn rank_of(&self, job_rank: Rank) -> Option<Rank> {
+        let ranks = self.ranks.get_or_init(|| self.job_ranks.iter().copied().zip(0..).collect());
+        ranks.get(&job_rank).copied()
+    }
+}
+
+impl Members {
+    pub fn contains(&self, job_rank: Rank) -> bool {
+        match self {
+            Self::All => true,
+            Self::Listed(list) => list.rank_of(job_rank).is_some(),
+        }
+    }
+}
+
 /// An ordered set of ranks, this one among them. Members start its collectives in one order.
 /// Dropping it needs no communication, and collectives in flight carry on.
 #[derive(Debug)]
@@ -35,15 +66,13 @@ pub struct Team {
     pub(super) tally: Arc<Tally>,
     /// The number of times that teams have been made from this one.
     generations: AtomicU32,
-    /// The job rank of each member, unless that is its own rank.
-    members: Option<Box<[Rank]>>,
+    pub(super) members: Members,
     /// Settled at its first barrier or small allreduce.
     pub(super) shm_barrier: OnceLock<Option<Lease>>,
-    ranks: OnceLock<FxHashMap<Rank, Rank>>,
 }
 
 impl Team {
-    fn new(id: u64, rank: Rank, members: Option<Box<[Rank]>>, neighbourhoods: &[u32]) -> Self {
+    fn new(id: u64, rank: Rank, members: Members, neighbourhoods: &[u32]) -> Self {
         Self {
             id,
             place: Tree::new(neighbourhoods).place(rank),
@@ -51,17 +80,16 @@ impl Team {
             generations: AtomicU32::new(0),
             members,
             shm_barrier: OnceLock::new(),
-            ranks: OnceLock::new(),
         }
     }
 
     pub(crate) fn world(topology: &Topology) -> Self {
-        Self::new(WORLD, topology.rank, None, &topology.neighbourhoods)
+        Self::new(WORLD, topology.rank, Members::All, &topology.neighbourhoods)
     }
 
     /// The team in which ranks that have returned meet, apart from any collective of the program's.
     pub(crate) fn ending(topology: &Topology) -> Self {
-        Self::new(ENDING, topology.rank, None, &topology.neighbourhoods)
+        Self::new(ENDING, topology.rank, Members::All, &topology.neighbourhoods)
     }
 
     /// Makes the next collective count as part of the same call of the program's as the last.
@@ -90,16 +118,17 @@ impl Team {
     #[inline]
     pub fn job_rank(&self, rank: Rank) -> Option<Rank> {
         match &self.members {
-            None => (rank < self.size()).then_some(rank),
-            Some(members) => members.get(rank as usize).copied(),
+            Members::All => (rank < self.size()).then_some(rank),
+            Members::Listed(list) => list.job_ranks.get(rank as usize).copied(),
         }
     }
 
     /// The rank in this team of `job_rank`, if it is a member.
     pub fn rank_of(&self, job_rank: Rank) -> Option<Rank> {
-        let Some(members) = &self.members else { return self.job_rank(job_rank) };
-        let ranks = self.ranks.get_or_init(|| members.iter().copied().zip(0..).collect());
-        ranks.get(&job_rank).copied()
+        match &self.members {
+            Members::All => self.job_rank(job_rank),
+            Members::Listed(list) => list.rank_of(job_rank),
+        }
     }
 
     /// The team of `members`, which are ranks in `parent`, unless there are none.
@@ -138,6 +167,7 @@ impl Team {
         let id = hasher.finish() << 17 | count << 1 | 1;
         let neighbourhood = |rank: &Rank| topology.neighbourhoods[*rank as usize];
         let neighbourhoods: Vec<u32> = job_ranks.iter().map(neighbourhood).collect();
-        Ok(Some(Team::new(id, rank as Rank, Some(job_ranks), &neighbourhoods)))
+        let members = Members::Listed(Arc::new(List { job_ranks, ranks: OnceLock::new() }));
+        Ok(Some(Team::new(id, rank as Rank, members, &neighbourhoods)))
     }
 }

@@ -13,13 +13,13 @@ mod pinned;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU16};
 use std::sync::{Arc, OnceLock, PoisonError};
 
 use crossbeam_utils::sync::ShardedLock;
 use gasline_conduit::RegionKey;
-use gasline_pshm::{Handle, Mapping, Process};
+use gasline_pshm::{Handle, Process, Shared};
 
 pub(crate) use self::atomic::apply_atomic;
 pub(crate) use self::device::{DeviceMemory, Export};
@@ -32,11 +32,16 @@ use crate::{Error, Rank, Result};
 /// One of a rank's endpoints. Every rank has endpoint 0. They share the rank's handlers.
 pub type Endpoint = u16;
 
-/// An endpoint's number, for the segment that is bound to it; or above those, a window's. A window
-/// lets peers read a buffer for the length of one rendezvous.
+/// 0 for an attached segment. A bound one has its endpoint's number in the low half, and above that
+/// a count of its owner's bindings, so that a peer which missed a change of segment finds nothing.
+/// The ids from [`FIRST_WINDOW`] are windows, each of which lets peers read a buffer for the length of
+/// one rendezvous.
 pub(crate) type RegionId = u32;
 
-pub(crate) const FIRST_WINDOW: RegionId = Endpoint::MAX as RegionId + 1;
+pub(crate) const FIRST_WINDOW: RegionId = 1 << 31;
+
+/// The bits of a bound segment's id that are its endpoint.
+const ENDPOINT: RegionId = Endpoint::MAX as RegionId;
 
 /// Every address that a process can have, less the first page, so that a null pointer is refused.
 pub(crate) const ALL_MEMORY: Piece = Piece { address: 4096, len: isize::MAX as usize - 4095 };
@@ -54,6 +59,30 @@ impl From<Rank> for Location {
     #[inline]
     fn from(rank: Rank) -> Self {
         Self { rank, endpoint: 0 }
+    }
+}
+
+/// The two ends of a request. A Long's payload goes to the segment of the `remote` endpoint, and that
+/// of its Long reply to the segment of the `local` one. A rank stands for endpoint 0 at both ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct EndpointPair {
+    /// An endpoint of this rank.
+    pub local: Endpoint,
+    /// The target.
+    pub remote: Location,
+}
+
+impl From<Location> for EndpointPair {
+    #[inline]
+    fn from(remote: Location) -> Self {
+        Self { local: 0, remote }
+    }
+}
+
+impl From<Rank> for EndpointPair {
+    #[inline]
+    fn from(rank: Rank) -> Self {
+        Location::from(rank).into()
     }
 }
 
@@ -98,9 +127,7 @@ pub(crate) enum Backing {
     Host,
     Mapped(Pinnable),
     /// A segment that a neighbour has created, and that is mapped here for as long as this lasts.
-    Neighbour {
-        _mapping: Mapping,
-    },
+    Neighbour(Shared),
     Device(DeviceMemory),
 }
 
@@ -122,6 +149,7 @@ impl Region {
 
 /// Where a checked range is.
 pub(crate) struct Found {
+    pub region: RegionId,
     pub view: SegmentView,
     pub offset: usize,
     pub key: Option<RegionKey>,
@@ -135,15 +163,25 @@ struct Attached {
     channels: usize,
 }
 
+/// A region, and the id by which peers name it.
+#[derive(Clone)]
+pub(crate) struct Named {
+    pub id: RegionId,
+    pub region: Arc<Region>,
+}
+
 #[derive(Default)]
 struct Entries {
-    /// This rank's bound segments and windows, and the segments that others have published.
-    named: BTreeMap<(Rank, RegionId), Arc<Region>>,
+    /// This rank's bound segments and windows, and the segments that others have published. A segment
+    /// is under its endpoint's number alone.
+    named: BTreeMap<(Rank, RegionId), Named>,
     /// The segments that this process can address, bound or not, oldest first.
     local: Vec<Arc<Region>>,
     last_window: RegionId,
+    bindings: u32,
 }
 
+#[derive(Default)]
 pub(crate) struct Regions {
     pub rank: Rank,
     attached: OnceLock<Attached>,
@@ -153,13 +191,31 @@ pub(crate) struct Regions {
     /// Whether this rank's own transfers may name any of its memory.
     pub is_open_to_itself: AtomicBool,
     has_devices: AtomicBool,
+    last_endpoint: AtomicU16,
     entries: ShardedLock<Entries>,
 }
 
 impl Regions {
     pub fn new(rank: Rank) -> Self {
-        let (attached, processes, is_open_to_itself, has_devices, entries) = Default::default();
-        Self { rank, attached, processes, is_open_to_itself, has_devices, entries }
+        Self { rank, ..Self::default() }
+    }
+
+    /// Makes another endpoint of this rank, if any numbers are left.
+    pub fn add_endpoint(&self) -> Option<Endpoint> {
+        let next = |last: Endpoint| last.checked_add(1);
+        self.last_endpoint.fetch_update(Relaxed, Relaxed, next).ok().and_then(next)
+    }
+
+    /// Refuses an endpoint that this rank has not made.
+    pub fn check_endpoint(&self, call: &str, endpoint: Endpoint) -> Result<()> {
+        let last = self.last_endpoint.load(Relaxed);
+        if endpoint > last {
+            return Err(Error::Invalid(format!(
+                "{call}: rank {} has no endpoint {endpoint}, since its last is {last}; create it first",
+                self.rank
+            )));
+        }
+        Ok(())
     }
 
     fn read<T>(&self, look: impl FnOnce(&Entries) -> T) -> T {
@@ -251,28 +307,55 @@ impl Regions {
         self.write(|entries| {
             entries.local.retain(|other| !Arc::ptr_eq(other, region));
             let own = (self.rank, 0)..(self.rank, FIRST_WINDOW);
-            entries.named.extract_if(own, |_, other| Arc::ptr_eq(other, region)).for_each(drop);
+            entries
+                .named
+                .extract_if(own, |_, other| Arc::ptr_eq(&other.region, region))
+                .for_each(drop);
         });
     }
 
-    /// Sets or clears the segment of an endpoint.
-    pub fn bind(&self, at: Location, region: Option<Arc<Region>>) {
-        self.has_devices.fetch_or(region.iter().any(|it| it.device().is_some()), Relaxed);
+    /// Binds a segment to an endpoint of this rank. Returns false if that has one already.
+    pub fn bind_own(&self, endpoint: Endpoint, region: Arc<Region>) -> bool {
+        self.write(|Entries { named, bindings, .. }| {
+            let Entry::Vacant(entry) = named.entry((self.rank, endpoint.into())) else {
+                return false;
+            };
+            *bindings = *bindings % (FIRST_WINDOW / (ENDPOINT + 1) - 1) + 1;
+            entry.insert(Named {
+                id: *bindings << Endpoint::BITS | RegionId::from(endpoint),
+                region,
+            });
+            true
+        })
+    }
+
+    /// Sets or clears what is known of the segment of another rank's endpoint.
+    pub fn bind(&self, at: Location, segment: Option<Named>) {
+        self.has_devices.fetch_or(segment.iter().any(|it| it.region.device().is_some()), Relaxed);
         let name = (at.rank, at.endpoint.into());
-        drop(self.write(|entries| match region {
-            Some(region) => entries.named.insert(name, region),
+        drop(self.write(|entries| match segment {
+            Some(segment) => entries.named.insert(name, segment),
             None => entries.named.remove(&name),
         }));
     }
 
     /// The segment of an endpoint, unless it is an attached one.
-    pub fn bound(&self, at: Location) -> Option<Arc<Region>> {
+    pub fn bound(&self, at: Location) -> Option<Named> {
         self.read(|entries| entries.named.get(&(at.rank, at.endpoint.into())).cloned())
     }
 
     /// The segment of an endpoint, if it is in device memory.
     pub fn bound_on_device(&self, at: Location) -> Option<Arc<Region>> {
-        (at.endpoint != 0).then(|| self.bound(at))?.filter(|region| region.device().is_some())
+        let Named { region, .. } = (at.endpoint != 0).then(|| self.bound(at))??;
+        region.device().is_some().then_some(region)
+    }
+
+    /// The segments that neighbours have created, and that are mapped here.
+    pub fn mapped_from_neighbours(&self) -> Vec<Arc<Region>> {
+        let is_mapped = |region: &Arc<Region>| matches!(region.backing, Backing::Neighbour(_));
+        self.read(|it| {
+            it.named.values().map(|it| Arc::clone(&it.region)).filter(is_mapped).collect()
+        })
     }
 
     /// A window's number is not used again for a long time, so a stale one finds nothing.
@@ -281,7 +364,7 @@ impl Regions {
             loop {
                 *last_window = last_window.wrapping_add(1).max(FIRST_WINDOW);
                 if let Entry::Vacant(entry) = named.entry((self.rank, *last_window)) {
-                    entry.insert(region);
+                    entry.insert(Named { id: *last_window, region });
                     return *last_window;
                 }
             }
@@ -292,13 +375,13 @@ impl Regions {
         drop(self.write(|entries| entries.named.remove(&(self.rank, window))));
     }
 
-    /// A whole region, with its key on `channel`.
+    /// A whole region, with its key on `channel`. An endpoint's number alone finds its latest segment.
     #[inline(always)]
     pub fn lookup(&self, rank: Rank, id: RegionId, channel: usize) -> Option<Found> {
         if let (0, Some(Attached { views, keys, channels })) = (id, self.attached.get()) {
             let view = *views.get(rank as usize)?;
             let key = keys.get(rank as usize * channels + channel).copied();
-            return Some(Found { view, offset: 0, key, is_on_device: false });
+            return Some(Found { region: 0, view, offset: 0, key, is_on_device: false });
         }
         self.lookup_named(rank, id, channel)
     }
@@ -306,10 +389,15 @@ impl Regions {
     #[inline(never)]
     fn lookup_named(&self, rank: Rank, id: RegionId, channel: usize) -> Option<Found> {
         self.read(|entries| {
-            let region = entries.named.get(&(rank, id))?;
+            let name = if id < FIRST_WINDOW { id & ENDPOINT } else { id };
+            let is_meant = |found: &&Named| id == name || id == found.id;
+            let Named { id, region } = entries.named.get(&(rank, name)).filter(is_meant)?;
+            if matches!(&region.backing, Backing::Neighbour(shared) if !shared.is_alive()) {
+                return None;
+            }
             let (key, is_on_device) =
                 (region.keys.get(channel).copied(), region.device().is_some());
-            Some(Found { view: region.view, offset: 0, key, is_on_device })
+            Some(Found { region: *id, view: region.view, offset: 0, key, is_on_device })
         })
     }
 
@@ -335,15 +423,35 @@ impl Regions {
         Ok(Found { offset, ..found })
     }
 
-    /// An endpoint of `rank` whose segment holds the range.
-    pub fn endpoint_holding(&self, rank: Rank, address: usize, len: usize) -> Option<Endpoint> {
+    /// Whether a range is in a segment that is attached or bound on this rank.
+    pub fn is_in_own_segment(&self, address: usize, len: usize) -> bool {
         let holds = |view: &SegmentView| view.offset_of(address, len).is_some();
-        if self.attached().get(rank as usize).is_some_and(holds) {
-            return Some(0);
-        }
-        self.read(|entries| {
-            let mut segments = entries.named.range((rank, 0)..(rank, FIRST_WINDOW));
-            segments.find(|(_, region)| holds(&region.view)).map(|((_, id), _)| *id as Endpoint)
-        })
+        self.attached().get(self.rank as usize).is_some_and(holds)
+            || self.read(|entries| {
+                let mut segments = entries.named.range((self.rank, 0)..(self.rank, FIRST_WINDOW));
+                segments.any(|(_, it)| holds(&it.region.view))
+            })
     }
+}
+
+/// Refuses a range of this process's addresses that has anything but memory in it.
+pub(crate) fn check_mapped(call: &str, Piece { address, len }: Piece) -> Result<()> {
+    const PAGES_AT_ONCE: usize = 1 << 16;
+    let page = gasline_pshm::page_size();
+    let is_mapped = |end: usize| {
+        let step = PAGES_AT_ONCE * page;
+        let mut residence = vec![0u8; PAGES_AT_ONCE.min(len / page + 2)];
+        (address - address % page..end).step_by(step).all(|start| {
+            // SAFETY: the call only writes a byte for each page, for which there is room.
+            let status =
+                unsafe { libc::mincore(start as _, step.min(end - start), residence.as_mut_ptr()) };
+            nix::Error::result(status) != Err(nix::Error::ENOMEM)
+        })
+    };
+    if address.checked_add(len).is_some_and(is_mapped) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{call}: this process has no {len} bytes of memory at {address:#x}; check the size and the address"
+    )))
 }

@@ -4,7 +4,7 @@
 //! reverse, with [`fence_all_threads`] between. So a message is either refused or waited for, and
 //! the sender pays for no fence.
 
-use std::cell::{OnceCell, UnsafeCell};
+use std::cell::UnsafeCell;
 use std::panic::Location;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -17,7 +17,7 @@ use gasline_pshm::copy;
 use crate::error::Locate;
 use crate::runtime::Runtime;
 use crate::sync::lock;
-use crate::thread::{Context, Thread};
+use crate::thread::{Context, Thread, at_thread_end};
 use crate::{Error, Rank, Result};
 
 pub type Place = &'static Location<'static>;
@@ -36,10 +36,6 @@ static PHASE: AtomicU8 = AtomicU8::new(Phase::Open as u8);
 static ALL: boxcar::Vec<CachePadded<Activity>> = boxcar::Vec::new();
 /// Those whose threads have ended.
 static IDLE: Mutex<Vec<&'static Activity>> = Mutex::new(Vec::new());
-
-thread_local! {
-    static LEASE: OnceCell<Lease> = const { OnceCell::new() };
-}
 
 pub fn set_phase(phase: Phase) {
     PHASE.store(phase as u8, SeqCst);
@@ -130,16 +126,6 @@ pub struct Activity {
 // SAFETY: `short` is used through `copy` alone, which tolerates races.
 unsafe impl Sync for Activity {}
 
-struct Lease(&'static Activity);
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        Thread::current().activity.set(std::ptr::null());
-        self.0.finishes_work.store(false, Relaxed);
-        lock(&IDLE).push(self.0);
-    }
-}
-
 /// Marks its thread as sending, until it is dropped. It holds the count to leave behind.
 pub struct Sending(pub &'static Activity, u32);
 
@@ -185,8 +171,11 @@ impl Activity {
             };
             &ALL[ALL.push_with(new)]
         });
-        // A thread that is ending cannot give it back.
-        let _ = LEASE.try_with(|lease| _ = lease.get_or_init(|| Lease(activity)));
+        at_thread_end(move || {
+            Thread::current().activity.set(std::ptr::null());
+            activity.finishes_work.store(false, Relaxed);
+            lock(&IDLE).push(activity);
+        });
         Thread::current().activity.set(std::ptr::from_ref(activity).cast());
         activity
     }

@@ -62,7 +62,8 @@ unsafe fn user_reduction<T: Pod, F: Fn(T, T) -> T + Sync>(op: &F) -> Result<Redu
 /// });
 /// ```
 impl Team {
-    /// Returns when every member has reached it. What a member wrote before, all can read after.
+    /// Returns when every member has reached it. What a member wrote before, all can read after;
+    /// and the messages that members had sent to this one, outside batches, have been handled.
     #[inline]
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
@@ -87,13 +88,13 @@ impl Team {
         self.built_in(value, AtomicOp::Add)
     }
 
-    /// The least of the members' values.
+    /// The least of the members' values, or NaN if any is.
     #[track_caller]
     pub fn min<T: Number>(&self, value: T) -> Result<T> {
         self.built_in(value, AtomicOp::Min)
     }
 
-    /// The greatest of the members' values.
+    /// The greatest of the members' values, or NaN if any is.
     #[track_caller]
     pub fn max<T: Number>(&self, value: T) -> Result<T> {
         self.built_in(value, AtomicOp::Max)

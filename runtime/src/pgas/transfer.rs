@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use bytemuck::Pod;
 use gasline_conduit::AtomicOp;
 
-use super::activity::client;
+use super::activity::{client, is_client};
 use super::atomic::{Atomic, Number};
 use super::pointer::{GlobalPtr, GlobalSlice};
 use super::reply::{is_done, poll_event};
@@ -118,7 +118,10 @@ impl<B> Drop for Transfer<B> {
         // Leaked if what follows unwinds.
         let buffer = ManuallyDrop::new(self.buffer.take());
         if !self.is_polled {
-            self.runtime.progress.wait_for(&mut || self.done.is_done());
+            // A barrier, which has no buffer, ends by running handlers, and some threads may run none.
+            let may_stop_early = size_of::<B>() == 0 && !is_client();
+            let is_stuck = || may_stop_early && self.runtime.barrier_awaits_handlers();
+            self.runtime.progress.wait_for(&mut || self.done.is_done() || is_stuck());
         }
         ManuallyDrop::into_inner(buffer).into_iter().for_each(|it| (self.keep)(&self.done, it));
     }

@@ -159,11 +159,13 @@ impl ProgressEngine {
     /// A put, get or atomic on a neighbour's segment is a plain access, which nothing counts. This
     /// drops those segments from the page table, so that the next one shows as a page fault.
     pub fn expose_direct_access(&self) {
-        let segments = (0..).zip(self.transport.regions.attached());
-        for (_, view) in segments.filter(|(rank, _)| *rank != self.transport.rank) {
+        let regions = self.transport.regions;
+        let attached = (0..).zip(regions.attached()).filter(|(rank, _)| *rank != regions.rank);
+        let created = regions.mapped_from_neighbours();
+        for view in attached.map(|(_, view)| view).chain(created.iter().map(|it| &it.view)) {
             if let Some(start) = NonNull::new(view.local as *mut libc::c_void) {
-                // SAFETY: another rank's attached segment is a shared mapping that lasts as long as
-                // the process. The advice leaves the contents of such a mapping as they are.
+                // SAFETY: another rank's segment is a shared mapping, which is permanent or is held
+                // above. The advice leaves the contents of such a mapping as they are.
                 let _ = unsafe { madvise(start, view.len, MmapAdvise::MADV_DONTNEED) };
             }
         }

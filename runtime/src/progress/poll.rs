@@ -310,7 +310,7 @@ impl ProgressEngine {
             }
             Some(Topic::Response) => control.receive_response(source, control.decode(source, body)),
             Some(Topic::Device) => self.devices.receive(source, control.decode(source, body)),
-            Some(Topic::Stream | Topic::Exit) | None => control.malformed(source),
+            Some(Topic::Stream) | None => control.malformed(source),
         }
     }
 

@@ -8,7 +8,10 @@ impl ProgressEngine {
     /// For each path, `pshm` and the conduit if it is open, its named counts. Shared memory counts
     /// the messages that it has delivered to this rank; direct copies are not counted.
     pub fn counters(&self) -> Vec<(&'static str, Vec<(&'static str, u64)>)> {
-        let [requests, replies, system] = Class::ALL.map(|class| self.pshm.received(class));
+        let [requests, replies, system] = Class::ALL.map(|class| {
+            let (records, bytes) = self.pshm.received(class);
+            (records + self.am.own_count(class), bytes)
+        });
         let pshm = vec![
             ("messages", requests.0 + replies.0 + system.0),
             ("bytes", requests.1 + replies.1 + system.1),

@@ -5,7 +5,7 @@ use gasline_conduit::{Atomic, AtomicOp, AtomicType};
 use super::Rma;
 use crate::event::{Completion, WhenFull};
 use crate::layout::Piece;
-use crate::memory::{Location, apply_atomic};
+use crate::memory::{Found, Location, apply_atomic};
 use crate::thread::Thread;
 use crate::transport::Place;
 use crate::transport::net::Target;
@@ -117,9 +117,8 @@ impl Rma {
             // Even this rank's own words and its neighbours' go through the adapter.
             _ if domain.native => {
                 let found = self.transport.regions.find("atomic", at, word, 0)?;
-                let (rank, region, offset, key) =
-                    (at.rank, at.endpoint.into(), found.offset, found.key);
-                Place::Far(Target { rank, channel: 0, region, offset, key, packed: false })
+                let Found { region, offset, key, .. } = found;
+                Place::Far(Target { rank: at.rank, channel: 0, region, offset, key, packed: false })
             }
             Place::Far(target) => Place::Far(Target { key: None, ..target }),
             mapped => mapped,

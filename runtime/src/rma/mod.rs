@@ -13,6 +13,7 @@ pub use self::atomic::AtomicDomain;
 use self::atomic::check_alignment;
 pub(crate) use self::scattered::Notice;
 use crate::Result;
+use crate::am::ActiveMessages;
 use crate::device::Devices;
 use crate::event::{Completion, Local, Mode, Waiter, WhenFull};
 use crate::layout::{Direction, Piece, Run};
@@ -36,6 +37,7 @@ pub struct Signal {
 /// Each `unsafe` method has the contract of the public call that it serves.
 pub(crate) struct Rma {
     pub transport: &'static Transport,
+    pub am: &'static ActiveMessages,
     pub devices: &'static Devices,
     pub waiter: &'static dyn Waiter,
 }

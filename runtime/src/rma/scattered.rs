@@ -7,7 +7,7 @@ use gasline_pshm::{Class, copy, copy_strided};
 
 use super::Rma;
 use crate::device::Then;
-use crate::event::{Completion, Event, WhenFull};
+use crate::event::{Completion, Event, Local, Mode, WhenFull};
 use crate::layout::vis::{
     Strided, as_gather, strided_extent, strided_runs, vector_extent, vector_runs,
 };
@@ -15,7 +15,7 @@ use crate::layout::{Direction, Piece, Run};
 use crate::memory::Location;
 use crate::thread::Thread;
 use crate::transport::Place;
-use crate::transport::net::{RemoteCompletion, Target};
+use crate::transport::net::{OwnedRuns, RemoteCompletion, Target, Tracking};
 use crate::transport::record::{Encoded, MAX_MEDIUM, Message, PEER_COMPLETION};
 use crate::{Rank, Result};
 
@@ -38,6 +38,28 @@ impl<'a> Notice<'a> {
     }
 }
 
+/// The runs of a transfer, with offsets that count from the address that each function is given.
+struct Shape<F, G> {
+    /// A range that holds the remote pieces, unless all are empty.
+    extent: Option<Piece>,
+    runs: F,
+    /// The same runs, for a transfer that outlasts its call.
+    owned_runs: G,
+}
+
+/// Copies both lists, which a caller need not keep.
+fn owned_vector_runs(
+    local: impl Iterator<Item = Piece>,
+    remote: impl Iterator<Item = Piece>,
+    base: usize,
+) -> OwnedRuns {
+    Box::new(vector_runs(
+        Vec::from_iter(local).into_iter(),
+        Vec::from_iter(remote).into_iter(),
+        base,
+    ))
+}
+
 impl Rma {
     pub unsafe fn put_strided(
         &self,
@@ -47,9 +69,11 @@ impl Rma {
         completion: Completion<'_>,
     ) -> Result<()> {
         const CALL: &str = "strided put";
-        let (extent, runs) = (strided_extent(CALL, block)?, |base| strided_runs(block, base));
+        let runs = |base| strided_runs(block, base);
+        let owned_runs = |base| Box::new(runs(base)) as OwnedRuns;
+        let shape = Shape { extent: strided_extent(CALL, block)?, runs, owned_runs };
         // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
-        unsafe { self.put_scattered(CALL, to, extent, runs, notice, completion) }
+        unsafe { self.put_scattered(CALL, to, shape, notice, completion) }
     }
 
     pub unsafe fn get_strided(
@@ -59,13 +83,15 @@ impl Rma {
         completion: Completion<'_>,
     ) -> Result<()> {
         const CALL: &str = "strided get";
-        let (extent, runs) = (strided_extent(CALL, block)?, |base| strided_runs(block, base));
+        let runs = |base| strided_runs(block, base);
+        let owned_runs = |base| Box::new(runs(base)) as OwnedRuns;
+        let shape = Shape { extent: strided_extent(CALL, block)?, runs, owned_runs };
         // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
         unsafe {
             let far = |target: &_, extent: Piece, done: &mut _, when_full: WhenFull<'_>| {
                 self.transport.net.get(target, runs(extent.address), done, when_full)
             };
-            self.get_scattered(CALL, from, extent, runs, far, completion)
+            self.get_scattered(CALL, from, shape, far, completion)
         }
     }
 
@@ -80,8 +106,10 @@ impl Rma {
         const CALL: &str = "vector put";
         let extent = vector_extent(CALL, self.likely_extent(to), local.clone(), remote.clone())?;
         let runs = |base| vector_runs(local.clone(), remote.clone(), base);
+        let owned_runs = |base| owned_vector_runs(local.clone(), remote.clone(), base);
+        let shape = Shape { extent, runs, owned_runs };
         // SAFETY: the runs lie in the extent, and the caller vouches for their local sides.
-        unsafe { self.put_scattered(CALL, to, extent, runs, notice, completion) }
+        unsafe { self.put_scattered(CALL, to, shape, notice, completion) }
     }
 
     pub unsafe fn get_vector(
@@ -94,6 +122,8 @@ impl Rma {
         const CALL: &str = "vector get";
         let extent = vector_extent(CALL, self.likely_extent(from), local.clone(), remote.clone())?;
         let runs = |base| vector_runs(local.clone(), remote.clone(), base);
+        let owned_runs = |base| owned_vector_runs(local.clone(), remote.clone(), base);
+        let shape = Shape { extent, runs, owned_runs };
         // SAFETY: the pieces lie in the extent, and the caller vouches for their local sides.
         unsafe {
             let far = |target: &_, extent: Piece, done: &mut _, when_full: WhenFull<'_>| {
@@ -103,7 +133,7 @@ impl Rma {
                 let offsets = remote.clone().map(move |piece| piece.address - extent.address);
                 self.transport.net.gather(target, shape, (offsets, extent.len), done, when_full)
             };
-            self.get_scattered(CALL, from, extent, runs, far, completion)
+            self.get_scattered(CALL, from, shape, far, completion)
         }
     }
 
@@ -114,20 +144,20 @@ impl Rma {
         Some(regions.attached().get(at.rank as usize).filter(|_| is_attached)?.range())
     }
 
-    /// `extent` holds the remote pieces, unless all are empty. `runs` counts offsets from its argument.
     unsafe fn put_scattered<R: Iterator<Item = Run>>(
         &self,
         call: &'static str,
         at: Location,
-        extent: Option<Piece>,
-        runs: impl Fn(usize) -> R,
+        Shape { extent, runs, owned_runs }: Shape<
+            impl Fn(usize) -> R,
+            impl FnOnce(usize) -> OwnedRuns,
+        >,
         notice: Option<Notice<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
-        Thread::client(call)?;
         let (transport, mode) = (self.transport, completion.mode);
         let (to, mut when_full) =
-            (transport.destination(call, at.rank)?, WhenFull::new(mode, self.waiter));
+            (self.am.for_request(call, at.into())?, WhenFull::new(mode, self.waiter));
         let notice = notice.map(|notice| notice.encode(call, transport.rank)).transpose()?;
         if let Some(notice) = notice {
             when_full = transport.refuse_now_or_never(to, notice.len(), when_full)?;
@@ -158,32 +188,47 @@ impl Rma {
                         // One ordered stream is the cheapest way to put a notice after many pieces.
                         let key = target.key.filter(|_| notice.is_none());
                         let then =
-                            notice.map(|it| RemoteCompletion::Message(Class::Request, it.to_vec()));
-                        return self.put_far(
-                            &Target { key, packed: true, ..target },
-                            runs(),
-                            then,
-                            completion,
-                        );
+                            notice.map(|it| RemoteCompletion::message(Class::Request, it.to_vec()));
+                        let target = Target { key, packed: true, ..target };
+                        // A source that must be free at once is copied in any case.
+                        let may_linger = !matches!(completion.local, Local::Now);
+                        if mode == Mode::Wait || !may_linger || !transport.net.is_past_bound(runs())
+                        {
+                            return self.put_far(&target, runs(), then, completion);
+                        }
+                        let runs = owned_runs(extent.address);
+                        return completion.local.track(self.waiter, |local| {
+                            let tracking =
+                                Tracking { done: Some(completion.done), local, copy: false };
+                            transport.net.start_gradually(
+                                Direction::Put,
+                                &target,
+                                runs,
+                                then,
+                                tracking,
+                            )
+                        });
                     }
                 }
             }
         }
         fence(Release);
         if let Some(notice) = notice {
-            transport.send(to, notice, when_full)?;
+            self.am.send(to, notice, when_full)?;
             self.waiter.count_request(mode);
         }
         Ok(())
     }
 
-    /// Likewise. `far` starts the get of an extent that is not mapped here.
+    /// `far` starts the get of an extent that is not mapped here.
     unsafe fn get_scattered<R: Iterator<Item = Run>>(
         &self,
         call: &'static str,
         at: Location,
-        extent: Option<Piece>,
-        runs: impl Fn(usize) -> R,
+        Shape { extent, runs, owned_runs }: Shape<
+            impl Fn(usize) -> R,
+            impl FnOnce(usize) -> OwnedRuns,
+        >,
         far: impl FnOnce(&Target, Piece, &mut Event, WhenFull<'_>) -> Result<()>,
         completion: Completion<'_>,
     ) -> Result<()> {
@@ -204,8 +249,16 @@ impl Rma {
                 Place::Far(target)
                     if self.transport.try_copy_privately(Direction::Get, &target, runs()) => {}
                 Place::Far(target) => {
-                    let when_full = WhenFull::new(completion.mode, self.waiter);
-                    far(&Target { packed: true, ..target }, extent, completion.done, when_full)?;
+                    let Completion { done, mode, .. } = completion;
+                    let target = Target { packed: true, ..target };
+                    let net = &self.transport.net;
+                    if mode == Mode::Immediate && net.is_past_bound(runs()) {
+                        let tracking = Tracking { done: Some(done), local: None, copy: false };
+                        let runs = owned_runs(extent.address);
+                        net.start_gradually(Direction::Get, &target, runs, None, tracking)?;
+                    } else {
+                        far(&target, extent, done, WhenFull::new(mode, self.waiter))?;
+                    }
                 }
             }
         }

@@ -3,6 +3,7 @@
 use super::Runtime;
 use crate::am::{Handler, Negotiated, Negotiation, Prepared, Recipient, Token};
 use crate::event::{Local, Mode};
+use crate::memory::EndpointPair;
 use crate::transport::record::Message;
 use crate::{Rank, Result};
 
@@ -17,10 +18,16 @@ impl Runtime {
     }
 
     /// Sends a Short or Medium request. The payload is copied before this returns. Unless `mode` is
-    /// `Immediate`, this may run handlers.
+    /// `Immediate`, this may run other messages' handlers. A request of any kind to this rank has been
+    /// handled when its call returns, and so has its reply.
     #[inline(always)]
-    pub fn request(&'static self, rank: Rank, message: Message<'_>, mode: Mode) -> Result<()> {
-        self.am.request(rank, message, mode, self.progress)
+    pub fn request(
+        &'static self,
+        to: impl Into<EndpointPair>,
+        message: Message<'_>,
+        mode: Mode,
+    ) -> Result<()> {
+        self.am.request(to.into(), message, mode, self.progress)
     }
 
     /// Sends a Short or Medium reply. The payload is copied before this returns.
@@ -29,24 +36,24 @@ impl Runtime {
         self.am.reply(token, message, mode)
     }
 
-    /// Sends a request whose payload goes to `address` in any segment of `rank`.
+    /// Sends a request whose payload goes to `address` in the segment of the endpoint that `to` names.
     ///
     /// # Safety
     /// The payload is readable until local completion, and the owner of the target range expects
     /// it to change.
     pub unsafe fn request_long(
         &'static self,
-        rank: Rank,
+        to: impl Into<EndpointPair>,
         message: Message<'_>,
         address: usize,
         local: Local<'_>,
         mode: Mode,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.am.request_long(rank, message, address, local, mode, self.progress) }
+        unsafe { self.am.request_long(to.into(), message, address, local, mode, self.progress) }
     }
 
-    /// Sends a reply whose payload goes to `address` in the requester's segment.
+    /// Sends a reply whose payload goes to `address` in the segment of the endpoint that sent the request.
     ///
     /// # Safety
     /// As for [`request_long`](Self::request_long). A Medium's payload ends with its handler, so as
@@ -71,7 +78,7 @@ impl Runtime {
         (least, most): (usize, usize),
         mode: Mode,
     ) -> Result<Prepared<'static>> {
-        let to = self.am.for_request("prepare request", rank)?;
+        let to = self.am.for_request("prepare request", rank.into())?;
         self.am.prepare(to, None, args, least..=most, mode, self.progress)
     }
 

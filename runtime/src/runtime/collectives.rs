@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::Runtime;
-use crate::collective::{Blocks, Call, Name, Reduction, Team};
+use crate::collective::{Blocks, Call, Name, Reduction, Requests, Team};
 use crate::event::Event;
 use crate::layout::Piece;
 use crate::{Error, Rank, Result};
@@ -12,10 +12,36 @@ use crate::{Error, Rank, Result};
 /// ends the job. Roots are ranks in the team. Buffers may be anywhere, and stay in use until `done`
 /// is done. A source is only read, and is either the same buffer as the destination or apart from it.
 impl Runtime {
-    /// Starts a barrier.
+    /// Starts a barrier. When it is done, this rank has handled every request that a member sent it
+    /// before starting the barrier.
     #[inline]
     pub fn barrier(&'static self, team: &Team, done: &mut Event) -> Result<()> {
-        self.collectives.barrier(team, done)
+        self.collectives.barrier(Requests::Follow, team, done)
+    }
+
+    /// An [`allreduce`](Self::allreduce) that is also a [`barrier`](Self::barrier).
+    ///
+    /// # Safety
+    /// The buffers have `count` elements.
+    pub unsafe fn barrier_with_allreduce(
+        &'static self,
+        team: &Team,
+        buffers: (*mut u8, *const u8),
+        count: usize,
+        reduction: Reduction,
+        done: &mut Event,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.collectives.allreduce(Requests::Follow, team, buffers, count, reduction, done)
+        }
+    }
+
+    /// Whether a barrier waits only for handlers on this rank. Unless the progress thread runs them,
+    /// it needs a [`poll`](Self::poll) or a wait.
+    #[inline]
+    pub fn barrier_awaits_handlers(&self) -> bool {
+        self.collectives.awaits_handlers()
     }
 
     /// A barrier that returns when every member has reached it.
@@ -38,6 +64,8 @@ impl Runtime {
         done: &mut Event,
     ) -> Result<()> {
         let call = Call::checked(Name::Broadcast, team, root, 1, len)?;
+        call.check_buffers(&[destination], 1)?;
+        call.check_buffers(&[source], (team.rank() == root).into())?;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, None, done, |plan| {
@@ -61,6 +89,8 @@ impl Runtime {
     ) -> Result<()> {
         let (size, call) =
             (reduction.size(), Call::reducing(Name::Reduce, team, root, count, &reduction)?);
+        call.check_buffers(&[destination], (team.rank() == root).into())?;
+        call.check_buffers(&[source], 1)?;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, Some(reduction), done, |plan| {
@@ -83,7 +113,9 @@ impl Runtime {
         done: &mut Event,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.collectives.allreduce(team, buffers, count, reduction, done) }
+        unsafe {
+            self.collectives.allreduce(Requests::Ignore, team, buffers, count, reduction, done)
+        }
     }
 
     /// Starts to give each member the reduction over the members up to and including itself.
@@ -99,6 +131,7 @@ impl Runtime {
         done: &mut Event,
     ) -> Result<()> {
         let call = Call::reducing(Name::Scan, team, 0, count, &reduction)?;
+        call.check_buffers(&[destination, source], 1)?;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, Some(reduction), done, |plan| {
@@ -120,6 +153,8 @@ impl Runtime {
         done: &mut Event,
     ) -> Result<()> {
         let call = Call::of_blocks(Name::Gather, team, root, block)?;
+        call.check_buffers(&[destination], if team.rank() == root { team.size() } else { 0 })?;
+        call.check_buffers(&[source], 1)?;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, None, done, |plan| {
@@ -140,6 +175,8 @@ impl Runtime {
         done: &mut Event,
     ) -> Result<()> {
         let call = Call::of_blocks(Name::Allgather, team, 0, block)?;
+        call.check_buffers(&[destination], team.size())?;
+        call.check_buffers(&[source], 1)?;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, None, done, |plan| {
@@ -161,6 +198,8 @@ impl Runtime {
         done: &mut Event,
     ) -> Result<()> {
         let call = Call::of_blocks(Name::Scatter, team, root, block)?;
+        call.check_buffers(&[destination], 1)?;
+        call.check_buffers(&[source], if team.rank() == root { team.size() } else { 0 })?;
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, None, done, |plan| {
@@ -191,6 +230,7 @@ impl Runtime {
             )));
         }
         let call = Call::new(Name::AllToAll, 0, 0);
+        destinations.iter().chain(sources).try_for_each(|piece| call.check_piece(*piece))?;
         // SAFETY: the plan keeps within the pieces.
         unsafe {
             self.collectives

@@ -23,7 +23,6 @@ pub(crate) use self::start::{Parts, assemble};
 use self::termination::Process;
 use crate::am::ActiveMessages;
 use crate::collective::{Collectives, Team};
-use crate::control::Control;
 use crate::event::Event;
 use crate::platform::Nanos;
 use crate::progress::{ProgressEngine, Wait, WaitMode};
@@ -61,8 +60,6 @@ pub struct Runtime {
     rank: Rank,
     world: Team,
     pub(crate) transport: &'static Transport,
-    #[allow(dead_code, reason = "the layers each have their own reference")]
-    control: &'static Control,
     pub(crate) am: &'static ActiveMessages,
     rma: Rma,
     pub(crate) collectives: &'static Collectives,

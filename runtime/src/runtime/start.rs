@@ -45,14 +45,13 @@ pub(crate) fn assemble(
     let collectives = leak(Collectives::new(control, settings.small_buffers));
     let devices = leak(Devices::new(control, settings.small_buffers));
     let progress = leak(ProgressEngine::new(control, am, collectives, devices, policy));
-    let (waiter, attaching, last_endpoint) = (progress, false.into(), 0.into());
+    let waiter = progress;
     Runtime {
         rank: transport.rank,
         world: Team::world(transport.topology),
         transport,
-        control,
         am,
-        rma: Rma { transport, devices, waiter },
+        rma: Rma { transport, am, devices, waiter },
         collectives,
         segments: Segments {
             transport,
@@ -60,8 +59,7 @@ pub(crate) fn assemble(
             devices,
             waiter,
             settings,
-            attaching,
-            last_endpoint,
+            attaching: false.into(),
         },
         progress,
     }

@@ -66,6 +66,36 @@ fn slices_keep_rank_order_on_teams_of_several_levels() {
 }
 
 #[test]
+fn large_blocks_pass_through_the_members_between_them_and_any_root() {
+    for (seed, (ranks, pshm_size, block)) in
+        (0..).zip([(9, 1, 700_001), (18, 1, 1 << 18), (11, 11, 2_500_000)])
+    {
+        Job { seed, pshm_size, ..Job::new(ranks, MODES[seed as usize]) }.run(move |node| {
+            let (runtime, world) = (node.runtime, node.runtime.world());
+            let mine = pattern(node.rank, block);
+            for root in [0, ranks / 2 + 1] {
+                let mut all = vec![0; if node.rank == root { block * ranks as usize } else { 0 }];
+                let mut back = vec![0; block];
+                let mut done = Event::new();
+                // SAFETY: the buffers have these blocks, and outlast the waits.
+                unsafe {
+                    runtime
+                        .gather(world, root, (all.as_mut_ptr(), mine.as_ptr()), block, &mut done)
+                        .unwrap();
+                    runtime.wait(&done).unwrap();
+                    runtime
+                        .scatter(world, root, (back.as_mut_ptr(), all.as_ptr()), block, &mut done)
+                        .unwrap();
+                    runtime.wait(&done).unwrap();
+                }
+                assert!(all.chunks(block).zip(0..).all(|(got, rank)| got == pattern(rank, block)));
+                assert!(back == mine);
+            }
+        });
+    }
+}
+
+#[test]
 fn the_varying_forms_send_few_more_messages_than_the_plain_ones() {
     const RANKS: Rank = 20;
     let sent = [(); 4].map(|()| counter());

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::*;
+use crate::collective::Requests;
 use crate::event::Waiter;
 use crate::raw::{Event, Mode};
 
@@ -97,7 +98,9 @@ fn a_wait_while_a_message_is_prepared_ends_and_leaves_the_message_alone() {
             // Enough to win a lane, so that the message is prepared in it.
             (0..20).for_each(|_| runtime.request(1, short(REQUEST), Mode::Wait).unwrap());
             node.compute(u64::from(node.rank) * 10 * MS);
-            (0..100).for_each(|_| runtime.barrier(runtime.world(), &mut done).unwrap());
+            let meet =
+                |_| runtime.collectives.barrier(Requests::Ignore, runtime.world(), &mut done);
+            (0..100).try_for_each(meet).unwrap();
             let mut prepared = runtime.prepare_request(1, 0, (300, 300), Mode::Wait).unwrap();
             prepared.payload().copy_from_slice(&pattern(5, 300));
             let before = received.load(SeqCst);

@@ -72,6 +72,25 @@ fn teams_without_a_place_use_messages_and_places_are_given_back() {
     });
 }
 
+#[test]
+fn teams_that_come_and_go_beside_lasting_ones_never_use_up_the_places() {
+    Job { pshm_size: 2, ..Job::new(2, Progress::Off) }.run(|node| {
+        let new_team = |_| {
+            let team = node.runtime.create_team(node.runtime.world(), &[0, 1]).unwrap().unwrap();
+            node.runtime.barrier_blocking(&team).unwrap();
+            team
+        };
+        let before = node.counted_on("pshm", "messages");
+        let _kept = Vec::from_iter((0..200).map(new_team));
+        let mut recent = std::collections::VecDeque::from_iter((0..20).map(new_team));
+        for team in (0..3000).map(new_team) {
+            recent.push_back(team);
+            recent.swap_remove_front(fastrand::Rng::with_seed(recent[0].id).usize(..20));
+        }
+        assert_eq!(node.counted_on("pshm", "messages"), before);
+    });
+}
+
 /// No rank sends anything for these two calls, so only a probe can show the mismatch.
 #[test]
 #[should_panic(expected = "called broadcast of 1 bytes with root 0 but rank 0 called barrier")]

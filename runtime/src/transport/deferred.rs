@@ -6,8 +6,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use rustc_hash::FxHashMap;
 
@@ -33,7 +33,8 @@ struct Peer {
     is_paused: bool,
     /// A bit for each channel on which it lacks room for replies.
     channels: u64,
-    requests: VecDeque<Request>,
+    /// Each with its number.
+    requests: VecDeque<(u64, Request)>,
 }
 
 #[derive(Default)]
@@ -42,8 +43,9 @@ struct State {
     peers: FxHashMap<Rank, Peer>,
     paused: VecDeque<Rank>,
     runnable: VecDeque<Rank>,
-    /// Requests that have been taken, and whose handlers have not returned.
-    running: usize,
+    /// The numbers of requests that have been taken, and whose handlers have not returned.
+    running: Vec<u64>,
+    next_number: u64,
 }
 
 /// Its methods take `tell`, which is called under the lock when a peer is to stop or start sending.
@@ -51,6 +53,8 @@ struct State {
 pub struct Deferred {
     /// Written under the lock.
     summary: AtomicU8,
+    /// The requests that have been set aside and not handled.
+    unhandled: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -83,9 +87,12 @@ impl Deferred {
 
     /// Sets a request aside if `rank` is paused, and returns whether it did.
     pub fn defer(&self, rank: Rank, request: impl FnOnce() -> Request) -> bool {
-        let mut state = lock(&self.state);
-        let peer = state.peers.get_mut(&rank).filter(|peer| peer.is_paused);
-        peer.map(|peer| peer.requests.push_back(request())).is_some()
+        let State { peers, next_number, .. } = &mut *lock(&self.state);
+        let Some(peer) = peers.get_mut(&rank).filter(|peer| peer.is_paused) else { return false };
+        peer.requests.push_back((*next_number, request()));
+        *next_number += 1;
+        self.unhandled.fetch_add(1, Release);
+        true
     }
 
     /// Resumes the peers that have room again. Returns whether there were any.
@@ -114,7 +121,7 @@ impl Deferred {
     /// Gives `run` a request of a peer that has been resumed. Returns whether there was one.
     pub fn run_one(&self, tell: impl Fn(Rank, bool), run: impl FnOnce(Request)) -> bool {
         let mut state = lock(&self.state);
-        let (State { peers, paused, runnable, running }, mut request) = (&mut *state, None);
+        let (State { peers, paused, runnable, running, .. }, mut request) = (&mut *state, None);
         while request.is_none()
             && let Some(rank) = runnable.pop_front()
         {
@@ -131,16 +138,33 @@ impl Deferred {
                 runnable.push_back(rank);
             }
         }
-        *running += usize::from(request.is_some());
+        running.extend(request.as_ref().map(|(number, _)| *number));
         self.publish(&state);
         drop(state);
-        request.map(run).map(|()| lock(&self.state).running -= 1).is_some()
+        let Some((number, request)) = request else { return false };
+        run(request);
+        lock(&self.state).running.retain(|other| *other != number);
+        self.unhandled.fetch_sub(1, Release);
+        true
     }
 
     /// Whether every request that was set aside has been handled.
+    #[inline]
     pub fn is_drained(&self) -> bool {
+        self.unhandled.load(Acquire) == 0
+    }
+
+    /// A number that follows those of the requests which have been set aside so far.
+    pub fn mark(&self) -> u64 {
+        lock(&self.state).next_number
+    }
+
+    /// Whether the members' requests from before the mark have been handled.
+    pub fn has_handled(&self, mark: u64, is_member: impl Fn(Rank) -> bool) -> bool {
         let state = lock(&self.state);
-        state.running == 0 && state.peers.values().all(|peer| peer.requests.is_empty())
+        let members = state.peers.iter().filter(|(rank, _)| is_member(**rank));
+        let waiting = members.filter_map(|(_, peer)| Some(&peer.requests.front()?.0));
+        waiting.chain(&state.running).all(|number| *number >= mark)
     }
 
     /// For a hang report.

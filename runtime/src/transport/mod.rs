@@ -7,6 +7,7 @@
 mod deferred;
 mod doorbell;
 pub mod net;
+mod order;
 mod private;
 pub mod record;
 mod shm;
@@ -19,7 +20,8 @@ use gasline_pshm::{Class, InPlaceReply, MAX_IN_PLACE_REPLY, Neighbourhood, Reaso
 use self::deferred::{Deferred, Request};
 pub(crate) use self::doorbell::Doorbell;
 use self::net::{Channels, Net, Network, Target};
-use self::record::{Encoded, Envelope, Header, OwnedRecord, Topic};
+pub(crate) use self::order::{Handling, Mark};
+use self::record::{Encoded, Endpoints, Envelope, Header, OwnedRecord, Topic};
 pub(crate) use self::shm::{Reservation, Shm};
 use crate::event::WhenFull;
 use crate::layout::Piece;
@@ -50,6 +52,7 @@ pub(crate) struct Destination {
     pub rank: Rank,
     pub route: Route,
     pub class: Class,
+    pub endpoints: Endpoints,
     /// None for the calling thread's own. A reply goes back the way that its request came.
     pub channel: Option<usize>,
 }
@@ -87,7 +90,13 @@ impl Transport {
     #[inline(always)]
     pub fn destination(&self, call: &'static str, rank: Rank) -> Result<Destination> {
         let route = self.topology.route(call, rank)?;
-        Ok(Destination { rank, route, class: Class::Request, channel: None })
+        Ok(Destination {
+            rank,
+            route,
+            class: Class::Request,
+            endpoints: Endpoints::FIRST,
+            channel: None,
+        })
     }
 
     /// Checks a range of host memory, and gives the best way to it.
@@ -121,7 +130,7 @@ impl Transport {
         Ok(Place::Far(Target {
             rank,
             channel,
-            region: endpoint.into(),
+            region: found.region,
             offset: found.offset,
             key,
             packed: false,

@@ -6,7 +6,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use gasline_pshm::{Record, copy};
+use smallvec::{SmallVec, smallvec};
 
+use crate::memory::Endpoint;
 use crate::{Error, Rank, Result};
 
 /// The most arguments that a message takes.
@@ -20,6 +22,25 @@ const HEADER: usize = size_of::<Header>();
 
 /// In a header, in place of a [`Kind`]: a Medium that reports a put's arrival to its target.
 pub(crate) const PEER_COMPLETION: u8 = 3;
+
+/// In a header, with the kind: the last argument is not the client's, but names the message's
+/// endpoints. Any other message is between endpoints 0.
+const NAMES_ENDPOINTS: u8 = 0x80;
+
+/// Room for a message's arguments and that one.
+pub(crate) type ArgsWithEndpoints = [u32; MAX_ARGS + 1];
+
+/// The endpoints that a message goes between.
+#[repr(C)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+pub(crate) struct Endpoints {
+    pub source: Endpoint,
+    pub target: Endpoint,
+}
+
+impl Endpoints {
+    pub const FIRST: Self = Self { source: 0, target: 0 };
+}
 
 /// What a message carries besides its arguments.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,7 +95,12 @@ impl Header {
 
     #[inline(always)]
     pub fn kind(self) -> u8 {
-        (self.0 >> 40) as u8
+        (self.0 >> 40) as u8 & !NAMES_ENDPOINTS
+    }
+
+    #[inline(always)]
+    pub fn names_endpoints(self) -> bool {
+        (self.0 >> 40) as u8 & NAMES_ENDPOINTS != 0
     }
 
     #[inline(always)]
@@ -145,7 +171,19 @@ pub(crate) fn check_sizes(call: &'static str, args: usize, len: usize, limit: us
     Ok(())
 }
 
-impl Encoded<'_> {
+impl<'a> Encoded<'a> {
+    /// The same message, between these endpoints.
+    pub fn between(self, endpoints: Endpoints, room: &'a mut ArgsWithEndpoints) -> Self {
+        if endpoints == Endpoints::FIRST {
+            return self;
+        }
+        let args = &mut room[..=self.args.len()];
+        args[..self.args.len()].copy_from_slice(self.args);
+        args[self.args.len()] = bytemuck::cast(endpoints);
+        let message = Message { handler: self.header.handler(), args, payload: None };
+        message.encode_as(self.header.source(), self.header.kind() | NAMES_ENDPOINTS, self.payload)
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.header.payload_offset() + self.payload.len()
@@ -192,21 +230,29 @@ impl Encoded<'_> {
     }
 
     pub fn to_record(self) -> OwnedRecord {
-        OwnedRecord::new(&self.to_vec())
+        let mut record = OwnedRecord::zeroed(self.len());
+        // SAFETY: it has that length.
+        unsafe { self.write(record.get().bytes) };
+        record
     }
 }
 
 /// A copy of a record, aligned as in a ring.
 pub(crate) struct OwnedRecord {
-    words: Box<[u128]>,
+    words: SmallVec<[u128; 6]>,
     len: usize,
 }
 
 impl OwnedRecord {
+    #[inline]
+    fn zeroed(len: usize) -> Self {
+        Self { words: smallvec![0; (8 + len).div_ceil(16)], len }
+    }
+
     pub fn new(record: &[u8]) -> Self {
-        let mut words: Box<[u128]> = vec![0; (8 + record.len()).div_ceil(16)].into();
-        bytemuck::cast_slice_mut(&mut words)[8..][..record.len()].copy_from_slice(record);
-        Self { words, len: record.len() }
+        let mut owned = Self::zeroed(record.len());
+        bytemuck::cast_slice_mut(&mut owned.words)[8..][..record.len()].copy_from_slice(record);
+        owned
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -239,8 +285,6 @@ pub(crate) enum Topic {
     CollectiveCredit,
     /// A call about device memory.
     Device,
-    /// The job is ending.
-    Exit,
 }
 
 /// The topic and the sender of a control message. It is one word for the same reason as a [`Header`].
@@ -270,8 +314,7 @@ impl Envelope {
     #[inline(always)]
     pub fn topic(self) -> Option<Topic> {
         use Topic::*;
-        let all =
-            [Stream, Response, CollectiveData, CollectiveReady, CollectiveCredit, Device, Exit];
+        let all = [Stream, Response, CollectiveData, CollectiveReady, CollectiveCredit, Device];
         all.get((self.0 >> 32) as usize).copied()
     }
 }
@@ -317,7 +360,7 @@ pub(crate) fn accept_record(
         _ => false,
     };
     fits && header.source() == source
-        && args <= MAX_ARGS
+        && args.checked_sub(header.names_endpoints().into()).is_some_and(|args| args <= MAX_ARGS)
         && offset >= HEADER + 4 * args
         && offset % 16 == 8
 }

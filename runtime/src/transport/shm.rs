@@ -4,7 +4,6 @@
 //! and class. Each stays short: a neighbour that is owed replies has its requests deferred, a request
 //! gets here only if there was room a moment before, and control messages have their own bounds.
 
-use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU8;
@@ -15,11 +14,17 @@ use rustc_hash::FxHashMap;
 
 use super::doorbell::Doorbell;
 use super::record::Encoded;
-use crate::event::Waiter;
+use crate::event::{DeferWakers, Event, Pending, Waiter};
 use crate::sync::{lock, try_lock};
-use crate::thread::Thread;
+use crate::thread::{Thread, at_thread_end};
 
-type Backlog = FxHashMap<(usize, u8), VecDeque<Vec<u8>>>;
+type Backlog = FxHashMap<(usize, u8), VecDeque<Unsent>>;
+
+struct Unsent {
+    record: Vec<u8>,
+    /// The barriers that wait until it has been sent.
+    followers: Vec<Pending>,
+}
 
 pub(crate) struct Shm {
     pub pshm: &'static Neighbourhood,
@@ -34,18 +39,6 @@ pub(crate) struct Shm {
     /// The neighbours for whose rings threads are waiting, for a hang report.
     awaited: Mutex<Vec<usize>>,
     process: u32,
-}
-
-/// Hands a thread's sender on when the thread ends.
-struct SenderLease(&'static Shm);
-
-impl Drop for SenderLease {
-    fn drop(&mut self) {
-        // In a forked child, the lock may be held by a thread that is not there.
-        if self.0.process == std::process::id() {
-            self.0.replace_sender(std::ptr::null_mut());
-        }
-    }
 }
 
 /// Room in a lane. It takes the sender from its thread, which gets another if it must send meanwhile.
@@ -87,9 +80,15 @@ impl Shm {
 
     #[cold]
     fn adopt_sender(&'static self, thread: &Thread) {
-        thread_local!(static LEASE: OnceCell<SenderLease> = const { OnceCell::new() });
-        // This fails only in a thread that is ending, whose sender is then leaked.
-        let _ = LEASE.try_with(|lease| _ = lease.get_or_init(|| SenderLease(self)));
+        if !thread.hands_on_sender.replace(true) {
+            at_thread_end(|| {
+                Thread::current().hands_on_sender.set(false);
+                // In a forked child, the lock may be held by a thread that is not there.
+                if self.process == std::process::id() {
+                    self.replace_sender(std::ptr::null_mut());
+                }
+            });
+        }
         let idle = lock(&self.idle_senders).pop();
         thread.sender.set(Box::into_raw(idle.unwrap_or_else(|| Box::new(Sender::new(self.pshm)))));
     }
@@ -244,18 +243,30 @@ impl Shm {
     #[cold]
     pub fn add_to_backlog(&self, neighbour: usize, class: Class, record: Vec<u8>) {
         let mut backlog = lock(&self.backlog);
-        backlog.entry((neighbour, class as u8)).or_default().push_back(record);
+        let unsent = Unsent { record, followers: Vec::new() };
+        backlog.entry((neighbour, class as u8)).or_default().push_back(unsent);
         self.backlogged.fetch_or(1 << class as u8, Release);
         drop(backlog);
         self.doorbell.wake_for_retry();
     }
 
+    /// Holds `done` until the requests in the backlog for the neighbours that are wanted have left.
+    #[cold]
+    pub fn follow_requests(&self, is_wanted: impl Fn(usize) -> bool, done: &mut Event) {
+        for (&(neighbour, class), records) in lock(&self.backlog).iter_mut() {
+            if class == Class::Request as u8 && is_wanted(neighbour) {
+                records.back_mut().into_iter().for_each(|last| last.followers.push(done.hold()));
+            }
+        }
+    }
+
     /// Returns whether anything left. A neighbour with no room costs one try.
     pub fn flush_backlog(&'static self, thread: &Thread) -> bool {
+        let _wakers = DeferWakers::new();
         let Some(mut backlog) = try_lock(&self.backlog) else { return false };
         let (mut moved, mut classes) = (false, 0);
         backlog.retain(|&(neighbour, class), records| {
-            let send = |record: &mut Vec<u8>| {
+            let send = |Unsent { record, .. }: &mut Unsent| {
                 // SAFETY: the ring gives room for the length asked.
                 let fill = |to: *mut u8| unsafe { to.copy_from(record.as_ptr(), record.len()) };
                 self.try_send(thread, neighbour, Class::ALL[class as usize], record.len(), fill)

@@ -1,11 +1,52 @@
 //! Collectives and atomics as futures.
 
 use std::pin::Pin;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
+use std::time::Duration;
 
 use gasline::{Atomic, Counter};
 
 use crate::{block_on, everywhere, ring};
+
+#[test]
+fn an_awaited_barrier_follows_earlier_messages_whichever_thread_runs_handlers() {
+    everywhere(|world| {
+        let handled = Arc::new(AtomicU32::new(0));
+        let counter = Arc::clone(&handled);
+        let count = world.handler(move |_, amount: u32| _ = counter.fetch_add(amount, SeqCst))?;
+        for round in 1..=5 {
+            // The first rank is asleep in its executor by the time that its messages come.
+            std::thread::sleep(Duration::from_millis(10) * world.rank());
+            (0..100).try_for_each(|_| count.send(ring(world).1, &1))?;
+            block_on(world.barrier_async()?);
+            assert_eq!(handled.load(SeqCst), 100 * round);
+            world.barrier()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_handler_may_drop_a_barrier_that_waits_for_that_handler() {
+    everywhere(|world| {
+        let slot = Arc::new(Mutex::new(None));
+        let taken = Arc::clone(&slot);
+        let take = world.handler(move |_, _: u8| drop(taken.lock().unwrap().take()))?;
+        let nothing = world.handler(|_, _: u8| ())?;
+        if world.rank() == 0 {
+            *slot.lock().unwrap() = Some(world.barrier_async()?);
+        } else {
+            std::thread::sleep(Duration::from_millis(50));
+            take.send(0, &0)?;
+            nothing.send(0, &0)?;
+            world.barrier()?;
+        }
+        Ok(world.barrier()?)
+    });
+}
 
 #[test]
 fn futures_give_what_the_blocking_calls_do() {

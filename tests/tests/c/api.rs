@@ -38,6 +38,8 @@ cases! {
     vis_strided vis_lists
     endpoints client_segment neighbourhood own_memory
     legacy
+    barrier_order own_request nan_wins float_compare_and_swap
+    long_endpoints impossible_segments large_immediate_transfers
 }
 
 #[test]

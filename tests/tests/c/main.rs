@@ -1,11 +1,13 @@
 //! The C API, through C programs that are built against a real install.
 
 mod api;
+mod edges;
 mod endings;
 mod everything;
 mod install;
 mod last_words;
 mod layout;
+mod model;
 mod sanitizers;
 mod starts;
 mod static_program;

@@ -1,7 +1,9 @@
 //! Collectives that move a block for each member, and combine nothing.
 
+use super::relay::Share;
 use super::{PIECE, Plan, Span, With};
 use crate::Rank;
+use crate::collective::tree::Place;
 use crate::layout::Piece;
 
 /// Up to this size, the blocks of an all-to-all are forwarded in bundles.
@@ -36,7 +38,7 @@ impl Blocks<'_> {
 
 /// One of the pieces in which a buffer is sent. The last is short, even if that makes it empty, so
 /// that two ends which disagree on the length find out.
-fn cut(whole: Piece, index: usize) -> Option<(*mut u8, usize)> {
+pub(super) fn cut(whole: Piece, index: usize) -> Option<(*mut u8, usize)> {
     let left = whole.len.checked_sub(index * PIECE)?;
     Some(((whole.address + index * PIECE) as *mut u8, left.min(PIECE)))
 }
@@ -92,6 +94,35 @@ impl Plan<'_> {
         self.exchange(receives.into_iter().map(|receive| [None, Some(receive)]));
     }
 
+    /// Like [`send_each`](Self::send_each), but it waits for nothing. That is for a root which is not
+    /// in the top: the members above it relay its own blocks back to it, and can read no more until it
+    /// has received some.
+    fn offer_each(&mut self, sends: impl IntoIterator<Item = (Rank, Piece)>) {
+        for (peer, whole) in sends {
+            for (tag, (from, len)) in (0..).zip((0..).map_while(|index| cut(whole, index))) {
+                self.tag = tag;
+                self.send(peer, from, len);
+            }
+        }
+    }
+
+    /// Receives bytes that such a root has already.
+    fn discard(&mut self, peer: Rank, whole: Piece) {
+        let buffer = self.scratch(whole.len.min(PIECE));
+        for (tag, (_, len)) in (0..).zip((0..).map_while(|index| cut(whole, index))) {
+            self.tag = tag;
+            self.receive(peer, buffer, len, With::Nothing);
+        }
+    }
+
+    /// This member's block at `own`, and then those of each child.
+    fn shares(&self, own: *const u8, blocks: Blocks<'_>) -> Vec<Share> {
+        let Place { rank, children, .. } = self.place;
+        let share = |child, span: &Span| Share { child, bytes: blocks.of(span, (own, *rank)) };
+        let children = children.iter().map(|child| share(Some(child.start), child));
+        std::iter::once(share(None, &(*rank..rank + 1))).chain(children).collect()
+    }
+
     /// Collects at `to` the blocks of the ranks that this member stands for.
     fn gather_children(&mut self, to: *mut u8, own: *const u8, blocks: Blocks<'_>) -> Piece {
         let (place, of) = (self.place, |span: &Span| blocks.of(span, (to, self.place.rank)));
@@ -112,14 +143,17 @@ impl Plan<'_> {
     ) {
         let place = self.place;
         let is_root = place.rank == root;
+        let above = place.parent.unwrap_or(root);
         let span = match () {
             () if is_root || keeps => destination.wrapping_add(blocks.start(place.rank)),
             () if place.children.is_empty() => source.cast_mut(),
-            () => self.scratch(blocks.start(place.end) - blocks.start(place.rank)),
+            () => return self.relay_up(&self.shares(source, blocks), above),
         };
         let span = self.gather_children(span, source, blocks);
-        if !is_root || place.parent.is_some() {
-            self.send_each([(place.parent.unwrap_or(root), span)]);
+        if is_root {
+            self.offer_each(place.parent.map(|parent| (parent, span)));
+        } else {
+            self.send_each([(above, span)]);
         }
         let top = self.top_peers().filter(|_| is_root);
         self.receive_each(top.map(|peer| (peer.start, blocks.of(peer, (destination, 0)))));
@@ -154,14 +188,23 @@ impl Plan<'_> {
         let (place, own) = (self.place, self.place.rank..self.place.end);
         let is_root = place.rank == root;
         let top = self.top_peers().filter(|_| is_root);
-        self.send_each(top.map(|peer| (peer.start, blocks.of(peer, (source, 0)))));
-        let span = if is_root && place.parent.is_none() {
-            source.wrapping_add(blocks.start(root))
+        let sends = top.map(|peer| (peer.start, blocks.of(peer, (source, 0))));
+        let above = place.parent.unwrap_or(root);
+        if place.parent.is_some() {
+            self.offer_each(sends)
         } else {
-            let len = blocks.start(own.end) - blocks.start(own.start);
-            let span = if keeps || own.len() == 1 { destination } else { self.scratch(len) };
-            self.receive_each([(place.parent.unwrap_or(root), blocks.of(&own, (span, own.start)))]);
-            span
+            self.send_each(sends)
+        }
+        let span = if is_root {
+            if let Some(parent) = place.parent {
+                self.discard(parent, blocks.of(&own, (source, 0)));
+            }
+            source.wrapping_add(blocks.start(root))
+        } else if keeps || own.len() == 1 {
+            self.receive_each([(above, blocks.of(&own, (destination, own.start)))]);
+            destination
+        } else {
+            return self.relay_down(above, &self.shares(destination, blocks));
         };
         let of = |ranks: &Span| blocks.of(ranks, (span, own.start));
         self.send_each(place.children.iter().rev().map(|child| (child.start, of(child))));

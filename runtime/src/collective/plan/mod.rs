@@ -6,6 +6,7 @@
 //! The algorithms here follow the tree. See also [`slices`] and [`blocks`].
 
 mod blocks;
+mod relay;
 mod slices;
 
 pub use self::blocks::{Blocks, MAX_BUNDLED};
@@ -13,13 +14,17 @@ use super::tree::{NEAR, Place, Span};
 use crate::Rank;
 
 /// Large buffers go through the tree in pieces, which overlap in time and bound the scratch space.
-const PIECE: usize = 1 << 20;
+pub const PIECE: usize = 1 << 20;
 
 /// Above this, each member reduces a slice of an allreduce, not the whole.
 pub const SLICE_ABOVE: usize = 8 << 10;
 
 /// The same for passing on a broadcast, whose tree takes half as many rounds.
 const SLICE_BROADCAST_ABOVE: usize = 64 << 10;
+
+/// Where a plan supposes its scratch buffer to be, which is no address of any process. The buffer is
+/// allocated only when the collective becomes active.
+const SCRATCH: usize = 1 << 62;
 
 /// What becomes of incoming bytes.
 #[derive(Debug, Clone, Copy)]
@@ -61,11 +66,31 @@ pub enum Step {
     Join,
 }
 
+impl Step {
+    /// Points whatever is in the plan's scratch buffer at the real one.
+    pub fn place_scratch(&mut self, scratch: *mut u8, len: usize) {
+        let place = |at: *const u8| match at.addr().wrapping_sub(SCRATCH) {
+            offset if offset <= len => scratch.wrapping_add(offset),
+            _ => at.cast_mut(),
+        };
+        if let Self::Send { from, .. } | Self::Take { from, .. } = self {
+            *from = place(*from);
+        }
+        if let Self::Receive { to, with, .. } | Self::Take { to, with, .. } = self {
+            *to = place(*to);
+            if let With::Left(operand) | With::Right(operand) = with {
+                *operand = place(*operand);
+            }
+        }
+    }
+}
+
 pub struct Plan<'a> {
     pub place: &'a Place,
-    pub steps: &'a mut Vec<Step>,
-    pub scratch: &'a mut Vec<u128>,
-    pub tag: u32,
+    steps: &'a mut Vec<Step>,
+    /// The bytes of scratch buffer that the steps need.
+    pub scratch_len: usize,
+    tag: u32,
 }
 
 /// The offset and length of each piece of `count` elements. There is always one.
@@ -77,6 +102,11 @@ fn pieces(size: usize, count: usize) -> impl Iterator<Item = (usize, usize)> {
 }
 
 impl<'a> Plan<'a> {
+    #[inline]
+    pub fn new(place: &'a Place, steps: &'a mut Vec<Step>) -> Self {
+        Self { place, steps, scratch_len: 0, tag: 0 }
+    }
+
     #[inline]
     fn send(&mut self, peer: Rank, from: *const u8, len: usize) {
         self.steps.push(Step::Send { peer, tag: self.tag, from, len });
@@ -105,12 +135,10 @@ impl<'a> Plan<'a> {
         self.steps.push(Step::Join);
     }
 
-    /// The plan's one scratch buffer. Ask once, since growing it would move it.
+    /// The plan's one scratch buffer.
     fn scratch(&mut self, len: usize) -> *mut u8 {
-        if self.scratch.len() < len.div_ceil(16) {
-            self.scratch.resize(len.div_ceil(16), 0);
-        }
-        self.scratch.as_mut_ptr().cast()
+        self.scratch_len = self.scratch_len.max(len);
+        std::ptr::without_provenance_mut(SCRATCH)
     }
 
     /// The other members of the top, or all of them if this member is not one.
@@ -279,7 +307,6 @@ impl<'a> Plan<'a> {
     }
 
     pub fn scan(&mut self, destination: *mut u8, source: *const u8, size: usize, count: usize) {
-        // The first piece is the largest, so later ones do not move the scratch buffer.
         for (at, len) in pieces(size, count) {
             if at > 0 {
                 self.fence_before(self.steps.len());

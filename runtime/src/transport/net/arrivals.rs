@@ -25,6 +25,8 @@ pub struct Batch {
     words: Vec<u128>,
     /// The first word of the first record that no thread has taken.
     next: AtomicUsize,
+    /// Batches are numbered in the order in which they came.
+    pub number: u64,
 }
 
 impl Batch {
@@ -57,8 +59,8 @@ pub struct Arrivals {
     filling_costs: Vec<(Rank, usize)>,
     batch_costs: Vec<(Rank, usize)>,
     batch: Arc<Batch>,
-    /// The threads that are taking records from this batch or an earlier one.
-    takers: usize,
+    /// For each thread that is taking records, the number of its batch.
+    takers: Vec<u64>,
 }
 
 impl Arrivals {
@@ -69,7 +71,18 @@ impl Arrivals {
     }
 
     pub fn is_drained(&self) -> bool {
-        !self.has_work() && self.takers == 0
+        !self.has_work() && self.takers.is_empty()
+    }
+
+    /// The number of the batch that has the latest record, unless every record has been handled.
+    pub fn mark(&self) -> Option<u64> {
+        (!self.is_drained()).then(|| self.batch.number + u64::from(!self.filling.is_empty()))
+    }
+
+    /// Whether the batches up to the mark have been handled to the end.
+    pub fn has_handled(&self, mark: u64) -> bool {
+        let first_untaken = self.batch.number + u64::from(self.batch.is_taken());
+        first_untaken > mark && self.takers.iter().all(|number| *number > mark)
     }
 
     #[inline]
@@ -102,7 +115,7 @@ impl Arrivals {
                 return None;
             }
             let words = std::mem::take(&mut self.filling);
-            let fresh = Batch { words, next: AtomicUsize::new(0) };
+            let fresh = Batch { words, next: AtomicUsize::new(0), number: self.batch.number + 1 };
             match Arc::get_mut(&mut self.batch) {
                 Some(batch) => self.filling = std::mem::replace(batch, fresh).words,
                 None => self.batch = Arc::new(fresh),
@@ -110,14 +123,15 @@ impl Arrivals {
             self.filling.clear();
             std::mem::swap(&mut self.filling_costs, &mut self.batch_costs);
         }
-        self.takers += 1;
+        self.takers.push(self.batch.number);
         Some(Arc::clone(&self.batch))
     }
 
-    pub fn end(&mut self) {
-        self.takers -= 1;
+    pub fn end(&mut self, number: u64) {
+        let taker = self.takers.iter().position(|other| *other == number);
+        self.takers.swap_remove(taker.expect("each end follows its start"));
         if self.batch.words.capacity() > KEPT_BYTES / 16 && self.batch.is_taken() {
-            self.batch = Arc::default();
+            self.batch = Arc::new(Batch { number: self.batch.number, ..Batch::default() });
         }
     }
 }

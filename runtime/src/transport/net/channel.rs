@@ -5,8 +5,8 @@
 //! is at home. A thread therefore also looks at the channels on which nobody is spinning, and adopts
 //! those that are busy. It reads the state of other threads' channels only once a tick.
 
-use std::cell::OnceCell;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
@@ -14,13 +14,14 @@ use crossbeam_utils::CachePadded;
 use gasline_conduit::{Conduit, Sleep};
 use gasline_pshm::{Class, Record};
 
+use super::fence::Outstanding;
 use super::link::{Link, refused};
 use super::streams::Limits;
 use super::{Context, Net};
 use crate::event::{DeferWakers, Event};
 use crate::hot_lock::{Guard, HotLock};
 use crate::platform::Nanos;
-use crate::thread::Thread;
+use crate::thread::{Thread, at_thread_end};
 use crate::{Rank, diagnostics};
 
 /// A thread that had a tick this recently is taken to be spinning still.
@@ -78,6 +79,7 @@ pub(super) struct Channel {
     last_tick: CachePadded<AtomicU64>,
     /// The threads that are at home here.
     threads: AtomicU32,
+    pub outstanding: Arc<CachePadded<Outstanding>>,
 }
 
 /// The lock of a channel. Releasing it publishes the channel's state, and then runs any wakers.
@@ -117,8 +119,10 @@ impl Drop for Locked<'_> {
 impl Channel {
     pub fn new(conduit: Box<dyn Conduit>, limits: Limits, context: Context) -> Self {
         let (work, is_quiet, last_tick, threads) = Default::default();
+        let link = Link::new(conduit, limits, context);
         Self {
-            link: Link::new(conduit, limits, context).into(),
+            outstanding: Arc::clone(&link.streams.outstanding),
+            link: link.into(),
             work,
             is_quiet,
             last_tick,
@@ -146,15 +150,6 @@ impl Channel {
     }
 }
 
-/// Frees a thread's place on its home channel when the thread ends.
-struct HomeLease(&'static Channel);
-
-impl Drop for HomeLease {
-    fn drop(&mut self) {
-        self.0.threads.fetch_sub(1, Relaxed);
-    }
-}
-
 impl Net {
     #[inline]
     pub fn all(&self) -> Channels {
@@ -173,7 +168,6 @@ impl Net {
 
     #[cold]
     fn choose_home(&'static self, thread: &Thread) -> usize {
-        thread_local!(static LEASE: OnceCell<HomeLease> = const { OnceCell::new() });
         if thread.is_progress_thread.get() {
             return 0;
         }
@@ -186,8 +180,10 @@ impl Net {
                 break home;
             }
         };
-        // This fails only in a thread that is ending.
-        let _ = LEASE.try_with(|lease| _ = lease.get_or_init(|| HomeLease(&self.channels[home])));
+        at_thread_end(move || {
+            Thread::current().home_channel.set(None);
+            self.channels[home].threads.fetch_sub(1, Relaxed);
+        });
         thread.home_channel.set(Some(home as u8));
         home
     }
@@ -308,8 +304,9 @@ impl Net {
         let channel = &self.channels[channel];
         let Some(batch) = channel.lock().streams.start_batch(class) else { return false };
         let took = batch.take_each(take);
+        let number = batch.number;
         drop(batch);
-        channel.lock().streams.end_batch(class);
+        channel.lock().streams.end_batch(class, number);
         took
     }
 

@@ -197,6 +197,7 @@ impl Link {
         self.packer.note_sending(|| self.context.platform.now());
         while let Some(&rank) = self.streams.ready.get(index) {
             index += 1;
+            self.streams.continue_remainder(rank);
             let (peer, pool) = self.streams.peer(rank);
             if peer.acknowledgements_owed > 0 {
                 let op = Op::Acknowledge(std::mem::take(&mut peer.acknowledgements_owed));
@@ -205,7 +206,7 @@ impl Link {
             moved |= self.pump(rank, false)?;
             let (peer, _) = self.streams.peer(rank);
             peer.is_ready = false;
-            if peer.outbox.is_empty() {
+            if peer.outbox.is_empty() && peer.remainder.is_none() {
                 peer.outbox.reset();
             } else if !std::mem::replace(&mut peer.is_blocked, true) {
                 self.streams.blocked.push_back(rank);
@@ -337,6 +338,10 @@ impl Link {
                 (!peer.unacknowledged.is_empty(), "completion of puts or atomics"),
                 (!peer.awaited.is_empty(), "data of gets or atomics"),
                 (!peer.outbox.is_empty(), "room to send"),
+                (
+                    peer.delivery.is_awaited(),
+                    "word that requests have arrived, to enter a barrier,",
+                ),
             ];
             let owed = debts.iter().filter(|(owed, _)| *owed);
             lines.extend(owed.map(|(_, what)| format!("waiting for {what} from rank {rank}")));

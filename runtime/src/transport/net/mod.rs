@@ -12,6 +12,7 @@ mod arrivals;
 mod channel;
 pub(crate) mod credit;
 mod delivery;
+mod fence;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod gather;
@@ -20,6 +21,7 @@ mod list;
 mod outbox;
 mod packing;
 mod rdma;
+mod remainder;
 mod serve;
 mod streams;
 mod stripe;
@@ -35,6 +37,7 @@ use gasline_pshm::Neighbourhood;
 use self::channel::Channel;
 pub(crate) use self::channel::Channels;
 pub(crate) use self::credit::MAX_COPIED_REPLY;
+pub(crate) use self::remainder::OwnedRuns;
 use self::streams::MAX_COPIED;
 pub(crate) use self::streams::{Limits, RemoteCompletion, Tracking};
 use super::Doorbell;
@@ -95,6 +98,8 @@ pub(crate) struct Net {
     /// What a poll of one channel costs when nothing has come.
     pub poll_time: Nanos,
     native_atomics: u128,
+    /// The bytes of transfers that may be queued for a peer.
+    most_queued: usize,
     /// The channels, from 0, that share a large transfer.
     stripes: usize,
     /// The home channel of the first thread.
@@ -119,6 +124,7 @@ impl Net {
             largest_region: rdma.and_then(|rdma| Some(rdma.room_to_register()? / count)),
             poll_time,
             native_atomics,
+            most_queued: limits.queued,
             stripes,
             first_home,
             channels: conduits

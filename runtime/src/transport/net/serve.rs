@@ -191,7 +191,7 @@ impl Streams {
 
     /// The state for a rank that has answered, which gives this one nothing to send.
     #[inline(always)]
-    fn answerer(&mut self, rank: Rank) -> Result<&mut Peer, Refusal> {
+    pub(super) fn answerer(&mut self, rank: Rank) -> Result<&mut Peer, Refusal> {
         self.peers[rank as usize].as_deref_mut().ok_or(MALFORMED)
     }
 
@@ -199,9 +199,7 @@ impl Streams {
     #[inline(always)]
     fn arrive(&mut self, source: Rank, class: Class, record: &[u8]) -> Result<(), Refusal> {
         let regions = self.regions;
-        let in_segment = |address, len| {
-            regions.endpoint_holding(regions.rank, address as usize, len as usize).is_some()
-        };
+        let in_segment = |address, len| regions.is_in_own_segment(address as usize, len as usize);
         let cost = match class {
             Class::System => {
                 let envelope: [u8; 8] = *record.first_chunk().ok_or(MALFORMED)?;
@@ -211,6 +209,9 @@ impl Streams {
                 .then(|| cost(class, Header::of(record), record.len(), record)),
         };
         self.arrivals[class as usize].push(source, record, cost.ok_or(MALFORMED)?);
+        if class == Class::Request {
+            self.count_arrival(source);
+        }
         Ok(())
     }
 
@@ -301,6 +302,9 @@ impl Streams {
                 }
             }
             Op::Nothing => {}
+            Op::Fence => self.serve_fence(source),
+            Op::Fenced => self.receive_fenced(source)?,
+            Op::Received(count) => self.receive_count(source, count)?,
         }
         Ok(())
     }
@@ -335,7 +339,15 @@ mod tests {
         });
         prop_oneof![
             (0..3usize).prop_map(|class| Op::Record(Class::ALL[class])),
-            proptest::sample::select(vec![Op::Data, Op::Nothing, Op::PutList(0), Op::GetList(0)]),
+            proptest::sample::select(vec![
+                Op::Data,
+                Op::Nothing,
+                Op::PutList(0),
+                Op::GetList(0),
+                Op::Fence,
+                Op::Fenced
+            ]),
+            any::<u32>().prop_map(Op::Received),
             (0..3usize, 0..3usize, any::<bool>()).prop_map(|(queue, class, is_last)| Op::Part {
                 queue: Queue::ALL[queue],
                 class: Class::ALL[class],
@@ -416,7 +428,7 @@ mod tests {
         }
 
         #[test]
-        fn noise_stays_in_the_segment(code in 0..16u8, body in proptest::collection::vec(any::<u8>(), 0..48)) {
+        fn noise_stays_in_the_segment(code in 0..20u8, body in proptest::collection::vec(any::<u8>(), 0..48)) {
             serve_between_guards(&[&[code, body.len() as u8, 0, 0], &body[..]].concat());
         }
     }

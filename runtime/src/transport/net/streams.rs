@@ -3,7 +3,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
+use crossbeam_utils::CachePadded;
 use gasline_conduit::{Atomic, MIN_MESSAGE, Ticket};
 use gasline_pshm::{Class, copy_strided};
 use slab::Slab;
@@ -11,8 +13,10 @@ use slab::Slab;
 use super::Target;
 use super::arrivals::{Arrivals, Batch};
 use super::credit::{Bounds, Credits, Notice, cost};
+use super::fence::{Delivery, Outstanding, Receipts};
 use super::outbox::{Bulk, Outbox, Pool};
 use super::rdma::RdmaOp;
+use super::remainder::Remainder;
 use super::wire::{At, Op, Queue, Spacing};
 use crate::Rank;
 use crate::event::{Event, Pending};
@@ -34,15 +38,19 @@ const MAX_UNACKNOWLEDGED: usize = 1 << 16;
 
 /// What the target of a put is given after its data.
 pub(crate) enum RemoteCompletion {
-    /// The record of an active message.
-    Message(Class, Vec<u8>),
+    /// The record of an active message. A request is given a number when it is accepted.
+    Message { class: Class, record: Vec<u8>, number: Option<u64> },
     /// An atomic in the same region.
     Signal { offset: usize, atomic: Atomic },
 }
 
 impl RemoteCompletion {
+    pub fn message(class: Class, record: Vec<u8>) -> Self {
+        Self::Message { class, record, number: None }
+    }
+
     pub fn class(&self) -> Option<Class> {
-        if let Self::Message(class, _) = self { Some(*class) } else { None }
+        if let Self::Message { class, .. } = self { Some(*class) } else { None }
     }
 }
 
@@ -111,6 +119,8 @@ pub struct Peer {
     pub posted: usize,
     /// For each of its queues, the parts of a record that is arriving.
     pub partial: [Vec<u8>; 3],
+    pub delivery: Delivery,
+    pub remainder: Option<Box<Remainder>>,
 }
 
 /// For `--stats`.
@@ -144,6 +154,11 @@ pub struct Streams {
     pub credits: [Credits; 2],
     pub regions: &'static Regions,
     pub arrivals: [Arrivals; 3],
+    /// The peers that may not have received all their requests.
+    pub undelivered: Vec<Rank>,
+    /// By rank.
+    pub receipts: Box<[Receipts]>,
+    pub outstanding: Arc<CachePadded<Outstanding>>,
     pub tickets: Slab<RdmaOp>,
     /// Where a list, or the data for one, is put together.
     pub list: Vec<u8>,
@@ -174,6 +189,8 @@ impl Peer {
             awaited_cost: 0,
             posted: 0,
             partial: Default::default(),
+            delivery: Delivery::default(),
+            remainder: None,
         })
     }
 
@@ -232,6 +249,9 @@ impl Streams {
         Self {
             peers: max_messages.iter().map(|_| None).collect(),
             credits: limits.credit.map(|bounds| Credits::new(bounds, max_messages.len())),
+            undelivered: Vec::new(),
+            receipts: vec![Receipts::default(); max_messages.len()].into(),
+            outstanding: Arc::default(),
             max_messages,
             ready: Vec::new(),
             blocked: VecDeque::new(),
@@ -278,6 +298,7 @@ impl Streams {
             fits(Queue::Transfers)
                 && queued(Queue::Transfers).max(peer.awaited_cost) < self.limits.queued
                 && peer.unacknowledged.len() < MAX_UNACKNOWLEDGED
+                && peer.remainder.is_none()
         };
         let fits_message =
             |class| self.credits[class as usize].may_send(rank) && fits(Queue::Messages);
@@ -328,6 +349,10 @@ impl Streams {
                 &[&message.head(), message.payload],
             );
         }
+        self.report_arrivals(rank, Queue::Messages);
+        if class == Class::Request {
+            self.note_request(rank);
+        }
         self.spend(rank, class, cost(class, message.header, len, message.payload))
     }
 
@@ -336,17 +361,26 @@ impl Streams {
         peer.outbox.pack_record(pool, Queue::Control, Class::System, &parts);
     }
 
+    /// From now on, barriers wait for `then` if it is a request.
+    pub fn accept(&mut self, rank: Rank, then: &mut RemoteCompletion) {
+        if let RemoteCompletion::Message { class: Class::Request, number: number @ None, .. } = then
+        {
+            *number = Some(self.hold_request(rank));
+        }
+    }
+
     /// Has `then` follow the put that was just queued, which has a `ticket` if it goes by RDMA.
     /// Returns what [`spend`](Self::spend) does.
     pub fn follow(
         &mut self,
         target: &Target,
         ticket: Option<Ticket>,
-        then: RemoteCompletion,
+        mut then: RemoteCompletion,
         done: Option<&mut Event>,
     ) -> bool {
+        self.accept(target.rank, &mut then);
         let price = match &then {
-            RemoteCompletion::Message(class, record) => {
+            RemoteCompletion::Message { class, record, .. } => {
                 Some((*class, cost(*class, Header::of(record), record.len(), record)))
             }
             RemoteCompletion::Signal { .. } => None,
@@ -365,9 +399,11 @@ impl Streams {
         done: Option<&mut Event>,
     ) {
         match then {
-            RemoteCompletion::Message(class, record) => {
+            RemoteCompletion::Message { class, record, number } => {
                 let (peer, pool) = self.peer_to_fence(target.rank);
                 peer.outbox.pack_record(pool, Queue::Transfers, class, &[&record]);
+                self.report_arrivals(target.rank, Queue::Transfers);
+                number.into_iter().for_each(|number| self.release_request(target.rank, number));
             }
             RemoteCompletion::Signal { offset, atomic } => {
                 let word = Run::contiguous(std::ptr::null_mut(), offset, atomic.ty.size());
@@ -508,8 +544,15 @@ impl Streams {
         self.arrivals[class as usize].start()
     }
 
-    pub fn end_batch(&mut self, class: Class) {
+    pub fn end_batch(&mut self, class: Class, number: u64) {
         self.repay_batch(class);
-        self.arrivals[class as usize].end();
+        self.arrivals[class as usize].end(number);
+        if class == Class::Request && self.requests().is_drained() {
+            self.outstanding.received.store(false, Release);
+        }
+    }
+
+    pub fn requests(&self) -> &Arrivals {
+        &self.arrivals[Class::Request as usize]
     }
 }

@@ -1,6 +1,6 @@
 //! Starting operations: finding room, queueing, and sending at once or leaving them to be packed.
 
-use gasline_conduit::Atomic;
+use gasline_conduit::{Atomic, Ticket};
 use gasline_pshm::{Class, Reasons};
 
 use super::channel::Locked;
@@ -20,10 +20,88 @@ pub(super) const TRANSFER: Need = Need { transfer: true, credit: None };
 
 /// The runs that are not empty, with offsets that count from the start of the target's region.
 #[inline(always)]
-fn in_region(target: &Target, runs: impl IntoIterator<Item = Run>) -> impl Iterator<Item = Run> {
+pub(super) fn in_region<R: IntoIterator<Item = Run>>(
+    target: &Target,
+    runs: R,
+) -> impl Iterator<Item = Run> + use<R> {
     let start = target.offset;
     let moved = move |run: Run| Run { offset: start + run.offset, ..run };
     runs.into_iter().filter(|run| run.len() > 0).map(moved)
+}
+
+/// A put whose runs are being queued.
+pub(super) struct Putting<'a> {
+    pub tracking: Tracking<'a>,
+    /// Whether the smallest runs go in messages even where there is RDMA.
+    packed: bool,
+    /// That of the last run to go by RDMA.
+    pub ticket: Option<Ticket>,
+    /// Whether a large run has left bytes in a frame, which may gain by waiting to be packed.
+    is_copied: bool,
+}
+
+impl<'a> Putting<'a> {
+    #[inline(always)]
+    pub fn new(tracking: Tracking<'a>, packed: bool) -> Self {
+        Self { is_copied: tracking.copy, tracking, packed, ticket: None }
+    }
+
+    /// Queues `run`, and any of the `rest` that can go with it. Returns the next one. `cut` may take
+    /// stripes out of a run that goes by RDMA.
+    ///
+    /// # Safety
+    /// As for [`Net::put`].
+    #[inline(always)]
+    pub unsafe fn queue(
+        &mut self,
+        streams: &mut Streams,
+        target: &Target,
+        run: Run,
+        rest: &mut impl Iterator<Item = Run>,
+        cut: impl FnOnce(Run) -> Run,
+    ) -> Option<Run> {
+        let Tracking { done, local, copy } = &mut self.tracking;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if target.packed && is_listable(&run) {
+                return streams.put_list(target, run, rest, done.as_deref_mut());
+            } else if streams.uses_rdma(target, &run, self.packed) && !*copy {
+                let (local, done) = (local.as_deref_mut(), done.as_deref_mut());
+                self.ticket = Some(streams.start_rdma(Verb::Put, target, cut(run), local, done));
+            } else {
+                self.is_copied |= streams.put(target, run, &mut self.tracking);
+            }
+        }
+        rest.next()
+    }
+}
+
+impl Streams {
+    /// The same as [`Putting::queue`] for a get.
+    ///
+    /// # Safety
+    /// As for [`Net::get`].
+    #[inline(always)]
+    pub(super) unsafe fn get_next(
+        &mut self,
+        target: &Target,
+        run: Run,
+        rest: &mut impl Iterator<Item = Run>,
+        done: &mut Event,
+        cut: impl FnOnce(Run) -> Run,
+    ) -> Option<Run> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if target.packed && is_listable(&run) {
+                return self.get_list(target, run, rest, done);
+            } else if self.rdma_serves_gets && self.uses_rdma(target, &run, target.packed) {
+                self.start_rdma(Verb::Get, target, cut(run), None, Some(done));
+            } else {
+                self.get(target, run, done);
+            }
+        }
+        rest.next()
+    }
 }
 
 impl Net {
@@ -133,8 +211,8 @@ impl Net {
     }
 
     /// Gives `queue` the next run of a transfer and the rest, until it returns no next one. A caller
-    /// that may wait does so between runs too; any other goes on once it has begun. Returns the lock,
-    /// and whether all the runs were small.
+    /// that may wait does so between runs too; any other goes on once it has begun, and so leaves a long
+    /// transfer to [`start_gradually`](Self::start_gradually). Returns the lock, and whether all the runs were small.
     #[inline(always)]
     pub(super) fn queue_runs<R: Iterator<Item = Run>>(
         &self,
@@ -169,33 +247,26 @@ impl Net {
         target: &Target,
         runs: impl IntoIterator<Item = Run>,
         then: Option<RemoteCompletion>,
-        mut tracking: Tracking<'_>,
+        tracking: Tracking<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<bool> {
-        let packed = target.packed || then.is_some();
+        let mut putting = Putting::new(tracking, target.packed || then.is_some());
         let credit = then.as_ref().and_then(RemoteCompletion::class);
         // A reply is bounded by its credit alone, so that this rank's own puts cannot refuse it.
         let need = Need { transfer: credit != Some(Class::Reply), credit };
         let traffic = if credit.is_some() { Traffic::Requests } else { Traffic::Transfers };
-        let (mut ticket, mut is_copied, mut stripes) = (None, tracking.copy, Stripes::new());
+        let mut stripes = Stripes::new();
         // What follows the data must follow all of it, and so needs it on one channel.
         let may_stripe = then.is_none();
         // SAFETY: the caller's promise.
         let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
-            if target.packed && is_listable(&run) {
-                return streams.put_list(target, run, rest, tracking.done.as_deref_mut());
-            } else if streams.uses_rdma(target, &run, packed) && !tracking.copy {
-                let (local, done) = (tracking.local.as_deref_mut(), tracking.done.as_deref_mut());
-                let run =
-                    if may_stripe { self.cut_stripes(target, run, &mut stripes) } else { run };
-                ticket = Some(streams.start_rdma(Verb::Put, target, run, local, done));
-            } else {
-                is_copied |= streams.put(target, run, &mut tracking);
-            }
-            Iterator::next(rest)
+            let cut =
+                |run| if may_stripe { self.cut_stripes(target, run, &mut stripes) } else { run };
+            putting.queue(streams, target, run, rest, cut)
         };
         let (mut link, is_small) =
             self.queue_runs(target, in_region(target, runs), need, when_full, queue)?;
+        let Putting { mut tracking, ticket, is_copied, .. } = putting;
         let done = tracking.done.as_deref_mut();
         let has_credit = then.is_none_or(|it| link.streams.follow(target, ticket, it, done));
         self.launch(link, target.rank, target.channel, (is_small || is_copied).then_some(traffic));
@@ -219,15 +290,9 @@ impl Net {
         let mut stripes = Stripes::new();
         // SAFETY: the caller's promise.
         let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
-            if target.packed && is_listable(&run) {
-                return streams.get_list(target, run, rest, done);
-            } else if streams.rdma_serves_gets && streams.uses_rdma(target, &run, target.packed) {
-                let run = self.cut_stripes(target, run, &mut stripes);
-                streams.start_rdma(Verb::Get, target, run, None, Some(done));
-            } else {
-                streams.get(target, run, done);
-            }
-            Iterator::next(rest)
+            streams.get_next(target, run, rest, done, |run| {
+                self.cut_stripes(target, run, &mut stripes)
+            })
         };
         let (link, is_small) =
             self.queue_runs(target, in_region(target, runs), TRANSFER, when_full, queue)?;

@@ -80,6 +80,11 @@ pub enum Op {
     /// With whether to send the old value back.
     Atomic(At, Atomic, bool),
     Nothing,
+    /// See [`fence`](super::fence).
+    Fence,
+    Fenced,
+    /// The wrapping count of the requests that have come from the receiver.
+    Received(u32),
 }
 
 /// An operation's bytes before its data.
@@ -139,6 +144,9 @@ impl Op {
                 (11, head.push(atomic.operand.to_le_bytes()).push(atomic.comparand.to_le_bytes()))
             }
             Self::Nothing => (12, &mut head),
+            Self::Fence => (16, &mut head),
+            Self::Fenced => (17, &mut head),
+            Self::Received(count) => (18, head.push(count.to_le_bytes())),
             Self::PutList(region) => (13, head.push(region.to_le_bytes())),
             Self::GetList(region) => (14, head.push(region.to_le_bytes())),
             Self::Gather(at, Pieces { len, is_wide }) => {
@@ -192,6 +200,9 @@ impl Op {
                 let (at, len, [is_wide]) = (at(rest)?, field(rest)?, field(rest)?);
                 Self::Gather(at, Pieces { len: u16::from_le_bytes(len), is_wide: is_wide != 0 })
             }
+            16 => Self::Fence,
+            17 => Self::Fenced,
+            18 => Self::Received(u32::from_le_bytes(field(rest)?)),
             _ => return None,
         };
         Some((op, word as u8 & ACKNOWLEDGE != 0, data))

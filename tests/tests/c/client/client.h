@@ -60,3 +60,6 @@ int holds(const void *buffer, size_t nbytes, unsigned seed);
 /* Counts handlers that have run; await(n) waits for n of them and takes them off the count. */
 void arrive(void);
 void await(unsigned count);
+
+/* The bytes that malloc has given out. A sanitizer's malloc says 0. */
+size_t heap_in_use(void);
