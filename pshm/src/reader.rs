@@ -16,7 +16,7 @@
 //! | `cursors`, `has_holes`, the counts | the thread with the turn; see also [`Reader::release`] | any thread |
 //! | `running[current]` | the thread with the turn | any thread |
 //! | any other `running` word | the thread that had it when it lost the turn, once | nobody |
-//! | `current`, `must_lock` | the holder of the lock | any thread |
+//! | `current`, `must_lock`, `has_pins` | the holder of the lock | any thread |
 
 mod holes;
 mod mark;
@@ -68,6 +68,7 @@ pub struct Reader {
     /// Set at the end of a stream, or near the end after a whole batch of one-line records. It is only a hint.
     has_caught_up: std::sync::atomic::AtomicBool,
     has_holes: AtomicBool,
+    has_pins: AtomicBool,
     /// Whether this process can run heavy fences. If not, `must_lock` is always set.
     can_fence: bool,
     /// For each ring, the position of the first record that no thread has begun.
@@ -130,6 +131,7 @@ impl Reader {
             current: AtomicU8::new(0),
             has_caught_up: false.into(),
             has_holes: AtomicBool::new(false),
+            has_pins: AtomicBool::new(false),
             can_fence,
             cursors: Default::default(),
             unwritten: Counter::new(0),
@@ -229,6 +231,7 @@ impl Reader {
         self.release(queue, &mut takeovers, ring);
         if !has_turn {
             self.must_lock.store(self.needs_lock(&takeovers), Release);
+            self.has_pins.store(!takeovers.pins.is_empty(), Release);
         }
         has_turn.then_some(()).ok_or(Lost)
     }
@@ -259,6 +262,7 @@ impl Reader {
         let lines = position..self.cursors[ring].load(Relaxed);
         takeovers.passed[ring] = lines.end;
         takeovers.pins.push(Pin { handler, ring, lines });
+        self.has_pins.store(true, Release);
         self.current.store(successor as u8, Relaxed);
         self.release(queue, &mut takeovers, ring);
         // Go on after this ring, or one with many slow records would starve the later ones.

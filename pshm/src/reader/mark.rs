@@ -29,7 +29,7 @@ impl Reader {
     /// with the turn, and from there to a pin, so the loads are in that order.
     #[inline]
     fn is_at_rest(&self) -> bool {
-        !self.has_holes.load(Acquire) && !self.busy.load(Acquire) && !self.must_lock.load(Acquire)
+        !self.has_holes.load(Acquire) && !self.busy.load(Acquire) && !self.has_pins.load(Acquire)
     }
 
     /// True only if every record that had been written at the mark has been handled to the end.

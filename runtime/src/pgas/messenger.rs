@@ -182,7 +182,8 @@ impl Messenger {
         super::activity::fence_all_threads();
         self.runtime.wait_until(|| self.runtime.transport.is_drained(Class::Request))?;
         if !receiver.is_null() {
-            // SAFETY: it was leaked by `add_lasting`, and any request that found it has been handled.
+            // SAFETY: it was leaked by `add_lasting`, and any request that found it has been handled:
+            // another rank's by the wait above, and this rank's own by the caller's closing of the route.
             drop(unsafe { Box::from_raw(receiver) });
         }
         Ok(())

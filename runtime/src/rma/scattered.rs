@@ -166,6 +166,8 @@ impl Rma {
             let ends =
                 self.devices.ends(call, Direction::Put, at, || first_local(runs(extent.address)));
             let runs = || runs(extent.address);
+            let mut room = [0; _];
+            let notice = notice.map(|notice| notice.between(to.endpoints, &mut room));
             // SAFETY: the extent is checked, and the caller vouches for the local side.
             unsafe {
                 if let Some(ends) = ends {

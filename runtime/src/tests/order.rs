@@ -138,6 +138,58 @@ fn a_barrier_waits_for_no_rank_outside_its_team() {
 }
 
 #[test]
+fn a_barrier_does_not_wait_for_a_member_that_has_left_it_to_read_replies() {
+    for (progress, pshm_size) in
+        [Progress::Off, Progress::Runtime].into_iter().flat_map(|it| [(it, 1), (it, 2)])
+    {
+        let has_left = counter();
+        Job { pshm_size, ..Job::new(2, progress) }.run(move |node| {
+            let (runtime, handled) = (node.runtime, counter());
+            let replies = node.register_counter(REPLY);
+            node.register(REQUEST, move |token, _, _| {
+                runtime.reply(token, medium(REPLY, &BYTES[..MAX_MEDIUM]), Mode::Wait).unwrap();
+                handled.fetch_add(1, SeqCst);
+            });
+            if node.rank == 0 {
+                node.compute(5 * MS);
+                (0..200).for_each(|_| runtime.request(1, short(REQUEST), Mode::Wait).unwrap());
+                node.barrier();
+                node.compute_until(|| has_left.load(SeqCst) == 1);
+                node.wait_for(replies, 200);
+            } else {
+                node.compute(20 * MS);
+                node.barrier();
+                assert_eq!(handled.load(SeqCst), 200);
+                has_left.store(1, SeqCst);
+            }
+        });
+    }
+}
+
+#[test]
+fn barriers_of_another_team_do_not_keep_one_from_being_entered() {
+    Job { pshm_size: 2, ..Job::new(3, Progress::Runtime) }.run(|node| {
+        let runtime = node.runtime;
+        node.register_counter(REQUEST);
+        let members: &[Rank] = if node.rank == 0 { &[0] } else { &[] };
+        let Some(alone) = runtime.create_team(runtime.world(), members).unwrap() else {
+            return node.barrier();
+        };
+        let ask = || runtime.request(2, short(REQUEST), Mode::Wait).unwrap();
+        ask();
+        let mut all = Event::new();
+        runtime.barrier(runtime.world(), &mut all).unwrap();
+        let rounds = (0..2000).take_while(|_| {
+            ask();
+            runtime.barrier_blocking(&alone).unwrap();
+            runtime.poll().unwrap();
+            !all.is_done()
+        });
+        assert!(rounds.count() < 2000);
+    });
+}
+
+#[test]
 fn a_barrier_waits_for_a_slow_handler_on_another_thread_but_not_for_later_requests() {
     for pshm_size in [1, 2, 3] {
         let is_over = counter();

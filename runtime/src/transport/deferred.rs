@@ -3,6 +3,7 @@
 //! A handler never waits for room to reply. Instead, the reply that uses up the room pauses its
 //! peer: that peer's later requests are set aside until there is room again, while all others run.
 //! A paused peer soon stops sending, as it gets no credit back or, if it is a neighbour, is told to.
+//! Only a barrier can have a paused peer's requests run, and their replies queued.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -37,12 +38,20 @@ struct Peer {
     requests: VecDeque<(u64, Request)>,
 }
 
+impl Peer {
+    fn count_before(&self, mark: u64) -> usize {
+        self.requests.partition_point(|(number, _)| *number < mark)
+    }
+}
+
 #[derive(Default)]
 struct State {
     /// Each is on exactly one of the two lists.
     peers: FxHashMap<Rank, Peer>,
     paused: VecDeque<Rank>,
     runnable: VecDeque<Rank>,
+    /// Requests that are to run although their senders are paused.
+    forced: VecDeque<(u64, Request)>,
     /// The numbers of requests that have been taken, and whose handlers have not returned.
     running: Vec<u64>,
     next_number: u64,
@@ -69,8 +78,9 @@ impl Deferred {
     }
 
     fn publish(&self, state: &State) {
-        let bit = |list: &VecDeque<Rank>, bit| if list.is_empty() { 0 } else { bit };
-        self.summary.store(bit(&state.paused, PAUSED) | bit(&state.runnable, RUNNABLE), Release);
+        let paused = if state.paused.is_empty() { 0 } else { PAUSED };
+        let is_runnable = !state.runnable.is_empty() || !state.forced.is_empty();
+        self.summary.store(paused | if is_runnable { RUNNABLE } else { 0 }, Release);
     }
 
     pub fn pause(&self, rank: Rank, channels: u64, tell: impl FnOnce(Rank, bool)) {
@@ -121,7 +131,8 @@ impl Deferred {
     /// Gives `run` a request of a peer that has been resumed. Returns whether there was one.
     pub fn run_one(&self, tell: impl Fn(Rank, bool), run: impl FnOnce(Request)) -> bool {
         let mut state = lock(&self.state);
-        let (State { peers, paused, runnable, running, .. }, mut request) = (&mut *state, None);
+        let State { peers, paused, runnable, forced, running, .. } = &mut *state;
+        let mut request = forced.pop_front();
         while request.is_none()
             && let Some(rank) = runnable.pop_front()
         {
@@ -159,12 +170,22 @@ impl Deferred {
         lock(&self.state).next_number
     }
 
-    /// Whether the members' requests from before the mark have been handled.
-    pub fn has_handled(&self, mark: u64, is_member: impl Fn(Rank) -> bool) -> bool {
+    /// How many of the members' requests from before the mark have yet to be handled.
+    pub fn count_before(&self, mark: u64, is_member: impl Fn(Rank) -> bool) -> usize {
         let state = lock(&self.state);
         let members = state.peers.iter().filter(|(rank, _)| is_member(**rank));
-        let waiting = members.filter_map(|(_, peer)| Some(&peer.requests.front()?.0));
-        waiting.chain(&state.running).all(|number| *number >= mark)
+        let waiting = members.map(|(_, peer)| peer.count_before(mark)).sum::<usize>();
+        let taken = state.forced.iter().map(|(number, _)| number).chain(&state.running);
+        waiting + taken.filter(|number| **number < mark).count()
+    }
+
+    /// Lets those run.
+    pub fn force(&self, mark: u64, is_member: impl Fn(Rank) -> bool) {
+        let state = &mut *lock(&self.state);
+        for (_, peer) in state.peers.iter_mut().filter(|(rank, _)| is_member(**rank)) {
+            state.forced.extend(peer.requests.drain(..peer.count_before(mark)));
+        }
+        self.publish(state);
     }
 
     /// For a hang report.

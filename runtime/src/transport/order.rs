@@ -4,6 +4,11 @@
 use super::Transport;
 use crate::Rank;
 use crate::event::Event;
+use crate::platform::Nanos;
+
+/// A member that takes no replies for this long may have left the barrier, and be waiting for this
+/// rank in some way that reads none.
+const STALL: Nanos = 10_000_000;
 
 /// Stands for the requests that had arrived at some moment. Each part is cleared once it is handled.
 pub(crate) struct Mark {
@@ -11,6 +16,8 @@ pub(crate) struct Mark {
     channels: Vec<(usize, u64)>,
     /// Taken after the others are cleared, since a request may move from them to the deferred ones.
     deferred: Option<u64>,
+    /// How many deferred ones were left at the last look, and since when.
+    left: (usize, Nanos),
 }
 
 /// How far the requests of a [`Mark`] have got.
@@ -36,13 +43,17 @@ impl Transport {
         delivered
     }
 
+    pub fn has_deferred_requests(&self) -> bool {
+        !self.deferred.is_drained()
+    }
+
     /// None if every request that has arrived has been handled.
     #[inline]
     pub fn mark_requests(&self) -> Option<Mark> {
         let rings = self.shm.pshm.mark_requests();
         let channels = self.net.mark_requests();
         let is_any = rings.is_some() || !channels.is_empty() || !self.deferred.is_drained();
-        is_any.then_some(Mark { rings, channels, deferred: None })
+        is_any.then_some(Mark { rings, channels, deferred: None, left: (0, 0) })
     }
 
     /// The deferred requests of others than members do not count, since they wait for their senders.
@@ -53,10 +64,14 @@ impl Transport {
             return Handling::Queued;
         }
         let deferred = *mark.deferred.get_or_insert_with(|| self.deferred.mark());
-        if self.deferred.has_handled(deferred, is_member) {
-            Handling::Done
-        } else {
-            Handling::Deferred
+        let (left, now) = (self.deferred.count_before(deferred, &is_member), self.platform.now());
+        if left == 0 {
+            return Handling::Done;
+        } else if left != mark.left.0 {
+            mark.left = (left, now);
+        } else if now - mark.left.1 > STALL {
+            self.deferred.force(deferred, is_member);
         }
+        Handling::Deferred
     }
 }

@@ -101,7 +101,11 @@ impl Streams {
     ) -> Option<Rank> {
         let mut undelivered = std::mem::take(&mut self.undelivered);
         undelivered.retain(|&rank| {
-            self.fence_peer(rank);
+            // Another team's barrier would never see its fences all answered if more kept coming.
+            let is_awaited = self.peers[rank as usize].as_ref().map(|it| it.delivery.is_awaited());
+            if is_member(rank) || is_awaited != Some(true) {
+                self.fence_peer(rank);
+            }
             let Some(peer) = &mut self.peers[rank as usize] else { return false };
             let delivery = &mut peer.delivery;
             delivery.is_listed = delivery.open > 0;

@@ -9,7 +9,7 @@ static gex_AM_Index_t check_index, echo_index;
 
 static gex_EP_t new_endpoint(void) {
   gex_EP_t made;
-  OK(gex_EP_Create(&made, client, GEX_EP_CAPABILITY_RMA | GEX_EP_CAPABILITY_AM, 0));
+  OK(gex_EP_Create(&made, client, GEX_EP_CAPABILITY_RMA | GEX_EP_CAPABILITY_AM | GEX_EP_CAPABILITY_VIS, 0));
   return made;
 }
 
@@ -41,6 +41,14 @@ static void on_echo(gex_Token_t token, void *data, size_t n, gex_AM_Arg_t last) 
   gex_AM_ReplyLong0(token, check_index, data, n, echo_places[source_of(token)], GEX_EVENT_NOW, 0);
 }
 
+static void on_notice(gex_Token_t token, void *data, size_t n) {
+  gex_Token_Info_t info;
+  (void)data, (void)n;
+  CHECK(gex_Token_Info(token, &info, GEX_TI_EP) & GEX_TI_EP);
+  CHECK(gex_EP_QueryIndex(info.gex_ep) == 2);
+  arrive();
+}
+
 /* The later segments are likely to get the addresses of the one that is destroyed. */
 CASE(long_endpoints) {
   HANDLER(check_index, on_check, LONG, 0);
@@ -60,7 +68,13 @@ CASE(long_endpoints) {
   gex_AM_RequestLong1(pair, next, echo_index, here, PAYLOAD, to + MIB, GEX_EVENT_NOW, 0, 77);
   gex_AM_CommitRequestLong0(gex_AM_PrepareRequestLong(pair, next, here, PAYLOAD, PAYLOAD, NULL, GEX_EVENT_NOW, 0, 0),
                             check_index, PAYLOAD, to + 2 * MIB);
+  gex_AM_Index_t notice;
   await(3);
+  HANDLER(notice, on_notice, MEDIUM, 0);
+  barrier();
+  gex_VIS_SetPeerCompletionHandler(notice, NULL, 0, 0);
+  OK(gex_VIS_VectorPutBlocking(pair, next, 1, &(gex_Memvec_t){to + 3 * MIB, 8}, 1, &(gex_Memvec_t){here, 8}, 0));
+  await(1);
   barrier();
   gex_Segment_Destroy(second, 0);
   gex_Segment_Destroy(third, 0);
