@@ -23,15 +23,18 @@ pub(crate) const AFTER_EXIT: Duration = Duration::from_millis(500);
 
 wire! {
     /// What a rank gives to a round. It `is_settled` if, since it last gave one, it has run none of
-    /// its own code and has had nothing in flight.
-    #[expect(missing_docs, reason = "the one field is described here")]
+    /// its own code and has had nothing in flight. It `has_requests` while some of its own are on
+    /// their way, or some that it has set aside are unhandled.
+    #[expect(missing_docs, reason = "the fields are described here")]
     enum Stance {
         /// It has long done nothing but poll.
         0 Idle { is_settled: bool },
         /// It has called `exit(0)`, and has exit handlers and destructors yet to run.
-        1 Returned { is_settled: bool },
+        1 Returned { is_settled: bool, has_requests: bool },
         /// It has run them all.
-        2 Ended { is_settled: bool },
+        2 Ended { is_settled: bool, has_requests: bool },
+        /// Its process has gone, so a request may never arrive.
+        3 Gone,
     }
 }
 
@@ -51,13 +54,22 @@ wire! {
 
 /// Decides a round from the stance of every rank.
 pub(crate) fn decide(stances: &[Stance]) -> Decision {
-    use Stance::{Ended, Idle, Returned};
+    use Stance::{Ended, Gone, Idle, Returned};
+    let (mut all_settled, mut any_requests) = (true, false);
+    for stance in stances {
+        match *stance {
+            Idle { is_settled } => all_settled &= is_settled,
+            Returned { is_settled, has_requests } | Ended { is_settled, has_requests } => {
+                all_settled &= is_settled;
+                any_requests |= has_requests;
+            }
+            Gone => {}
+        }
+    }
     let any_idle = stances.iter().any(|it| matches!(it, Idle { .. }));
     let any_returned = stances.iter().any(|it| matches!(it, Returned { .. }));
-    let all_settled = stances
-        .iter()
-        .all(|(Idle { is_settled } | Returned { is_settled } | Ended { is_settled })| *is_settled);
-    if any_idle && !all_settled {
+    let any_gone = stances.iter().any(|it| matches!(it, Gone));
+    if any_idle && !all_settled || any_requests && !any_gone {
         Decision::Again
     } else if any_returned {
         Decision::Release
@@ -119,7 +131,7 @@ mod tests {
 
     #[test]
     fn idle_ranks_are_ended_only_when_nothing_has_stirred() {
-        // A capital is a rank that is settled.
+        // A capital is a rank that is settled, and `s` has ended with a request on its way.
         for (ranks, expected) in [
             ("eee", Decision::Over),
             ("rrr", Decision::Release),
@@ -130,13 +142,16 @@ mod tests {
             ("REI", Decision::Release),
             ("rEI", Decision::Again),
             ("REi", Decision::Again),
+            ("ERs", Decision::Again),
+            ("EGs", Decision::Over),
         ] {
             let stance = |letter: char| {
                 let is_settled = letter.is_uppercase();
                 match letter.to_ascii_lowercase() {
                     'i' => Stance::Idle { is_settled },
-                    'r' => Stance::Returned { is_settled },
-                    _ => Stance::Ended { is_settled },
+                    'r' => Stance::Returned { is_settled, has_requests: false },
+                    'g' => Stance::Gone,
+                    _ => Stance::Ended { is_settled, has_requests: letter == 's' },
                 }
             };
             assert_eq!(decide(&Vec::from_iter(ranks.chars().map(stance))), expected, "{ranks}");

@@ -5,6 +5,7 @@ use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use gasline_env::own_variable;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{getpid, gettid};
 
@@ -87,6 +88,7 @@ impl ThreadRecord {
         let role = match thread == getpid().as_raw() {
             true => Role::Main,
             false if blocked >> (libc::SIGSEGV - 1) & 1 == 1 => Role::Deaf,
+            false if has_children() => Role::Parent,
             false => Role::Helper,
         };
         // A main thread that has called `pthread_exit` stays on the list.
@@ -102,6 +104,11 @@ impl ThreadRecord {
     }
 }
 
+fn has_children() -> bool {
+    let only_look = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    waitid(Id::All, only_look).is_ok()
+}
+
 fn field(text: &str, name: &str, radix: u32) -> u64 {
     let value = text.lines().find_map(|line| line.strip_prefix(name));
     value.and_then(|value| u64::from_str_radix(value.trim(), radix).ok()).unwrap_or(0)
@@ -111,6 +118,8 @@ fn field(text: &str, name: &str, radix: u32) -> u64 {
 enum Role {
     Main,
     Helper,
+    /// A helper of a process that has children, for whose output it may be waiting.
+    Parent,
     /// A helper that blocks every signal, as those of libraries and sanitizers do.
     Deaf,
 }
@@ -138,7 +147,7 @@ fn classify(text: &str, role: Role) -> ThreadState {
     // A wait for no descriptors is a sleep, and a main thread that waits for some needs its input.
     let events = |descriptors: u64, has_limit: bool| match role {
         _ if descriptors == 0 && has_limit => sleep,
-        Role::Main => Blocked,
+        Role::Main | Role::Parent => Blocked,
         _ => wait(has_limit),
     };
     match number {

@@ -234,6 +234,10 @@ impl Idleness {
                 _ if now.polls() => judge_poller(before, now),
                 _ if has_computed(&before.record, &now.record) => Conduct::Working,
                 ThreadState::Runnable => Conduct::Unknown,
+                // No timer has woken it, so another thread has given it something to do.
+                ThreadState::Parked if now.record.sleeps != before.record.sleeps => {
+                    Conduct::Working
+                }
                 ThreadState::Parked if has_poller => Conduct::Idle(PATIENCE),
                 ThreadState::Parked => Conduct::Idle(LONG_PATIENCE),
                 // Until its time has run out once, it may be sleeping before some work.

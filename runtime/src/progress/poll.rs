@@ -17,6 +17,10 @@ use crate::transport::record::Envelope;
 /// A network whose polls take no longer than this hardly delays neighbours.
 pub(super) const CHEAP_POLL: Nanos = 100;
 
+/// The empty polls between yields while the meter is on. With fewer, a thread on a busy host would
+/// run for too short a time to show that it computes between them.
+const METERED_POLLS: u32 = 500;
+
 /// A thread that is busy with its neighbours spends one part in this many on a quiet network.
 const QUIET_NETWORK_SHARE: Nanos = 32;
 
@@ -89,7 +93,10 @@ impl ProgressEngine {
         }
         // The caller may be spinning on the processor of the rank that it waits for.
         thread.empty_polls.set(thread.empty_polls.get() + self.poll_cost(thread));
-        if thread.empty_polls.get() >= if thread.shares_processor.get() { 2 } else { SPINS } {
+        let spins = thread.empty_polls.get();
+        if spins >= if thread.shares_processor.get() { 2 } else { SPINS }
+            && (!self.meter.is_on() || spins >= METERED_POLLS * self.poll_cost(thread))
+        {
             thread.empty_polls.set(0);
             self.collectives.check_shm_barriers();
             thread.is_idle.set(true);

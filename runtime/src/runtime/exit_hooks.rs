@@ -87,9 +87,10 @@ extern "C" fn first_hook(status: c_int, _: *mut c_void) {
         let process = Process::get();
         let _ = STATUS.set(status);
         if is_in_job(runtime) {
-            // A job cannot be finished around a handler that never returns.
-            let is_in_handler = Thread::current().context.get() != Context::Client;
-            match runtime.finisher().filter(|_| !is_in_handler) {
+            // A job cannot be finished around a handler or a task that never returns.
+            let thread = Thread::current();
+            let can_finish = thread.context.get() == Context::Client && !thread.is_worker.get();
+            match runtime.finisher().filter(|_| can_finish) {
                 _ if status != 0 => process.job.begin_exit(status, process.timeouts().failure),
                 Some(finish) => process.linger.finish(runtime, finish),
                 None => process.linger.serve(runtime, Phase::Returned),

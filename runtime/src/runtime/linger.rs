@@ -12,9 +12,11 @@ use gasline_boot::{Decision, Job, Stance, flush_and_exit, flush_c_streams};
 
 use super::Runtime;
 use super::termination::Process;
+use crate::event::Waiter;
 use crate::progress::{Conduct, Idleness, Subject, Wait, spawn_own};
 use crate::sync::lock;
 use crate::thread::{Context, Thread};
+use crate::transport::Handling;
 
 /// The time between a watcher's looks, and for which a rank waits before it asks for watchers.
 const LOOK: Duration = Duration::from_millis(100);
@@ -26,6 +28,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// while other ranks run. But one of those may be waiting for an exit handler in a way that looks
 /// like work. So they are put off for only this long after the last message.
 const HOLD: Duration = Duration::from_secs(5);
+
+/// What a rank that is at work in its exit handlers asks for, at each look, once the job is ending.
+const RENEWAL: Duration = Duration::from_secs(3);
 
 /// How far a rank has got.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
@@ -45,7 +50,10 @@ pub struct Linger(Mutex<State>);
 #[derive(Default)]
 struct State {
     phase: Phase,
+    has_returned: bool,
     is_in_handler: bool,
+    /// See [`Stance`].
+    has_requests: bool,
     /// Whether the program has exited, and only waits for the other ranks to finish with it.
     is_finishing: bool,
     /// The phase in which it last entered a round, and whether that round is still open.
@@ -79,15 +87,17 @@ impl State {
         let is_settled = std::mem::replace(&mut self.is_settled, true);
         self.entered_as = Some(self.phase);
         self.is_in_round = true;
+        let has_requests = self.has_requests;
         job.stand(match self.phase {
             Phase::Running => Stance::Idle { is_settled },
-            Phase::Returned => Stance::Returned { is_settled },
-            Phase::Ended => Stance::Ended { is_settled },
+            Phase::Returned => Stance::Returned { is_settled, has_requests },
+            Phase::Ended => Stance::Ended { is_settled, has_requests },
         });
     }
 
     fn move_to(&mut self, phase: Phase) {
         self.phase = phase;
+        self.has_returned |= phase == Phase::Returned;
         self.is_settled = false;
         self.is_released = false;
         self.last_work = Some(Instant::now());
@@ -134,14 +144,19 @@ impl Linger {
         let mut wait = Wait::default();
         let mut check_at = Instant::now() + LOOK;
         let mut has_announced = false;
-        self.state().move_to(phase);
+        let delivered = runtime.transport.fence_requests(&|_| true);
+        let mut state = self.state();
+        state.has_requests = true;
+        state.move_to(phase);
         loop {
-            let mut state = self.state();
             state.hear(job);
             if state.may_go_on() {
-                return state.move_to(if phase == Phase::Ended { phase } else { Phase::Running });
+                break;
             }
-            if !state.is_in_round && state.entered_as != Some(phase) {
+            let has_deferred = !state.is_in_handler && runtime.transport.has_deferred_requests();
+            state.has_requests = !delivered.is_done() || has_deferred;
+            // The watcher enters for a rank whose requests are slow.
+            if !state.is_in_round && state.entered_as != Some(phase) && !state.has_requests {
                 state.enter_round(job);
             }
             drop(state);
@@ -160,7 +175,16 @@ impl Linger {
                 }
             }
             runtime.progress.wait_step(Thread::current(), &mut wait);
+            state = self.state();
         }
+        let (is_exit, is_in_handler) = (state.last == Some(Decision::Exit), state.is_in_handler);
+        drop(state);
+        if !is_exit {
+            handle_last_messages(runtime, is_in_handler);
+        } else if phase == Phase::Returned {
+            Process::get().linger.start_watcher(runtime);
+        }
+        self.state().move_to(if phase == Phase::Ended { phase } else { Phase::Running });
     }
 
     /// Runs `finish`, which is collective and leaves the job, for a program that has exited. If the
@@ -200,16 +224,24 @@ impl Linger {
         let progress = runtime.progress;
         let mut idleness = Idleness::default();
         let mut pause = Duration::ZERO;
-        while !progress.has_stopped() {
+        while !progress.has_stopped() && !Process::get().is_leaving() {
             let mut state = self.state();
             state.hear(job);
             let subject = state.subject();
-            let is_last = state.last.is_some();
+            let (last, has_returned) = (state.last.clone(), state.has_returned);
             drop(state);
             // An order that was read along with a decision wakes no other thread.
             runtime.transport.platform.obey_launcher();
-            if is_last {
-                break;
+            match last {
+                None => {}
+                Some(Decision::Exit) if has_returned && idleness.only_polls() => {}
+                Some(Decision::Exit) if has_returned => job.begin_exit(0, RENEWAL),
+                Some(Decision::Exit) => {
+                    progress.meter.switch(false);
+                    std::thread::sleep(LOOK);
+                    continue;
+                }
+                Some(_) => break,
             }
 
             if subject == Subject::Client && !progress.meter.is_on() {
@@ -250,7 +282,8 @@ impl Linger {
             }
         }
         let is_ready = state.phase != Phase::Running || only_polls;
-        if std::mem::replace(&mut state.has_looked, true) && is_ready && !state.is_in_round {
+        let is_open = !state.is_in_round && state.last.is_none();
+        if std::mem::replace(&mut state.has_looked, true) && is_ready && is_open {
             state.enter_round(job);
         }
     }
@@ -270,6 +303,18 @@ impl Linger {
         let process = Process::get();
         flush_and_exit(process.leave(runtime, process.explicit_exit(0)))
     }
+}
+
+/// Handles what has come since this rank entered the round.
+fn handle_last_messages(runtime: &Runtime, is_in_handler: bool) {
+    let transport = runtime.transport;
+    // The handler that has exited will never be done.
+    if let Some(mut mark) = transport.mark_requests().filter(|_| !is_in_handler) {
+        let mut is_done = || transport.handling(&mut mark, |_| false) == Handling::Done;
+        runtime.progress.wait_for(&mut is_done);
+    }
+    let until = Instant::now() + LOOK;
+    while runtime.progress.poll(Thread::current()) && Instant::now() < until {}
 }
 
 fn no_thread(runtime: &'static Runtime, error: &std::io::Error) -> ! {

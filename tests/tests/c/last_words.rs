@@ -76,6 +76,8 @@ fn a_rank_that_runs_its_own_code_is_awaited() {
         "thread-computes",
         "thread-sleeps",
         "thread-polls",
+        "thread-awaits-child",
+        "threads-take-turns",
         "awaits-handler",
         "computes",
         "computes-and-polls",
@@ -88,6 +90,21 @@ fn a_rank_that_only_polls_is_ended() {
     for all in [&["blocks"; WAYS][..], &["polls", "yields", "naps", "naps", "polls", "parks"]] {
         conducts("return", all, "0").iter().for_each(|ended| ended_well(ended, 0));
     }
+}
+
+#[test]
+fn requests_that_are_sent_just_before_a_return_are_handled() {
+    conducts("return", &["sends-last"; WAYS], "0").iter().for_each(|ended| ended_well(ended, 3));
+    ended_well(&started(1, &CONDUCT).args(["return", "sends-last", "0"]).lossy(20).run(), 3);
+}
+
+#[test]
+fn gasnet_exit_leaves_a_rank_that_has_returned_to_its_exit_handlers() {
+    let saves = |way| {
+        let job = started(way, &CONDUCT).args(["gasnet_exit", "saves-at-exit", LONG]);
+        job.env("GASNET_EXITTIMEOUT", "1")
+    };
+    run_all([0, 1, 2, 5].map(saves)).iter().for_each(|ended| ended_well(ended, 1));
 }
 
 #[test]

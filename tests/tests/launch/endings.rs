@@ -67,6 +67,11 @@ fn an_exit_with_0_inside_run_counts_as_a_return() {
 }
 
 #[test]
+fn an_exit_with_0_inside_a_task_does_not_wait_for_that_task() {
+    ranks(3, "exit-inside-task").flags(UDP).run().succeeded().printed("<called>", 3);
+}
+
+#[test]
 fn a_computing_rank_with_no_thread_keeps_its_output() {
     let ended = in_scratch(ranks(3, "end exit 4 compute").flags(["--progress", "off"]));
     ended.exited(4).printed("[from C]", 3).said_only(&["rank 1 on "]);

@@ -90,6 +90,7 @@ fn a_rank_only_polls_if_none_of_its_threads_does_anything_else() {
         ("has a timer set", vec![spins(), waits(Timed, 0, 0)], None),
         ("has a thread that computes", vec![spins(), waits(Runnable, 0, 5000)], None),
         ("has one that works in bursts", vec![spins(), waits(Parked, 2, 5000)], None),
+        ("has one that is given short jobs", vec![spins(), waits(Parked, 900, 9000)], None),
         ("has one that is starved", vec![spins(), waits(Runnable, 0, 0)], None),
         ("has one that sleeps or writes", vec![spins(), waits(Blocked, 9, 90)], None),
         ("has one that is hidden", vec![spins(), waits(ThreadState::Unknown, 0, 0)], None),

@@ -28,6 +28,7 @@ fn main() {
             scatter::end_at_random(seed.parse().unwrap(), status.parse().ok())
         }
         ["exit-inside-run", then] => scatter::exit_inside_run(then),
+        ["exit-inside-task"] => scatter::exit_inside_task(),
         ["straggle"] => end::straggle(),
         ["outlive"] => end::outlive(),
         ["children"] => end::children(),

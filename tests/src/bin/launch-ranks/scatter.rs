@@ -107,3 +107,16 @@ pub fn exit_inside_run(then: &str) {
     });
     println!("after the job");
 }
+
+/// Every rank waits for a task of its own, which exits with 0.
+pub fn exit_inside_task() {
+    fn quit() -> gasline::MainResult<()> {
+        std::process::exit(0)
+    }
+    gasline::run(|world| {
+        let task = world.task(|_, _, ()| async { quit() })?;
+        println!("<called>");
+        task.spawn(world.rank(), &())?;
+        Ok(world.wait_until(|| false)?)
+    });
+}

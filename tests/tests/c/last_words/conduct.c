@@ -4,12 +4,15 @@
  * ever, and then prints "result". Each rank first leaves an unfinished line in its buffer. */
 #include <gasnet.h>
 #include <gasnet_coll.h>
+#include <poll.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <time.h>
 #include <unistd.h>
 
 #define CHECK(cond) ((cond) ? (void)0 : gasnett_fatalerror("line %d: %s", __LINE__, #cond))
-enum { ASK = 200, ANSWER, QUIT, SLOW };
+enum { ASK = 200, ANSWER, QUIT, SLOW, LAST };
+enum { LAST_REQUESTS = 3000 };
 
 static gex_TM_t world;
 static gex_Rank_t me, ranks;
@@ -46,6 +49,17 @@ static void on_slow(gex_Token_t token) {
   gex_AM_ReplyShort1(token, ANSWER, 0, 1);
 }
 
+static void on_last(gex_Token_t token) {
+  static gasnett_atomic_t count = gasnett_atomic_init(0);
+  (void)token;
+  compute_for(20e-6);
+  if (gasnett_atomic_add(&count, 1, 0) == LAST_REQUESTS) puts("result");
+}
+
+static void save_slowly(void) {
+  if (me == 0) usleep(seconds * 1e6), puts("result");
+}
+
 static void *poll_for_ever(void *unused) {
   GASNET_BLOCKUNTIL(0);
   return unused;
@@ -59,9 +73,26 @@ static void *park(void *unused) {
   return unused;
 }
 
+static void await_child(void) {
+  char command[32];
+  snprintf(command, sizeof command, "sleep %f", seconds);
+  FILE *output = popen(command, "r");
+  CHECK(output && poll(&(struct pollfd){fileno(output), POLLIN, 0}, 1, -1) == 1);
+  CHECK(pclose(output) == 0);
+}
+
+static sem_t turns[2];
+
+static void *take_turns(void *unused) {
+  for (;;) sem_wait(&turns[0]), sem_post(&turns[1]);
+  return unused;
+}
+
 static void *work(void *unused) {
   if (is("thread-sleeps")) usleep(seconds * 1e6);
-  else compute_for(seconds);
+  if (is("thread-computes")) compute_for(seconds);
+  if (is("thread-awaits-child")) await_child();
+  while (is("threads-take-turns") && goes_on()) sem_post(&turns[0]), sem_wait(&turns[1]);
   is_done = 1;
   return unused;
 }
@@ -99,11 +130,16 @@ static void behave(void) {
     GASNET_BLOCKUNTIL(answer);
   }
   for (int i = 0; is("prints") && i < 200000; i++) printf("line %d\n", i), gasnet_AMPoll();
-  if (is("thread-computes") || is("thread-sleeps")) {
+  if (is("threads-take-turns")) {
+    CHECK(sem_init(&turns[0], 0, 0) == 0 && sem_init(&turns[1], 0, 0) == 0);
+    spawn(take_turns);
+  }
+  if (is("thread-polls")) {
+    spawn(poll_for_ever), usleep(seconds * 1e6);
+  } else if (!strncmp(conduct, "thread", 6)) {
     spawn(work);
     GASNET_BLOCKUNTIL(is_done);
   }
-  if (is("thread-polls")) spawn(poll_for_ever), usleep(seconds * 1e6);
 
   while (is("polls")) gasnet_AMPoll();
   while (is("yields")) gasnet_AMPoll(), sched_yield();
@@ -156,7 +192,8 @@ int main(int argc, char **argv) {
   gex_AM_Entry_t handlers[] = {{ASK, (gex_AM_Fn_t)on_ask, kind, 1, NULL, NULL},
                                {ANSWER, (gex_AM_Fn_t)on_answer, kind, 1, NULL, NULL},
                                {QUIT, (gex_AM_Fn_t)on_quit, kind, 0, NULL, NULL},
-                               {SLOW, (gex_AM_Fn_t)on_slow, kind, 0, NULL, NULL}};
+                               {SLOW, (gex_AM_Fn_t)on_slow, kind, 0, NULL, NULL},
+                               {LAST, (gex_AM_Fn_t)on_last, kind, 0, NULL, NULL}};
   gex_Client_t client;
   gex_EP_t endpoint;
   gex_Segment_t segment;
@@ -164,8 +201,9 @@ int main(int argc, char **argv) {
   const char *ending = argv[1];
   conduct = argv[2];
   seconds = atof(argv[3]);
+  if (is("saves-at-exit")) atexit(save_slowly);
   CHECK(gex_Client_Init(&client, &endpoint, &world, "CONDUCT", NULL, NULL, 0) == GASNET_OK);
-  CHECK(gex_EP_RegisterHandlers(endpoint, handlers, 4) == GASNET_OK);
+  CHECK(gex_EP_RegisterHandlers(endpoint, handlers, 5) == GASNET_OK);
   CHECK(gex_Segment_Attach(&segment, world, GASNET_PAGESIZE) == GASNET_OK);
   me = gex_TM_QueryRank(world);
   ranks = gex_TM_QuerySize(world);
@@ -178,7 +216,10 @@ int main(int argc, char **argv) {
     collect();
     return 0;
   }
-  if (me == 0) {
+  if (is("saves-at-exit") && me == 0) return 0;
+  if (is("sends-last")) {
+    for (int i = 0; i < LAST_REQUESTS; i++) gex_AM_RequestShort0(world, (me + 1) % ranks, LAST, 0);
+  } else if (me == 0) {
     behave();
     puts("result");
   }

@@ -46,7 +46,7 @@ impl Termination {
         let stances: Vec<_> = rounds.stances.iter_mut().filter_map(Option::take).collect();
         rounds.given = 0;
         for rank in rounds.vanished.clone() {
-            rounds.add(rank, Stance::Ended { is_settled: true });
+            rounds.add(rank, Stance::Gone);
         }
         let decision = decide(&stances);
         rounds.is_stopped = decision == Decision::Over;
@@ -64,7 +64,7 @@ impl Termination {
     pub(super) fn vanished(&mut self, rank: u32) {
         self.rounds.vanished.push(rank);
         self.watch();
-        self.stand(rank, Stance::Ended { is_settled: true });
+        self.stand(rank, Stance::Gone);
         self.check_start_up();
         if self.count(State::Finishing) > 0 {
             let line = format!("{} exited while the job was finishing", self.name(rank));

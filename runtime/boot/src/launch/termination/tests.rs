@@ -77,14 +77,14 @@ fn decisions(termination: &mut Termination) -> Vec<Decision> {
 fn a_rank_that_gives_no_stance_is_awaited_for_ever() {
     let (mut termination, now) = running(3);
     let stand = |stance| Request::Stand { stance };
-    termination.asked(0, stand(Stance::Ended { is_settled: false }), now);
+    termination.asked(0, stand(Stance::Ended { is_settled: false, has_requests: false }), now);
     termination.died(1, Death::Exited { status: 0 }, now);
     termination.tick(now + 999 * SECOND);
     assert_eq!((decisions(&mut termination), termination.ended), (vec![], None));
     termination.asked(2, stand(Stance::Idle { is_settled: false }), now);
     termination.asked(2, stand(Stance::Idle { is_settled: true }), now);
     assert_eq!(decisions(&mut termination), [Decision::Again]);
-    termination.asked(0, stand(Stance::Ended { is_settled: true }), now);
+    termination.asked(0, stand(Stance::Ended { is_settled: true, has_requests: false }), now);
     assert_eq!(decisions(&mut termination), [Decision::Over]);
 }
 
