@@ -61,6 +61,9 @@ fn once(hook: Hook, owner: &OnceLock<Pid>, status: i32, body: impl FnOnce(&'stat
         if status != 0 {
             flush_and_exit(Process::get().leave(runtime, exit_with(status)));
         }
+        if Thread::current().context.get() == Context::Handler {
+            Process::get().linger.abandon_handler();
+        }
         loop {
             std::thread::sleep(std::time::Duration::from_secs(3600));
         }

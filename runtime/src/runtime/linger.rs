@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use gasline_boot::threads::as_library;
 use gasline_boot::{Decision, Job, Stance, flush_and_exit, flush_c_streams};
+use nix::unistd::{Pid, gettid};
 
 use super::Runtime;
 use super::termination::Process;
@@ -51,7 +52,11 @@ pub struct Linger(Mutex<State>);
 struct State {
     phase: Phase,
     has_returned: bool,
+    /// Whether some handler has exited, and so will never return.
     is_in_handler: bool,
+    /// The thread that is serving for one that has exited in a handler, until it does so too.
+    server: Option<Pid>,
+    is_server_lost: bool,
     /// See [`Stance`].
     has_requests: bool,
     /// Whether the program has exited, and only waits for the other ranks to finish with it.
@@ -124,22 +129,38 @@ impl Linger {
     }
 
     /// Serves the other ranks until this one is to go on from `phase`.
-    pub fn serve(&self, runtime: &'static Runtime, phase: Phase) {
+    pub fn serve(&'static self, runtime: &'static Runtime, phase: Phase) {
         flush_c_streams();
         if Thread::current().context.get() == Context::Client {
             return self.serve_here(runtime, phase);
         }
         // Handlers never nest, so another thread has to run them.
         self.state().is_in_handler = true;
-        std::thread::scope(|scope| {
-            let serve = || as_library(|| self.serve_here(runtime, phase));
-            if let Err(error) = std::thread::Builder::new().spawn_scoped(scope, serve) {
-                no_thread(runtime, &error);
+        let start = || {
+            let serve = move || {
+                self.state().server = Some(gettid());
+                as_library(|| self.serve_here(runtime, phase));
+            };
+            let spawned = std::thread::Builder::new().spawn(serve);
+            spawned.unwrap_or_else(|error| no_thread(runtime, &error))
+        };
+        let mut server = start();
+        while !server.is_finished() {
+            std::thread::sleep(LOOK / 10);
+            if std::mem::take(&mut self.state().is_server_lost) {
+                server = start();
             }
-        });
+        }
     }
 
-    fn serve_here(&self, runtime: &'static Runtime, phase: Phase) {
+    /// For a handler that has called `exit(0)` after another thread, and will sleep for ever.
+    pub fn abandon_handler(&self) {
+        let mut state = self.state();
+        state.is_in_handler = true;
+        state.is_server_lost |= state.server == Some(gettid());
+    }
+
+    fn serve_here(&'static self, runtime: &'static Runtime, phase: Phase) {
         let job = Process::get().job;
         let mut wait = Wait::default();
         let mut check_at = Instant::now() + LOOK;
@@ -177,14 +198,27 @@ impl Linger {
             runtime.progress.wait_step(Thread::current(), &mut wait);
             state = self.state();
         }
-        let (is_exit, is_in_handler) = (state.last == Some(Decision::Exit), state.is_in_handler);
+        let is_exit = state.last == Some(Decision::Exit);
         drop(state);
         if !is_exit {
-            handle_last_messages(runtime, is_in_handler);
+            self.handle_last_messages(runtime);
         } else if phase == Phase::Returned {
-            Process::get().linger.start_watcher(runtime);
+            self.start_watcher(runtime);
         }
         self.state().move_to(if phase == Phase::Ended { phase } else { Phase::Running });
+    }
+
+    /// Handles what has come since this rank entered the round.
+    fn handle_last_messages(&self, runtime: &Runtime) {
+        let transport = runtime.transport;
+        if let Some(mut mark) = transport.mark_requests() {
+            runtime.progress.wait_for(&mut || {
+                let is_in_handler = self.state().is_in_handler;
+                is_in_handler || transport.handling(&mut mark, |_| false) == Handling::Done
+            });
+        }
+        let until = Instant::now() + LOOK;
+        while runtime.progress.poll(Thread::current()) && Instant::now() < until {}
     }
 
     /// Runs `finish`, which is collective and leaves the job, for a program that has exited. If the
@@ -303,18 +337,6 @@ impl Linger {
         let process = Process::get();
         flush_and_exit(process.leave(runtime, process.explicit_exit(0)))
     }
-}
-
-/// Handles what has come since this rank entered the round.
-fn handle_last_messages(runtime: &Runtime, is_in_handler: bool) {
-    let transport = runtime.transport;
-    // The handler that has exited will never be done.
-    if let Some(mut mark) = transport.mark_requests().filter(|_| !is_in_handler) {
-        let mut is_done = || transport.handling(&mut mark, |_| false) == Handling::Done;
-        runtime.progress.wait_for(&mut is_done);
-    }
-    let until = Instant::now() + LOOK;
-    while runtime.progress.poll(Thread::current()) && Instant::now() < until {}
 }
 
 fn no_thread(runtime: &'static Runtime, error: &std::io::Error) -> ! {

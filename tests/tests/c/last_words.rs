@@ -120,6 +120,11 @@ fn a_rank_may_end_with_0_in_a_handler_or_abruptly() {
 }
 
 #[test]
+fn several_handlers_of_one_rank_may_exit_with_0() {
+    conducts("handlers", &["sleeps"; WAYS], "0.5").iter().for_each(|ended| ended_well(ended, 1));
+}
+
+#[test]
 fn srun_waits_in_the_same_way() {
     let slurm = Slurm::default();
     for (mpi, conduct, results) in [("pmi2", "asks-late", 1), ("pmix", "blocks", 0)] {

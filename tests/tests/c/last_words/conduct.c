@@ -225,6 +225,10 @@ int main(int argc, char **argv) {
   }
   if (!strcmp(ending, "gasnet_exit")) gasnet_exit(0);
   if (!strcmp(ending, "_exit")) fflush(stdout), _exit(0);
+  if (!strcmp(ending, "handlers") && me == 0) {
+    for (int i = 0; i < 6; i++) gex_AM_RequestShort0(world, 1 + i % 2, QUIT, 0);
+  }
+  if (!strcmp(ending, "handlers") && me == 1) GASNET_BLOCKUNTIL(0);
   if (!strcmp(ending, "handler") && me != 0) {
     gex_AM_RequestShort0(world, me, QUIT, 0);
     GASNET_BLOCKUNTIL(0);
