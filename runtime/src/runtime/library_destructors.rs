@@ -5,7 +5,7 @@
 //! must have left it before the third. The loader offers no hook between them. So, once the process
 //! is exiting, the first destructor of each such library is replaced by one that calls ours first.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
@@ -33,26 +33,18 @@ extern "C" fn stand_in<const LIBRARY: usize>() {
 /// Has `hook` called before the destructors of each of these libraries that is loaded.
 pub fn precede(hook: fn()) {
     if HOOK.set(hook).is_ok() {
-        let mut paths = Vec::<CString>::new();
-        // SAFETY: the callback takes its data for such a vector.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut paths).cast()) };
-        for path in paths {
-            // SAFETY: this loads nothing. It keeps an exit handler's `dlclose` from running the
-            // library's destructors early.
-            unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        }
+        // SAFETY: the callback needs no data.
+        unsafe { libc::dl_iterate_phdr(Some(visit), std::ptr::null_mut()) };
     }
 }
 
-unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
+unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
     // SAFETY: the loader gives a whole description, whose name is terminated.
     let (object, path) = unsafe { (&*object, CStr::from_ptr((*object).dlpi_name)) };
     let name = path.to_bytes().rsplit(|byte| *byte == b'/').next().unwrap_or_default();
     let library = LIBRARIES.iter().position(|stem| name.starts_with(stem.as_bytes()));
     if let Some((library, slot)) = library.and_then(|it| Some((it, first_destructor(object)?))) {
         replace(library, slot);
-        // SAFETY: `precede` lends its vector for the call.
-        unsafe { &mut *paths.cast::<Vec<CString>>() }.push(path.into());
     }
     0
 }
