@@ -6,6 +6,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use gasline_boot::threads::as_library;
 use gasline_boot::{flush_and_exit, try_flush_rust_stdout};
@@ -47,21 +49,39 @@ fn add(hook: Hook) {
     unsafe { on_exit(hook, std::ptr::null_mut()) };
 }
 
-/// Runs `body` once, on the first thread to come to `hook`. Any other that calls `exit` must not
-/// get past it, and has only a failure to add.
-fn once(hook: Hook, owner: &OnceLock<Pid>, status: i32, body: impl FnOnce(&'static Runtime)) {
-    let runtime = Runtime::current().filter(|_| Process::get().is_this_one());
-    let Some(runtime) = runtime.filter(|_| owner.get() != Some(&gettid())) else { return };
+/// The first thread to come to a hook, and whether it has been through it.
+struct Owner {
+    thread: OnceLock<Pid>,
+    has_passed: AtomicBool,
+}
+
+impl Owner {
+    const fn new() -> Self {
+        Self { thread: OnceLock::new(), has_passed: AtomicBool::new(false) }
+    }
+}
+
+/// Runs `body` to its end once, on the first thread to come to `hook`. Any other that calls `exit`
+/// must not get past it, and has only a failure to add.
+fn once(hook: Hook, owner: &Owner, status: i32, body: impl FnOnce(&'static Runtime)) {
+    let Some(runtime) = Runtime::current().filter(|_| Process::get().is_this_one()) else { return };
+    // A handler that `body` runs may call `exit` too, and then `body` has to begin again.
+    let is_in_handler = Thread::current().context.get() == Context::Handler;
+    let is_owner = owner.thread.get() == Some(&gettid());
+    if is_owner && (owner.has_passed.load(Relaxed) || !is_in_handler) {
+        return;
+    }
     // The C library runs each hook once.
     add(hook);
     as_library(|| {
-        if owner.set(gettid()).is_ok() {
-            return body(runtime);
+        if is_owner || owner.thread.set(gettid()).is_ok() {
+            body(runtime);
+            return owner.has_passed.store(true, Relaxed);
         }
         if status != 0 {
             flush_and_exit(Process::get().leave(runtime, exit_with(status)));
         }
-        if Thread::current().context.get() == Context::Handler {
+        if is_in_handler {
             Process::get().linger.abandon_handler();
         }
         loop {
@@ -84,7 +104,7 @@ fn is_in_job(runtime: &Runtime) -> bool {
 }
 
 extern "C" fn first_hook(status: c_int, _: *mut c_void) {
-    static OWNER: OnceLock<Pid> = OnceLock::new();
+    static OWNER: Owner = Owner::new();
     let status = status & 0xff;
     once(first_hook, &OWNER, status, |runtime| {
         let process = Process::get();
@@ -108,7 +128,7 @@ fn before_library_ends() {
 }
 
 extern "C" fn last_hook(status: c_int, _: *mut c_void) {
-    static OWNER: OnceLock<Pid> = OnceLock::new();
+    static OWNER: Owner = Owner::new();
     let status = status & 0xff;
     once(last_hook, &OWNER, status, |runtime| {
         let process = Process::get();
