@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use gasline::raw::Piece;
+use gasline_core::raw::Piece;
 
 pub type Flags = u32;
 

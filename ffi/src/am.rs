@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 
-use gasline::Rank;
-use gasline::raw::{
+use gasline_core::Rank;
+use gasline_core::raw::{
     EndpointPair, Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Mode, Token,
 };
 
@@ -29,7 +29,7 @@ pub fn target(call: impl Call, tm: Option<&Tm>, rank: Rank) -> EndpointPair {
 
 /// The C result: not 0 if nothing was sent, for lack of room.
 #[inline(always)]
-pub fn outcome(call: impl Call, sent: gasline::Result<()>) -> c_int {
+pub fn outcome(call: impl Call, sent: gasline_core::Result<()>) -> c_int {
     sent.unless_blocked(call).is_none().into()
 }
 
@@ -43,7 +43,7 @@ fn request(call: &str, to: EndpointPair, message: Message<'_>, mode: Mode) -> c_
 pub fn send_long(
     call: impl Call,
     option: LocalOption,
-    send: impl FnOnce(Local<'_>) -> gasline::Result<()>,
+    send: impl FnOnce(Local<'_>) -> gasline_core::Result<()>,
 ) -> c_int {
     let _inside = sanitizer::enter();
     let sent = match option {

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_char};
 
-use gasline::Rank;
-use gasline::raw::{Atomic, AtomicDomain, AtomicOp, AtomicType};
+use gasline_core::Rank;
+use gasline_core::raw::{Atomic, AtomicDomain, AtomicOp, AtomicType};
 
 use crate::abi::{ClientData, Flags, Out, Text};
 use crate::c;

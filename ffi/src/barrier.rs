@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gasline::raw::{AtomicOp, AtomicType, Event, Reduction};
+use gasline_core::raw::{AtomicOp, AtomicType, Event, Reduction};
 
 use crate::abi::Out;
 use crate::error::{OrFail, Status, fail, runtime};

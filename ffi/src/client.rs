@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Release;
 
-use gasline::raw::{Config, Interface, Runtime, init_through};
-use gasline::{Error, Progress, Rank};
 use gasline_boot::{Claim, Unpinned, gasnet_variables};
+use gasline_core::raw::{Config, Interface, Runtime, init_through};
+use gasline_core::{Error, Progress, Rank};
 
 use crate::abi::{Array, ClientData, Flags, Out, QuietFloats, Text};
 use crate::endpoint::Endpoint;
@@ -74,7 +74,7 @@ impl Client {
         flags: Flags,
         conduit: Text,
         has_everything: bool,
-    ) -> gasline::Result<Self> {
+    ) -> gasline_core::Result<Self> {
         let _quiet = QuietFloats::begin();
         let mut config = Config::default();
         config.progress = Progress::Runtime;
@@ -138,7 +138,7 @@ fn show_settings() {
 }
 
 /// Collective over the job.
-fn largest_segments(runtime: &'static Runtime) -> gasline::Result<(usize, usize)> {
+fn largest_segments(runtime: &'static Runtime) -> gasline_core::Result<(usize, usize)> {
     let page = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
     let here = runtime.max_segment_size() / page * page;
     Ok((here, collective::least(runtime, here as u64)? as usize))

@@ -2,8 +2,8 @@
 
 use std::ffi::c_void;
 
-use gasline::Rank;
-use gasline::raw::{AtomicOp, AtomicType, Event, Reduction, Runtime, Team, UserOperator};
+use gasline_core::Rank;
+use gasline_core::raw::{AtomicOp, AtomicType, Event, Reduction, Runtime, Team, UserOperator};
 
 use crate::abi::Flags;
 use crate::atomic::{data_type, op_names, operation, type_name};
@@ -13,7 +13,7 @@ use crate::team::Tm;
 use crate::{c, sanitizer};
 
 /// Collective over the job: the least of the ranks' values.
-pub fn least(runtime: &'static Runtime, mut value: u64) -> gasline::Result<u64> {
+pub fn least(runtime: &'static Runtime, mut value: u64) -> gasline_core::Result<u64> {
     let (word, mut done) = ((&raw mut value).cast::<u8>(), Event::new());
     let reduction = Reduction::built_in(AtomicType::U64, AtomicOp::Min)?;
     // SAFETY: the word outlasts the wait.
@@ -26,7 +26,7 @@ pub fn least(runtime: &'static Runtime, mut value: u64) -> gasline::Result<u64> 
 pub fn start(
     call: &'static str,
     tm: Option<&Tm>,
-    collective: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline::Result<()>,
+    collective: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline_core::Result<()>,
 ) -> Handle {
     let _inside = sanitizer::enter();
     let mut done = Event::new();

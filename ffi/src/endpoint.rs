@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use gasline::Rank;
-use gasline::raw;
+use gasline_core::Rank;
+use gasline_core::raw;
 
 use crate::abi::{Array, ClientData, Flags, Out};
 use crate::c;

@@ -6,8 +6,8 @@ use std::io::Write;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use gasline::Error;
-use gasline::raw::Runtime;
+use gasline_core::Error;
+use gasline_core::raw::Runtime;
 
 use crate::{c, sanitizer};
 
@@ -102,7 +102,7 @@ pub trait OrFail<T> {
     fn unless_blocked(self, call: impl Call) -> Option<T>;
 }
 
-impl<T> OrFail<T> for gasline::Result<T> {
+impl<T> OrFail<T> for gasline_core::Result<T> {
     #[inline(always)]
     fn or_fail(self, call: impl Call) -> T {
         self.unwrap_or_else(|error| fail_with(call, error))

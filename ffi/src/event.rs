@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 
-use gasline::raw::{Completion, Event, Local, Mode, Runtime, Wait, at_thread_end};
+use gasline_core::raw::{Completion, Event, Local, Mode, Runtime, Wait, at_thread_end};
 
 use crate::abi::{Array, Flags};
 use crate::error::{Call, OrFail, Status, fail, runtime};
@@ -351,7 +351,7 @@ impl Request {
     pub fn start(
         self,
         call: impl Call,
-        transfer: impl FnOnce(Completion<'_>) -> gasline::Result<()>,
+        transfer: impl FnOnce(Completion<'_>) -> gasline_core::Result<()>,
     ) -> Handle {
         let _inside = sanitizer::enter();
         let Self { form, category, local: option, flags } = self;

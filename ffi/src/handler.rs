@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use gasline::Rank;
-use gasline::raw::{Handler, Kind, MAX_ARGS, Runtime, Token};
+use gasline_core::Rank;
+use gasline_core::raw::{Handler, Kind, MAX_ARGS, Runtime, Token};
 
 use crate::abi::{Array, Flags, Out};
 use crate::client::Client;

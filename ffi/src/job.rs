@@ -3,8 +3,8 @@
 use std::ffi::{c_char, c_int};
 use std::sync::Mutex;
 
-use gasline::raw::{Piece, Runtime, Wait};
-use gasline::{Progress, Rank, WaitMode};
+use gasline_core::raw::{Piece, Runtime, Wait};
+use gasline_core::{Progress, Rank, WaitMode};
 
 use crate::abi::Out;
 use crate::client::Client;

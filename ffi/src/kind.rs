@@ -2,8 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gasline::raw::{Runtime, Segment};
-use gasline::{Device, DeviceClass};
+use gasline_core::raw::{Runtime, Segment};
+use gasline_core::{Device, DeviceClass};
 
 use crate::abi::{Flags, Out, QuietFloats};
 use crate::client::Client;

@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Acquire;
 
-use gasline::Rank;
-use gasline::raw::{Completion, Event};
+use gasline_core::Rank;
+use gasline_core::raw::{Completion, Event};
 
 use crate::abi::{Array, Out};
 use crate::client::Client;

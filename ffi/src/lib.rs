@@ -1,4 +1,4 @@
-//! The GASNet-EX C API, translated onto [`gasline::raw`].
+//! The GASNet-EX C API, translated onto [`gasline_core::raw`].
 //!
 //! The headers in `include` declare every function here, and the GASNet-EX specification says what
 //! their callers owe. A pointer from C arrives as a reference where it must be valid, as an

@@ -1,7 +1,7 @@
 //! `gasnet_coll_*`: the collectives that came before GASNet-EX's.
 
-use gasline::Rank;
-use gasline::raw::{Event, Piece, Runtime, Team};
+use gasline_core::Rank;
+use gasline_core::raw::{Event, Piece, Runtime, Team};
 
 use crate::abi::Flags;
 use crate::collective;
@@ -16,7 +16,7 @@ fn start(
     call: &'static str,
     tm: Option<&Tm>,
     flags: Flags,
-    begin: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline::Result<()>,
+    begin: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline_core::Result<()>,
 ) -> Handle {
     let _inside = sanitizer::enter();
     let barrier = || runtime(call).barrier_blocking(valid(call, tm).team(call)).or_fail(call);

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 
-use gasline::raw::{Kind, Negotiated, Negotiation, Recipient, Token};
-use gasline::{Error, Rank};
+use gasline_core::raw::{Kind, Negotiated, Negotiation, Recipient, Token};
+use gasline_core::{Error, Rank};
 
 use crate::abi::{Array, Flags};
 use crate::am::{send_long, target};

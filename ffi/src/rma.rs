@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::Acquire;
 
-use gasline::Rank;
-use gasline::raw::{AtomicOp, Signal};
+use gasline_core::Rank;
+use gasline_core::raw::{AtomicOp, Signal};
 
 use crate::abi::{Flags, Text};
 use crate::c;

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use gasline::raw::{self, Runtime};
+use gasline_core::raw::{self, Runtime};
 
 use crate::abi::{ClientData, Flags, Out, QuietFloats};
 use crate::client::Client;
@@ -81,7 +81,7 @@ impl Segment {
         }
     }
 
-    pub fn bindable(&self, runtime: &Runtime) -> gasline::Result<&raw::Segment> {
+    pub fn bindable(&self, runtime: &Runtime) -> gasline_core::Result<&raw::Segment> {
         if let Some(segment) = self.bindable.get() {
             return Ok(segment);
         }

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::ffi::c_int;
 
-use gasline::raw::{self, Location, Piece, Runtime, Team};
-use gasline::{Error, Rank};
+use gasline_core::raw::{self, Location, Piece, Runtime, Team};
+use gasline_core::{Error, Rank};
 
 use crate::abi::{Array, ClientData, Flags, Out};
 use crate::client::Client;

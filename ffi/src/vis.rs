@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use gasline::Rank;
-use gasline::raw::{Completion, Location, Message, Piece, Runtime, Strided};
+use gasline_core::Rank;
+use gasline_core::raw::{Completion, Location, Message, Piece, Runtime, Strided};
 
 use crate::abi::{Array, Flags, Text};
 use crate::c;
@@ -75,7 +75,7 @@ impl<'a> Transfer<'a> {
             Location,
             Option<Message<'_>>,
             Completion<'_>,
-        ) -> gasline::Result<()>,
+        ) -> gasline_core::Result<()>,
     ) -> Handle {
         let Self { is_put, tm, rank, flags, form, call } = *self;
         let armed = ARMED.get();

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|messages: Vec<&[u8]>| gasline::fuzz::control_messages(&messages));
+libfuzzer_sys::fuzz_target!(|messages: Vec<&[u8]>| gasline_core::fuzz::control_messages(&messages));

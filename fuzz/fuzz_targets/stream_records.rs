@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|messages: Vec<&[u8]>| gasline::fuzz::stream(&messages));
+libfuzzer_sys::fuzz_target!(|messages: Vec<&[u8]>| gasline_core::fuzz::stream(&messages));

@@ -30,53 +30,17 @@
 
 #![allow(clippy::needless_doctest_main, reason = "the example is a whole program")]
 
-pub mod raw;
-
-mod am;
-mod collective;
-mod conduits;
-mod control;
-mod device;
-mod diagnostics;
-mod error;
-mod event;
-mod float;
-mod gpu;
-mod hot_lock;
-mod layout;
-mod memory;
 mod pgas;
-mod platform;
-mod progress;
-mod rma;
-mod runtime;
-mod segment;
-mod stand_in;
-mod sync;
-#[cfg(test)]
-mod tests;
-mod thread;
-mod topology;
-mod transport;
 
-pub use error::{Error, Result};
-pub use gasline_boot::Progress;
-pub use gasline_conduit::Rank;
-pub use gpu::{Device, DeviceClass};
+#[doc(inline)]
+pub use gasline_core::raw;
+pub use gasline_core::{Device, DeviceClass, Error, Progress, Rank, Result, WaitMode};
 pub use pgas::{
     Aggregator, Atomic, Batch, Block, Boundary, Builder, Counter, DeviceSegment, DeviceSlice,
     DistArray, DistMap, Distribution, Element, GlobalAddress, GlobalBox, GlobalPtr, GlobalSlice,
     Grid, Handler, Integer, Local, MainResult, Message, Number, Object, ReadOnly, Reply, Scope,
     Serde, Shared, Task, Team, Test, Tile, Transfer, Updater, World, run, scope, test, try_scope,
 };
-pub use progress::WaitMode;
-
-/// The entry points for `cargo fuzz`.
-#[cfg(fuzzing)]
-pub mod fuzz {
-    pub use crate::stand_in::fuzz::control_messages;
-    pub use crate::transport::net::fuzz::stream;
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]

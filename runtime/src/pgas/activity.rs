@@ -4,6 +4,7 @@
 //! reverse, with [`fence_all_threads`] between. So a message is either refused or waited for, and
 //! the sender pays for no fence.
 
+use std::cell::Cell;
 use std::cell::UnsafeCell;
 use std::panic::Location;
 use std::sync::Mutex;
@@ -12,13 +13,21 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize}
 use std::sync::atomic::{compiler_fence, fence};
 
 use crossbeam_utils::CachePadded;
+use gasline_core::extension::{Context, Locate, Thread, at_thread_end, lock};
 use gasline_pshm::copy;
 
-use crate::error::Locate;
-use crate::runtime::Runtime;
-use crate::sync::lock;
-use crate::thread::{Context, Thread, at_thread_end};
+use crate::raw::Runtime;
 use crate::{Error, Rank, Result};
+
+thread_local! {
+    // These have no destructors, so the destructors of a program's own values may still use them.
+    /// The thread's record of what it is doing, or null until it first needs one.
+    static ACTIVITY: Cell<*const Activity> = const { Cell::new(std::ptr::null()) };
+    /// Whether the thread is one of those that run tasks.
+    pub static IS_WORKER: Cell<bool> = const { Cell::new(false) };
+    /// Whether it has taken the result of a call, for which another thread may be waiting.
+    pub static HAS_TAKEN_RESULT: Cell<bool> = const { Cell::new(false) };
+}
 
 pub type Place = &'static Location<'static>;
 
@@ -157,8 +166,7 @@ impl Activity {
     #[inline(always)]
     pub fn current() -> &'static Self {
         // SAFETY: `lease` alone sets the pointer, to an activity that is never freed.
-        unsafe { Thread::current().activity.get().cast::<Self>().as_ref() }
-            .unwrap_or_else(Self::lease)
+        unsafe { ACTIVITY.get().as_ref() }.unwrap_or_else(Self::lease)
     }
 
     #[cold]
@@ -172,11 +180,11 @@ impl Activity {
             &ALL[ALL.push_with(new)]
         });
         at_thread_end(move || {
-            Thread::current().activity.set(std::ptr::null());
+            ACTIVITY.set(std::ptr::null());
             activity.finishes_work.store(false, Relaxed);
             lock(&IDLE).push(activity);
         });
-        Thread::current().activity.set(std::ptr::from_ref(activity).cast());
+        ACTIVITY.set(activity);
         activity
     }
 

@@ -4,14 +4,13 @@ use std::any::type_name_of_val;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
+use gasline_core::extension::{Locate, Thread, lock};
+
 use super::message::{Message, append, for_each, with_scratch};
 use super::messenger::{Request, stray};
 use super::outbox::Writer;
 use super::route::{Route, sender};
 use super::team::Team;
-use crate::error::Locate;
-use crate::sync::lock;
-use crate::thread::Thread;
 use crate::{Rank, Result};
 
 /// A sender to a [`Handler`](crate::Handler) or an [`Aggregator`], which holds messages back until

@@ -5,11 +5,10 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use bytemuck::{Pod, Zeroable};
+use gasline_core::extension::{Extension, Name, placed};
 
 use super::activity::client;
 use super::team::Team;
-use crate::collective::Name;
-use crate::error::placed;
 use crate::{Error, Rank, Result};
 
 #[derive(Debug, Clone, Copy)]
@@ -78,11 +77,11 @@ impl Team {
         let vote = |&remark| Vote { motion: motion as u32, job_rank, members, subject, remark };
         let mine: Vec<Vote> = remarks.iter().map(vote).collect();
         let runtime = self.runtime;
-        let votes = runtime.collectives.allgather_values(
+        let votes = runtime.collectives().allgather_values(
             Name::Agreement,
             self.raw(),
             &mine,
-            runtime.progress,
+            runtime.waiter(),
         )?;
         for (index, vote) in votes.iter().enumerate() {
             let rank = (index / mine.len()) as Rank;

@@ -9,13 +9,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use gasline_core::extension::{Locate, lock, placed};
+
 use super::agreement::{Motion, Remark};
 use super::pages::Pages;
 use super::team::Team;
-use crate::error::{Locate, placed};
-use crate::event::Event;
-use crate::runtime::Runtime;
-use crate::sync::lock;
+use crate::raw::{Event, Runtime};
 use crate::{Error, Rank, Result};
 
 /// This rank's segment.

@@ -7,6 +7,7 @@ mod read_only;
 mod update;
 
 use bytemuck::{Pod, Zeroable, zeroed_vec};
+use gasline_core::extension::Direction;
 
 pub use self::layout::Distribution;
 use self::layout::Layout;
@@ -18,7 +19,6 @@ use super::pointer::{GlobalPtr, GlobalSlice};
 use super::shared::{Element, Shared};
 use super::team::Team;
 use super::{check_index, check_length};
-use crate::layout::Direction;
 use crate::{Rank, Result};
 
 /// How many elements local iteration copies at a time.

@@ -4,19 +4,14 @@
 //! atomic with each other, and a neighbour needs one instruction.
 
 use bytemuck::Pod;
-use gasline_conduit::{AtomicOp, AtomicType};
+use gasline_core::extension::{Extremes, Locate, apply_atomic, processor_atomics};
 
 use super::activity::client;
 use super::check_length;
 use super::pointer::{GlobalPtr, GlobalSlice};
 use super::reply::Reply;
 use super::transfer::complete;
-use crate::error::Locate;
-use crate::event::{Completion, Event};
-use crate::float::Extremes;
-use crate::memory::apply_atomic;
-use crate::rma::AtomicDomain;
-use crate::rma::Signal;
+use crate::raw::{AtomicOp, AtomicType, Completion, Event, Signal};
 use crate::{Error, Result};
 
 /// The element type of shared cells that any rank changes atomically. The operations are methods of
@@ -45,7 +40,7 @@ pub trait Integer: Number {}
 
 pub mod sealed {
     pub trait Word {
-        const TYPE: gasline_conduit::AtomicType;
+        const TYPE: crate::raw::AtomicType;
         fn to_word(self) -> u64;
         fn from_word(word: u64) -> Self;
         fn plus(self, other: Self) -> Self;
@@ -208,9 +203,9 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
     }
 
     #[inline(always)]
-    fn describe(op: AtomicOp, operands: [T; 2]) -> gasline_conduit::Atomic {
+    fn describe(op: AtomicOp, operands: [T; 2]) -> crate::raw::Atomic {
         let [operand, comparand] = operands.map(T::to_word);
-        gasline_conduit::Atomic { ty: T::TYPE, op, operand, comparand }
+        crate::raw::Atomic { ty: T::TYPE, op, operand, comparand }
     }
 
     /// Returns the old value, if the cell is [direct](GlobalPtr::direct).
@@ -237,7 +232,7 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
             return Ok(());
         }
         client("atomic")?;
-        let (domain, at) = (AtomicDomain::by_processor(T::TYPE), (self.owner.into(), self.address));
+        let (domain, at) = (processor_atomics(T::TYPE), (self.owner.into(), self.address));
         let (atomic, done) = (Self::describe(op, operands), Completion::new(done));
         // SAFETY: as in `try_directly`, and the caller vouches for `old`.
         unsafe { self.runtime().atomic(domain, at, atomic, old.cast(), done) }

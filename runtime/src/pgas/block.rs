@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use gasline_conduit::AtomicOp;
+use gasline_core::extension::Locate;
 use gasline_pshm::copy_strided;
 
 use super::activity::{client, is_client, is_open};
@@ -11,12 +11,7 @@ use super::atomic::Atomic;
 use super::check_length;
 use super::pointer::{GlobalPtr, GlobalSlice};
 use super::transfer::Scope;
-use crate::error::Locate;
-use crate::event::{Completion, Event};
-use crate::memory::Location;
-use crate::raw::Strided;
-use crate::rma::Signal;
-use crate::runtime::Runtime;
+use crate::raw::{AtomicOp, Completion, Event, Location, Runtime, Signal, Strided};
 use crate::{Error, Result};
 
 /// One end of a copy: a [`GlobalSlice`] or a [`DeviceSlice`](crate::DeviceSlice), or evenly spaced

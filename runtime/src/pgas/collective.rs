@@ -8,17 +8,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice::from_mut;
 
 use bytemuck::{Pod, zeroed_vec};
-use gasline_conduit::AtomicOp;
+use gasline_core::extension::{Call, Extension, Locate, Name, Varying, panic_text};
 
 use super::activity::client;
 use super::atomic::Number;
 use super::check_length;
 use super::team::Team;
 use super::transfer::complete;
-use crate::collective::{Call, Name, Reduction, Varying};
-use crate::error::{Locate, panic_text};
-use crate::event::Event;
-use crate::runtime::Runtime;
+use crate::raw::{AtomicOp, Event, Reduction, Runtime};
 use crate::{Error, Rank, Result};
 
 /// Applies a closure as a reduction operator.
@@ -217,7 +214,7 @@ impl Team {
         let (runtime, call) = (self.runtime, Call::new(Name::AllToAll, 0, block));
         // SAFETY: the buffers are apart, and each has a block for each member.
         unsafe {
-            runtime.collectives.run(self.raw(), call, runtime.progress, |plan| {
+            runtime.collectives().run(self.raw(), call, runtime.waiter(), |plan| {
                 plan.all_to_all_equal(buffers, block)
             })
         }?;
@@ -260,9 +257,9 @@ impl Team {
     fn varying(&self, call: &'static str) -> Result<Varying<'_>> {
         client(call)?;
         Ok(Varying {
-            collectives: self.runtime.collectives,
+            collectives: self.runtime.collectives(),
             team: self.raw(),
-            waiter: self.runtime.progress,
+            waiter: self.runtime.waiter(),
         })
     }
 

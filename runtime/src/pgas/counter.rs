@@ -1,13 +1,13 @@
 //! Cells that a network adapter may change without their owner's processor.
 
-use gasline_conduit::{Atomic, AtomicOp, AtomicType};
+use gasline_core::extension::processor_atomics;
 
 use super::activity::client;
 use super::pointer::GlobalPtr;
 use super::reply::Reply;
 use super::transfer::{Scope, complete};
 use crate::Result;
-use crate::event::{Completion, Event};
+use crate::raw::{Atomic, AtomicOp, AtomicType, Completion, Event};
 
 /// The operations that every adapter with atomics has.
 const OPS: [AtomicOp; 4] = [AtomicOp::Get, AtomicOp::Add, AtomicOp::Sub, AtomicOp::CompareSwap];
@@ -115,7 +115,7 @@ impl GlobalPtr<'_, Counter> {
         let is_local = team.size() as usize <= team.runtime.neighbours().len()
             && team.job_ranks().all(is_near);
         let domain = match is_local {
-            true => crate::rma::AtomicDomain::by_processor(ty),
+            true => processor_atomics(ty),
             false => team.runtime.atomic_domain(ty, &OPS)?,
         };
         let (at, atomic) =

@@ -6,6 +6,7 @@ use std::ops::RangeBounds;
 use std::sync::Mutex;
 
 use bytemuck::Pod;
+use gasline_core::extension::{Locate, TeamExtension, lock, placed};
 
 use super::activity::{Sending, client};
 use super::agreement::{Motion, digest};
@@ -14,11 +15,7 @@ use super::messenger::Service;
 use super::team::Team;
 use super::transfer::{Transfer, complete};
 use super::{check_length, check_range};
-use crate::error::{Locate, placed};
-use crate::event::{Completion, Event};
-use crate::memory::{Endpoint, Location};
-use crate::segment::Segment;
-use crate::sync::lock;
+use crate::raw::{Completion, Endpoint, Event, Location, Segment};
 use crate::{Device, Error, Rank, Result};
 
 /// The endpoints of segments that have been freed.

@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use bytemuck::{Pod, Zeroable};
+use gasline_core::extension::{Locate, lock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::activity::{Sending, has_left, is_client};
@@ -22,8 +23,6 @@ use super::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
 use super::shared::Element;
 use super::team::{Common, Team};
 use super::world::World;
-use crate::error::Locate;
-use crate::sync::lock;
 use crate::{Error, Rank, Result};
 
 /// The blocks that this rank owns, by identity.

@@ -6,6 +6,7 @@ use std::array::from_fn;
 use std::ops::{Index, IndexMut, Range};
 
 use bytemuck::{Pod, zeroed_vec};
+use gasline_core::extension::{Locate, TeamExtension};
 
 use self::tiling::{Tiling, offset, rows};
 use super::activity::client;
@@ -15,7 +16,6 @@ use super::pointer::GlobalPtr;
 use super::shared::Shared;
 use super::team::Team;
 use super::{check_index, scope};
-use crate::error::Locate;
 use crate::{Error, Rank, Result};
 
 /// What lies beyond the edges of a [`Grid`].

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use gasline_core::extension::Locate;
 
 use super::aggregate::Batch;
 use super::message::{Argument, Message, append, take, take_bytes, with_elements, with_scratch};
@@ -12,7 +13,6 @@ use super::messenger::{BATCH, NO_REPLY, RESULTS, Receiver, Request};
 use super::reply::Reply;
 use super::route::{Route, sender};
 use super::team::Team;
-use crate::error::Locate;
 use crate::{Rank, Result};
 
 /// A closure that members of a team run on each other, with an argument `A` and a result `R`.

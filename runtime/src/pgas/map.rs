@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
 use std::sync::{Arc, Mutex};
 
+use gasline_core::extension::{Locate, lock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::aggregate::without_communication;
@@ -13,8 +14,6 @@ use super::messenger::{RESULTS, Request, stray};
 use super::outbox::Writer;
 use super::route::{Codec, Route};
 use super::team::Team;
-use crate::error::Locate;
-use crate::sync::lock;
 use crate::{Rank, Result};
 
 const INSERT: u8 = 0;

@@ -8,17 +8,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Arc, Mutex};
 
-use gasline_pshm::Class;
+use gasline_core::extension::{Calls, Extension, Pending, Response, lock};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::activity::HAS_TAKEN_RESULT;
 use super::activity::{Activity, Place, SHORT_REPLY, Sending};
-use crate::control::{Calls, Response};
-use crate::event::{Mode, Pending};
-use crate::raw::{Handler, HandlerFn, MAX_MEDIUM, Message, Token};
-use crate::runtime::Runtime;
-use crate::sync::lock;
-use crate::thread::Thread;
+use crate::raw::{Handler, HandlerFn, MAX_MEDIUM, Message, Mode, Runtime, Token};
 use crate::{Error, Rank, Result};
 
 const REQUEST: u8 = 253;
@@ -113,7 +109,7 @@ impl Request<'_> {
             return runtime.reply(self.token, message, Mode::Wait);
         }
         self.messenger.in_pieces([ANSWER, self.ticket], bytes, &mut |piece| {
-            runtime.am.reply_in_part(self.token, piece)
+            runtime.reply_in_part(self.token, piece)
         })
     }
 }
@@ -180,7 +176,7 @@ impl Messenger {
         }
         let receiver = self.lasting[position].0.swap(std::ptr::null_mut(), AcqRel);
         super::activity::fence_all_threads();
-        self.runtime.wait_until(|| self.runtime.transport.is_drained(Class::Request))?;
+        self.runtime.wait_until(|| self.runtime.has_handled_requests())?;
         if !receiver.is_null() {
             // SAFETY: it was leaked by `add_lasting`, and any request that found it has been handled:
             // another rank's by the wait above, and this rank's own by the caller's closing of the route.
@@ -270,14 +266,14 @@ impl Messenger {
         if ticket & NONBLOCKING != 0 || bytes.len() > SHORT_REPLY {
             return self.store_reply(token.source(), ticket, bytes.to_vec());
         }
-        Thread::current().has_taken_result.set(true);
+        HAS_TAKEN_RESULT.set(true);
         Activity::of(ticket).map(|caller| caller.put_short_reply(bytes)).ok_or_else(stray)
     }
 
     #[inline(never)]
     fn store_reply(&self, source: Rank, ticket: u32, bytes: Vec<u8>) -> Result<()> {
         // An empty one is likely to be a mere acknowledgement.
-        Thread::current().has_taken_result.update(|has| has || !bytes.is_empty());
+        HAS_TAKEN_RESULT.set(HAS_TAKEN_RESULT.get() || !bytes.is_empty());
         if ticket & NONBLOCKING == 0 {
             return Activity::of(ticket).map(|it| it.put_long_reply(bytes)).ok_or_else(stray);
         }

@@ -60,7 +60,8 @@ pub use world::{Builder, MainResult, World, run};
 
 use std::ops::{Bound, Range, RangeBounds};
 
-use crate::error::placed;
+use gasline_core::extension::placed;
+
 use crate::{Error, Result};
 
 #[inline(always)]

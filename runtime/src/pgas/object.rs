@@ -7,13 +7,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use gasline_core::extension::{lock, placed};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::agreement::{Motion, digest};
 use super::message::{Message, Whole, Wire, unfit};
 use super::team::Team;
-use crate::error::placed;
-use crate::sync::lock;
 use crate::{Error, Rank, Result};
 
 /// This rank's value of an object, and the size of its team.

@@ -9,14 +9,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, compiler_fence};
 use std::sync::{Arc, Mutex};
 
+use gasline_core::extension::{EventExtension, Locate, lock, placed};
+
 use super::activity::{Sending, await_senders, client, has_left, is_client, is_open};
 use super::agreement::Motion;
 use super::messenger::BATCH;
 use super::route::Route;
-use crate::error::{Locate, placed};
-use crate::event::Event;
-use crate::runtime::Runtime;
-use crate::sync::lock;
+use crate::raw::{Event, Runtime};
 use crate::{Error, Rank, Result};
 
 /// A buffer is sent when it holds its share of this, within the two limits that follow.

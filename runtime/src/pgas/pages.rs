@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
+use gasline_core::extension::Heap;
 use gasline_pshm::page_size;
-
-use crate::memory::Heap;
 
 /// A block of this size gives its pages back when it is freed.
 const LARGE: usize = 256 << 10;

@@ -12,8 +12,7 @@ use super::activity::{client, is_client, is_open};
 use super::allocation::{Allocation, Part};
 use super::transfer::complete;
 use super::{check_index, check_length, check_range};
-use crate::event::{Completion, Event};
-use crate::runtime::Runtime;
+use crate::raw::{Completion, Event, Runtime};
 use crate::{Rank, Result};
 
 /// An element of a [`Shared`](crate::Shared) on some rank. It borrows the allocation, so it cannot

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
+use gasline_core::extension::{Extension, Locate, TeamExtension, spawn_own};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::activity::IS_WORKER;
 use super::activity::{self, Activity, Phase, client};
 use super::object::unused_objects;
 use super::team::{Common, Team};
-use crate::error::Locate;
-use crate::progress::spawn_own;
-use crate::runtime::Runtime;
-use crate::thread::Thread;
+use crate::raw::Runtime;
 use crate::{Error, Result};
 
 /// How long an order from the launcher may go unread before a handler is taken to be stuck.
@@ -24,7 +23,7 @@ impl Team {
     #[track_caller]
     pub(super) fn settle(&self) -> Result<()> {
         client("quiesce")?;
-        if Thread::current().is_worker.get() {
+        if IS_WORKER.get() {
             let cause = "quiesce: a task cannot wait for all tasks to end; use task_scope";
             return Err(Error::Invalid(cause.into())).here();
         }
@@ -35,7 +34,7 @@ impl Team {
             let started = executor.wait_until_idle()?;
             let unused = unused_objects();
             outboxes.flush()?;
-            self.runtime.progress.drain(self.raw())?;
+            self.runtime.drain(self.raw())?;
             let mine = [executor.started() != started, !unused.is_empty()].map(u8::from);
             match self.allreduce(mine, |left, right| [left[0] | right[0], left[1] | right[1]])? {
                 [0, 0] => return Ok(()),
@@ -48,8 +47,8 @@ impl Team {
     /// Collective, for a rank whose body has returned: delivers all that was accepted, and leaves.
     pub(super) fn end(&self) -> Result<()> {
         let (runtime, ending) = (self.runtime, self.for_ending());
-        runtime.collectives.announce_return();
-        runtime.wait_until(|| runtime.collectives.is_idle())?;
+        runtime.collectives().announce_return();
+        runtime.wait_until(|| runtime.collectives().is_idle())?;
         ending.settle()?;
         // Other threads may still be sending. From now on they are refused.
         Activity::current().finishes_work.store(true, std::sync::atomic::Ordering::Relaxed);
@@ -76,7 +75,7 @@ impl Common {
 /// Starts a thread that answers the launcher when all that would are stuck in handlers. It does not
 /// wake until the launcher speaks.
 pub fn watch_handlers(runtime: &'static Runtime) {
-    let platform = runtime.transport.platform;
+    let platform = runtime.platform();
     let Some(launcher) = platform.launcher() else { return };
     let watch = move |_| {
         while !activity::has_left() {
@@ -88,5 +87,5 @@ pub fn watch_handlers(runtime: &'static Runtime) {
         }
     };
     // Without it, only a hang report is the poorer.
-    let _ = spawn_own("gasline-watch", &runtime.progress.policy.thread_cpus, watch);
+    let _ = spawn_own("gasline-watch", runtime.spare_cpus(), watch);
 }

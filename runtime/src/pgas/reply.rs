@@ -7,15 +7,13 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
 use gasline_boot::Progress;
+use gasline_core::extension::{EventExtension, Extension, Locate, lock};
 
+use super::activity::IS_WORKER;
 use super::activity::client;
 use super::messenger::Messenger;
 use super::task::Executor;
-use crate::error::Locate;
-use crate::event::Event;
-use crate::runtime::Runtime;
-use crate::sync::lock;
-use crate::thread::Thread;
+use crate::raw::{Event, Runtime};
 use crate::{Rank, Result};
 
 /// The result of a call, a collective or an atomic that is under way. Wait for it, or await it on
@@ -139,7 +137,7 @@ impl<R> Future for Reply<R> {
         let needs_handlers = matches!(self.read, Reader::Bytes(_));
         if !needs_handlers || self.runtime.progress_mode() == Progress::Handlers || is_task() {
             ready!(poll_event(&mut self.done, context));
-        } else if !self.is_done() && !self.runtime.progress.spin_for(&self.done) {
+        } else if !self.is_done() && !self.runtime.spin_for(&self.done) {
             // No other thread will take the reply.
             context.waker().wake_by_ref();
             return Poll::Pending;
@@ -169,7 +167,7 @@ pub fn is_done(runtime: &'static Runtime, event: &Event) -> bool {
 }
 
 fn is_task() -> bool {
-    Thread::current().is_worker.get()
+    IS_WORKER.get()
 }
 
 /// A task only leaves its waker, since its worker has other tasks to run and polls when it has none.

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use gasline_core::extension::{Locate, placed};
+
 use super::activity::Sending;
 use super::agreement::{Motion, digest};
 use super::message::{Message, append, take};
 use super::messenger::{BATCH, Messenger, RESULTS, Request};
 use super::reply::Reply;
 use super::team::Team;
-use crate::error::{Locate, placed};
 use crate::{Error, Rank, Result};
 
 /// Calls that go together are sent when they have this many bytes.

@@ -5,13 +5,13 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
+use gasline_core::extension::{Locate, TeamExtension};
 
 use super::agreement::digest;
 use super::allocation::Allocation;
 use super::atomic::{Atomic, Number};
 use super::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
 use super::team::Team;
-use crate::error::Locate;
 use crate::{Error, Rank, Result};
 
 /// What can be shared: plain data ([`Pod`]), or an [`Atomic`] cell.

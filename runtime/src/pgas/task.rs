@@ -11,8 +11,11 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use self::executor::Executor;
+use gasline_core::extension::{Locate, panic_text, placed};
+
 use self::scope::Engagement;
 pub use self::scope::Scopes;
+use super::activity::IS_WORKER;
 use super::activity::{Place, Sending, has_left, is_client};
 use super::message::{Message, with_scratch};
 use super::messenger::{NO_REPLY, Request, SCOPED, Service, stray};
@@ -20,8 +23,6 @@ use super::reply::Reply;
 use super::route::{Route, sender};
 use super::team::{Common, Team};
 use super::world::{MainResult, with_causes};
-use crate::error::{Locate, panic_text, placed};
-use crate::thread::Thread;
 use crate::{Error, Rank, Result};
 
 /// After this many spawns, a thread of the program's waits until the last has started, so that
@@ -265,7 +266,7 @@ impl<A, R> Task<A, R> {
         thread_local!(static SPAWNS: Cell<u32> = const { Cell::new(0) });
         SPAWNS.set((SPAWNS.get() + 1) % SPAWNS_AHEAD);
         if SPAWNS.get() == 0
-            && !Thread::current().is_worker.get()
+            && !IS_WORKER.get()
             && let Ok(sending) = Sending::begin("spawn")
         {
             let Common { messenger, executor, .. } = self.route.team.shared;

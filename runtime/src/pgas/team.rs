@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use gasline_core::extension::{Extension, TeamExtension, leak, placed};
+
 use super::activity::client;
 use super::agreement::digest;
 use super::allocation::Memory;
@@ -10,9 +12,7 @@ use super::global_box::{Boxes, serve_boxes};
 use super::messenger::{Messenger, Request, Service};
 use super::outbox::Outboxes;
 use super::task::{Executor, Scopes, serve_queue};
-use crate::error::placed;
-use crate::runtime::Runtime;
-use crate::sync::leak;
+use crate::raw::Runtime;
 use crate::{Error, Rank, Result, raw};
 
 /// What all the teams of this process share.
@@ -51,7 +51,7 @@ impl Common {
         messenger.add_service(Service::TaskQueue, |request: &mut Request<'_>, _: &[u8]| {
             serve_queue(common, request)
         });
-        runtime.progress.reporter.get_or_init(|| Box::new(|| common.waiting_for()));
+        runtime.add_to_hang_report(|| common.waiting_for());
         messenger.open().map(|()| common)
     }
 }
@@ -87,7 +87,7 @@ impl Team {
 
     /// All ranks, as they meet once they have returned.
     pub(super) fn for_ending(&self) -> Self {
-        let ending = raw::Team::ending(self.runtime.transport.topology);
+        let ending = self.runtime.ending_team();
         Self { raw: Some(Arc::new(ending)), ..Self::world(self.runtime, self.shared) }
     }
 
@@ -154,7 +154,7 @@ impl Team {
     pub fn split(&self, colour: u32, key: u32) -> Result<Self> {
         client("split")?;
         let team = self.runtime.split_team(self.raw(), Some(colour.into()), key.into())?;
-        team.iter().for_each(|team| self.runtime.collectives.enrol(team));
+        team.iter().for_each(|team| self.runtime.collectives().enrol(team));
         let team = Self { raw: team.map(Arc::new), ..self.clone() };
         Ok(Self { members: digest(team.job_ranks().collect::<Vec<_>>()), ..team })
     }

@@ -7,16 +7,14 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
-use gasline_conduit::AtomicOp;
+use gasline_core::extension::{Awaited, EventExtension, Extension, Locate, Waiter};
 
 use super::activity::{client, is_client};
 use super::atomic::{Atomic, Number};
 use super::pointer::{GlobalPtr, GlobalSlice};
 use super::reply::{is_done, poll_event};
 use crate::Result;
-use crate::error::Locate;
-use crate::event::{Awaited, Event, Mode, Waiter};
-use crate::runtime::Runtime;
+use crate::raw::{AtomicOp, Event, Mode, Runtime};
 
 /// Starts an operation and waits for it, however this call ends. So buffers that outlive the call
 /// outlive the operation.
@@ -28,7 +26,7 @@ pub(super) fn complete(
     start: impl FnOnce(&mut Event) -> Result<()>,
 ) -> Result<()> {
     client(call)?;
-    let mut done = Awaited::new(runtime.progress);
+    let mut done = Awaited::new(runtime.waiter());
     start(&mut done.0).here()?;
     runtime.wait(&done.0)
 }
@@ -38,7 +36,7 @@ struct ThisRank;
 
 impl Waiter for ThisRank {
     fn wait_for(&self, condition: &mut dyn FnMut() -> bool) {
-        Runtime::current().expect("it has started an operation").progress.wait_for(condition);
+        Runtime::current().expect("it has started an operation").waiter().wait_for(condition);
     }
 
     fn count_request(&self, _: Mode) {}
@@ -121,7 +119,7 @@ impl<B> Drop for Transfer<B> {
             // A barrier, which has no buffer, ends by running handlers, and some threads may run none.
             let may_stop_early = size_of::<B>() == 0 && !is_client();
             let is_stuck = || may_stop_early && self.runtime.barrier_awaits_handlers();
-            self.runtime.progress.wait_for(&mut || self.done.is_done() || is_stuck());
+            self.runtime.waiter().wait_for(&mut || self.done.is_done() || is_stuck());
         }
         ManuallyDrop::into_inner(buffer).into_iter().for_each(|it| (self.keep)(&self.done, it));
     }

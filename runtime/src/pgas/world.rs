@@ -5,15 +5,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 
 use gasline_boot::Progress;
+use gasline_core::extension::{Extension, TeamExtension, panic_text};
 
+use super::activity::IS_WORKER;
 use super::activity::client;
 use super::quiescence::watch_handlers;
 use super::team::{Common, Team};
 use crate::Result;
 use crate::WaitMode;
-use crate::error::panic_text;
-use crate::memory::SegmentView;
-use crate::runtime::{Config, Runtime};
+use crate::raw::{Config, Runtime, SegmentView};
 
 /// The default segment where the conduit registers memory, which may pin all of it at start-up.
 const REGISTERED_SEGMENT: usize = 1 << 30;
@@ -78,7 +78,7 @@ impl Builder {
     pub fn run<T>(self, body: impl FnOnce(&World) -> MainResult<T>) -> T {
         let world = self.start().unwrap_or_else(|error| fail(&error.to_string()));
         let kept = world.clone();
-        world.runtime.finish_at_exit(move || kept.end_once());
+        world.runtime.finish_at_exit(|| !IS_WORKER.get(), move || kept.end_once());
         match catch_unwind(AssertUnwindSafe(|| body(&world))) {
             Ok(Ok(value)) => {
                 world.end_once();
@@ -103,7 +103,7 @@ impl Builder {
     /// Halves a default size that the limits on address space or locked memory refuse.
     fn attach(&self, runtime: &'static Runtime) -> Result<SegmentView> {
         let mut default = runtime.max_segment_size();
-        if is_pinned(runtime) && runtime.segments.settings.max_segment.is_none() {
+        if is_pinned(runtime) && runtime.settings().max_segment.is_none() {
             default = (default / 4).min(REGISTERED_SEGMENT);
         }
         loop {
@@ -122,7 +122,7 @@ impl Builder {
 
 /// Whether the segment's pages must stay as they are from the start.
 fn is_pinned(runtime: &Runtime) -> bool {
-    runtime.transport.net.has_rdma || runtime.segments.settings.huge_pages == Some(true)
+    runtime.has_rdma() || runtime.settings().huge_pages == Some(true)
 }
 
 pub(super) fn with_causes(error: &dyn std::error::Error) -> String {

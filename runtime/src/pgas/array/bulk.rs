@@ -4,19 +4,16 @@ use std::sync::atomic::Ordering::AcqRel;
 use std::sync::atomic::fence;
 
 use bytemuck::Pod;
+use gasline_core::extension::{Awaited, Direction, Extension, placed};
 use gasline_pshm::{copy, copy_strided};
 
 use super::DistArray;
 use super::layout::Layout;
-use crate::error::placed;
-use crate::event::{Awaited, Completion};
-use crate::layout::{Direction, Piece};
 use crate::pgas::activity::{client, is_client, is_open};
 use crate::pgas::allocation::Part;
 use crate::pgas::check_index;
 use crate::pgas::team::Team;
-use crate::raw::Strided;
-use crate::runtime::Runtime;
+use crate::raw::{Completion, Piece, Runtime, Strided};
 use crate::{Error, Result};
 
 /// How many indices a gather or scatter sorts by owner at a time, so that they stay in cache.
@@ -62,7 +59,7 @@ impl<T: Pod> DistArray<T> {
         }
         let (runs, runtime) = (self.layout.runs(start..end), self.shared.team().runtime);
         self.check_reach(call, runs.iter().map(|(first, _)| *first))?;
-        let (mut done, element) = (Awaited::new(runtime.progress), size_of::<T>());
+        let (mut done, element) = (Awaited::new(runtime.waiter()), size_of::<T>());
         for (first, count) in runs {
             let (rank, offset) = self.layout.locate(first);
             let remote = self.shared.on(rank)?.slice(offset..offset + count)?.start;
@@ -173,7 +170,7 @@ impl<T: Pod> Window<T> {
     fn new(team: &Team) -> Self {
         let (runtime, values) = (team.runtime, std::ptr::null_mut());
         let places = vec![Vec::new(); team.size() as usize];
-        Self { done: Awaited::new(runtime.progress), runtime, places, far: Vec::new(), values }
+        Self { done: Awaited::new(runtime.waiter()), runtime, places, far: Vec::new(), values }
     }
 
     #[inline(always)]

@@ -4,6 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use bytemuck::Pod;
 
+use gasline_core::extension::TeamExtension;
+
 use super::DistArray;
 use crate::Result;
 

@@ -4,6 +4,7 @@ use std::any::type_name_of_val;
 use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
+use gasline_core::extension::lock;
 use gasline_pshm::copy;
 
 use super::DistArray;
@@ -12,7 +13,6 @@ use crate::pgas::message::for_each;
 use crate::pgas::messenger::Request;
 use crate::pgas::outbox::Writer;
 use crate::pgas::route::Route;
-use crate::sync::lock;
 use crate::{Error, Result};
 
 /// An element's offset on its owner, and the operand.

@@ -1,16 +1,14 @@
 //! Collectives that do not block. Each owns its buffer, which outlives a future that is dropped.
 
 use bytemuck::Pod;
-use gasline_conduit::AtomicOp;
 
 use super::user_reduction;
-use crate::collective::Reduction;
-use crate::event::Event;
 use crate::pgas::activity::client;
 use crate::pgas::atomic::Number;
 use crate::pgas::reply::Reply;
 use crate::pgas::team::Team;
 use crate::pgas::transfer::Transfer;
+use crate::raw::{AtomicOp, Event, Reduction};
 use crate::{Rank, Result};
 
 /// # Collectives as futures

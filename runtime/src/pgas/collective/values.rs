@@ -1,6 +1,7 @@
 //! Collectives on messages, whose sizes only their senders know.
 
-use crate::error::Locate;
+use gasline_core::extension::Locate;
+
 use crate::pgas::message::Message;
 use crate::pgas::team::Team;
 use crate::{Error, Rank, Result};

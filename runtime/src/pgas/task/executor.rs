@@ -17,15 +17,12 @@ use std::time::Duration;
 
 use async_task::Runnable;
 use gasline_boot::{Progress, allowed_cpus};
+use gasline_core::extension::{Extension, Nanos, ask_for_short_slices, lock, spawn_own};
 
 use crate::Result;
-use crate::event::Event;
 use crate::pgas::activity::Activity;
-use crate::platform::Nanos;
-use crate::progress::{ask_for_short_slices, spawn_own};
-use crate::runtime::Runtime;
-use crate::sync::lock;
-use crate::thread::Thread;
+use crate::pgas::activity::{HAS_TAKEN_RESULT, IS_WORKER};
+use crate::raw::{Event, Runtime};
 
 /// How long a worker searches before it sleeps.
 const SEARCH: Nanos = 100_000;
@@ -95,7 +92,7 @@ impl Executor {
     pub fn new(runtime: &'static Runtime) -> Self {
         let (state, has_work, worker_bell, supervisor_bell, started, finished) = Default::default();
         let cpus = allowed_cpus();
-        let share = runtime.progress.policy.cpus.len() / runtime.host_ranks().len();
+        let share = runtime.job_cpus().len() / runtime.host_ranks().len();
         let width = cpus.len().min(share).max(1);
         Self {
             runtime,
@@ -180,7 +177,7 @@ impl Executor {
         if rayon_core::current_thread_index().is_none() {
             return self.runtime.wait(done);
         }
-        let platform = self.runtime.transport.platform;
+        let platform = self.runtime.platform();
         let started = platform.now();
         self.runtime.wait_until(|| {
             if !done.is_done() && platform.now() - started > SEARCH {
@@ -244,7 +241,7 @@ impl Executor {
     }
 
     fn work(&'static self) {
-        Thread::current().is_worker.set(true);
+        IS_WORKER.set(true);
         Activity::current().finishes_work.store(true, Relaxed);
         ask_for_short_slices();
         let (mut state, mut next_search, mut has_searched) = (lock(&self.state), 0, false);
@@ -297,14 +294,13 @@ impl Executor {
             let _ = runtime.wait_until(|| has_work() || self.unfinished() == 0);
             return true;
         }
-        let started = runtime.transport.platform.now();
+        let started = runtime.platform().now();
         // On one processor, a caller whose result is here cannot go on until this thread sleeps.
-        let has_taken_result = &Thread::current().has_taken_result;
-        has_taken_result.set(false);
-        let is_in_the_way = || has_taken_result.get() && self.width == 1;
+        HAS_TAKEN_RESULT.set(false);
+        let is_in_the_way = || HAS_TAKEN_RESULT.get() && self.width == 1;
         if started >= *next_search {
             let is_over = || has_work() || is_in_the_way();
-            let waited = runtime.progress.spin_until(started, SEARCH, is_over);
+            let waited = runtime.spin_until(started, SEARCH, is_over);
             if waited > LOST_SLICE.0 {
                 *next_search = started + waited + LOST_SLICE.1;
             }
@@ -312,7 +308,7 @@ impl Executor {
         let has_work = has_work();
         // That caller is likely to poll again, and the progress thread would only come between.
         if !has_work && !is_in_the_way() {
-            runtime.transport.doorbell.hand_over();
+            runtime.hand_over();
         }
         has_work
     }

@@ -8,14 +8,13 @@
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, Weak};
 
+use gasline_core::extension::{EventExtension, Locate, Pending, lock};
 use rustc_hash::FxHashMap;
 
-use crate::error::Locate;
-use crate::event::{Event, Pending};
 use crate::pgas::activity::{Activity, client, is_client};
 use crate::pgas::messenger::Request;
 use crate::pgas::team::{Common, Team};
-use crate::sync::lock;
+use crate::raw::Event;
 use crate::{Error, Rank, Result};
 
 thread_local! {

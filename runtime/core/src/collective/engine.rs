@@ -1,0 +1,381 @@
+//! The collectives in flight on this rank. One lock covers them, and nothing waits under it.
+//!
+//! A collective is looked at only when a message or a rendezvous of its own can advance it, so the
+//! time is linear in their number.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+use gasline_pshm::Neighbourhood;
+
+use super::call::Call;
+use super::messages::{Credit, Header, Key, Messenger, PROBE, Ready};
+use super::operation::{Contents, Operation, Outcome, Phase, Runnable};
+use super::operations::Operations;
+use super::order::{Leaving, Requests};
+use super::plan::{Plan, Step};
+use super::reduction::Reduction;
+use super::returns::Roll;
+use super::shm_barrier::{ShmBarriers, Watch};
+use super::team::Team;
+use super::tree::Place;
+use super::window::Windows;
+use super::wording::{self, Title};
+use crate::control::Control;
+use crate::diagnostics::Timing;
+use crate::event::{DeferWakers, Event};
+use crate::hot_lock::{Guard, HotLock};
+use crate::thread::Thread;
+use crate::transport::Transport;
+use crate::{Rank, Result};
+
+pub(super) struct Table {
+    /// Those that this rank has called, and those of which it has only had messages.
+    pub operations: Operations,
+    pub shm_barriers: ShmBarriers,
+    windows: Windows,
+    /// The one that this rank called last.
+    latest: Key,
+    pub messenger: Messenger,
+    pub roll: Roll,
+}
+
+#[doc(hidden)]
+pub struct Collectives {
+    pub(super) transport: &'static Transport,
+    pub(super) pshm: &'static Neighbourhood,
+    pub(super) watch: Watch,
+    runnable: Runnable,
+    pub(super) leaving: Leaving,
+    /// Teams that have been dropped, and whose places in shared memory are yet to be freed.
+    pub(super) dropped: Mutex<Vec<u64>>,
+    /// The process, as opposed to any that it forks.
+    pub(super) process: u32,
+    pub(super) table: HotLock<Table>,
+}
+
+/// A collective's place on the timeline.
+#[inline]
+pub(super) fn span(name: &str, (team, sequence): Key) -> Option<Box<Timing>> {
+    crate::diagnostics::flight(|| {
+        tracing::trace_span!("collective", message = name, team, sequence)
+    })
+}
+
+impl Table {
+    /// The key of a new collective, and the number of its call. It is a method of the table, since
+    /// its lock guards every team's count.
+    #[inline]
+    pub fn next_key(&mut self, team: &Team) -> (Key, u32) {
+        let (sequence, calls) = (team.tally.sequence.load(Relaxed), team.tally.calls.load(Relaxed));
+        if sequence == 0 {
+            self.roll.add(team);
+        }
+        team.tally.sequence.store(sequence.wrapping_add(1), Relaxed);
+        team.tally.calls.store(calls.wrapping_add(1), Relaxed);
+        ((team.id, sequence), calls.wrapping_add(1))
+    }
+
+    /// For a call that goes through shared memory: checks it against any messages that have come.
+    #[inline(always)]
+    pub fn check_early(
+        &mut self,
+        rank: Rank,
+        (key, number): (Key, u32),
+        call: Call,
+    ) -> Outcome<()> {
+        if self.operations.get(key).is_none() {
+            return Ok(());
+        }
+        let mut early = self.operations.take(key);
+        early.call(rank, (key, number), call, None)?;
+        if early.forget_probes() {
+            self.operations.put(key, early);
+        }
+        Ok(())
+    }
+
+    /// Changes an operation and advances it. If it is left unfinished, it holds `done`.
+    #[inline(always)]
+    fn update(
+        &mut self,
+        owner: &'static Collectives,
+        key: Key,
+        done: Option<&mut Event>,
+        change: impl FnOnce(&mut Operation, &mut Self) -> Outcome<()>,
+    ) -> Outcome<Option<Finished>> {
+        let mut operation = self.operations.take(key);
+        let outcome = change(&mut operation, self)
+            .and_then(|()| operation.advance(&mut self.messenger, &owner.runnable));
+        // One that has failed is kept too, so that no thread sees it done while the job ends.
+        if !matches!(outcome, Ok(true)) {
+            done.into_iter().for_each(|done| operation.done = Some(done.hold()));
+            self.operations.put(key, operation);
+            return outcome.map(|_| None);
+        }
+        if let Some((_, members)) = operation.order.take() {
+            owner.await_handlers(&members, || operation.done.take().or(done.map(Event::hold)));
+        }
+        let places = operation.places();
+        self.operations.retire(operation);
+        Ok(Some(Finished { key, places }))
+    }
+
+    /// Gives a finished collective's places to the next of its team, and so on while those finish.
+    #[inline]
+    fn pass_on_places(&mut self, owner: &'static Collectives, finished: Finished) -> Outcome<()> {
+        let Finished { key, places } = finished;
+        if self.windows.leave(key, places) { self.activate_queued(owner, key.0) } else { Ok(()) }
+    }
+
+    fn activate_queued(&mut self, owner: &'static Collectives, team: u64) -> Outcome<()> {
+        while let Some(key) = self.windows.admit(team) {
+            let activate = |operation: &mut Operation, _: &mut _| {
+                operation.activate();
+                Ok(())
+            };
+            if let Some(Finished { key, places }) = self.update(owner, key, None, activate)? {
+                self.windows.leave(key, places);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A collective that has ended, with the places that it took in its team's window.
+struct Finished {
+    key: Key,
+    places: usize,
+}
+
+impl Collectives {
+    pub(crate) fn new(control: &'static Control, small_buffers: bool) -> Self {
+        let (transport, messenger) = (control.transport, Messenger::new(control, small_buffers));
+        let (operations, shm_barriers, windows, latest, roll) = Default::default();
+        let pshm = transport.shm.pshm;
+        Self {
+            transport,
+            pshm,
+            watch: Watch::default(),
+            runnable: Runnable::new(transport.doorbell),
+            leaving: Leaving::default(),
+            dropped: Mutex::default(),
+            process: std::process::id(),
+            table: Table { operations, shm_barriers, windows, latest, messenger, roll }.into(),
+        }
+    }
+
+    /// Runs `body` under the lock. Wakers run, and the job ends, only once that is free.
+    #[inline(always)]
+    pub(super) fn locked<T>(
+        &self,
+        mut table: Guard<'_, Table>,
+        body: impl FnOnce(&mut Table) -> Outcome<T>,
+    ) -> T {
+        let wakers = DeferWakers::new();
+        let result = Thread::current().as_handler(|| body(&mut table));
+        drop(table);
+        drop(wakers);
+        result.unwrap_or_else(|mismatch| self.transport.platform.fatal(&mismatch))
+    }
+
+    /// # Safety
+    /// The buffers in the steps that `build` plans are valid until `done` is done.
+    #[inline]
+    pub unsafe fn start(
+        &'static self,
+        team: &Team,
+        call: Call,
+        reduction: Option<Reduction>,
+        done: &mut Event,
+        build: impl FnOnce(&mut Plan<'_>),
+    ) -> Result<()> {
+        Thread::client(call.name())?;
+        // SAFETY: the caller's promise.
+        unsafe { self.start_after(Requests::Ignore, team, call, reduction, done, build) };
+        Ok(())
+    }
+
+    /// The same, for a thread that may communicate, and a collective that may follow `requests`.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline]
+    pub(super) unsafe fn start_after(
+        &'static self,
+        requests: Requests,
+        team: &Team,
+        call: Call,
+        reduction: Option<Reduction>,
+        done: &mut Event,
+        build: impl FnOnce(&mut Plan<'_>),
+    ) {
+        let delivered = self.await_delivery(team, requests);
+        self.locked(self.table.lock(), |table| {
+            let (key, number) = table.next_key(team);
+            table.latest = key;
+            let plan = |operation: &mut Operation, table: &mut Table| {
+                operation.order = delivered.map(|delivered| (delivered, team.members.clone()));
+                operation.span = span(call.name(), key);
+                operation.is_flat =
+                    team.place.top.len() == team.size() as usize && !call.lets_members_run_ahead();
+                operation.plan(&team.place, build);
+                for step in operation.steps.iter_mut().filter(|_| team.id != 0) {
+                    if let Step::Send { peer, .. } | Step::Receive { peer, .. } = step {
+                        *peer = team.job_rank(*peer).expect("a plan names members only");
+                    }
+                }
+                operation.call(self.transport.rank, (key, number), call, reduction)?;
+                if table.windows.enter(key, operation.places()) {
+                    operation.activate();
+                }
+                Ok(())
+            };
+            let finished = table.update(self, key, Some(done), plan)?;
+            finished.map_or(Ok(()), |finished| table.pass_on_places(self, finished))
+        });
+    }
+
+    /// Starts the part of a barrier or small allreduce that goes between runs, in place in `buffer`.
+    /// It takes no place in its team's window, since a run has few open rounds.
+    #[expect(clippy::too_many_arguments, reason = "they are those of a call, and its place")]
+    pub(super) fn start_stage(
+        &'static self,
+        table: &mut Table,
+        (key, number): (Key, u32),
+        call: Call,
+        reduction: Option<Reduction>,
+        place: &Place,
+        buffer: *mut u8,
+        done: &mut Event,
+    ) -> Outcome<()> {
+        let plan = |operation: &mut Operation, _: &mut _| {
+            operation.plan(place, |plan| match reduction {
+                Some(_) => plan.allreduce(buffer, buffer, 1, call.bytes()),
+                None => plan.barrier(),
+            });
+            operation.call(self.transport.rank, (key, number), call, reduction)?;
+            operation.activate();
+            Ok(())
+        };
+        table.update(self, key, Some(done), plan).map(drop)
+    }
+
+    /// Changes an operation for a message or a rendezvous, and goes on with whatever waited for its end.
+    #[inline(always)]
+    fn advance(
+        &'static self,
+        table: &mut Table,
+        key: Key,
+        change: impl FnOnce(&mut Operation, &mut Table) -> Outcome<()>,
+    ) -> Outcome<()> {
+        let Some(finished) = table.update(self, key, None, change)? else { return Ok(()) };
+        match table.shm_barriers.call_of(key) {
+            Some(_) => self.advance_shared(table).map(drop),
+            None => table.pass_on_places(self, finished),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn receive_data(&'static self, source: Rank, (header, data): (Header, &[u8])) {
+        self.receive(source, &header, Contents::Data(data));
+    }
+
+    pub(crate) fn receive_ready(
+        &'static self,
+        source: Rank,
+        (Ready(header, ready), _): (Ready, &[u8]),
+    ) {
+        self.receive(source, &header, Contents::Ready(&ready));
+    }
+
+    pub(crate) fn receive_credit(&self, source: Rank, (credit, _): (Credit, &[u8])) {
+        self.locked(self.table.lock(), |table| {
+            table.messenger.receive_credit(source, credit);
+            Ok(())
+        });
+    }
+
+    #[inline]
+    fn receive(&'static self, source: Rank, header: &Header, contents: Contents<'_>) {
+        self.locked(self.table.lock(), |table| {
+            let key = header.key();
+            let (rank, open) = (self.transport.rank, table.shm_barriers.call_of(key));
+            if let Some((ours, number)) = open.filter(|(ours, _)| *ours != header.call) {
+                return Err(wording::mismatch(
+                    Title(key.0, number),
+                    (rank, ours),
+                    (source, header.call),
+                ));
+            }
+            let is_called = || table.operations.get(key).is_some_and(|it| it.phase != Phase::Early);
+            if header.call == Call::RETURN && table.roll.has_called(key) && !is_called() {
+                return Err(wording::returned(source, rank, "a collective that it did not"));
+            }
+            if header.tag == PROBE && table.shm_barriers.has_reached(key) && !is_called() {
+                return Ok(());
+            }
+            self.advance(table, key, |it, table| {
+                it.deliver(&mut table.messenger, source, header, contents)
+            })
+        });
+    }
+
+    /// Whether every collective that this rank has called is finished.
+    pub fn is_idle(&self) -> bool {
+        let table = self.table.lock();
+        table.windows.is_empty() && !table.shm_barriers.is_any_open()
+    }
+
+    /// Whether [`resume`](Self::resume) has anything to do.
+    #[inline(always)]
+    pub fn has_runnable(&self) -> bool {
+        self.runnable.is_any() | self.awaits_handlers()
+    }
+
+    /// Advances those whose rendezvous or requests have finished. Returns whether it looked at any.
+    pub fn resume(&'static self) -> bool {
+        (self.runnable.is_any() && self.run_runnable())
+            | (self.awaits_handlers() && self.leave_barriers())
+    }
+
+    fn run_runnable(&'static self) -> bool {
+        let resume = |table: &mut Table| {
+            while let Some(key) = self.runnable.pop() {
+                if table.operations.get(key).is_some() {
+                    self.advance(table, key, |_, _| Ok(()))?;
+                }
+            }
+            Ok(())
+        };
+        self.table.try_lock().map(|table| self.locked(table, resume)).is_some()
+    }
+
+    /// Whether the latest collective needs every member, has heard from all but those that are
+    /// `elsewhere`, and so keeps the rest waiting too.
+    pub fn waits_only_for(&self, elsewhere: impl Fn(Rank) -> bool) -> bool {
+        let Some(table) = self.table.try_lock() else { return false };
+        if let Some(mut missing) = table.shm_barriers.missing_in_flat_run() {
+            return missing.all(elsewhere);
+        }
+        let latest = table.operations.get(table.latest);
+        latest.is_some_and(|it| {
+            it.is_flat && it.missing().next().is_some() && it.missing().all(elsewhere)
+        })
+    }
+
+    /// For a hang report: the oldest unfinished collective of each team.
+    pub fn waiting_for(&self) -> Vec<String> {
+        let Some(table) = self.table.lock_briefly() else { return Vec::new() };
+        let operations = table.operations.iter().filter(|(_, it)| it.phase != Phase::Queued);
+        let mut lines: Vec<_> = operations
+            .filter_map(|(key, it)| Some((key, it.waiting_for(table.roll.title(key))?)))
+            .collect();
+        lines.extend(table.shm_barriers.waiting_for());
+        lines.sort_by_key(|(key, _)| *key);
+        lines.dedup_by_key(|((team, _), _)| *team);
+        let leaving = "in a barrier that all have entered, waiting for its own handlers to finish";
+        let leaving = self.awaits_handlers().then(|| leaving.into());
+        lines.into_iter().map(|(_, line)| line).chain(leaving).collect()
+    }
+}

@@ -1,0 +1,95 @@
+//! The runtime's own messages, calls that are made of them, and the [`rendezvous`].
+//!
+//! A control message is a [`Head`], whose type fixes its topic, and a payload. Sending one never
+//! waits or fails, so each user bounds how many it has in flight. They arrive in any order, and
+//! `progress` dispatches them by topic.
+
+mod calls;
+mod rendezvous;
+
+use std::sync::Mutex;
+
+use bytemuck::{Pod, Zeroable};
+use gasline_pshm::STAGING_BYTES;
+
+pub use self::calls::{Calls, Response};
+pub(crate) use self::rendezvous::{Offer, ReadyToSend, Staged};
+use crate::Rank;
+use crate::event::Event;
+use crate::memory::Heap;
+use crate::transport::Transport;
+pub(crate) use crate::transport::record::Topic;
+
+/// The fixed part of a control message.
+pub(crate) trait Head: Pod {
+    const TOPIC: Topic;
+}
+
+/// Begins the response to the call with this ticket.
+#[repr(transparent)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct ResponseTo(u32);
+
+impl Head for ResponseTo {
+    const TOPIC: Topic = Topic::Response;
+}
+
+pub(crate) struct Control {
+    pub transport: &'static Transport,
+    pub calls: Calls,
+    /// The free parts of this rank's staging area.
+    staging: Mutex<Heap>,
+}
+
+impl Control {
+    pub fn new(transport: &'static Transport) -> Self {
+        Self { transport, calls: Calls::default(), staging: Heap::new(0..STAGING_BYTES).into() }
+    }
+
+    #[inline(always)]
+    pub fn send<H: Head>(&self, rank: Rank, head: H, payload: &[u8]) {
+        self.transport.send_control(rank, H::TOPIC, head, payload);
+    }
+
+    /// Splits what has come from `source` into its head and payload.
+    #[inline(always)]
+    pub fn decode<'a, H: Pod>(&self, source: Rank, body: &'a [u8]) -> (H, &'a [u8]) {
+        match body.split_at_checked(size_of::<H>()) {
+            Some((head, payload)) => (bytemuck::pod_read_unaligned(head), payload),
+            None => self.malformed(source),
+        }
+    }
+
+    #[cold]
+    pub fn malformed(&self, source: Rank) -> ! {
+        self.transport.platform.fatal(&format!(
+            "a message from rank {source} is malformed; do all ranks run the same version of Gasline?"
+        ))
+    }
+
+    /// Sends a message whose head has a ticket. The event is done when the response is there.
+    pub fn call<H: Head>(
+        &self,
+        rank: Rank,
+        head: fn(u32) -> H,
+        payload: &[u8],
+    ) -> (Event, Response) {
+        let (mut done, response) = (Event::new(), Response::default());
+        self.send(rank, head(self.calls.open(rank, done.hold(), Some(response.clone()))), payload);
+        (done, response)
+    }
+
+    pub fn respond(&self, rank: Rank, ticket: u32, payload: &[u8]) {
+        self.send(rank, ResponseTo(ticket), payload);
+    }
+
+    pub fn receive_response(
+        &self,
+        source: Rank,
+        (ResponseTo(ticket), payload): (ResponseTo, &[u8]),
+    ) {
+        if !self.calls.complete(ticket, source, payload.to_vec()) {
+            self.malformed(source);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! What a library that is built on the core needs beyond [`raw`](crate::raw).
+//!
+//! The safe API is such a library. This interface changes with it, so `gasline` does not export it.
+
+use std::task::Waker;
+
+use gasline_boot::Settings;
+use gasline_pshm::Class;
+
+use crate::Result;
+pub use crate::collective::{Call, Collectives, Name, Varying};
+pub use crate::control::{Calls, Response};
+pub use crate::error::{Locate, panic_text, placed};
+pub use crate::event::{Awaited, Pending, Waiter};
+pub use crate::float::Extremes;
+pub use crate::layout::Direction;
+pub use crate::memory::{Heap, apply_atomic};
+pub use crate::platform::{Nanos, Platform};
+pub use crate::progress::{ProgressEngine, ask_for_short_slices, spawn_own};
+use crate::raw::{AtomicDomain, AtomicType, Event, Message, Runtime, Team, Token};
+pub use crate::sync::{leak, lock};
+pub use crate::thread::{Context, Thread, at_thread_end};
+
+/// More methods of a [`Runtime`].
+pub trait Extension {
+    /// What makes progress while a lower layer waits.
+    fn waiter(&self) -> &'static ProgressEngine;
+    /// The engine that runs collectives.
+    fn collectives(&self) -> &'static Collectives;
+    /// The clock, the scheduler and the launcher.
+    fn platform(&self) -> &'static dyn Platform;
+    /// The user's flags and variables.
+    fn settings(&self) -> &Settings;
+    /// Whether the network reads and writes segments itself.
+    fn has_rdma(&self) -> bool;
+    /// The processors that the job has on this host.
+    fn job_cpus(&self) -> &[usize];
+    /// Those on which the runtime's own threads may run.
+    fn spare_cpus(&self) -> &[usize];
+
+    /// Makes progress until `condition` holds, or for `limit` from `started`. Returns how long that
+    /// took, or 0 if it was too brief for the clock to be read.
+    fn spin_until(&self, started: Nanos, limit: Nanos, condition: impl Fn() -> bool) -> Nanos;
+    /// For a future: makes progress for a moment. Returns whether `event` is done.
+    fn spin_for(&self, event: &Event) -> bool;
+    /// Tells the progress thread that the caller has stopped polling. Returns whether there is one.
+    fn hand_over(&self) -> bool;
+
+    /// Sends a piece of a reply that is too long for one message.
+    fn reply_in_part(&self, token: &mut Token, piece: Message<'_>) -> Result<()>;
+    /// Whether every request that has arrived has been handled.
+    fn has_handled_requests(&self) -> bool;
+    /// All of a [`Runtime::quiesce`] but its last barrier, for which the caller's next collective
+    /// stands in.
+    fn drain(&self, team: &Team) -> Result<()>;
+
+    /// Has a hang report include the lines that `report` gives.
+    fn add_to_hang_report(&self, report: impl Fn() -> Vec<String> + Send + Sync + 'static);
+    /// All ranks, as they meet once they have returned.
+    fn ending_team(&self) -> Team;
+    /// Makes an `exit(0)` call `finish`, which is collective and leaves the job, if `can_finish`
+    /// holds on the thread that exits.
+    fn finish_at_exit(&self, can_finish: fn() -> bool, finish: impl Fn() + Send + Sync + 'static);
+    /// Collective: leaves the job, in which nothing is in flight.
+    fn leave(&'static self) -> Result<()>;
+}
+
+impl Extension for Runtime {
+    #[inline]
+    fn waiter(&self) -> &'static ProgressEngine {
+        self.progress
+    }
+
+    #[inline]
+    fn collectives(&self) -> &'static Collectives {
+        self.collectives
+    }
+
+    #[inline]
+    fn platform(&self) -> &'static dyn Platform {
+        self.transport.platform
+    }
+
+    fn settings(&self) -> &Settings {
+        &self.segments.settings
+    }
+
+    fn has_rdma(&self) -> bool {
+        self.transport.net.has_rdma
+    }
+
+    fn job_cpus(&self) -> &[usize] {
+        &self.progress.policy.cpus
+    }
+
+    fn spare_cpus(&self) -> &[usize] {
+        &self.progress.policy.thread_cpus
+    }
+
+    #[inline]
+    fn spin_until(&self, started: Nanos, limit: Nanos, condition: impl Fn() -> bool) -> Nanos {
+        self.progress.spin_until(started, limit, condition)
+    }
+
+    fn spin_for(&self, event: &Event) -> bool {
+        self.progress.spin_for(event)
+    }
+
+    fn hand_over(&self) -> bool {
+        self.transport.doorbell.hand_over()
+    }
+
+    fn reply_in_part(&self, token: &mut Token, piece: Message<'_>) -> Result<()> {
+        self.am.reply_in_part(token, piece)
+    }
+
+    fn has_handled_requests(&self) -> bool {
+        self.transport.is_drained(Class::Request)
+    }
+
+    fn drain(&self, team: &Team) -> Result<()> {
+        self.progress.drain(team)
+    }
+
+    fn add_to_hang_report(&self, report: impl Fn() -> Vec<String> + Send + Sync + 'static) {
+        self.progress.reporter.get_or_init(|| Box::new(report));
+    }
+
+    fn ending_team(&self) -> Team {
+        Team::ending(self.transport.topology)
+    }
+
+    fn finish_at_exit(&self, can_finish: fn() -> bool, finish: impl Fn() + Send + Sync + 'static) {
+        self.set_finisher(can_finish, finish);
+    }
+
+    fn leave(&'static self) -> Result<()> {
+        self.leave_job()
+    }
+}
+
+/// More methods of an [`Event`].
+pub trait EventExtension {
+    /// Keeps the event from being done until the result is dropped.
+    fn hold(&mut self) -> Pending;
+    /// Returns whether it is done. If it is not, `waker` is woken when it is.
+    fn is_done_or_wake(&self, waker: &Waker) -> bool;
+    /// Drops `value` once the event is done, under the rules for a waker.
+    fn keep(&self, value: impl Send + Sync + 'static);
+}
+
+impl EventExtension for Event {
+    #[inline]
+    fn hold(&mut self) -> Pending {
+        Self::hold(self)
+    }
+
+    fn is_done_or_wake(&self, waker: &Waker) -> bool {
+        Self::is_done_or_wake(self, waker)
+    }
+
+    fn keep(&self, value: impl Send + Sync + 'static) {
+        Self::keep(self, value);
+    }
+}
+
+/// More methods of a [`Team`], by which a mismatch is reported in the program's own count of calls.
+pub trait TeamExtension {
+    /// Makes the next collective count as part of the same call of the program's as the last.
+    fn continue_call(&self);
+    /// Makes the next collective count as the program's first.
+    fn restart_count(&self);
+}
+
+impl TeamExtension for Team {
+    fn continue_call(&self) {
+        Self::continue_call(self);
+    }
+
+    fn restart_count(&self) {
+        Self::restart_count(self);
+    }
+}
+
+/// A domain with every operation, done by the processor of the word's owner or of a neighbour.
+#[inline]
+pub fn processor_atomics(ty: AtomicType) -> AtomicDomain {
+    AtomicDomain::by_processor(ty)
+}

@@ -1,0 +1,96 @@
+//! Which parts of a range of memory are free.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+/// Blocks start and end on cache lines, so that no two share one.
+const GRAIN: usize = 64;
+
+#[doc(hidden)]
+pub struct Heap {
+    /// The start and end of each hole. No two touch.
+    holes: BTreeMap<usize, usize>,
+    /// The length and start of each.
+    by_length: BTreeSet<(usize, usize)>,
+    /// Nothing from here on has ever been given out, so it is zero and may have no pages yet.
+    untouched: usize,
+}
+
+impl Heap {
+    pub fn new(addresses: Range<usize>) -> Self {
+        let (holes, by_length) = Default::default();
+        let mut heap = Self { holes, by_length, untouched: addresses.start };
+        heap.add_hole(addresses);
+        heap
+    }
+
+    fn add_hole(&mut self, hole: Range<usize>) {
+        if !hole.is_empty() {
+            self.holes.insert(hole.start, hole.end);
+            self.by_length.insert((hole.len(), hole.start));
+        }
+    }
+
+    /// Returns its end.
+    fn remove_hole(&mut self, start: usize) -> Option<usize> {
+        self.holes.remove(&start).inspect(|end| _ = self.by_length.remove(&(end - start, start)))
+    }
+
+    /// Takes a block from the smallest hole that it fits. Also returns how many of its first bytes
+    /// have been given out before.
+    pub fn take(&mut self, bytes: usize, align: usize) -> Option<(Range<usize>, usize)> {
+        let bytes = bytes.max(1).checked_next_multiple_of(GRAIN)?;
+        let (hole, block) = self.holes_of(bytes).find_map(|hole| {
+            let first = hole.start.checked_next_multiple_of(align.max(GRAIN))?;
+            (hole.end.checked_sub(first)? >= bytes).then(|| (hole, first..first + bytes))
+        })?;
+        self.remove_hole(hole.start);
+        self.add_hole(hole.start..block.start);
+        self.add_hole(block.end..hole.end);
+        let used = self.untouched.clamp(block.start, block.end) - block.start;
+        self.untouched = self.untouched.max(block.end);
+        Some((block, used))
+    }
+
+    pub fn give_back(&mut self, block: Range<usize>) {
+        let end = self.remove_hole(block.end).unwrap_or(block.end);
+        let before = self.holes.range(..block.start).next_back();
+        let start = before.filter(|(_, end)| **end == block.start).map_or(block.start, |it| *it.0);
+        self.remove_hole(start);
+        self.add_hole(start..end);
+    }
+
+    /// The holes of at least `bytes`, from the smallest up.
+    pub fn holes_of(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> {
+        self.by_length.range((bytes, 0)..).map(|&(len, start)| start..start + len)
+    }
+
+    pub fn largest_hole(&self) -> usize {
+        self.by_length.last().map_or(0, |(len, _)| *len)
+    }
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #[test]
+    fn blocks_are_aligned_apart_and_all_come_back(
+        steps in proptest::collection::vec((0..3000usize, 0..10u32, 0..8usize), 1..60),
+    ) {
+        let (mut heap, mut live) = (Heap::new(4096..20480), Vec::<Range<usize>>::new());
+        let mut ever_used = [false; 20480];
+        for (bytes, shift, victim) in steps {
+            if victim < live.len() {
+                heap.give_back(live.swap_remove(victim));
+            }
+            if let Some((block, used)) = heap.take(bytes, 1 << shift) {
+                assert!(block.len() >= bytes && block.start % (1 << shift) == 0);
+                assert!(live.iter().all(|old| old.end <= block.start || block.end <= old.start));
+                assert!(!ever_used[block.start + used..block.end].contains(&true));
+                ever_used[block.clone()].fill(true);
+                live.push(block);
+            }
+        }
+        live.into_iter().for_each(|block| heap.give_back(block));
+        assert_eq!(heap.largest_hole(), 16384);
+    }
+}

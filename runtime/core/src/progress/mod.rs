@@ -1,0 +1,124 @@
+//! Making progress: [`poll`]ing every layer below, [`wait`]ing, and the [`thread`] that does both
+//! when the client does neither.
+
+mod alarm;
+mod idleness;
+mod meter;
+mod poll;
+mod report;
+mod thread;
+mod wait;
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crossbeam_utils::CachePadded;
+use gasline_boot::Progress;
+use gasline_pshm::Neighbourhood;
+use nix::unistd::Pid;
+
+use self::alarm::Alarm;
+pub(crate) use self::idleness::{Conduct, Idleness};
+use self::meter::Meter;
+pub(crate) use self::meter::Subject;
+pub use self::thread::{ask_for_short_slices, spawn_own};
+use self::wait::Parking;
+pub use self::wait::{Wait, WaitMode};
+use crate::am::ActiveMessages;
+use crate::collective::Collectives;
+use crate::control::Control;
+use crate::device::Devices;
+use crate::platform::Platform;
+use crate::transport::net::Net;
+use crate::transport::{Doorbell, Transport};
+
+/// How a rank is to make progress, and where.
+pub(crate) struct Policy {
+    pub mode: Progress,
+    /// The processors that the job has on this host.
+    pub cpus: Vec<usize>,
+    /// Whether a control group allows the host's ranks less time than a processor each.
+    pub is_rationed: bool,
+    /// Those on which the progress thread may run.
+    pub thread_cpus: Vec<usize>,
+    /// The one to which the progress thread is pinned.
+    pub core: Option<usize>,
+}
+
+#[doc(hidden)]
+pub struct ProgressEngine {
+    transport: &'static Transport,
+    control: &'static Control,
+    am: &'static ActiveMessages,
+    collectives: &'static Collectives,
+    devices: &'static Devices,
+    // Parts of the transport that every poll uses.
+    pshm: &'static Neighbourhood,
+    net: &'static Net,
+    doorbell: &'static Doorbell,
+    platform: &'static dyn Platform,
+    pub(crate) policy: Policy,
+    /// Whether ranks outnumber processors, so that spinning may keep another rank from running.
+    crowded: bool,
+    /// Whether a quiet network is polled as often as shared memory.
+    always_polls_network: bool,
+    /// The spin hints before the first poll of a wait. On a crowded host they would delay a yield.
+    first_hints: u8,
+    /// How long a waiter with a processor to itself spins before it sleeps.
+    spin_time: AtomicU64,
+    /// None where a rank that computes owes no prompt answers, or could not give them.
+    alarm: Option<CachePadded<Alarm>>,
+    stop: AtomicBool,
+    /// The thread that is running the process's last destructors, with the network closed.
+    last_thread: OnceLock<Pid>,
+    pub meter: Meter,
+    parking: Parking,
+    /// With no thread: when polls stop waiting for the replies in the backlog to leave, or 0.
+    linger_until: AtomicU64,
+    /// Adds the lines of the layer above to a hang report.
+    pub reporter: OnceLock<Box<dyn Fn() -> Vec<String> + Send + Sync>>,
+}
+
+impl ProgressEngine {
+    pub(crate) fn new(
+        control: &'static Control,
+        am: &'static ActiveMessages,
+        collectives: &'static Collectives,
+        devices: &'static Devices,
+        policy: Policy,
+    ) -> Self {
+        let transport = control.transport;
+        let (pshm, net) = (transport.shm.pshm, &transport.net);
+        let crowded = transport.topology.host_ranks.len() > policy.cpus.len();
+        let owes_answers = net.is_open || policy.mode == Progress::Handlers;
+        Self {
+            transport,
+            control,
+            am,
+            collectives,
+            devices,
+            pshm,
+            net,
+            doorbell: transport.doorbell,
+            platform: transport.platform,
+            crowded,
+            always_polls_network: pshm.size() == 1 || net.poll_time <= poll::CHEAP_POLL,
+            first_hints: if crowded { 1 } else { gasline_pshm::hints_before_answer() },
+            spin_time: WaitMode::default().spin_time().into(),
+            alarm: (owes_answers && !crowded).then(CachePadded::default),
+            policy,
+            stop: AtomicBool::new(false),
+            last_thread: OnceLock::new(),
+            meter: Meter::default(),
+            parking: Parking::default(),
+            linger_until: AtomicU64::new(0),
+            reporter: OnceLock::new(),
+        }
+    }
+
+    /// Whether this rank has left the job.
+    pub fn has_stopped(&self) -> bool {
+        self.stop.load(SeqCst)
+    }
+}
