@@ -13,7 +13,7 @@ static const char USAGE[] =
     "  --slowest S      skip a size whose one call would take longer than this (0.25)\n"
     "  --min-size B     skip smaller sizes; rows without a size always run\n"
     "  --max-size B     skip larger sizes\n"
-    "  --pin            keep each rank on a processor of its own, if this host has enough\n"
+    "  --cpus A,B,...   keep rank 0 on processor A, rank 1 on B, and so on\n"
     "  --list           print ROW SIZE for each point, and time nothing\n"
     "  --turns FOLDER   time points as the named pipes in FOLDER ask; see take_turns in main.c\n";
 
@@ -24,8 +24,8 @@ static const Row *const TABLES[] = {TRANSFER_ROWS, EVENT_ROWS,      MESSAGE_ROWS
 
 static struct {
   double seconds, slowest, min_size, max_size;
-  bool pin, list;
-  const char *turns;
+  bool list;
+  const char *cpus, *turns;
   char **prefixes;
   int prefix_count;
 } options = {.seconds = 0.02, .slowest = 0.25, .max_size = LARGEST};
@@ -260,7 +260,7 @@ static void read_options(char **words) {
     else if (strcmp(word, "--slowest") == 0) options.slowest = number(word, *++words);
     else if (strcmp(word, "--min-size") == 0) options.min_size = number(word, *++words);
     else if (strcmp(word, "--max-size") == 0) options.max_size = number(word, *++words);
-    else if (strcmp(word, "--pin") == 0) options.pin = true;
+    else if (strcmp(word, "--cpus") == 0 && words[1]) options.cpus = *++words;
     else if (strcmp(word, "--list") == 0) options.list = true;
     else if (strcmp(word, "--turns") == 0 && words[1]) options.turns = *++words;
     else if (word[0] == '-') refuse("unknown or incomplete option ", word);
@@ -275,16 +275,18 @@ static void read_options(char **words) {
 }
 
 /* Pins only this thread, so that a library's own threads stay where the library put them. */
-static void pin(void) {
-#ifdef CPU_SET
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  if ((gex_Rank_t)CPU_COUNT(&allowed) < ranks) return;
-  gex_Rank_t index = 0;
-  for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-    if (CPU_ISSET(cpu, &allowed) && index++ != me) CPU_CLR(cpu, &allowed);
-  sched_setaffinity(0, sizeof allowed, &allowed);
-#endif
+static void pin(const char *list) {
+  for (gex_Rank_t rank = 0; rank < me && list; rank++) {
+    list = strchr(list, ',');
+    if (list) list++;
+  }
+  unsigned cpu;
+  cpu_set_t only;
+  CPU_ZERO(&only);
+  if (list && sscanf(list, "%u", &cpu) == 1) CPU_SET(cpu, &only);
+  if (sched_setaffinity(0, sizeof only, &only) == 0) return;
+  fprintf(stderr, "sweep: --cpus names no usable processor for rank %u\n", (unsigned)me);
+  gasnet_exit(2);
 }
 
 static void attach(void) {
@@ -312,7 +314,7 @@ int main(int argc, char **argv) {
     each_point(list_point, stdout);
   } else {
     attach();
-    if (options.pin) pin();
+    if (options.cpus) pin(options.cpus);
     if (options.turns) take_turns();
     else each_point(run_point, stdout);
   }

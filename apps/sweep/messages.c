@@ -167,7 +167,7 @@ RTT(short_rtt, SHORT(H_PING, 0))
 RTT(short_rtt_16, SHORT_16(H_PING_16))
 FLOOD(short_flood, SHORT(H_COUNT, 0))
 FLOOD(short_flood_16, SHORT_16(H_COUNT_16))
-FLOOD(short_immediate, POLL_UNTIL_OK(SHORT(H_COUNT, GEX_FLAG_IMMEDIATE)))
+FLOOD(short_immediate, IMMEDIATELY(SHORT(H_COUNT, flags)))
 FLOOD(short_stream, SHORT(H_COUNT, 0); gasnet_AMPoll())
 
 static void short_calls(Point p, long turns) {
@@ -181,7 +181,7 @@ static void short_calls(Point p, long turns) {
   RTT(kind##_rtt, SEND(echo, GEX_EVENT_NOW, 0))                                           \
   FLOOD(kind##_flood, SEND(H_DATA, GEX_EVENT_NOW, 0))                                     \
   FLOOD(kind##_stream, SEND(H_DATA, GEX_EVENT_NOW, 0); gasnet_AMPoll())                   \
-  FLOOD(kind##_immediate, POLL_UNTIL_OK(SEND(H_DATA, GEX_EVENT_NOW, GEX_FLAG_IMMEDIATE))) \
+  FLOOD(kind##_immediate, IMMEDIATELY(SEND(H_DATA, GEX_EVENT_NOW, flags))) \
   FLOOD(kind##_event, gex_Event_t reusable; SEND(H_DATA, &reusable, 0); gex_Event_Wait(reusable)) \
   LOOP_THEN(kind##_group, gex_NBI_Wait(GEX_EC_AM, 0); await_handled(p, turns),            \
             SEND(H_DATA, GEX_EVENT_GROUP, 0))

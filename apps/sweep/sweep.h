@@ -141,4 +141,14 @@ void await_handled(Point, long messages);
 #define POLL_UNTIL_OK(test) \
   while ((test) != GASNET_OK) gasnet_AMPoll()
 
+/* A library may refuse an IMMEDIATE call every time, so a refused one is repeated without the flag.
+ * The call sees its `flags`. */
+#define IMMEDIATELY(call)                   \
+  do {                                      \
+    gex_Flags_t flags = GEX_FLAG_IMMEDIATE; \
+    if (!(call)) break;                     \
+    flags = 0;                              \
+    call;                                   \
+  } while (0)
+
 #endif

@@ -21,7 +21,7 @@ LOOP_THEN(put_nbi_group, WAIT_FOR_PUTS, {
   PUT(NBI, GEX_EVENT_GROUP, 0);
   gex_NBI_Wait(GEX_EC_LC, 0);
 })
-LOOP_THEN(put_immediate, WAIT_FOR_PUTS, POLL_UNTIL_OK(PUT(NBI, GEX_EVENT_DEFER, GEX_FLAG_IMMEDIATE)))
+LOOP_THEN(put_immediate, WAIT_FOR_PUTS, IMMEDIATELY(PUT(NBI, GEX_EVENT_DEFER, flags)))
 LOOP(put_constant, gex_RMA_PutBlocking(p.team, p.peer, p.remote, p.local, 8, 0))
 LOOP(put_window, {
   gex_Event_t events[WINDOW];
@@ -36,7 +36,7 @@ LOOP(put_window, {
 LOOP(get_blocking, GET(Blocking, 0))
 LOOP(get_nb, gex_Event_Wait(GET(NB, 0)))
 LOOP_THEN(get_nbi, WAIT_FOR_GETS, GET(NBI, 0))
-LOOP_THEN(get_immediate, WAIT_FOR_GETS, POLL_UNTIL_OK(GET(NBI, GEX_FLAG_IMMEDIATE)))
+LOOP_THEN(get_immediate, WAIT_FOR_GETS, IMMEDIATELY(GET(NBI, flags)))
 LOOP(get_constant, gex_RMA_GetBlocking(p.team, p.local, p.peer, p.remote, 8, 0))
 LOOP(get_window, {
   EACH_SLOT {
