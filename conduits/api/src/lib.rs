@@ -15,6 +15,7 @@
 //! The RDMA conduits also share their working parts here: [`transfer`], [`nics`], [`Regions`],
 //! [`Buffers`], [`Quota`] and [`Watchdog`].
 
+mod body;
 pub mod liveness;
 pub mod memlock;
 mod memory;
@@ -31,6 +32,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+pub use body::Body;
 pub use gasline_env::{ports, reserve_descriptors};
 pub use memory::{Buffer, Buffers, Regions, Registrar, Registration};
 pub use pool::Pool;
@@ -199,21 +201,21 @@ pub trait Conduit: Send {
     /// Copies `head` then `body` as one message to `peer`, or returns false if there is no room
     /// until a later poll. The message may wait for [`flush`](Self::flush). It arrives exactly
     /// once, after every earlier message to `peer`.
-    fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool>;
+    fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool>;
 
     /// As [`try_send`](Self::try_send), but the conduit may go on reading `body` to save a copy.
     ///
     /// # Safety
     /// `body` stays readable until it is [`recall`](Self::recall)ed, or until [`poll`](Self::poll)
     /// offers a message that `peer` sent after receiving this one.
-    unsafe fn try_lend(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+    unsafe fn try_lend(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
         self.try_send(peer, head, body)
     }
 
     /// As [`try_send`](Self::try_send), but if there is room the conduit may keep `message` to save a
     /// copy, and leave another buffer in its place.
     fn try_give(&mut self, peer: Rank, message: &mut Vec<u8>) -> Result<bool> {
-        self.try_send(peer, message, &[])
+        self.try_send(peer, message, Body::EMPTY)
     }
 
     /// Stops reading whatever was lent from these addresses. Those messages still arrive.

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use std::rc::Rc;
 
 use gasline_conduit::{
-    Buffers, Error, MIN_MESSAGE, Pool, Quota, Rank, Result, Setup, Sink, Watchdog,
+    Body, Buffers, Error, MIN_MESSAGE, Pool, Quota, Rank, Result, Setup, Sink, Watchdog,
 };
 use gasline_libfabric_sys::*;
 
@@ -185,7 +185,7 @@ impl Control {
     }
 
     #[inline]
-    pub fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+    pub fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
         let (stream, len) = (&mut self.streams[peer as usize], head.len() + body.len());
         assert!(len <= self.max_message, "a message of {len} bytes exceeds the conduit's limit");
         if !std::mem::replace(&mut stream.listed, true) {
@@ -225,7 +225,13 @@ impl Control {
 
     /// Sends a query or a receipt. At most one of each is under way to a peer.
     fn signal(&mut self, peer: Rank, kind: Kind, number: Number) -> Result<bool> {
-        self.transmit(peer, self.tags.encode(peer, kind, number), self.inject_below > 0, &[], &[])
+        self.transmit(
+            peer,
+            self.tags.encode(peer, kind, number),
+            self.inject_below > 0,
+            &[],
+            Body::EMPTY,
+        )
     }
 
     fn transmit(
@@ -234,7 +240,7 @@ impl Control {
         tag: u64,
         inject: bool,
         head: &[u8],
-        body: &[u8],
+        body: Body<'_>,
     ) -> Result<bool> {
         let len = head.len() + body.len();
         let ep = self.endpoint.ep.get();
@@ -395,11 +401,11 @@ impl Drop for Control {
 /// # Safety
 /// There is room for both at `start`, apart from them.
 #[inline]
-unsafe fn join(start: *mut u8, head: &[u8], body: &[u8]) -> *const c_void {
+unsafe fn join(start: *mut u8, head: &[u8], body: Body<'_>) -> *const c_void {
     // SAFETY: the caller's promise.
     unsafe {
         start.copy_from_nonoverlapping(head.as_ptr(), head.len());
-        start.add(head.len()).copy_from_nonoverlapping(body.as_ptr(), body.len());
+        body.copy_to(start.add(head.len()));
     }
     start.cast()
 }

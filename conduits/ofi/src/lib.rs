@@ -24,7 +24,7 @@ mod terms;
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{
-    Conduit, Driver, Error, Placement, Rank, Rdma, Result, Setup, Sink, Sleep, TICK,
+    Body, Conduit, Driver, Error, Placement, Rank, Rdma, Result, Setup, Sink, Sleep, TICK,
 };
 
 pub use crate::library::expect_ranks;
@@ -78,7 +78,7 @@ impl Conduit for Ofi {
         self.poll_time
     }
 
-    fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+    fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
         self.attempt(false, |network| network.try_send(peer, head, body))
     }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use gasline_conduit::liveness::Listener;
 use gasline_conduit::{
-    Error, Placement, Rank, Result, Setup, Sink, Sleep, TICK, Transit, Watchdog,
+    Body, Error, Placement, Rank, Result, Setup, Sink, Sleep, TICK, Transit, Watchdog,
 };
 use gasline_conduit::{MEMORY_POLL, SYSTEM_CALL_POLL, reserve_descriptors, settings};
 
@@ -151,7 +151,7 @@ impl Network {
     }
 
     #[inline]
-    pub fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+    pub fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
         self.active = true;
         self.control.try_send(peer, head, body)
     }

@@ -1,7 +1,7 @@
 //! The conduit for jobs on one host. Shared memory carries everything, so it has no peers.
 
 use gasline_conduit::{
-    Conduit, Driver, Error, MIN_MESSAGE, Probe, Rank, Result, Setup, Sink, Sleep,
+    Body, Conduit, Driver, Error, MIN_MESSAGE, Probe, Rank, Result, Setup, Sink, Sleep,
 };
 
 /// The smp conduit.
@@ -33,7 +33,7 @@ impl Conduit for Smp {
         MIN_MESSAGE
     }
 
-    fn try_send(&mut self, peer: Rank, _: &[u8], _: &[u8]) -> Result<bool> {
+    fn try_send(&mut self, peer: Rank, _: &[u8], _: Body<'_>) -> Result<bool> {
         Err(Error::Peer { rank: peer, cause: "the smp conduit reaches neighbours only".into() })
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Conduit, Error, Rank, Result, Sink, Sleep};
+use gasline_conduit::{Body, Conduit, Error, Rank, Result, Sink, Sleep};
 
 use crate::link::Link;
 use crate::liveness::Liveness;
@@ -62,23 +62,23 @@ impl Conduit for Udp {
         self.endpoint.network.max_message(peer)
     }
 
-    fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
-        self.send(peer, Message::Parts(head, body, &[]))
+    fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
+        self.send(peer, Message::Parts(head, body, Body::EMPTY))
     }
 
-    unsafe fn try_lend(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+    unsafe fn try_lend(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
         if body.len() < LEAST_LOAN {
             return self.try_send(peer, head, body);
         }
         // SAFETY: the protocol lets go of a loan when it is recalled or acknowledged. Each frame
         // acknowledges all that its sender has received, before its own message is offered.
-        let loan = unsafe { &*std::ptr::from_ref(body) };
-        self.send(peer, Message::Parts(head, &[], loan))
+        let loan = unsafe { Body::new(body.as_ptr(), body.len()) };
+        self.send(peer, Message::Parts(head, Body::EMPTY, loan))
     }
 
     fn try_give(&mut self, peer: Rank, message: &mut Vec<u8>) -> Result<bool> {
         if message.len() < LEAST_GIFT {
-            return self.try_send(peer, message, &[]);
+            return self.try_send(peer, message, Body::EMPTY);
         }
         self.send(peer, Message::Owned(message))
     }

@@ -1,9 +1,8 @@
 //! The real network, as the protocol sees it.
 
-use std::io::IoSlice;
 use std::net::SocketAddr;
 
-use gasline_conduit::{MIN_MESSAGE, Rank};
+use gasline_conduit::{Body, MIN_MESSAGE, Rank};
 
 use crate::directory::{Directory, Route};
 use crate::proto::{Network, Profile};
@@ -49,7 +48,7 @@ impl Network for Link {
         size
     }
 
-    fn transmit(&mut self, to: &Route, parts: &[IoSlice<'_>], segment: Option<usize>) -> bool {
+    fn transmit(&mut self, to: &Route, parts: &[Body<'_>], segment: Option<usize>) -> bool {
         self.socket.send(to, parts, segment)
     }
 
@@ -58,7 +57,7 @@ impl Network for Link {
         to.set_ip(to.ip().to_canonical());
         to.set_port(self.directory.endpoint(peer).udp_port);
         for route in self.directory.routes_back(to) {
-            self.socket.send(&route, &[IoSlice::new(datagram)], None);
+            self.socket.send(&route, &[Body::from(datagram)], None);
         }
     }
 }

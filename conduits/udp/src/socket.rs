@@ -1,9 +1,10 @@
 //! The rank's UDP socket.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
+use gasline_conduit::Body;
 use gasline_env::with_free_port;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use nix::errno::Errno;
@@ -151,11 +152,11 @@ impl Socket {
 
     /// As [`Network::transmit`](crate::proto::Network::transmit). Any failure but a full buffer
     /// counts as loss: routes and filters come and go, and lasting silence is noticed anyway.
-    pub fn send(&mut self, route: &Route, parts: &[IoSlice<'_>], segment: Option<usize>) -> bool {
+    pub fn send(&mut self, route: &Route, parts: &[Body<'_>], segment: Option<usize>) -> bool {
         let connected =
             self.connected.socket(route, || connect_to(route, &self.socket, self.buffer).ok());
-        let send = |parts: &[IoSlice<'_>], segment: Option<usize>| match (connected, parts) {
-            (Some(socket), [only]) if segment.is_none() => sys::send(socket, only),
+        let send = |parts: &[Body<'_>], segment: Option<usize>| match (connected, parts) {
+            (Some(socket), [only]) if segment.is_none() => sys::send(socket, *only),
             (Some(socket), _) => send_parts(socket, None, parts, segment),
             (None, _) => {
                 let mut route = *route;
@@ -189,9 +190,9 @@ impl Socket {
 
 /// Groups `parts` into datagrams of `size` bytes.
 pub fn datagrams<'a, 'b>(
-    parts: &'a [IoSlice<'b>],
+    parts: &'a [Body<'b>],
     size: usize,
-) -> impl Iterator<Item = &'a [IoSlice<'b>]> {
+) -> impl Iterator<Item = &'a [Body<'b>]> {
     let mut bytes = 0;
     parts.split_inclusive(move |part| {
         bytes += part.len();
@@ -203,7 +204,7 @@ pub fn datagrams<'a, 'b>(
 fn send_parts(
     socket: BorrowedFd<'_>,
     route: Option<&Route>,
-    parts: &[IoSlice<'_>],
+    parts: &[Body<'_>],
     segment: Option<usize>,
 ) -> nix::Result<()> {
     let (v4, v6);
@@ -230,5 +231,7 @@ fn send_parts(
         (None, None) => &[],
     };
     let to = route.map(|route| SockaddrStorage::from(route.to));
+    // SAFETY: `sendmsg` only hands the parts to the kernel.
+    let parts = unsafe { Body::for_kernel(parts) };
     sendmsg(socket.as_raw_fd(), parts, control, MsgFlags::empty(), to.as_ref()).map(drop)
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use gasline_conduit::Body;
 use libc::c_int;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, socket};
@@ -57,7 +58,7 @@ pub fn address(address: &SockaddrStorage) -> Option<SocketAddr> {
 // add two locked instructions to each, to allow for `pthread_cancel`, which must not strike here.
 
 /// `send`, on a connected socket.
-pub fn send(socket: BorrowedFd<'_>, bytes: &[u8]) -> nix::Result<()> {
+pub fn send(socket: BorrowedFd<'_>, bytes: Body<'_>) -> nix::Result<()> {
     let (fd, zero) = (socket.as_raw_fd() as usize, 0usize);
     // SAFETY: the kernel only reads `bytes`, and is given no address.
     let sent = unsafe {

@@ -2,7 +2,7 @@
 
 mod support;
 
-use gasline_conduit::Channel;
+use gasline_conduit::{Body, Channel};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use support::{End, open_channel, until};
 
@@ -15,7 +15,9 @@ fn exchange(channel: usize, ends: &mut [End]) {
     let mut sent = [0; 2];
     until(|| {
         for ((end, sent), peer) in ends.iter_mut().zip(&mut sent).zip([1, 0]) {
-            while *sent < MESSAGES && end.conduit.try_send(peer, &[], &message(*sent)).unwrap() {
+            while *sent < MESSAGES
+                && end.conduit.try_send(peer, &message(*sent), Body::EMPTY).unwrap()
+            {
                 *sent += 1;
             }
             while end.poll() {}
@@ -37,7 +39,7 @@ fn channels_open_beyond_the_soft_limit_and_run_independently() {
     // Channel 0 is left with a full queue and unpolled while the others work.
     let (stalled, others) = channels.split_first_mut().unwrap();
     let mut queued = 0;
-    while stalled[0].conduit.try_send(1, &[], &[9; 1000]).unwrap() {
+    while stalled[0].conduit.try_send(1, &[9; 1000], Body::EMPTY).unwrap() {
         queued += 1;
     }
     std::thread::scope(|scope| {

@@ -3,6 +3,7 @@
 
 mod support;
 
+use gasline_conduit::Body;
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,7 @@ fn survives(flooded: Option<usize>, mut step: impl FnMut(&mut End, &mut End)) {
     let target = flooded.map(|rank| ends[rank].addresses()[0]);
     let other_traffic = UdpSocket::bind("127.0.0.1:0").unwrap();
     let [sender, receiver] = &mut ends[..] else { unreachable!() };
-    assert!(sender.conduit.try_send(1, &[7], &[]).unwrap());
+    assert!(sender.conduit.try_send(1, &[7], Body::EMPTY).unwrap());
     let start = Instant::now();
     while start.elapsed() < LONG_ENOUGH {
         for target in target.iter().cycle().take(200) {

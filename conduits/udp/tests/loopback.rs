@@ -4,7 +4,7 @@ mod support;
 
 use std::net::{TcpStream, UdpSocket};
 
-use gasline_conduit::{Error, MIN_MESSAGE};
+use gasline_conduit::{Body, Error, MIN_MESSAGE};
 use support::{job, until};
 
 #[test]
@@ -17,7 +17,8 @@ fn eight_ranks_flood_one_through_any_buffers() {
         let mut sent = [0; 9];
         until(|| {
             for (end, sent) in ends.iter_mut().zip(&mut sent).skip(1) {
-                while *sent < 300 && end.conduit.try_send(0, &[], &message(*sent)).unwrap() {
+                while *sent < 300 && end.conduit.try_send(0, &message(*sent), Body::EMPTY).unwrap()
+                {
                     *sent += 1;
                 }
                 end.conduit.flush().unwrap();
@@ -37,7 +38,7 @@ fn a_recalled_loan_is_not_read_again() {
     let mut ends = job(2, false);
     let mut body = vec![1; 10_000];
     // SAFETY: it is recalled before it changes.
-    assert!(unsafe { ends[0].conduit.try_lend(1, &[1], &body) }.unwrap());
+    assert!(unsafe { ends[0].conduit.try_lend(1, &[1], body[..].into()) }.unwrap());
     ends[0].conduit.recall(body.as_ptr().addr()..body.as_ptr().addr() + body.len());
     body.fill(2);
     ends[0].conduit.flush().unwrap();
@@ -55,7 +56,7 @@ fn strangers_are_dropped_and_counted() {
     for len in [0, 1, 31, 32, 33, 65_507] {
         stranger.send_to(&vec![0; len], udp).unwrap();
     }
-    assert!(ends[1].conduit.try_send(0, b"head ", b"body").unwrap());
+    assert!(ends[1].conduit.try_send(0, b"head ", b"body"[..].into()).unwrap());
     ends[1].conduit.flush().unwrap();
     until(|| {
         ends[0].poll();
@@ -68,7 +69,7 @@ fn strangers_are_dropped_and_counted() {
 fn a_peer_that_does_not_poll_is_awaited_and_one_that_ends_is_named() {
     let mut ends = job(2, false);
     let (peer, mut end) = (ends.pop().unwrap(), ends.pop().unwrap());
-    assert!(end.conduit.try_send(1, &[], &[]).unwrap());
+    assert!(end.conduit.try_send(1, &[], Body::EMPTY).unwrap());
     until(|| {
         end.poll();
         end.conduit.waiting_for()[0].contains("it is stopped")
@@ -85,7 +86,7 @@ fn a_peer_that_does_not_poll_is_awaited_and_one_that_ends_is_named() {
 fn lines_for_the_log_wait_for_a_poll() {
     let mut ends = job(2, false);
     let to = ends[1].addresses()[0];
-    assert!(ends[0].conduit.try_send(1, &[], &[]).unwrap());
+    assert!(ends[0].conduit.try_send(1, &[], Body::EMPTY).unwrap());
     (0..2).for_each(|_| _ = ends[0].poll());
     let [opened, route] = &ends[0].inbox.1[..] else { panic!("{:?}", ends[0].inbox.1) };
     assert!(opened.contains("gso=") && route.contains(&format!("route to {to}")), "{route}");

@@ -9,7 +9,7 @@ use std::sync::{Barrier, Mutex, OnceLock};
 use std::time::Duration;
 
 use gasline_boot::{Progress, Settings};
-use gasline_conduit::{Channel, Conduit, MEMORY_POLL, Setup, Sink, Sleep};
+use gasline_conduit::{Body, Channel, Conduit, MEMORY_POLL, Setup, Sink, Sleep};
 use gasline_pshm::{Invitation, Neighbourhood};
 
 use crate::platform::Platform;
@@ -36,9 +36,11 @@ impl Conduit for Queues {
         8 << 10
     }
 
-    fn try_send(&mut self, to: Rank, head: &[u8], body: &[u8]) -> gasline_conduit::Result<bool> {
+    fn try_send(&mut self, to: Rank, head: &[u8], body: Body<'_>) -> gasline_conduit::Result<bool> {
         let queue = self.outgoing.get(to as usize);
-        queue.into_iter().for_each(|queue| _ = queue.send((self.rank, [head, body].concat())));
+        queue
+            .into_iter()
+            .for_each(|queue| _ = queue.send((self.rank, Body::concat(&[head.into(), body]))));
         Ok(true)
     }
 

@@ -17,7 +17,7 @@ use slab::Slab;
 
 pub use self::pins::{Pinner, Pins};
 use crate::{
-    Buffer, Buffers, Posted, Quota, Rank, Regions, Registration, Remote, Result, Sink, Ticket,
+    Body, Buffer, Buffers, Posted, Quota, Rank, Regions, Registration, Remote, Result, Sink, Ticket,
 };
 
 /// Stripes are whole pages, so that no packet but the last is short.
@@ -236,7 +236,7 @@ impl<R: Registration> Transfers<R> {
             let buffers = &mut self.bounces[usize::from(class)];
             if let Some((to, len)) = pending.copy_out {
                 // SAFETY: `buffer_for` was promised `to`, and the network has filled the buffer.
-                unsafe { to.copy_from_nonoverlapping(buffers.get(index).start, len) };
+                unsafe { Body::new(buffers.get(index).start, len).copy_to(to) };
             }
             buffers.give(index);
         }
@@ -450,7 +450,7 @@ unsafe fn start_piece<N: Network>(
         let buffer = unsafe {
             match is_put {
                 true => (transfers.buffer(peer, len, &mut pending))
-                    .inspect(|buffer| buffer.start.copy_from_nonoverlapping(local, len)),
+                    .inspect(|buffer| Body::new(local, len).copy_to(buffer.start)),
                 false => transfers.buffer_for(peer, local, len, &mut pending),
             }
         };

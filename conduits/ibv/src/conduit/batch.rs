@@ -3,7 +3,7 @@
 use std::io;
 use std::ptr::null_mut;
 
-use gasline_conduit::Rank;
+use gasline_conduit::{Body, Rank};
 
 use super::verbs::{QueuePair, sys};
 
@@ -41,8 +41,8 @@ impl Local {
 pub unsafe fn gather([head, body]: [(*const u8, usize); 2], to: *mut u8) {
     // SAFETY: the caller's promise.
     unsafe {
-        to.copy_from_nonoverlapping(head.0, head.1);
-        to.add(head.1).copy_from_nonoverlapping(body.0, body.1);
+        Body::new(head.0, head.1).copy_to(to);
+        Body::new(body.0, body.1).copy_to(to.add(head.1));
     }
 }
 

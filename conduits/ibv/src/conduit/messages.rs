@@ -4,7 +4,7 @@
 //! the buffer, and pays with its next message, or with an empty one when it owes half the window.
 
 use gasline_conduit::transfer::Pending;
-use gasline_conduit::{Rank, Result, Sink};
+use gasline_conduit::{Body, Rank, Result, Sink};
 
 use super::Ibv;
 use super::batch::{Local, gather};
@@ -44,7 +44,7 @@ impl Header {
 impl Ibv {
     /// Starts a message, or returns false if there is no room.
     #[inline]
-    pub(super) fn send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+    pub(super) fn send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
         let len = head.len() + body.len();
         assert!(len <= self.sizes.message, "a message of {len} bytes is too large");
         let rail = self.peers[peer as usize].primary();
@@ -56,14 +56,14 @@ impl Ibv {
             self.counts.credit_stalls += 1;
             return Ok(false);
         }
-        let runs = [head, body].map(|bytes| (bytes.as_ptr(), bytes.len()));
+        let runs = [head.into(), body].map(|bytes| (bytes.as_ptr(), bytes.len()));
         let mut pending = Pending::default();
         let local = if len <= self.rails[rail].inline {
             Local::Inline(runs)
         } else {
             let buffer = self.transfers.buffer(peer, len, &mut pending);
             let Some(buffer) = buffer else { return Ok(false) };
-            // SAFETY: the runs are slices, and the buffer is ours and large enough.
+            // SAFETY: the runs are readable, and the buffer is ours and large enough.
             unsafe { gather(runs, buffer.start) };
             Local::Registered(part(buffer.start, len, buffer.handle[rail]))
         };
@@ -72,7 +72,7 @@ impl Ibv {
         let credits = std::mem::take(&mut to.owed);
         let request = Header { source: self.rank, credits, only_credits: false }.request();
         self.counts.sends += 1;
-        // SAFETY: inline bytes are slices within the limit; a buffer is kept until completion.
+        // SAFETY: inline bytes are readable and within the limit; a buffer is kept until completion.
         unsafe { self.start((peer, rail), request, local, Some(pending)) }?;
         Ok(true)
     }

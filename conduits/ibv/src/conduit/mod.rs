@@ -22,7 +22,7 @@ mod verbs;
 
 use gasline_conduit::transfer::{self, Transfers};
 use gasline_conduit::{
-    Conduit, Error, Placement, Rank, Rdma, Result, Sink, Sleep, TICK, Watchdog, liveness,
+    Body, Conduit, Error, Placement, Rank, Rdma, Result, Sink, Sleep, TICK, Watchdog, liveness,
 };
 
 use batch::Batch;
@@ -166,7 +166,7 @@ impl Conduit for Ibv {
         gasline_conduit::MEMORY_POLL
     }
 
-    fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+    fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
         self.send(peer, head, body)
     }
 

@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use gasline_conduit::transfer::{self, Limits, Pending, Pins, Transfers};
 use gasline_conduit::{
-    Atomic, AtomicOp, Buffers, Quota, Rank, Remote, Result, Setup, Sink, Watchdog,
+    Atomic, AtomicOp, Body, Buffers, Quota, Rank, Remote, Result, Setup, Sink, Watchdog,
 };
 use gasline_libfabric_sys::*;
 
@@ -384,7 +384,7 @@ impl Data {
                 if !fetched.is_null() {
                     let result = stage.0.wrapping_add(atomic::RESULT);
                     // SAFETY: `fetched` is lent for the type's size, and the stage is the op's.
-                    unsafe { fetched.copy_from_nonoverlapping(result, atomic.ty.size()) };
+                    unsafe { Body::new(result, atomic.ty.size()).copy_to(fetched) };
                 }
                 self.early == Early::Atomics && atomic.op != AtomicOp::Get
             }

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use gasline_conduit::transfer::{self, Pending, Span, Transfers};
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Posted, Rank, Rdma, RegionKey, Remote, Result, Ticket,
+    Atomic, AtomicOp, AtomicType, Body, Posted, Rank, Rdma, RegionKey, Remote, Result, Ticket,
 };
 use gasline_libfabric_sys::*;
 
@@ -86,7 +86,7 @@ impl Rdma for Data {
         }
         let Some(place) = place else { return Ok(Posted::Retry) };
         // SAFETY: the caller's promise; the bytes fit in the stage, which is not yet posted.
-        unsafe { place.copy_from_nonoverlapping(source, len) };
+        unsafe { Body::new(source, len).copy_to(place) };
         Ok(Posted::Copied)
     }
 

@@ -72,7 +72,8 @@ impl<N: Network> Endpoint<N> {
     pub fn send(&mut self, to: Rank, message: Message<'_>, clock: impl Fn() -> Time) -> bool {
         self.touch(to);
         let Some(peer) = &mut self.peers[to as usize] else { return false };
-        let (len, is_loan) = (message.len(), matches!(message, Message::Parts(.., [_, ..])));
+        let len = message.len();
+        let is_loan = matches!(message, Message::Parts(.., loan) if !loan.is_empty());
         let accepted = peer.sender.push(message, &mut self.outgoing);
         if is_loan && !std::mem::replace(&mut peer.borrows, true) {
             self.borrowers.push(to);

@@ -1,8 +1,6 @@
 //! Gives an endpoint arbitrary packets, for `cargo fuzz` and for a property test.
 
-use std::io::IoSlice;
-
-use gasline_conduit::Rank;
+use gasline_conduit::{Body, Rank};
 
 use super::wire::{Codec, HEADER, Header};
 use super::{Endpoint, FIRST_NUMBER, MILLISECOND, Message, Network, Profile};
@@ -30,7 +28,7 @@ impl Network for Void {
         1400
     }
 
-    fn transmit(&mut self, _: &u8, _: &[IoSlice<'_>], _: Option<usize>) -> bool {
+    fn transmit(&mut self, _: &u8, _: &[Body<'_>], _: Option<usize>) -> bool {
         true
     }
 
@@ -44,7 +42,11 @@ pub fn packets(packets: &[&[u8]]) {
     for packet in packets {
         // Acknowledgements need something to acknowledge.
         for (peer, len) in [(1, 10), (2, 10), (1, MAX_MESSAGE)] {
-            endpoint.send(peer, Message::Parts(&[], &[0; MAX_MESSAGE][..len], &[]), || now);
+            endpoint.send(
+                peer,
+                Message::Parts(&[0; MAX_MESSAGE][..len], Body::EMPTY, Body::EMPTY),
+                || now,
+            );
         }
         endpoint.flush(now);
         let drops = endpoint.counters.drops;

@@ -17,10 +17,8 @@ mod sender;
 mod tests;
 mod wire;
 
-use std::io::IoSlice;
-
 pub use endpoint::Endpoint;
-use gasline_conduit::Rank;
+use gasline_conduit::{Body, Rank};
 use output::Output;
 pub use wire::HEADER;
 
@@ -47,7 +45,7 @@ const FIRST_NUMBER: u32 = u32::MAX - 100;
 pub enum Message<'a> {
     /// Its parts, in order. The first two are copied, and the last is kept until the message is
     /// acknowledged or recalled.
-    Parts(&'a [u8], &'a [u8], &'static [u8]),
+    Parts(&'a [u8], Body<'a>, Body<'static>),
     /// If it is accepted, its buffer is exchanged for an empty one.
     Owned(&'a mut Vec<u8>),
 }
@@ -85,8 +83,7 @@ pub trait Network {
 
     /// Sends `parts` as one datagram, or as several of the length `segment` (the last may be
     /// shorter), each made of whole parts. False if there is no room at present.
-    fn transmit(&mut self, to: &Self::Route, parts: &[IoSlice<'_>], segment: Option<usize>)
-    -> bool;
+    fn transmit(&mut self, to: &Self::Route, parts: &[Body<'_>], segment: Option<usize>) -> bool;
 
     /// Sends `datagram` to `peer`, at the address that the one being received came from.
     fn reply(&mut self, peer: Rank, datagram: &[u8]);

@@ -1,8 +1,6 @@
 //! Turns frames into calls on the [`Network`], and counts them.
 
-use std::io::IoSlice;
-
-use gasline_conduit::Rank;
+use gasline_conduit::{Body, Rank};
 
 use super::congestion::PingBudget;
 use super::wire::{Codec, HEADER, Header};
@@ -23,7 +21,7 @@ impl<N: Network> Output<'_, N> {
     pub fn datagrams(
         &mut self,
         route: &N::Route,
-        frames: &[IoSlice<'_>],
+        frames: &[Body<'_>],
         segment: Option<usize>,
     ) -> bool {
         let accepted = self.network.transmit(route, frames, segment);
@@ -38,9 +36,9 @@ impl<N: Network> Output<'_, N> {
     pub fn control(&mut self, route: &N::Route, header: Header, body: &[u8]) {
         let header = self.codec.seal(self.peer, header, body);
         if body.is_empty() {
-            self.datagrams(route, &[IoSlice::new(&header)], None);
+            self.datagrams(route, &[Body::from(&header[..])], None);
         } else {
-            self.datagrams(route, &[IoSlice::new(&header), IoSlice::new(body)], None);
+            self.datagrams(route, &[Body::from(&header[..]), Body::from(body)], None);
         }
     }
 
@@ -63,7 +61,7 @@ impl<N: Network> Output<'_, N> {
         self.counters.splits += 1;
         let mut any = false;
         for burst in frames.chunks(size * (MAX_BURST / size).clamp(1, MAX_SEGMENTS)) {
-            let parts: Vec<_> = burst.chunks(size).map(IoSlice::new).collect();
+            let parts: Vec<_> = burst.chunks(size).map(Body::from).collect();
             any |= self.datagrams(route, &parts, (parts.len() > 1).then_some(size));
         }
         any

@@ -4,11 +4,11 @@
 //! transmissions arrived. A timeout merely asks for such evidence, so a peer that is slow to poll
 //! costs a few small pings and no retransmission.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
-use std::io::IoSlice;
 use std::mem;
 use std::ops::Range;
+
+use gasline_conduit::Body;
 
 use super::congestion::{RoundTrip, Window};
 use super::pool::Pool;
@@ -34,11 +34,28 @@ enum State {
     Arrived,
 }
 
+/// The end of a message, if that was not copied.
+enum Rest {
+    Lent(Body<'static>),
+    /// A buffer of the pool's.
+    Owned(Vec<u8>),
+}
+
+impl Rest {
+    const NONE: Self = Self::Lent(Body::EMPTY);
+
+    fn body(&self) -> Body<'_> {
+        match self {
+            Self::Lent(loan) => *loan,
+            Self::Owned(buffer) => buffer[..].into(),
+        }
+    }
+}
+
 struct Slot {
     /// Room for a header, then the message. Given back on arrival.
     frame: Vec<u8>,
-    /// The end of the message, if that was not copied: a loan, or a buffer of the pool's.
-    rest: Cow<'static, [u8]>,
+    rest: Rest,
     cost: usize,
     state: State,
     /// Of the latest transmission.
@@ -50,11 +67,11 @@ struct Slot {
 
 impl Slot {
     fn len(&self) -> usize {
-        self.frame.len() + self.rest.len()
+        self.frame.len() + self.rest.body().len()
     }
 
-    fn parts(&self) -> impl Iterator<Item = IoSlice<'_>> {
-        [&self.frame[..], &self.rest].into_iter().filter(|part| !part.is_empty()).map(IoSlice::new)
+    fn parts(&self) -> impl Iterator<Item = Body<'_>> {
+        [self.frame[..].into(), self.rest.body()].into_iter().filter(|part| !part.is_empty())
     }
 }
 
@@ -144,16 +161,18 @@ impl Sender {
         if full && !self.queue.is_empty() {
             return false;
         }
-        let (head, body, rest): (&[u8], &[u8], _) = match message {
-            Message::Parts(head, body, loan) => (head, body, loan.into()),
-            Message::Owned(bytes) if Pool::suits(bytes) => (&[], &[], pool.exchange(bytes).into()),
-            Message::Owned(bytes) => (bytes, &[], Cow::Borrowed(&[][..])),
+        let (head, body, rest): (&[u8], _, _) = match message {
+            Message::Parts(head, body, loan) => (head, body, Rest::Lent(loan)),
+            Message::Owned(bytes) if Pool::suits(bytes) => {
+                (&[], Body::EMPTY, Rest::Owned(pool.exchange(bytes)))
+            }
+            Message::Owned(bytes) => (bytes, Body::EMPTY, Rest::NONE),
         };
         let mut frame = pool.take(HEADER + head.len() + body.len());
         frame.extend_from_slice(&[0; HEADER]);
         frame.extend_from_slice(head);
-        frame.extend_from_slice(body);
-        let len = frame.len() + rest.len();
+        body.append_to(&mut frame);
+        let len = frame.len() + rest.body().len();
         let (cost, state) = (len + OVERHEAD, State::New);
         self.unsent += len;
         self.queued += cost;
@@ -166,13 +185,14 @@ impl Sender {
     /// Copies the loans that start among `addresses`.
     pub fn recall(&mut self, addresses: &Range<usize>, pool: &mut Pool) {
         for slot in &mut self.queue {
-            if let Cow::Borrowed(loan @ [_, ..]) = slot.rest
+            if let Rest::Lent(loan) = slot.rest
+                && !loan.is_empty()
                 && addresses.contains(&loan.as_ptr().addr())
             {
                 let mut frame = pool.take(slot.len());
-                slot.parts().for_each(|part| frame.extend_from_slice(&part));
+                slot.parts().for_each(|part| part.append_to(&mut frame));
                 pool.give(mem::replace(&mut slot.frame, frame));
-                slot.rest = Cow::Borrowed(&[]);
+                slot.rest = Rest::NONE;
             }
         }
     }
@@ -229,7 +249,7 @@ impl Sender {
     pub fn is_emptied_by(&self, ack: u32) -> bool {
         (self.queue.len(), self.sent, self.lost) == (1, 1, 0)
             && ack == self.base.wrapping_add(1)
-            && self.queue[0].rest.is_empty()
+            && self.queue[0].rest.body().is_empty()
     }
 
     /// Transmits the one message behind those that have `arrived`, if it is new and needs no pacing,
@@ -313,16 +333,16 @@ impl Sender {
             }
             bytes += slot.len();
             if slot.len() > size {
-                let message = [&slot.frame[HEADER..], &slot.rest].concat();
+                let message = Body::concat(&[slot.frame[HEADER..].into(), slot.rest.body()]);
                 return out.pieces(route, header, &message, size).then_some(unasked);
             }
             slot.frame[..HEADER].copy_from_slice(&out.codec.seal_whole(out.peer, header));
         }
         let first = &self.queue[places[0].into()];
-        let accepted = if places.len() == 1 && first.rest.is_empty() {
-            out.datagrams(route, &[IoSlice::new(&first.frame)], None)
+        let accepted = if places.len() == 1 && first.rest.body().is_empty() {
+            out.datagrams(route, &[Body::from(&first.frame[..])], None)
         } else {
-            let mut parts = [IoSlice::new(&[]); 2 * MAX_SEGMENTS];
+            let mut parts = [Body::EMPTY; 2 * MAX_SEGMENTS];
             let all = places.iter().flat_map(|place| self.queue[usize::from(*place)].parts());
             let count = parts.iter_mut().zip(all).map(|(room, part)| *room = part).count();
             out.datagrams(route, &parts[..count], (bytes > size).then(|| first.len()))
@@ -412,7 +432,7 @@ impl Sender {
             self.reordering = (self.reordering + 1).min(MAX_REORDERING);
         }
         pool.give(mem::take(&mut slot.frame));
-        if let Cow::Owned(buffer) = mem::replace(&mut slot.rest, Cow::Borrowed(&[])) {
+        if let Rest::Owned(buffer) = mem::replace(&mut slot.rest, Rest::NONE) {
             pool.give(buffer);
         }
         if arrivals.cost == 0 || ahead(slot.serial, arrivals.serial) > 0 {

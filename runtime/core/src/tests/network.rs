@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Conduit, Posted, Rdma, RegionKey, Remote, Result, Sink, Sleep,
-    Ticket,
+    Atomic, AtomicOp, AtomicType, Body, Conduit, Posted, Rdma, RegionKey, Remote, Result, Sink,
+    Sleep, Ticket,
 };
 
 use super::scheduler::Scheduler;
@@ -92,9 +92,9 @@ impl Conduit for MemoryConduit {
         self.max_message
     }
 
-    fn try_send(&mut self, peer: Rank, head: &[u8], body: &[u8]) -> Result<bool> {
+    fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
         assert!(head.len() + body.len() <= self.max_message(peer));
-        let message = || Item::Message([head, body].concat());
+        let message = || Item::Message(Body::concat(&[head.into(), body]));
         Ok(self.try_push((peer, self.channel, self.rank, false), head.len() + body.len(), message))
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gasline_conduit::{Error, Result, Setup};
+use gasline_conduit::{Body, Error, Result, Setup};
 use gasline_conduit_ibv::DRIVER;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{Uid, setuid};
@@ -90,7 +90,7 @@ fn a_port_that_goes_down_under_a_busy_or_an_idle_connection_is_named() {
         job.finish(0, 0);
         let _down = reconfigure("ip link set rail0 down", "ip link set rail0 up");
         let busy = &mut job.nodes[1];
-        assert!(busy.conduit.try_send(0, b"anyone?", b"").unwrap());
+        assert!(busy.conduit.try_send(0, b"anyone?", Body::EMPTY).unwrap());
         assert_says(poll_until_error(busy), &["port rxe0:1 is down", "cable"]);
         let node = &mut job.nodes[0];
         let error = std::iter::repeat_with(|| node.poll()).find(Result::is_err).unwrap();
@@ -117,9 +117,9 @@ fn a_dead_peer_is_named_unless_it_was_only_owed_credits() {
         while debtor.count("credit_messages") == 0 {
             debtor.poll().unwrap();
         }
-        assert!(talker.conduit.try_send(3, b"anyone?", b"").unwrap());
+        assert!(talker.conduit.try_send(3, b"anyone?", Body::EMPTY).unwrap());
         talker.conduit.flush().unwrap();
-        assert!(!stranger.conduit.try_send(3, b"anyone?", b"").unwrap());
+        assert!(!stranger.conduit.try_send(3, b"anyone?", Body::EMPTY).unwrap());
         assert_says(poll_until_error(stranger), &["rank 3 is unreachable", "no answer in 5s"]);
         assert_says(poll_until_error(talker), &["rank 3 is unreachable", "stopped answering"]);
 
@@ -127,7 +127,10 @@ fn a_dead_peer_is_named_unless_it_was_only_owed_credits() {
             debtor.poll().unwrap();
             assert!(debtor.conduit.is_drained());
         }
-        assert!(matches!(debtor.conduit.try_send(3, b"x", b""), Err(Error::Peer { rank: 3, .. })));
+        assert!(matches!(
+            debtor.conduit.try_send(3, b"x", Body::EMPTY),
+            Err(Error::Peer { rank: 3, .. })
+        ));
     });
 }
 

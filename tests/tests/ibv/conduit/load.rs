@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Posted, Rank};
+use gasline_conduit::{Body, Posted, Rank};
 
 use super::{Job, Node, pattern};
 use crate::vm::{guest, set};
@@ -15,7 +15,7 @@ fn a_lack_of_credits_does_not_hold_up_transfers() {
         let (far, data) = (job.segment(1, 100_000), pattern(1, 100_000));
         job.send(0, 1, b"first");
         let _stopped = job.nodes.pop();
-        while job.nodes[0].conduit.try_send(1, &data[..1000], b"").unwrap() {}
+        while job.nodes[0].conduit.try_send(1, &data[..1000], Body::EMPTY).unwrap() {}
         assert_eq!(job.nodes[0].count("credit_stalls"), 1);
         let mut back = vec![0; data.len()];
         job.put(far.at(0), data.as_ptr(), data.len());
@@ -78,7 +78,7 @@ fn a_peer_that_does_not_poll_may_take_any_time_to_connect() {
         let mut job = Job::open(2, false);
         let start = Instant::now();
         while start.elapsed() < Duration::from_secs(2) {
-            assert!(!job.nodes[0].conduit.try_send(1, b"hello", b"").unwrap());
+            assert!(!job.nodes[0].conduit.try_send(1, b"hello", Body::EMPTY).unwrap());
             job.nodes[0].poll().unwrap();
             sleep(Duration::from_millis(5));
         }

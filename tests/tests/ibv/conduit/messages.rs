@@ -3,7 +3,7 @@
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
-use gasline_conduit::{Rank, Sleep};
+use gasline_conduit::{Body, Rank, Sleep};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::{Job, Node, pattern};
@@ -23,7 +23,7 @@ fn floods_arrive_once_and_in_order() {
                 for (from, to) in (0..RANKS * RANKS).map(|pair| (pair / RANKS, pair % RANKS)) {
                     let (conduit, sent) = (&mut nodes[from].conduit, &mut sent[from][to]);
                     while *sent < EACH
-                        && conduit.try_send(to as Rank, &[], &message(from, *sent)).unwrap()
+                        && conduit.try_send(to as Rank, &message(from, *sent), Body::EMPTY).unwrap()
                     {
                         *sent += 1;
                     }
@@ -50,7 +50,8 @@ fn a_sender_stops_at_its_credits_until_the_receiver_polls() {
         job.send(0, 1, b"first");
         job.receive(1);
         let sender = &mut job.nodes[0];
-        let taken = (0..100).take_while(|_| sender.conduit.try_send(1, b"x", b"").unwrap()).count();
+        let taken =
+            (0..100).take_while(|_| sender.conduit.try_send(1, b"x", Body::EMPTY).unwrap()).count();
         assert_eq!((taken, sender.count("credit_stalls")), (31, 1));
         assert!(sender.conduit.waiting_for()[0].starts_with("rank 1: receive credits"));
         job.send(0, 1, b"last");
@@ -79,7 +80,7 @@ fn lost_greetings_and_a_full_receive_queue_only_delay() {
         // Rank 0 has room for two greetings and four messages.
         let mut job = Job::open(6, true);
         for node in &mut job.nodes[1..] {
-            assert!(!node.conduit.try_send(0, b"x", b"").unwrap());
+            assert!(!node.conduit.try_send(0, b"x", Body::EMPTY).unwrap());
             // Rank 0 takes none meanwhile.
             while node.count("retransmits") == 0 {
                 node.poll().unwrap();
@@ -92,7 +93,7 @@ fn lost_greetings_and_a_full_receive_queue_only_delay() {
         assert!(job.nodes.iter().map(|node| node.count("retransmits")).sum::<u64>() >= 3);
         for node in &mut job.nodes[1..] {
             node.poll().unwrap();
-            assert!(node.conduit.try_send(0, b"second", b"").unwrap());
+            assert!(node.conduit.try_send(0, b"second", Body::EMPTY).unwrap());
             node.conduit.flush().unwrap();
         }
         std::thread::sleep(Duration::from_millis(100));
@@ -123,7 +124,7 @@ fn a_sleeper_is_woken_by_greetings_and_messages_and_nothing_else() {
         let mut job = Job::open(2, false);
         let (readable, timeout) = settle(&mut job.nodes[1]);
         assert!(timeout.is_none() && !wakes(&readable, 50));
-        assert!(!job.nodes[0].conduit.try_send(1, b"x", b"").unwrap());
+        assert!(!job.nodes[0].conduit.try_send(1, b"x", Body::EMPTY).unwrap());
         assert!(settle(&mut job.nodes[0]).1.is_some(), "a caller needs its timer");
         // The request leaves at the poll after another thread has made the queue pair.
         assert!((0..6000).any(|_| job.nodes[0].poll().is_ok() && wakes(&readable, 10)));

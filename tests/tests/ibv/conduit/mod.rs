@@ -142,7 +142,7 @@ impl Job {
 
     pub fn send(&mut self, from: usize, to: Rank, bytes: &[u8]) {
         let (head, body) = bytes.split_at(bytes.len() / 3);
-        self.until(|nodes| nodes[from].conduit.try_send(to, head, body).unwrap());
+        self.until(|nodes| nodes[from].conduit.try_send(to, head, body.into()).unwrap());
         self.nodes[from].conduit.flush().unwrap();
     }
 

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
-use gasline_conduit::{Atomic, AtomicOp, AtomicType, Channel, Posted, Rank, Sink, Ticket};
+use gasline_conduit::{Atomic, AtomicOp, AtomicType, Body, Channel, Posted, Rank, Sink, Ticket};
 use gasline_conduit_ibv::DRIVER;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -133,7 +133,7 @@ fn a_notice_never_overtakes_its_put() {
             job.start(0, |rdma| unsafe { rdma.try_put(far.at(0), data.as_ptr(), len, 0) });
             let (mut witness, mut sent) = (Witness(far, len, None), false);
             while witness.2.is_none() {
-                sent = sent || job.nodes[0].conduit.try_send(1, b"notice", b"").unwrap();
+                sent = sent || job.nodes[0].conduit.try_send(1, b"notice", Body::EMPTY).unwrap();
                 job.nodes[0].poll().unwrap();
                 job.nodes[1].conduit.poll(&mut witness).unwrap();
             }

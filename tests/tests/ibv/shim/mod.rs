@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 
-use gasline_conduit::{Atomic, AtomicOp, AtomicType, Channel, Posted, Rank, Setup};
+use gasline_conduit::{Atomic, AtomicOp, AtomicType, Body, Channel, Posted, Rank, Setup};
 use gasline_conduit_ibv::DRIVER;
 use gasline_tests::{Job, Scratch, launcher};
 
@@ -64,7 +64,7 @@ fn a_route_that_is_slow_to_find_holds_up_no_other_peer() {
         job.send(0, 1, b"first");
         job.receive(1);
         let gate = scratch.file("gate", "");
-        assert!(!job.nodes[0].conduit.try_send(2, b"held", b"").unwrap());
+        assert!(!job.nodes[0].conduit.try_send(2, b"held", Body::EMPTY).unwrap());
         job.send(0, 1, b"meanwhile");
         assert_eq!(job.receive(1).1, b"meanwhile");
         assert!(job.nodes[0].conduit.waiting_for().concat().contains("rank 2: the kernel to find"));
@@ -100,7 +100,9 @@ fn an_all_to_all_keeps_to_two_connections_and_loses_nothing_though_handshakes_ar
                 // SAFETY: `data` outlives the puts, and the atomic fetches nothing.
                 done[from][to] += usize::from(unsafe {
                     match step.checked_sub(ROUNDS) {
-                        None => node.conduit.try_send(to as Rank, &[step as u8], b"").unwrap(),
+                        None => {
+                            node.conduit.try_send(to as Rank, &[step as u8], Body::EMPTY).unwrap()
+                        }
                         Some(0) => {
                             node.rdma().try_atomic(word, add, std::ptr::null_mut(), ticket).unwrap()
                                 != Posted::Retry
@@ -153,7 +155,7 @@ fn a_rank_among_1000_hosts_of_128_keeps_to_its_share_of_queue_pairs() {
         })
         .unwrap();
         for peer in (128..RANKS).step_by(16) {
-            assert!(!conduit.try_send(peer, b"hello", b"").unwrap());
+            assert!(!conduit.try_send(peer, b"hello", Body::EMPTY).unwrap());
         }
         // The other half of its 256 places is kept for peers that ask to connect.
         assert!(conduit.counters().contains(&("most_connections", 128)));

@@ -117,7 +117,7 @@ impl Node<'_> {
 
     pub fn send(&mut self, peer: Rank, bytes: &[u8]) {
         let (head, body) = bytes.split_at(bytes.len() / 3);
-        self.until(|node| node.conduit.try_send(peer, head, body).unwrap());
+        self.until(|node| node.conduit.try_send(peer, head, body.into()).unwrap());
     }
 
     /// Repeats `post` until it is taken.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::{Posted, Rank};
+use gasline_conduit::{Body, Posted, Rank};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::job::{self, Node};
@@ -65,7 +65,8 @@ fn talk_past(node: &mut Node, ranks: Rank) {
     let (most, mut sent) = (node.conduit.max_message(1), vec![0; ranks as usize]);
     for peer in 2..ranks {
         for len in [most, 8] {
-            let send = |node: &mut Node| node.conduit.try_send(peer, &SOURCE[..len], &[]).unwrap();
+            let send =
+                |node: &mut Node| node.conduit.try_send(peer, &SOURCE[..len], Body::EMPTY).unwrap();
             sent[peer as usize] += fill(node, send);
         }
         let to = node.remote(peer, 0);
@@ -100,7 +101,7 @@ pub fn slow_peers() {
     let case = |gaps: [u64; 2], count: usize| {
         job::run(2, true, |mut node| {
             if node.rank == 0 && gaps[0] > 0 {
-                assert!(!node.conduit.try_send(1, b"connect", &[]).unwrap());
+                assert!(!node.conduit.try_send(1, b"connect", Body::EMPTY).unwrap());
                 lag(&mut node, gaps[0]);
             }
             match node.rank {
@@ -139,7 +140,7 @@ pub fn few_descriptors() {
 pub fn no_descriptors() {
     job::run(2, true, |mut node| {
         if node.rank == 0 {
-            assert!(!node.conduit.try_send(1, b"connect", &[]).unwrap());
+            assert!(!node.conduit.try_send(1, b"connect", Body::EMPTY).unwrap());
             let start = Instant::now();
             node.until(|_| start.elapsed() > Duration::from_secs(2));
             node.meet();

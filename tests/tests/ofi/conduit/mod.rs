@@ -5,7 +5,7 @@ mod load;
 pub mod strangers;
 pub mod traffic;
 
-use gasline_conduit::Error;
+use gasline_conduit::{Body, Error};
 use gasline_conduit_ofi::DRIVER;
 use job::with_environment;
 
@@ -70,7 +70,7 @@ fn lose_a_peer(after_contact: bool) {
         if node.rank == 0 {
             let error = loop {
                 if let Err(error) =
-                    node.conduit.try_send(1, b"anyone?", &[]).and_then(|_| node.step())
+                    node.conduit.try_send(1, b"anyone?", Body::EMPTY).and_then(|_| node.step())
                 {
                     break error;
                 }

@@ -249,9 +249,9 @@ fn many_slow_peers_draw_few_pings() {
 #[test]
 fn a_silent_peer_does_not_starve_the_others() {
     let mut job = Job::new(3, Weather { pool: 8 << 10, ..FAIR }, 1);
-    while job.ranks[0].send(1, Message::Parts(&[], &[0; FULL], &[]), || 0) {}
+    while job.ranks[0].send(1, Message::Parts(&[0; FULL], Body::EMPTY, Body::EMPTY), || 0) {}
     assert!(job.ranks[0].outgoing.is_spent());
-    assert!(job.ranks[0].send(2, Message::Parts(&[], &[0; FULL], &[]), || 0));
+    assert!(job.ranks[0].send(2, Message::Parts(&[0; FULL], Body::EMPTY, Body::EMPTY), || 0));
 }
 
 /// A job in which rank 0 has exchanged bulk data with every rank, and then all but rank 1 stop.
@@ -334,7 +334,7 @@ proptest! {
     )) {
         let mut job = acquainted(FAIR);
         let endpoint = &mut job.ranks[0];
-        while endpoint.send(1, Message::Parts(&[], &[0; FULL], &[]), || job.now) {}
+        while endpoint.send(1, Message::Parts(&[0; FULL], Body::EMPTY, Body::EMPTY), || job.now) {}
         for (kind, source, [number, ack, serial], offset, total, body) in frames {
             let near = |by| (FIRST_NUMBER + 30).wrapping_add_signed(by);
             let number = if kind == Kind::Data as u8 { near(number) } else { number as u32 };

@@ -2,11 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::io::IoSlice;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use gasline_conduit::Rank;
+use gasline_conduit::{Body, Rank};
 
 use crate::proto::{
     Counters, Endpoint, HEADER, MAX_BURST, MAX_SEGMENTS, MICROSECOND, Message, NEVER, Network,
@@ -76,12 +75,12 @@ impl Network for Port {
         self.weather.interface
     }
 
-    fn transmit(&mut self, to: &Self::Route, parts: &[IoSlice], segment: Option<usize>) -> bool {
-        let bytes = parts.iter().map(|part| &**part).collect::<Vec<_>>().concat();
+    fn transmit(&mut self, to: &Self::Route, parts: &[Body], segment: Option<usize>) -> bool {
+        let bytes = Body::concat(parts);
         assert!(segment.unwrap_or(bytes.len()) <= self.weather.interface);
         if let Some(size) = segment {
             assert!(bytes.len() <= MAX_BURST.min(MAX_SEGMENTS * size));
-            let length = |parts: &[IoSlice]| parts.iter().map(|part| part.len()).sum::<usize>();
+            let length = |parts: &[Body]| parts.iter().map(|part| part.len()).sum::<usize>();
             assert!(bytes.chunks(size).map(<[u8]>::len).eq(datagrams(parts, size).map(length)));
         }
         let accepted = self.rng.u32(..100) >= self.weather.refusal;
@@ -208,8 +207,8 @@ impl Job {
                 let (head, body) = bytes.split_at(len.min(16));
                 let mut owned = bytes.to_vec();
                 let parts = match *sent % 3 {
-                    0 => Message::Parts(head, body, &[]),
-                    1 => Message::Parts(head, &[], body),
+                    0 => Message::Parts(head, body.into(), Body::EMPTY),
+                    1 => Message::Parts(head, Body::EMPTY, body.into()),
                     _ => Message::Owned(&mut owned),
                 };
                 if !endpoint.send(to as Rank, parts, || now) {

@@ -3,7 +3,7 @@
 //! What the [`Packer`] holds back leaves when a message is full, at the next poll, or at the progress
 //! thread's next look.
 
-use gasline_conduit::{Conduit, Error, RegionKey, Result, Sink, Sleep, Ticket};
+use gasline_conduit::{Body, Conduit, Error, RegionKey, Result, Sink, Sleep, Ticket};
 use gasline_pshm::{Class, MAX_RECORD};
 
 use super::Context;
@@ -84,7 +84,12 @@ impl Wire<'_> {
     ///
     /// # Safety
     /// If `lend`, as for [`Conduit::try_lend`].
-    unsafe fn try_send(&mut self, head: &[u8], body: &[u8], lend: bool) -> Result<Option<usize>> {
+    unsafe fn try_send(
+        &mut self,
+        head: &[u8],
+        body: Body<'_>,
+        lend: bool,
+    ) -> Result<Option<usize>> {
         let len = head.len() + body.len();
         // SAFETY: the inbox gives aligned room for the length asked.
         let fill = |to: *mut u8| unsafe {
@@ -106,7 +111,7 @@ impl Wire<'_> {
         let len = frame.len();
         match self.neighbour {
             // SAFETY: nothing is lent.
-            Some(_) => unsafe { self.try_send(frame, &[], false) },
+            Some(_) => unsafe { self.try_send(frame, Body::EMPTY, false) },
             None => Ok(self.conduit.try_give(self.rank, frame)?.then_some(len)),
         }
     }
@@ -117,13 +122,14 @@ impl Wire<'_> {
         let len = bulk.len.min(max_message - op.head(false, 0).len());
         // SAFETY: the source lasts until the item is dropped: a put's caller vouched for it, and a
         // region stays open while a peer reads it.
-        let data = unsafe { std::slice::from_raw_parts(bulk.source as *const u8, len) };
+        let data = unsafe { Body::new(bulk.source as *const u8, len) };
         let head = op.head(bulk.acknowledge && len == bulk.len, len);
         // SAFETY: a segment is recalled as it is released. A window, and the source of a put with no
         // earlier local completion, are kept until the peer says that it has the data.
         let sent = unsafe { self.try_send(&head, data, bulk.may_lend) }?;
         if sent.is_some() {
-            (bulk.source, bulk.len) = (bulk.source + len, bulk.len - len);
+            bulk.source += len;
+            bulk.len -= len;
             bulk.to.iter_mut().for_each(|at| at.offset += len as u64);
         }
         Ok(sent)
