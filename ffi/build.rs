@@ -4,12 +4,13 @@ use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
-const HEADERS: [&str; 7] = [
+const HEADERS: [&str; 8] = [
     "gasnet_fwd.h",
     "gasnet_config.h",
     "gasnet_vis.h",
     "gasline/job.h",
     "gasline/events.h",
+    "gasline/rma.h",
     "gasline/am.h",
     "gasline/old_collectives.h",
 ];

@@ -116,7 +116,7 @@ pub struct Array<T>(*mut T);
 
 impl<T> Array<T> {
     /// `len` is the length that the C caller gave.
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, len: usize) -> &[T] {
         // SAFETY: the C caller gave that many elements.
         if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.0, len) } }

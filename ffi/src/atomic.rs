@@ -37,7 +37,7 @@ pub fn op_names(ops: u32) -> String {
 }
 
 /// The built-in type that a `gex_DT_t` names; or else the job ends.
-#[inline(always)]
+#[inline]
 pub fn data_type(call: impl Call, dt: u32) -> AtomicType {
     match dt {
         c::GEX_DT_I32 => AtomicType::I32,
@@ -56,7 +56,7 @@ fn plain(op: u32) -> u32 {
 }
 
 /// What a `gex_OP_t` does to its word, if it is one built-in operation.
-#[inline(always)]
+#[inline]
 pub fn operation(op: u32) -> Option<AtomicOp> {
     Some(match plain(op) {
         _ if !op.is_power_of_two() => return None,
@@ -115,7 +115,8 @@ extern "C" fn gex_AD_Create(
     flags: Flags,
 ) {
     const CALL: &str = "gex_AD_Create";
-    let (client, tm) = (Client::get(CALL), valid(CALL, tm));
+    let client = Client::get(CALL);
+    let tm = valid(CALL, tm);
     let team = tm.team(CALL);
     let each = (0..u32::BITS).map(|bit| ops & 1 << bit).filter(|op| *op != 0);
     let list: Option<Vec<AtomicOp>> = each.map(operation).collect();
@@ -161,14 +162,9 @@ extern "C" fn gaslinei_atomic_far(
 ) -> Handle {
     let Head { dt: own_type, ops, .. } = domain.head;
     let Some(op) = operation(code).filter(|_| dt == own_type && ops & code != 0) else {
-        let (asked, own) = ((op_names(code), type_name(dt)), (op_names(ops), type_name(own_type)));
-        fail(
-            call,
-            format!(
-                "{} on {} is not in the domain, which has {} on {}",
-                asked.0, asked.1, own.0, own.1
-            ),
-        )
+        let asked = format!("{} on {}", op_names(code), type_name(dt));
+        let own = format!("{} on {}", op_names(ops), type_name(own_type));
+        fail(call, format_args!("{asked} is not in the domain, which has {own}"))
     };
     let ty = data_type(call, dt);
     let (operand, comparand) = match (plain(code), ty) {

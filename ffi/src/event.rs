@@ -34,7 +34,7 @@ const LEAF: usize = 4;
 /// Not [`Handle::DONE`] if anything was ever pending, even if it is done by now: clients take that
 /// value to mean that the peer is a neighbour, and expect the peer to conclude the same.
 impl From<Event> for Handle {
-    #[inline(always)]
+    #[inline]
     fn from(event: Event) -> Self {
         Self(event.into_raw() as usize)
     }
@@ -56,7 +56,7 @@ impl Handle {
     }
 
     /// Ends the job if this cannot be waited for.
-    #[inline(always)]
+    #[inline]
     fn checked(self, call: impl Call) -> Self {
         if self == Self::NO_OP {
             fail(call, "the event is GEX_EVENT_NO_OP, so its operation never started; retry it");
@@ -65,7 +65,7 @@ impl Handle {
     }
 
     /// The plain roots or the leaf that this stands for.
-    #[inline(always)]
+    #[inline]
     fn parts(&self) -> &[Self] {
         if self.0 & GROUP == 0 {
             return std::slice::from_ref(self);
@@ -75,7 +75,7 @@ impl Handle {
     }
 
     /// The event of a plain root or a leaf.
-    #[inline(always)]
+    #[inline]
     fn event(self) -> ManuallyDrop<Event> {
         // SAFETY: the pointer came from `into_raw`, and this copy does not drop it.
         ManuallyDrop::new(unsafe { Event::from_raw((self.0 & !LEAF) as *const ()) })
@@ -86,7 +86,7 @@ impl Handle {
     }
 
     /// Frees a root. A leaf goes with its root.
-    #[inline(always)]
+    #[inline]
     fn release(self) {
         if self.0 & LEAF == 0 {
             self.parts().iter().for_each(|part| drop(ManuallyDrop::into_inner(part.event())));
@@ -97,7 +97,7 @@ impl Handle {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn wait(self, call: impl Call) {
         let _inside = sanitizer::enter();
         for part in self.checked(call).parts() {
@@ -141,67 +141,89 @@ extern "C" fn gaslinei_wait(event: Handle) {
     event.wait("gex_Event_Wait");
 }
 
-/// Clears the events that are done. Returns whether there was one, and whether any is left.
-fn sweep(call: &str, events: &mut [Handle]) -> (bool, bool) {
+/// Every bit that any of `events` has. Transfers with neighbours leave no events, so there is often
+/// none, and this loop has no branch to slow it.
+#[inline]
+fn union(events: &[Handle]) -> usize {
+    events.iter().fold(0, |bits, event| bits | event.0)
+}
+
+/// What a test or a wait needs of an array of events.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    Some,
+    All,
+}
+
+/// Clears the events that are done, and returns whether that meets the goal.
+#[inline(never)]
+fn sweep(call: &str, events: &mut [Handle], goal: Goal) -> bool {
     let _inside = sanitizer::enter();
-    let (mut cleared, mut left) = (false, false);
+    let mut is_any_cleared = false;
+    let mut is_any_left = false;
     // A leaf may be anywhere in the array. It is done if its root is, so leaves are looked at
     // second, and roots are freed last.
     let mut finished = Vec::new();
-    let has_leaves = events.iter().any(|event| event.0 & LEAF != 0);
-    for kind in [0, LEAF] {
+    let has_leaves = union(events) & LEAF != 0;
+    let kinds: &[usize] = if has_leaves { &[0, LEAF] } else { &[0] };
+    for &kind in kinds {
         for event in events.iter_mut().filter(|event| event.0 != 0 && event.0 & LEAF == kind) {
             if !event.checked(call).is_done() {
-                left = true;
+                is_any_left = true;
                 continue;
             }
-            cleared = true;
+            is_any_cleared = true;
             let event = std::mem::replace(event, Handle::DONE);
             if has_leaves { finished.push(event) } else { event.release() }
         }
     }
     finished.into_iter().for_each(Handle::release);
-    (cleared, left)
+    !is_any_left || (is_any_cleared && goal == Goal::Some)
 }
 
-fn some_done(call: &str, events: &mut [Handle]) -> bool {
-    let (cleared, left) = sweep(call, events);
-    cleared || !left
+#[inline]
+fn test_array(call: &str, events: &mut [Handle], goal: Goal) -> Status {
+    if union(events) == 0 { c::GASNET_OK } else { ready_or_poll(sweep(call, events, goal)) }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_Event_TestSome(mut events: Array<Handle>, count: usize, _: Flags) -> Status {
-    ready_or_poll(some_done("gex_Event_TestSome", events.get_mut(count)))
+    test_array("gex_Event_TestSome", events.get_mut(count), Goal::Some)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_Event_TestAll(mut events: Array<Handle>, count: usize, _: Flags) -> Status {
-    ready_or_poll(!sweep("gex_Event_TestAll", events.get_mut(count)).1)
+    test_array("gex_Event_TestAll", events.get_mut(count), Goal::All)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_Event_WaitSome(mut events: Array<Handle>, count: usize, _: Flags) {
-    const CALL: &str = "gex_Event_WaitSome";
-    let _inside = sanitizer::enter();
-    let mut wait = Wait::default();
-    while !some_done(CALL, events.get_mut(count)) {
-        runtime(CALL).wait_step(&mut wait).or_fail(CALL);
+    #[inline(never)]
+    fn wait(call: &str, events: &mut [Handle]) {
+        let _inside = sanitizer::enter();
+        let mut wait = Wait::default();
+        while !sweep(call, events, Goal::Some) {
+            runtime(call).wait_step(&mut wait).or_fail(call);
+        }
+    }
+    if union(events.get(count)) != 0 {
+        wait("gex_Event_WaitSome", events.get_mut(count));
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_Event_WaitAll(mut events: Array<Handle>, count: usize, _: Flags) {
-    const CALL: &str = "gex_Event_WaitAll";
-    let events = events.get_mut(count);
-    // Transfers with neighbours leave no events, and this loop has no branch to slow it.
-    if events.iter().fold(0, |bits, event| bits | event.0) == Handle::DONE.0 {
-        return;
-    }
-    // Leaves first, while their roots still hold them.
-    for kind in [LEAF, 0] {
-        for event in events.iter_mut().filter(|event| event.0 != 0 && event.0 & LEAF == kind) {
-            std::mem::replace(event, Handle::DONE).wait(CALL);
+    #[inline(never)]
+    fn wait(call: &str, events: &mut [Handle]) {
+        // Leaves first, while their roots still hold them.
+        for kind in [LEAF, 0] {
+            for event in events.iter_mut().filter(|event| event.0 != 0 && event.0 & LEAF == kind) {
+                std::mem::replace(event, Handle::DONE).wait(call);
+            }
         }
+    }
+    if union(events.get(count)) != 0 {
+        wait("gex_Event_WaitAll", events.get_mut(count));
     }
 }
 
@@ -244,22 +266,40 @@ fn free_implicit(passes_left: u8) {
     WILL_FREE.set(false);
 }
 
-/// Lends the event of this thread's implicit operations in one category.
-#[inline(always)]
-pub fn with_implicit<T>(category: u32, body: impl FnOnce(&mut Event) -> T) -> T {
-    IMPLICIT.with(|implicit| {
-        let cell = &implicit[slot(category)];
-        let mut event = ManuallyDrop::into_inner(cell.replace(Handle::DONE).event());
-        let result = body(&mut event);
-        cell.set(event.into());
-        if cell.get() != Handle::DONE && !WILL_FREE.replace(true) {
+/// Takes the event of this thread's implicit operations in one category, for an operation to join.
+#[inline]
+fn take_implicit(category: u32) -> Event {
+    let handle = IMPLICIT.with(|implicit| implicit[slot(category)].replace(Handle::DONE));
+    ManuallyDrop::into_inner(handle.event())
+}
+
+/// Puts it back.
+fn restore_implicit(category: u32, event: Handle) {
+    if event != Handle::DONE {
+        IMPLICIT.with(|implicit| implicit[slot(category)].set(event));
+        if !WILL_FREE.replace(true) {
             at_thread_end(|| free_implicit(PASSES_TO_WAIT));
         }
-        result
-    })
+    }
+}
+
+/// Lends the event of this thread's implicit operations in one category.
+#[inline]
+pub fn with_implicit<T>(category: u32, body: impl FnOnce(&mut Event) -> T) -> T {
+    let mut event = take_implicit(category);
+    let result = body(&mut event);
+    restore_implicit(category, event.into());
+    result
+}
+
+/// Whether this thread has an implicit event in any category.
+#[inline]
+fn has_implicit() -> bool {
+    IMPLICIT.with(|implicit| implicit.iter().fold(0, |bits, cell| bits | cell.get().0) != 0)
 }
 
 /// Gives `finish` each implicit event in `categories`, and returns whether it finished them all.
+#[inline(never)]
 fn sync_implicit(categories: u32, finish: impl Fn(Handle) -> bool) -> bool {
     IMPLICIT.with(|implicit| {
         let mut all = true;
@@ -274,15 +314,17 @@ fn sync_implicit(categories: u32, finish: impl Fn(Handle) -> bool) -> bool {
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_NBI_Test(categories: u32, _: Flags) -> Status {
-    ready(sync_implicit(categories, |event| event.test("gex_NBI_Test")))
+    ready(!has_implicit() || sync_implicit(categories, |event| event.test("gex_NBI_Test")))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_NBI_Wait(categories: u32, _: Flags) {
-    sync_implicit(categories, |event| {
-        event.wait("gex_NBI_Wait");
-        true
-    });
+    if has_implicit() {
+        sync_implicit(categories, |event| {
+            event.wait("gex_NBI_Wait");
+            true
+        });
+    }
 }
 
 fn replace_implicit(group: Group) -> Group {
@@ -316,13 +358,13 @@ impl LocalOption {
     /// Only through [`gex_Event_QueryLeaf`].
     pub const LEAF: Self = Self(std::ptr::null_mut());
 
-    #[inline(always)]
+    #[inline]
     pub fn has_place(self) -> bool {
         self.0 > Self::GROUP.0
     }
 
     /// Gives the client `event`, if this points to a place for one.
-    #[inline(always)]
+    #[inline]
     pub fn report(self, event: Handle) {
         if self.has_place() {
             // SAFETY: the C caller gave a place for an event.
@@ -331,7 +373,7 @@ impl LocalOption {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub fn mode(flags: Flags) -> Mode {
     if flags & c::GEX_FLAG_IMMEDIATE == 0 { Mode::Wait } else { Mode::Immediate }
 }
@@ -354,37 +396,54 @@ impl Request {
         transfer: impl FnOnce(Completion<'_>) -> gasline_core::Result<()>,
     ) -> Handle {
         let _inside = sanitizer::enter();
-        let Self { form, category, local: option, flags } = self;
-        let begin = |done: &mut Event, source_free: &mut Event| {
-            let local = match option {
-                LocalOption::NOW => Local::Now,
-                LocalOption::DEFER => Local::WithRemote,
-                _ => Local::Event(source_free),
-            };
-            transfer(Completion { done, local, mode: mode(flags) }).unless_blocked(call).is_some()
+        let is_implicit = self.form == c::GASLINEI_NBI;
+        let event = |category| if is_implicit { take_implicit(category) } else { Event::new() };
+        let mut done = event(self.category);
+        let mut source_free = Event::new();
+        let local = match self.local {
+            LocalOption::NOW => Local::Now,
+            LocalOption::DEFER => Local::WithRemote,
+            _ => {
+                source_free = event(c::GEX_EC_LC);
+                Local::Event(&mut source_free)
+            }
         };
-        if form == c::GASLINEI_NBI {
-            let began = with_implicit(category, |done| {
-                with_implicit(c::GEX_EC_LC, |source_free| begin(done, source_free))
-            });
-            return if began { Handle::DONE } else { Handle::NO_OP };
-        }
-        let (mut done, mut source_free) = (Event::new(), Event::new());
-        if !begin(&mut done, &mut source_free) {
-            return Handle::NO_OP;
-        }
-        if form == c::GASLINEI_BLOCKING {
-            runtime(call).wait(&done).or_fail(call);
+        let completion = Completion { done: &mut done, local, mode: mode(self.flags) };
+        let has_begun = transfer(completion).unless_blocked(call).is_some();
+        let done = Handle::from(done);
+        let source_free = Handle::from(source_free);
+        if has_begun && union(&[done, source_free]) == 0 {
+            self.local.report(Handle::DONE);
             return Handle::DONE;
         }
-        let source_free = if source_free.is_done() { Handle::DONE } else { source_free.into() };
-        let done = Handle::from(done);
-        option.report(source_free.leaf());
-        if source_free == Handle::DONE {
-            return done;
+        self.settle(call, has_begun, done, source_free)
+    }
+
+    /// Does with the events of a transfer as its form asks.
+    #[inline(never)]
+    fn settle(self, call: impl Call, has_begun: bool, done: Handle, source_free: Handle) -> Handle {
+        if self.form == c::GASLINEI_NBI {
+            restore_implicit(self.category, done);
+            restore_implicit(c::GEX_EC_LC, source_free);
+            return if has_begun { Handle::DONE } else { Handle::NO_OP };
         }
-        let mut group = [Handle::DONE; CATEGORIES];
-        (group[slot(category)], group[slot(c::GEX_EC_LC)]) = (done, source_free);
-        Handle::grouping(group)
+        if has_begun && !source_free.is_done() {
+            self.local.report(source_free.leaf());
+            let mut group = [Handle::DONE; CATEGORIES];
+            group[slot(self.category)] = done;
+            group[slot(c::GEX_EC_LC)] = source_free;
+            return Handle::grouping(group);
+        }
+        source_free.release();
+        if !has_begun {
+            done.release();
+            return Handle::NO_OP;
+        }
+        if self.form == c::GASLINEI_BLOCKING {
+            done.wait(call);
+            return Handle::DONE;
+        }
+        self.local.report(Handle::DONE);
+        done
     }
 }

@@ -85,12 +85,14 @@ extern "C" fn gasnet_get_nb_val(rank: Rank, address: usize, len: usize) -> *mut 
     if len > size_of::<u64>() {
         rma::bad_value_size(CALL, len);
     }
-    let from = (&Client::get(CALL).world, rank, address);
+    let world = &Client::get(CALL).world;
+    let call = c"gasnet_get_nb_val".into();
     let get = Box::into_raw(Box::new(ValueGet { value: 0, event: Handle::DONE }));
     // SAFETY: the box has room for the value, and lasts until the get is waited for.
     unsafe {
         let value = (&raw mut (*get).value).cast();
-        (*get).event = rma::get(CALL, value, from, len, (0, c::GASLINEI_NB));
+        (*get).event =
+            rma::gaslinei_get_far(world, value, rank, address, len, 0, c::GASLINEI_NB, call);
     }
     get
 }

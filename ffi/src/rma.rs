@@ -3,14 +3,33 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use gasline_core::Rank;
-use gasline_core::raw::{AtomicOp, Signal};
+use gasline_core::raw::{AtomicOp, Signal, copy};
 
 use crate::abi::{Flags, Text};
-use crate::c;
 use crate::client::Client;
 use crate::error::{Call, fail, runtime};
 use crate::event::{Form, Handle, LocalOption, Request};
 use crate::team::Tm;
+use crate::{c, sanitizer};
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_copy_long(destination: *mut u8, source: *const u8, len: usize) {
+    // SAFETY: the header has checked the remote range, and the client vouches for the local one.
+    let copy = move || unsafe {
+        // Which spares the tests for shorter lengths.
+        std::hint::assert_unchecked(len > c::GASLINEI_LONG_COPY as usize);
+        copy(destination, source, len);
+    };
+    if sanitizer::is_present() { hidden(copy) } else { copy() }
+}
+
+/// Out of line, so that without a sanitizer its caller needs no stack frame.
+#[cold]
+#[inline(never)]
+fn hidden(body: impl FnOnce()) {
+    let _inside = sanitizer::enter();
+    body();
+}
 
 /// For a pair whose local endpoint may have a device segment.
 #[inline(never)]
@@ -35,7 +54,8 @@ extern "C" fn gaslinei_put_far(
     form: Form,
     call: Text,
 ) -> Handle {
-    let (runtime, to) = (runtime(call), tm.locate(call, rank));
+    let runtime = runtime(call);
+    let to = tm.locate(call, rank);
     Request { form, category: c::GEX_EC_PUT, local, flags }.start(call, |completion| {
         // SAFETY: the client keeps the source until local completion.
         unsafe {
@@ -52,30 +72,8 @@ extern "C" fn gaslinei_put_far(
 
 /// # Safety
 /// `destination` is writable until the get is complete.
-#[inline(always)]
-pub unsafe fn get(
-    call: impl Call,
-    destination: *mut u8,
-    (tm, rank, address): (&Tm, Rank, usize),
-    len: usize,
-    (flags, form): (Flags, Form),
-) -> Handle {
-    let (runtime, from) = (runtime(call), tm.locate(call, rank));
-    let request = Request { form, category: c::GEX_EC_GET, local: LocalOption::DEFER, flags };
-    // SAFETY: the caller's promise.
-    request.start(call, |completion| unsafe {
-        match tm.local {
-            0 => runtime.get(destination, from, address, len, completion),
-            _ => {
-                check_local(call, tm, destination, len);
-                runtime.get_into_any(destination, from, address, len, completion)
-            }
-        }
-    })
-}
-
 #[unsafe(no_mangle)]
-extern "C" fn gaslinei_get_far(
+pub unsafe extern "C" fn gaslinei_get_far(
     tm: &Tm,
     destination: *mut u8,
     rank: Rank,
@@ -85,8 +83,19 @@ extern "C" fn gaslinei_get_far(
     form: Form,
     call: Text,
 ) -> Handle {
+    let runtime = runtime(call);
+    let from = tm.locate(call, rank);
+    let request = Request { form, category: c::GEX_EC_GET, local: LocalOption::DEFER, flags };
     // SAFETY: the client keeps the destination until completion.
-    unsafe { get(call, destination, (tm, rank, address), len, (flags, form)) }
+    request.start(call, |completion| unsafe {
+        match tm.local {
+            0 => runtime.get(destination, from, address, len, completion),
+            _ => {
+                check_local(call, tm, destination, len);
+                runtime.get_into_any(destination, from, address, len, completion)
+            }
+        }
+    })
 }
 
 pub fn bad_value_size(call: impl Call, len: usize) -> ! {
@@ -113,7 +122,8 @@ extern "C" fn gaslinei_put_signal(
     form: Form,
     call: Text,
 ) -> Handle {
-    let (runtime, to) = (runtime(call), tm.locate(call, rank));
+    let runtime = runtime(call);
+    let to = tm.locate(call, rank);
     let op = match op {
         c::GEX_OP_SET => AtomicOp::Set,
         c::GEX_OP_ADD => AtomicOp::Add,

@@ -85,7 +85,8 @@ impl<'a> Transfer<'a> {
         if is_empty && armed.is_none() {
             return Handle::DONE;
         }
-        let (runtime, at) = (runtime(call), valid(call, tm).locate(call, rank));
+        let runtime = runtime(call);
+        let at = valid(call, tm).locate(call, rank);
         let notice =
             armed.map(|(handler, payload)| Message { handler, args: &[], payload: Some(payload) });
         let has_leaf = is_put && flags & c::GEX_FLAG_ENABLE_LEAF_LC != 0;
@@ -93,14 +94,15 @@ impl<'a> Transfer<'a> {
         let category = if is_put { c::GEX_EC_PUT } else { c::GEX_EC_GET };
         let request = Request { form, category, local, flags };
         let event = request.start(call, |completion| transfer(runtime, at, notice, completion));
-        if event != Handle::NO_OP {
+        if armed.is_some() && event != Handle::NO_OP {
             ARMED.set(None);
         }
         event
     }
 
     fn start_lists<L: Iterator<Item = Piece> + Clone>(&self, destination: L, source: L) -> Handle {
-        let is_empty = destination.clone().chain(source.clone()).all(|piece| piece.len == 0);
+        let is_empty =
+            [&destination, &source].iter().all(|&side| side.clone().all(|piece| piece.len == 0));
         let (local, remote) = self.sides(destination, source);
         // SAFETY: the client keeps its pieces until completion.
         self.start(is_empty, |runtime, at, notice, completion| unsafe {
@@ -126,7 +128,8 @@ extern "C" fn gaslinei_vector(
     form: Form,
     call: Text,
 ) -> Handle {
-    let (to, from) = (to.get(to_count).iter().copied(), from.get(from_count).iter().copied());
+    let to = to.get(to_count).iter().copied();
+    let from = from.get(from_count).iter().copied();
     Transfer::new(direction, tm, rank, flags, form, call).start_lists(to, from)
 }
 
@@ -148,7 +151,8 @@ extern "C" fn gaslinei_indexed(
     fn pieces(addresses: &[usize], len: usize) -> impl Iterator<Item = Piece> + Clone {
         addresses.iter().map(move |&address| Piece { address, len })
     }
-    let (to, from) = (pieces(to.get(to_count), to_each), pieces(from.get(from_count), from_each));
+    let to = pieces(to.get(to_count), to_each);
+    let from = pieces(from.get(from_count), from_each);
     Transfer::new(direction, tm, rank, flags, form, call).start_lists(to, from)
 }
 
@@ -171,9 +175,11 @@ extern "C" fn gaslinei_strided(
     let transfer = Transfer::new(direction, tm, rank, flags, form, call);
     // With empty elements the arrays need not exist.
     let levels = if element == 0 { 0 } else { levels };
-    let ((local, local_strides), (remote, remote_strides)) =
-        transfer.sides((to, to_strides.get(levels)), (from, from_strides.get(levels)));
-    let (address, counts) = (remote as usize, counts.get(levels));
+    let (local, remote) = transfer.sides(to, from);
+    let (local_strides, remote_strides) =
+        transfer.sides(to_strides.get(levels), from_strides.get(levels));
+    let address = remote as usize;
+    let counts = counts.get(levels);
     let block = Strided { local, local_strides, address, remote_strides, element, counts };
     // SAFETY: the client keeps its elements until completion.
     transfer.start(element == 0 || counts.contains(&0), |runtime, at, notice, completion| unsafe {

@@ -37,7 +37,7 @@ mod reader;
 mod sender;
 
 pub use barrier::{Barriers, Entry, Member, OPEN_ROUNDS, SharedBarrier, Value};
-pub use copy::{copy, copy_strided};
+pub use copy::{Spaced, copy, copy_strided};
 pub use core_file::{OwnPages, dump_used_pages};
 pub use doorbell::Reasons;
 pub use in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};

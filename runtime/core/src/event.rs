@@ -44,7 +44,8 @@ impl Wakers {
 /// Set once a waker has been registered, so that other events never touch theirs.
 const AWAITED: usize = 1 << (usize::BITS - 1);
 
-const MAX_SPARE: usize = 16;
+/// Enough for the windows of operations that clients keep in flight, each with an event of its own.
+const MAX_SPARE: usize = 256;
 
 thread_local! {
     /// Counters kept for reuse, so that a steady run of operations allocates nothing.
@@ -181,7 +182,8 @@ impl Drop for Pending {
 
 #[cold]
 fn wake_all(counter: &Counter) {
-    let (thread, wakers) = (Thread::current(), std::mem::take(&mut *lock(&counter.wakers)));
+    let thread = Thread::current();
+    let wakers = std::mem::take(&mut *lock(&counter.wakers));
     let wakers = wakers.first.into_iter().chain(wakers.others.into_values());
     if thread.locks_held.get() == 0 {
         return wakers.for_each(|waker| wake(thread, waker));
@@ -251,14 +253,14 @@ pub trait Waiter: Sync {
 pub struct Awaited<'a>(pub Event, &'a dyn Waiter);
 
 impl<'a> Awaited<'a> {
-    #[inline(always)]
+    #[inline]
     pub fn new(waiter: &'a dyn Waiter) -> Self {
         Self(Event::new(), waiter)
     }
 }
 
 impl Drop for Awaited<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         if !self.0.is_done() {
             self.1.wait_for(&mut || self.0.is_done());
@@ -276,7 +278,7 @@ pub(crate) enum WhenFull<'a> {
 }
 
 impl<'a> WhenFull<'a> {
-    #[inline(always)]
+    #[inline]
     pub fn new(mode: Mode, waiter: &'a dyn Waiter) -> Self {
         if mode == Mode::Wait { Self::Wait(waiter) } else { Self::Refuse }
     }
@@ -305,7 +307,7 @@ pub enum Local<'a> {
 
 impl Local<'_> {
     /// Gives `start` the event for the source, if one is wanted, and for `Now` waits for it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn track<T>(
         self,
         waiter: &dyn Waiter,

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use gasline_core::extension::Locate;
-use gasline_pshm::copy_strided;
+use gasline_pshm::{Spaced, copy_strided};
 
 use super::activity::{client, is_client, is_open};
 use super::atomic::Atomic;
@@ -108,8 +108,8 @@ impl<'a, T: Pod> Block<'a, T> {
         }
         let is_own = |end: Self| end.at == self.runtime.rank().into();
         if is_own(self) && is_own(source) && !(is_client() && is_open()) {
-            let ([to], [from]) = (self.stride(width)?, source.stride(width)?);
-            let (to, from) = ((self.address as _, to), (source.address as _, from));
+            let to = Spaced { start: self.address as _, stride: self.stride(width)?[0] };
+            let from = Spaced { start: source.address as _, stride: source.stride(width)?[0] };
             // SAFETY: both ends lie in host allocations of this rank, to which nobody has a reference.
             unsafe { copy_strided(to, from, width * size_of::<T>(), self.len / width) };
             return Ok(());

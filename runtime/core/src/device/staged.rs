@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
-use gasline_pshm::{copy, copy_strided};
+use gasline_pshm::{Spaced, copy, copy_strided};
 use serde::{Deserialize, Serialize};
 
 use super::Devices;
@@ -184,11 +184,9 @@ impl Devices {
         });
         let Some(gpu) = &side.gpu else {
             return pairs.for_each(|(to, from)| {
-                let from = (from.address as *const u8, from.stride);
+                let spaced = |span: Span| Spaced { start: span.address as _, stride: span.stride };
                 // SAFETY: a side is valid, and no larger than a buffer.
-                unsafe {
-                    copy_strided((to.address as *mut u8, to.stride), from, to.element, to.count)
-                }
+                unsafe { copy_strided(spaced(to), spaced(from), to.element, to.count) }
             });
         };
         // SAFETY: as above; and both are kept until the stream is idle.

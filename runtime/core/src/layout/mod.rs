@@ -1,9 +1,15 @@
 //! The shapes of transfers. Nothing here touches memory.
 
 mod span;
-pub mod vis;
+mod strided;
+mod vector;
+
+use gasline_pshm::Spaced;
 
 pub(crate) use self::span::{Pair, Span, packed, pairs};
+pub use self::strided::Strided;
+pub(crate) use self::strided::{Block, Dimension, Position};
+pub(crate) use self::vector::{Cursor, Pieces, Vector};
 
 /// Contiguous bytes, here or in a remote segment.
 #[repr(C)]
@@ -16,8 +22,10 @@ pub struct Piece {
 }
 
 impl Piece {
+    pub(crate) const EMPTY: Self = Self { address: 0, len: 0 };
+
     /// The offset of a range that lies inside.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn offset_of(self, address: usize, len: usize) -> Option<usize> {
         let offset = address.wrapping_sub(self.address);
         (len <= self.len.checked_sub(offset)?).then_some(offset)
@@ -59,10 +67,14 @@ impl Run {
         self.element * self.count
     }
 
+    pub fn local_side(&self) -> Spaced {
+        Spaced { start: self.local, stride: self.local_stride }
+    }
+
     /// Cuts it into runs of at most `most` elements.
     pub fn chunks(self, most: usize) -> impl Iterator<Item = Self> {
         (0..self.count).step_by(most).map(move |first| Self {
-            local: self.local.wrapping_offset(self.local_stride.wrapping_mul(first as isize)),
+            local: self.local_side().at(first),
             offset: self.offset.wrapping_add_signed(self.remote_stride * first as isize),
             count: most.min(self.count - first),
             ..self

@@ -102,12 +102,12 @@ pub struct SegmentView {
 
 impl SegmentView {
     /// Its range in its owner's address space.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn range(&self) -> Piece {
         Piece { address: self.base, len: self.len }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn offset_of(&self, address: usize, len: usize) -> Option<usize> {
         self.range().offset_of(address, len)
     }
@@ -227,7 +227,7 @@ impl Regions {
     }
 
     /// Whether this rank has had a device segment, or heard of one.
-    #[inline(always)]
+    #[inline]
     pub fn has_devices(&self) -> bool {
         self.has_devices.load(Relaxed)
     }
@@ -247,12 +247,12 @@ impl Regions {
     }
 
     /// Whether peers may name any address, so that only a fault shows a bad one.
-    #[inline(always)]
+    #[inline]
     pub fn has_everything(&self) -> bool {
         self.processes.get().is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn process(&self, rank: Rank) -> Option<Process> {
         *self.processes.get()?.get(rank as usize)?
     }
@@ -265,13 +265,13 @@ impl Regions {
     }
 
     /// Empty before [`attach`](Self::attach).
-    #[inline(always)]
+    #[inline]
     pub fn attached(&self) -> &[SegmentView] {
         self.attached.get().map_or(&[], |attached| &attached.views)
     }
 
     /// This process's address for a range of an attached segment, if it is mapped and in bounds.
-    #[inline(always)]
+    #[inline]
     pub fn mapped(&self, at: Location, address: usize, len: usize) -> Option<*mut u8> {
         let view = self.attached().get(at.rank as usize).filter(|_| at.endpoint == 0)?;
         let offset = view.offset_of(address, len).filter(|_| view.local != 0)?;
@@ -395,8 +395,8 @@ impl Regions {
             if matches!(&region.backing, Backing::Neighbour(shared) if !shared.is_alive()) {
                 return None;
             }
-            let (key, is_on_device) =
-                (region.keys.get(channel).copied(), region.device().is_some());
+            let key = region.keys.get(channel).copied();
+            let is_on_device = region.device().is_some();
             Some(Found { region: *id, view: region.view, offset: 0, key, is_on_device })
         })
     }
@@ -406,7 +406,7 @@ impl Regions {
     }
 
     /// Checks that a range lies in the segment of an endpoint.
-    #[inline(always)]
+    #[inline]
     pub fn find(
         &self,
         call: &'static str,
@@ -417,7 +417,7 @@ impl Regions {
         let found = self.lookup(rank, endpoint.into(), channel);
         let found = found.ok_or(Error::NoSegment { call, rank, endpoint })?;
         let Some(offset) = found.view.offset_of(address, len) else {
-            let (base, size) = (found.view.base, found.view.len);
+            let SegmentView { base, len: size, .. } = found.view;
             return Err(Error::OutsideSegment { call, rank, address, len, base, size });
         };
         Ok(Found { offset, ..found })

@@ -46,7 +46,7 @@ fn is_defined(ty: AtomicType, op: AtomicOp) -> bool {
         || !matches!(op, AtomicOp::And | AtomicOp::Or | AtomicOp::Xor)
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn check_alignment(call: &str, address: usize, ty: AtomicType) -> Result<()> {
     #[cold]
     fn misaligned(call: &str, address: usize, size: usize) -> Error {
@@ -85,19 +85,19 @@ impl Rma {
             return Err(outside_domain(ty, op));
         }
         check_alignment("atomic", address, ty)?;
-        let word = match self.transport.regions.mapped(at, address, ty.size()) {
-            Some(word) if !domain.native => word,
-            _ => match self.place_word(domain, at, Piece { address, len: ty.size() })? {
-                Place::Mapped(word) => word,
-                Place::Far(target) => {
-                    let (net, when_full) =
-                        (&self.transport.net, WhenFull::new(completion.mode, self.waiter));
-                    // SAFETY: the word is checked, and the caller vouches for `fetched`.
-                    return unsafe {
-                        net.atomic(&target, atomic, fetched, completion.done, when_full)
-                    };
-                }
-            },
+        let range = Piece { address, len: ty.size() };
+        let word = match self.transport.place("atomic", at, range, domain.native.then_some(0))? {
+            Place::Mapped(word) if !domain.native => word,
+            place => {
+                let target = match place {
+                    Place::Far(target) if !domain.native => Target { key: None, ..target },
+                    _ => self.through_adapter(at, range)?,
+                };
+                let net = &self.transport.net;
+                let when_full = WhenFull::new(completion.mode, self.waiter);
+                // SAFETY: the word is checked, and the caller vouches for `fetched`.
+                return unsafe { net.atomic(&target, atomic, fetched, completion.done, when_full) };
+            }
         };
         // SAFETY: the word is in bounds and aligned, and the caller vouches for `fetched`.
         unsafe {
@@ -111,18 +111,13 @@ impl Rma {
         Ok(())
     }
 
+    /// In a native domain even this rank's own words and its neighbours' go through the adapter, and
+    /// all on one channel.
     #[inline(never)]
-    fn place_word(&self, domain: AtomicDomain, at: Location, word: Piece) -> Result<Place> {
-        Ok(match self.transport.place("atomic", at, word, domain.native.then_some(0))? {
-            // Even this rank's own words and its neighbours' go through the adapter.
-            _ if domain.native => {
-                let found = self.transport.regions.find("atomic", at, word, 0)?;
-                let Found { region, offset, key, .. } = found;
-                Place::Far(Target { rank: at.rank, channel: 0, region, offset, key, packed: false })
-            }
-            Place::Far(target) => Place::Far(Target { key: None, ..target }),
-            mapped => mapped,
-        })
+    fn through_adapter(&self, at: Location, word: Piece) -> Result<Target> {
+        let Found { region, offset, key, .. } =
+            self.transport.regions.find("atomic", at, word, 0)?;
+        Ok(Target { rank: at.rank, channel: 0, region, offset, key, packed: false })
     }
 }
 

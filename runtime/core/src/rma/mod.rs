@@ -2,6 +2,7 @@
 
 mod atomic;
 mod scattered;
+mod shape;
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
@@ -42,51 +43,129 @@ pub(crate) struct Rma {
     pub waiter: &'static dyn Waiter,
 }
 
+/// What every kind of put and get has.
+#[derive(Clone, Copy)]
+pub(crate) struct Transfer {
+    /// The name by which errors know it.
+    pub call: &'static str,
+    pub direction: Direction,
+    /// The remote end.
+    pub at: Location,
+}
+
+impl Transfer {
+    #[inline]
+    pub fn put(call: &'static str, to: Location) -> Self {
+        Self { call, direction: Direction::Put, at: to }
+    }
+
+    #[inline]
+    pub fn get(call: &'static str, from: Location) -> Self {
+        Self { call, direction: Direction::Get, at: from }
+    }
+
+    /// Follows a copy that has completed the transfer, so that no later access is seen before it.
+    #[inline]
+    fn fence(self) {
+        match self.direction {
+            Direction::Put => fence(Release),
+            Direction::Get => fence(Acquire),
+        }
+    }
+}
+
+/// Copies between the two sides of a transfer, as its direction says.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+unsafe fn copy_towards(direction: Direction, local: *mut u8, remote: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match direction {
+            Direction::Put => copy(remote, local, len),
+            Direction::Get => copy(local, remote, len),
+        }
+    }
+}
+
 impl Rma {
-    /// Starts a contiguous put from any kind of memory.
-    #[inline(never)]
-    pub unsafe fn put(
+    /// Starts a contiguous transfer. `is_on_host` says that `local` is known to be in host memory, as
+    /// an attached segment always is.
+    #[inline(always)]
+    pub unsafe fn contiguous(
         &self,
-        to: Location,
+        transfer: Transfer,
+        local: *mut u8,
+        is_on_host: bool,
         range: Piece,
-        source: *const u8,
         completion: Completion<'_>,
     ) -> Result<()> {
-        const CALL: &str = "put";
+        let Transfer { call, direction, at } = transfer;
+        Thread::client(call)?;
         if range.len == 0 {
-            return self.transport.topology.route(CALL, to.rank).map(drop);
+            return self.transport.topology.route(call, at.rank).map(drop);
         }
-        let runs = [Run::contiguous(source.cast_mut(), 0, range.len)];
+        let runs = [Run::contiguous(local, 0, range.len)];
         // SAFETY: the remote range is checked, and the caller vouches for the local one.
         unsafe {
-            if let Some(ends) = self.devices.ends(CALL, Direction::Put, to, || source) {
+            if !(is_on_host && at.endpoint == 0)
+                && let Some(ends) = self.devices.ends(call, direction, at, || local)
+            {
                 return self.devices.transfer(ends, range, runs, None, completion, self.waiter);
             }
-            match self.transport.place(CALL, to, range, None)? {
-                Place::Mapped(destination) => copy(destination, source, range.len),
-                Place::Far(target)
-                    if self.transport.try_copy_privately(Direction::Put, &target, runs) => {}
-                Place::Far(target) => return self.put_far(&target, runs, None, completion),
+            match self.transport.place(call, at, range, None)? {
+                Place::Mapped(remote) => copy_towards(direction, local, remote, range.len),
+                Place::Far(target) => {
+                    return self.contiguous_far(transfer, &target, local, range.len, completion);
+                }
             }
         }
-        fence(Release);
+        transfer.fence();
         Ok(())
     }
 
-    #[inline(always)]
-    unsafe fn put_far(
+    #[inline(never)]
+    unsafe fn contiguous_far(
         &self,
+        transfer: Transfer,
+        target: &Target,
+        local: *mut u8,
+        len: usize,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        let runs = [Run::contiguous(local, 0, len)];
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.transport.try_copy_privately(transfer.direction, target, runs) {
+                transfer.fence();
+                return Ok(());
+            }
+            self.start_runs(transfer.direction, target, runs, None, completion)
+        }
+    }
+
+    /// Gives `runs` to the network. Only a put has a remote completion.
+    #[inline]
+    unsafe fn start_runs(
+        &self,
+        direction: Direction,
         target: &Target,
         runs: impl IntoIterator<Item = Run>,
         then: Option<RemoteCompletion>,
         Completion { done, local, mode }: Completion<'_>,
     ) -> Result<()> {
+        let net = &self.transport.net;
+        let when_full = WhenFull::new(mode, self.waiter);
+        if direction == Direction::Get {
+            // SAFETY: the caller's promise.
+            return unsafe { net.get(target, runs, done, when_full) };
+        }
         let copy = mode == Mode::Immediate && matches!(local, Local::Now);
         local.track(self.waiter, |local| {
             let tracking = Tracking { done: Some(done), local, copy };
-            let when_full = WhenFull::new(mode, self.waiter);
             // SAFETY: the caller's promise.
-            unsafe { self.transport.net.put(target, runs, then, tracking, when_full) }.map(drop)
+            unsafe { net.put(target, runs, then, tracking, when_full) }.map(drop)
         })
     }
 
@@ -123,43 +202,10 @@ impl Rma {
                     let is_copied = completion.mode == Mode::Wait
                         && self.transport.try_copy_privately(Direction::Put, &target, runs);
                     let left = runs.into_iter().filter(|_| !is_copied);
-                    self.put_far(&target, left, then, completion)
+                    self.start_runs(Direction::Put, &target, left, then, completion)
                 }
                 _ => unreachable!("both ranges are in one segment"),
             }
         }
-    }
-
-    /// Starts a contiguous get into any kind of memory.
-    #[inline(never)]
-    pub unsafe fn get(
-        &self,
-        destination: *mut u8,
-        from: Location,
-        range: Piece,
-        completion: Completion<'_>,
-    ) -> Result<()> {
-        const CALL: &str = "get";
-        if range.len == 0 {
-            return self.transport.topology.route(CALL, from.rank).map(drop);
-        }
-        let runs = [Run::contiguous(destination, 0, range.len)];
-        // SAFETY: the remote range is checked, and the caller vouches for the local one.
-        unsafe {
-            if let Some(ends) = self.devices.ends(CALL, Direction::Get, from, || destination) {
-                return self.devices.transfer(ends, range, runs, None, completion, self.waiter);
-            }
-            match self.transport.place(CALL, from, range, None)? {
-                Place::Mapped(source) => copy(destination, source, range.len),
-                Place::Far(target)
-                    if self.transport.try_copy_privately(Direction::Get, &target, runs) => {}
-                Place::Far(target) => {
-                    let when_full = WhenFull::new(completion.mode, self.waiter);
-                    self.transport.net.get(&target, runs, completion.done, when_full)?;
-                }
-            }
-        }
-        fence(Acquire);
-        Ok(())
     }
 }

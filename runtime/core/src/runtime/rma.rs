@@ -3,20 +3,14 @@
 //! The local side of a strided or vector transfer is all in host memory, or all in one device
 //! segment of this rank.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::fence;
-
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
-use gasline_pshm::copy;
 
 use super::Runtime;
 use crate::Result;
 use crate::event::{Completion, Event};
-use crate::layout::Piece;
-use crate::layout::vis::Strided;
+use crate::layout::{Piece, Strided};
 use crate::memory::Location;
-use crate::rma::{AtomicDomain, Notice, Signal};
-use crate::thread::Thread;
+use crate::rma::{AtomicDomain, Notice, Signal, Transfer};
 use crate::transport::record::Message;
 
 impl Runtime {
@@ -35,17 +29,10 @@ impl Runtime {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
-        Thread::client("put")?;
-        // SAFETY: the remote range is checked, and the caller vouches for the local one.
-        unsafe {
-            match self.mapped(to, address, len) {
-                Some(destination) => copy(destination, source, len),
-                None => return self.rma.put(to, Piece { address, len }, source, completion),
-            }
-        }
-        // The put is complete, so no later one may be seen before it.
-        fence(Release);
-        Ok(())
+        let transfer = Transfer::put("put", to);
+        let range = Piece { address, len };
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.contiguous(transfer, source.cast_mut(), true, range, completion) }
     }
 
     /// Like [`put`](Self::put), from host memory or a device segment of this rank.
@@ -60,9 +47,10 @@ impl Runtime {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
-        Thread::client("put")?;
+        let transfer = Transfer::put("put", to);
+        let range = Piece { address, len };
         // SAFETY: the caller's promise.
-        unsafe { self.rma.put(to, Piece { address, len }, source, completion) }
+        unsafe { self.rma.contiguous(transfer, source.cast_mut(), false, range, completion) }
     }
 
     /// Like [`put_from_any`](Self::put_from_any), and then changes a flag. The flag never
@@ -96,16 +84,10 @@ impl Runtime {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
-        Thread::client("get")?;
-        // SAFETY: the remote range is checked, and the caller vouches for the local one.
-        unsafe {
-            match self.mapped(from, address, len) {
-                Some(source) => copy(destination, source, len),
-                None => return self.rma.get(destination, from, Piece { address, len }, completion),
-            }
-        }
-        fence(Acquire);
-        Ok(())
+        let transfer = Transfer::get("get", from);
+        let range = Piece { address, len };
+        // SAFETY: the caller's promise.
+        unsafe { self.rma.contiguous(transfer, destination, true, range, completion) }
     }
 
     /// Like [`get`](Self::get), into host memory or a device segment of this rank.
@@ -120,9 +102,10 @@ impl Runtime {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
-        Thread::client("get")?;
+        let transfer = Transfer::get("get", from);
+        let range = Piece { address, len };
         // SAFETY: the caller's promise.
-        unsafe { self.rma.get(destination, from, Piece { address, len }, completion) }
+        unsafe { self.rma.contiguous(transfer, destination, false, range, completion) }
     }
 
     /// A [`put`](Self::put) that returns when the data is there.
@@ -165,6 +148,7 @@ impl Runtime {
     ///
     /// # Safety
     /// As for [`put`](Self::put), for each element.
+    #[inline]
     pub unsafe fn put_strided(
         &'static self,
         to: Location,
@@ -172,22 +156,25 @@ impl Runtime {
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let transfer = Transfer::put("strided put", to);
         // SAFETY: the caller's promise.
-        unsafe { self.rma.put_strided(to, block, notice.map(Notice::Request), completion) }
+        unsafe { self.rma.strided(transfer, block, notice.map(Notice::Request), completion) }
     }
 
     /// Starts a strided get.
     ///
     /// # Safety
     /// As for [`get`](Self::get), for each element.
+    #[inline]
     pub unsafe fn get_strided(
         &'static self,
         from: Location,
         block: &Strided<'_>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let transfer = Transfer::get("strided get", from);
         // SAFETY: the caller's promise.
-        unsafe { self.rma.get_strided(from, block, completion) }
+        unsafe { self.rma.strided(transfer, block, None, completion) }
     }
 
     /// Starts to copy the bytes of the `local` pieces to the `remote` ones, which may be cut
@@ -195,6 +182,7 @@ impl Runtime {
     ///
     /// # Safety
     /// As for [`put`](Self::put), for each piece; and a clone of a list gives the same pieces.
+    #[inline]
     pub unsafe fn put_vector(
         &'static self,
         to: Location,
@@ -203,14 +191,16 @@ impl Runtime {
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let transfer = Transfer::put("vector put", to);
         // SAFETY: the caller's promise.
-        unsafe { self.rma.put_vector(to, remote, local, notice.map(Notice::Request), completion) }
+        unsafe { self.rma.vector(transfer, local, remote, notice.map(Notice::Request), completion) }
     }
 
     /// Starts to copy the bytes of the `remote` pieces to the `local` ones.
     ///
     /// # Safety
     /// As for [`get`](Self::get), for each piece; and a clone of a list gives the same pieces.
+    #[inline]
     pub unsafe fn get_vector(
         &'static self,
         local: impl Iterator<Item = Piece> + Clone,
@@ -218,8 +208,9 @@ impl Runtime {
         remote: impl Iterator<Item = Piece> + Clone,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let transfer = Transfer::get("vector get", from);
         // SAFETY: the caller's promise.
-        unsafe { self.rma.get_vector(local, from, remote, completion) }
+        unsafe { self.rma.vector(transfer, local, remote, None, completion) }
     }
 
     /// Like [`put_strided`](Self::put_strided), but the notice is a peer completion: its handler sees
@@ -227,6 +218,7 @@ impl Runtime {
     ///
     /// # Safety
     /// As for `put_strided`.
+    #[inline]
     pub unsafe fn put_strided_with_peer_completion(
         &'static self,
         to: Location,
@@ -234,14 +226,16 @@ impl Runtime {
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let transfer = Transfer::put("strided put", to);
         // SAFETY: the caller's promise.
-        unsafe { self.rma.put_strided(to, block, notice.map(Notice::PeerCompletion), completion) }
+        unsafe { self.rma.strided(transfer, block, notice.map(Notice::PeerCompletion), completion) }
     }
 
     /// The same for [`put_vector`](Self::put_vector).
     ///
     /// # Safety
     /// As for `put_vector`.
+    #[inline]
     pub unsafe fn put_vector_with_peer_completion(
         &'static self,
         to: Location,
@@ -250,9 +244,10 @@ impl Runtime {
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let transfer = Transfer::put("vector put", to);
         // SAFETY: the caller's promise.
         unsafe {
-            self.rma.put_vector(to, remote, local, notice.map(Notice::PeerCompletion), completion)
+            self.rma.vector(transfer, local, remote, notice.map(Notice::PeerCompletion), completion)
         }
     }
 

@@ -10,6 +10,7 @@ mod packing;
 mod progress;
 mod remainders;
 mod scheduler;
+mod shapes;
 mod shm_barriers;
 mod transport;
 

@@ -8,6 +8,7 @@ mod deferred;
 mod doorbell;
 pub mod net;
 mod order;
+mod place;
 mod private;
 pub mod record;
 mod shm;
@@ -19,13 +20,13 @@ use gasline_pshm::{Class, InPlaceReply, MAX_IN_PLACE_REPLY, Neighbourhood, Reaso
 
 use self::deferred::{Deferred, Request};
 pub(crate) use self::doorbell::Doorbell;
-use self::net::{Channels, Net, Network, Target};
+use self::net::{Channels, Net, Network};
 pub(crate) use self::order::{Handling, Mark};
+pub(crate) use self::place::Place;
 use self::record::{Encoded, Endpoints, Envelope, Header, OwnedRecord, Topic};
 pub(crate) use self::shm::{Reservation, Shm};
 use crate::event::WhenFull;
-use crate::layout::Piece;
-use crate::memory::{Location, Regions, apply_atomic};
+use crate::memory::{Regions, apply_atomic};
 use crate::platform::Platform;
 use crate::sync::leak;
 use crate::thread::Thread;
@@ -66,12 +67,6 @@ pub(crate) struct Arrival {
     pub in_place: Option<InPlaceReply>,
 }
 
-/// Where the bytes of a checked range are.
-pub(crate) enum Place {
-    Mapped(*mut u8),
-    Far(Target),
-}
-
 impl Transport {
     pub fn new(
         topology: Topology,
@@ -97,67 +92,6 @@ impl Transport {
             endpoints: Endpoints::FIRST,
             channel: None,
         })
-    }
-
-    /// Checks a range of host memory, and gives the best way to it.
-    #[inline(always)]
-    pub fn place(
-        &'static self,
-        call: &'static str,
-        at: Location,
-        range: Piece,
-        channel: Option<usize>,
-    ) -> Result<Place> {
-        let is_neighbour = matches!(self.topology.route(call, at.rank)?, Route::Neighbour(_));
-        // One ring carries a neighbour's stream, so one channel does.
-        let channel = if is_neighbour { 0 } else { self.net.channel_or_home(channel) };
-        let found = match self.regions.find(call, at, range, channel) {
-            Ok(found) => found,
-            Err(outside) => return self.place_outside(at, range).ok_or(outside),
-        };
-        let Location { rank, endpoint } = at;
-        if found.is_on_device {
-            return Err(Error::Invalid(format!(
-                "{call}: endpoint {endpoint} of rank {rank} is in device memory, which takes only \
-                 puts and gets; use a host segment"
-            )));
-        }
-        if found.view.local != 0 {
-            return Ok(Place::Mapped((found.view.local + found.offset) as *mut u8));
-        }
-        // Shared-memory messages beat a loop through the adapter.
-        let key = found.key.filter(|_| !is_neighbour);
-        Ok(Place::Far(Target {
-            rank,
-            channel,
-            region: found.region,
-            offset: found.offset,
-            key,
-            packed: false,
-        }))
-    }
-
-    /// A range that starts in a segment and runs past its end is a mistake, even on this rank.
-    #[cold]
-    fn place_outside(&self, at: Location, range: Piece) -> Option<Place> {
-        let segment = self.regions.segment(at);
-        let is_overrun = segment.is_some_and(|view| view.offset_of(range.address, 1).is_some());
-        self.regions.own_memory(at, range).filter(|_| !is_overrun).map(Place::Mapped)
-    }
-
-    /// The same as [`place`](Self::place) for the `extent` of many pieces, which on this rank may lie on
-    /// both sides of its segment's end.
-    #[inline(always)]
-    pub fn place_pieces(
-        &'static self,
-        call: &'static str,
-        at: Location,
-        extent: Piece,
-    ) -> Result<Place> {
-        match self.regions.own_memory(at, extent) {
-            Some(start) => Ok(Place::Mapped(start)),
-            None => self.place(call, at, extent, None),
-        }
     }
 
     /// Changes a flag of `rank` that is mapped here, and wakes that rank.

@@ -5,7 +5,7 @@ use std::sync::atomic::fence;
 
 use bytemuck::Pod;
 use gasline_core::extension::{Awaited, Direction, Extension, placed};
-use gasline_pshm::{copy, copy_strided};
+use gasline_pshm::{Spaced, copy, copy_strided};
 
 use super::DistArray;
 use super::layout::Layout;
@@ -78,12 +78,13 @@ impl<T: Pod> DistArray<T> {
             unsafe {
                 match direction {
                     _ if remote.is_this_ranks() => {
-                        let (to, (from, stride)) =
-                            ends(direction, (local, strides[0]), (remote.address as _, strides[1]));
+                        let here = Spaced { start: local, stride: strides[0] };
+                        let there = Spaced { start: remote.address as _, stride: strides[1] };
+                        let (to, from) = ends(direction, here, there);
                         let is_whole = strides[0] == strides[1];
                         let (len, count) =
                             if is_whole { (element * count, 1) } else { (element, count) };
-                        copy_strided(to, (from, stride), len, count);
+                        copy_strided(to, from, len, count);
                     }
                     Direction::Get => runtime.get_strided(at, &block, completion)?,
                     Direction::Put => runtime.put_strided(at, &block, None, completion)?,

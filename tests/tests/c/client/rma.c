@@ -4,7 +4,7 @@
 #include "client.h"
 
 /* Either side of each size at which the path changes. */
-static const size_t SIZES[] = {0, 1, 4, 7, 8, 9, 4096, 4097, 70001, MIB + 3};
+static const size_t SIZES[] = {0, 1, 4, 7, 8, 9, 64, 65, 2048, 2049, 70001, MIB + 3};
 enum { PUT_FORMS = 7, GET_FORMS = 3 };
 
 /* Spoils the source as soon as the form allows, so that a late read of it shows. */
@@ -84,6 +84,55 @@ CASE(values) {
       CHECK(gex_RMA_GetBlockingVal(world, next, at + 8 * i, 1, 0) == 0xFF);
     }
   }
+
+  /* Every width, with other bytes on both sides, and then at the very end of the segment. */
+  OK(gex_RMA_PutBlockingVal(world, next, there + SEGMENT - 8, value, 8, 0));
+  for (size_t n = 1; n <= 8; n++) {
+    for (size_t skip = 0; skip + n <= 8; skip++) {
+      const char *at = there + SEGMENT - 8 + skip;
+      const uint64_t part = value >> 8 * skip & UINT64_MAX >> (64 - 8 * n);
+      CHECK(gex_RMA_GetBlockingVal(world, next, at, n, 0) == part);
+      CHECK(gasnet_wait_syncnb_valget(gasnet_get_nb_val(next, at, n)) == part);
+    }
+  }
+  CHECK(gex_RMA_GetBlockingVal(world, next, there + SEGMENT - 8, 3, 0) == 0xDDEEFF);
+  CHECK(gex_RMA_GetBlockingVal(world, next, there + SEGMENT - 6, 6, 0) == 0x8899AABBCCDD);
+}
+
+/* Puts and gets n bytes among others, which must stay as they were. */
+#define AMONG_OTHERS(n)                                                    \
+  do {                                                                     \
+    char source[80], wanted[96], found[96];                                \
+    fill(source, sizeof source, n);                                        \
+    memset(wanted, 0x55, sizeof wanted);                                   \
+    OK(gex_RMA_PutBlocking(world, next, there, wanted, sizeof wanted, 0)); \
+    memcpy(wanted + 3, source, n);                                         \
+    OK(gex_RMA_PutBlocking(world, next, there + 3, source, n, 0));         \
+    OK(gex_RMA_GetBlocking(world, found, next, there, sizeof found, 0));   \
+    CHECK(!memcmp(found, wanted, sizeof found));                           \
+    memset(found, 0x55, sizeof found);                                     \
+    OK(gex_RMA_GetBlocking(world, found + 3, next, there + 3, n, 0));      \
+    CHECK(!memcmp(found, wanted, sizeof found));                           \
+  } while (0)
+
+CASE(short_copies) {
+  for (volatile size_t n = 0; n <= 70; n++) {
+    AMONG_OTHERS(n);
+    /* Within one rank the ranges may overlap. */
+    char wanted[80], *own = here + MIB;
+    fill(own, sizeof wanted, n);
+    memcpy(wanted, own, sizeof wanted);
+    memmove(wanted + 5, wanted, n);
+    OK(gex_RMA_PutBlocking(world, me, own + 5, own, n, 0));
+    CHECK(!memcmp(own, wanted, sizeof wanted));
+  }
+  /* A length that the compiler knows takes other code. */
+  AMONG_OTHERS(3);
+  AMONG_OTHERS(7);
+  AMONG_OTHERS(12);
+  AMONG_OTHERS(16);
+  AMONG_OTHERS(40);
+  AMONG_OTHERS(64);
 }
 
 enum { PIECES = 16, PIECE = 200000 };

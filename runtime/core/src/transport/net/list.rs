@@ -1,200 +1,334 @@
-//! Many small pieces of a vector or indexed transfer, as one operation.
+//! Many small pieces of a vector or indexed transfer, as one operation for each message.
 //!
-//! A list has an 8-byte entry for each piece, with its offset above its length. In a put, each entry
-//! is followed by its data. A get's data comes back side by side.
+//! A list has an entry for each remote piece. If they are all of one length, an entry is only an
+//! offset; otherwise it has an offset above a length. Their data travels end to end: after the entries
+//! in a put, and in the answer to a get. So the two sides need not be cut alike, and a side that is one
+//! piece costs one copy.
 
 use std::collections::VecDeque;
 
-use gasline_pshm::copy;
+use gasline_pshm::{copy, with_constant_length};
 
-use super::Target;
-use super::serve::{MALFORMED, OUTSIDE, Refusal, segment};
-use super::streams::{Destination, MAX_MESSAGE, Streams};
-use super::wire::{Op, Queue};
+use super::packing::Traffic;
+use super::serve::{MALFORMED, OUTSIDE, Refusal, segment, within};
+use super::streams::{Destination, MAX_MESSAGE, MAX_PACKED, Need, RemoteCompletion, Streams};
+use super::wire::{At, Entries, Op, Queue};
+use super::{Net, Target};
 use crate::Rank;
-use crate::event::Event;
-use crate::layout::{MAX_PACKED_ELEMENT, Piece, Run};
-use crate::memory::RegionId;
+use crate::event::{Event, WhenFull};
+use crate::layout::{Cursor, Direction, MAX_PACKED_ELEMENT, Piece, Pieces, Run, Vector};
 
-const ENTRY: usize = 8;
-const LENGTH_BITS: u32 = 16;
+/// The bytes of an entry that is only an offset, and of one that has a length too.
+const SHORT_ENTRY: usize = size_of::<u32>();
+const LONG_ENTRY: usize = size_of::<u64>();
 
-/// Whether a run can be an entry.
-#[inline(always)]
-pub fn is_listable(run: &Run) -> bool {
-    run.count == 1 && run.element <= MAX_PACKED_ELEMENT && run.offset >> (64 - LENGTH_BITS) == 0
+/// What is still to be queued of a transfer that goes as lists.
+pub(crate) struct List<L, R> {
+    local: Cursor<L>,
+    remote: Cursor<R>,
+    /// The remote address that offsets count from.
+    base: usize,
+    /// As in [`Entries`].
+    each: u16,
+    /// The bytes that are left on each side.
+    left: usize,
 }
 
-#[inline(always)]
-fn entry(run: &Run) -> [u8; ENTRY] {
-    ((run.offset as u64) << LENGTH_BITS | run.element as u64).to_le_bytes()
-}
-
-/// Where an entry's piece is, if that is within `segment`.
-#[inline(always)]
-fn locate(segment: Piece, entry: [u8; ENTRY]) -> Result<(*mut u8, usize), Refusal> {
-    let entry = u64::from_le_bytes(entry);
-    let (offset, len) = ((entry >> LENGTH_BITS) as usize, usize::from(entry as u16));
-    (offset + len <= segment.len).then(|| ((segment.address + offset) as _, len)).ok_or(OUTSIDE)
-}
-
-/// Gives `add` `first`, and the runs after it for as long as it takes them. Returns the next one.
-#[inline(always)]
-fn fill(
-    first: Run,
-    runs: &mut impl Iterator<Item = Run>,
-    mut add: impl FnMut(&Run) -> bool,
-) -> Option<Run> {
-    let mut run = first;
-    while is_listable(&run) && add(&run) {
-        run = runs.next()?;
+impl<L: Pieces, R: Pieces> List<L, R> {
+    /// Gives the transfer back unless it has several pieces, and they are small on average.
+    pub fn new(vector: Vector<L, R>) -> Result<Self, Vector<L, R>> {
+        let count = vector.local.clone().count().max(vector.remote.clone().count());
+        let is_in_reach = vector.extent.len as u64 <= u64::MAX >> u16::BITS;
+        if count < 2 || vector.len / count > MAX_PACKED_ELEMENT || !is_in_reach {
+            return Err(vector);
+        }
+        let Vector { local, remote, extent, len } = vector;
+        let first = remote.clone().next().map_or(0, |piece| piece.len);
+        let has_short_entries = first <= MAX_PACKED_ELEMENT
+            && u32::try_from(extent.len).is_ok()
+            && remote.clone().all(|piece| piece.len == first);
+        Ok(Self {
+            local: Cursor::new(local),
+            remote: Cursor::new(remote),
+            base: extent.address,
+            each: if has_short_entries { first as u16 } else { 0 },
+            left: len,
+        })
     }
-    Some(run)
+
+    /// Writes the entries of as many pieces as fit in `room`, and returns the bytes in those. The
+    /// entries and the data of a put share the room, but those of a get are in different messages.
+    #[inline(never)]
+    fn write_entries(&mut self, direction: Direction, room: usize, list: &mut Vec<u8>) -> usize {
+        let base = self.base;
+        let is_put = direction == Direction::Put;
+        if let each @ 1.. = usize::from(self.each) {
+            let cost = if is_put { each + SHORT_ENTRY } else { each.max(SHORT_ENTRY) };
+            let count = (self.left / each).min(room / cost);
+            list.resize(count * SHORT_ENTRY, 0);
+            for (entry, piece) in list.as_chunks_mut().0.iter_mut().zip(&mut self.remote.rest) {
+                *entry = ((piece.address - base) as u32).to_le_bytes();
+            }
+            return count * each;
+        }
+        let mut len = 0;
+        while let Some(beside_entries) = room.checked_sub(list.len() + LONG_ENTRY)
+            && let most @ 1.. = if is_put { beside_entries } else { room }.saturating_sub(len)
+            && let Some(piece) = self.remote.take(most.min(u16::MAX.into()))
+        {
+            let entry = ((piece.address - base) as u64) << u16::BITS | piece.len as u64;
+            list.extend_from_slice(&entry.to_le_bytes());
+            len += piece.len;
+        }
+        len
+    }
+
+    /// Queues as much as one message holds. Returns whether any is left.
+    ///
+    /// # Safety
+    /// The local pieces are readable for a put, or writable until `done` is done for a get.
+    pub(super) unsafe fn queue(
+        &mut self,
+        streams: &mut Streams,
+        direction: Direction,
+        target: &Target,
+        done: &mut Event,
+    ) -> bool {
+        streams.counts.emulated += 1;
+        let mut list = streams.take_list();
+        let (peer, pool) = streams.peer_to_fence(target.rank);
+        let len = self.write_entries(direction, peer.outbox.max_data(), &mut list);
+        let at = At { region: target.region, offset: target.offset as u64 };
+        let entries =
+            Entries { count: (list.len() / entry_size(self.each)) as u32, each: self.each };
+        if direction == Direction::Put {
+            let op = Op::PutList(at, entries);
+            let acknowledge = peer.expect_acknowledgement(Some(done));
+            let total = list.len() + len;
+            // SAFETY: the entries and the data fill the total, since both sides have equally many bytes.
+            unsafe {
+                peer.outbox.pack_with(pool, Queue::Transfers, op, acknowledge, total, |to| {
+                    copy(to, list.as_ptr(), list.len());
+                    collect(&mut self.local, to.add(list.len()), len);
+                });
+            }
+        } else {
+            peer.outbox.pack(pool, Queue::Transfers, Op::GetList(at, entries), false, &[&list]);
+            let (to, size) = destination(&mut self.local, len);
+            peer.expect(to, size + len, done);
+        }
+        streams.list = list;
+        self.left -= len;
+        self.left > 0
+    }
+}
+
+fn entry_size(each: u16) -> usize {
+    if each == 0 { LONG_ENTRY } else { SHORT_ENTRY }
+}
+
+/// Copies the next `len` bytes of `pieces` end to end.
+///
+/// # Safety
+/// They are readable, and `to` has room.
+#[inline(never)]
+unsafe fn collect(pieces: &mut Cursor<impl Pieces>, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    pieces
+        .take_each(len, |piece, done| unsafe { copy(to.add(done), piece.address as _, piece.len) });
+}
+
+/// Takes the next `len` bytes of `pieces` for a get to fill. Also returns the memory that this takes.
+#[inline(never)]
+fn destination(pieces: &mut Cursor<impl Pieces>, len: usize) -> (Destination, usize) {
+    let size = size_of::<Destination>();
+    if pieces.contiguous().is_some_and(|room| len <= room)
+        && let Some(piece) = pieces.take(len)
+    {
+        return (Destination::Run(Run::contiguous(piece.address as _, 0, len)), size);
+    }
+    let mut taken = Vec::with_capacity(len.min(pieces.rest.size_hint().0 + 1).min(MAX_PACKED));
+    pieces.take_each(len, |piece, _| taken.push(piece));
+    let size = size + taken.capacity() * size_of::<Piece>();
+    (Destination::List(taken.into()), size)
 }
 
 /// Copies the next of a get's data to the pieces that are `left`, and takes it off them.
 ///
 /// # Safety
 /// They are writable.
+#[inline(never)]
 pub unsafe fn scatter(mut data: &[u8], left: &mut VecDeque<Piece>) -> Result<(), Refusal> {
-    while !data.is_empty() {
-        let piece = left.front_mut().ok_or(MALFORMED)?;
-        let bytes;
-        (bytes, data) = data.split_at(piece.len.min(data.len()));
+    let mut filled = 0;
+    for piece in left.make_contiguous() {
+        let len = piece.len.min(data.len());
         // SAFETY: the caller's promise.
-        unsafe { copy(piece.address as *mut u8, bytes.as_ptr(), bytes.len()) };
-        *piece = Piece { address: piece.address + bytes.len(), len: piece.len - bytes.len() };
-        left.pop_front_if(|piece| piece.len == 0);
+        unsafe { copy(piece.address as *mut u8, data.as_ptr(), len) };
+        data = &data[len..];
+        if len < piece.len {
+            *piece = Piece { address: piece.address + len, len: piece.len - len };
+            break;
+        }
+        filled += 1;
     }
-    Ok(())
+    left.drain(..filled);
+    if data.is_empty() { Ok(()) } else { Err(MALFORMED) }
 }
 
-/// # Safety
-/// `from` has `len` readable bytes.
-#[inline(always)]
-unsafe fn append(bytes: &mut Vec<u8>, from: *const u8, len: usize) {
-    bytes.reserve(len);
-    // SAFETY: the caller's promise, and there is room.
-    unsafe {
-        copy(bytes.as_mut_ptr().add(bytes.len()), from, len);
-        bytes.set_len(bytes.len() + len);
+impl Net {
+    /// Starts a transfer as lists, and sends `then` after a put. The source of a put is free on return.
+    ///
+    /// # Safety
+    /// As for [`put`](Self::put) or [`get`](Self::get).
+    pub unsafe fn start_list(
+        &self,
+        direction: Direction,
+        target: &Target,
+        mut list: List<impl Pieces, impl Pieces>,
+        then: Option<RemoteCompletion>,
+        done: &mut Event,
+        when_full: WhenFull<'_>,
+    ) -> crate::Result<()> {
+        let credit = then.as_ref().and_then(RemoteCompletion::class);
+        let traffic = if credit.is_some() { Traffic::Requests } else { Traffic::Transfers };
+        // The data, end to end, stands as one run, which each message shortens.
+        let left = |len| Run::contiguous(std::ptr::null_mut(), 0, len);
+        let whole = std::iter::once(left(list.left));
+        let queue = |streams: &mut Streams, _, _: &mut _| {
+            // SAFETY: the caller's promise.
+            unsafe { list.queue(streams, direction, target, done) }.then(|| left(list.left))
+        };
+        let need = Need { transfer: true, credit };
+        let (mut link, is_small) = self.queue_runs(target, whole, need, when_full, queue)?;
+        if let Some(then) = then {
+            link.streams.follow(target, None, then, Some(done));
+        }
+        self.launch(link, target.rank, target.channel, is_small.then_some(traffic));
+        Ok(())
+    }
+}
+
+/// A list that has arrived.
+struct Received<'a> {
+    /// From where the offsets count to the end of the segment.
+    memory: Piece,
+    each: usize,
+    entries: &'a [u8],
+    /// The bytes in all its pieces.
+    len: usize,
+}
+
+/// The offset and the length in each of `entries`.
+fn long_entries(entries: &[u8]) -> impl Iterator<Item = Piece> {
+    entries.as_chunks().0.iter().map(|entry| {
+        let entry = u64::from_le_bytes(*entry);
+        Piece { address: (entry >> u16::BITS) as usize, len: usize::from(entry as u16) }
+    })
+}
+
+impl Received<'_> {
+    /// Copies between its pieces and their `data`, and stops at one that lies outside the segment.
+    ///
+    /// # Safety
+    /// `data` is readable for a put, or writable for a get, for all the list's bytes.
+    #[inline(never)]
+    unsafe fn serve<const IS_PUT: bool>(&self, mut data: *mut u8) -> Result<(), Refusal> {
+        let Self { memory, each, entries, .. } = *self;
+        macro_rules! serve_piece {
+            ($offset:expr, $len:expr) => {{
+                // Offsets and lengths are too short for their sum to overflow.
+                if $offset + $len > memory.len {
+                    return Err(OUTSIDE);
+                }
+                let piece = (memory.address + $offset) as *mut u8;
+                // SAFETY: the piece lies in a segment, and the caller vouches for the data.
+                unsafe {
+                    if IS_PUT {
+                        copy(piece, data, $len)
+                    } else {
+                        copy(data, piece, $len)
+                    }
+                    data = data.add($len);
+                }
+            }};
+        }
+        if each == 0 {
+            for Piece { address: offset, len } in long_entries(entries) {
+                serve_piece!(offset, len);
+            }
+        } else {
+            with_constant_length!(each => for entry in entries.as_chunks().0 {
+                let offset = u32::from_le_bytes(*entry) as usize;
+                serve_piece!(offset, each);
+            });
+        }
+        Ok(())
     }
 }
 
 impl Streams {
-    /// Queues a put of `first` and of as many of the next `runs` as fit. Returns the one after those.
-    ///
-    /// # Safety
-    /// Their local sides are readable.
-    #[inline(never)]
-    pub unsafe fn put_list(
-        &mut self,
-        target: &Target,
-        first: Run,
-        runs: &mut impl Iterator<Item = Run>,
-        done: Option<&mut Event>,
-    ) -> Option<Run> {
-        self.counts.emulated += 1;
-        let (mut list, (peer, pool)) = (self.take_list(), self.peer_to_fence(target.rank));
-        let most = peer.outbox.max_data();
-        let next = fill(first, runs, |run| {
-            let fits = list.len() + ENTRY + run.element <= most;
-            if fits {
-                list.extend_from_slice(&entry(run));
-                // SAFETY: the caller's promise.
-                unsafe { append(&mut list, run.local, run.element) };
-            }
-            fits
-        });
-        let (op, acknowledge) = (Op::PutList(target.region), peer.expect_acknowledgement(done));
-        peer.outbox.pack(pool, Queue::Transfers, op, acknowledge, &[&list]);
-        self.list = list;
-        next
-    }
-
-    /// The same for a get.
-    ///
-    /// # Safety
-    /// Their local sides are writable until `done` is done.
-    #[inline(never)]
-    pub unsafe fn get_list(
-        &mut self,
-        target: &Target,
-        first: Run,
-        runs: &mut impl Iterator<Item = Run>,
-        done: &mut Event,
-    ) -> Option<Run> {
-        self.counts.emulated += 1;
-        let (mut list, (peer, pool)) = (self.take_list(), self.peer_to_fence(target.rank));
-        let (most, mut pieces, mut len) = (peer.outbox.max_data(), Vec::new(), 0);
-        list.reserve(most);
-        let (room, mut count) = (list.spare_capacity_mut()[..most].as_chunks_mut::<ENTRY>().0, 0);
-        let (mut start, mut end) = (first.local as usize, first.local as usize);
-        let next = fill(first, runs, |run| {
-            let Some(slot) = room.get_mut(count).filter(|_| len + run.element <= most) else {
-                return false;
-            };
-            slot.write_copy_of_slice(&entry(run));
-            if end != run.local as usize {
-                pieces.push(Piece { address: start, len: end - start });
-                start = run.local as usize;
-            }
-            (count, len, end) = (count + 1, len + run.element, run.local as usize + run.element);
-            true
-        });
-        pieces.push(Piece { address: start, len: end - start });
-        // SAFETY: that many entries have been written.
-        unsafe { list.set_len(count * ENTRY) };
-        peer.outbox.pack(pool, Queue::Transfers, Op::GetList(target.region), false, &[&list]);
-        let cost = 64 + len + size_of_val(&pieces[..]);
-        peer.expect(Destination::List(pieces.into()), cost, done);
-        self.list = list;
-        next
-    }
-
-    pub(super) fn take_list(&mut self) -> Vec<u8> {
+    fn take_list(&mut self) -> Vec<u8> {
         self.list.clear();
         std::mem::take(&mut self.list)
     }
 
-    /// Sends the data for a list, and keeps its buffer. The list was cut to fit the messages that its
-    /// sender can send, which may be longer than this rank's.
-    pub(super) fn send_list_data(&mut self, rank: Rank, data: Vec<u8>) {
-        let (peer, pool) = self.peer(rank);
-        for part in data.chunks(peer.outbox.max_data()) {
-            peer.outbox.pack(pool, Queue::Transfers, Op::Data, false, &[part]);
-        }
-        self.list = data;
+    /// Takes a list's entries off the front of an operation's `data`.
+    fn receive_list<'a>(
+        &self,
+        at: At,
+        Entries { count, each }: Entries,
+        data: &mut &'a [u8],
+    ) -> Result<Received<'a>, Refusal> {
+        let segment = segment(self.regions, at.region)?;
+        let address = within(segment, at.offset, 0)? as usize;
+        let memory = Piece { address, len: segment.len - at.offset as usize };
+        let entries = data.split_off(..count as usize * entry_size(each)).ok_or(MALFORMED)?;
+        let each = usize::from(each);
+        let len = match each {
+            0 => long_entries(entries).map(|piece| piece.len).sum(),
+            _ => count as usize * each,
+        };
+        Ok(Received { memory, each, entries, len })
     }
 
-    pub(super) fn serve_put_list(&self, region: RegionId, mut list: &[u8]) -> Result<(), Refusal> {
-        let segment = segment(self.regions, region)?;
-        while let Some((entry, rest)) = list.split_first_chunk() {
-            let (to, len) = locate(segment, *entry)?;
-            let data;
-            (data, list) = rest.split_at_checked(len).ok_or(MALFORMED)?;
-            // SAFETY: the piece lies in a segment.
-            unsafe { copy(to, data.as_ptr(), len) };
+    pub(super) fn serve_put_list(
+        &self,
+        at: At,
+        entries: Entries,
+        mut data: &[u8],
+    ) -> Result<(), Refusal> {
+        let list = self.receive_list(at, entries, &mut data)?;
+        if list.len != data.len() {
+            return Err(MALFORMED);
         }
-        Ok(())
+        // SAFETY: the data has the list's length, and is only read.
+        unsafe { list.serve::<true>(data.as_ptr().cast_mut()) }
     }
 
     pub(super) fn serve_get_list(
         &mut self,
         source: Rank,
-        region: RegionId,
-        list: &[u8],
+        at: At,
+        entries: Entries,
+        mut data: &[u8],
     ) -> Result<(), Refusal> {
-        let (segment, mut data) = (segment(self.regions, region)?, self.take_list());
-        for entry in list.as_chunks().0 {
-            let (from, len) = locate(segment, *entry)?;
-            if data.len() + len > MAX_MESSAGE {
-                return Err(MALFORMED);
-            }
-            // SAFETY: the piece lies in a segment.
-            unsafe { append(&mut data, from, len) };
+        let list = self.receive_list(at, entries, &mut data)?;
+        if list.len > MAX_MESSAGE {
+            return Err(MALFORMED);
         }
-        self.send_list_data(source, data);
+        let mut answer = self.take_list();
+        answer.reserve(list.len);
+        // SAFETY: there is room for the list's length, which is then written.
+        unsafe {
+            list.serve::<false>(answer.as_mut_ptr())?;
+            answer.set_len(list.len);
+        }
+        // The list was cut to fit its sender's messages, which may be longer than this rank's.
+        let (peer, pool) = self.peer(source);
+        for part in answer.chunks(peer.outbox.max_data()) {
+            peer.outbox.pack(pool, Queue::Transfers, Op::Data, false, &[part]);
+        }
+        self.list = answer;
         Ok(())
     }
 }

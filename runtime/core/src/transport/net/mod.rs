@@ -15,7 +15,6 @@ mod delivery;
 mod fence;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod gather;
 mod link;
 mod list;
 mod outbox;
@@ -37,7 +36,8 @@ use gasline_pshm::Neighbourhood;
 use self::channel::Channel;
 pub(crate) use self::channel::Channels;
 pub(crate) use self::credit::MAX_COPIED_REPLY;
-pub(crate) use self::remainder::OwnedRuns;
+pub(crate) use self::list::List;
+pub(crate) use self::remainder::Rest;
 use self::streams::MAX_COPIED;
 pub(crate) use self::streams::{Limits, RemoteCompletion, Tracking};
 use super::Doorbell;

@@ -31,12 +31,12 @@ impl Streams {
     #[inline]
     pub fn uses_rdma(&self, target: &Target, run: &Run, packed: bool) -> bool {
         let peer = || self.peers[target.rank as usize].as_ref();
-        let is_in_burst =
-            || self.is_rdma_emulated && peer().is_some_and(|it| it.epoch == self.epoch);
+        // The pieces of a strided or vector transfer are a burst in themselves.
+        let is_in_burst = || target.packed || peer().is_some_and(|it| it.epoch == self.epoch);
         target.key.is_some()
             && run.count == 1
             && !(packed && run.len() <= MAX_PACKED_ELEMENT)
-            && !(run.len() <= MAX_PACKED && is_in_burst())
+            && !(run.len() <= MAX_PACKED && self.is_rdma_emulated && is_in_burst())
     }
 
     /// # Safety
@@ -50,7 +50,8 @@ impl Streams {
         done: Option<&mut Event>,
     ) -> Ticket {
         self.counts.rdma += 1;
-        let (local, _done) = (local.map(Event::hold), done.map(Event::hold));
+        let local = local.map(Event::hold);
+        let _done = done.map(Event::hold);
         let op = RdmaOp { verb, target, run, local, _done, then: None };
         let ticket = self.tickets.insert(op) as Ticket;
         let (peer, pool) = self.peer(target.rank);
@@ -80,7 +81,8 @@ impl Streams {
                 break;
             }
             let op = &mut self.tickets[ticket as usize];
-            let (Run { local, offset, element: len, .. }, target) = (op.run, op.target);
+            let Run { local, offset, element: len, .. } = op.run;
+            let target = op.target;
             let remote = Remote { rank, key: target.key.expect("RDMA needs a key"), offset };
             // SAFETY: `start_rdma`'s caller vouched for the local side.
             let posted = unsafe {
@@ -99,7 +101,8 @@ impl Streams {
             {
                 self.complete_remotely(&target, then, done.as_mut());
             }
-            let (weight, (peer, pool)) = (self.weight(len), self.peer(rank));
+            let weight = self.weight(len);
+            let (peer, pool) = self.peer(rank);
             peer.posted += weight;
             peer.outbox.pop_rdma(pool);
             moved = true;

@@ -3,15 +3,29 @@
 //! To queue all of it at once would take a copy of its data: here for a put, and at the target for a
 //! get. So its description is kept instead, and each flush starts as much as there is room for.
 
+use std::iter::Peekable;
+use std::vec::IntoIter;
+
+use super::list::List;
 use super::streams::{RemoteCompletion, Streams, Tracking};
 use super::submit::{Putting, TRANSFER, in_region};
 use super::{Net, Target};
 use crate::event::{Event, Pending, WhenFull};
-use crate::layout::{Direction, Run};
+use crate::layout::{Direction, Piece, Run};
 use crate::{Rank, Result};
 
-/// Runs that borrow nothing from the call that described them.
-pub(crate) type OwnedRuns = Box<dyn Iterator<Item = Run>>;
+/// What is still to be queued. It borrows nothing from the call that described it.
+pub(crate) enum Rest {
+    Runs(Peekable<Box<dyn Iterator<Item = Run>>>),
+    List(List<IntoIter<Piece>, IntoIter<Piece>>),
+}
+
+impl Rest {
+    /// There is at least one run, and none is empty.
+    pub fn runs(runs: impl Iterator<Item = Run> + 'static) -> Self {
+        Self::Runs((Box::new(runs) as Box<dyn Iterator<Item = Run>>).peekable())
+    }
+}
 
 /// What each run counts for beside its data, since it has an entry in some queue.
 const RUN_COST: usize = 64;
@@ -19,8 +33,7 @@ const RUN_COST: usize = 64;
 pub struct Remainder {
     direction: Direction,
     target: Target,
-    next: Option<Run>,
-    runs: OwnedRuns,
+    rest: Rest,
     then: Option<RemoteCompletion>,
     done: Option<Held>,
     local: Option<Held>,
@@ -59,19 +72,17 @@ impl Net {
         &self,
         direction: Direction,
         target: &Target,
-        runs: OwnedRuns,
+        rest: Rest,
         mut then: Option<RemoteCompletion>,
         tracking: Tracking<'_>,
     ) -> Result<()> {
         let Target { rank, channel, .. } = *target;
         let mut link = self.admit(rank, channel, TRANSFER, WhenFull::Refuse)?;
         then.iter_mut().for_each(|then| link.streams.accept(rank, then));
-        let mut runs: OwnedRuns = Box::new(in_region(target, runs));
         link.streams.peer(rank).0.remainder = Some(Box::new(Remainder {
             direction,
             target: *target,
-            next: runs.next(),
-            runs,
+            rest,
             then,
             done: tracking.done.map(Held::new),
             local: tracking.local.map(Held::new),
@@ -83,7 +94,7 @@ impl Net {
 
 impl Streams {
     /// Queues what there is room for of the peer's remainder, if it has one.
-    #[inline(always)]
+    #[inline]
     pub fn continue_remainder(&mut self, rank: Rank) {
         if let Some(remainder) = self.peer(rank).0.remainder.take() {
             self.peer(rank).0.remainder = self.queue_more(remainder);
@@ -93,20 +104,28 @@ impl Streams {
     /// Returns it unless all of it has been queued.
     #[inline(never)]
     fn queue_more(&mut self, mut remainder: Box<Remainder>) -> Option<Box<Remainder>> {
-        let Remainder { direction, target, next, runs, then, done, local } = &mut *remainder;
+        let Remainder { direction, target, rest, then, done, local } = &mut *remainder;
         let [done, local] = [done, local].map(|it| it.as_mut().map(|held| &mut held.event));
         let mut putting = Putting::new(Tracking { done, local, copy: false }, true);
-        while let Some(run) = *next {
+        let mut has_more = true;
+        while has_more {
             if !self.has_room(target.rank, TRANSFER) {
                 return Some(remainder);
             }
-            // SAFETY: `start_gradually`'s caller vouched for the runs until the events are done.
-            *next = unsafe {
-                match (*direction, putting.tracking.done.as_deref_mut()) {
-                    (Direction::Get, Some(done)) => {
-                        self.get_next(target, run, runs, done, |run| run)
+            let done = putting.tracking.done.as_deref_mut().expect("a remainder has an event");
+            // SAFETY: `start_gradually`'s caller vouched for the rest until the events are done.
+            has_more = unsafe {
+                match rest {
+                    Rest::List(list) => list.queue(self, *direction, target, done),
+                    Rest::Runs(runs) => {
+                        if let Some(run) = in_region(target, &mut *runs).next() {
+                            match direction {
+                                Direction::Put => putting.queue(self, target, run, |run| run),
+                                Direction::Get => self.get_next(target, run, done, |run| run),
+                            }
+                        }
+                        runs.peek().is_some()
                     }
-                    _ => putting.queue(self, target, run, runs, |run| run),
                 }
             };
         }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use gasline_pshm::{Class, MAX_RECORD, copy, copy_strided};
+use gasline_pshm::{Class, MAX_RECORD, Spaced, copy, copy_strided};
 
 use super::credit::cost;
 use super::list;
@@ -64,9 +64,9 @@ unsafe fn store(data: &[u8], run: &mut Run) -> Result<(), Refusal> {
     unsafe {
         if run.count > 1 {
             let count = data.len() / run.element;
-            let source = (data.as_ptr(), run.element as isize);
-            copy_strided((run.local, run.local_stride), source, run.element, count);
-            run.local = run.local.wrapping_offset(run.local_stride.wrapping_mul(count as isize));
+            let source = Spaced::packed(data.as_ptr(), run.element);
+            copy_strided(run.local_side(), source, run.element, count);
+            run.local = run.local_side().at(count);
             run.count -= count;
         } else {
             copy(run.local, data.as_ptr(), data.len());
@@ -79,7 +79,8 @@ unsafe fn store(data: &[u8], run: &mut Run) -> Result<(), Refusal> {
 
 /// The elements as a run whose local side is in a segment.
 fn elements(regions: &Regions, at: At, spacing: Spacing) -> Result<Run, Refusal> {
-    let (element, count) = (spacing.element as usize, spacing.count as usize);
+    let element = spacing.element as usize;
+    let count = spacing.count as usize;
     if !(1..=MAX_PACKED_ELEMENT).contains(&element) || count == 0 || element * count > MAX_STRIDED {
         return Err(MALFORMED);
     }
@@ -91,7 +92,7 @@ fn elements(regions: &Regions, at: At, spacing: Spacing) -> Result<Run, Refusal>
 }
 
 /// Gives back what a burst has left in a queue, so that an idle peer stays small.
-#[inline(always)]
+#[inline]
 fn shrink_if_empty<T>(queue: &mut VecDeque<T>) {
     if queue.is_empty() && queue.capacity() > 4 {
         queue.shrink_to(4);
@@ -103,7 +104,8 @@ impl Peer {
         while count > 0 {
             let (_, left) = self.unacknowledged.front_mut().ok_or(MALFORMED)?;
             let taken = count.min(*left);
-            (count, *left) = (count - taken, *left - taken);
+            count -= taken;
+            *left -= taken;
             if *left == 0 {
                 self.unacknowledged.pop_front();
             }
@@ -166,15 +168,16 @@ impl Streams {
     #[inline(never)]
     fn serve_unchecked(&mut self, source: Rank, op: Op, data: &[u8]) -> Result<(), Refusal> {
         let what = match op {
-            Op::Put(_) | Op::PutStrided(..) | Op::PutList(_) => "a put or a Long",
-            Op::Get(..) | Op::GetStrided(..) | Op::GetList(_) | Op::Gather(..) => "a get",
+            Op::Put(_) | Op::PutStrided(..) | Op::PutList(..) => "a put or a Long",
+            Op::Get(..) | Op::GetStrided(..) | Op::GetList(..) => "a get",
             Op::Atomic(..) => "an atomic",
             _ => return self.serve_aside(source, op, data),
         };
         crash::on_behalf_of(source, what, || {
             // A large get is read later, perhaps by the kernel, so each of its pages is tried now.
             if let Op::Get(at, len @ 1..) = op {
-                let (start, len) = (readable(self.regions, at, len)?, len as usize);
+                let start = readable(self.regions, at, len)?;
+                let len = len as usize;
                 for offset in (0..len).step_by(4096).chain([len - 1]) {
                     // SAFETY: the byte is readable, or else the fault ends the job.
                     unsafe { start.add(offset).read_volatile() };
@@ -190,7 +193,7 @@ impl Streams {
     }
 
     /// The state for a rank that has answered, which gives this one nothing to send.
-    #[inline(always)]
+    #[inline]
     pub(super) fn answerer(&mut self, rank: Rank) -> Result<&mut Peer, Refusal> {
         self.peers[rank as usize].as_deref_mut().ok_or(MALFORMED)
     }
@@ -251,11 +254,9 @@ impl Streams {
                 if data.len() != run.len() {
                     return Err(MALFORMED);
                 }
-                let source = (data.as_ptr(), run.element as isize);
+                let source = Spaced::packed(data.as_ptr(), run.element);
                 // SAFETY: the first and last elements lie in a segment, and so do those between.
-                unsafe {
-                    copy_strided((run.local, run.local_stride), source, run.element, run.count)
-                };
+                unsafe { copy_strided(run.local_side(), source, run.element, run.count) };
             }
             Op::Get(at, len) => {
                 let run = Run::contiguous(readable(self.regions, at, len)?, 0, len as usize);
@@ -265,10 +266,9 @@ impl Streams {
                     // SAFETY: the range lies in a region.
                     unsafe { peer.pack_elements(pool, Op::Data, false, run) };
                 } else {
-                    let (source, len) = (run.local as usize, run.len());
                     let bulk = Bulk {
-                        source,
-                        len,
+                        source: run.local as usize,
+                        len: run.len(),
                         to: None,
                         acknowledge: false,
                         may_lend: true,
@@ -285,9 +285,8 @@ impl Streams {
                     unsafe { peer.pack_elements(pool, Op::Data, false, run) };
                 }
             }
-            Op::PutList(region) => self.serve_put_list(region, data)?,
-            Op::GetList(region) => self.serve_get_list(source, region, data)?,
-            Op::Gather(at, pieces) => self.serve_gather(source, at, pieces, data)?,
+            Op::PutList(at, entries) => self.serve_put_list(at, entries, data)?,
+            Op::GetList(at, entries) => self.serve_get_list(source, at, entries, data)?,
             Op::Atomic(at, atomic, fetch) => {
                 let size = atomic.ty.size();
                 let word = writable(self.regions, at, size as u64)?;
@@ -317,7 +316,7 @@ mod tests {
 
     use super::super::credit::Flow;
     use super::super::streams::Limits;
-    use super::super::wire::Pieces;
+    use super::super::wire::Entries;
     use super::*;
     use crate::memory::SegmentView;
 
@@ -331,6 +330,10 @@ mod tests {
                 |(stride, element, count)| Spacing { stride: stride as i64, element, count };
             (number(), 0..10u32, 0..6u32).prop_map(spacing)
         };
+        let entries = || {
+            let count = prop_oneof![0..4u32, any::<u32>()];
+            (count, 0..10u16).prop_map(|(count, each)| Entries { count, each })
+        };
         let atomic = (0..6usize, 0..11usize, any::<u64>()).prop_map(|(ty, op, operand)| Atomic {
             ty: AtomicType::ALL[ty],
             op: AtomicOp::ALL[op],
@@ -339,14 +342,7 @@ mod tests {
         });
         prop_oneof![
             (0..3usize).prop_map(|class| Op::Record(Class::ALL[class])),
-            proptest::sample::select(vec![
-                Op::Data,
-                Op::Nothing,
-                Op::PutList(0),
-                Op::GetList(0),
-                Op::Fence,
-                Op::Fenced
-            ]),
+            proptest::sample::select(vec![Op::Data, Op::Nothing, Op::Fence, Op::Fenced]),
             any::<u32>().prop_map(Op::Received),
             (0..3usize, 0..3usize, any::<bool>()).prop_map(|(queue, class, is_last)| Op::Part {
                 queue: Queue::ALL[queue],
@@ -363,8 +359,8 @@ mod tests {
             (at(), spacing()).prop_map(|(at, spacing)| Op::PutStrided(at, spacing)),
             (at(), number()).prop_map(|(at, len)| Op::Get(at, len)),
             (at(), spacing()).prop_map(|(at, spacing)| Op::GetStrided(at, spacing)),
-            (at(), 0..10u16, any::<bool>())
-                .prop_map(|(at, len, is_wide)| Op::Gather(at, Pieces { len, is_wide })),
+            (at(), entries()).prop_map(|(at, entries)| Op::PutList(at, entries)),
+            (at(), entries()).prop_map(|(at, entries)| Op::GetList(at, entries)),
             (at(), atomic, any::<bool>())
                 .prop_map(|(at, atomic, fetch)| Op::Atomic(at, atomic, fetch)),
         ]
@@ -374,8 +370,8 @@ mod tests {
     /// was accepted.
     fn serve_between_guards(message: &[u8]) -> bool {
         let mut memory = [[0xA5u64; SEGMENT / 8]; 3];
-        let (regions, base) =
-            (crate::sync::leak(Regions::new(0)), memory.as_mut_ptr() as usize + SEGMENT);
+        let regions = crate::sync::leak(Regions::new(0));
+        let base = memory.as_mut_ptr() as usize + SEGMENT;
         regions.attach([SegmentView { base, len: SEGMENT, local: base }].into(), [].into());
         let mut streams = Streams::new(regions, Box::new([1024]), Limits::new(1, 1));
         let outcome = streams.receive(0, message);
@@ -400,31 +396,36 @@ mod tests {
         }
 
         #[test]
-        fn lists_stay_in_the_segment(entries in proptest::collection::vec((0..80u64, 0..10u64), 0..4)) {
-            let list = |has_data: bool| entries.iter().flat_map(move |(offset, len)| {
-                let data = std::iter::repeat_n(0, usize::from(has_data) * *len as usize);
-                (offset << 16 | len).to_le_bytes().into_iter().chain(data)
-            });
-            for (op, has_data) in [(Op::PutList(0), true), (Op::GetList(0), false)] {
-                let data: Vec<u8> = list(has_data).collect();
-                serve_between_guards(&[&op.head(false, data.len())[..], &data].concat());
-            }
-        }
-
-        #[test]
-        fn a_gather_is_served_only_from_the_segment(
+        fn a_list_is_served_only_from_the_segment(
             base in 0..80u64,
-            len in 1..10u16,
-            is_wide in any::<bool>(),
-            offsets in proptest::collection::vec(prop_oneof![9 => 0..40u64, 1 => any::<u64>()], 1..4),
+            each in 0..10u16,
+            pieces in proptest::collection::vec(
+                (prop_oneof![9 => 0..40u32, 1 => any::<u32>()], 0..10u16),
+                1..4,
+            ),
         ) {
-            let width = if is_wide { 8 } else { 4 };
-            let data: Vec<u8> = offsets.iter().flat_map(|it| it.to_le_bytes()[..width].to_vec()).collect();
-            let op = Op::Gather(At { region: 0, offset: base }, Pieces { len, is_wide });
-            let end = |offset: &u64| u128::from(offset << (64 - 8 * width) >> (64 - 8 * width))
-                + u128::from(base + u64::from(len));
-            let served = serve_between_guards(&[&op.head(false, data.len())[..], &data].concat());
-            prop_assert_eq!(served, offsets.iter().all(|it| end(it) <= SEGMENT as u128));
+            let mut list = Vec::new();
+            let mut total = 0;
+            let mut is_within = true;
+            for &(offset, len) in &pieces {
+                let len = if each == 0 { len } else { each };
+                match each {
+                    0 => list.extend((u64::from(offset) << 16 | u64::from(len)).to_le_bytes()),
+                    _ => list.extend(offset.to_le_bytes()),
+                }
+                total += usize::from(len);
+                is_within &= base + u64::from(offset) + u64::from(len) <= SEGMENT as u64;
+            }
+            let at = At { region: 0, offset: base };
+            let entries = Entries { count: pieces.len() as u32, each };
+            let serve = |op: Op, data: usize| {
+                let head = op.head(false, list.len() + data);
+                serve_between_guards(&[&head[..], &list, &vec![0; data]].concat())
+            };
+            prop_assert_eq!(serve(Op::GetList(at, entries), 0), is_within);
+            prop_assert_eq!(serve(Op::PutList(at, entries), total), is_within);
+            prop_assert!(!serve(Op::PutList(at, entries), total + 1));
+            prop_assert!(total == 0 || !serve(Op::PutList(at, entries), total - 1));
         }
 
         #[test]

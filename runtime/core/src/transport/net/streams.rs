@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Release;
 
 use crossbeam_utils::CachePadded;
 use gasline_conduit::{Atomic, MIN_MESSAGE, Ticket};
-use gasline_pshm::{Class, copy_strided};
+use gasline_pshm::{Class, Spaced, copy_strided};
 use slab::Slab;
 
 use super::Target;
@@ -224,10 +224,16 @@ impl Peer {
     /// The run's local side is readable.
     #[inline(always)]
     pub unsafe fn pack_elements(&mut self, pool: &mut Pool, op: Op, acknowledge: bool, run: Run) {
-        let (from, step) = ((run.local.cast_const(), run.local_stride), run.element as isize);
         // SAFETY: the copy fills the run's length.
         unsafe {
-            let fill = |to| copy_strided((to, step), from, run.element, run.count);
+            let fill = |to: *mut u8| {
+                copy_strided(
+                    Spaced::packed(to, run.element),
+                    run.local_side(),
+                    run.element,
+                    run.count,
+                )
+            };
             self.outbox.pack_with(pool, Queue::Transfers, op, acknowledge, run.len(), fill);
         }
     }

@@ -19,7 +19,7 @@ pub(super) type Stripes = Vec<(Target, Run)>;
 
 impl Net {
     /// Takes the other channels' parts out of a run that goes by RDMA, and returns what is left.
-    #[inline(always)]
+    #[inline]
     pub(super) fn cut_stripes(&self, target: &Target, run: Run, stripes: &mut Stripes) -> Run {
         match self.stripes > 1 && run.element >= 2 * LEAST_STRIPE {
             true => self.cut_large(target, run, stripes),
@@ -62,7 +62,8 @@ impl Net {
         for (target, run) in stripes {
             let link = self.admit(target.rank, target.channel, TRANSFER, when_full);
             let mut link = link.expect("an operation that waits or is queued is never refused");
-            let (local, done) = (local.as_deref_mut(), done.as_deref_mut());
+            let local = local.as_deref_mut();
+            let done = done.as_deref_mut();
             // SAFETY: the caller's promise.
             unsafe { link.streams.start_rdma(verb, &target, run, local, done) };
             self.launch(link, target.rank, target.channel, None);

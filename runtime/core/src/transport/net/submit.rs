@@ -4,7 +4,6 @@ use gasline_conduit::{Atomic, Ticket};
 use gasline_pshm::{Class, Reasons};
 
 use super::channel::Locked;
-use super::list::is_listable;
 use super::packing::Traffic;
 use super::rdma::Verb;
 use super::streams::{MAX_PACKED, Need, RemoteCompletion, Streams, Tracking};
@@ -46,8 +45,7 @@ impl<'a> Putting<'a> {
         Self { is_copied: tracking.copy, tracking, packed, ticket: None }
     }
 
-    /// Queues `run`, and any of the `rest` that can go with it. Returns the next one. `cut` may take
-    /// stripes out of a run that goes by RDMA.
+    /// Queues `run`. `cut` may take stripes out of one that goes by RDMA.
     ///
     /// # Safety
     /// As for [`Net::put`].
@@ -57,22 +55,18 @@ impl<'a> Putting<'a> {
         streams: &mut Streams,
         target: &Target,
         run: Run,
-        rest: &mut impl Iterator<Item = Run>,
         cut: impl FnOnce(Run) -> Run,
-    ) -> Option<Run> {
+    ) {
         let Tracking { done, local, copy } = &mut self.tracking;
         // SAFETY: the caller's promise.
         unsafe {
-            if target.packed && is_listable(&run) {
-                return streams.put_list(target, run, rest, done.as_deref_mut());
-            } else if streams.uses_rdma(target, &run, self.packed) && !*copy {
+            if streams.uses_rdma(target, &run, self.packed) && !*copy {
                 let (local, done) = (local.as_deref_mut(), done.as_deref_mut());
                 self.ticket = Some(streams.start_rdma(Verb::Put, target, cut(run), local, done));
             } else {
                 self.is_copied |= streams.put(target, run, &mut self.tracking);
             }
         }
-        rest.next()
     }
 }
 
@@ -86,21 +80,17 @@ impl Streams {
         &mut self,
         target: &Target,
         run: Run,
-        rest: &mut impl Iterator<Item = Run>,
         done: &mut Event,
         cut: impl FnOnce(Run) -> Run,
-    ) -> Option<Run> {
+    ) {
         // SAFETY: the caller's promise.
         unsafe {
-            if target.packed && is_listable(&run) {
-                return self.get_list(target, run, rest, done);
-            } else if self.rdma_serves_gets && self.uses_rdma(target, &run, target.packed) {
+            if self.rdma_serves_gets && self.uses_rdma(target, &run, target.packed) {
                 self.start_rdma(Verb::Get, target, cut(run), None, Some(done));
             } else {
                 self.get(target, run, done);
             }
         }
-        rest.next()
     }
 }
 
@@ -262,7 +252,8 @@ impl Net {
         let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
             let cut =
                 |run| if may_stripe { self.cut_stripes(target, run, &mut stripes) } else { run };
-            putting.queue(streams, target, run, rest, cut)
+            putting.queue(streams, target, run, cut);
+            Iterator::next(rest)
         };
         let (mut link, is_small) =
             self.queue_runs(target, in_region(target, runs), need, when_full, queue)?;
@@ -290,9 +281,8 @@ impl Net {
         let mut stripes = Stripes::new();
         // SAFETY: the caller's promise.
         let queue = |streams: &mut Streams, run: Run, rest: &mut _| unsafe {
-            streams.get_next(target, run, rest, done, |run| {
-                self.cut_stripes(target, run, &mut stripes)
-            })
+            streams.get_next(target, run, done, |run| self.cut_stripes(target, run, &mut stripes));
+            Iterator::next(rest)
         };
         let (link, is_small) =
             self.queue_runs(target, in_region(target, runs), TRANSFER, when_full, queue)?;

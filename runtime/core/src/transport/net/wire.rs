@@ -46,12 +46,12 @@ pub struct Spacing {
     pub count: u32,
 }
 
-/// The pieces of a gather.
+/// The entries of a [`list`](super::list).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Pieces {
-    pub len: u16,
-    /// Whether their offsets have 8 bytes, not 4.
-    pub is_wide: bool,
+pub struct Entries {
+    pub count: u32,
+    /// The length of every piece, or 0 if each entry has its own.
+    pub each: u16,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -72,11 +72,8 @@ pub enum Op {
     PutStrided(At, Spacing),
     Get(At, u64),
     GetStrided(At, Spacing),
-    /// See [`list`](super::list).
-    PutList(RegionId),
-    GetList(RegionId),
-    /// See [`gather`](super::gather).
-    Gather(At, Pieces),
+    PutList(At, Entries),
+    GetList(At, Entries),
     /// With whether to send the old value back.
     Atomic(At, Atomic, bool),
     Nothing,
@@ -102,22 +99,27 @@ impl std::ops::Deref for Head {
 }
 
 impl Head {
-    #[inline(always)]
+    #[inline]
     fn push<const N: usize>(&mut self, field: [u8; N]) -> &mut Self {
         self.bytes[self.len..][..N].copy_from_slice(&field);
         self.len += N;
         self
     }
 
-    #[inline(always)]
+    #[inline]
     fn at(&mut self, at: At) -> &mut Self {
         self.push(at.region.to_le_bytes()).push(at.offset.to_le_bytes())
     }
 
-    #[inline(always)]
+    #[inline]
     fn spacing(&mut self, spacing: Spacing) -> &mut Self {
         self.push(spacing.stride.to_le_bytes());
         self.push(spacing.element.to_le_bytes()).push(spacing.count.to_le_bytes())
+    }
+
+    #[inline]
+    fn entries(&mut self, entries: Entries) -> &mut Self {
+        self.push(entries.count.to_le_bytes()).push(entries.each.to_le_bytes())
     }
 }
 
@@ -144,14 +146,11 @@ impl Op {
                 (11, head.push(atomic.operand.to_le_bytes()).push(atomic.comparand.to_le_bytes()))
             }
             Self::Nothing => (12, &mut head),
-            Self::Fence => (16, &mut head),
-            Self::Fenced => (17, &mut head),
-            Self::Received(count) => (18, head.push(count.to_le_bytes())),
-            Self::PutList(region) => (13, head.push(region.to_le_bytes())),
-            Self::GetList(region) => (14, head.push(region.to_le_bytes())),
-            Self::Gather(at, Pieces { len, is_wide }) => {
-                (15, head.at(at).push(len.to_le_bytes()).push([is_wide.into()]))
-            }
+            Self::PutList(at, entries) => (13, head.at(at).entries(entries)),
+            Self::GetList(at, entries) => (14, head.at(at).entries(entries)),
+            Self::Fence => (15, &mut head),
+            Self::Fenced => (16, &mut head),
+            Self::Received(count) => (17, head.push(count.to_le_bytes())),
         };
         let code = code | if acknowledge { ACKNOWLEDGE } else { 0 };
         let word = ((head.len - 4 + data) as u32) << 8 | u32::from(code);
@@ -169,12 +168,14 @@ impl Op {
             class @ 0..3 => Self::Record(Class::ALL[usize::from(class)]),
             3 => {
                 let [queue, class, is_last] = field(rest)?.map(usize::from);
-                let (queue, class) = (*Queue::ALL.get(queue)?, *Class::ALL.get(class)?);
+                let queue = *Queue::ALL.get(queue)?;
+                let class = *Class::ALL.get(class)?;
                 Self::Part { queue, class, is_last: is_last != 0 }
             }
             4 => {
                 let [class, flow] = field(rest)?.map(usize::from);
-                let (class, flow) = (*Class::ALL[..2].get(class)?, *Flow::ALL.get(flow)?);
+                let class = *Class::ALL[..2].get(class)?;
+                let flow = *Flow::ALL.get(flow)?;
                 Self::Credit(class, flow, u32::from_le_bytes(field(rest)?))
             }
             5 => Self::Acknowledge(u32::from_le_bytes(field(rest)?)),
@@ -184,7 +185,8 @@ impl Op {
             9 => Self::Get(at(rest)?, u64::from_le_bytes(field(rest)?)),
             10 => Self::GetStrided(at(rest)?, spacing(rest)?),
             11 => {
-                let (at, [ty, op, fetch]) = (at(rest)?, field(rest)?);
+                let at = at(rest)?;
+                let [ty, op, fetch] = field(rest)?;
                 let atomic = Atomic {
                     ty: *AtomicType::ALL.get(usize::from(ty))?,
                     op: *AtomicOp::ALL.get(usize::from(op))?,
@@ -194,27 +196,23 @@ impl Op {
                 Self::Atomic(at, atomic, fetch != 0)
             }
             12 => Self::Nothing,
-            13 => Self::PutList(u32::from_le_bytes(field(rest)?)),
-            14 => Self::GetList(u32::from_le_bytes(field(rest)?)),
-            15 => {
-                let (at, len, [is_wide]) = (at(rest)?, field(rest)?, field(rest)?);
-                Self::Gather(at, Pieces { len: u16::from_le_bytes(len), is_wide: is_wide != 0 })
-            }
-            16 => Self::Fence,
-            17 => Self::Fenced,
-            18 => Self::Received(u32::from_le_bytes(field(rest)?)),
+            13 => Self::PutList(at(rest)?, entries(rest)?),
+            14 => Self::GetList(at(rest)?, entries(rest)?),
+            15 => Self::Fence,
+            16 => Self::Fenced,
+            17 => Self::Received(u32::from_le_bytes(field(rest)?)),
             _ => return None,
         };
         Some((op, word as u8 & ACKNOWLEDGE != 0, data))
     }
 }
 
-#[inline(always)]
+#[inline]
 fn field<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
 
-#[inline(always)]
+#[inline]
 fn at(bytes: &mut &[u8]) -> Option<At> {
     Some(At {
         region: u32::from_le_bytes(field(bytes)?),
@@ -222,11 +220,19 @@ fn at(bytes: &mut &[u8]) -> Option<At> {
     })
 }
 
-#[inline(always)]
+#[inline]
 fn spacing(bytes: &mut &[u8]) -> Option<Spacing> {
     Some(Spacing {
         stride: i64::from_le_bytes(field(bytes)?),
         element: u32::from_le_bytes(field(bytes)?),
         count: u32::from_le_bytes(field(bytes)?),
+    })
+}
+
+#[inline]
+fn entries(bytes: &mut &[u8]) -> Option<Entries> {
+    Some(Entries {
+        count: u32::from_le_bytes(field(bytes)?),
+        each: u16::from_le_bytes(field(bytes)?),
     })
 }

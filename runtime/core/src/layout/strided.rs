@@ -1,0 +1,200 @@
+//! Strided transfers: elements that are evenly spaced in each of any number of dimensions.
+
+use smallvec::SmallVec;
+
+use super::{MAX_PACKED_ELEMENT, Piece, Run};
+use crate::{Error, Result};
+
+/// The most elements in one run, so that a long one cannot overfill a queue.
+const RUN_ELEMENTS: usize = 4096;
+
+/// In a shorter run, the elements cost less than the run itself.
+const SHORT_RUN: usize = 16;
+
+/// A block of elements in any number of dimensions. Strides are in bytes, of any sign and order.
+#[derive(Debug, Clone, Copy)]
+pub struct Strided<'a> {
+    /// The first element here.
+    pub local: *mut u8,
+    /// For each dimension, the distance between elements here.
+    pub local_strides: &'a [isize],
+    /// The first element in the remote segment.
+    pub address: usize,
+    /// For each dimension, the distance between elements there.
+    pub remote_strides: &'a [isize],
+    /// The size of an element in bytes.
+    pub element: usize,
+    /// For each dimension, the number of elements.
+    pub counts: &'a [usize],
+}
+
+/// A count of elements, and their strides on each side.
+#[derive(Clone, Copy)]
+pub(crate) struct Dimension {
+    pub count: usize,
+    pub local: isize,
+    pub remote: isize,
+    /// How far a [`Position`] has got along it.
+    index: usize,
+}
+
+impl Dimension {
+    pub const SINGLE: Self = Self { count: 1, local: 0, remote: 0, index: 0 };
+
+    /// Whether `next` only carries on this one's spacing, on both sides.
+    fn is_continued_by(&self, next: &Self) -> bool {
+        let past_end = |stride: isize| stride.checked_mul(self.count as isize);
+        past_end(self.remote) == Some(next.remote) && past_end(self.local) == Some(next.local)
+    }
+}
+
+/// The two sides of one element.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub local: *mut u8,
+    /// From the start of the extent.
+    pub offset: usize,
+}
+
+impl Position {
+    #[inline]
+    pub fn moved(self, along: &Dimension, steps: isize) -> Self {
+        Self {
+            local: self.local.wrapping_offset(along.local.wrapping_mul(steps)),
+            offset: self.offset.wrapping_add_signed(along.remote.wrapping_mul(steps)),
+        }
+    }
+
+    /// The next position in `dimensions`, which count like the wheels of an odometer.
+    #[inline]
+    pub fn next(mut self, dimensions: &mut [Dimension]) -> Option<Self> {
+        for dimension in dimensions {
+            dimension.index += 1;
+            if dimension.index < dimension.count {
+                return Some(self.moved(dimension, 1));
+            }
+            dimension.index = 0;
+            self = self.moved(dimension, 1 - dimension.count as isize);
+        }
+        None
+    }
+}
+
+/// A [`Strided`] in its simplest form, with the largest elements and the fewest dimensions.
+#[derive(Clone)]
+pub(crate) struct Block {
+    /// The local side of the element at the start of the extent.
+    pub local: *mut u8,
+    /// The least range that holds the remote elements. It is empty if there are none.
+    pub extent: Piece,
+    pub element: usize,
+    /// In the order of their remote strides, none of which is negative.
+    pub dimensions: SmallVec<[Dimension; 6]>,
+}
+
+impl Block {
+    /// A block of no elements, to be [`set`](Self::set) where it lies. To move one costs about as
+    /// much as a small transfer.
+    #[inline]
+    pub fn new() -> Self {
+        let dimensions = SmallVec::new();
+        Self { local: std::ptr::null_mut(), extent: Piece::EMPTY, element: 0, dimensions }
+    }
+
+    #[inline]
+    pub fn set(&mut self, call: &str, strided: &Strided<'_>) -> Result<()> {
+        let levels = strided.counts.len();
+        let is_whole =
+            strided.local_strides.len() == levels && strided.remote_strides.len() == levels;
+        if is_whole && self.try_set(strided).is_some() {
+            return Ok(());
+        }
+        self.extent = Piece::EMPTY;
+        refuse_unless_empty(call, strided, is_whole)
+    }
+
+    /// Fails if the block is empty, or too large for any memory.
+    #[inline]
+    fn try_set(&mut self, strided: &Strided<'_>) -> Option<()> {
+        self.local = strided.local;
+        self.extent = Piece { address: strided.address, len: strided.element };
+        self.element = strided.element;
+        let mut total = isize::try_from(strided.element).ok().filter(|len| *len > 0)?;
+        let strides = strided.local_strides.iter().zip(strided.remote_strides);
+        for (&count, (&local, &remote)) in strided.counts.iter().zip(strides) {
+            let last = isize::try_from(count.checked_sub(1)?).ok()?;
+            let reach = remote.checked_mul(last)?;
+            total = total.checked_mul(last.checked_add(1)?)?;
+            self.extent.len = self.extent.len.checked_add(reach.unsigned_abs())?;
+            let mut dimension = Dimension { count, local, remote, index: 0 };
+            if reach < 0 {
+                // The same elements, from the other end.
+                self.extent.address = self.extent.address.checked_add_signed(reach)?;
+                self.local = self.local.wrapping_offset(local.wrapping_mul(last));
+                dimension.local = local.wrapping_neg();
+                dimension.remote = remote.checked_neg()?;
+            }
+            if count > 1 {
+                self.push(dimension);
+            }
+        }
+        if !self.dimensions.is_sorted_by_key(|dimension| dimension.remote) {
+            self.sort();
+        }
+        Some(())
+    }
+
+    /// Adds an outermost dimension, or joins it to what it continues.
+    #[inline(always)]
+    fn push(&mut self, next: Dimension) {
+        match self.dimensions.last_mut() {
+            None if next.remote == self.element as isize && next.local == next.remote => {
+                self.element *= next.count;
+            }
+            Some(last) if last.is_continued_by(&next) => last.count *= next.count,
+            _ => self.dimensions.push(next),
+        }
+    }
+
+    #[inline(never)]
+    fn sort(&mut self) {
+        let mut dimensions = std::mem::take(&mut self.dimensions);
+        dimensions.sort_unstable_by_key(|dimension| dimension.remote);
+        dimensions.iter().for_each(|dimension| self.push(*dimension));
+    }
+
+    /// Its runs, with offsets from the start of the extent.
+    pub fn runs(self) -> impl Iterator<Item = Run> {
+        let Self { local, element, dimensions: mut outer, .. } = self;
+        let inner = match (0..outer.len()).max_by_key(|&level| outer[level].count) {
+            Some(longest) if element <= MAX_PACKED_ELEMENT => {
+                outer.remove(if outer[0].count < SHORT_RUN { longest } else { 0 })
+            }
+            _ => Dimension::SINGLE,
+        };
+        let first = Position { local, offset: 0 };
+        std::iter::successors(Some(first), move |row| row.next(&mut outer)).flat_map(move |row| {
+            let whole = Run {
+                local_stride: inner.local,
+                remote_stride: inner.remote,
+                count: inner.count,
+                ..Run::contiguous(row.local, row.offset, element)
+            };
+            whole.chunks(RUN_ELEMENTS)
+        })
+    }
+}
+
+#[cold]
+fn refuse_unless_empty(call: &str, strided: &Strided<'_>, is_whole: bool) -> Result<()> {
+    if !is_whole {
+        return Err(Error::Invalid(format!("{call}: give one stride a side for each count")));
+    }
+    if strided.element == 0 || strided.counts.contains(&0) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{call}: counts {:?} with strides {:?} from address {:#x} reach outside any segment",
+        strided.counts, strided.remote_strides, strided.address
+    )))
+}

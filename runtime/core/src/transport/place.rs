@@ -1,0 +1,94 @@
+//! Checking a remote range, and finding the best way to it.
+
+use super::Transport;
+use super::net::Target;
+use crate::layout::Piece;
+use crate::memory::{Location, RegionId};
+use crate::{Error, Rank, Result};
+
+/// Where the bytes of a checked range are.
+pub(crate) enum Place {
+    Mapped(*mut u8),
+    Far(Target),
+}
+
+impl Transport {
+    /// Checks a range of host memory. With no `channel`, a far one is reached on the thread's own.
+    #[inline(always)]
+    pub fn place(
+        &'static self,
+        call: &'static str,
+        at: Location,
+        range: Piece,
+        channel: Option<usize>,
+    ) -> Result<Place> {
+        if let Some(found) = self.regions.lookup(at.rank, at.endpoint.into(), 0)
+            && let Some(offset) = found.view.offset_of(range.address, range.len)
+            && !found.is_on_device
+        {
+            return Ok(match found.view.local {
+                0 => Place::Far(self.target(at.rank, found.region, offset, channel)),
+                local => Place::Mapped((local + offset) as *mut u8),
+            });
+        }
+        self.place_outside(call, at, range).map(Place::Mapped)
+    }
+
+    #[inline(never)]
+    fn target(
+        &'static self,
+        rank: Rank,
+        region: RegionId,
+        offset: usize,
+        channel: Option<usize>,
+    ) -> Target {
+        let mut target = Target { rank, channel: 0, region, offset, key: None, packed: false };
+        // One ring carries a neighbour's stream, so one channel does, and that beats a loop through
+        // the adapter.
+        if self.topology.neighbour(rank).is_none() {
+            target.channel = self.net.channel_or_home(channel);
+            if self.net.has_rdma {
+                target.key =
+                    self.regions.lookup(rank, region, target.channel).and_then(|it| it.key);
+            }
+        }
+        target
+    }
+
+    /// For a range that is in no host segment: says why, unless it is this rank's own memory and may
+    /// be named. One that starts in a segment and runs past its end is a mistake even then.
+    #[cold]
+    fn place_outside(&self, call: &'static str, at: Location, range: Piece) -> Result<*mut u8> {
+        let Location { rank, endpoint } = at;
+        self.topology.route(call, rank)?;
+        let outside = match self.regions.find(call, at, range, 0) {
+            Ok(found) if found.is_on_device => {
+                return Err(Error::Invalid(format!(
+                    "{call}: endpoint {endpoint} of rank {rank} is in device memory, which takes \
+                     only puts and gets; use a host segment"
+                )));
+            }
+            // It has been published only since the first look.
+            Ok(_) => Error::NoSegment { call, rank, endpoint },
+            Err(outside) => outside,
+        };
+        let segment = self.regions.segment(at);
+        let is_overrun = segment.is_some_and(|view| view.offset_of(range.address, 1).is_some());
+        self.regions.own_memory(at, range).filter(|_| !is_overrun).ok_or(outside)
+    }
+
+    /// The same as [`place`](Self::place) for the `extent` of many pieces, which on this rank may lie on
+    /// both sides of its segment's end.
+    #[inline]
+    pub fn place_pieces(
+        &'static self,
+        call: &'static str,
+        at: Location,
+        extent: Piece,
+    ) -> Result<Place> {
+        match self.regions.own_memory(at, extent) {
+            Some(start) => Ok(Place::Mapped(start)),
+            None => self.place(call, at, extent, None),
+        }
+    }
+}
