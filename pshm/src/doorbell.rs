@@ -7,18 +7,21 @@
 //!
 //! Only the sleeping rank sets the word. The one sender that clears it rings the doorbell.
 //!
+//! A rank that polls in vain for long can set a *sentinel* beside that word. Any sender clears it, with
+//! no system call. While it stands the rings are empty, however many there are, so a poll reads it alone.
+//!
 //! A socket serves better than an eventfd here: one descriptor rings any number of neighbours.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
 use crate::mailbox::Class;
 use crate::neighbourhood::Address;
-use crate::sync::{AtomicU32, fence};
+use crate::sync::{AtomicU32, AtomicU64, fence};
 
 /// A set of reasons to wake a rank.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,14 +49,17 @@ impl Reasons {
 
 /// The reasons for which a rank wants to be woken.
 #[cfg_attr(test, derive(Default))]
-pub struct Armed(AtomicU32);
+pub struct Armed {
+    reasons: AtomicU32,
+    sentinel: AtomicU64,
+}
 
 impl Armed {
     /// Returns whether that changed anything. The caller rescans afterwards.
     pub fn set(&self, reasons: Reasons) -> bool {
-        let changed = self.0.load(Relaxed) != reasons.0;
+        let changed = self.reasons.load(Relaxed) != reasons.0;
         if changed {
-            self.0.swap(reasons.0, Relaxed);
+            self.reasons.swap(reasons.0, Relaxed);
         }
         fence(SeqCst);
         changed
@@ -63,7 +69,22 @@ impl Armed {
     #[inline(always)]
     pub fn take(&self, reason: Reasons) -> bool {
         compiler_fence(SeqCst);
-        self.0.load(Relaxed) & reason.0 != 0 && self.0.swap(0, Relaxed) != 0
+        if self.sentinel() != 0 {
+            self.sentinel.store(0, Release);
+        }
+        self.reasons.load(Relaxed) & reason.0 != 0 && self.reasons.swap(0, Relaxed) != 0
+    }
+
+    /// The sentinel, or 0 if a sender has cleared it.
+    #[inline]
+    pub fn sentinel(&self) -> u64 {
+        self.sentinel.load(Relaxed)
+    }
+
+    /// Sets the sentinel to a `value` that it has never had, unless it stands. Returns what it is now.
+    pub fn set_sentinel(&self, value: u64) -> u64 {
+        let set = self.sentinel.compare_exchange(0, value, SeqCst, Relaxed);
+        set.map_or_else(|standing| standing, |_| value)
     }
 }
 

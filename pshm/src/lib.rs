@@ -46,7 +46,6 @@ pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, STAGING_BYTES};
 pub use memory::{Handle, Mapping, Shareable, Shared, huge_page_size, page_size};
 pub use neighbourhood::{Address, Invitation, Neighbourhood};
 pub use process::Process;
-pub use processor::hints_before_answer;
 pub use reader::Mark;
 pub use sender::{Sender, Slot};
 

@@ -424,6 +424,19 @@ impl Neighbourhood {
         self.own.armed.take(reason)
     }
 
+    /// Sets a word that the next sender clears, unless it is set, and returns its value. The new `value`
+    /// is one that it has never had, and not 0. As with [`arm`](Self::arm), a record that is being sent
+    /// at that moment may leave it standing.
+    pub fn set_sentinel(&self, value: u64) -> u64 {
+        self.own.armed.set_sentinel(value)
+    }
+
+    /// That word.
+    #[inline]
+    pub fn sentinel(&self) -> u64 {
+        self.own.armed.sentinel()
+    }
+
     /// Wakes `neighbour` if it has asked to be woken for `reason`.
     #[inline]
     pub fn wake(&self, neighbour: usize, reason: Reasons) {

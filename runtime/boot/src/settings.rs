@@ -84,7 +84,7 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_START_TIMEOUT", "seconds that a rank may lag at start-up; 90 by default"),
 ];
 
-/// Names that Gasline sets, or that its build and tests read.
+/// Names that Gasline sets, or that only its developers set.
 const OTHER_NAMES: &[&str] = &[
     "GASLINE_JOB",
     "GASLINE_JOINED",
@@ -93,6 +93,7 @@ const OTHER_NAMES: &[&str] = &[
     "GASLINE_RANK",
     "GASLINE_SIZE",
     "GASLINE_SOAK_SECONDS",
+    "GASLINE_TUNING",
 ];
 const TEST_PREFIX: &str = "GASLINE_TEST_";
 
@@ -121,6 +122,8 @@ pub struct Settings {
     pub log: Option<String>,
     /// The file for a timeline.
     pub trace: Option<PathBuf>,
+    /// Other values for the constants of waiting, polling and packing.
+    pub tuning: Option<String>,
 }
 
 impl Settings {
@@ -143,6 +146,7 @@ impl Settings {
             progress_core: source.get("GASLINE_PROGRESS_CORE", number)?,
             pshm_size: if no_pshm { Some(1) } else { pshm_size },
             channels: source.get("GASLINE_CHANNELS", channel_count)?,
+            tuning: source.get("GASLINE_TUNING", text)?,
             stats: source.get("GASLINE_STATS", switch)? == Some(true),
             small_buffers: source.get("GASLINE_SMALL_BUFFERS", switch)? == Some(true),
             max_segment: match source.get("GASLINE_MAX_SEGSIZE", str::parse)? {

@@ -16,6 +16,7 @@ pub use crate::float::Extremes;
 pub use crate::layout::Direction;
 pub use crate::memory::{Heap, apply_atomic};
 pub use crate::platform::{Nanos, Platform};
+pub use crate::policy::brief_spin;
 pub use crate::progress::{ProgressEngine, ask_for_short_slices, spawn_own};
 use crate::raw::{AtomicDomain, AtomicType, Event, Message, Runtime, Team, Token};
 pub use crate::sync::{leak, lock};
@@ -38,9 +39,10 @@ pub trait Extension {
     /// Those on which the runtime's own threads may run.
     fn spare_cpus(&self) -> &[usize];
 
-    /// Makes progress until `condition` holds, or for `limit` from `started`. Returns how long that
-    /// took, or 0 if it was too brief for the clock to be read.
-    fn spin_until(&self, started: Nanos, limit: Nanos, condition: impl Fn() -> bool) -> Nanos;
+    /// Makes progress until `condition` holds, or for as long as a sleep would cost.
+    fn spin_briefly(&self, condition: impl Fn() -> bool);
+    /// Whether a thread that computes has lately taken the calling thread's processor.
+    fn has_lost_slice(&self) -> bool;
     /// For a future: makes progress for a moment. Returns whether `event` is done.
     fn spin_for(&self, event: &Event) -> bool;
     /// Tells the progress thread that the caller has stopped polling. Returns whether there is one.
@@ -98,8 +100,12 @@ impl Extension for Runtime {
     }
 
     #[inline]
-    fn spin_until(&self, started: Nanos, limit: Nanos, condition: impl Fn() -> bool) -> Nanos {
-        self.progress.spin_until(started, limit, condition)
+    fn spin_briefly(&self, condition: impl Fn() -> bool) {
+        self.progress.spin_briefly(condition);
+    }
+
+    fn has_lost_slice(&self) -> bool {
+        Thread::current().client.processor.has_lost_slice(self.platform().now())
     }
 
     fn spin_for(&self, event: &Event) -> bool {

@@ -21,6 +21,7 @@ mod hot_lock;
 mod layout;
 mod memory;
 mod platform;
+mod policy;
 mod progress;
 mod rma;
 mod runtime;
@@ -37,7 +38,7 @@ pub use error::{Error, Result};
 pub use gasline_boot::Progress;
 pub use gasline_conduit::Rank;
 pub use gpu::{Device, DeviceClass};
-pub use progress::WaitMode;
+pub use policy::WaitMode;
 
 /// The entry points for `cargo fuzz`.
 #[cfg(fuzzing)]

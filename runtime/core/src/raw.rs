@@ -18,7 +18,7 @@ pub use crate::conduits::{ConduitStatus, conduits};
 pub use crate::event::{Completion, Event, Local, Mode};
 pub use crate::layout::{Piece, Strided};
 pub use crate::memory::{Endpoint, EndpointPair, Location, SegmentView};
-pub use crate::progress::Wait;
+pub use crate::policy::Wait;
 pub use crate::rma::{AtomicDomain, Signal};
 pub use crate::runtime::{Config, Runtime};
 #[doc(hidden)]

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use gasline_pshm::Sender;
 
-use crate::platform::Nanos;
+use crate::policy::Client;
 use crate::{Error, Result};
 
 /// What a thread is in the middle of.
@@ -27,6 +27,7 @@ pub enum Context {
 pub struct Thread {
     pub context: Cell<Context>,
     pub is_progress_thread: Cell<bool>,
+    pub(crate) client: Client,
 
     // `event`
     pub locks_held: Cell<u8>,
@@ -47,36 +48,6 @@ pub struct Thread {
     // `am`
     /// Where replies go while it handles a request of its own, and otherwise null.
     pub own_replies: Cell<*mut ()>,
-
-    // `progress`
-    pub requests: Cell<u8>,
-    /// The polls that sending has made since the client itself last polled or waited.
-    pub sending_polls: Cell<u8>,
-    /// The steps of a wait for which it leaves a neighbour's stream to get ahead.
-    pub steps_behind: Cell<u8>,
-    /// Polls in a row that found nothing.
-    pub empty_polls: Cell<u32>,
-    /// Counts polls of the network.
-    pub polls: Cell<u8>,
-    /// Falls by the cost of each poll. A tick, which reads the clock, comes when it runs out.
-    pub until_tick: Cell<i32>,
-    /// Whether it has spun for a while and found nothing.
-    pub is_idle: Cell<bool>,
-    pub last_tick: Cell<Nanos>,
-    /// When it last polled the channels that are quiet.
-    pub last_full_poll: Cell<Nanos>,
-    /// Whether polls come so far apart that each can afford to visit every channel.
-    pub polls_rarely: Cell<bool>,
-    /// Whether spinning would keep another rank from running.
-    pub shares_processor: Cell<bool>,
-    /// The earliest time at which it yields.
-    pub next_yield: Cell<Nanos>,
-    /// When a yield last came back from giving a whole time slice away.
-    pub last_lost_slice: Cell<Nanos>,
-    /// Until this time, its processor counts as wanted by a thread that computes.
-    pub contended_until: Cell<Nanos>,
-    /// The earliest time at which a future may spin.
-    pub next_spin: Cell<Nanos>,
 }
 
 thread_local! {
@@ -84,6 +55,7 @@ thread_local! {
         Thread {
             context: Cell::new(Context::Client),
             is_progress_thread: Cell::new(false),
+            client: Client::new(),
             locks_held: Cell::new(0),
             has_deferred_wakers: Cell::new(false),
             sender: Cell::new(std::ptr::null_mut()),
@@ -92,21 +64,6 @@ thread_local! {
             adopted_channels: Cell::new(0),
             unattended_channels: Cell::new(0),
             own_replies: Cell::new(std::ptr::null_mut()),
-            requests: Cell::new(0),
-            sending_polls: Cell::new(0),
-            steps_behind: Cell::new(0),
-            empty_polls: Cell::new(0),
-            polls: Cell::new(0),
-            until_tick: Cell::new(0),
-            is_idle: Cell::new(false),
-            last_tick: Cell::new(0),
-            last_full_poll: Cell::new(0),
-            polls_rarely: Cell::new(true),
-            shares_processor: Cell::new(false),
-            next_yield: Cell::new(0),
-            last_lost_slice: Cell::new(0),
-            contended_until: Cell::new(0),
-            next_spin: Cell::new(0),
         }
     };
 }

@@ -249,7 +249,7 @@ impl Collectives {
         let (entries, mark) = (run.entries(0), round.mark());
         entries[run.index].write(mark, round.operand.0);
         round.phase = Phase::Gathering;
-        let mut looks = 0..if Thread::current().shares_processor.get() { 0 } else { LOOKS };
+        let mut looks = 0..if Thread::current().client.processor.is_shared() { 0 } else { LOOKS };
         // The hint keeps a look from taking the line back from a member that is about to write it.
         let has_come = |entry: &Entry| {
             entry.has(mark)
@@ -389,6 +389,12 @@ impl Collectives {
         // SAFETY: an entry is in memory that is never unmapped.
         let Some(entry) = (unsafe { entry.load(Acquire).as_ref() }) else { return false };
         (entry.has(mark.load(Relaxed)) || must_look.load(Relaxed)) && self.pass_now()
+    }
+
+    /// Whether this rank is in a barrier that a neighbour's entry could complete.
+    #[inline]
+    pub fn has_open_shm_barrier(&self) -> bool {
+        !self.watch.entry.load(Relaxed).is_null()
     }
 
     #[inline(never)]

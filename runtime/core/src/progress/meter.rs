@@ -26,6 +26,10 @@ use crate::sync::lock;
 const OPERATIONS: [&str; 4] = ["requests", "replies", "emulated_ops", "rdma_ops"];
 const MESSAGES: [&str; 2] = ["messages", "received_messages"];
 
+/// The empty polls between a thread's yields while the meter is on. With fewer, one on a busy host would
+/// run for too short a time to show that it computes between them.
+const POLLS_PER_YIELD: u32 = 500;
+
 #[derive(Default)]
 pub struct Meter {
     /// Odd while it is on. A gap that began in an earlier period has polls in it that were not seen.
@@ -61,6 +65,7 @@ struct Usage {
 thread_local! {
     // These have no destructors, so exit handlers may still poll.
     static DEPARTURE: Cell<Option<Departure>> = const { Cell::new(None) };
+    static POLLS: Cell<u32> = const { Cell::new(0) };
     static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -84,6 +89,12 @@ impl Meter {
         self.period.load(Relaxed) % 2 == 1
     }
 
+    /// Whether a poll that has found nothing may give the processor away.
+    pub fn allows_yield(&self) -> bool {
+        let is_due = || POLLS.get() >= POLLS_PER_YIELD && POLLS.take() != 0;
+        !self.is_on() || is_due()
+    }
+
     /// Only one thread calls this.
     pub fn switch(&self, on: bool) {
         if on != self.is_on() {
@@ -92,14 +103,21 @@ impl Meter {
         }
     }
 
-    /// Runs one poll, or one step of a wait. Its own work is done outside the gaps that it times.
+    /// Runs one poll, or one step of a wait.
+    #[inline(always)]
+    pub fn around<T>(&self, poll: impl FnOnce() -> T) -> T {
+        if self.is_on() { self.measure(poll) } else { poll() }
+    }
+
+    /// Its own work is done outside the gaps that it times.
     #[cold]
     #[inline(never)]
-    pub fn measure<T>(&self, poll: impl FnOnce() -> T) -> T {
+    fn measure<T>(&self, poll: impl FnOnce() -> T) -> T {
         let cpu = cpu_time();
         if IS_INSIDE.replace(true) {
             return poll();
         }
+        POLLS.set(POLLS.get().saturating_add(1));
         let period = self.period.load(Relaxed);
         let last = DEPARTURE.take().filter(|last| last.period == period);
         let thread = last.map_or_else(|| gettid().as_raw(), |last| last.thread);

@@ -1,7 +1,6 @@
 //! Making progress: [`poll`]ing every layer below, [`wait`]ing, and the [`thread`] that does both
-//! when the client does neither.
+//! when the client does neither. It carries out what the [`policy`](crate::policy) decides.
 
-mod alarm;
 mod idleness;
 mod meter;
 mod poll;
@@ -15,21 +14,21 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 use gasline_boot::Progress;
+use gasline_conduit::MEMORY_POLL;
 use gasline_pshm::Neighbourhood;
 use nix::unistd::Pid;
 
-use self::alarm::Alarm;
 pub(crate) use self::idleness::{Conduct, Idleness};
 use self::meter::Meter;
 pub(crate) use self::meter::Subject;
 pub use self::thread::{ask_for_short_slices, spawn_own};
 use self::wait::Parking;
-pub use self::wait::{Wait, WaitMode};
 use crate::am::ActiveMessages;
 use crate::collective::Collectives;
 use crate::control::Control;
 use crate::device::Devices;
 use crate::platform::Platform;
+use crate::policy::{Alarm, Host, WaitMode};
 use crate::transport::net::Net;
 use crate::transport::{Doorbell, Transport};
 
@@ -59,12 +58,11 @@ pub struct ProgressEngine {
     doorbell: &'static Doorbell,
     platform: &'static dyn Platform,
     pub(crate) policy: Policy,
-    /// Whether ranks outnumber processors, so that spinning may keep another rank from running.
-    crowded: bool,
-    /// Whether a quiet network is polled as often as shared memory.
-    always_polls_network: bool,
+    host: Host,
+    /// Whether a poll of a quiet network delays no neighbour: it is cheap, or there is none.
+    is_network_harmless: bool,
     /// The spin hints before the first poll of a wait. On a crowded host they would delay a yield.
-    first_hints: u8,
+    first_hints: u32,
     /// How long a waiter with a processor to itself spins before it sleeps.
     spin_time: AtomicU64,
     /// None where a rank that computes owes no prompt answers, or could not give them.
@@ -89,8 +87,13 @@ impl ProgressEngine {
         policy: Policy,
     ) -> Self {
         let transport = control.transport;
-        let (pshm, net) = (transport.shm.pshm, &transport.net);
-        let crowded = transport.topology.host_ranks.len() > policy.cpus.len();
+        let pshm = transport.shm.pshm;
+        let net = &transport.net;
+        let host = Host {
+            ranks: transport.topology.host_ranks.len(),
+            processors: policy.cpus.len(),
+            is_rationed: policy.is_rationed,
+        };
         let owes_answers = net.is_open || policy.mode == Progress::Handlers;
         Self {
             transport,
@@ -102,11 +105,11 @@ impl ProgressEngine {
             net,
             doorbell: transport.doorbell,
             platform: transport.platform,
-            crowded,
-            always_polls_network: pshm.size() == 1 || net.poll_time <= poll::CHEAP_POLL,
-            first_hints: if crowded { 1 } else { gasline_pshm::hints_before_answer() },
+            host,
+            is_network_harmless: pshm.size() == 1 || net.poll_time <= MEMORY_POLL.as_nanos() as u64,
+            first_hints: if host.is_crowded() { 1 } else { wait::hints_in_first_pause() },
             spin_time: WaitMode::default().spin_time().into(),
-            alarm: (owes_answers && !crowded).then(CachePadded::default),
+            alarm: (owes_answers && !host.is_crowded()).then(CachePadded::default),
             policy,
             stop: AtomicBool::new(false),
             last_thread: OnceLock::new(),

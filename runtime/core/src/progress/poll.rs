@@ -4,47 +4,16 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gasline_pshm::Class;
 
-use super::wait::SPINS;
-use super::{ProgressEngine, Wait};
+use super::ProgressEngine;
 use crate::control::Topic;
 use crate::event::Mode;
 use crate::platform::Nanos;
+use crate::policy::tuning::LINGER;
+use crate::policy::{Idle, Reach, Wait};
 use crate::thread::{Context, Thread};
 use crate::transport::Arrival;
 use crate::transport::net::Channels;
 use crate::transport::record::Envelope;
-
-/// A network whose polls take no longer than this hardly delays neighbours.
-pub(super) const CHEAP_POLL: Nanos = 100;
-
-/// The empty polls between yields while the meter is on. With fewer, a thread on a busy host would
-/// run for too short a time to show that it computes between them.
-const METERED_POLLS: u32 = 500;
-
-/// A thread that is busy with its neighbours spends one part in this many on a quiet network.
-const QUIET_NETWORK_SHARE: Nanos = 32;
-
-/// The polls of shared memory between ticks, and what a poll of the network counts for.
-const POLLS_PER_TICK: i32 = 256;
-const NETWORK_POLL: i32 = 8;
-
-/// A thread whose ticks are further apart than this is not spinning.
-const SLOW_TICK: Nanos = 1_000_000;
-
-/// A thread that spins on the network looks at one idle channel of others' once in this many polls.
-const POLLS_PER_VISIT: u8 = 4;
-
-/// A thread that only sends still runs handlers, once in this many requests.
-const REQUESTS_PER_POLL: u8 = 64;
-
-/// After this many of those polls, and none of the client's own, its requests are a stream.
-const POLLS_OF_STREAM: u8 = 2;
-
-/// A reader that has caught up with a stream drops back by this many empty polls: a microsecond or two.
-const STEPS_BEHIND: u8 = 96;
-
-/// With no progress thread, how long a poll waits for a neighbour that takes none of its replies.
-const LINGER: Nanos = 100_000_000;
 
 /// What a pass may do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,91 +30,102 @@ pub(super) enum Scope {
     Lingering,
 }
 
-/// Lets a stream get ahead, for a thread that spins but is not in a wait.
+/// Lets a neighbour's stream get ahead, for a thread that spins but is not in a wait.
 pub(super) fn drop_back(thread: &Thread) {
-    (0..thread.steps_behind.take()).for_each(|_| std::hint::spin_loop());
+    (0..thread.client.take_steps_behind()).for_each(|_| std::hint::spin_loop());
 }
 
 impl ProgressEngine {
     /// A client's poll. Returns whether there was anything to do.
     #[inline]
     pub fn poll(&self, thread: &Thread) -> bool {
-        if self.meter.is_on() {
-            return self.meter.measure(|| self.poll_once(thread));
-        }
-        self.poll_once(thread)
+        self.doorbell.note_poll();
+        let may_have_work = !thread.client.rests(self.pshm.sentinel())
+            || self.has_pending_work(thread, Scope::All)
+            || self.collectives.has_open_shm_barrier()
+            || self.meter.is_on();
+        may_have_work && self.poll_metered(thread)
+    }
+
+    #[inline(never)]
+    fn poll_metered(&self, thread: &Thread) -> bool {
+        self.meter.around(|| self.poll_once(thread))
     }
 
     #[inline(always)]
     fn poll_once(&self, thread: &Thread) -> bool {
-        self.doorbell.note_poll();
+        let client = &thread.client;
+        let now = || self.platform.now();
         self.end_stream(thread);
-        // With no progress thread, a client that polls rarely must tick on every poll.
-        if !self.doorbell.has_thread() && self.platform.now() - thread.last_tick.get() > SLOW_TICK {
-            thread.until_tick.set(0);
+        if client.skims(now) {
+            return self.serve(thread, Scope::Sending);
         }
-        if self.make_progress(thread, Scope::All) {
-            // A client that has only just come back from computing is not at a stream's heels.
-            if thread.empty_polls.replace(0) != 0 {
-                drop_back(thread);
-            }
-            return true;
+        // With no progress thread, nobody else would look at the launcher or at quiet channels.
+        if !self.doorbell.has_thread() {
+            client.tick_if_late(now());
         }
-        // The caller may be spinning on the processor of the rank that it waits for.
-        thread.empty_polls.set(thread.empty_polls.get() + self.poll_cost(thread));
-        let spins = thread.empty_polls.get();
-        if spins >= if thread.shares_processor.get() { 2 } else { SPINS }
-            && (!self.meter.is_on() || spins >= METERED_POLLS * self.poll_cost(thread))
-        {
-            thread.empty_polls.set(0);
+        let mut polling = client.polling.get();
+        let is_first = polling.begin(client);
+        client.polling.set(polling);
+        let worked = self.make_progress(thread, Scope::All);
+        client.note_full_poll(now);
+        // A client that has only just come back from computing is not at a stream's heels.
+        if worked && !is_first {
+            drop_back(thread);
+        } else if !worked && polling.is_due(client) {
+            self.end_round_of_polls(thread);
+        }
+        worked
+    }
+
+    /// The caller may be spinning on the processor of the rank that it waits for.
+    #[inline(never)]
+    fn end_round_of_polls(&self, thread: &Thread) {
+        let client = &thread.client;
+        let now = self.platform.now();
+        let mut polling = client.polling.get();
+        let action = polling.decide(client, &self.host, Nanos::MAX, now);
+        client.polling.set(polling);
+        self.postpone_alarm(thread, now);
+        if action == Idle::Yield && self.meter.allows_yield() {
             self.collectives.check_shm_barriers();
-            thread.is_idle.set(true);
-            self.yield_processor(thread, self.platform.now(), 0);
+            self.yield_processor(thread, &polling, now);
         }
-        false
+        let has_only_rings = !self.net.is_open && self.doorbell.has_thread();
+        if has_only_rings && client.wants_rest(now) {
+            let sentinel = self.pshm.set_sentinel(now);
+            if !Class::ALL.into_iter().any(|class| self.pshm.has_records(class)) {
+                client.note_sentinel(sentinel);
+            }
+        }
     }
 
     /// Polls once in a while for a thread that is sending requests.
-    #[inline(always)]
+    #[inline]
     pub(super) fn note_request(&self, mode: Mode) {
-        #[inline(never)]
-        fn poll(engine: &ProgressEngine, thread: &Thread) {
-            engine.doorbell.note_poll();
-            thread.sending_polls.set(thread.sending_polls.get().saturating_add(1));
-            if thread.sending_polls.get() >= POLLS_OF_STREAM {
-                engine.transport.shm.set_streaming(thread, true);
-            }
-            if engine.doorbell.has_thread() {
-                engine.serve(thread, Scope::Sending);
-            } else {
-                engine.make_progress(thread, Scope::All);
-            }
-        }
         let thread = Thread::current();
-        thread.requests.set(thread.requests.get().wrapping_add(1));
-        if thread.requests.get().is_multiple_of(REQUESTS_PER_POLL) && mode == Mode::Wait {
-            poll(self, thread);
+        if mode == Mode::Wait && thread.client.count_request() {
+            self.poll_for_sender(thread);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_for_sender(&self, thread: &Thread) {
+        self.doorbell.note_poll();
+        self.transport.shm.set_streaming(thread, true);
+        if self.doorbell.has_thread() {
+            self.serve(thread, Scope::Sending);
+        } else {
+            self.make_progress(thread, Scope::All);
         }
     }
 
     /// For a client that polls or waits, and so may need its next request answered at once.
-    #[inline(always)]
+    #[inline]
     pub(super) fn end_stream(&self, thread: &Thread) {
-        if thread.sending_polls.get() != 0 {
-            thread.sending_polls.set(0);
+        if thread.client.end_stream() {
             self.transport.shm.set_streaming(thread, false);
         }
-    }
-
-    /// The scope for a step of a wait, which runs no handlers while it lets a stream get ahead.
-    #[inline(always)]
-    pub(super) fn keep_distance(&self, thread: &Thread, scope: Scope) -> Scope {
-        if thread.steps_behind.get() == 0 {
-            return scope;
-        }
-        let cost = if self.poll_cost(thread) > 1 { STEPS_BEHIND / 4 } else { 1 };
-        thread.steps_behind.set(thread.steps_behind.get().saturating_sub(cost));
-        Scope::Runtime
     }
 
     /// Keeps this rank's messages moving and serves its peers, with no client handler.
@@ -161,61 +141,38 @@ impl ProgressEngine {
         }
     }
 
-    /// What an empty poll counts for, in polls of shared memory alone. One of the network takes
-    /// far longer than this, but the spinning must outlast a round trip.
-    #[inline(always)]
-    pub(super) fn poll_cost(&self, thread: &Thread) -> u32 {
-        if self.net.is_open && self.channels_to_spin_on(thread).0 != 0 { 2 } else { 1 }
+    /// Those of a thread's own channels that have had traffic lately.
+    #[inline]
+    pub(super) fn busy_channels(&self, thread: &Thread) -> Channels {
+        let served = self.net.served_by(thread);
+        served.filter(|channel| self.net.is_open && !self.net.is_quiet(*channel)).collect()
     }
 
-    /// Whether the thread can poll quiet channels without delaying its neighbours.
-    #[inline(always)]
-    fn can_afford_network(&self, thread: &Thread) -> bool {
-        self.always_polls_network || thread.is_idle.get()
-    }
-
-    #[inline(always)]
-    pub(super) fn channels_to_spin_on(&self, thread: &Thread) -> Channels {
-        let is_wanted = |at: &usize| self.can_afford_network(thread) || !self.net.is_quiet(*at);
-        self.net.served_by(thread).filter(is_wanted).collect()
-    }
-
+    /// One pass over all that the `scope` allows. Returns whether there was anything to do.
     #[inline(always)]
     pub(super) fn make_progress(&self, thread: &Thread, scope: Scope) -> bool {
-        thread.until_tick.set(thread.until_tick.get() - 1);
-        let is_due = thread.until_tick.get() < 0 && self.tick(thread);
-        let arrived = self.net.is_open && self.poll_network(thread, is_due);
+        let is_sweep = thread.client.count_poll() && self.tick(thread);
+        let arrived = self.net.is_open && self.poll_network(thread, is_sweep);
         self.serve(thread, scope) | arrived
     }
 
-    #[inline(always)]
-    fn poll_network(&self, thread: &Thread, is_due: bool) -> bool {
-        let (polls, unattended) = (thread.polls.get(), thread.unattended_channels.get());
-        let is_visiting =
-            || polls.is_multiple_of(POLLS_PER_VISIT) && self.can_afford_network(thread);
-        let channels = if thread.polls_rarely.get() {
-            self.net.all().0
-        } else if is_due {
-            self.net.served_by(thread).0 | unattended
-        } else if unattended != 0 && is_visiting() {
-            let turn = u32::from(polls / POLLS_PER_VISIT) % unattended.count_ones();
-            self.net.served_by(thread).0
-                | Channels(unattended).nth(turn as usize).map_or(0, |at| 1 << at)
-        } else {
-            self.channels_to_spin_on(thread).0
+    #[inline]
+    fn poll_network(&self, thread: &Thread, is_sweep: bool) -> bool {
+        let own = self.net.served_by(thread);
+        let channels = match thread.client.reach(is_sweep, self.is_network_harmless) {
+            Reach::Busy => self.busy_channels(thread),
+            Reach::Own => own,
+            Reach::Unattended => Channels(own.0 | thread.unattended_channels.get()),
+            Reach::All => self.net.all(),
         };
-        if channels == 0 {
-            return false;
-        }
-        thread.polls.set(polls.wrapping_add(1));
-        thread.until_tick.set(thread.until_tick.get() - NETWORK_POLL);
-        self.poll_channels(thread, Channels(channels))
+        channels.0 != 0 && self.poll_channels(thread, channels)
     }
 
     #[inline(never)]
     pub(super) fn poll_channels(&self, thread: &Thread, channels: Channels) -> bool {
         let mut arrived = false;
         for channel in channels {
+            thread.client.count_channel_poll();
             let worked = self.net.poll(thread, channel);
             if worked || self.net.work(channel).is_any() {
                 self.net.adopt(thread, channel);
@@ -223,7 +180,7 @@ impl ProgressEngine {
             arrived |= worked;
         }
         if arrived {
-            thread.is_idle.set(false);
+            thread.client.note_busy();
             self.parking.wake_all();
         }
         arrived
@@ -232,62 +189,51 @@ impl ProgressEngine {
     /// Does what needs a clock. Returns whether quiet channels are due a poll.
     #[inline(never)]
     fn tick(&self, thread: &Thread) -> bool {
-        thread.until_tick.set(POLLS_PER_TICK);
         let has_thread = self.doorbell.has_thread();
-        let needs_clock =
-            self.net.is_open || !has_thread || (self.alarm.is_some() && thread.is_idle.get());
-        if thread.is_progress_thread.get() || !needs_clock {
+        if thread.is_progress_thread.get() || (has_thread && !self.net.is_open) {
             return true;
         }
         let now = self.platform.now();
-        let before = thread.last_tick.replace(now);
-        // Polls that find nothing may still be serving a peer's RDMA, until the channel is quiet.
-        let is_quiet = |at| !self.net.is_open || self.net.is_quiet(at);
-        let is_idle = || thread.is_idle.get() && self.net.served_by(thread).all(is_quiet);
-        if let Some(alarm) = self.alarm.as_ref().filter(|_| is_idle()) {
-            alarm.postpone(self.platform, now);
-        }
         self.net.tick(thread, now);
-        thread.polls_rarely.set(now - before > SLOW_TICK);
-        if !has_thread && now / SLOW_TICK != before / SLOW_TICK {
+        if thread.client.note_tick(now) && !has_thread {
             self.platform.obey_launcher();
         }
-        let is_due = now - thread.last_full_poll.get() >= QUIET_NETWORK_SHARE * self.net.poll_time;
-        if is_due {
-            thread.last_full_poll.set(now);
-        }
-        is_due
+        thread.client.is_sweep_due(self.net.poll_time, now)
     }
 
     /// A progress thread that never gets to sleep must still hear that the job has ended.
     #[inline(never)]
     pub(super) fn check_launcher(&self, thread: &Thread) {
-        let now = self.platform.now();
-        if now - thread.last_tick.get() > 10 * SLOW_TICK {
-            thread.last_tick.set(now);
+        if thread.client.note_tick(self.platform.now()) {
             self.platform.obey_launcher();
         }
+    }
+
+    /// Whether a layer has left something for a poll to do.
+    #[inline(always)]
+    fn has_pending_work(&self, thread: &Thread, scope: Scope) -> bool {
+        self.net.has_work_for(thread, scope != Scope::Runtime)
+            | self.transport.needs_retry()
+            | self.collectives.has_runnable()
+            | self.devices.is_busy()
     }
 
     /// Everything but a poll of the conduits.
     #[inline(always)]
     pub(super) fn serve(&self, thread: &Thread, scope: Scope) -> bool {
-        let (pshm, just_one) = (self.pshm, scope == Scope::Waiting);
+        let pshm = self.pshm;
+        let just_one = scope == Scope::Waiting;
         let mut worked = pshm.has_records(Class::System) && self.receive_control(thread, just_one);
         if scope != Scope::Runtime {
             worked |= pshm.has_records(Class::Request) && self.receive_requests(thread);
             worked |= pshm.has_records(Class::Reply) && self.receive_replies(thread, just_one);
         }
         worked |= self.collectives.pass_shm_barriers();
-        let has_pending_work = self.net.has_work_for(thread, scope != Scope::Runtime)
-            | self.transport.needs_retry()
-            | self.collectives.has_runnable()
-            | self.devices.is_busy();
-        if has_pending_work {
+        if self.has_pending_work(thread, scope) {
             worked |= self.do_pending_work(thread, scope);
         }
         if worked {
-            thread.is_idle.set(false);
+            thread.client.note_busy();
             self.parking.wake_all();
         }
         worked
@@ -304,7 +250,8 @@ impl ProgressEngine {
     /// The one dispatcher of control messages.
     #[inline(always)]
     fn dispatch_control(&self, envelope: Envelope, body: &[u8]) {
-        let (control, collectives, source) = (self.control, self.collectives, envelope.source());
+        let Self { control, collectives, .. } = *self;
+        let source = envelope.source();
         match envelope.topic() {
             Some(Topic::CollectiveData) => {
                 collectives.receive_data(source, control.decode(source, body))
@@ -344,8 +291,8 @@ impl ProgressEngine {
                 )
             },
         );
-        if self.pshm.take_caught_up(class) && !thread.shares_processor.get() {
-            thread.steps_behind.set(STEPS_BEHIND);
+        if self.pshm.take_caught_up(class) {
+            thread.client.note_caught_up();
         }
         took
     }
@@ -358,7 +305,8 @@ impl ProgressEngine {
 
     #[inline(never)]
     fn do_pending_work(&self, thread: &Thread, scope: Scope) -> bool {
-        let (transport, net, mut worked) = (self.transport, self.net, false);
+        let Self { transport, net, .. } = *self;
+        let mut worked = false;
         let handle = |arrival| self.run_handler(thread, arrival);
         if transport.needs_retry() && transport.retry(thread) {
             self.linger_until.store(0, Relaxed);
@@ -393,7 +341,7 @@ impl ProgressEngine {
         let worked = self.devices.advance();
         // A client that waits for the GPU spins, as the driver would: a nap would outlast the copy.
         let spins = !worked && !thread.is_progress_thread.get() && self.devices.is_copying();
-        if spins && self.crowded {
+        if spins && self.host.is_crowded() {
             self.platform.yield_now();
         }
         worked || spins
@@ -405,7 +353,7 @@ impl ProgressEngine {
         let mut wait = Wait::default();
         while self.transport.shm.has_backlog_of(Class::Reply) {
             let now = self.platform.now();
-            let set = self.linger_until.compare_exchange(0, now + LINGER, Relaxed, Relaxed);
+            let set = self.linger_until.compare_exchange(0, now + LINGER.get(), Relaxed, Relaxed);
             if set.is_err_and(|until| until <= now) {
                 return;
             }

@@ -1,12 +1,4 @@
-//! The progress thread.
-//!
-//! | State | Doorbell | What it does |
-//! |---|---|---|
-//! | standby | off | the client is polling: it only looks in, every 1 to 16 ms, or when the [alarm](super::alarm) rings |
-//! | active | off | serves messages, and spins a little after the last if it has a processor |
-//! | asleep | armed | waits to be rung, rescanning after naps that grow without limit |
-//!
-//! Without standby, every sender would pay for a waking that only steals the client's processor.
+//! The progress thread, which does as [`Standby`] says.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -19,21 +11,14 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::unistd::Pid;
 
 use super::ProgressEngine;
-use super::alarm::Watcher;
 use super::poll::{Scope, drop_back};
 use super::wait::EVERYTHING;
 use crate::platform::Nanos;
+use crate::policy::tuning::RETRY;
+use crate::policy::{Look, Next, Standby};
 use crate::thread::Thread;
 use crate::transport::net::Channels;
 use crate::{Error, Result};
-
-/// The longest that a packed message or a full ring goes without a retry.
-const RETRY: Duration = Duration::from_millis(1);
-const LONGEST_STANDBY: Duration = Duration::from_millis(16);
-/// The kernel's slack makes this about 60 µs.
-const GLANCE: Duration = Duration::from_micros(10);
-const FIRST_NAP: Duration = Duration::from_millis(4);
-const SPIN: Nanos = 100_000;
 
 /// The name of the only threads of the runtime's own whose work is the client's.
 const TASK_THREAD: &str = "gasline-task";
@@ -95,53 +80,36 @@ impl ProgressEngine {
         thread.is_progress_thread.set(true);
         let scope =
             if self.policy.mode == Progress::Handlers { Scope::All } else { Scope::Runtime };
-        let ranks = self.transport.topology.host_ranks.len();
-        let has_processor = 2 * ranks <= self.policy.cpus.len() || self.policy.core.is_some();
-        let (mut last_work, mut nap, mut armed) = (self.platform.now(), FIRST_NAP, Reasons::NONE);
-        let mut standby_since = None;
-        let mut watcher = self.alarm.as_deref().map(Watcher::new);
+        // The kernel would otherwise stretch the shortest naps to twice their length.
+        let _ = nix::sys::prctl::set_timerslack(1000);
+        let has_processor = self.host.has_spare_processors() || self.policy.core.is_some();
+        let mut standby = Standby::new(self.alarm.as_deref(), has_processor, self.platform.now());
+        let mut armed = Reasons::NONE;
         while !self.has_stopped() {
             self.check_launcher(thread);
-            let client_polls = self.doorbell.take_polled();
-            let (worked, now) = (self.look(thread, scope, client_polls), self.platform.now());
-            if client_polls {
-                armed = Reasons::NONE;
-                self.doorbell.watch.remove(|_| true);
-                let since = *standby_since.get_or_insert(now);
-                if watcher.as_mut().is_some_and(|watcher| watcher.note_polls(now)) {
-                    self.platform.sleep(&mut [], GLANCE);
-                } else if !self.stand_by(thread, Duration::from_nanos(now - since)) {
-                    standby_since = None;
+            let look = self.look(thread, scope);
+            match standby.next(look) {
+                Next::Look => drop_back(thread),
+                Next::Yield => self.platform.yield_now(),
+                Next::StandBy(nap) => {
+                    armed = Reasons::NONE;
+                    if !self.stand_by(nap) {
+                        standby.note_woken(self.platform.now());
+                    }
                 }
-                continue;
-            }
-            standby_since = None;
-            watcher.iter_mut().for_each(Watcher::note_absence);
-            let needs_retry = self.needs_retry(scope);
-            if worked {
-                last_work = now;
-                drop_back(thread);
-                continue;
-            } else if (has_processor || needs_retry) && now - last_work < SPIN {
-                self.platform.yield_now();
-                continue;
-            }
-            self.collectives.check_shm_barriers();
-            let reasons = match scope {
-                _ if self.parking.is_wanted.load(SeqCst) => EVERYTHING,
-                Scope::Runtime => Reasons::of(Class::System).or(Reasons::TIMER),
-                _ => Class::ALL.map(Reasons::of).into_iter().fold(Reasons::TIMER, Reasons::or),
-            };
-            if self.pshm.arm(reasons) {
-                // A sender disarmed it and left no message, so it changed a flag for a client.
-                if std::mem::replace(&mut armed, reasons) == reasons {
-                    self.parking.wake_all();
+                Next::Sleep(nap) => {
+                    self.collectives.check_shm_barriers();
+                    let reasons = self.reasons_to_wake(scope);
+                    if !self.pshm.arm(reasons) {
+                        self.sleep(self.net.all(), Duration::from_nanos(nap));
+                        continue;
+                    }
+                    standby.note_armed(look.now);
+                    // A sender disarmed it and left no message, so it changed a flag for a client.
+                    if std::mem::replace(&mut armed, reasons) == reasons {
+                        self.parking.wake_all();
+                    }
                 }
-                nap = FIRST_NAP;
-            } else if self.sleep(self.net.all(), if needs_retry { RETRY } else { nap })
-                && !needs_retry
-            {
-                nap = (nap * 8).min(Duration::from_secs(3600));
             }
         }
         self.doorbell.watch.remove(|_| true);
@@ -149,12 +117,21 @@ impl ProgressEngine {
         self.doorbell.set_has_thread(false);
     }
 
-    /// One pass. Returns whether there was anything to do.
-    fn look(&self, thread: &Thread, scope: Scope, client_polls: bool) -> bool {
+    fn reasons_to_wake(&self, scope: Scope) -> Reasons {
+        match scope {
+            _ if self.parking.is_wanted.load(SeqCst) => EVERYTHING,
+            Scope::Runtime => Reasons::of(Class::System).or(Reasons::TIMER),
+            _ => Class::ALL.map(Reasons::of).into_iter().fold(Reasons::TIMER, Reasons::or),
+        }
+    }
+
+    /// One pass.
+    fn look(&self, thread: &Thread, scope: Scope) -> Look {
+        let client_has_polled = self.doorbell.take_polled();
         // To take a channel from a client that is spinning on it would only hold it up.
-        let is_served = client_polls && self.net.has_spinner(self.platform.now());
+        let is_served = client_has_polled && self.net.has_spinner(self.platform.now());
         let channels = if is_served { self.net.with_unsent() } else { self.net.all() };
-        let worked =
+        let has_worked =
             channels.0 != 0 && (self.poll_channels(thread, channels) | self.serve(thread, scope));
         if scope == Scope::Runtime {
             self.net.publish_orphans();
@@ -162,10 +139,10 @@ impl ProgressEngine {
         if self.parking.is_wanted.load(SeqCst) && self.transport.has_unclaimed_messages() {
             self.parking.wake_all();
         }
-        worked
+        let needs_retry = !client_has_polled && self.needs_retry(scope);
+        Look { now: self.platform.now(), client_has_polled, has_worked, needs_retry }
     }
 
-    /// Whether work waits for a peer to make room or a thread to let go, which rings no doorbell.
     fn needs_retry(&self, scope: Scope) -> bool {
         self.net.with_unsent().0 != 0
             || self.transport.needs_retry()
@@ -175,13 +152,12 @@ impl ProgressEngine {
             || (scope == Scope::All && self.transport.has_messages())
     }
 
-    /// Each look costs the client microseconds, so they grow rarer as it keeps polling.
     /// Returns whether the nap ran its course.
-    fn stand_by(&self, thread: &Thread, so_far: Duration) -> bool {
-        let needs_timers = self.net.is_open && self.channels_to_spin_on(thread).0 != 0;
-        let nap = (so_far / 8).clamp(RETRY, LONGEST_STANDBY / if needs_timers { 2 } else { 1 });
-        self.pshm.arm(if nap > RETRY { Reasons::TIMER } else { Reasons::NONE });
-        self.sleep(Channels(0), nap)
+    fn stand_by(&self, nap: Nanos) -> bool {
+        self.doorbell.watch.remove(|_| true);
+        // After a short nap it would be back in time for whatever the client leaves.
+        self.pshm.arm(if nap > RETRY.get() { Reasons::TIMER } else { Reasons::NONE });
+        self.sleep(Channels(0), Duration::from_nanos(nap))
     }
 
     /// Returns when the progress thread has stopped, or after `limit`.

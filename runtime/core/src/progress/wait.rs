@@ -1,12 +1,9 @@
-//! Waiting: spin, then yield the processor, then sleep.
-//!
-//! To be woken takes 100 µs or more, and a put wakes nobody. So a thread spins for long while no
-//! other wants its processor, and finds that out by yielding now and then.
+//! The steps of a wait: polling, yielding and sleeping, as the [`policy`](crate::policy) says.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gasline_conduit::Sleep;
 use gasline_pshm::{Class, Reasons};
@@ -19,43 +16,10 @@ use crate::Result;
 use crate::collective::Team;
 use crate::event::{Event, Mode, Waiter};
 use crate::platform::{Nanos, unpark_all};
+use crate::policy::tuning::{FIRST_PAUSE, RETRY, SHORT_SPIN, SPIN_POLLS};
+use crate::policy::{Idle, Wait, WaitMode, brief_spin};
 use crate::thread::{Context, Thread};
 use crate::transport::net::Channels;
-
-/// Empty polls before the first yield: a few microseconds.
-pub(super) const SPINS: u32 = 256;
-
-/// A yield that takes longer than this has let another thread run.
-const SWITCH: Nanos = 1000;
-
-/// One that takes longer than this has given a whole time slice to a thread that computes.
-const SLICE: Nanos = 500_000;
-
-/// After such a yield, a thread spins for this long without another, or each round trip could cost a
-/// slice. It is long enough for a peer to wake and reply. It is well under [`SLICE`], so that two
-/// waiters on one processor do not take each other for threads that compute.
-const SPIN_AFTER_SLICE: Nanos = 200_000;
-
-/// One such yield may be a daemon's doing. After a second within the first of these times, the
-/// processor counts as wanted for the second.
-const SLICES_APART: Nanos = 5_000_000;
-const CONTENDED: Nanos = 50_000_000;
-
-/// A yield that is back sooner than this has found no other thread to run.
-const NO_SWITCH: Nanos = 4000;
-
-/// The next one then comes after a quarter of the time waited, and at least this often.
-const LONGEST_BETWEEN_YIELDS: Nanos = 50_000;
-
-/// A thread whose processor is wanted sleeps after this long.
-const SHORT_SPIN: Nanos = 2_000_000;
-
-/// How long a future makes progress itself: a few round trips on a network.
-const FUTURE_SPIN: Nanos = 60_000;
-
-/// Some changes wake nobody, such as a put or a store by another thread. So a sleeper looks again
-/// after an eighth of the time that it has waited, and at least this often.
-const LONGEST_NAP: Duration = Duration::from_millis(16);
 
 /// Every reason to wake a rank.
 pub(super) const EVERYTHING: Reasons = Reasons::of(Class::System)
@@ -64,42 +28,18 @@ pub(super) const EVERYTHING: Reasons = Reasons::of(Class::System)
     .or(Reasons::SIGNAL)
     .or(Reasons::TIMER);
 
-/// How long a rank's waiting threads spin before they sleep. While they spin, they yield to any
-/// other thread that wants the processor.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum WaitMode {
-    /// For a quarter of a second on a processor that nothing else wants, and otherwise for 2 ms.
-    #[default]
-    Adaptive,
-    /// For as long as the wait lasts.
-    Spin,
-    /// For 2 ms.
-    SpinThenBlock,
-    /// For 50 µs, which is about what it costs to sleep.
-    Block,
-}
-
-impl WaitMode {
-    pub(super) fn spin_time(self) -> Nanos {
-        match self {
-            Self::Adaptive => 250_000_000,
-            Self::Spin => Nanos::MAX,
-            Self::SpinThenBlock => SHORT_SPIN,
-            Self::Block => 50_000,
-        }
-    }
-}
-
-/// The state of one wait. All zero is the start.
-#[repr(C)]
-#[derive(Debug, Default, Clone, Copy)]
-pub struct Wait {
-    spins: u32,
-    /// Odd if this thread has asked to be woken; the rest is the generation at that time.
-    ticket: u32,
-    /// When it began to yield.
-    since: Nanos,
+/// The spin hints that fill a wait's first pause. A hint takes 10 to 50 ns, so it is timed.
+pub(super) fn hints_in_first_pause() -> u32 {
+    const TIMED: u32 = 64;
+    let time = |_| {
+        let start = Instant::now();
+        (0..TIMED).for_each(|_| std::hint::spin_loop());
+        start.elapsed()
+    };
+    let least = (0..3).map(time).min().unwrap_or_default();
+    let pause = Duration::from_nanos(FIRST_PAUSE.get());
+    // Where a hint does nothing, no number of them would make a pause.
+    ((pause * TIMED).div_duration_f32(least).round() as u32).min(16)
 }
 
 /// Where clients sleep while the progress thread watches for them.
@@ -124,12 +64,15 @@ impl Parking {
 
 impl Waiter for ProgressEngine {
     fn wait_for(&self, condition: &mut dyn FnMut() -> bool) {
-        self.end_stream(Thread::current());
+        let thread = Thread::current();
+        thread.client.note_wait();
+        self.end_stream(thread);
         self.wait_for_room(condition);
     }
 
     fn wait_for_room(&self, condition: &mut dyn FnMut() -> bool) {
-        let (thread, mut wait) = (Thread::current(), Wait::default());
+        let thread = Thread::current();
+        let mut wait = Wait::default();
         // Handlers never nest, and never run while a message is prepared.
         let scope =
             if thread.context.get() == Context::Client { Scope::All } else { Scope::Runtime };
@@ -152,6 +95,7 @@ impl ProgressEngine {
     /// One step of a client's wait.
     #[inline(always)]
     pub fn wait_step(&self, thread: &Thread, wait: &mut Wait) {
+        thread.client.note_wait();
         self.end_stream(thread);
         self.pause(thread, Scope::Waiting, wait);
     }
@@ -182,31 +126,35 @@ impl ProgressEngine {
         Ok(())
     }
 
-    /// Makes progress until `condition` holds, or for `limit` from `started`. Returns how long that
-    /// took, or 0 if it was too brief for the clock to be read.
+    /// Makes progress until `condition` holds, or for as long as a sleep would cost.
     #[inline]
-    pub fn spin_until(&self, started: Nanos, limit: Nanos, condition: impl Fn() -> bool) -> Nanos {
-        let (thread, mut wait, mut steps, mut waited) =
-            (Thread::current(), Wait::default(), 0u32, 0);
-        while waited <= limit && !condition() {
+    pub fn spin_briefly(&self, condition: impl Fn() -> bool) {
+        let thread = Thread::current();
+        let mut wait = Wait::default();
+        let mut deadline = None;
+        for step in 1u32.. {
+            if condition() {
+                return;
+            }
             self.wait_step(thread, &mut wait);
-            steps += 1;
-            if wait.since != 0 || steps.is_multiple_of(32) {
-                waited = self.platform.now() - started;
+            // Steps that find other work may be long, so the clock is read more often than in a wait.
+            if wait.since != 0 || step.is_multiple_of(SPIN_POLLS.get().div_ceil(8) as u32) {
+                let now = self.platform.now();
+                if now > *deadline.get_or_insert(now + brief_spin()) {
+                    return;
+                }
             }
         }
-        waited
     }
 
     /// For a future: makes progress for a moment, since to be woken would take several round trips.
     /// Returns whether `event` is done.
     pub fn spin_for(&self, event: &Event) -> bool {
-        let (thread, now) = (Thread::current(), self.platform.now());
-        if thread.context.get() == Context::Client && now >= thread.next_spin.get() {
-            let waited = self.spin_until(now, FUTURE_SPIN, || event.is_done());
+        let thread = Thread::current();
+        if thread.context.get() == Context::Client && thread.client.may_spin(self.platform.now()) {
+            self.spin_briefly(|| event.is_done());
             if !event.is_done() {
-                // However many futures wait for a slow peer, their executor keeps most of its time.
-                thread.next_spin.set(now + waited + 4 * FUTURE_SPIN);
+                thread.client.note_vain_spin(self.platform.now());
             }
         }
         event.is_done()
@@ -214,16 +162,10 @@ impl ProgressEngine {
 
     #[inline(always)]
     pub(super) fn pause(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
-        if self.meter.is_on() {
-            return self.pause_measured(thread, scope, wait);
-        }
-        self.pause_once(thread, scope, wait);
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn pause_measured(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
-        self.meter.measure(|| self.pause_once(thread, scope, wait));
+        self.meter.around(
+            #[inline(always)]
+            || self.pause_once(thread, scope, wait),
+        );
     }
 
     /// Makes it an error for this thread to wait, since its rank has left the job for good.
@@ -237,106 +179,99 @@ impl ProgressEngine {
         if wait.ticket == 0 && !thread.is_progress_thread.get() {
             self.doorbell.note_poll();
         }
-        // What a new wait is for may be a neighbour's put, which no poll would count as work.
-        if wait.spins == 0 && wait.since == 0 {
-            thread.is_idle.set(false);
-        }
-        // A poll takes a line back from the neighbour that is about to write it, so polls are spaced, and
-        // the first most of all: what it follows cannot have been answered yet. The hint also lets the
-        // core's other hardware thread run.
-        (0..if wait.spins == 0 { self.first_hints } else { 1 })
-            .for_each(|_| std::hint::spin_loop());
-        if self.make_progress(thread, self.keep_distance(thread, scope)) {
-            *wait = Wait::default();
-        } else if wait.spins < SPINS && !thread.shares_processor.get() {
-            wait.spins += self.poll_cost(thread);
+        let client = &thread.client;
+        // A poll takes a cache line back from the neighbour that is about to write it, so polls are
+        // spaced. The hint also lets the core's other hardware thread run.
+        if wait.begin(client) {
+            // What it is for may be a neighbour's put, which no poll would count as work.
+            client.note_busy();
+            (0..self.first_hints).for_each(|_| std::hint::spin_loop());
         } else {
-            self.give_way(thread, scope, wait);
+            std::hint::spin_loop();
+        }
+        let stays_behind = client.stays_behind(|| self.busy_channels(thread).0 != 0);
+        if self.make_progress(thread, if stays_behind { Scope::Runtime } else { scope }) {
+            *wait = Wait::NEW;
+        } else if wait.is_due(client) {
+            self.end_round(thread, scope, wait);
         }
     }
 
-    /// Where ranks outnumber processors, most may still be asleep. A yield that comes straight back
-    /// shows that nobody wants this one, so that the next wait may spin.
-    pub(super) fn yield_processor(&self, thread: &Thread, now: Nanos, waited: Nanos) {
-        if now < thread.next_yield.get() {
-            return;
-        }
+    pub(super) fn yield_processor(&self, thread: &Thread, wait: &Wait, now: Nanos) {
         self.platform.yield_now();
-        let back = self.platform.now();
-        if self.crowded {
-            thread.shares_processor.set(back - now > SWITCH);
+        thread.client.processor.note_yield(&self.host, wait.since, now, self.platform.now());
+        if self.host.is_crowded() {
             self.pshm.note_processor();
-        } else if back - now > SLICE {
-            thread.next_yield.set(back + SPIN_AFTER_SLICE);
-            let last = thread.last_lost_slice.replace(back);
-            if now < (last + SLICES_APART).max(thread.contended_until.get()) {
-                thread.contended_until.set(back + CONTENDED);
-            }
-        } else if back - now < NO_SWITCH {
-            thread.next_yield.set(back + (waited / 4).min(LONGEST_BETWEEN_YIELDS));
         }
     }
 
-    fn spin_time(&self, thread: &Thread, scope: Scope, now: Nanos) -> Nanos {
-        let time = self.spin_time.load(Relaxed);
-        let is_wanted =
-            self.crowded || self.policy.is_rationed || now < thread.contended_until.get();
-        // These two wait for a peer that has stalled, not for an answer.
-        let is_stalled = matches!(scope, Scope::Runtime | Scope::Lingering);
-        if is_stalled || (is_wanted && time != Nanos::MAX) { time.min(SHORT_SPIN) } else { time }
+    /// Tells a progress thread in standby that this client is still here.
+    pub(super) fn postpone_alarm(&self, thread: &Thread, now: Nanos) {
+        // On a busy channel an answer is expected, which the system call would delay.
+        if let Some(alarm) = &self.alarm
+            && !thread.is_progress_thread.get()
+            && self.busy_channels(thread).0 == 0
+            && let Some(after) = alarm.postpone(now)
+        {
+            self.platform.set_alarm(after);
+        }
+    }
+
+    /// The last rank of a processor to reach a barrier gains nothing by waking the others there, so it
+    /// spins for one round. Returns whether it did some of that.
+    fn spin_for_other_processors(&self, thread: &Thread, scope: Scope, wait: &mut Wait) -> bool {
+        let topology = self.transport.topology;
+        let elsewhere =
+            |rank| topology.neighbour(rank).is_some_and(|at| !self.pshm.shares_processor_with(at));
+        let spins = !wait.has_spun(&thread.client) && self.collectives.waits_only_for(elsewhere);
+        // Asking takes a lock, so one answer serves several polls.
+        if spins && (0..8).any(|_| self.make_progress(thread, scope)) {
+            *wait = Wait::NEW;
+        }
+        spins
     }
 
     #[inline(never)]
-    fn give_way(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
-        let topology = self.transport.topology;
-        // The last rank of a processor to reach a barrier gains nothing by waking the others there.
-        let elsewhere =
-            |rank| topology.neighbour(rank).is_some_and(|at| !self.pshm.shares_processor_with(at));
-        if wait.spins < SPINS && self.collectives.waits_only_for(elsewhere) {
-            // Asking takes a lock, so one answer serves several polls.
-            wait.spins += 16;
-            if (0..8).any(|_| self.make_progress(thread, scope)) {
-                *wait = Wait::default();
-            }
+    fn end_round(&self, thread: &Thread, scope: Scope, wait: &mut Wait) {
+        if self.spin_for_other_processors(thread, scope, wait) {
             return;
         }
-        let now = self.platform.now();
-        if wait.since == 0 {
-            wait.since = now;
+        let mut spin_time = self.spin_time.load(Relaxed);
+        // These two wait for a peer that has stalled, not for an answer.
+        if matches!(scope, Scope::Runtime | Scope::Lingering) {
+            spin_time = spin_time.min(SHORT_SPIN.get());
         }
-        let waited = now - wait.since;
-        thread.is_idle.set(true);
-        if waited > SHORT_SPIN && now >= thread.next_yield.get() {
+        let now = self.platform.now();
+        let action = wait.decide(&thread.client, &self.host, spin_time, now);
+        if action != Idle::Spin && now - wait.since > SHORT_SPIN.get() {
             self.collectives.check_shm_barriers();
         }
-        if wait.ticket == 0 && waited < self.spin_time(thread, scope, now) {
-            // These polls may be serving a peer's RDMA unseen, so spin again between yields.
-            if self.net.is_open {
-                wait.spins = 0;
-            } else if !self.crowded {
-                wait.spins = SPINS / 2;
+        match action {
+            Idle::Spin => self.postpone_alarm(thread, now),
+            Idle::Yield => {
+                self.postpone_alarm(thread, now);
+                self.yield_processor(thread, wait, now);
             }
-            return self.yield_processor(thread, now, waited);
+            Idle::Sleep(nap) => self.nap(scope, wait, nap),
         }
+    }
+
+    fn nap(&self, scope: Scope, wait: &mut Wait, nap: Duration) {
         if self.last_thread.get().is_some_and(|last| *last == gettid()) {
             self.platform.fatal(
                 "a destructor waits for other ranks after that of the network's or the launcher's \
                  library; link its own library before those",
             );
         }
-        // Naps are stretched when ranks are so many that their waking would fill the host.
-        let scale = topology.host_ranks.len().div_ceil(8 * self.policy.cpus.len().max(1));
-        let nap = Duration::from_nanos(waited / 8).min(LONGEST_NAP * scale as u32);
         if scope == Scope::Runtime {
             // Inside a handler, which may be on the progress thread: the doorbell is not ours.
             self.platform.obey_launcher();
-            self.platform.sleep(&mut [], nap.min(Duration::from_millis(1)));
+            self.platform.sleep(&mut [], nap.min(Duration::from_nanos(RETRY.get())));
         } else if self.doorbell.has_thread() {
             self.park(nap, wait);
         } else if !self.pshm.arm(EVERYTHING) {
             self.sleep(self.net.all(), nap);
         }
-        thread.polls_rarely.set(true);
     }
 
     /// Sleeps until another thread has done some work, then asks to be woken again. The caller
@@ -359,7 +294,8 @@ impl ProgressEngine {
     /// Sleeps on the doorbell, the launcher, the alarm and `channels`. Returns whether all of `limit`
     /// passed.
     pub(super) fn sleep(&self, channels: Channels, limit: Duration) -> bool {
-        let (launcher, mut timeout) = (self.platform.launcher(), limit);
+        let launcher = self.platform.launcher();
+        let mut timeout = limit;
         let uses_watch = self.net.is_open && Thread::current().is_progress_thread.get();
         let watch = uses_watch.then_some(&self.doorbell.watch);
         let mut descriptors: Vec<_> = [self.pshm.doorbell()]

@@ -25,7 +25,8 @@ use crate::am::ActiveMessages;
 use crate::collective::{Collectives, Team};
 use crate::event::Event;
 use crate::platform::Nanos;
-use crate::progress::{ProgressEngine, Wait, WaitMode};
+use crate::policy::{Wait, WaitMode};
+use crate::progress::ProgressEngine;
 use crate::rma::Rma;
 use crate::segment::Segments;
 use crate::thread::Thread;
@@ -180,7 +181,8 @@ impl Runtime {
     /// Makes progress until `condition` holds.
     #[inline]
     pub fn wait_until(&'static self, mut condition: impl FnMut() -> bool) -> Result<()> {
-        let (thread, mut wait) = (Thread::client("wait")?, Wait::default());
+        let thread = Thread::client("wait")?;
+        let mut wait = Wait::default();
         while !condition() {
             self.progress.wait_step(thread, &mut wait);
         }

@@ -117,7 +117,9 @@ fn connect(
         |error| Error::Resource(format!("cannot set up shared memory on this host: {error}"));
     let invitation = Invitation::new().map_err(no_sharing)?;
 
-    let (rank, limit) = (job.rank(), settings.pshm_size.unwrap_or(u32::MAX).max(1));
+    settings.tuning.as_deref().map(crate::policy::tuning::apply).transpose()?;
+    let rank = job.rank();
+    let limit = settings.pshm_size.unwrap_or(u32::MAX).max(1);
     let identity = host_identity(job.host_name());
     let ignored = gasnet_variables::ignored(interface != Interface::Rust);
     let terms = terms(interface, wanted, &settings);

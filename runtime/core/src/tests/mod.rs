@@ -7,6 +7,7 @@ mod large_collectives;
 mod network;
 mod order;
 mod packing;
+mod policy;
 mod progress;
 mod remainders;
 mod scheduler;
@@ -50,6 +51,9 @@ struct Job {
     /// A rank that can send only shorter messages than the others.
     narrow_rank: Option<Rank>,
     small_buffers: bool,
+    /// The processors of the host, if fewer or more than the ranks.
+    processors: Option<usize>,
+    is_rationed: bool,
     /// The size of job for which credit is shared out.
     credit_as_for: usize,
 }
@@ -68,6 +72,8 @@ impl Job {
             is_rdma_emulated: false,
             narrow_rank: None,
             small_buffers: false,
+            processors: None,
+            is_rationed: false,
             credit_as_for,
         }
     }
@@ -133,8 +139,8 @@ impl Job {
                 platform: leak(Clock { scheduler, rank }),
                 policy: Policy {
                     mode: self.progress,
-                    cpus: (0..self.ranks as usize).collect(),
-                    is_rationed: false,
+                    cpus: (0..self.processors.unwrap_or(self.ranks as usize)).collect(),
+                    is_rationed: self.is_rationed,
                     thread_cpus: Vec::new(),
                     core: None,
                 },

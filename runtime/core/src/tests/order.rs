@@ -183,6 +183,7 @@ fn barriers_of_another_team_do_not_keep_one_from_being_entered() {
             ask();
             runtime.barrier_blocking(&alone).unwrap();
             runtime.poll().unwrap();
+            node.compute(MS / 1000);
             !all.is_done()
         });
         assert!(rounds.count() < 2000);

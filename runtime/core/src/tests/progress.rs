@@ -138,7 +138,7 @@ fn a_wait_spins_as_its_mode_says() {
             let turns = node.scheduler.state().turns[1];
             node.compute(MS / 2);
             let turns = node.scheduler.state().turns[1] - turns;
-            assert_eq!(turns > 20, spins, "{mode:?} takes {turns} turns after {time} ms");
+            assert_eq!(turns > 5, spins, "{mode:?} takes {turns} turns after {time} ms");
             flag.store(1, SeqCst);
         });
     }

@@ -2,6 +2,7 @@
 //!
 //! A thread gives up its turn only where the runtime would yield or sleep, and so never under a lock.
 
+use std::cell::Cell;
 use std::io::{PipeReader, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,11 +19,15 @@ use crate::Rank;
 use crate::error::panic_text;
 use crate::platform::{Nanos, Platform};
 use crate::sync::lock;
+use crate::thread::Thread;
 
 /// A job that takes longer than this has hung.
 const LIMIT: Nanos = 30_000 * MS;
 
 const MAX_RANKS: usize = 32;
+
+/// What each poll takes. It is added when its thread next reads the clock.
+const POLL: Nanos = 40;
 
 type Condition = Box<dyn Fn(&State) -> bool + Send>;
 
@@ -45,6 +50,11 @@ pub struct State {
     stopped: Option<(Rank, Nanos)>,
     /// For each rank, the turns that its threads have had.
     pub turns: [u64; MAX_RANKS],
+    /// For each rank, its yields, and the alarms that it has set.
+    pub yields: [u64; MAX_RANKS],
+    pub alarms_set: [u64; MAX_RANKS],
+    /// For each rank, how long its yields take, which depends on who else wants its processor.
+    pub yield_times: [Nanos; MAX_RANKS],
     alarms: [Option<Nanos>; MAX_RANKS],
     outcome: Option<Result<(), String>>,
     owner: std::thread::Thread,
@@ -92,11 +102,21 @@ impl State {
 
 impl Scheduler {
     pub fn new(seed: u64) -> Self {
-        let (wires, tasks, running, stopped, turns, alarms, outcome) = Default::default();
-        let (now, random, owner) =
-            (10 * MS, fastrand::Rng::with_seed(seed), std::thread::current());
-        let state =
-            State { now, random, wires, tasks, running, stopped, turns, alarms, outcome, owner };
+        let state = State {
+            now: 10 * MS,
+            random: fastrand::Rng::with_seed(seed),
+            wires: Wires::default(),
+            tasks: Vec::new(),
+            running: None,
+            stopped: None,
+            turns: Default::default(),
+            yields: Default::default(),
+            alarms_set: Default::default(),
+            yield_times: [1000; MAX_RANKS],
+            alarms: Default::default(),
+            outcome: None,
+            owner: std::thread::current(),
+        };
         Self { state: state.into(), finished: AtomicU64::new(0) }
     }
 
@@ -165,18 +185,25 @@ pub struct Clock {
 
 impl Platform for Clock {
     fn now(&self) -> Nanos {
+        thread_local!(static CHARGED: Cell<u32> = const { Cell::new(0) });
+        let effort = Thread::current().client.effort();
+        let polls = effort.wrapping_sub(CHARGED.replace(effort));
         let mut state = self.scheduler.state();
-        state.now += 20;
+        state.now += 20 + POLL * Nanos::from(polls);
         state.now
     }
 
     fn yield_now(&self) {
-        self.scheduler.state().now += 10_000;
-        self.scheduler.block(0, |_| false);
+        let mut state = self.scheduler.state();
+        state.yields[self.rank as usize] += 1;
+        let time = state.yield_times[self.rank as usize];
+        drop(state);
+        self.scheduler.block(time, |_| false);
     }
 
     fn set_alarm(&self, after: Nanos) {
         let state = &mut *self.scheduler.state();
+        state.alarms_set[self.rank as usize] += 1;
         state.alarms[self.rank as usize] = Some(state.now + after);
     }
 

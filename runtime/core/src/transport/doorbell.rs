@@ -7,9 +7,8 @@ use crossbeam_utils::CachePadded;
 use gasline_pshm::{Class, Neighbourhood, Reasons};
 
 use super::watch::Watch;
-use crate::platform::{Nanos, Platform};
-
-const SOON: Nanos = 150_000;
+use crate::platform::Platform;
+use crate::policy::tuning::ABSENCE;
 
 pub(crate) struct Doorbell {
     pshm: &'static Neighbourhood,
@@ -30,7 +29,7 @@ impl Doorbell {
     }
 
     /// Whether a progress thread is running.
-    #[inline(always)]
+    #[inline]
     pub fn has_thread(&self) -> bool {
         self.has_thread.load(Relaxed)
     }
@@ -40,7 +39,7 @@ impl Doorbell {
         self.has_thread.swap(has_thread, SeqCst)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn note_poll(&self) {
         // A load first, so that threads which all poll do not fight over the line.
         if !self.polled.load(Relaxed) {
@@ -74,7 +73,7 @@ impl Doorbell {
                 Some(_) => {
                     // In this order, the thread always wakes afterwards and watches it again.
                     self.watch.remove(|(of, _)| of == channel);
-                    platform.set_alarm(SOON);
+                    platform.set_alarm(ABSENCE.get());
                 }
                 None => self.pshm.ring(self.pshm.index()),
             }

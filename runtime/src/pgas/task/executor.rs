@@ -17,19 +17,12 @@ use std::time::Duration;
 
 use async_task::Runnable;
 use gasline_boot::{Progress, allowed_cpus};
-use gasline_core::extension::{Extension, Nanos, ask_for_short_slices, lock, spawn_own};
+use gasline_core::extension::{Extension, ask_for_short_slices, brief_spin, lock, spawn_own};
 
 use crate::Result;
 use crate::pgas::activity::Activity;
 use crate::pgas::activity::{HAS_TAKEN_RESULT, IS_WORKER};
 use crate::raw::{Event, Runtime};
-
-/// How long a worker searches before it sleeps.
-const SEARCH: Nanos = 100_000;
-
-/// A search that takes this long has yielded to a thread that computes. A worker that sleeps gets the
-/// processor back sooner, so it does not search again for the second time.
-const LOST_SLICE: (Nanos, Nanos) = (700_000, 20_000_000);
 
 /// How long the queue may stand still, for each worker that is awake; and at most.
 const STALL: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(100));
@@ -180,7 +173,7 @@ impl Executor {
         let platform = self.runtime.platform();
         let started = platform.now();
         self.runtime.wait_until(|| {
-            if !done.is_done() && platform.now() - started > SEARCH {
+            if !done.is_done() && platform.now() - started > brief_spin() {
                 rayon_core::yield_now();
             }
             done.is_done()
@@ -244,7 +237,8 @@ impl Executor {
         IS_WORKER.set(true);
         Activity::current().finishes_work.store(true, Relaxed);
         ask_for_short_slices();
-        let (mut state, mut next_search, mut has_searched) = (lock(&self.state), 0, false);
+        let mut state = lock(&self.state);
+        let mut has_searched = false;
         loop {
             if state.busy < self.width
                 && let Some(task) = state.queue.pop_front()
@@ -253,7 +247,7 @@ impl Executor {
                 has_searched = false;
             } else if !has_searched && state.searching == 1 && state.busy < self.width {
                 drop(state);
-                has_searched = !self.search(&mut next_search);
+                has_searched = !self.search();
                 state = lock(&self.state);
             } else if let Some(woken) = self.sleep(state) {
                 (state, has_searched) = (woken, false);
@@ -287,23 +281,19 @@ impl Executor {
 
     /// Makes progress for a while. Returns whether there is a task to run.
     #[inline]
-    fn search(&self, next_search: &mut Nanos) -> bool {
+    fn search(&self) -> bool {
         let (runtime, has_work) = (self.runtime, || self.has_work.load(Acquire));
         if runtime.progress_mode() != Progress::Handlers && self.unfinished() > 0 {
             // No other thread may be there to take the replies that tasks await.
             let _ = runtime.wait_until(|| has_work() || self.unfinished() == 0);
             return true;
         }
-        let started = runtime.platform().now();
         // On one processor, a caller whose result is here cannot go on until this thread sleeps.
         HAS_TAKEN_RESULT.set(false);
         let is_in_the_way = || HAS_TAKEN_RESULT.get() && self.width == 1;
-        if started >= *next_search {
-            let is_over = || has_work() || is_in_the_way();
-            let waited = runtime.spin_until(started, SEARCH, is_over);
-            if waited > LOST_SLICE.0 {
-                *next_search = started + waited + LOST_SLICE.1;
-            }
+        // Beside a thread that computes, a worker that sleeps gets the processor back sooner.
+        if !runtime.has_lost_slice() {
+            runtime.spin_briefly(|| has_work() || is_in_the_way());
         }
         let has_work = has_work();
         // That caller is likely to poll again, and the progress thread would only come between.

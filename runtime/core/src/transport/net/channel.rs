@@ -21,11 +21,9 @@ use super::{Context, Net};
 use crate::event::{DeferWakers, Event};
 use crate::hot_lock::{Guard, HotLock};
 use crate::platform::Nanos;
+use crate::policy::tuning::ABSENCE;
 use crate::thread::{Thread, at_thread_end};
 use crate::{Rank, diagnostics};
-
-/// A thread that had a tick this recently is taken to be spinning still.
-const SPINNING: Nanos = 300_000;
 
 /// A set of channels, which iterates over their numbers.
 #[derive(Debug, Clone, Copy)]
@@ -146,7 +144,7 @@ impl Channel {
     }
 
     fn has_spinner(&self, now: Nanos) -> bool {
-        self.last_tick.load(Relaxed) + SPINNING > now
+        self.last_tick.load(Relaxed) + ABSENCE.get() > now
     }
 }
 

@@ -8,17 +8,15 @@ use gasline_pshm::{Class, MAX_RECORD};
 
 use super::Context;
 use super::outbox::{Bulk, Item};
-use super::packing::{Packer, Traffic};
 use super::serve::Refusal;
 use super::streams::{Limits, Streams};
 use super::wire::{Op, Queue};
 use crate::Rank;
 use crate::layout::Piece;
+use crate::policy::tuning::QUIET_POLLS;
+use crate::policy::{Packer, Traffic};
 use crate::thread::Thread;
 use crate::transport::record::{Envelope, Topic};
-
-/// After this many empty polls in a row, the channel counts as quiet.
-const QUIET_POLLS: u32 = 1000;
 
 /// The peers without room that one poll tries again, so that its cost does not grow with their number.
 const RETRIES_PER_POLL: usize = 32;
@@ -32,7 +30,7 @@ pub struct Link {
     packer: Packer,
     /// Whether the conduit has taken something since its last flush.
     unflushed: bool,
-    empty_polls: u32,
+    empty_polls: u64,
     closed: bool,
 }
 
@@ -153,7 +151,7 @@ impl Link {
             context,
             packer: Packer::new(),
             unflushed: false,
-            empty_polls: QUIET_POLLS,
+            empty_polls: QUIET_POLLS.get(),
             closed: false,
         }
     }
@@ -165,7 +163,7 @@ impl Link {
 
     #[inline]
     pub fn is_quiet(&self) -> bool {
-        self.empty_polls >= QUIET_POLLS
+        self.empty_polls >= QUIET_POLLS.get()
     }
 
     /// Sends what has just been queued for `rank`, or if it is `packable` may keep it for more.
@@ -284,7 +282,7 @@ impl Link {
         } else {
             self.packer.note_poll(now);
         }
-        self.streams.epoch += 1;
+        self.streams.epoch += u64::from(!thread.client.polls_in_stream());
         let (streams, log) = (&mut self.streams, &mut self.log);
         let mut receiver = Receiver { streams, log, worked: flushed, refusal: None };
         let saw_traffic = self.conduit.poll(&mut receiver)?;

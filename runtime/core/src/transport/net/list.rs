@@ -9,7 +9,6 @@ use std::collections::VecDeque;
 
 use gasline_pshm::{copy, with_constant_length};
 
-use super::packing::Traffic;
 use super::serve::{MALFORMED, OUTSIDE, Refusal, segment, within};
 use super::streams::{Destination, MAX_MESSAGE, MAX_PACKED, Need, RemoteCompletion, Streams};
 use super::wire::{At, Entries, Op, Queue};
@@ -17,6 +16,7 @@ use super::{Net, Target};
 use crate::Rank;
 use crate::event::{Event, WhenFull};
 use crate::layout::{Cursor, Direction, MAX_PACKED_ELEMENT, Piece, Pieces, Run, Vector};
+use crate::policy::Traffic;
 
 /// The bytes of an entry that is only an offset, and of one that has a length too.
 const SHORT_ENTRY: usize = size_of::<u32>();

@@ -18,7 +18,6 @@ pub(crate) mod fuzz;
 mod link;
 mod list;
 mod outbox;
-mod packing;
 mod rdma;
 mod remainder;
 mod serve;

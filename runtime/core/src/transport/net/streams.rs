@@ -145,7 +145,7 @@ pub struct Streams {
     pub ready: Vec<Rank>,
     /// The peers for which the conduit had no room, in the order in which they are tried again.
     pub blocked: VecDeque<Rank>,
-    /// Counts polls, from 1.
+    /// Counts the polls that end a burst, from 1.
     pub epoch: u64,
     /// Whether the conduit's RDMA is itself messages. A burst of small transfers is then packed.
     pub is_rdma_emulated: bool,

@@ -4,13 +4,13 @@ use gasline_conduit::{Atomic, Ticket};
 use gasline_pshm::{Class, Reasons};
 
 use super::channel::Locked;
-use super::packing::Traffic;
 use super::rdma::Verb;
 use super::streams::{MAX_PACKED, Need, RemoteCompletion, Streams, Tracking};
 use super::stripe::Stripes;
 use super::{Net, Target};
 use crate::event::{Event, WhenFull};
 use crate::layout::Run;
+use crate::policy::Traffic;
 use crate::thread::{Context, Thread};
 use crate::transport::record::Encoded;
 use crate::{Error, Rank, Result};
@@ -149,13 +149,15 @@ impl Net {
         channel: usize,
         small: Option<Traffic>,
     ) {
-        let (thread, doorbell) = (Thread::current(), self.context.doorbell);
+        let thread = Thread::current();
+        let doorbell = self.context.doorbell;
         // Somebody must come back for what is kept: the thread, or the poll that runs this handler.
         let packable = match thread.context.get() {
             Context::Handler => small.and(Some(Traffic::Replies)),
-            _ => small.filter(|_| doorbell.has_thread()),
+            _ => small.filter(|_| doorbell.has_thread()).inspect(|_| thread.client.note_packable()),
         };
-        let (result, has_unsent) = (link.start(rank, packable), link.has_unsent());
+        let result = link.start(rank, packable);
+        let has_unsent = link.has_unsent();
         drop(link);
         self.or_fail(result);
         if thread.is_progress_thread.get() {
