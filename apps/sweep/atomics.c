@@ -13,25 +13,25 @@ static gex_AD_t domain;
 #define IDLE_OPS (GEX_OP_GET | GEX_OP_FAND | GEX_OP_FMULT | GEX_OP_FMIN)
 
 /* Defines WORD_D, the data of the rows on the type T, which the API calls D. */
-#define TYPE(D, T)                                                                   \
-  typedef T Type##D;                                                                 \
-  static void prepare_##D(Point p) {                                                 \
+#define TYPE(D, T)                                                                      \
+  typedef T Type##D;                                                                    \
+  static void prepare_##D(Point p) {                                                    \
     gex_AD_Create(&domain, p.team, GEX_DT_##D, p.row->op | GEX_OP_SET | GEX_OP_GET, 0); \
-    barrier();                                                                       \
-    if (me == 0) gex_Event_Wait(APPLY(NB, D, NULL, GEX_OP_SET, START, 0));           \
-  }                                                                                  \
-  static void check_##D(Point p) {                                                   \
-    T word = 0;                                                                      \
-    long operations = p.done * (p.row->flags & WINDOWED ? WINDOW : 1);               \
-    if (p.row->flags & EVERYONE) operations *= ranks;                                \
-    if (p.row->op & IDLE_OPS) operations = 0; \
-    if (me == 0) {                                                                   \
-      gex_Event_Wait(APPLY(NB, D, &word, GEX_OP_GET, 0, 0));                         \
-      CHECK(word == (T)(START + operations));                                        \
-    }                                                                                \
-    barrier();                                                                       \
-    gex_AD_Destroy(domain);                                                          \
-  }                                                                                  \
+    barrier();                                                                          \
+    if (me == 0) gex_Event_Wait(APPLY(NB, D, NULL, GEX_OP_SET, START, 0));              \
+  }                                                                                     \
+  static void check_##D(Point p) {                                                      \
+    T word = 0;                                                                         \
+    long operations = p.done * (p.row->flags & WINDOWED ? WINDOW : 1);                  \
+    if (p.row->flags & EVERYONE) operations *= ranks;                                   \
+    if (p.row->op & IDLE_OPS) operations = 0;                                           \
+    if (me == 0) {                                                                      \
+      gex_Event_Wait(APPLY(NB, D, &word, GEX_OP_GET, 0, 0));                            \
+      CHECK(word == (T)(START + operations));                                           \
+    }                                                                                   \
+    barrier();                                                                          \
+    gex_AD_Destroy(domain);                                                             \
+  }                                                                                     \
   static const Data WORD_##D = {prepare_##D, check_##D};
 TYPE(I32, int32_t)
 TYPE(U32, uint32_t)
@@ -44,11 +44,11 @@ TYPE(DBL, double)
 #define OLD (START + p.done + i)
 #define NEW (OLD + 1)
 
-#define FETCH(name, D, op, first, second, expected)               \
-  LOOP(name, {                                                    \
-    Type##D fetched = 0;                                          \
-    gex_Event_Wait(APPLY(NB, D, &fetched, op, first, second));    \
-    CHECK(fetched == (Type##D)(expected));                        \
+#define FETCH(name, D, op, first, second, expected)            \
+  LOOP(name, {                                                 \
+    Type##D fetched = 0;                                       \
+    gex_Event_Wait(APPLY(NB, D, &fetched, op, first, second)); \
+    CHECK(fetched == (Type##D)(expected));                     \
   })
 #define UPDATE(name, D, op, first, second) \
   LOOP(name, gex_Event_Wait(APPLY(NB, D, NULL, op, first, second)))
@@ -79,7 +79,7 @@ FLOOD(inc_i32_nbi, I32, GEX_OP_INC, 0)
 FLOOD(xor_u64_nbi, U64, GEX_OP_XOR, OLD ^ NEW)
 FLOOD(max_dbl_nbi, DBL, GEX_OP_MAX, NEW)
 
-/* The operations of a window take effect in any order, so only the sum of their results is known. */
+/* The operations of a window take effect in any order, so only their results' sum is known. */
 LOOP(fadd_u64_nbi, {
   uint64_t fetched[WINDOW];
   uint64_t sum = 0;

@@ -40,14 +40,14 @@ static void check_broadcast(Point p) {
 
 static const Data COPIES = {prepare_broadcast, check_broadcast};
 
-#define BROADCAST(name, root)                                                         \
-  static void name(Point p, long turns) {                                             \
-    char last = pattern_at(p.size - 1);                                               \
-    for (long i = 0; i < turns; i++) {                                                \
-      p.local[p.size - 1] = (char)(last + CHANGE);                                    \
+#define BROADCAST(name, root)                                                          \
+  static void name(Point p, long turns) {                                              \
+    char last = pattern_at(p.size - 1);                                                \
+    for (long i = 0; i < turns; i++) {                                                 \
+      p.local[p.size - 1] = (char)(last + CHANGE);                                     \
       gex_Event_Wait(gex_Coll_BroadcastNB(p.team, root, p.inbox, p.local, p.size, 0)); \
-      CHECK(p.inbox[p.size - 1] == (char)(last + CHANGE));                            \
-    }                                                                                 \
+      CHECK(p.inbox[p.size - 1] == (char)(last + CHANGE));                             \
+    }                                                                                  \
   }
 BROADCAST(broadcast, 0)
 BROADCAST(broadcast_in_turn, i % MEMBERS)
@@ -67,49 +67,47 @@ static int32_t reduced(gex_OP_t op, gex_Rank_t members, size_t index, int32_t ch
   return result;
 }
 
-static void add_words(const void *left, void *right, size_t count, const void *unused) {
-  (void)unused;
+static void add_words(const void *left, void *right, size_t count, UNUSED const void *data) {
   for (size_t i = 0; i < count; i++) ((uint64_t *)right)[i] += ((const uint64_t *)left)[i];
 }
 
-#define REDUCE(name, T, receives, call)                                                   \
-  static void name(Point p, long turns) {                                                 \
-    size_t count = p.size / sizeof(T);                                                    \
-    gex_OP_t op = p.row->op;                                                              \
-    gex_Coll_ReduceFn_t function = op == GEX_OP_USER ? add_words : NULL;                  \
-    gex_Rank_t rank = RANK;                                                               \
-    int32_t mine = element(rank, count - 1);                                              \
-    int32_t result = reduced(op, MEMBERS, count - 1, 0);                                  \
-    int32_t slope = reduced(op, MEMBERS, count - 1, 1) - result;                          \
-    for (long i = 0; i < turns; i++) {                                                    \
-      ((T *)p.local)[count - 1] = (T)(mine + CHANGE);                                     \
-      gex_Event_Wait(call);                                                               \
-      if (receives) CHECK(((T *)p.inbox)[count - 1] == (T)(result + slope * CHANGE));     \
-    }                                                                                     \
-  }                                                                                       \
-  static void check_##name(Point p) {                                                     \
-    gex_Rank_t rank = RANK;                                                               \
-    gex_Rank_t members = MEMBERS;                                                         \
-    (void)rank;                                                                           \
-    for (size_t i = 0; (receives) && i < p.size / sizeof(T); i++)                         \
-      CHECK(((T *)p.inbox)[i] == (T)reduced(p.row->op, members, i, 0));                   \
-    CHECK(margins_are_clear(p.inbox, p.size));                                            \
+#define REDUCE(name, T, receives, call)                                               \
+  static void name(Point p, long turns) {                                             \
+    size_t count = p.size / sizeof(T);                                                \
+    gex_OP_t op = p.row->op;                                                          \
+    gex_Coll_ReduceFn_t function = op == GEX_OP_USER ? add_words : NULL;              \
+    gex_Rank_t rank = RANK;                                                           \
+    int32_t mine = element(rank, count - 1);                                          \
+    int32_t result = reduced(op, MEMBERS, count - 1, 0);                              \
+    int32_t slope = reduced(op, MEMBERS, count - 1, 1) - result;                      \
+    for (long i = 0; i < turns; i++) {                                                \
+      ((T *)p.local)[count - 1] = (T)(mine + CHANGE);                                 \
+      gex_Event_Wait(call);                                                           \
+      if (receives) CHECK(((T *)p.inbox)[count - 1] == (T)(result + slope * CHANGE)); \
+    }                                                                                 \
+  }                                                                                   \
+  static void check_##name(Point p) {                                                 \
+    UNUSED gex_Rank_t rank = RANK;                                                    \
+    gex_Rank_t members = MEMBERS;                                                     \
+    for (size_t i = 0; (receives) && i < p.size / sizeof(T); i++)                     \
+      CHECK(((T *)p.inbox)[i] == (T)reduced(p.row->op, members, i, 0));               \
+    CHECK(margins_are_clear(p.inbox, p.size));                                        \
   }
 
 /* Defines the loops one_NAME and all_NAME, and their data ONE_NAME and ALL_NAME. */
-#define REDUCTIONS(name, T, type)                                                                 \
-  static void prepare_##name(Point p) {                                                           \
-    gex_Rank_t rank = RANK;                                                                       \
-    for (size_t i = 0; i < p.size / sizeof(T); i++) ((T *)p.local)[i] = (T)element(rank, i);      \
-    clear(p.inbox, p.size);                                                                       \
-  }                                                                                               \
-  REDUCE(one_##name, T, rank == 0,                                                                \
+#define REDUCTIONS(name, T, type)                                                                  \
+  static void prepare_##name(Point p) {                                                            \
+    gex_Rank_t rank = RANK;                                                                        \
+    for (size_t i = 0; i < p.size / sizeof(T); i++) ((T *)p.local)[i] = (T)element(rank, i);       \
+    clear(p.inbox, p.size);                                                                        \
+  }                                                                                                \
+  REDUCE(one_##name, T, rank == 0,                                                                 \
          gex_Coll_ReduceToOneNB(p.team, 0, p.inbox, p.local, type, sizeof(T), count, op, function, \
-                                NULL, 0))                                                         \
-  REDUCE(all_##name, T, true,                                                                     \
-         gex_Coll_ReduceToAllNB(p.team, p.inbox, p.local, type, sizeof(T), count, op, function,   \
-                                NULL, 0))                                                         \
-  static const Data ONE_##name = {prepare_##name, check_one_##name};                              \
+                                NULL, 0))                                                          \
+  REDUCE(all_##name, T, true,                                                                      \
+         gex_Coll_ReduceToAllNB(p.team, p.inbox, p.local, type, sizeof(T), count, op, function,    \
+                                NULL, 0))                                                          \
+  static const Data ONE_##name = {prepare_##name, check_one_##name};                               \
   static const Data ALL_##name = {prepare_##name, check_all_##name};
 REDUCTIONS(u64, uint64_t, GEX_DT_U64)
 REDUCTIONS(i32, int32_t, GEX_DT_I32)
@@ -122,10 +120,7 @@ static size_t block(Point p, gex_Rank_t from, gex_Rank_t to) {
   return ((size_t)from * ranks + to) * p.size;
 }
 
-static size_t max_block(Point p) {
-  (void)p;
-  return LARGEST / ranks;
-}
+static size_t max_block(UNUSED Point p) { return LARGEST / ranks; }
 
 static void prepare_blocks(Point p) {
   fill(p.local, block(p, me, 0), ranks * p.size);
@@ -133,16 +128,16 @@ static void prepare_blocks(Point p) {
 }
 
 /* Defines a loop and its data. A rank receives `count` blocks, each the `to`th of its sender. */
-#define OLDER(name, count, to, ...)                                                        \
-  LOOP(older_##name,                                                                       \
-       CALL(gasnet_coll_##name, GASNET_TEAM_ALL, __VA_ARGS__, p.size,                      \
+#define OLDER(name, count, to, ...)                                              \
+  LOOP(older_##name,                                                             \
+       CALL(gasnet_coll_##name, GASNET_TEAM_ALL, __VA_ARGS__, p.size,            \
             GASNET_COLL_LOCAL | GASNET_COLL_IN_MYSYNC | GASNET_COLL_OUT_MYSYNC)) \
-  static void check_older_##name(Point p) {                                                \
-    gex_Rank_t blocks = count;                                                             \
-    for (gex_Rank_t from = 0; from < blocks; from++)                                       \
-      CHECK(matches(p.inbox + from * p.size, block(p, from, to), p.size));                 \
-    CHECK(margins_are_clear(p.inbox, ranks * p.size));                                     \
-  }                                                                                        \
+  static void check_older_##name(Point p) {                                      \
+    gex_Rank_t blocks = count;                                                   \
+    for (gex_Rank_t from = 0; from < blocks; from++)                             \
+      CHECK(matches(p.inbox + from * p.size, block(p, from, to), p.size));       \
+    CHECK(margins_are_clear(p.inbox, ranks * p.size));                           \
+  }                                                                              \
   static const Data OLDER_##name = {prepare_blocks, check_older_##name};
 OLDER(broadcast, 1, 0, p.inbox, 0, p.local)
 OLDER(scatter, 1, me, p.inbox, 0, p.local)

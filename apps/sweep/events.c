@@ -32,11 +32,11 @@ LOOP(idle_region, {
 /* After a window of gets, whose events are in `events`. */
 #define GET_SLOT(form) \
   gex_RMA_Get##form(p.team, p.local + slot * p.size, p.peer, p.remote + slot * p.size, p.size, 0)
-#define AFTER_GETS(name, ...)             \
-  LOOP(name, {                            \
-    gex_Event_t events[WINDOW];           \
+#define AFTER_GETS(name, ...)              \
+  LOOP(name, {                             \
+    gex_Event_t events[WINDOW];            \
     EACH_SLOT events[slot] = GET_SLOT(NB); \
-    __VA_ARGS__;                          \
+    __VA_ARGS__;                           \
   })
 
 static bool any_left(const gex_Event_t *events) {
@@ -48,7 +48,8 @@ AFTER_GETS(test_each, EACH_SLOT POLL_UNTIL_OK(gex_Event_Test(events[slot])))
 AFTER_GETS(wait_each, EACH_SLOT gex_Event_Wait(events[slot]))
 AFTER_GETS(test_all, POLL_UNTIL_OK(gex_Event_TestAll(events, WINDOW, 0)))
 AFTER_GETS(wait_all, gex_Event_WaitAll(events, WINDOW, 0))
-AFTER_GETS(test_some, do POLL_UNTIL_OK(gex_Event_TestSome(events, WINDOW, 0)); while (any_left(events)))
+AFTER_GETS(test_some,
+           do POLL_UNTIL_OK(gex_Event_TestSome(events, WINDOW, 0)); while (any_left(events)))
 AFTER_GETS(wait_some, do gex_Event_WaitSome(events, WINDOW, 0); while (any_left(events)))
 
 #define PUT_NBI(lc_opt) gex_RMA_PutNBI(p.team, p.peer, p.remote, p.local, p.size, lc_opt, 0)

@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <sched.h>
 #include <time.h>
-#include <unistd.h>
 
 static const char USAGE[] =
     "usage: sweep [OPTION...] [ROW-PREFIX...]\n"
@@ -105,14 +104,15 @@ static double median(double *samples, int count) {
 
 /* Batches grow until one fills its share of the time, and those that do are the samples. A short
  * batch that a disturbance drew out is shown up by the next, and forgotten. */
-static double time_loop(void) {
+static double time_loop(double seconds) {
   double samples[BATCHES];
-  double budget = options.seconds * 1e9;
+  double budget = seconds * 1e9;
   double share = budget / BATCHES;
   double spent = 0;
   int count = 0;
   long turns = 1;
-  while (count < BATCHES && (spent < budget || (count < 2 && spent < 10 * budget) || count == 0)) {
+  /* One sample is trusted only if a second would take far too long. */
+  while (count == 0 || (count < BATCHES && spent < (count == 1 ? 10 : 1) * budget)) {
     double took = time_batch(turns);
     if (took >= share / 2) {
       samples[count++] = took / turns;
@@ -126,9 +126,9 @@ static double time_loop(void) {
   return median(samples, count) / (current.row->flags & WINDOWED ? WINDOW : 1);
 }
 
-static double time_trials(void) {
+static double time_trials(double seconds) {
   double samples[MOST_SAMPLES];
-  double end = now_ns() + options.seconds * 1e9;
+  double end = now_ns() + seconds * 1e9;
   int count = 0;
   while (count < FEWEST_TRIALS || (count < MOST_SAMPLES && from_rank(0, now_ns() < end))) {
     barrier();
@@ -137,9 +137,9 @@ static double time_trials(void) {
   return median(samples, count);
 }
 
-static double time_point(void) {
+static double time_point(double seconds) {
   const Row *row = current.row;
-  if (row->trial) return time_trials();
+  if (row->trial) return time_trials(seconds);
   bool active = me == 0 || row->flags & EVERYONE;
   renew_pattern();
   if (row->data) row->data->prepare(current);
@@ -149,7 +149,7 @@ static double time_point(void) {
   barrier();
   warming_up = false;
   barrier();
-  double ns = active ? time_loop() : 0;
+  double ns = active ? time_loop(seconds) : 0;
   barrier();
   if (row->data && row->data->check) row->data->check(current);
   return ns;
@@ -172,7 +172,7 @@ static void run_point(const Row *row, size_t size, FILE *out) {
   } else if (smaller.row == row && smaller.ns_per_byte * size > options.slowest * 1e9) {
     skipped = "a call would take too long";
   } else {
-    ns = from_rank(0, time_point());
+    ns = from_rank(0, time_point(options.seconds));
     smaller.row = bulk ? row : NULL;
     smaller.ns_per_byte = bulk ? ns / size : 0;
   }
@@ -198,11 +198,26 @@ static bool starts_with(const char *name, const char *prefix) {
 static void each_point(void (*visit)(const Row *, size_t, FILE *), FILE *out) {
   EACH_ROW {
     bool wanted = options.prefix_count == 0;
-    for (int i = 0; i < options.prefix_count; i++) wanted |= starts_with(row->name, options.prefixes[i]);
+    for (int i = 0; i < options.prefix_count; i++)
+      wanted |= starts_with(row->name, options.prefixes[i]);
     if (wanted && !row->sizes) visit(row, 0, out);
     for (const size_t *size = row->sizes; wanted && size && *size; size++)
       if (*size >= options.min_size && *size <= options.max_size) visit(row, *size, out);
   }
+}
+
+static const Row *row_named(const char *name) {
+  EACH_ROW if (strcmp(row->name, name) == 0) return row;
+  wrong("there is a row of that name");
+}
+
+/* A library's message buffers are slow until each page has been touched, which would otherwise be
+ * charged to the first points that go round them. */
+static void touch_buffers(void) {
+  current = locate(row_named("medium.rtt"), 16 * KIB);
+  size_t limit = (size_t)from_rank(0, current.row->limit(current));
+  if (current.size > limit) current.size = limit;
+  time_point(0.04);
 }
 
 static FILE *open_pipe(const char *name, const char *mode) {
@@ -240,7 +255,7 @@ static void take_turns(void) {
     size_t size;
     if (!fgets(line, sizeof line, orders) || !fgets(line, sizeof line, orders)) return;
     CHECK(sscanf(line, "%255s %zu", name, &size) == 2);
-    EACH_ROW if (strcmp(row->name, name) == 0) run_point(row, size, answers);
+    run_point(row_named(name), size, answers);
   }
 }
 
@@ -280,11 +295,13 @@ static void pin(const char *list) {
     list = strchr(list, ',');
     if (list) list++;
   }
+#ifdef CPU_SET
   unsigned cpu;
   cpu_set_t only;
   CPU_ZERO(&only);
   if (list && sscanf(list, "%u", &cpu) == 1) CPU_SET(cpu, &only);
   if (sched_setaffinity(0, sizeof only, &only) == 0) return;
+#endif
   fprintf(stderr, "sweep: --cpus names no usable processor for rank %u\n", (unsigned)me);
   gasnet_exit(2);
 }
@@ -297,7 +314,8 @@ static void attach(void) {
   heap = malloc(AREA);
   CHECK(segments && heap);
   for (gex_Rank_t rank = 0; rank < ranks; rank++)
-    gex_Event_Wait(gex_EP_QueryBoundSegmentNB(world, rank, (void **)&segments[rank], NULL, NULL, 0));
+    gex_Event_Wait(
+        gex_EP_QueryBoundSegmentNB(world, rank, (void **)&segments[rank], NULL, NULL, 0));
   /* The first and the last rank share a subteam, which on 4 or more ranks is half of the job. */
   int color = me > 0 && me < ranks - 1 && me >= ranks / 2 - 1;
   gex_TM_Split(&subteam, world, color, me, segments[me] + 2 * AREA, SCRATCH, 0);
@@ -315,6 +333,7 @@ int main(int argc, char **argv) {
   } else {
     attach();
     if (options.cpus) pin(options.cpus);
+    touch_buffers();
     if (options.turns) take_turns();
     else each_point(run_point, stdout);
   }

@@ -38,9 +38,9 @@ static void check_payload(const char *data, size_t size) {
 #define ARGUMENT(n) a##n
 #define VALUE(n) (n * -1000003)
 #define DIFFERENCE(n) differences |= a##n ^ VALUE(n)
-#define CHECK_SIXTEEN()           \
-  gex_AM_Arg_t differences = 0;   \
-  SIXTEEN(DIFFERENCE);            \
+#define CHECK_SIXTEEN()         \
+  gex_AM_Arg_t differences = 0; \
+  SIXTEEN(DIFFERENCE);          \
   CHECK(differences == 0)
 
 static void on_ping(gex_Token_t token) { gex_AM_ReplyShort0(token, H_PONG, 0); }
@@ -113,7 +113,7 @@ static void on_stamp(UNUSED gex_Token_t token) {
 }
 
 void register_handlers(gex_EP_t endpoint) {
-#define HANDLER(index, function, role, kind, arguments)                              \
+#define HANDLER(index, function, role, kind, arguments)                            \
   {.gex_index = index, .gex_fnptr = (gex_AM_Fn_t)function, .gex_nargs = arguments, \
    .gex_flags = GEX_FLAG_AM_##role | GEX_FLAG_AM_##kind}
   gex_AM_Entry_t table[] = {
@@ -137,11 +137,11 @@ void register_handlers(gex_EP_t endpoint) {
   CHECK(gex_EP_RegisterHandlers(endpoint, table, sizeof table / sizeof *table) == GASNET_OK);
 }
 
-#define ROUND_TRIP(...)                    \
-  do {                                     \
-    long before = replies;                 \
-    __VA_ARGS__;                           \
-    GASNET_BLOCKUNTIL(replies != before);  \
+#define ROUND_TRIP(...)                   \
+  do {                                    \
+    long before = replies;                \
+    __VA_ARGS__;                          \
+    GASNET_BLOCKUNTIL(replies != before); \
   } while (0)
 
 /* Requests may overtake each other, so this asks until the peer has handled them all. */
@@ -177,18 +177,18 @@ static void short_calls(Point p, long turns) {
 }
 
 /* The loops that Mediums and Longs share. */
-#define PAYLOAD_LOOPS(kind, SEND, echo)                                                   \
-  RTT(kind##_rtt, SEND(echo, GEX_EVENT_NOW, 0))                                           \
-  FLOOD(kind##_flood, SEND(H_DATA, GEX_EVENT_NOW, 0))                                     \
-  FLOOD(kind##_stream, SEND(H_DATA, GEX_EVENT_NOW, 0); gasnet_AMPoll())                   \
-  FLOOD(kind##_immediate, IMMEDIATELY(SEND(H_DATA, GEX_EVENT_NOW, flags))) \
+#define PAYLOAD_LOOPS(kind, SEND, echo)                                                           \
+  RTT(kind##_rtt, SEND(echo, GEX_EVENT_NOW, 0))                                                   \
+  FLOOD(kind##_flood, SEND(H_DATA, GEX_EVENT_NOW, 0))                                             \
+  FLOOD(kind##_stream, SEND(H_DATA, GEX_EVENT_NOW, 0); gasnet_AMPoll())                           \
+  FLOOD(kind##_immediate, IMMEDIATELY(SEND(H_DATA, GEX_EVENT_NOW, flags)))                        \
   FLOOD(kind##_event, gex_Event_t reusable; SEND(H_DATA, &reusable, 0); gex_Event_Wait(reusable)) \
-  LOOP_THEN(kind##_group, gex_NBI_Wait(GEX_EC_AM, 0); await_handled(p, turns),            \
+  LOOP_THEN(kind##_group, gex_NBI_Wait(GEX_EC_AM, 0); await_handled(p, turns),                    \
             SEND(H_DATA, GEX_EVENT_GROUP, 0))
 PAYLOAD_LOOPS(medium, MEDIUM, H_ECHO_MEDIUM)
 PAYLOAD_LOOPS(long, LONG, H_ECHO_LONG)
 
-/* Negotiated payloads, from the client's `buffer`, or written into the library's if that is NULL. */
+/* Negotiated payloads, from the client's `buffer`, or in the library's if that is NULL. */
 #define LC_OPT(buffer) ((buffer) ? GEX_EVENT_NOW : NULL)
 
 static inline void prepared_medium(const Point *p, const char *buffer, gex_AM_Index_t handler) {
@@ -214,10 +214,10 @@ FLOOD(npam_long_client, prepared_long(&p, p.local, H_DATA))
 
 static size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
-#define LIMIT(name, Kind, lc_opt, flags)                                      \
-  static size_t name(UNUSED Point p) {                                        \
-    return least(gex_AM_MaxRequest##Kind(p.team, p.peer, lc_opt, flags, 0),   \
-                 gex_AM_MaxReply##Kind(p.team, p.peer, lc_opt, flags, 0));    \
+#define LIMIT(name, Kind, lc_opt, flags)                                    \
+  static size_t name(Point p) {                                             \
+    return least(gex_AM_MaxRequest##Kind(p.team, p.peer, lc_opt, flags, 0), \
+                 gex_AM_MaxReply##Kind(p.team, p.peer, lc_opt, flags, 0));  \
   }
 LIMIT(max_medium, Medium, GEX_EVENT_NOW, 0)
 LIMIT(max_long, Long, GEX_EVENT_NOW, 0)
@@ -226,9 +226,11 @@ LIMIT(max_long_alloc, Long, NULL, GEX_FLAG_AM_PREPARE_LEAST_ALLOC)
 LIMIT(max_medium_client, Medium, GEX_EVENT_NOW, GEX_FLAG_AM_PREPARE_LEAST_CLIENT)
 LIMIT(max_long_client, Long, GEX_EVENT_NOW, GEX_FLAG_AM_PREPARE_LEAST_CLIENT)
 
-static const size_t MEDIUM_SIZES[] = {1, 8, 32, 100, 256, 700, 1500, 4096, 8000, 16384, 32768, 64000, 0};
+static const size_t MEDIUM_SIZES[] = {1,    8,    32,    100,   256,   700, 1500,
+                                      4096, 8000, 16384, 32768, 64000, 0};
 static const size_t FEW[] = {8, 700, 8000, 40000, 0};
-static const size_t LONG_SIZES[] = {1, 8, 100, 1500, 9000, 32768, 64000, 200000, MIB, 9000000, LARGEST, 0};
+static const size_t LONG_SIZES[] = {1,     8,      100, 1500,    9000,    32768,
+                                    64000, 200000, MIB, 9000000, LARGEST, 0};
 
 const Row MESSAGE_ROWS[] = {
     {"short.rtt", .loop = short_rtt},

@@ -52,18 +52,18 @@ static const Data IN = {prepare_get, check_get};
   gex_VIS_VectorPut##form(p.team, p.peer, pieces, remote_vectors, pieces, local_vectors, flags)
 #define VECTOR_GET(form, flags) \
   gex_VIS_VectorGet##form(p.team, pieces, local_vectors, p.peer, pieces, remote_vectors, flags)
-#define INDEXED_PUT(form, flags)                                                                    \
-  gex_VIS_IndexedPut##form(p.team, p.peer, pieces, remote_addresses, length, pieces, local_addresses, \
-                           length, flags)
-#define INDEXED_GET(form, flags)                                                                    \
-  gex_VIS_IndexedGet##form(p.team, pieces, local_addresses, length, p.peer, pieces, remote_addresses, \
-                           length, flags)
-#define STRIDED_PUT(form, flags)                                                                     \
-  gex_VIS_StridedPut##form(p.team, p.peer, p.remote, remote_strides, p.local, local_strides, length, \
-                           counts, levels, flags)
-#define STRIDED_GET(form, flags)                                                                     \
-  gex_VIS_StridedGet##form(p.team, p.local, local_strides, p.peer, p.remote, remote_strides, length, \
-                           counts, levels, flags)
+#define INDEXED_PUT(form, flags)                                                     \
+  gex_VIS_IndexedPut##form(p.team, p.peer, pieces, remote_addresses, length, pieces, \
+                           local_addresses, length, flags)
+#define INDEXED_GET(form, flags)                                                    \
+  gex_VIS_IndexedGet##form(p.team, pieces, local_addresses, length, p.peer, pieces, \
+                           remote_addresses, length, flags)
+#define STRIDED_PUT(form, flags)                                                             \
+  gex_VIS_StridedPut##form(p.team, p.peer, p.remote, remote_strides, p.local, local_strides, \
+                           length, counts, levels, flags)
+#define STRIDED_GET(form, flags)                                                             \
+  gex_VIS_StridedGet##form(p.team, p.local, local_strides, p.peer, p.remote, remote_strides, \
+                           length, counts, levels, flags)
 
 #define FORMS(name, TRANSFER)                      \
   LOOP(name, TRANSFER(Blocking, 0))                \
@@ -94,12 +94,12 @@ static const size_t OF_40[] = {4 * 40, 1000 * 40, 0};
 static const size_t OF_1000[] = {4 * 1000, 1000 * 1000, 0};
 static const size_t BOXES[] = {32 * 8, 4096 * 8, 0};
 
-#define ROWS(name, loop, data, order)                                     \
-  {name, loop, data, WORDS, order, .piece = 8},                           \
-  {name ".of3.odd", loop, data, OF_3, order | ODD, .piece = 3},           \
-  {name ".of40.heap", loop, data, OF_40, order | HEAP, .piece = 40},      \
-  {name ".of1000", loop, data, OF_1000, order, .piece = 1000},            \
-  {name ".nb", loop##_nb, data, FEW_WORDS, order, .piece = 8},            \
+#define ROWS(name, loop, data, order)                                \
+  {name, loop, data, WORDS, order, .piece = 8},                      \
+  {name ".of3.odd", loop, data, OF_3, order | ODD, .piece = 3},      \
+  {name ".of40.heap", loop, data, OF_40, order | HEAP, .piece = 40}, \
+  {name ".of1000", loop, data, OF_1000, order, .piece = 1000},       \
+  {name ".nb", loop##_nb, data, FEW_WORDS, order, .piece = 8},       \
   {name ".nbi", loop##_nbi, data, FEW_WORDS, order, .piece = 8}
 
 const Row PIECE_ROWS[] = {

@@ -118,8 +118,8 @@ void await_handled(Point, long messages);
 /* Keeps the compiler from merging the turns of a loop. */
 #define KEEP() __asm__ volatile("" ::: "memory")
 
-/* Defines a loop. Its statements see the point `p`, the turn `i` and the number of `turns`. They are
- * compiled in place, as in a user's loop, and `finish` runs once after the last turn. */
+/* Defines a loop. Its statements see the point `p`, the turn `i` and the number of `turns`. They
+ * are compiled in place, as in a user's loop, and `finish` runs once after the last turn. */
 #define LOOP_THEN(name, finish, ...)      \
   static void name(Point p, long turns) { \
     (void)p;                              \

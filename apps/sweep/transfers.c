@@ -59,11 +59,11 @@ static gex_RMA_Value_t pattern_value(size_t width) {
     __VA_ARGS__;                     \
     KEEP();                          \
   }
-#define WIDTH_CASE(constant, ...)  \
-  case constant: {                 \
-    enum { width = constant };     \
-    REPEAT(__VA_ARGS__)            \
-    break;                         \
+#define WIDTH_CASE(constant, ...) \
+  case constant: {                \
+    enum { width = constant };    \
+    REPEAT(__VA_ARGS__)           \
+    break;                        \
   }
 
 /* Defines two loops whose statements see `value` and `width`. The compiler knows the width in
