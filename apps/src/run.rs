@@ -109,18 +109,22 @@ impl Flags {
     }
 
     fn on_hosts(&self, hosts: Hosts, ranks: Option<u32>, command: Vec<OsString>) -> Launch {
-        let exported = self.export.iter().filter_map(|export| exported(export));
         Launch {
             command,
             ranks,
             hosts,
             host_count: self.host_count,
-            env: exported.chain(self.variables()).collect(),
+            env: self.environment().collect(),
             verbose: self.verbose,
             input: Some(0),
             owns_process: true,
             ..Launch::default()
         }
+    }
+
+    /// The variables that the flags give to every rank.
+    pub fn environment(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        self.export.iter().filter_map(|export| exported(export)).chain(self.variables())
     }
 
     fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {

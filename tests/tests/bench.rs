@@ -95,9 +95,27 @@ fn every_setup_is_measured_and_written_in_every_format() {
         assert!(shown.contains("; chose the first") && !shown.contains('\u{fffd}'), "{shown}");
     }
 
+    let opening: Vec<_> =
+        ended.stdout.lines().take_while(|line| !line.contains("  host ")).collect();
+    assert!(
+        opening.len() < 24 && opening.iter().all(|line| line.chars().count() <= 80),
+        "{opening:?}"
+    );
+    assert!(opening.iter().any(|line| line.starts_with("  put_stream 100000 B ")), "{opening:?}");
+
     let again = |flags| bench(flags).directory(scratch.path()).run();
     assert_eq!(again("--from a.json").succeeded().stdout, ended.stdout);
     again("--compare a.json a.json").succeeded().printed(&format!("of {count} ratios: 1.00"), 1);
+}
+
+#[test]
+fn a_setup_is_timed_by_several_jobs() {
+    let flags = "--conduit smp --progress off --only put --sizes 8 --seconds 6 --json -";
+    let mut job = bench(flags).start();
+    let (first, _) = attached(&mut job, 0);
+    job.wait_until(|job| job.rank_pid(0).is_some_and(|pid| pid != first));
+    let results = printed_json(job.wait().succeeded());
+    assert_eq!(each(&results["runs"][0]["rows"], "name"), ["put"]);
 }
 
 #[test]

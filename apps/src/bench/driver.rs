@@ -1,11 +1,12 @@
 //! Runs the jobs one after another, and shares the time between them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::job::{self, Ending, Heard};
+use super::passes::{self, Account, PASSES};
 use super::plan::Fixed;
-use super::results::{FORMAT, Host, Machine, Omission, Results, Run, Settings};
+use super::results::{FORMAT, Host, Machine, Omission, Results, Row, Run, Settings};
 use super::show::Display;
 use super::suites::Case;
 use super::task::{News, Task};
@@ -20,34 +21,40 @@ const LAST: f64 = 0.85;
 /// The share by which one job may overrun, so that a job that hangs leaves time for the others.
 const OVERRUN: f64 = 0.25;
 
-struct Driver {
+/// The clock of a run, and its record of what was not measured.
+pub struct Driver {
+    date: String,
     started: Instant,
-    limit: Duration,
-    display: Display,
+    pub limit: Duration,
+    pub display: Display,
     remarks: HashSet<String>,
-    skipped: Vec<Omission>,
-    failed: Vec<Omission>,
+    pub skipped: Vec<Omission>,
+    pub failed: Vec<Omission>,
+}
+
+/// Where the ranks are.
+pub struct Survey {
+    pub hosts: Vec<Host>,
+    /// The first processor to which each rank is bound, if no two are the same.
+    pub own_cpus: Option<Vec<usize>>,
+}
+
+/// The jobs of one setup, of which there is one in each pass.
+struct Series<'a> {
+    run: &'a mut Run,
+    cases: Vec<Case>,
+    account: Account,
+    /// For each case, its rows in each pass.
+    measured: Vec<Vec<Vec<Row>>>,
+    /// Whether a job failed or hung, and has been reported.
+    is_stopped: bool,
 }
 
 pub fn measure(arguments: &Arguments) -> Result<Results> {
-    if std::env::var("GASLINE_SIZE").is_ok_and(|size| size != "1") {
-        return Err("`gasline bench` starts its own ranks; run it alone, with -n or --hosts".into());
-    }
-    let (started, fixed) = (machine::now(), Fixed::new(&arguments.flags)?);
+    let mut driver = Driver::new(arguments)?;
+    let fixed = Fixed::new(&arguments.flags)?;
     arguments.choice.check()?;
-    let mut driver = Driver {
-        started: Instant::now(),
-        limit: Duration::from_secs(arguments.seconds.into()),
-        display: Display::default(),
-        remarks: HashSet::new(),
-        skipped: Vec::new(),
-        failed: Vec::new(),
-    };
-    let hosts = driver.survey()?;
-    let ranks = hosts.iter().map(|host| host.ranks).sum();
-    if ranks < 2 {
-        return Err("the benchmarks need two ranks or more; give -n 2".into());
-    }
+    let hosts = driver.survey()?.hosts;
     let mut runs;
     (runs, driver.skipped) = fixed.plan(&hosts, arguments.full)?;
     let mut jobs: Vec<_> = runs
@@ -57,30 +64,17 @@ pub fn measure(arguments: &Arguments) -> Result<Results> {
         .collect();
     // If time runs out, let it be on the variations.
     jobs.sort_by_key(|(_, run)| !run.full);
-    driver.run_all(jobs)?;
-    runs.retain(|run| !run.rows.is_empty());
-
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-    let is_setting =
-        |name: &str| ["GASLINE_", "GASNET_", "FI_"].iter().any(|s| name.starts_with(s));
-    Ok(Results {
-        format: FORMAT,
-        version: env!("CARGO_PKG_VERSION").into(),
-        optimised: !cfg!(debug_assertions),
-        started,
-        elapsed_seconds: driver.started.elapsed().as_millis() as f64 / 1e3,
-        machine: Machine { hosts },
-        settings: Settings {
-            ranks,
-            seconds: arguments.seconds,
-            arguments: std::env::args_os().skip(2).map(text).collect(),
-            variables: variables.filter(|(name, _)| is_setting(name)).collect(),
-        },
-        runs,
-        skipped: driver.skipped,
-        failed: driver.failed,
-    })
+    let planned = driver.at(PLANNED).saturating_duration_since(Instant::now());
+    let total: f64 = jobs.iter().map(|(cases, _)| weight(cases)).sum();
+    let series = jobs.into_iter().map(|(cases, run)| Series {
+        run,
+        account: Account::new(planned.mul_f64(weight(&cases) / total)),
+        measured: vec![Vec::new(); cases.len()],
+        cases,
+        is_stopped: false,
+    });
+    driver.run_all(series.collect(), if arguments.quick { 1 } else { PASSES })?;
+    Ok(driver.finish(hosts, runs))
 }
 
 fn weight(cases: &[Case]) -> f64 {
@@ -88,12 +82,64 @@ fn weight(cases: &[Case]) -> f64 {
 }
 
 impl Driver {
+    pub fn new(arguments: &Arguments) -> Result<Self> {
+        if std::env::var("GASLINE_SIZE").is_ok_and(|size| size != "1") {
+            let why = "`gasline bench` starts its own ranks; run it alone, with -n or --hosts";
+            return Err(why.into());
+        }
+        Ok(Self {
+            date: machine::now(),
+            started: Instant::now(),
+            limit: Duration::from_secs(arguments.seconds.into()),
+            display: Display::default(),
+            remarks: HashSet::new(),
+            skipped: Vec::new(),
+            failed: Vec::new(),
+        })
+    }
+
+    pub fn finish(self, hosts: Vec<Host>, mut runs: Vec<Run>) -> Results {
+        runs.retain(|run| !run.rows.is_empty());
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        let is_setting =
+            |name: &str| ["GASLINE_", "GASNET_", "FI_"].iter().any(|s| name.starts_with(s));
+        Results {
+            format: FORMAT,
+            version: env!("CARGO_PKG_VERSION").into(),
+            optimised: !cfg!(debug_assertions),
+            started: self.date,
+            elapsed_seconds: self.started.elapsed().as_millis() as f64 / 1e3,
+            settings: Settings {
+                ranks: hosts.iter().map(|host| host.ranks).sum(),
+                seconds: self.limit.as_secs() as u32,
+                arguments: std::env::args_os().skip(2).map(text).collect(),
+                variables: variables.filter(|(name, _)| is_setting(name)).collect(),
+            },
+            machine: Machine { hosts },
+            peer: None,
+            runs,
+            skipped: self.skipped,
+            failed: self.failed,
+        }
+    }
+
     /// The moment at which `share` of the time limit has gone.
     fn at(&self, share: f64) -> Instant {
         self.started + self.limit.mul_f64(share)
     }
 
-    fn out_of_time(&self) -> String {
+    /// The moment after which nothing is measured.
+    pub fn last_moment(&self) -> Instant {
+        self.at(LAST)
+    }
+
+    /// How much of the time for measuring has gone, from 0 to 1.
+    pub fn share_gone(&self) -> f64 {
+        self.started.elapsed().div_duration_f64(self.limit.mul_f64(LAST)).min(1.0)
+    }
+
+    pub fn out_of_time(&self) -> String {
         format!("the limit of {} s left no time; raise --seconds", self.limit.as_secs())
     }
 
@@ -111,89 +157,98 @@ impl Driver {
         })
     }
 
-    fn survey(&mut self) -> Result<Vec<Host>> {
-        let mut hosts = Vec::new();
+    pub fn survey(&mut self) -> Result<Survey> {
+        let mut hosts = BTreeMap::new();
+        let mut cpus = BTreeMap::new();
         self.display.advance(0.0, "looking for conduits");
-        let ending = self.job(&Task::Survey, self.at(LAST), |_, news| {
-            if let News::Host(first_rank, host) = news {
-                hosts.push((first_rank, host));
-            }
-        })?;
-        hosts.sort_by_key(|(first_rank, _)| *first_rank);
-        match ending {
-            Ending::Done => Ok(hosts.into_iter().map(|(_, host)| host).collect()),
-            Ending::Late => Err(format!("the ranks did not start: {}", self.out_of_time()).into()),
-            Ending::Failed(why) => Err(why.into()),
-        }
-    }
-
-    fn run_all(&mut self, jobs: Vec<(Vec<Case>, &mut Run)>) -> Result<()> {
-        let (count, total) = (jobs.len(), jobs.iter().map(|(cases, _)| weight(cases)).sum::<f64>());
-        let (mut done, mut overhead) = (0.0, Duration::ZERO);
-        for (index, (cases, run)) in jobs.into_iter().enumerate() {
-            let begun = Instant::now();
-            if begun >= self.at(LAST) {
-                self.skipped
-                    .push(Omission { what: run.setup.to_string(), why: self.out_of_time() });
-                continue;
-            }
-            // Expect each job that is left to spend as long on starting as the others have.
-            let left = self.at(PLANNED).saturating_duration_since(begun);
-            let starting = overhead / index.max(1) as u32 * (count - index) as u32;
-            let share = weight(&cases) / (total - done);
-            let time = left.saturating_sub(starting).max(left / 2).mul_f64(share);
-
-            self.display.begin(&format!("[{}/{count}] {}", index + 1, run.setup));
-            self.run_one(run, &cases, time, |at| (done + weight(&cases[..at])) / total)?;
-            overhead += begun.elapsed().saturating_sub(time);
-            done += weight(&cases);
-        }
-        Ok(())
-    }
-
-    fn run_one(
-        &mut self,
-        run: &mut Run,
-        cases: &[Case],
-        time: Duration,
-        fraction: impl Fn(usize) -> f64,
-    ) -> Result<()> {
-        let task = Task::Measure { setup: run.setup.clone(), full: run.full, time };
-        let deadline = self.at(LAST).min(Instant::now() + time + self.limit.mul_f64(OVERRUN));
-        let mut current = None;
-        let mut measured = vec![Vec::new(); cases.len()];
-        let ending = self.job(&task, deadline, |display, news| match (news, current) {
-            (News::Begun(index), _) if index < cases.len() => {
-                // Headline cases come first, so count the cases and not their places.
-                let count = measured.iter().filter(|rows| !rows.is_empty()).count();
-                display.advance(fraction(count), &cases[index].to_string());
-                current = Some(index);
-            }
-            (News::Measured(rows), Some(index)) => (measured[index], current) = (rows, None),
+        let ending = self.job(&Task::Survey, self.at(LAST), |_, news| match news {
+            News::Host(first_rank, host) => _ = hosts.insert(first_rank, host),
+            News::Bound { rank, first_cpu } => _ = cpus.insert(rank, first_cpu),
             _ => {}
         })?;
-
-        let missing = cases.iter().zip(&measured).filter(|(_, rows)| rows.is_empty());
-        let missing: Vec<_> = missing.map(|(case, _)| case.to_string()).collect();
-        let setup = &run.setup;
-        let what = match &missing[..] {
-            [] => setup.to_string(),
-            all if all.len() == cases.len() => setup.to_string(),
-            [first, second, more @ ..] if more.len() > 1 => {
-                format!("{setup}: {first}, {second} and {} more rows", more.len())
-            }
-            few => format!("{setup}: {}", few.join(", ")),
-        };
-        match (ending, current) {
-            (Ending::Failed(why), _) => self.failed.push(Omission { what, why }),
-            (Ending::Late, Some(index)) => {
-                let why = format!("{} did not end in time; raise --seconds", cases[index]);
-                self.skipped.push(Omission { what, why });
-            }
-            _ if missing.is_empty() => {}
-            _ => self.skipped.push(Omission { what, why: self.out_of_time() }),
+        match ending {
+            Ending::Done => {}
+            Ending::Late => Err(format!("the ranks did not start: {}", self.out_of_time()))?,
+            Ending::Failed(why) => Err(why)?,
         }
-        run.rows = measured.concat();
+        let ranks: u32 = hosts.values().map(|host| host.ranks).sum();
+        if ranks < 2 {
+            return Err("the benchmarks need two ranks or more; give -n 2".into());
+        }
+        let are_distinct = cpus.values().collect::<HashSet<_>>().len() == ranks as usize;
+        Ok(Survey {
+            hosts: hosts.into_values().collect(),
+            own_cpus: are_distinct.then(|| cpus.into_values().collect()),
+        })
+    }
+
+    fn run_all(&mut self, mut all: Vec<Series<'_>>, passes: u32) -> Result<()> {
+        let count = all.len();
+        for pass in 0..passes {
+            // Only a first pass may use the time that is kept for delays.
+            let latest = self.at(if pass == 0 { LAST } else { PLANNED });
+            for (index, series) in all.iter_mut().enumerate() {
+                let is_on = !series.is_stopped && Instant::now() < latest;
+                let Some(time) = series.account.allow(pass).filter(|_| is_on) else { continue };
+                let job = format!("[{}/{count}] {}", index + 1, series.run.setup);
+                match pass {
+                    0 => self.display.begin(&job),
+                    _ => self.display.resume(&format!("{job}, pass {}", pass + 1)),
+                }
+                let fraction =
+                    (pass as usize * count + index) as f64 / (passes as usize * count) as f64;
+                self.run_one(series, time, fraction)?;
+            }
+        }
+        for series in all {
+            if !series.is_stopped && series.measured.iter().any(Vec::is_empty) {
+                self.skipped.push(series.omission(self.out_of_time()));
+            }
+            series.run.rows = series.measured.iter().flat_map(|case| passes::merge(case)).collect();
+        }
         Ok(())
+    }
+
+    fn run_one(&mut self, series: &mut Series<'_>, time: Duration, fraction: f64) -> Result<()> {
+        let Series { run, cases, account, measured, .. } = series;
+        let begun = Instant::now();
+        let task =
+            Task::Measure { setup: run.setup.clone(), full: run.full, time, share: account.share };
+        let deadline = self.at(LAST).min(begun + account.share + self.limit.mul_f64(OVERRUN));
+        let mut current = None;
+        let ending = self.job(&task, deadline, |display, news| match (news, current) {
+            (News::Begun(index), _) if index < cases.len() => {
+                display.advance(fraction, &cases[index].to_string());
+                current = Some(index);
+            }
+            (News::Measured(rows), Some(index)) => {
+                measured[index].push(rows);
+                current = None;
+            }
+            _ => {}
+        })?;
+        account.charge(time, begun.elapsed());
+        match (ending, current) {
+            (Ending::Failed(why), _) => self.failed.push(series.omission(why)),
+            (Ending::Late, Some(index)) => {
+                let why = format!("{} did not end in time; raise --seconds", series.cases[index]);
+                self.skipped.push(series.omission(why));
+            }
+            _ => return Ok(()),
+        }
+        series.is_stopped = true;
+        Ok(())
+    }
+}
+
+impl Series<'_> {
+    /// Names the setup, and its missing rows unless that is all of them.
+    fn omission(&self, why: String) -> Omission {
+        let missing = self.cases.iter().zip(&self.measured).filter(|(_, passes)| passes.is_empty());
+        let mut missing: Vec<_> = missing.map(|(case, _)| case.to_string()).collect();
+        if missing.len() == self.cases.len() {
+            missing.clear();
+        }
+        Omission::of_rows(&self.run.setup, &missing, why)
     }
 }

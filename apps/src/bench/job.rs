@@ -49,7 +49,12 @@ pub fn launch(task: &Task, arguments: &Arguments) -> Result<i32> {
     }
     let is_local = flags.hosts.is_none() && flags.hostfile.is_none();
     let ranks = arguments.ranks.or(is_local.then_some(2));
-    Ok(flags.launch(ranks, command_with("--as-rank".into())?)?.run()?)
+    let mut launch = flags.launch(ranks, command_with("--as-rank".into())?)?;
+    if arguments.against.is_some() {
+        // A comparison stays on this host, even in a batch allocation.
+        launch.hosts = Default::default();
+    }
+    Ok(launch.run()?)
 }
 
 /// Runs `task` until it ends or `deadline` passes.

@@ -2,6 +2,8 @@
 
 use gasline::DeviceClass;
 use gasline_boot::Job;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
 
 use super::Result;
 use super::results::{Conduit, Host};
@@ -34,6 +36,10 @@ pub fn survey(memory: Memory) -> Result<()> {
             },
         };
         News::Host(job.rank(), host).tell();
+    }
+    let first = |bound: CpuSet| (0..CpuSet::count()).find(|cpu| bound.is_set(*cpu) == Ok(true));
+    if let Some(first_cpu) = sched_getaffinity(Pid::this()).ok().and_then(first) {
+        News::Bound { rank: job.rank(), first_cpu }.tell();
     }
     Ok(job.finish(&mut || {})?)
 }
@@ -71,7 +77,8 @@ pub fn now() -> String {
         libc::gmtime_r(&libc::time(std::ptr::null_mut()), &mut utc);
         utc
     };
-    let (year, month) = (utc.tm_year + 1900, utc.tm_mon + 1);
+    let year = utc.tm_year + 1900;
+    let month = utc.tm_mon + 1;
     let libc::tm { tm_mday, tm_hour, tm_min, tm_sec, .. } = utc;
     format!("{year}-{month:02}-{tm_mday:02}T{tm_hour:02}:{tm_min:02}:{tm_sec:02}Z")
 }

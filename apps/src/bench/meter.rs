@@ -118,7 +118,7 @@ impl<'a> Meter<'a> {
             // Long enough to hide the last wait, even when the machine is too busy to calibrate.
             Kind::Rate => (
                 ((1 << 20) / self.bytes().max(1)).clamp(2, 256) as u64,
-                (self.slice / 24 / N as u32).min(Duration::from_millis(20)).as_nanos() as f64,
+                (self.slice / 10 / N as u32).min(Duration::from_millis(20)).as_nanos() as f64,
             ),
         };
         let names = ways.each_ref().map(|way| way.0);
@@ -173,6 +173,7 @@ impl<'a> Meter<'a> {
             samples: samples.nanoseconds.len() as u64,
             batch,
             versus: None,
+            against: None,
         }
     }
 

@@ -2,12 +2,15 @@
 //!
 //! The [`driver`] starts one job for each setup in the [`plan`], by running this command again with
 //! the user's arguments and a [`Task`]. The ranks ([`rank`]) time the [`suites`] and print
-//! [`task::News`], which become the [`results`] that [`show`] presents.
+//! [`task::News`], which become the [`results`] that [`show`] presents. A comparison with
+//! another library ([`against`]) gives results of the same form.
 
+mod against;
 mod driver;
 mod job;
 mod machine;
 mod meter;
+mod passes;
 mod plan;
 mod rank;
 mod results;
@@ -19,6 +22,8 @@ mod tests;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+
+use clap::builder::ArgPredicate;
 
 use self::results::Results;
 use self::suites::Choice;
@@ -36,14 +41,21 @@ pub struct Arguments {
     ranks: Option<u32>,
     #[command(flatten)]
     choice: Choice,
+    /// Compare the C API, call by call, with the GASNet-EX or Gasline that is installed in PREFIX
+    #[arg(long, value_name = "PREFIX")]
+    #[arg(conflicts_with_all = ["from", "compare", "full", "memory", "stats", "trace", "timeout"])]
+    #[arg(conflicts_with_all = ["hosts", "hostfile", "host_count", "rsh"])]
+    against: Option<PathBuf>,
     /// Measure every row in every setup, not just once for each conduit
     #[arg(long)]
     full: bool,
     /// Take few samples: a check that everything works, with rough figures
     #[arg(long)]
     quick: bool,
-    /// End within this many seconds; more time gives steadier figures
-    #[arg(long, value_name = "S", default_value_t = 30)]
+    /// End within this many seconds; more time gives steadier figures [default: 30, or 240 with
+    /// --against]
+    #[arg(long, value_name = "S", default_value_t = 30, hide_default_value = true)]
+    #[arg(default_value_if("against", ArgPredicate::IsPresent, "240"))]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
     seconds: u32,
     /// Write the results as JSON; - is standard output
@@ -55,7 +67,7 @@ pub struct Arguments {
     /// Write a self-contained page of plots
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
-    /// Write one picture of latency and bandwidth by size
+    /// Write one picture of latency and bandwidth by size, or of the ratios to the peer
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
     /// Measure nothing: take the results from a JSON file
@@ -108,9 +120,10 @@ fn present(arguments: &Arguments) -> Result<i32> {
     if !outputs.iter().any(|(path, _)| *path == "-") {
         outputs.push((Path::new("-"), show::text));
     }
-    let results = match &arguments.from {
-        Some(path) => Results::read(path)?,
-        None => driver::measure(arguments)?,
+    let results = match (&arguments.from, &arguments.against) {
+        (Some(path), _) => Results::read(path)?,
+        (None, Some(prefix)) => against::measure(arguments, prefix)?,
+        (None, None) => driver::measure(arguments)?,
     };
     // One full disk must not lose the other outputs.
     let written: Vec<_> = outputs.iter().map(|(to, format)| write(to, &format(&results))).collect();

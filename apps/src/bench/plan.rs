@@ -39,7 +39,8 @@ impl Fixed {
         }
         let is_chosen =
             |name: &&str| self.conduits.as_ref().is_none_or(|all| all.iter().any(|it| it == name));
-        let (mut runs, mut skipped) = (Vec::new(), Vec::new());
+        let mut runs = Vec::new();
+        let mut skipped = Vec::new();
         for conduit in known.into_iter().filter(is_chosen) {
             if let Some(why) = self.obstacle(conduit, hosts) {
                 skipped.push(Omission { what: conduit.into(), why });

@@ -12,22 +12,36 @@ use super::{Arguments, Result, machine};
 
 const QUICK: Duration = Duration::from_millis(2);
 
+#[derive(Clone, Copy)]
+struct Times {
+    /// What the cases divide between them.
+    time: Duration,
+    /// After this long, and a little more, the cases that are left are dropped.
+    share: Duration,
+    /// The most that a case gets for each unit of its weight.
+    longest: Duration,
+}
+
 pub fn main(task: &Task, arguments: &Arguments) -> Result<()> {
-    let &Task::Measure { full, time, .. } = task else {
+    let &Task::Measure { full, time, share, .. } = task else {
         return machine::survey(arguments.choice.memory);
     };
     let cases = arguments.choice.cases(full);
     let longest = if arguments.quick { QUICK } else { time };
+    let times = Times { time, share, longest };
     Builder::new()
         .segment_size(Bench::segment_size(&cases))
-        .run(|world| measure(world, &cases, time, longest).map_err(|cause| cause as _));
+        .run(|world| measure(world, &cases, times).map_err(|cause| cause as _));
     Ok(())
 }
 
-/// Shares `time` between the cases, and gives none more than `longest` for each unit of its weight.
-fn measure(world: &World, cases: &[Case], time: Duration, longest: Duration) -> Result<()> {
-    let (bench, runtime) = (Bench::new(world, cases)?, world.raw_runtime());
-    let (is_leader, end) = (runtime.rank() == 0, Instant::now() + time);
+fn measure(world: &World, cases: &[Case], times: Times) -> Result<()> {
+    let Times { time, share, longest } = times;
+    let bench = Bench::new(world, cases)?;
+    let runtime = world.raw_runtime();
+    let is_leader = runtime.rank() == 0;
+    let begun = Instant::now();
+    let end = begun + time;
     let mut weight_left: u32 = cases.iter().map(|case| case.weight).sum();
     // The headline cases come first and run however late it is.
     let mut order: Vec<_> = cases.iter().enumerate().collect();
@@ -36,7 +50,7 @@ fn measure(world: &World, cases: &[Case], time: Duration, longest: Duration) -> 
         let now = Instant::now();
         let slice = longest.min(end.saturating_duration_since(now) / weight_left) * case.weight;
         // A job that is a little late carries on, with one sample of each case.
-        let is_late = now > end + time / 4;
+        let is_late = now > begun + share + share / 4;
         // The other ranks wait here, and so serve rank 0, during a case that is not theirs.
         let [slice, is_late] = leaders(runtime, [slice.as_nanos() as u64, is_late.into()])?;
         weight_left -= case.weight;
@@ -59,7 +73,8 @@ fn measure(world: &World, cases: &[Case], time: Duration, longest: Duration) -> 
 
 /// Collective: rank 0's `values`.
 pub fn leaders<const N: usize>(runtime: &'static Runtime, values: [u64; N]) -> Result<[u64; N]> {
-    let (mut agreed, mut done) = ([0; N], Event::new());
+    let mut agreed = [0; N];
+    let mut done = Event::new();
     let buffers = (agreed.as_mut_ptr().cast(), values.as_ptr().cast());
     // SAFETY: both buffers have this size and outlast the wait.
     unsafe { runtime.broadcast(runtime.world(), 0, buffers, size_of_val(&values), &mut done) }?;

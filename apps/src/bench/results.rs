@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -17,7 +18,8 @@ const MAX_FILE: u64 = 16 << 20;
 const MAX_RUNS: usize = 64;
 const MAX_ROWS: usize = 2000;
 const MAX_NAME: usize = 64;
-const TIMES: std::ops::RangeInclusive<f64> = 1e-3..=1e15;
+const TIMES: RangeInclusive<f64> = 1e-3..=1e15;
+const RATIOS: RangeInclusive<f64> = 1e-18..=1e18;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Results {
@@ -31,6 +33,9 @@ pub struct Results {
     pub elapsed_seconds: f64,
     pub machine: Machine,
     pub settings: Settings,
+    /// The library that the rows were timed against, and where it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peer: Option<String>,
     pub runs: Vec<Run>,
     pub skipped: Vec<Omission>,
     pub failed: Vec<Omission>,
@@ -127,6 +132,39 @@ pub struct Row {
     /// The row of the same size with which it was timed in turns.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub versus: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub against: Option<Against>,
+}
+
+/// How a row compares with the same row on another library.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Against {
+    /// The other library's time.
+    pub median_ns: f64,
+    /// The median over rounds of our time over its time.
+    pub ratio: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slower_than: Option<Larger>,
+}
+
+impl Against {
+    /// The highest ratio that still counts as a draw.
+    pub const MARGIN: f64 = 1.05;
+    /// A smaller difference counts for nothing: a loop's place in memory can make as much.
+    pub const FLOOR_NS: f64 = 1.0;
+}
+
+/// A larger size of a row that takes Gasline less time.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Larger {
+    pub bytes: u64,
+    /// The smaller size's time over this one's.
+    pub ratio: f64,
+}
+
+impl Larger {
+    /// The highest ratio that still counts as in order.
+    pub const MARGIN: f64 = 1.1;
 }
 
 /// What makes rows of different runs the same measurement.
@@ -135,6 +173,14 @@ pub type Key<'a> = (&'a str, u64);
 impl Row {
     pub fn key(&self) -> Key<'_> {
         (&self.name, self.bytes)
+    }
+
+    /// Whether it is clearly slower than on the other library.
+    pub fn loses(&self) -> bool {
+        // The two medians may be from rounds in which the machine's speed differed.
+        let excess = |ratio: f64| self.median_ns - self.median_ns / ratio;
+        let loses = |ratio| ratio > Against::MARGIN && excess(ratio) > Against::FLOOR_NS;
+        self.against.as_ref().is_some_and(|against| loses(against.ratio))
     }
 
     pub fn per_second(&self) -> f64 {
@@ -151,6 +197,20 @@ impl Row {
 pub struct Omission {
     pub what: String,
     pub why: String,
+}
+
+impl Omission {
+    /// Of some `rows` of a setup, or of the setup itself if there are none.
+    pub fn of_rows(setup: &Setup, rows: &[String], why: String) -> Self {
+        let what = match rows {
+            [] => setup.to_string(),
+            [first, second, more @ ..] if more.len() > 1 => {
+                format!("{setup}: {first}, {second} and {} more rows", more.len())
+            }
+            few => format!("{setup}: {}", few.join(", ")),
+        };
+        Self { what, why }
+    }
 }
 
 impl Results {
@@ -195,7 +255,8 @@ impl Results {
         if self.runs.len() > MAX_RUNS {
             return Err(format!("has {} runs, over the limit of {MAX_RUNS}", self.runs.len()));
         }
-        let (mut setups, mut all_keys) = (HashSet::new(), HashSet::new());
+        let mut setups = HashSet::new();
+        let mut all_keys = HashSet::new();
         for (index, Run { setup, rows, .. }) in self.runs.iter().enumerate() {
             let names =
                 rows.iter().flat_map(|row| [&row.suite, &row.name].into_iter().chain(&row.versus));
@@ -208,8 +269,15 @@ impl Results {
             let mut keys = HashSet::new();
             for (place, row) in rows.iter().enumerate() {
                 let place = || format!("runs[{index}].rows[{place}]");
-                if !TIMES.contains(&row.median_ns) || !TIMES.contains(&row.p99_ns) {
+                let against = row.against.iter();
+                let mut times =
+                    against.clone().map(|it| it.median_ns).chain([row.median_ns, row.p99_ns]);
+                if !times.all(|time| TIMES.contains(&time)) {
                     return Err(format!("has a time outside {TIMES:?} ns in {}", place()));
+                }
+                let larger = against.clone().flat_map(|it| &it.slower_than).map(|it| it.ratio);
+                if !against.map(|it| it.ratio).chain(larger).all(|ratio| RATIOS.contains(&ratio)) {
+                    return Err(format!("has a ratio outside {RATIOS:?} in {}", place()));
                 }
                 if !keys.insert(row.key()) {
                     return Err(format!("repeats an earlier name and size in {}", place()));

@@ -11,8 +11,9 @@ use super::results::{Host, Row, Setup};
 pub enum Task {
     /// Describe each host and its conduits.
     Survey,
-    /// Time every chosen case, or only the headline ones.
-    Measure { setup: Setup, full: bool, time: Duration },
+    /// Time every chosen case, or only the headline ones. It should take `time`, and drops cases
+    /// only if it outlasts the `share` that its setup has in all passes together.
+    Measure { setup: Setup, full: bool, time: Duration, share: Duration },
 }
 
 impl Task {
@@ -26,6 +27,8 @@ impl Task {
 pub enum News {
     /// What the survey found on the host whose first rank is given.
     Host(u32, Host),
+    /// Where the survey found a rank to be bound.
+    Bound { rank: u32, first_cpu: usize },
     /// The case with this index begins.
     Begun(usize),
     /// The rows of the case that began last.

@@ -11,4 +11,5 @@ mod model;
 mod sanitizers;
 mod starts;
 mod static_program;
+mod sweep;
 mod tree;

@@ -48,7 +48,7 @@ pub fn comparison(files: [(&Path, &Results); 2]) -> Result<String> {
         let [a, b] = files.map(|(path, _)| path.display());
         return Err(format!("{a} and {b} have no row in common; measure both alike").into());
     }
-    let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+    let mean = units::geometric_mean(ratios.iter().copied());
     lines.push(String::new());
     lines.push(format!("Geometric mean of {} ratios: {}", ratios.len(), units::ratio(mean)));
     let [in_a, in_b] =

@@ -18,8 +18,13 @@ impl Default for Display {
 }
 
 impl Display {
-    pub fn begin(&mut self, job: &str) {
+    /// Like [`Self::begin`], for a job that has had its line.
+    pub fn resume(&mut self, job: &str) {
         self.job = format!("{job}: ");
+    }
+
+    pub fn begin(&mut self, job: &str) {
+        self.resume(job);
         if !self.is_live {
             self.say(job);
         }

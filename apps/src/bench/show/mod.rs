@@ -1,5 +1,6 @@
 //! Presenting results. They may come from any file, so every name in them is treated as hostile.
 
+mod against;
 mod compare;
 mod csv;
 mod display;

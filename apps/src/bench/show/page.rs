@@ -1,12 +1,10 @@
 //! The report: one page with no script, which fetches nothing.
 
-use super::plot::{self, Pen, Point, Series, Svg, Unit, escape};
+use super::against;
+use super::plot::{self, Point, Series, Svg, Unit, escape};
 use super::tables::{self, Columns, Table, distinct};
 use super::units::{self, row_label};
-use crate::bench::results::{Kind, Results, Row, Setup};
-
-/// Conduits keep their colours from one report to the next.
-const CONDUITS: [&str; 4] = ["smp", "udp", "ofi", "ibv"];
+use crate::bench::results::{Kind, Results, Row};
 
 const HEAD: &str = concat!(
     "<!DOCTYPE html>\n<html lang='en'>\n<head>\n<meta charset='utf-8'>\n",
@@ -21,27 +19,65 @@ const ABOUT_HEADLINES: &str = "Each conduit with each mode of the progress threa
     ranks on one host use shared memory, and the conduit only between hosts; otherwise the conduit \
     carries everything.";
 
-struct Section<'a> {
-    title: &'a str,
-    about: &'a str,
+struct Section {
+    title: String,
+    about: String,
+    /// Whether the tables show without a click.
+    is_open: bool,
     plots: Vec<Svg>,
     tables: Vec<Table>,
 }
 
-pub fn page(results: &Results) -> String {
-    let (full, headlines) = (Columns::full(results), Columns::headlines(results));
+fn figures(results: &Results) -> Vec<Section> {
+    let full = Columns::full(results);
+    let headlines = Columns::headlines(results);
     let of_suite = |suite| {
         let (title, about) = tables::introduce(suite);
-        Section { title, about, plots: plots(&full, suite), tables: full.by_row(suite, 8) }
+        Section::new(title, about, plots(&full, suite), full.by_row(suite, 8))
     };
     let mut sections: Vec<_> = full.suites().into_iter().map(of_suite).collect();
-    sections.extend((!headlines.rows.is_empty()).then(|| Section {
-        title: tables::HEADLINES,
-        about: ABOUT_HEADLINES,
-        plots: headlines.rows.iter().map(|row| dots(&headlines, &[row])).collect(),
-        tables: headlines.by_run(12),
-    }));
+    if !headlines.rows.is_empty() {
+        let plots = headlines.rows.iter().map(|row| dots(&headlines, &[row])).collect();
+        sections.push(Section::new(
+            tables::HEADLINES,
+            ABOUT_HEADLINES,
+            plots,
+            headlines.by_run(12),
+        ));
+    }
+    sections
+}
 
+fn ratios(results: &Results) -> Vec<Section> {
+    let all = against::rankings(results);
+    let about = format!("{}. {}", against::SUMMARY, against::legend().join(" "));
+    let plots = vec![against::curves(&all), against::worst(&all)];
+    let tables = vec![against::summary(&all), against::families(results, &all)];
+    let mut sections =
+        vec![Section { is_open: true, ..Section::new("Summary", &about, plots, tables) }];
+    for ranking in &all {
+        let plots = vec![against::worst(std::slice::from_ref(ranking)), ranking.family_plot()];
+        let mut tables = vec![ranking.out_of_order(), ranking.points(false)];
+        tables.retain(|table| !table.lines.is_empty());
+        let about =
+            "The figures list any sizes that are out of order, and then every point, worst first.";
+        sections.push(Section::new(&ranking.setup.to_string(), about, plots, tables));
+    }
+    let plots = against::by_size(results, &all);
+    if !plots.is_empty() {
+        sections.push(Section::new("By size", "The rows that have many sizes.", plots, Vec::new()));
+    }
+    sections
+}
+
+impl Section {
+    fn new(title: &str, about: &str, plots: Vec<Svg>, tables: Vec<Table>) -> Self {
+        Self { title: title.into(), about: about.into(), is_open: false, plots, tables }
+    }
+}
+
+pub fn page(results: &Results) -> String {
+    let sections = if results.peer.is_some() { ratios(results) } else { figures(results) };
     let mut html = format!("{HEAD}<p>{}</p>\n<dl>\n", escape(&tables::summary(results)));
     for (label, fact) in tables::facts(results) {
         html += &format!("<dt>{}</dt><dd>{}</dd>\n", escape(label), escape(&fact));
@@ -54,35 +90,46 @@ pub fn page(results: &Results) -> String {
     }
     html += "<nav>\n";
     for (index, section) in sections.iter().enumerate() {
-        html += &format!("<a href='#s{index}'>{}</a>\n", escape(section.title));
+        html += &format!("<a href='#s{index}'>{}</a>\n", escape(&section.title));
     }
     html += "</nav>\n";
-    for (index, Section { title, about, plots, tables }) in sections.iter().enumerate() {
+    for (index, Section { title, about, is_open, plots, tables }) in sections.iter().enumerate() {
         html += &format!(
-            "<h2 id='s{index}'>{}</h2>\n<p>{}</p>\n<div class='plots'>\n{}</div>\n\
-             <details><summary>Figures</summary>\n{}</details>\n",
+            "<h2 id='s{index}'>{}</h2>\n<p>{}</p>\n<div class='plots'>\n{}</div>\n",
             escape(title),
             escape(about),
             plots.iter().map(Svg::finish).collect::<String>(),
-            tables.iter().map(table).collect::<String>(),
         );
+        if !tables.is_empty() {
+            let open = if *is_open { " open" } else { "" };
+            let tables: String = tables.iter().map(table).collect();
+            html += &format!("<details{open}><summary>Figures</summary>\n{tables}</details>\n");
+        }
     }
     html + "</body>\n</html>\n"
 }
 
-/// The round trip of an active message and the bandwidth of puts, side by side.
+/// The round trip of an active message and the bandwidth of puts, or the ratios to a peer.
 pub fn picture(results: &Results) -> String {
+    if results.peer.is_some() {
+        let all = against::rankings(results);
+        let plots = [against::curves(&all), against::worst(&all)];
+        return side_by_side(results, against::SUMMARY, plots);
+    }
     let full = Columns::full(results);
     let time = series(&full, "am_medium", |row| Point { value: row.median_ns, tail: None });
     let time =
         plot::by_size("Active message round trip", "median; lower is better", units::time, &time);
     let flow = series(&full, "put_stream", bandwidth);
     let flow = plot::by_size("Put bandwidth", "higher is better", units::bandwidth, &flow);
-    let height = time.height().max(flow.height());
-    let mut both =
-        Svg::new("Latency and bandwidth of each conduit", (2.0 * plot::WIDTH, height + 22.0));
-    both.place(0.0, &time);
-    both.place(plot::WIDTH, &flow);
+    side_by_side(results, "Latency and bandwidth of each conduit", [time, flow])
+}
+
+fn side_by_side(results: &Results, title: &str, [left, right]: [Svg; 2]) -> String {
+    let height = left.height().max(right.height());
+    let mut both = Svg::new(title, (2.0 * plot::WIDTH, height + 22.0));
+    both.place(0.0, &left);
+    both.place(plot::WIDTH, &right);
     let cpu = results.machine.hosts.first().map_or("", |host| &host.cpu);
     both.text(
         (12.0, height + 12.0),
@@ -112,15 +159,6 @@ fn table(table: &Table) -> String {
     )
 }
 
-/// A colour for each conduit, and a mark for each of its setups.
-fn pen(columns: &Columns<'_>, setup: &Setup) -> Pen {
-    let setups = || columns.runs.iter().map(|run| run.0);
-    let conduits = distinct(CONDUITS.into_iter().chain(setups().map(|it| it.conduit.as_str())));
-    let colour = conduits.iter().position(|name| *name == setup.conduit).unwrap_or(0);
-    let place = setups().filter(|it| it.conduit == setup.conduit).position(|it| it == setup);
-    Pen { colour, mark: colour + place.unwrap_or(0) }
-}
-
 fn latency(row: &Row) -> Point {
     Point { value: row.median_ns, tail: Some(row.p99_ns) }
 }
@@ -139,7 +177,7 @@ fn series(columns: &Columns<'_>, name: &str, point: impl Fn(&Row) -> Point) -> V
     keys.sort_unstable();
     let all = columns.runs.iter().map(|(setup, rows)| Series {
         label: columns.label(setup),
-        pen: pen(columns, setup),
+        pen: columns.pen(setup),
         points: keys.iter().filter_map(|key| Some((key.1, point(rows.get(key)?)))).collect(),
     });
     all.filter(|series| !series.points.is_empty()).collect()
@@ -188,7 +226,7 @@ fn dots(columns: &Columns<'_>, rows: &[&Row]) -> Svg {
             }
             let point =
                 Point { value: tables::main_figure(row).0, tail: is_time.then_some(row.p99_ns) };
-            lines.push((label, pen(columns, setup), point));
+            lines.push((label, columns.pen(setup), point));
         }
     }
     let title: Vec<_> = rows.iter().map(|row| row_label(row.key())).collect();

@@ -129,7 +129,9 @@ impl Svg {
     }
 
     fn mark(&mut self, (x, y): (f64, f64), pen: Pen, tip: &str) {
-        let (shape, colour, tip) = (MARKS[pen.mark % MARKS.len()], pen.colour(), escape(tip));
+        let shape = MARKS[pen.mark % MARKS.len()];
+        let colour = pen.colour();
+        let tip = escape(tip);
         self.body += &format!(
             "<path d='M{x:.1} {y:.1}{shape}' fill='{colour}'><title>{tip}</title></path>\n"
         );
@@ -141,7 +143,8 @@ impl Svg {
     }
 
     pub fn finish(&self) -> String {
-        let ((width, height), title) = (self.size, escape(&self.title));
+        let (width, height) = self.size;
+        let title = escape(&self.title);
         format!(
             "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' \
              height='{height}' role='img' aria-label='{title}' font-family=\"{FONT}\" \
@@ -158,7 +161,19 @@ impl Svg {
 
 /// A round value, with no needless zeros.
 fn tick_label(unit: Unit, value: f64) -> String {
-    unit(value).replace(".00 ", " ").replace(".0 ", " ")
+    let label = unit(value);
+    let (number, unit) = label.split_at(label.find(' ').unwrap_or(label.len()));
+    number.parse::<f64>().map_or(label.clone(), |number| format!("{number}{unit}"))
+}
+
+/// A size in a few characters: 4K is 4096, and 4k is 4000.
+fn size_label(bytes: u64) -> String {
+    match bytes {
+        _ if bytes.is_multiple_of(1024) => super::units::size(bytes).replace([' ', 'i', 'B'], ""),
+        _ if bytes.is_multiple_of(1_000_000) => format!("{}e6", bytes / 1_000_000),
+        _ if bytes.is_multiple_of(1000) => format!("{}k", bytes / 1000),
+        _ => bytes.to_string(),
+    }
 }
 
 /// Cuts a label to the room for it.
@@ -169,37 +184,92 @@ fn shorten(label: &str, most: usize) -> String {
     }
 }
 
+/// The edges of the area in which lines are plotted.
+const LEFT: f64 = 72.0;
+const RIGHT: f64 = WIDTH - 16.0;
+const TOP: f64 = 56.0;
+const BOTTOM: f64 = HEIGHT - 66.0;
+
+impl Svg {
+    /// Draws an upright axis that holds every series, with its grid.
+    fn upright_axis(&mut self, unit: Unit, all: &[Series]) -> Axis {
+        let values =
+            all.iter().flat_map(|series| &series.points).flat_map(|point| point.1.extent());
+        let up = Axis::new(values, (BOTTOM, TOP)).decades();
+        for value in up.ticks(22.0) {
+            let y = up.at(value);
+            self.line(&[(LEFT, y), (RIGHT, y)], GRID, "");
+            self.text((LEFT - 8.0, y + 4.0), "text-anchor='end'", &tick_label(unit, value));
+        }
+        up
+    }
+
+    fn level_tick(&mut self, x: f64, label: &str) {
+        self.line(&[(x, TOP), (x, BOTTOM + 4.0)], GRID, "");
+        self.text((x, BOTTOM + 18.0), "text-anchor='middle'", label);
+    }
+
+    /// Draws the frame, the name of the level axis, and the legend, which may add to the height.
+    fn frame(&mut self, level_axis: &str, all: &[Series]) {
+        self.line(&[(LEFT, TOP), (LEFT, BOTTOM), (RIGHT, BOTTOM)], FAINT, "");
+        self.text(((LEFT + RIGHT) / 2.0, BOTTOM + 34.0), "text-anchor='middle'", level_axis);
+        let mut x = LEFT;
+        let mut y = HEIGHT - 12.0;
+        for Series { label, pen, .. } in all {
+            let label = shorten(label, 24);
+            let room = 46.0 + 7.0 * label.chars().count() as f64;
+            if x + room > WIDTH {
+                x = LEFT;
+                y += 18.0;
+            }
+            self.line(&[(x, y - 4.0), (x + 24.0, y - 4.0)], pen.colour(), "stroke-width='2'");
+            self.mark((x + 12.0, y - 4.0), *pen, &label);
+            self.text((x + 30.0, y), &format!("fill='{INK}'"), &label);
+            x += room;
+        }
+        self.size.1 = y + 12.0;
+    }
+}
+
+/// Ratios against their place in their series, which takes the place of a size, with a line at 1.
+pub fn ranked(title: &str, subtitle: &str, all: &[Series]) -> Svg {
+    let mut svg = Svg::titled(title, subtitle, HEIGHT);
+    let up = svg.upright_axis(super::units::ratio, all);
+    let across = |share: f64| LEFT + share * (RIGHT - LEFT - 8.0);
+    for percent in [0, 25, 50, 75, 100] {
+        svg.level_tick(across(f64::from(percent) / 100.0), &format!("{percent}%"));
+    }
+    svg.frame("share of the points", all);
+    if (TOP..=BOTTOM).contains(&up.at(1.0)) {
+        svg.line(&[(LEFT, up.at(1.0)), (RIGHT, up.at(1.0))], INK, "stroke-dasharray='4 3'");
+    }
+    for Series { label, pen, points } in all {
+        let last = points.len().max(2) as f64 - 1.0;
+        let place = |it: &(u64, Point)| (across(it.0 as f64 / last), up.at(it.1.value));
+        let curve: Vec<_> = points.iter().map(place).collect();
+        svg.line(&curve, pen.colour(), "stroke-width='2' stroke-linejoin='round'");
+        curve.iter().take(1).for_each(|worst| svg.mark(*worst, *pen, label));
+    }
+    svg
+}
+
 /// Values against size, with a line for each series and a legend below.
 pub fn by_size(title: &str, subtitle: &str, unit: Unit, all: &[Series]) -> Svg {
-    let (left, right, top, bottom) = (72.0, WIDTH - 16.0, 56.0, HEIGHT - 66.0);
     let mut svg = Svg::titled(title, subtitle, HEIGHT);
     let points = || all.iter().flat_map(|series| &series.points);
-    let across = Axis::new(points().map(|point| point.0 as f64), (left + 14.0, right - 18.0));
-    let up = Axis::new(points().flat_map(|point| point.1.extent()), (bottom, top)).decades();
-    for value in up.ticks(22.0) {
-        let y = up.at(value);
-        svg.line(&[(left, y), (right, y)], GRID, "");
-        svg.text((left - 8.0, y + 4.0), "text-anchor='end'", &tick_label(unit, value));
-    }
+    let across = Axis::new(points().map(|point| point.0 as f64), (LEFT + 14.0, RIGHT - 18.0));
+    let up = svg.upright_axis(unit, all);
     let mut sizes: Vec<u64> = points().map(|point| point.0).collect();
     sizes.sort_unstable();
     let mut free_from = 0.0;
     for bytes in sizes {
         let x = across.at(bytes as f64);
         if x >= free_from {
-            svg.line(&[(x, top), (x, bottom + 4.0)], GRID, "");
-            svg.text(
-                (x, bottom + 18.0),
-                "text-anchor='middle'",
-                &super::units::size(bytes).replace([' ', 'i', 'B'], ""),
-            );
+            svg.level_tick(x, &size_label(bytes));
             free_from = x + 36.0;
         }
     }
-    svg.line(&[(left, top), (left, bottom), (right, bottom)], FAINT, "");
-    svg.text(((left + right) / 2.0, bottom + 34.0), "text-anchor='middle'", "size in bytes");
-
-    let (mut x, mut y) = (left, HEIGHT - 12.0);
+    svg.frame("size in bytes", all);
     for Series { label, pen, points } in all {
         let place = |bytes: u64, value| (across.at(bytes as f64), up.at(value));
         let tails: Vec<_> = points.iter().filter_map(|it| Some(place(it.0, it.1.tail?))).collect();
@@ -215,27 +285,18 @@ pub fn by_size(title: &str, subtitle: &str, unit: Unit, all: &[Series]) -> Svg {
                 &format!("{label}, {}: {}", super::units::size(*bytes), point.describe(unit)),
             );
         }
-
-        let label = shorten(label, 24);
-        let room = 46.0 + 7.0 * label.chars().count() as f64;
-        if x + room > WIDTH {
-            (x, y) = (left, y + 18.0);
-        }
-        svg.line(&[(x, y - 4.0), (x + 24.0, y - 4.0)], pen.colour(), "stroke-width='2'");
-        svg.mark((x + 12.0, y - 4.0), *pen, &label);
-        svg.text((x + 30.0, y), &format!("fill='{INK}'"), &label);
-        x += room;
     }
-    svg.size.1 = y + 12.0;
     svg
 }
 
 /// One value on each line, with a whisker to its tail.
 pub fn dots(title: &str, subtitle: &str, unit: Unit, all: &[(String, Pen, Point)]) -> Svg {
     const PITCH: f64 = 19.0;
-    const LONGEST: usize = 26;
+    const LONGEST: usize = 36;
     let longest = all.iter().map(|it| it.0.chars().count().min(LONGEST)).max().unwrap_or(0);
-    let (left, right, top) = (30.0 + 6.8 * longest as f64, WIDTH - 92.0, 50.0);
+    let left = 30.0 + 6.8 * longest as f64;
+    let right = WIDTH - 92.0;
+    let top = 50.0;
     let bottom = top + PITCH * all.len() as f64 + 4.0;
     let mut svg = Svg::titled(title, subtitle, bottom + 28.0);
     let across = Axis::new(all.iter().flat_map(|it| it.2.extent()), (left, right)).decades();
@@ -250,7 +311,8 @@ pub fn dots(title: &str, subtitle: &str, unit: Unit, all: &[(String, Pen, Point)
     }
     svg.line(&[(left, bottom), (right, bottom)], FAINT, "");
     for ((label, pen, point), line) in all.iter().zip(0..) {
-        let (x, y) = (across.at(point.value), top + PITCH * (f64::from(line) + 0.6));
+        let x = across.at(point.value);
+        let y = top + PITCH * (f64::from(line) + 0.6);
         svg.line(&[(left, y), (right, y)], GRID, "stroke-dasharray='1 3'");
         if let Some(tail) = point.tail.map(|tail| across.at(tail)) {
             let whisker = [(x, y), (tail, y), (tail, y - 3.0), (tail, y + 3.0)];

@@ -3,12 +3,32 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
+use super::plot::Pen;
 use super::units::{self, row_label};
 use crate::bench::results::{Host, Key, Kind, Results, Row, Run, Setup};
 use crate::bench::suites::SUITES;
 
 /// The most hosts that are described.
 const HOSTS_SHOWN: usize = 4;
+
+/// Conduits keep their colours from one report to the next.
+const CONDUITS: [&str; 4] = ["smp", "udp", "ofi", "ibv"];
+
+/// The rows that the overview shows, if there are too many to show all.
+const OVERVIEW: [&str; 12] = [
+    "am_short",
+    "put",
+    "get",
+    "am_short_stream",
+    "am_medium_stream",
+    "put_stream",
+    "get_stream",
+    "fetch_add",
+    "barrier",
+    "allreduce",
+    "busy_am",
+    "gups",
+];
 
 /// Cells, of which the first `labels` on each line are names and the rest figures.
 pub struct Table {
@@ -73,6 +93,15 @@ impl<'a> Columns<'a> {
         label
     }
 
+    /// A colour for each conduit, and a mark for each of its setups.
+    pub fn pen(&self, setup: &Setup) -> Pen {
+        let setups = || self.runs.iter().map(|run| run.0);
+        let conduits = distinct(CONDUITS.into_iter().chain(setups().map(|it| it.conduit.as_str())));
+        let colour = conduits.iter().position(|name| *name == setup.conduit).unwrap_or(0);
+        let place = setups().filter(|it| it.conduit == setup.conduit).position(|it| it == setup);
+        Pen { colour, mark: colour + place.unwrap_or(0) }
+    }
+
     /// The tables of one suite, with up to `width` runs in each.
     pub fn by_row(&self, suite: &str, width: usize) -> Vec<Table> {
         let in_suite = || self.rows.iter().filter(|row| row.suite == suite);
@@ -124,6 +153,33 @@ impl<'a> Columns<'a> {
     }
 }
 
+/// A table that fits a screen: the first setup of each conduit, and one size of the main rows.
+pub fn overview(results: &Results) -> Option<Table> {
+    let mut seen = HashSet::new();
+    let firsts = results.runs.iter().filter(|run| run.full && seen.insert(&run.setup.conduit));
+    let columns = Columns::new(firsts);
+    let mut names = distinct(columns.rows.iter().map(|row| row.name.as_str()));
+    names.sort_by_key(|name| OVERVIEW.iter().position(|main| main == name).unwrap_or(usize::MAX));
+    let line = |name: &str| {
+        let sizes = columns.rows.iter().filter(|row| row.name == name);
+        // Latency shows best at the smallest size, and bandwidth at the largest.
+        let row =
+            sizes.min_by_key(|row| if row.kind == Kind::Rate { !row.bytes } else { row.bytes })?;
+        let cells = columns
+            .runs
+            .iter()
+            .map(|run| run.1.get(&row.key()).map_or("-".into(), |it| figure(it)));
+        Some([row_label(row.key())].into_iter().chain(cells).collect())
+    };
+    let labels = columns.runs.iter().map(|run| columns.label(run.0));
+    (!names.is_empty()).then(|| Table {
+        pairs: Vec::new(),
+        labels: 1,
+        head: [String::new()].into_iter().chain(labels).collect(),
+        lines: names.into_iter().take(OVERVIEW.len()).filter_map(line).collect(),
+    })
+}
+
 /// A run's figure for `row`, over its figure for the row that `row` was timed against.
 fn ratio(run: &HashMap<Key<'_>, &Row>, row: &Row) -> String {
     let figure = |name: &str| run.get(&(name, row.bytes)).map(|row| main_figure(row).0);
@@ -167,8 +223,10 @@ fn count(number: impl Into<u64>, noun: &str) -> String {
 /// The release, the size of the job and the date.
 pub fn summary(results: &Results) -> String {
     let Results { version, started, settings, machine, .. } = results;
-    let (ranks, hosts) = (count(settings.ranks, "rank"), count(machine.hosts.len() as u64, "host"));
-    format!("Gasline {version}, {ranks} on {hosts}, {started}")
+    let ranks = count(settings.ranks, "rank");
+    let hosts = count(machine.hosts.len() as u64, "host");
+    let peer = results.peer.as_ref().map_or(String::new(), |peer| format!(" against {peer}"));
+    format!("Gasline {version}{peer}, {ranks} on {hosts}, {started}")
 }
 
 pub fn describe(host: &Host) -> String {
@@ -180,7 +238,8 @@ pub fn describe(host: &Host) -> String {
 
 /// Where and how the results were measured, each with a label.
 pub fn facts(results: &Results) -> Vec<(&str, String)> {
-    let (hosts, settings) = (&results.machine.hosts, &results.settings);
+    let hosts = &results.machine.hosts;
+    let settings = &results.settings;
     let mut facts: Vec<_> =
         hosts.iter().take(HOSTS_SHOWN).map(|it| ("host", describe(it))).collect();
     if hosts.len() > HOSTS_SHOWN {
@@ -221,6 +280,14 @@ pub fn caveats(results: &Results) -> impl Iterator<Item = (&'static str, Vec<Str
         .map(|all| all.iter().map(|it| format!("{}: {}", it.what, one_line(&it.why))).collect());
     let all = [("Warnings", warnings(results)), ("Skipped", skipped), ("Failed", failed)];
     all.into_iter().filter(|(_, lines)| !lines.is_empty())
+}
+
+/// One line that counts the [`caveats`], if there are any.
+pub fn caveats_in_brief(results: &Results) -> Option<String> {
+    let counts = caveats(results)
+        .map(|(heading, lines)| format!("{} ({})", heading.to_lowercase(), lines.len()));
+    let counts: Vec<_> = counts.collect();
+    (!counts.is_empty()).then(|| format!("Listed at the end: {}.", counts.join(", ")))
 }
 
 pub const HEADLINES: &str = "Medians in each setup";

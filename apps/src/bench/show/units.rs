@@ -6,7 +6,8 @@ use crate::bench::results::Key;
 fn scaled(mut value: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= 999.5 && unit + 1 < units.len() {
-        (value, unit) = (value / 1e3, unit + 1);
+        value /= 1e3;
+        unit += 1;
     }
     let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
     format!("{value:.decimals$} {}", units[unit])
@@ -27,6 +28,12 @@ pub fn bandwidth(bytes_per_second: f64) -> String {
 pub fn ratio(ratio: f64) -> String {
     let decimals = (2.0 - ratio.log10().floor()).clamp(0.0, 9.0) as usize;
     format!("{ratio:.decimals$}")
+}
+
+/// There must be at least one value.
+pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len() as f64;
+    (values.map(f64::ln).sum::<f64>() / count).exp()
 }
 
 /// An exact size.

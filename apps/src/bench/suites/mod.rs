@@ -102,12 +102,12 @@ impl std::fmt::Display for Case {
 /// The flags that choose cases.
 #[derive(clap::Args)]
 pub struct Choice {
-    /// Measure only these suites or rows, as in latency,barrier
+    /// Measure only these suites or rows, as in latency,barrier, or put,short.rtt with --against
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    only: Vec<String>,
+    pub only: Vec<String>,
     /// Message sizes, as in 8,4K,1M [default: eight from 8 to 1M]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size)]
-    sizes: Vec<usize>,
+    pub sizes: Vec<usize>,
     /// The kind of memory to measure
     #[arg(long, value_name = "KIND", value_enum, default_value_t = Memory::Host)]
     pub memory: Memory,

@@ -1,14 +1,16 @@
 //! Tests that need no job.
 
 use std::path::Path;
+use std::time::Duration;
 
 use gasline::Progress;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::{Value, json};
 
+use super::passes::{self, Account, PASSES};
 use super::plan::Fixed;
-use super::results::{Host, Kind, Results};
+use super::results::{Against, Host, Kind, Larger, Results, Row};
 use super::show;
 
 /// Written by the first release. It must never be changed, and must always open.
@@ -18,6 +20,19 @@ const HOSTILE: &str = "=</text></title><script>alert('x')</script>&\"\u{1b}[2J\n
 
 fn stored() -> Results {
     Results::parse(FORMAT_1.as_bytes()).unwrap()
+}
+
+/// The stored file as a comparison with a peer, in which only `am_short` loses.
+fn against_a_peer() -> Results {
+    let mut results = Results { peer: Some("GASNet-EX 1 in /x".into()), ..stored() };
+    results.runs.truncate(1);
+    for row in &mut results.runs[0].rows {
+        let ratio = if row.name == "am_short" { 4.0 } else { 0.5 };
+        let slower_than = (row.name == "am_short").then_some(Larger { bytes: 64, ratio: 1.5 });
+        row.median_ns = 200.0;
+        row.against = Some(Against { median_ns: 200.0 / ratio, ratio, slower_than });
+    }
+    results
 }
 
 fn edited(edit: impl FnOnce(&mut Value)) -> Result<Results, String> {
@@ -100,9 +115,11 @@ fn tables_give_each_figure_its_unit_and_column() {
         (row.median_ns, row.p99_ns) = (if row.versus.is_some() { 125.0 } else { 250.0 }, 1500.0);
     }
     let text = show::text(&results);
-    assert_eq!(line(&text, "am_short"), ["am_short", "250", "ns", "1.50", "µs"]);
-    assert_eq!(line(&text, "put_stream"), ["put_stream", "8", "B", "4.00", "M/s", "32.0", "MB/s"]);
-    assert_eq!(line(&text, "ratio"), ["ratio", "2.00"]);
+    let (opening, text) = text.split_once("\n  host ").unwrap();
+    assert_eq!(line(opening, "am_short"), ["am_short", "250", "ns"]);
+    assert_eq!(line(text, "am_short"), ["am_short", "250", "ns", "1.50", "µs"]);
+    assert_eq!(line(text, "put_stream"), ["put_stream", "8", "B", "4.00", "M/s", "32.0", "MB/s"]);
+    assert_eq!(line(text, "ratio"), ["ratio", "2.00"]);
     let latencies = text.lines().filter(|line| line.ends_with("1.50 µs") || line.ends_with("p99"));
     let widths: Vec<_> = latencies.map(|line| line.chars().count()).collect();
     assert!(widths.len() > 10 && widths.iter().all(|width| *width == widths[0]), "{text}");
@@ -111,8 +128,75 @@ fn tables_give_each_figure_its_unit_and_column() {
 }
 
 #[test]
+fn ratios_to_a_peer_are_shown_worst_first() {
+    let mut results = against_a_peer();
+    results.runs[0].rows.truncate(3);
+    results.runs[0].rows.reverse();
+    assert_eq!(Results::parse(results.to_json().as_bytes()).as_ref(), Ok(&results));
+    let text = show::text(&results);
+    // The points, their geometric mean, the worst, those that lose, and those out of order.
+    assert_eq!(line(&text, "smp"), ["smp", "3", "1.00", "4.00", "1", "1"]);
+    let worst = text.split_once("worst first\n").unwrap().1.lines().nth(1).unwrap();
+    assert_eq!(
+        line(worst, "am_short")[1..],
+        ["200", "ns", "50.0", "ns", "4.00", "loses", "|######"]
+    );
+    let order = text.split_once(": out of order\n").unwrap().1;
+    assert_eq!(line(order, "am_short")[1..], ["200", "ns", "64", "B", "1.50"]);
+    assert!(show::csv(&results).ends_with(",50,4,true,64\n"));
+    show_all(&results);
+}
+
+/// A run of three jobs on a simulated clock. For a quarter of the run, everything is five times slower.
+#[test]
+fn one_disturbance_shows_in_no_row() {
+    const CASES: u32 = 100;
+    const STARTING: Duration = Duration::from_millis(300);
+    let share = Duration::from_secs(7);
+    let row = stored().runs.remove(0).rows.remove(0);
+    for tenths in 0..210 {
+        let from = Duration::from_millis(100 * tenths);
+        let disturbed = from..from + 3 * share / 4;
+        let mut jobs = [(); 3].map(|()| (Account::new(share), vec![Vec::new(); CASES as usize]));
+        let mut now = Duration::ZERO;
+        for pass in 0..PASSES {
+            for (account, cases) in &mut jobs {
+                let Some(time) = account.allow(pass) else { continue };
+                now += STARTING;
+                for case in cases {
+                    now += time / CASES;
+                    let timed = |ns| {
+                        let median_ns = if disturbed.contains(&now) { 5.0 * ns } else { ns };
+                        Row { median_ns, p99_ns: median_ns, samples: 1, ..row.clone() }
+                    };
+                    case.push(vec![timed(100.0), timed(150.0)]);
+                }
+                account.charge(time, STARTING + time);
+            }
+        }
+        assert!(now < 3 * share + 4 * STARTING, "{now:?}");
+        for case in jobs.iter().flat_map(|job| &job.1) {
+            let merged: Vec<_> =
+                passes::merge(case).iter().map(|it| (it.median_ns, it.samples)).collect();
+            assert_eq!(merged, [(100.0, 5), (150.0, 5)], "{disturbed:?}");
+        }
+    }
+}
+
+#[test]
+fn a_job_that_is_slow_to_start_makes_fewer_passes_far_apart() {
+    let mut account = Account::new(Duration::from_secs(5));
+    let is_run = |pass: &u32| {
+        let time = account.allow(*pass);
+        time.inspect(|time| account.charge(*time, Duration::from_secs(2))).is_some()
+    };
+    assert_eq!((0..PASSES).filter(is_run).collect::<Vec<_>>(), [0, 2, 4]);
+}
+
+#[test]
 fn a_comparison_pairs_setups_and_rows() {
-    let (a, mut b) = (stored(), stored());
+    let a = stored();
+    let mut b = stored();
     b.runs.iter_mut().flat_map(|run| &mut run.rows).for_each(|row| row.median_ns *= 2.0);
     b.runs[0].rows.pop();
     b.runs.reverse();
@@ -146,6 +230,13 @@ fn hostile_names_stay_text() {
     .unwrap();
     hostile.settings.variables.insert(HOSTILE.into(), HOSTILE.into());
     show_all(&hostile);
+    let against = against_a_peer().runs.remove(0).rows.remove(0).against;
+    hostile
+        .runs
+        .iter_mut()
+        .flat_map(|run| &mut run.rows)
+        .for_each(|row| row.against = against.clone());
+    show_all(&Results { peer: Some(HOSTILE.into()), ..hostile.clone() });
     let csv = show::csv(&hostile);
     assert!(!csv.contains("\n=") && !csv.contains(",=") && !csv.contains("\"="));
     assert!(show::page(&hostile).contains("&lt;script&gt;alert(&#39;x&#39;)&lt;/script&gt;&amp;"));
@@ -167,6 +258,7 @@ fn a_file_past_a_limit_is_refused() {
     );
     refused(row("name", json!("n".repeat(65))), "over 64 bytes");
     refused(row("median_ns", json!(0)), "time outside");
+    refused(row("against", json!({"median_ns": 1, "ratio": 0})), "ratio outside");
     refused(row("p99_ns", json!(1e300)), "time outside");
     refused(row("bytes", json!("µ".repeat(100_000))), "at line 1 column");
     refused(Results::parse(&[b'['; 100_000]), "is not a file");
@@ -178,8 +270,7 @@ fn a_file_past_a_limit_is_refused() {
 
     let mut long = stored();
     let first = long.runs[0].rows[0].clone();
-    long.runs[0].rows =
-        (0..=2000).map(|bytes| super::results::Row { bytes, ..first.clone() }).collect();
+    long.runs[0].rows = (0..=2000).map(|bytes| Row { bytes, ..first.clone() }).collect();
     refused(Results::parse(long.to_json().as_bytes()), "limit of 2000");
 }
 
@@ -233,8 +324,10 @@ proptest! {
     #[test]
     fn any_change_of_values_is_refused_or_shown(
         changes in prop::collection::vec((any::<Index>(), awkward_value()), 1..60),
+        has_peer: bool,
     ) {
-        let mut file: Value = serde_json::from_str(FORMAT_1).unwrap();
+        let text = if has_peer { against_a_peer().to_json() } else { FORMAT_1.into() };
+        let mut file: Value = serde_json::from_str(&text).unwrap();
         file["runs"].as_array_mut().unwrap().truncate(3);
         let places = pointers(&file, "");
         // Changes that are accepted pile up, so that odd values meet.
