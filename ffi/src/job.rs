@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::sync::Mutex;
 
+use gasline_core::extension::Thread;
 use gasline_core::raw::{Piece, Runtime, Wait};
 use gasline_core::{Progress, Rank, WaitMode};
 
@@ -25,10 +26,15 @@ extern "C" fn gasnet_exit(code: c_int) -> ! {
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_AMPoll() -> Status {
-    const CALL: &str = "gasnet_AMPoll";
-    let _inside = sanitizer::enter();
-    runtime(CALL).poll().or_fail(CALL);
-    c::GASNET_OK
+    #[inline(never)]
+    extern "C" fn poll() -> Status {
+        const CALL: &str = "gasnet_AMPoll";
+        let _inside = sanitizer::enter();
+        runtime(CALL).poll().or_fail(CALL);
+        c::GASNET_OK
+    }
+    // The other checks would take longer than such a poll.
+    if Thread::current().rests() { c::GASNET_OK } else { poll() }
 }
 
 layout!(Wait = 16);

@@ -8,7 +8,7 @@
 //! Only the sleeping rank sets the word. The one sender that clears it rings the doorbell.
 //!
 //! A rank that polls in vain for long can set a *sentinel* beside that word. Any sender clears it, with
-//! no system call. While it stands the rings are empty, however many there are, so a poll reads it alone.
+//! no system call. While it stands nothing has come, so a poll reads it in place of all the rings.
 //!
 //! A socket serves better than an eventfd here: one descriptor rings any number of neighbours.
 
@@ -56,7 +56,7 @@ pub struct Armed {
 
 impl Armed {
     /// Returns whether that changed anything. The caller rescans afterwards.
-    pub fn set(&self, reasons: Reasons) -> bool {
+    pub(crate) fn set(&self, reasons: Reasons) -> bool {
         let changed = self.reasons.load(Relaxed) != reasons.0;
         if changed {
             self.reasons.swap(reasons.0, Relaxed);
@@ -67,7 +67,7 @@ impl Armed {
 
     /// Whether the caller, having published, must ring. Only one of several callers is told to.
     #[inline(always)]
-    pub fn take(&self, reason: Reasons) -> bool {
+    pub(crate) fn take(&self, reason: Reasons) -> bool {
         compiler_fence(SeqCst);
         if self.sentinel() != 0 {
             self.sentinel.store(0, Release);
@@ -82,6 +82,7 @@ impl Armed {
     }
 
     /// Sets the sentinel to a `value` that it has never had, unless it stands. Returns what it is now.
+    /// A record that is being sent at that moment may leave it standing.
     pub fn set_sentinel(&self, value: u64) -> u64 {
         let set = self.sentinel.compare_exchange(0, value, SeqCst, Relaxed);
         set.map_or_else(|standing| standing, |_| value)

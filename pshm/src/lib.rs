@@ -39,7 +39,7 @@ mod sender;
 pub use barrier::{Barriers, Entry, Member, OPEN_ROUNDS, SharedBarrier, Value};
 pub use copy::{Spaced, copy, copy_strided};
 pub use core_file::{OwnPages, dump_used_pages};
-pub use doorbell::Reasons;
+pub use doorbell::{Armed, Reasons};
 pub use in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 pub use line::Record;
 pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, STAGING_BYTES};

@@ -21,7 +21,7 @@ use nix::sys::socket::{
 use nix::unistd::geteuid;
 
 use crate::barrier::Barriers;
-use crate::doorbell::{Doorbell, Reasons};
+use crate::doorbell::{Armed, Doorbell, Reasons};
 use crate::fence::{self, Scope};
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, ReplyWatch};
 use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
@@ -424,17 +424,9 @@ impl Neighbourhood {
         self.own.armed.take(reason)
     }
 
-    /// Sets a word that the next sender clears, unless it is set, and returns its value. The new `value`
-    /// is one that it has never had, and not 0. As with [`arm`](Self::arm), a record that is being sent
-    /// at that moment may leave it standing.
-    pub fn set_sentinel(&self, value: u64) -> u64 {
-        self.own.armed.set_sentinel(value)
-    }
-
-    /// That word.
-    #[inline]
-    pub fn sentinel(&self) -> u64 {
-        self.own.armed.sentinel()
+    /// What this rank's senders read, which holds its sentinel.
+    pub fn armed(&self) -> &'static Armed {
+        &self.own.armed
     }
 
     /// Wakes `neighbour` if it has asked to be woken for `reason`.

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::LazyLock;
 
-use gasline_pshm::Sender;
+use gasline_pshm::{Armed, Sender};
 
 use crate::policy::Client;
 use crate::{Error, Result};
@@ -28,6 +28,8 @@ pub struct Thread {
     pub context: Cell<Context>,
     pub is_progress_thread: Cell<bool>,
     pub(crate) client: Client,
+    /// Where its rank's sentinel is, once it has rested.
+    pub(crate) armed: Cell<Option<&'static Armed>>,
 
     // `event`
     pub locks_held: Cell<u8>,
@@ -56,6 +58,7 @@ thread_local! {
             context: Cell::new(Context::Client),
             is_progress_thread: Cell::new(false),
             client: Client::new(),
+            armed: Cell::new(None),
             locks_held: Cell::new(0),
             has_deferred_wakers: Cell::new(false),
             sender: Cell::new(std::ptr::null_mut()),
@@ -85,6 +88,14 @@ impl Thread {
             Context::Handler => Err(Error::InHandler { call }),
             Context::Prepared => Err(Error::WhilePrepared { call }),
         }
+    }
+
+    /// Whether a poll would be allowed and is known to find nothing, in which case this counts as one.
+    /// Whatever gives a rank work offers to wake it, and that clears its sentinel.
+    #[inline]
+    pub fn rests(&self) -> bool {
+        self.context.get() == Context::Client
+            && self.armed.get().is_some_and(|armed| self.client.rests(armed.sentinel()))
     }
 
     /// Runs code that may call a handler or a reduction operator.

@@ -391,12 +391,6 @@ impl Collectives {
         (entry.has(mark.load(Relaxed)) || must_look.load(Relaxed)) && self.pass_now()
     }
 
-    /// Whether this rank is in a barrier that a neighbour's entry could complete.
-    #[inline]
-    pub fn has_open_shm_barrier(&self) -> bool {
-        !self.watch.entry.load(Relaxed).is_null()
-    }
-
     #[inline(never)]
     fn pass_now(&'static self) -> bool {
         self.table.try_lock().is_some_and(|it| self.locked(it, |table| self.advance_shared(table)))

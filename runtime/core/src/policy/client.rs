@@ -2,7 +2,7 @@
 //!
 //! | The thread | Shown by | Its polls |
 //! |---|---|---|
-//! | is busy with neighbours | polls that find work | look at quiet channels only at some ticks |
+//! | is busy with neighbours | polls that find work | look at quiet channels only at ticks |
 //! | is idle | a round of empty polls | look at quiet channels often |
 //! | rests | long idleness, with no network | read one word in place of every ring |
 //! | polls rarely | ticks that are far apart | look at every channel |
@@ -15,7 +15,7 @@ use std::cell::Cell;
 
 use super::cpu::Processor;
 use super::tuning::{
-    NETWORK_POLL, POLLS_IN_STREAM, QUIET_SHARE, QUIET_STRIDE, REQUESTS_PER_POLL, RETRY, SPIN_POLLS,
+    NETWORK_POLL, POLLS_IN_STREAM, QUIET_STRIDE, REQUESTS_PER_POLL, RETRY, SPIN_POLLS,
     STEPS_BEHIND, WAKE,
 };
 use super::{Wait, brief_spin};
@@ -26,10 +26,10 @@ use crate::platform::Nanos;
 pub enum Reach {
     /// Those of the thread's own that have had traffic lately.
     Busy,
-    /// All of its own.
-    Own,
-    /// And those on which no other thread is spinning.
-    Unattended,
+    /// All of its own, and of those on which no thread is spinning, the one whose turn this is.
+    Quiet {
+        turn: u32,
+    },
     All,
 }
 
@@ -41,12 +41,14 @@ pub struct Client {
     effort: Cell<u32>,
     next_tick: Cell<u32>,
     last_tick: Cell<Nanos>,
-    /// When it last polled every channel that is quiet.
-    last_sweep: Cell<Nanos>,
     polls_rarely: Cell<bool>,
     is_idle: Cell<bool>,
     /// The polls until it next looks at its quiet channels.
     stride: Cell<u32>,
+    visits: Cell<u32>,
+    /// Its effort when it began its last wait, and the spin hints with which it did.
+    began: Cell<u32>,
+    first_hints: Cell<u32>,
     /// The value that it last saw in the rank's sentinel, and the polls for which it may trust that.
     sentinel: Cell<u64>,
     rests: Cell<u32>,
@@ -73,7 +75,9 @@ impl Client {
             effort: Cell::new(0),
             next_tick: Cell::new(0),
             last_tick: Cell::new(0),
-            last_sweep: Cell::new(0),
+            began: Cell::new(0),
+            first_hints: Cell::new(0),
+            visits: Cell::new(0),
             polls_rarely: Cell::new(true),
             is_idle: Cell::new(false),
             stride: Cell::new(0),
@@ -126,29 +130,32 @@ impl Client {
         now / RETRY.get() != before / RETRY.get()
     }
 
-    /// Whether a tick is to look at all the quiet channels, of which each takes `poll_time`.
-    pub fn is_sweep_due(&self, poll_time: Nanos, now: Nanos) -> bool {
-        let is_due = now - self.last_sweep.get() >= QUIET_SHARE.get() * poll_time;
-        if is_due {
-            self.last_sweep.set(now);
-        }
-        is_due
-    }
-
     /// How far this poll looks. `is_harmless` is for a network whose polls would delay no neighbour.
     #[inline]
-    pub fn reach(&self, is_sweep: bool, is_harmless: bool) -> Reach {
+    pub fn reach(&self, is_tick: bool, is_harmless: bool) -> Reach {
         if self.polls_rarely.get() {
             Reach::All
-        } else if is_sweep {
-            Reach::Unattended
-        } else if (is_harmless || self.is_idle.get()) && self.stride.get() == 0 {
+        } else if is_tick || ((is_harmless || self.is_idle.get()) && self.stride.get() == 0) {
             self.stride.set(QUIET_STRIDE.get() as u32 - 1);
-            Reach::Own
+            self.visits.update(|visits| visits.wrapping_add(1));
+            Reach::Quiet { turn: self.visits.get() }
         } else {
             self.stride.update(|stride| stride.saturating_sub(1));
             Reach::Busy
         }
+    }
+
+    /// The spin hints, at `most`, for which to pause as a wait begins. How soon a neighbour can answer
+    /// depends on where its core is, so this follows the length of the last waits.
+    #[inline]
+    pub fn first_hints(&self, most: u32) -> u32 {
+        let polls = self.effort().wrapping_sub(self.began.replace(self.effort()));
+        self.first_hints.update(|hints| match polls {
+            0 | 1 => hints.saturating_sub(1),
+            2 => hints,
+            _ => most.min(hints + 1),
+        });
+        self.first_hints.get()
     }
 
     /// It has found work, or begun a new wait.
@@ -184,7 +191,7 @@ impl Client {
         }
     }
 
-    /// Whether this poll may take the rings to be empty, given the `sentinel` as it is now.
+    /// Whether this poll may take it that there is no work, given the `sentinel` as it is now.
     #[inline]
     pub fn rests(&self, sentinel: u64) -> bool {
         let Some(rests) = self.rests.get().checked_sub(1) else { return false };

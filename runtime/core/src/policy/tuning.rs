@@ -39,9 +39,9 @@ knobs! {
     /// A yield that takes longer has given a time slice to a thread that computes. Linux's shortest
     /// slice is 0.7 ms.
     SLICE = 500 * MICROSECOND;
-    /// No neighbour can answer sooner than this, and a look at the cache line that it is about to
-    /// write would only take the line from it. So a wait begins with a pause this long.
-    FIRST_PAUSE = 50;
+    /// The longest pause before a wait's first poll. A look at the cache line that a neighbour is about
+    /// to write only takes the line from it, and between distant cores no answer comes sooner than this.
+    FIRST_PAUSE = 120;
 
     // Waiting.
 
@@ -79,8 +79,6 @@ knobs! {
     /// An idle thread polls quiet channels once in this many polls. That hardly delays a message if the
     /// thread spins, and spares most of the system calls of one that polls as it computes.
     QUIET_STRIDE = 4;
-    /// A thread that is busy with its neighbours spends one part in this many on quiet channels.
-    QUIET_SHARE = 32;
     /// A thread that only sends still runs handlers, once in this many requests.
     REQUESTS_PER_POLL = 64;
     /// A reader just behind a neighbour's stream keeps taking the cache lines that are about to be

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use gasline_boot::Progress;
 use gasline_boot::threads::{ThreadRecord, client_threads};
-use gasline_pshm::Class;
+use gasline_pshm::{Class, Reasons};
 use nix::sys::mman::{MmapAdvise, madvise};
 use nix::time::ClockId;
 use nix::unistd::gettid;
@@ -95,8 +95,7 @@ impl Meter {
         !self.is_on() || is_due()
     }
 
-    /// Only one thread calls this.
-    pub fn switch(&self, on: bool) {
+    fn switch(&self, on: bool) {
         if on != self.is_on() {
             lock(&self.pollers).clear();
             self.period.fetch_add(1, Relaxed);
@@ -174,6 +173,15 @@ pub enum Subject {
 }
 
 impl ProgressEngine {
+    /// Turns the meter on or off. Only one thread calls this.
+    pub fn switch_meter(&self, on: bool) {
+        self.meter.switch(on);
+        if on {
+            // A client that rests would not see it.
+            self.pshm.disarm(Reasons::NONE);
+        }
+    }
+
     /// A put, get or atomic on a neighbour's segment is a plain access, which nothing counts. This
     /// drops those segments from the page table, so that the next one shows as a page fault.
     pub fn expose_direct_access(&self) {

@@ -61,8 +61,8 @@ pub struct ProgressEngine {
     host: Host,
     /// Whether a poll of a quiet network delays no neighbour: it is cheap, or there is none.
     is_network_harmless: bool,
-    /// The spin hints before the first poll of a wait. On a crowded host they would delay a yield.
-    first_hints: u32,
+    /// The most spin hints before the first poll of a wait. On a crowded host they would delay a yield.
+    most_first_hints: u32,
     /// How long a waiter with a processor to itself spins before it sleeps.
     spin_time: AtomicU64,
     /// None where a rank that computes owes no prompt answers, or could not give them.
@@ -107,7 +107,7 @@ impl ProgressEngine {
             platform: transport.platform,
             host,
             is_network_harmless: pshm.size() == 1 || net.poll_time <= MEMORY_POLL.as_nanos() as u64,
-            first_hints: if host.is_crowded() { 1 } else { wait::hints_in_first_pause() },
+            most_first_hints: if host.is_crowded() { 1 } else { wait::hints_in_first_pause() },
             spin_time: WaitMode::default().spin_time().into(),
             alarm: (owes_answers && !host.is_crowded()).then(CachePadded::default),
             policy,

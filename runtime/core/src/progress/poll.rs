@@ -37,18 +37,8 @@ pub(super) fn drop_back(thread: &Thread) {
 
 impl ProgressEngine {
     /// A client's poll. Returns whether there was anything to do.
-    #[inline]
     pub fn poll(&self, thread: &Thread) -> bool {
         self.doorbell.note_poll();
-        let may_have_work = !thread.client.rests(self.pshm.sentinel())
-            || self.has_pending_work(thread, Scope::All)
-            || self.collectives.has_open_shm_barrier()
-            || self.meter.is_on();
-        may_have_work && self.poll_metered(thread)
-    }
-
-    #[inline(never)]
-    fn poll_metered(&self, thread: &Thread) -> bool {
         self.meter.around(|| self.poll_once(thread))
     }
 
@@ -91,10 +81,13 @@ impl ProgressEngine {
             self.collectives.check_shm_barriers();
             self.yield_processor(thread, &polling, now);
         }
-        let has_only_rings = !self.net.is_open && self.doorbell.has_thread();
-        if has_only_rings && client.wants_rest(now) {
-            let sentinel = self.pshm.set_sentinel(now);
-            if !Class::ALL.into_iter().any(|class| self.pshm.has_records(class)) {
+        let may_rest = !self.net.is_open && self.doorbell.has_thread() && client.wants_rest(now);
+        if may_rest {
+            thread.armed.set(Some(self.pshm.armed()));
+            let sentinel = self.pshm.armed().set_sentinel(now);
+            let has_work = Class::ALL.into_iter().any(|class| self.pshm.has_records(class))
+                || self.has_pending_work(thread, Scope::All);
+            if !has_work && !self.meter.is_on() {
                 client.note_sentinel(sentinel);
             }
         }
@@ -151,18 +144,23 @@ impl ProgressEngine {
     /// One pass over all that the `scope` allows. Returns whether there was anything to do.
     #[inline(always)]
     pub(super) fn make_progress(&self, thread: &Thread, scope: Scope) -> bool {
-        let is_sweep = thread.client.count_poll() && self.tick(thread);
-        let arrived = self.net.is_open && self.poll_network(thread, is_sweep);
+        let is_tick = thread.client.count_poll();
+        if is_tick {
+            self.tick(thread);
+        }
+        let arrived = self.net.is_open && self.poll_network(thread, is_tick);
         self.serve(thread, scope) | arrived
     }
 
     #[inline]
-    fn poll_network(&self, thread: &Thread, is_sweep: bool) -> bool {
-        let own = self.net.served_by(thread);
-        let channels = match thread.client.reach(is_sweep, self.is_network_harmless) {
+    fn poll_network(&self, thread: &Thread, is_tick: bool) -> bool {
+        let channels = match thread.client.reach(is_tick, self.is_network_harmless) {
             Reach::Busy => self.busy_channels(thread),
-            Reach::Own => own,
-            Reach::Unattended => Channels(own.0 | thread.unattended_channels.get()),
+            Reach::Quiet { turn } => {
+                let mut others = Channels(thread.unattended_channels.get());
+                let turn = turn.checked_rem(others.0.count_ones()).unwrap_or(0);
+                self.net.served_by(thread).chain(others.nth(turn as usize)).collect()
+            }
             Reach::All => self.net.all(),
         };
         channels.0 != 0 && self.poll_channels(thread, channels)
@@ -186,19 +184,18 @@ impl ProgressEngine {
         arrived
     }
 
-    /// Does what needs a clock. Returns whether quiet channels are due a poll.
+    /// Does what needs a clock.
     #[inline(never)]
-    fn tick(&self, thread: &Thread) -> bool {
+    fn tick(&self, thread: &Thread) {
         let has_thread = self.doorbell.has_thread();
         if thread.is_progress_thread.get() || (has_thread && !self.net.is_open) {
-            return true;
+            return;
         }
         let now = self.platform.now();
         self.net.tick(thread, now);
         if thread.client.note_tick(now) && !has_thread {
             self.platform.obey_launcher();
         }
-        thread.client.is_sweep_due(self.net.poll_time, now)
     }
 
     /// A progress thread that never gets to sleep must still hear that the job has ended.

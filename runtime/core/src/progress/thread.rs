@@ -128,11 +128,7 @@ impl ProgressEngine {
     /// One pass.
     fn look(&self, thread: &Thread, scope: Scope) -> Look {
         let client_has_polled = self.doorbell.take_polled();
-        // To take a channel from a client that is spinning on it would only hold it up.
-        let is_served = client_has_polled && self.net.has_spinner(self.platform.now());
-        let channels = if is_served { self.net.with_unsent() } else { self.net.all() };
-        let has_worked =
-            channels.0 != 0 && (self.poll_channels(thread, channels) | self.serve(thread, scope));
+        let has_worked = self.poll_channels(thread, self.net.all()) | self.serve(thread, scope);
         if scope == Scope::Runtime {
             self.net.publish_orphans();
         }

@@ -28,7 +28,7 @@ pub(super) const EVERYTHING: Reasons = Reasons::of(Class::System)
     .or(Reasons::SIGNAL)
     .or(Reasons::TIMER);
 
-/// The spin hints that fill a wait's first pause. A hint takes 10 to 50 ns, so it is timed.
+/// The spin hints that fill the longest first pause of a wait. A hint takes 10 to 50 ns, so it is timed.
 pub(super) fn hints_in_first_pause() -> u32 {
     const TIMED: u32 = 64;
     let time = |_| {
@@ -185,7 +185,7 @@ impl ProgressEngine {
         if wait.begin(client) {
             // What it is for may be a neighbour's put, which no poll would count as work.
             client.note_busy();
-            (0..self.first_hints).for_each(|_| std::hint::spin_loop());
+            (0..client.first_hints(self.most_first_hints)).for_each(|_| std::hint::spin_loop());
         } else {
             std::hint::spin_loop();
         }

@@ -272,7 +272,7 @@ impl Linger {
                 Some(Decision::Exit) if has_returned && idleness.only_polls() => {}
                 Some(Decision::Exit) if has_returned => job.begin_exit(0, RENEWAL),
                 Some(Decision::Exit) => {
-                    progress.meter.switch(false);
+                    progress.switch_meter(false);
                     std::thread::sleep(LOOK);
                     continue;
                 }
@@ -280,17 +280,17 @@ impl Linger {
             }
 
             if subject == Subject::Client && !progress.meter.is_on() {
-                progress.meter.switch(true);
+                progress.switch_meter(true);
                 idleness.restart(progress.look_at(subject));
                 std::thread::sleep(LOOK);
             }
-            progress.meter.switch(subject == Subject::Client);
+            progress.switch_meter(subject == Subject::Client);
             let conduct = idleness.observe(progress.look_at(subject));
             self.note(job, conduct, idleness.only_polls());
 
             // The meter slows the polls of a rank that has work to do.
             if conduct == Conduct::Working && subject == Subject::Client {
-                progress.meter.switch(false);
+                progress.switch_meter(false);
                 std::thread::sleep(pause);
                 pause = LONGEST_PAUSE.min(pause + LOOK / 4);
             } else {
@@ -301,7 +301,7 @@ impl Linger {
                 std::thread::sleep(LOOK);
             }
         }
-        progress.meter.switch(false);
+        progress.switch_meter(false);
         self.end_if_idle(runtime);
     }
 

@@ -156,7 +156,7 @@ impl Runtime {
     /// there was anything to do.
     #[inline]
     pub fn poll(&'static self) -> Result<bool> {
-        Ok(self.progress.poll(Thread::client("poll")?))
+        Ok(!Thread::current().rests() && self.progress.poll(Thread::client("poll")?))
     }
 
     /// Collective over the job: returns once every operation that any rank started before its own

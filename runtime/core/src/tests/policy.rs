@@ -143,10 +143,10 @@ fn a_resting_client_finds_a_message_at_its_very_next_poll() {
                     node.compute(MS);
                 } else {
                     poll_for(node, 300 * MICROSECOND + seed * 7 * MICROSECOND);
-                    assert_ne!(node.runtime.transport.shm.pshm.sentinel(), 0);
+                    assert_ne!(node.runtime.transport.shm.pshm.armed().sentinel(), 0);
                     node.compute_until(|| sent.load(SeqCst) == round);
                     // Another thread may set the sentinel again before this one has seen it fall.
-                    node.runtime.transport.shm.pshm.set_sentinel(node.now());
+                    node.runtime.transport.shm.pshm.armed().set_sentinel(node.now());
                     assert!(node.runtime.poll().unwrap());
                     assert_eq!(received.load(SeqCst), round);
                 }

@@ -232,11 +232,6 @@ impl Net {
         thread.adopted_channels.set(unattended.filter(is_busy).collect::<Channels>().0);
     }
 
-    /// Whether a client is spinning, and so serving every channel that needs it.
-    pub fn has_spinner(&self, now: Nanos) -> bool {
-        self.channels.iter().any(|channel| channel.has_spinner(now))
-    }
-
     #[inline(always)]
     pub fn work(&self, channel: usize) -> Work {
         Work(self.channels[channel].work.load(Acquire))

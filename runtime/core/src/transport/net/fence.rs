@@ -53,29 +53,30 @@ impl Delivery {
     pub fn is_awaited(&self) -> bool {
         !self.waiters.is_empty()
     }
+
+    /// Notes a request that has been packed with the other active messages. Returns whether the peer
+    /// must now be [listed](Streams::list_undelivered).
+    #[inline]
+    pub(super) fn note_request(&mut self) -> bool {
+        self.accepted += 1;
+        self.queues |= 1 << Queue::Messages as u8;
+        !self.is_listed
+    }
 }
 
 impl Streams {
-    #[inline(always)]
-    fn accept_request(&mut self, rank: Rank) -> &mut Delivery {
+    pub(super) fn list_undelivered(&mut self, rank: Rank) {
         if !std::mem::replace(&mut self.peer(rank).0.delivery.is_listed, true) {
             self.undelivered.push(rank);
             self.outstanding.sent.store(true, Relaxed);
         }
-        let delivery = &mut self.peer(rank).0.delivery;
-        delivery.accepted += 1;
-        delivery
-    }
-
-    /// Notes a request that has been packed with the other active messages.
-    #[inline(always)]
-    pub(super) fn note_request(&mut self, rank: Rank) {
-        self.accept_request(rank).queues |= 1 << Queue::Messages as u8;
     }
 
     /// Notes a request that is to follow some data, and returns its number.
     pub(super) fn hold_request(&mut self, rank: Rank) -> u64 {
-        let delivery = self.accept_request(rank);
+        self.list_undelivered(rank);
+        let delivery = &mut self.peer(rank).0.delivery;
+        delivery.accepted += 1;
         delivery.held += 1;
         delivery.accepted
     }
@@ -145,7 +146,7 @@ impl Streams {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn count_arrival(&mut self, source: Rank) {
         let receipts = &mut self.receipts[source as usize];
         receipts.count = receipts.count.wrapping_add(1);
@@ -154,7 +155,7 @@ impl Streams {
 
     /// Adds the count of the peer's requests, if it is news, to a queue that has just been given a
     /// message for it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn report_arrivals(&mut self, rank: Rank, queue: Queue) {
         let Receipts { count, told } = &mut self.receipts[rank as usize];
         if std::mem::replace(told, *count) != *count {
@@ -165,7 +166,7 @@ impl Streams {
     }
 
     /// Requests in different queues overtake each other, so only a count of all of them says anything.
-    #[inline(always)]
+    #[inline]
     pub(super) fn receive_count(&mut self, source: Rank, count: u32) -> Result<(), Refusal> {
         let delivery = &mut self.answerer(source)?.delivery;
         if count == delivery.accepted as u32 {

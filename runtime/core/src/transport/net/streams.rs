@@ -341,12 +341,14 @@ impl Streams {
     /// Queues an active message, and returns what [`spend`](Self::spend) does.
     #[inline(always)]
     pub fn message(&mut self, rank: Rank, class: Class, message: &Encoded<'_>) -> bool {
-        let ((peer, pool), len) = (self.peer_to_fence(rank), message.len());
+        let (peer, pool) = self.peer_to_fence(rank);
+        let len = message.len();
         if len <= peer.outbox.max_data() {
-            let (op, queue) = (Op::Record(class), Queue::Messages);
+            let op = Op::Record(class);
             // SAFETY: the message fills its length.
             unsafe {
-                peer.outbox.pack_with(pool, queue, op, false, len, |to| message.write_padded(to))
+                peer.outbox
+                    .pack_with(pool, Queue::Messages, op, false, len, |to| message.write_padded(to))
             };
         } else {
             peer.outbox.pack_record(
@@ -356,10 +358,10 @@ impl Streams {
                 &[&message.head(), message.payload],
             );
         }
-        self.report_arrivals(rank, Queue::Messages);
-        if class == Class::Request {
-            self.note_request(rank);
+        if class == Class::Request && peer.delivery.note_request() {
+            self.list_undelivered(rank);
         }
+        self.report_arrivals(rank, Queue::Messages);
         self.spend(rank, class, cost(class, message.header, len, message.payload))
     }
 
