@@ -5,9 +5,9 @@
 __thread gex_Rank_t gaslinei_in_handler;
 
 /* Here too, since a program may have its own copy of a variable of the shared library. */
-const struct gaslinei_window *gaslinei_windows;
+struct gaslinei_window gaslinei_windows[GASLINEI_FIXED_WINDOWS];
 
-void gaslinei_set_windows(const struct gaslinei_window *windows) { gaslinei_windows = windows; }
+struct gaslinei_window *gaslinei_fixed_windows(void) { return gaslinei_windows; }
 
 #define TYPE(i) , gex_AM_Arg_t
 #define VALUE(i) , args[i]

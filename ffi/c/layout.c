@@ -8,12 +8,13 @@
 #define AT(type, field, offset) _Static_assert(offsetof(type, field) == offset, #field)
 
 SIZE(struct gaslinei_window, 24);
-AT(struct gaslinei_window, size, 8);
+AT(struct gaslinei_window, limit, 8);
 AT(struct gaslinei_window, local, 16);
 
 SIZE(struct gaslinei_reach, 24);
 AT(struct gaslinei_reach, job_ranks, 8);
 AT(struct gaslinei_reach, ranks, 16);
+AT(struct gaslinei_reach, plain_ranks, 20);
 
 SIZE(struct gaslinei_domain_head, 8248);
 AT(struct gaslinei_domain_head, by_job_rank, 24);

@@ -131,9 +131,32 @@ GASLINEI_INLINE gasnet_handle_t gasnet_memset_nb(gasnet_node_t node, void *dest,
 #define gasnet_get_val(node, src, nbytes) \
   gex_RMA_GetBlockingVal(gaslinei_world, node, src, nbytes, 0)
 
-typedef struct gaslinei_value_get *gasnet_valget_handle_t;
-gasnet_valget_handle_t gasnet_get_nb_val(gasnet_node_t node, const void *src, size_t nbytes);
-gasnet_register_value_t gasnet_wait_syncnb_valget(gasnet_valget_handle_t handle);
+/* The value, if it was read at once, or else the library's record of the get. */
+typedef struct {
+  gasnet_register_value_t gaslinei_value;
+  struct gaslinei_value_get *gaslinei_pending;
+} gasnet_valget_handle_t;
+
+struct gaslinei_value_get *gaslinei_start_value_get(gasnet_node_t, const void *, size_t);
+gasnet_register_value_t gaslinei_finish_value_get(struct gaslinei_value_get *);
+
+GASLINEI_INLINE gasnet_valget_handle_t gasnet_get_nb_val(gasnet_node_t node, const void *src,
+                                                         size_t nbytes) {
+  gasnet_valget_handle_t handle = {0, NULL};
+  char *near;
+  if (gaslinei_value_mapped(gaslinei_world, node, src, nbytes, &near)) {
+    handle.gaslinei_value = gaslinei_load_value(near, nbytes);
+    GASLINEI_FENCE(__ATOMIC_ACQUIRE);
+  } else {
+    handle.gaslinei_pending = gaslinei_start_value_get(node, src, nbytes);
+  }
+  return handle;
+}
+
+GASLINEI_INLINE gasnet_register_value_t gasnet_wait_syncnb_valget(gasnet_valget_handle_t handle) {
+  return handle.gaslinei_pending ? gaslinei_finish_value_get(handle.gaslinei_pending)
+                                 : handle.gaslinei_value;
+}
 
 /* A GASNet-1 "try" polls, which a GASNet-EX "test" does not. */
 #define gasnet_wait_syncnb(handle) gex_Event_Wait(handle)

@@ -41,14 +41,13 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
   const struct gaslinei_domain_head *head = (const struct gaslinei_domain_head *)ad;
   const struct gaslinei_cached_window *cached = &head->cache[rank % 256];
   size_t offset = (uintptr_t)address - cached->window.base;
-  /* A segment is whole pages, so an aligned word that starts in it ends in it. */
   if (GASNETT_PREDICT_FALSE(head->dt != dt || !(head->ops & op) || (op & (op - 1)) ||
                             (uintptr_t)address % size != 0))
     return 0;
   if (flags & GEX_FLAG_RANK_IS_JOBRANK)
     return gaslinei_mapped(&head->by_job_rank, rank, address, 0, local_p);
   if (GASNETT_PREDICT_FALSE(cached->rank != (rank | gaslinei_in_handler) ||
-                            offset >= cached->window.size))
+                            offset >= cached->window.limit))
     return gaslinei_mapped(&head->by_rank, rank, address, 0, local_p);
   *local_p = cached->window.local + offset;
   return 1;
@@ -58,8 +57,13 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
   case op:                  \
   case GEX_OP_TO_FETCHING(op)
 
+#define GASLINEI_SWAP_IF_SAME_BITS                                                         \
+  seen = a.bits;                                                                           \
+  __atomic_compare_exchange_n(word, &seen, b.bits, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED); \
+  return seen
+
 /* The operations that the processor has for integers. */
-#define GASLINEI_INTEGER_CASES                                                                  \
+#define GASLINEI_INTEGER_CASES(U)                                                               \
   GASLINEI_EITHER(GEX_OP_ADD): return __atomic_fetch_add(word, a.bits, __ATOMIC_RELAXED);       \
   GASLINEI_EITHER(GEX_OP_SUB): return __atomic_fetch_sub(word, a.bits, __ATOMIC_RELAXED);       \
   GASLINEI_EITHER(GEX_OP_INC): return __atomic_fetch_add(word, 1, __ATOMIC_RELAXED);            \
@@ -68,11 +72,15 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
   GASLINEI_EITHER(GEX_OP_OR): return __atomic_fetch_or(word, a.bits, __ATOMIC_RELAXED);         \
   GASLINEI_EITHER(GEX_OP_XOR): return __atomic_fetch_xor(word, a.bits, __ATOMIC_RELAXED);       \
   GASLINEI_EITHER(GEX_OP_CAS):                                                                  \
-    __atomic_compare_exchange_n(word, &a.bits, b.bits, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);  \
-    return a.bits;
-#define GASLINEI_FLOAT_CASES
+    GASLINEI_SWAP_IF_SAME_BITS;
 
-/* Whether x wins a minimum or maximum against y, where `beats` is < or >. As in IEEE 754-2019, a NaN
+/* A float is equal to just those with the same bits, unless it is a zero or a NaN. */
+#define GASLINEI_FLOAT_CASES(U)                                                      \
+  GASLINEI_EITHER(GEX_OP_CAS):                                                       \
+    if (GASNETT_PREDICT_FALSE(!(U)(a.bits << 1) || GASLINEI_IS_NAN(U, a.bits))) break; \
+    GASLINEI_SWAP_IF_SAME_BITS;
+
+/* Whether x wins a minimum or maximum against y, where `beats` is <= or >=. As in IEEE 754-2019, a NaN
  * wins, and -0 is less than +0. Floats are compared by their bits, which raises no flag and holds
  * under -ffast-math too. */
 #define GASLINEI_INTEGER_WINS(U, x, beats, y) (x.value beats y.value)
@@ -81,8 +89,8 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
    (!GASLINEI_IS_NAN(U, y.bits) && GASLINEI_ORDER(U, x.bits) beats GASLINEI_ORDER(U, y.bits)))
 #define GASLINEI_SIGN(U) ((U)1 << (8 * sizeof(U) - 1))
 #define GASLINEI_IS_NAN(U, bits) \
-  (((bits) & ~GASLINEI_SIGN(U)) > (sizeof(U) == 4 ? 0x7f800000U : (uint64_t)0x7ff << 52))
-#define GASLINEI_ORDER(U, bits) ((bits) & GASLINEI_SIGN(U) ? (U)~(bits) : (bits) | GASLINEI_SIGN(U))
+  GASNETT_PREDICT_FALSE((U)((bits) << 1) > (sizeof(U) == 4 ? 0xff000000U : (uint64_t)0x7ff << 53))
+#define GASLINEI_ORDER(U, bits) ((bits) ^ ((U)-((bits) >> (8 * sizeof(U) - 1)) | GASLINEI_SIGN(U)))
 
 /* Whether a compare-and-swap finds x equal to y. */
 #define GASLINEI_INTEGER_EQUAL(U, x, y) (x.bits == y.bits)
@@ -98,15 +106,17 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
   } gaslinei_##D;                                                                                  \
   GASLINEI_INLINE U gaslinei_apply_##D(U *word, gex_OP_t op, gaslinei_##D a, gaslinei_##D b) {     \
     gaslinei_##D old, next;                                                                        \
+    U seen; /* apart from `old`, which would otherwise be kept in memory */                        \
     switch (op) {                                                                                  \
-      GASLINEI_##KIND##_CASES                                                                      \
+      GASLINEI_##KIND##_CASES(U)                                                                   \
       case GEX_OP_GET: return __atomic_load_n(word, __ATOMIC_RELAXED);                             \
       case GEX_OP_SET: __atomic_store_n(word, a.bits, __ATOMIC_RELAXED); return 0;                 \
       case GEX_OP_SWAP: return __atomic_exchange_n(word, a.bits, __ATOMIC_RELAXED);                \
       default: break;                                                                              \
     }                                                                                              \
-    old.bits = __atomic_load_n(word, __ATOMIC_RELAXED);                                            \
+    seen = __atomic_load_n(word, __ATOMIC_RELAXED);                                                \
     do {                                                                                           \
+      old.bits = seen;                                                                             \
       switch (op) {                                                                                \
         GASLINEI_EITHER(GEX_OP_ADD): next.math = old.math + a.math; break;                         \
         GASLINEI_EITHER(GEX_OP_SUB): next.math = old.math - a.math; break;                         \
@@ -117,10 +127,15 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
           if (!GASLINEI_##KIND##_EQUAL(U, old, a)) return old.bits;                                \
           next = b;                                                                                \
           break;                                                                                   \
-        GASLINEI_EITHER(GEX_OP_MIN): next = GASLINEI_##KIND##_WINS(U, old, <, a) ? old : a; break; \
-        default: next = GASLINEI_##KIND##_WINS(U, old, >, a) ? old : a; break;                     \
+        GASLINEI_EITHER(GEX_OP_MIN):                                                               \
+          if (GASLINEI_##KIND##_WINS(U, old, <=, a)) return old.bits;                              \
+          next = a;                                                                                \
+          break;                                                                                   \
+        default:                                                                                   \
+          if (GASLINEI_##KIND##_WINS(U, old, >=, a)) return old.bits;                              \
+          next = a;                                                                                \
       }                                                                                            \
-    } while (!__atomic_compare_exchange_n(word, &old.bits, next.bits, 1, __ATOMIC_RELAXED,         \
+    } while (!__atomic_compare_exchange_n(word, &seen, next.bits, 1, __ATOMIC_RELAXED,             \
                                           __ATOMIC_RELAXED));                                      \
     return old.bits;                                                                               \
   }                                                                                                \

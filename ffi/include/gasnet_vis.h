@@ -20,6 +20,14 @@ void gex_VIS_SetPeerCompletionHandler(gex_AM_Index_t handler, const void *src, s
 #define GASLINEI_STRIDED(side) void *side, const ptrdiff_t side##_strides[]
 #define GASLINEI_SHAPE size_t element, const size_t count[], size_t levels
 
+/* For each kind of transfer, the library has a call that only copies to or from a neighbour's segment,
+ * and returns 0 if it cannot; and a call for anything else, every error included. */
+int gaslinei_copy_vector(int direction, const struct gaslinei_window *, GASLINEI_VECTOR(dst),
+                         GASLINEI_VECTOR(src));
+int gaslinei_copy_indexed(int direction, const struct gaslinei_window *, GASLINEI_INDEXED(dst),
+                          GASLINEI_INDEXED(src));
+int gaslinei_copy_strided(int direction, const struct gaslinei_window *, GASLINEI_STRIDED(dst),
+                          GASLINEI_STRIDED(src), GASLINEI_SHAPE);
 gex_Event_t gaslinei_vector(int direction, gex_TM_t, gex_Rank_t, GASLINEI_VECTOR(dst),
                             GASLINEI_VECTOR(src), gex_Flags_t, int mode, const char *call);
 gex_Event_t gaslinei_indexed(int direction, gex_TM_t, gex_Rank_t, GASLINEI_INDEXED(dst),
@@ -28,15 +36,28 @@ gex_Event_t gaslinei_strided(int direction, gex_TM_t, gex_Rank_t, GASLINEI_STRID
                              GASLINEI_STRIDED(src), GASLINEI_SHAPE, gex_Flags_t, int mode,
                              const char *call);
 
-#define GASLINEI_DO_VECTOR(direction, tm, flags, mode)                                  \
-  gaslinei_vector(direction, tm, rank, dst_count, (const gex_Memvec_t *)dst_list, src_count, \
-                  (const gex_Memvec_t *)src_list, flags, mode, __func__)
-#define GASLINEI_DO_INDEXED(direction, tm, flags, mode)                                     \
-  gaslinei_indexed(direction, tm, rank, dst_count, dst_list, dst_each, src_count, src_list, \
-                   src_each, flags, mode, __func__)
-#define GASLINEI_DO_STRIDED(direction, tm, element, count, flags, mode)            \
-  gaslinei_strided(direction, tm, rank, dst, (const ptrdiff_t *)dst_strides, src,  \
-                   (const ptrdiff_t *)src_strides, element, count, levels, flags, mode, __func__)
+/* The segment of `rank` if it is mapped here, or NULL. An empty transfer need not name a team. */
+GASLINEI_INLINE const struct gaslinei_window *gaslinei_near(gex_TM_t tm, gex_Rank_t rank) {
+  const struct gaslinei_window *window;
+  return tm && gaslinei_find_window(tm, rank, &window) && window->limit ? window : NULL;
+}
+
+#define GASLINEI_DO(kind, direction, tm, flags, mode, ...)                          \
+  __extension__({                                                                   \
+    const struct gaslinei_window *window = gaslinei_near(tm, rank);                 \
+    window && gaslinei_copy_##kind(direction, window, __VA_ARGS__)                  \
+        ? GEX_EVENT_INVALID                                                         \
+        : gaslinei_##kind(direction, tm, rank, __VA_ARGS__, flags, mode, __func__); \
+  })
+#define GASLINEI_DO_VECTOR(direction, tm, flags, mode)                                       \
+  GASLINEI_DO(vector, direction, tm, flags, mode, dst_count, (const gex_Memvec_t *)dst_list, \
+              src_count, (const gex_Memvec_t *)src_list)
+#define GASLINEI_DO_INDEXED(direction, tm, flags, mode)                                      \
+  GASLINEI_DO(indexed, direction, tm, flags, mode, dst_count, dst_list, dst_each, src_count, \
+              src_list, src_each)
+#define GASLINEI_DO_STRIDED(direction, tm, element, count, flags, mode)                      \
+  GASLINEI_DO(strided, direction, tm, flags, mode, dst, (const ptrdiff_t *)dst_strides, src, \
+              (const ptrdiff_t *)src_strides, element, count, levels)
 
 /* gex_VIS_{Vector,Indexed,Strided}{Put,Get}{Blocking,NB,NBI}. */
 #define GASLINEI_VIS(Form, mode, R)                                                               \

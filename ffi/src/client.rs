@@ -28,7 +28,6 @@ unsafe extern "C" {
     safe fn gaslinei_debug_init();
     safe fn gaslinei_obey_debug_requests();
     fn gasnett_getenv_withdefault(key: *const c_char, otherwise: *const c_char) -> *mut c_char;
-    safe fn gaslinei_set_windows(windows: *const Window);
     safe fn gaslinei_set_reporting(on: c_int);
 }
 
@@ -98,8 +97,7 @@ impl Client {
         gaslinei_obey_debug_requests();
 
         let ranks = Vec::leak((0..runtime.size()).collect());
-        let windows = Vec::leak(ranks.iter().map(|_| Window::default()).collect());
-        gaslinei_set_windows(windows.as_ptr());
+        let windows = Window::table(ranks.len());
         // SAFETY: a C client answers for its own addresses, and has asked for this mode.
         let max_segment = unsafe {
             runtime.allow_own_memory();

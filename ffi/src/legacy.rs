@@ -73,14 +73,14 @@ extern "C" fn gasnet_memset(rank: Rank, address: usize, value: c_int, len: usize
     runtime.wait(&done).or_fail(CALL);
 }
 
-/// A `gasnet_valget_handle_t`.
+/// What a `gasnet_valget_handle_t` points to, if the header could not read the value.
 struct ValueGet {
     value: u64,
     event: Handle,
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn gasnet_get_nb_val(rank: Rank, address: usize, len: usize) -> *mut ValueGet {
+extern "C" fn gaslinei_start_value_get(rank: Rank, address: usize, len: usize) -> *mut ValueGet {
     const CALL: &str = "gasnet_get_nb_val";
     if len > size_of::<u64>() {
         rma::bad_value_size(CALL, len);
@@ -98,7 +98,7 @@ extern "C" fn gasnet_get_nb_val(rank: Rank, address: usize, len: usize) -> *mut 
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn gasnet_wait_syncnb_valget(get: Option<std::ptr::NonNull<ValueGet>>) -> u64 {
+extern "C" fn gaslinei_finish_value_get(get: Option<std::ptr::NonNull<ValueGet>>) -> u64 {
     const CALL: &str = "gasnet_wait_syncnb_valget";
     let get = valid(CALL, get).as_ptr();
     // SAFETY: the handle came from `gasnet_get_nb_val`, and after the wait nothing else uses it.

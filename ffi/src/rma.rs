@@ -14,21 +14,23 @@ use crate::{c, sanitizer};
 
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_copy_long(destination: *mut u8, source: *const u8, len: usize) {
-    // SAFETY: the header has checked the remote range, and the client vouches for the local one.
-    let copy = move || unsafe {
-        // Which spares the tests for shorter lengths.
+    /// Out of line, so that without a sanitizer its caller needs no stack frame.
+    #[cold]
+    #[inline(never)]
+    unsafe fn copy_hidden(destination: *mut u8, source: *const u8, len: usize) {
+        let _inside = sanitizer::enter();
+        // SAFETY: the caller's promise.
+        unsafe { copy(destination, source, len) };
+    }
+    // SAFETY: the header has checked the length and the remote range, and the client vouches for the
+    // local one.
+    unsafe {
         std::hint::assert_unchecked(len > c::GASLINEI_LONG_COPY as usize);
-        copy(destination, source, len);
-    };
-    if sanitizer::is_present() { hidden(copy) } else { copy() }
-}
-
-/// Out of line, so that without a sanitizer its caller needs no stack frame.
-#[cold]
-#[inline(never)]
-fn hidden(body: impl FnOnce()) {
-    let _inside = sanitizer::enter();
-    body();
+        match sanitizer::is_present() {
+            true => copy_hidden(destination, source, len),
+            false => copy(destination, source, len),
+        }
+    }
 }
 
 /// For a pair whose local endpoint may have a device segment.

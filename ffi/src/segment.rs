@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use gasline_core::raw::{self, Runtime};
+use gasline_core::raw::{self, Runtime, SegmentView};
 
 use crate::abi::{ClientData, Flags, Out, QuietFloats};
 use crate::client::Client;
@@ -14,23 +14,52 @@ use crate::kind::Kind;
 use crate::team::Tm;
 use crate::{c, sanitizer};
 
-/// A rank's attached segment, for the inline calls. Its size is 0 unless it is mapped here.
+/// A rank's attached segment, for the inline calls. Its limit is 0 unless it is mapped here.
 #[repr(C)]
 #[derive(Default)]
 pub struct Window {
     base: AtomicUsize,
-    size: AtomicUsize,
+    /// The least offset at which a word would not fit.
+    limit: AtomicUsize,
     local: AtomicUsize,
 }
-layout!(Window = 24, size @ 8, local @ 16);
+layout!(Window = 24, limit @ 8, local @ 16);
+
+unsafe extern "C" {
+    safe fn gaslinei_fixed_windows() -> &'static [Window; c::GASLINEI_FIXED_WINDOWS as usize];
+}
 
 impl Window {
+    /// How far the limit is short of the size.
+    const MARGIN: usize = size_of::<u64>() - 1;
+
+    /// The job's windows, which are empty at first. Those of a very large job are on the heap.
+    pub fn table(ranks: usize) -> &'static [Self] {
+        let on_heap = || &*Vec::leak((0..ranks).map(|_| Self::default()).collect());
+        gaslinei_fixed_windows().get(..ranks).unwrap_or_else(on_heap)
+    }
+
+    /// Whether `windows` are the ones that the header finds by name.
+    pub fn are_fixed(windows: &[Self]) -> bool {
+        windows.as_ptr() == gaslinei_fixed_windows().as_ptr()
+    }
+
     /// A copy, which is empty if the segment is not attached yet.
     pub fn snapshot(&self) -> Self {
-        // The size is stored last.
-        let [size, base, local] =
-            [&self.size, &self.base, &self.local].map(|it| it.load(Acquire).into());
-        Self { base, size, local }
+        // The limit is stored last.
+        let [limit, base, local] =
+            [&self.limit, &self.base, &self.local].map(|it| it.load(Acquire).into());
+        Self { base, limit, local }
+    }
+
+    /// The segment of a window whose limit is not 0.
+    #[inline]
+    pub fn view(&self) -> SegmentView {
+        let mut view = SegmentView::default();
+        view.len = self.limit.load(Acquire) + Self::MARGIN;
+        view.base = self.base.load(Relaxed);
+        view.local = self.local.load(Relaxed);
+        view
     }
 
     /// Enters the segments that have just been attached.
@@ -38,7 +67,8 @@ impl Window {
         for (window, view) in windows.iter().zip(runtime.attached_segments()) {
             window.base.store(view.base, Relaxed);
             window.local.store(view.local, Relaxed);
-            window.size.store(if view.local == 0 { 0 } else { view.len }, Release);
+            let size = if view.local == 0 { 0 } else { view.len };
+            window.limit.store(size.saturating_sub(Self::MARGIN), Release);
         }
     }
 }

@@ -25,21 +25,29 @@ pub struct Reach {
     windows: usize,
     job_ranks: usize,
     ranks: Rank,
+    /// The same if the ranks index the fixed windows, and otherwise 0.
+    plain_ranks: Rank,
 }
-layout!(Reach = 24, job_ranks @ 8, ranks @ 16);
+layout!(Reach = 24, job_ranks @ 8, ranks @ 16, plain_ranks @ 20);
 
 impl Reach {
     /// Sends every call to the library.
-    pub const NONE: Self = Self { windows: 0, job_ranks: 0, ranks: 0 };
+    pub const NONE: Self = Self { windows: 0, job_ranks: 0, ranks: 0, plain_ranks: 0 };
 
     fn new(windows: &'static [Window], job_ranks: &[Rank]) -> Self {
         let ranks = job_ranks.len() as Rank;
-        Self { windows: windows.as_ptr() as usize, job_ranks: job_ranks.as_ptr() as usize, ranks }
+        Self {
+            windows: windows.as_ptr() as usize,
+            job_ranks: job_ranks.as_ptr() as usize,
+            ranks,
+            plain_ranks: 0,
+        }
     }
 
-    /// For a team of the whole job in its own order, which spares each call a load.
-    fn whole(windows: &'static [Window]) -> Self {
-        Self { windows: windows.as_ptr() as usize, job_ranks: 0, ranks: windows.len() as Rank }
+    /// For a team of the whole job in its own order, which spares each call some loads.
+    fn whole(windows: &'static [Window], ranks: &[Rank]) -> Self {
+        let reach = Self::new(windows, ranks);
+        Self { plain_ranks: if Window::are_fixed(windows) { reach.ranks } else { 0 }, ..reach }
     }
 }
 
@@ -84,7 +92,8 @@ impl Tm {
         windows: &'static [Window],
         ranks: &'static [Rank],
     ) -> Self {
-        let reach = if (local, remote) == (0, 0) { Reach::whole(windows) } else { Reach::NONE };
+        let reach =
+            if (local, remote) == (0, 0) { Reach::whole(windows, ranks) } else { Reach::NONE };
         Self { reach, job_ranks: ranks.into(), local, remote, ..Self::empty() }
     }
 
@@ -114,7 +123,7 @@ impl Tm {
     #[inline(always)]
     pub fn locate(&self, call: impl Call, rank: Rank) -> Location {
         // In the job's own order, the caller's next loads need not wait for this one.
-        if self.reach.job_ranks == 0 && rank < self.reach.ranks {
+        if rank < self.reach.plain_ranks {
             return Location { rank, endpoint: self.remote };
         }
         let Some(&job_rank) = self.job_ranks.get(rank as usize) else {

@@ -1,15 +1,20 @@
 //! Vector, indexed and strided transfers, and their peer completion.
 
 use std::cell::Cell;
+use std::ffi::c_int;
 
 use gasline_core::Rank;
-use gasline_core::raw::{Completion, Location, Message, Piece, Runtime, Strided};
+use gasline_core::raw::{
+    Completion, Direction, Location, Message, Piece, Runtime, Strided, try_copy_strided,
+    try_copy_vector,
+};
 
 use crate::abi::{Array, Flags, Text};
-use crate::c;
 use crate::error::{fail, runtime, valid};
 use crate::event::{Form, Handle, LocalOption, Request};
+use crate::segment::Window;
 use crate::team::Tm;
+use crate::{c, sanitizer};
 
 /// A client's handler and its payload, which the client keeps until the transfer is complete.
 type Notice = (u8, &'static [u8]);
@@ -40,9 +45,129 @@ extern "C" fn gex_VIS_SetPeerCompletionHandler(
     ARMED.set(Some((handler, payload)));
 }
 
+fn direction_of(constant: u32) -> Direction {
+    if constant == c::GASLINEI_PUT { Direction::Put } else { Direction::Get }
+}
+
+/// Takes a destination and a source, and returns the local one and the remote one.
+fn sides<T>(direction: Direction, destination: T, source: T) -> (T, T) {
+    match direction {
+        Direction::Put => (source, destination),
+        Direction::Get => (destination, source),
+    }
+}
+
+fn indexed(addresses: &[usize], len: usize) -> impl Iterator<Item = Piece> + Clone {
+    addresses.iter().map(move |&address| Piece { address, len })
+}
+
+/// One side of a strided transfer.
+struct Side<'a> {
+    start: *mut u8,
+    strides: &'a Array<isize>,
+}
+
+/// The block, unless it is empty, in which case its arrays need not exist.
+#[inline]
+fn block<'a>(
+    direction: Direction,
+    destination: Side<'a>,
+    source: Side<'a>,
+    element: usize,
+    counts: &'a Array<usize>,
+    levels: usize,
+) -> Option<Strided<'a>> {
+    if element == 0 || counts.get(levels).contains(&0) {
+        return None;
+    }
+    let (local, remote) = sides(direction, destination, source);
+    Some(Strided {
+        local: local.start,
+        local_strides: local.strides.get(levels),
+        address: remote.start as usize,
+        remote_strides: remote.strides.get(levels),
+        element,
+        counts: counts.get(levels),
+    })
+}
+
+/// Whether a transfer with a neighbour needs nothing but its copies.
+#[inline]
+fn is_only_a_copy() -> bool {
+    ARMED.get().is_none() && !sanitizer::is_present()
+}
+
+#[inline(always)]
+fn copy_lists<L: Iterator<Item = Piece> + Clone>(
+    direction: u32,
+    window: &Window,
+    to: L,
+    from: L,
+) -> c_int {
+    // SAFETY: the client vouches for its pieces, and a team that has windows has no device.
+    let is_copied = is_only_a_copy()
+        && unsafe {
+            match direction_of(direction) {
+                Direction::Put => try_copy_vector(Direction::Put, &window.view(), from, to),
+                Direction::Get => try_copy_vector(Direction::Get, &window.view(), to, from),
+            }
+        };
+    is_copied.into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_copy_vector(
+    direction: u32,
+    window: &Window,
+    to_count: usize,
+    to: Array<Piece>,
+    from_count: usize,
+    from: Array<Piece>,
+) -> c_int {
+    let to = to.get(to_count).iter().copied();
+    let from = from.get(from_count).iter().copied();
+    copy_lists(direction, window, to, from)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_copy_indexed(
+    direction: u32,
+    window: &Window,
+    to_count: usize,
+    to: Array<usize>,
+    to_each: usize,
+    from_count: usize,
+    from: Array<usize>,
+    from_each: usize,
+) -> c_int {
+    let to = indexed(to.get(to_count), to_each);
+    let from = indexed(from.get(from_count), from_each);
+    copy_lists(direction, window, to, from)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_copy_strided(
+    direction: u32,
+    window: &Window,
+    to: *mut u8,
+    to_strides: Array<isize>,
+    from: *mut u8,
+    from_strides: Array<isize>,
+    element: usize,
+    counts: Array<usize>,
+    levels: usize,
+) -> c_int {
+    let direction = direction_of(direction);
+    let to = Side { start: to, strides: &to_strides };
+    let from = Side { start: from, strides: &from_strides };
+    let Some(block) = block(direction, to, from, element, &counts, levels) else { return 0 };
+    // SAFETY: the client vouches for its elements, and a team that has windows has no device.
+    (is_only_a_copy() && unsafe { try_copy_strided(direction, &window.view(), &block) }).into()
+}
+
 /// The arguments that every transfer has.
 struct Transfer<'a> {
-    is_put: bool,
+    direction: Direction,
     tm: Option<&'a Tm>,
     rank: Rank,
     flags: Flags,
@@ -50,23 +175,7 @@ struct Transfer<'a> {
     call: Text,
 }
 
-impl<'a> Transfer<'a> {
-    fn new(
-        direction: u32,
-        tm: Option<&'a Tm>,
-        rank: Rank,
-        flags: Flags,
-        form: Form,
-        call: Text,
-    ) -> Self {
-        Self { is_put: direction == c::GASLINEI_PUT, tm, rank, flags, form, call }
-    }
-
-    /// Takes a destination and a source, and returns the local one and the remote one.
-    fn sides<T>(&self, destination: T, source: T) -> (T, T) {
-        if self.is_put { (source, destination) } else { (destination, source) }
-    }
-
+impl Transfer<'_> {
     fn start(
         &self,
         is_empty: bool,
@@ -77,7 +186,8 @@ impl<'a> Transfer<'a> {
             Completion<'_>,
         ) -> gasline_core::Result<()>,
     ) -> Handle {
-        let Self { is_put, tm, rank, flags, form, call } = *self;
+        let Self { direction, tm, rank, flags, form, call } = *self;
+        let is_put = direction == Direction::Put;
         let armed = ARMED.get();
         if armed.is_some() && !is_put {
             fail(call, "a peer completion handler is set, but only a put can have one");
@@ -103,10 +213,10 @@ impl<'a> Transfer<'a> {
     fn start_lists<L: Iterator<Item = Piece> + Clone>(&self, destination: L, source: L) -> Handle {
         let is_empty =
             [&destination, &source].iter().all(|&side| side.clone().all(|piece| piece.len == 0));
-        let (local, remote) = self.sides(destination, source);
+        let (local, remote) = sides(self.direction, destination, source);
         // SAFETY: the client keeps its pieces until completion.
         self.start(is_empty, |runtime, at, notice, completion| unsafe {
-            if self.is_put {
+            if self.direction == Direction::Put {
                 runtime.put_vector_with_peer_completion(at, remote, local, notice, completion)
             } else {
                 runtime.get_vector(local, at, remote, completion)
@@ -130,7 +240,8 @@ extern "C" fn gaslinei_vector(
 ) -> Handle {
     let to = to.get(to_count).iter().copied();
     let from = from.get(from_count).iter().copied();
-    Transfer::new(direction, tm, rank, flags, form, call).start_lists(to, from)
+    Transfer { direction: direction_of(direction), tm, rank, flags, form, call }
+        .start_lists(to, from)
 }
 
 #[unsafe(no_mangle)]
@@ -148,12 +259,10 @@ extern "C" fn gaslinei_indexed(
     form: Form,
     call: Text,
 ) -> Handle {
-    fn pieces(addresses: &[usize], len: usize) -> impl Iterator<Item = Piece> + Clone {
-        addresses.iter().map(move |&address| Piece { address, len })
-    }
-    let to = pieces(to.get(to_count), to_each);
-    let from = pieces(from.get(from_count), from_each);
-    Transfer::new(direction, tm, rank, flags, form, call).start_lists(to, from)
+    let to = indexed(to.get(to_count), to_each);
+    let from = indexed(from.get(from_count), from_each);
+    Transfer { direction: direction_of(direction), tm, rank, flags, form, call }
+        .start_lists(to, from)
 }
 
 #[unsafe(no_mangle)]
@@ -172,21 +281,26 @@ extern "C" fn gaslinei_strided(
     form: Form,
     call: Text,
 ) -> Handle {
-    let transfer = Transfer::new(direction, tm, rank, flags, form, call);
-    // With empty elements the arrays need not exist.
-    let levels = if element == 0 { 0 } else { levels };
-    let (local, remote) = transfer.sides(to, from);
-    let (local_strides, remote_strides) =
-        transfer.sides(to_strides.get(levels), from_strides.get(levels));
-    let address = remote as usize;
-    let counts = counts.get(levels);
-    let block = Strided { local, local_strides, address, remote_strides, element, counts };
+    const EMPTY: Strided<'_> = Strided {
+        local: std::ptr::null_mut(),
+        local_strides: &[],
+        address: 0,
+        remote_strides: &[],
+        element: 0,
+        counts: &[],
+    };
+    let direction = direction_of(direction);
+    let to = Side { start: to, strides: &to_strides };
+    let from = Side { start: from, strides: &from_strides };
+    let block = block(direction, to, from, element, &counts, levels).unwrap_or(EMPTY);
+    let transfer = Transfer { direction, tm, rank, flags, form, call };
     // SAFETY: the client keeps its elements until completion.
-    transfer.start(element == 0 || counts.contains(&0), |runtime, at, notice, completion| unsafe {
-        if transfer.is_put {
-            runtime.put_strided_with_peer_completion(at, &block, notice, completion)
-        } else {
-            runtime.get_strided(at, &block, completion)
+    transfer.start(block.element == 0, |runtime, at, notice, completion| unsafe {
+        match direction {
+            Direction::Put => {
+                runtime.put_strided_with_peer_completion(at, &block, notice, completion)
+            }
+            Direction::Get => runtime.get_strided(at, &block, completion),
         }
     })
 }

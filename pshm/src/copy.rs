@@ -3,7 +3,6 @@
 //! A compiler assumes that nothing races with the copies that it can see. So a short copy is made in
 //! assembly, and a longer one by a call of the C library that the compiler cannot recognise.
 
-use std::hint::black_box;
 use std::sync::LazyLock;
 use std::time::Instant;
 
@@ -92,7 +91,7 @@ mod short {
     }
 
     /// Returns false if the copy is too long. A length between two sizes of word is covered by words
-    /// from each end, which overlap in the middle.
+    /// from the start, and by one at the end that overlaps them.
     #[inline(always)]
     pub unsafe fn try_copy(to: *mut u8, from: *const u8, len: usize) -> bool {
         // SAFETY: every word lies within `len` bytes.
@@ -101,8 +100,10 @@ mod short {
                 words::<8, u64, 1>(to, from, [0]);
             } else if len > 64 {
                 return false;
+            } else if len > 48 {
+                words::<16, __m128i, 4>(to, from, [0, 16, 32, len - 16]);
             } else if len > 32 {
-                words::<16, __m128i, 4>(to, from, [0, 16, len - 32, len - 16]);
+                words::<16, __m128i, 3>(to, from, [0, 16, len - 16]);
             } else if len > 16 {
                 words::<16, __m128i, 2>(to, from, [0, len - 16]);
             } else if len > 8 {
@@ -125,9 +126,12 @@ mod short {
 
 #[inline]
 unsafe fn memmove(destination: *mut u8, source: *const u8, len: usize) {
-    let opaque: unsafe extern "C" fn(_, _, _) -> _ = black_box(libc::memmove);
-    // SAFETY: the caller vouches for both ranges.
-    unsafe { opaque(destination.cast(), source.cast(), len) };
+    let mut opaque: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
+    // SAFETY: the assembly is empty, and the caller vouches for both ranges.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) opaque, options(pure, nomem, nostack, preserves_flags));
+        opaque(destination.cast(), source.cast(), len);
+    }
 }
 
 /// Above [`PIECE`], the C library may use `rep movsb`. On some processors that is twenty times slower
@@ -136,13 +140,12 @@ unsafe fn memmove(destination: *mut u8, source: *const u8, len: usize) {
 /// that fault, such copies are made in pieces.
 #[inline(never)]
 unsafe fn copy_long(destination: *mut u8, source: *const u8, len: usize) {
-    static STALLS: LazyLock<bool> = LazyLock::new(aliased_copies_stall);
     let distance = destination.addr().wrapping_sub(source.addr());
     let is_aliased = (1..32).contains(&(distance % PAGE));
     // SAFETY: the caller vouches for both ranges, and no piece overwrites the source of a later one.
     unsafe {
-        if is_aliased && len <= distance.min(MOST_IN_PIECES) && *STALLS {
-            copy_in_pieces(destination, source, len);
+        if is_aliased && len <= distance.min(MOST_IN_PIECES) {
+            copy_aliased(destination, source, len);
         } else {
             memmove(destination, source, len);
         }
@@ -150,6 +153,13 @@ unsafe fn copy_long(destination: *mut u8, source: *const u8, len: usize) {
 }
 
 #[inline(never)]
+unsafe fn copy_aliased(destination: *mut u8, source: *const u8, len: usize) {
+    static STALLS: LazyLock<bool> = LazyLock::new(aliased_copies_stall);
+    let copy = if *STALLS { copy_in_pieces } else { memmove };
+    // SAFETY: the caller's promise.
+    unsafe { copy(destination, source, len) };
+}
+
 unsafe fn copy_in_pieces(destination: *mut u8, source: *const u8, len: usize) {
     for at in (0..len).step_by(PIECE) {
         // SAFETY: the caller vouches for both ranges.
@@ -178,20 +188,24 @@ fn aliased_copies_stall() -> bool {
     least_time(memmove) > MARGIN * least_time(copy_in_pieces)
 }
 
-/// Evaluates `$body`, a loop of copies that are all `$len` long, with the common lengths as constants.
-/// Each of those copies is then a load and a store, with no branch.
+/// Evaluates `$body`, a loop of copies that are all `$len` long. There is a loop for each way of copying,
+/// in which the compiler knows enough of the length to leave out the tests that choose the way.
 #[macro_export]
-macro_rules! with_constant_length {
+macro_rules! for_length {
     ($len:ident => $body:expr) => {
-        $crate::with_constant_length!($len in [1, 2, 4, 8, 16] => $body)
+        $crate::for_length!($len => $body;
+            0..=0, 1..=1, 2..=2, 3..=3, 4..=4, 5..=7, 8..=8, 9..=15, 16..=16, 17..=32, 33..=48, 49..=64)
     };
-    ($len:ident in [$($constant:literal),*] => $body:expr) => {
+    ($len:ident => $body:expr; $($least:literal..=$most:literal),*) => {
         match $len {
-            $($constant => {
-                let $len: usize = $constant;
+            $($least..=$most => {
+                let $len = usize::clamp($len, $least, $most);
                 $body
             })*
-            _ => $body,
+            _ => {
+                let $len = usize::max($len, 65);
+                $body
+            }
         }
     };
 }
@@ -224,7 +238,7 @@ impl Spaced {
 /// # Safety
 /// Every source element is readable and every destination element writable.
 pub unsafe fn copy_strided(destination: Spaced, source: Spaced, len: usize, count: usize) {
-    with_constant_length!(len => for index in 0..count {
+    for_length!(len => for index in 0..count {
         // SAFETY: the caller vouches for each element.
         unsafe { copy(destination.at(index), source.at(index), len) }
     })

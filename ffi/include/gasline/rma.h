@@ -3,37 +3,57 @@
 #ifndef GASLINEI_RMA_H
 #define GASLINEI_RMA_H
 
-/* A rank's segment, if it is mapped here; otherwise its size is 0. */
+/* A rank's segment, if it is mapped here; otherwise its limit is 0. */
 struct gaslinei_window {
   uintptr_t base; /* its owner's address for it */
-  size_t size;
+  size_t limit;   /* the least offset at which 8 bytes would not fit, so one test checks a word */
   char *local;
 };
 
 /* How a team or a domain begins. The rest is private to the library. */
 struct gaslinei_reach {
   const struct gaslinei_window *windows; /* by job rank */
-  const gex_Rank_t *job_ranks;           /* by rank in the team; NULL if they are the same */
+  const gex_Rank_t *job_ranks;           /* by rank in the team */
   gex_Rank_t ranks;                      /* 0 if everything must go to the library */
+  gex_Rank_t plain_ranks;                /* the same if they index gaslinei_windows; else 0 */
 };
 
 /* All ones while this thread runs a handler, which puts every rank out of range. */
 extern __thread gex_Rank_t gaslinei_in_handler;
 
-/* What every reach has as its windows. Read from here, it need not wait for the team to be read. */
-extern const struct gaslinei_window *gaslinei_windows;
+/* The windows of a job of up to this many ranks. At a fixed address, they are found with one load
+ * fewer, and that load would delay a put's store by more than all the checks do. */
+#define GASLINEI_FIXED_WINDOWS 4096
+extern struct gaslinei_window gaslinei_windows[GASLINEI_FIXED_WINDOWS];
 
-/* Whether nbytes at `address` on `rank` are mapped here, and if so, where. */
+/* Whether a call that names `rank` may be done here, and if so, with which window. */
+GASLINEI_INLINE int gaslinei_find_window(const void *object, gex_Rank_t rank,
+                                         const struct gaslinei_window **window_p) {
+  const struct gaslinei_reach *reach = (const struct gaslinei_reach *)object;
+  const gex_Rank_t checked = rank | gaslinei_in_handler;
+  if (GASNETT_PREDICT_FALSE(checked >= reach->plain_ranks)) {
+    if (checked >= reach->ranks) return 0;
+    *window_p = &reach->windows[reach->job_ranks[rank]];
+  } else {
+    *window_p = &gaslinei_windows[rank];
+  }
+  return 1;
+}
+
+/* Whether nbytes at `address` on `rank` are mapped here, and if so, where. It may say no for a range
+ * that starts in the last word of a segment. */
 GASLINEI_INLINE int gaslinei_mapped(const void *object, gex_Rank_t rank, const void *address,
                                     size_t nbytes, char **local_p) {
-  const struct gaslinei_reach *reach = (const struct gaslinei_reach *)object;
   const struct gaslinei_window *window;
   size_t offset;
-  if (GASNETT_PREDICT_FALSE((rank | gaslinei_in_handler) >= reach->ranks)) return 0;
-  if (GASNETT_PREDICT_FALSE(reach->job_ranks != NULL)) rank = reach->job_ranks[rank];
-  window = &gaslinei_windows[rank];
+  if (GASNETT_PREDICT_FALSE(!gaslinei_find_window(object, rank, &window))) return 0;
   offset = (uintptr_t)address - window->base;
-  if (GASNETT_PREDICT_FALSE(offset >= window->size || nbytes > window->size - offset)) return 0;
+  /* Or the compiler works the room after it out afresh, in more steps. */
+  __asm__("" : "+r"(offset));
+  if (GASNETT_PREDICT_FALSE(offset >= window->limit)) return 0;
+  if (!(__builtin_constant_p(nbytes) && nbytes <= 8) &&
+      GASNETT_PREDICT_FALSE(nbytes > window->limit - offset + 7))
+    return 0;
   *local_p = window->local + offset;
   return 1;
 }
@@ -60,17 +80,17 @@ GASLINEI_INLINE void gaslinei_copy(void *dest, const void *src, size_t nbytes) {
   const char *from = (const char *)src;
   /* Hides the objects' sizes, or the compiler warns about branches that are never taken. */
   if (!__builtin_constant_p(nbytes)) __asm__("" : "+r"(to), "+r"(from));
-  if (nbytes == 8) {
+  if (GASNETT_PREDICT_TRUE(nbytes == 8)) {
     __builtin_memmove(to, from, 8);
+  } else if (nbytes > (__builtin_constant_p(nbytes) ? 64 : 32)) {
+    if (GASNETT_PREDICT_TRUE(nbytes <= GASLINEI_LONG_COPY)) __builtin_memmove(to, from, nbytes);
+    else gaslinei_copy_long(to, from, nbytes);
   } else if (nbytes < 8) {
     if (nbytes == 4) __builtin_memmove(to, from, 4);
     else if (nbytes == 1) __builtin_memmove(to, from, 1);
     else if (nbytes == 2) __builtin_memmove(to, from, 2);
     else if (nbytes > 4) GASLINEI_COPY_ENDS(uint32_t);
     else if (nbytes) GASLINEI_COPY_ENDS(uint16_t);
-  } else if (nbytes > 64) {
-    if (nbytes <= GASLINEI_LONG_COPY) __builtin_memmove(to, from, nbytes);
-    else gaslinei_copy_long(to, from, nbytes);
   } else if (nbytes > 32) {
     gaslinei_16_bytes second, third;
     __builtin_memcpy(&second, from + 16, 16);
@@ -128,6 +148,68 @@ GASLINEI_INLINE size_t gaslinei_value_size(size_t nbytes, const char *call) {
   return nbytes;
 }
 
+/* A value stays in a register. If it were copied through a variable, a narrow store would be followed
+ * by a wide load, on which a processor stalls. Words have 1, 2, 4 or 8 bytes, and values 1 to 8. */
+GASLINEI_INLINE gex_RMA_Value_t gaslinei_load_word(const char *from, size_t size) {
+  uint64_t eight;
+  uint32_t four;
+  uint16_t two;
+  if (size == 8) return __builtin_memcpy(&eight, from, 8), eight;
+  if (size == 4) return __builtin_memcpy(&four, from, 4), four;
+  if (size == 2) return __builtin_memcpy(&two, from, 2), two;
+  return (unsigned char)*from;
+}
+
+GASLINEI_INLINE gex_RMA_Value_t gaslinei_load_value(const char *from, size_t nbytes) {
+  if (nbytes == 8) return gaslinei_load_word(from, 8);
+  if (nbytes >= 4)
+    return gaslinei_load_word(from, 4) |
+           gaslinei_load_word(from + nbytes - 4, 4) >> (64 - 8 * nbytes) << 32;
+  if (nbytes == 1) return gaslinei_load_word(from, 1);
+  return gaslinei_load_word(from, 2) | gaslinei_load_word(from + nbytes - 1, 1) * (nbytes - 2) << 16;
+}
+
+GASLINEI_INLINE void gaslinei_store_word(char *to, gex_RMA_Value_t word, size_t size) {
+  __builtin_memcpy(to, &word, size);
+}
+
+GASLINEI_INLINE void gaslinei_store_value(char *to, gex_RMA_Value_t value, size_t nbytes) {
+  if (nbytes >= 4) {
+    if (nbytes == 8) {
+      gaslinei_store_word(to, value, 8);
+    } else {
+      gaslinei_store_word(to, value, 4);
+      if (nbytes > 4) gaslinei_store_word(to + nbytes - 4, value >> (8 * nbytes - 32), 4);
+    }
+  } else if (nbytes >= 2) {
+    gaslinei_store_word(to, value, 2);
+    if (nbytes > 2) gaslinei_store_word(to + 2, value >> 16, 1);
+  } else {
+    gaslinei_store_word(to, value, 1);
+  }
+}
+
+/* As gaslinei_mapped, for a valid size of value. */
+GASLINEI_INLINE int gaslinei_value_mapped(gex_TM_t tm, gex_Rank_t rank, const void *address,
+                                          size_t nbytes, char **local_p) {
+  if (GASNETT_PREDICT_FALSE(nbytes - 1 >= sizeof(gex_RMA_Value_t))) return 0;
+  return gaslinei_mapped(tm, rank, address, sizeof(gex_RMA_Value_t), local_p);
+}
+
+GASLINEI_INLINE gex_Event_t gaslinei_put_value(gex_TM_t tm, gex_Rank_t rank, void *dest,
+                                               gex_RMA_Value_t value, size_t nbytes,
+                                               gex_Flags_t flags, int mode, const char *call) {
+  char *near;
+  if (GASNETT_PREDICT_FALSE(!gaslinei_value_mapped(tm, rank, dest, nbytes, &near))) {
+    const gex_RMA_Value_t source = value;
+    return gaslinei_put_far(tm, rank, dest, &source, gaslinei_value_size(nbytes, call),
+                            GEX_EVENT_NOW, flags, mode, call);
+  }
+  gaslinei_store_value(near, value, nbytes);
+  GASLINEI_FENCE(__ATOMIC_RELEASE);
+  return GEX_EVENT_INVALID;
+}
+
 GASLINEI_INLINE int gex_RMA_PutBlocking(gex_TM_t tm, gex_Rank_t rank, void *dest, const void *src,
                                         size_t nbytes, gex_Flags_t flags) {
   return GASLINEI_AS_int(gaslinei_put(tm, rank, dest, src, nbytes, GEX_EVENT_DEFER, flags,
@@ -154,41 +236,17 @@ GASLINEI_INLINE int gex_RMA_PutNBI(gex_TM_t tm, gex_Rank_t rank, void *dest, con
   GASLINEI_INLINE R gex_RMA_Put##Form##Val(gex_TM_t tm, gex_Rank_t rank, void *dest,             \
                                            gex_RMA_Value_t value, size_t nbytes,                 \
                                            gex_Flags_t flags) {                                  \
-    return GASLINEI_AS_##R(gaslinei_put(tm, rank, dest, &value,                                  \
-                                        gaslinei_value_size(nbytes, __func__), GEX_EVENT_NOW,    \
-                                        flags, mode, __func__));                                 \
+    return GASLINEI_AS_##R(                                                                      \
+        gaslinei_put_value(tm, rank, dest, value, nbytes, flags, mode, __func__));               \
   }
 GASLINEI_EACH_FORM(GASLINEI_RMA)
-
-GASLINEI_INLINE gex_RMA_Value_t gaslinei_load_word(const char *from, size_t size) {
-  uint64_t eight;
-  uint32_t four;
-  uint16_t two;
-  if (size == 8) return __builtin_memcpy(&eight, from, 8), eight;
-  if (size == 4) return __builtin_memcpy(&four, from, 4), four;
-  if (size == 2) return __builtin_memcpy(&two, from, 2), two;
-  return (unsigned char)*from;
-}
-
-/* Reads 1 to 8 bytes straight into a register. Copied to a variable, they would be read back by a
- * load that is wider than the stores, and a processor stalls on that. */
-GASLINEI_INLINE gex_RMA_Value_t gaslinei_load_value(const char *from, size_t nbytes) {
-  if (nbytes == 8) return gaslinei_load_word(from, 8);
-  if (nbytes == 4) return gaslinei_load_word(from, 4);
-  if (nbytes == 1) return gaslinei_load_word(from, 1);
-  if (nbytes == 2) return gaslinei_load_word(from, 2);
-  if (nbytes == 3) return gaslinei_load_word(from, 2) | gaslinei_load_word(from + 2, 1) << 16;
-  return gaslinei_load_word(from, 4) |
-         gaslinei_load_word(from + nbytes - 4, 4) >> (64 - 8 * nbytes) << 32;
-}
 
 GASLINEI_INLINE gex_RMA_Value_t gex_RMA_GetBlockingVal(gex_TM_t tm, gex_Rank_t rank,
                                                        const void *src, size_t nbytes,
                                                        gex_Flags_t flags) {
   gex_RMA_Value_t value;
   char *near;
-  if (GASNETT_PREDICT_FALSE(nbytes - 1 >= sizeof value ||
-                            !gaslinei_mapped(tm, rank, src, nbytes, &near))) {
+  if (GASNETT_PREDICT_FALSE(!gaslinei_value_mapped(tm, rank, src, nbytes, &near))) {
     gex_RMA_Value_t fetched = 0;
     /* There is no way to say that nothing was done, so this call may always wait. */
     gaslinei_get_far(tm, &fetched, rank, src, gaslinei_value_size(nbytes, __func__),

@@ -16,10 +16,14 @@ pub use crate::collective::{Reduction, Team, UserOperator};
 pub use crate::conduits::nics_in_use;
 pub use crate::conduits::{ConduitStatus, conduits};
 pub use crate::event::{Completion, Event, Local, Mode};
+#[doc(hidden)]
+pub use crate::layout::Direction;
 pub use crate::layout::{Piece, Strided};
 pub use crate::memory::{Endpoint, EndpointPair, Location, SegmentView};
 pub use crate::policy::Wait;
 pub use crate::rma::{AtomicDomain, Signal};
+#[doc(hidden)]
+pub use crate::rma::{try_copy_strided, try_copy_vector};
 pub use crate::runtime::{Config, Runtime};
 #[doc(hidden)]
 pub use crate::runtime::{Interface, init_through};

@@ -35,7 +35,7 @@ cases! {
     floating_point_flags
     atomic_operations atomic_contention
     collectives old_collectives teams teams_on_threads named_barriers
-    vis_strided vis_lists
+    vis_strided vis_short_pieces vis_lists
     endpoints client_segment neighbourhood own_memory
     legacy
     barrier_order own_request nan_wins float_compare_and_swap

@@ -90,6 +90,9 @@ fn a_core_file_has_the_used_pages_of_the_ranks_own_segments() {
 fn misuse_ends_the_job_naming_the_call_and_the_values() {
     let cases: [(&str, &[&str]); _] = [
         ("put_past_end", &["gex_RMA_PutBlocking: 8 bytes", "outside the segment of rank 1"]),
+        ("long_put_past_end", &["gex_RMA_PutBlocking: 100 bytes", "outside the segment"]),
+        ("value_past_end", &["gex_RMA_GetBlockingVal: 3 bytes", "outside the segment"]),
+        ("indexed_past_end", &["gex_VIS_IndexedPutBlocking", "outside the segment"]),
         ("get_before_start", &["gex_RMA_GetNBI: 2 bytes", "outside the segment"]),
         ("own_overrun", &["gex_RMA_PutBlocking: 8 bytes", "outside the segment"]),
         ("own_null", &["gex_RMA_PutBlocking: 8 bytes at address 0x0", "outside the segment"]),

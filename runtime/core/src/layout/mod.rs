@@ -1,4 +1,4 @@
-//! The shapes of transfers. Nothing here touches memory.
+//! The shapes of transfers.
 
 mod span;
 mod strided;

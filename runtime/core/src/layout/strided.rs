@@ -114,8 +114,8 @@ impl Block {
     }
 
     /// Fails if the block is empty, or too large for any memory.
-    #[inline]
-    fn try_set(&mut self, strided: &Strided<'_>) -> Option<()> {
+    #[inline(always)]
+    pub fn try_set(&mut self, strided: &Strided<'_>) -> Option<()> {
         self.local = strided.local;
         self.extent = Piece { address: strided.address, len: strided.element };
         self.element = strided.element;

@@ -2,11 +2,14 @@
 
 use std::vec::IntoIter;
 
+use gasline_pshm::{copy, for_length};
+
 use super::{Piece, Run};
 use crate::{Error, Result};
 
 /// Pieces that can be gone through more than once.
-pub(crate) trait Pieces: Iterator<Item = Piece> + Clone {}
+#[doc(hidden)]
+pub trait Pieces: Iterator<Item = Piece> + Clone {}
 
 impl<T: Iterator<Item = Piece> + Clone> Pieces for T {}
 
@@ -41,15 +44,45 @@ impl<I: Iterator<Item = Piece>> Cursor<I> {
         Some(taken)
     }
 
-    /// Gives `each` the pieces that hold the next `len` bytes, and how many of those come before each.
+    /// Goes past `len` contiguous bytes. Returns false if they were the last of the list.
     #[inline(always)]
-    pub fn take_each(&mut self, len: usize, mut each: impl FnMut(Piece, usize)) {
-        let mut done = 0;
-        while done < len
-            && let Some(piece) = self.take(len - done)
-        {
-            each(piece, done);
-            done += piece.len;
+    fn advance(&mut self, len: usize) -> bool {
+        if self.piece.len > len {
+            self.piece.address += len;
+            self.piece.len -= len;
+            return true;
+        }
+        let next = self.rest.next();
+        self.piece = next.unwrap_or(Piece::EMPTY);
+        next.is_some()
+    }
+
+    /// Copies bytes from `source` to this list until either ends. Copies of one length in a row share
+    /// a tight loop.
+    ///
+    /// # Safety
+    /// Both lists have this process's addresses, of memory that may be written and read.
+    #[inline(always)]
+    pub unsafe fn copy_from(&mut self, source: &mut Cursor<impl Iterator<Item = Piece>>) {
+        if self.contiguous().is_none() || source.contiguous().is_none() {
+            return;
+        }
+        loop {
+            let len = self.piece.len.min(source.piece.len);
+            for_length!(len => loop {
+                // SAFETY: the caller's promise.
+                unsafe { copy(self.piece.address as _, source.piece.address as _, len) };
+                if !self.advance(len) {
+                    source.advance(len);
+                    return;
+                }
+                if !source.advance(len) {
+                    return;
+                }
+                if self.piece.len.min(source.piece.len) != len {
+                    break;
+                }
+            });
         }
     }
 }
@@ -66,16 +99,20 @@ pub(crate) struct Vector<L, R> {
 }
 
 impl<L: Pieces, R: Pieces> Vector<L, R> {
-    /// The extent is `likely` if that holds the remote pieces, which is quicker to check than the
-    /// least extent is to find.
+    /// With `extent` as the extent, if the remote pieces lie in it and the transfer is valid and not
+    /// empty. That is quicker to check than the least extent is to find.
+    #[inline(always)]
+    pub fn within(extent: Piece, local: L, remote: R) -> Option<Self> {
+        let len = total(local.clone());
+        let is_valid = len > 0 && total_within(extent, remote.clone()) == Some(len);
+        is_valid.then_some(Self { local, remote, extent, len })
+    }
+
+    /// With the least extent.
     #[inline]
-    pub fn new(call: &str, local: L, remote: R, likely: Option<Piece>) -> Result<Self> {
-        let len = local.clone().fold(0, |total: usize, piece| total.wrapping_add(piece.len));
-        let extent = match likely {
-            Some(range) if len > 0 && total_within(range, remote.clone()) == Some(len) => range,
-            _ => least_extent(call, remote.clone(), len)?,
-        };
-        Ok(Self { local, remote, extent, len })
+    pub fn new(call: &str, local: L, remote: R) -> Result<Self> {
+        let len = total(local.clone());
+        Ok(Self { extent: least_extent(call, remote.clone(), len)?, local, remote, len })
     }
 
     /// The runs that pair the two sides, with offsets from the start of the extent.
@@ -100,9 +137,14 @@ impl<L: Pieces, R: Pieces> Vector<L, R> {
     }
 }
 
+#[inline]
+fn total(pieces: impl Pieces) -> usize {
+    pieces.fold(0, |total, piece| total.wrapping_add(piece.len))
+}
+
 /// The sum of their lengths, if all the pieces lie in `range`. It has no branches, so it vectorises:
 /// each way for a piece to lie outside makes some term negative.
-#[inline]
+#[inline(always)]
 fn total_within(range: Piece, pieces: impl Pieces) -> Option<usize> {
     let mut total = 0usize;
     let mut signs = 0;

@@ -13,6 +13,7 @@ use gasline_pshm::copy;
 pub use self::atomic::AtomicDomain;
 use self::atomic::check_alignment;
 pub(crate) use self::scattered::Notice;
+pub use self::shape::{try_copy_strided, try_copy_vector};
 use crate::Result;
 use crate::am::ActiveMessages;
 use crate::device::Devices;
@@ -63,14 +64,14 @@ impl Transfer {
     pub fn get(call: &'static str, from: Location) -> Self {
         Self { call, direction: Direction::Get, at: from }
     }
+}
 
-    /// Follows a copy that has completed the transfer, so that no later access is seen before it.
-    #[inline]
-    fn fence(self) {
-        match self.direction {
-            Direction::Put => fence(Release),
-            Direction::Get => fence(Acquire),
-        }
+/// Follows a copy that has completed a transfer, so that no later access is seen before it.
+#[inline]
+fn fence_after(direction: Direction) {
+    match direction {
+        Direction::Put => fence(Release),
+        Direction::Get => fence(Acquire),
     }
 }
 
@@ -90,45 +91,76 @@ unsafe fn copy_towards(direction: Direction, local: *mut u8, remote: *mut u8, le
 }
 
 impl Rma {
-    /// Starts a contiguous transfer. `is_on_host` says that `local` is known to be in host memory, as
-    /// an attached segment always is.
-    #[inline(always)]
+    /// Starts a contiguous transfer between any kinds of memory.
+    #[inline(never)]
     pub unsafe fn contiguous(
         &self,
         transfer: Transfer,
         local: *mut u8,
-        is_on_host: bool,
         range: Piece,
         completion: Completion<'_>,
     ) -> Result<()> {
         let Transfer { call, direction, at } = transfer;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if range.len > 0
+                && let Some(ends) = self.devices.ends(call, direction, at, || local)
+            {
+                Thread::client(call)?;
+                let runs = [Run::contiguous(local, 0, range.len)];
+                return self.devices.transfer(ends, range, runs, None, completion, self.waiter);
+            }
+            self.between_hosts(transfer, local, range, completion)
+        }
+    }
+
+    /// The same if `local` is known to be in host memory, as an attached segment always is.
+    #[inline(always)]
+    pub unsafe fn contiguous_on_host(
+        &self,
+        Transfer { call, direction, at }: Transfer,
+        local: *mut u8,
+        range: Piece,
+        completion: Completion<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match at.endpoint {
+                0 => self.between_hosts(Transfer { call, direction, at }, local, range, completion),
+                _ => self.contiguous(Transfer { call, direction, at }, local, range, completion),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn between_hosts(
+        &self,
+        Transfer { call, direction, at }: Transfer,
+        local: *mut u8,
+        range: Piece,
+        completion: Completion<'_>,
+    ) -> Result<()> {
         Thread::client(call)?;
         if range.len == 0 {
             return self.transport.topology.route(call, at.rank).map(drop);
         }
-        let runs = [Run::contiguous(local, 0, range.len)];
         // SAFETY: the remote range is checked, and the caller vouches for the local one.
         unsafe {
-            if !(is_on_host && at.endpoint == 0)
-                && let Some(ends) = self.devices.ends(call, direction, at, || local)
-            {
-                return self.devices.transfer(ends, range, runs, None, completion, self.waiter);
-            }
             match self.transport.place(call, at, range, None)? {
                 Place::Mapped(remote) => copy_towards(direction, local, remote, range.len),
                 Place::Far(target) => {
-                    return self.contiguous_far(transfer, &target, local, range.len, completion);
+                    return self.contiguous_far(direction, &target, local, range.len, completion);
                 }
             }
         }
-        transfer.fence();
+        fence_after(direction);
         Ok(())
     }
 
     #[inline(never)]
     unsafe fn contiguous_far(
         &self,
-        transfer: Transfer,
+        direction: Direction,
         target: &Target,
         local: *mut u8,
         len: usize,
@@ -137,11 +169,11 @@ impl Rma {
         let runs = [Run::contiguous(local, 0, len)];
         // SAFETY: the caller's promise.
         unsafe {
-            if self.transport.try_copy_privately(transfer.direction, target, runs) {
-                transfer.fence();
+            if self.transport.try_copy_privately(direction, target, runs) {
+                fence_after(direction);
                 return Ok(());
             }
-            self.start_runs(transfer.direction, target, runs, None, completion)
+            self.start_runs(direction, target, runs, None, completion)
         }
     }
 

@@ -3,7 +3,7 @@
 use gasline_pshm::Class;
 
 use super::shape::Shape;
-use super::{Rma, Transfer};
+use super::{Rma, Transfer, fence_after};
 use crate::device::Then;
 use crate::event::{Completion, Local, Mode, WhenFull};
 use crate::layout::{Block, Direction, Piece, Pieces, Strided, Vector};
@@ -66,8 +66,11 @@ impl Rma {
         notice: Option<Notice<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
-        let mut vector =
-            Vector::new(transfer.call, local, remote, self.likely_extent(transfer.at))?;
+        let within = |extent| Vector::within(extent, local.clone(), remote.clone());
+        let mut vector = match self.likely_extent(transfer.at).and_then(within) {
+            Some(vector) => vector,
+            None => Vector::new(transfer.call, local, remote)?,
+        };
         // SAFETY: the caller vouches for the local side.
         unsafe { self.scattered(transfer, &mut vector, notice, completion) }
     }
@@ -146,17 +149,14 @@ impl Rma {
                 return Ok(Progress::Started);
             } else {
                 match self.transport.place_pieces(call, at, extent)? {
-                    Place::Mapped(start) => match direction {
-                        Direction::Put => shape.copy::<true>(start),
-                        Direction::Get => shape.copy::<false>(start),
-                    },
+                    Place::Mapped(start) => shape.copy(direction, start),
                     Place::Far(target) => {
                         return self.move_far(transfer, &target, shape, notice, completion);
                     }
                 }
             }
         }
-        transfer.fence();
+        fence_after(direction);
         Ok(Progress::Copied)
     }
 
@@ -172,7 +172,7 @@ impl Rma {
         let direction = transfer.direction;
         // SAFETY: the caller's promise.
         if unsafe { self.transport.try_copy_privately(direction, target, shape.runs()) } {
-            transfer.fence();
+            fence_after(direction);
             return Ok(Progress::Copied);
         }
         // One ordered stream is the cheapest way to put a notice after many pieces.

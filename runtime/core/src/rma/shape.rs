@@ -2,10 +2,14 @@
 
 use std::iter::Empty;
 
-use gasline_pshm::with_constant_length;
+use gasline_pshm::for_length;
 
-use super::copy_towards;
-use crate::layout::{Block, Cursor, Dimension, Direction, Piece, Pieces, Position, Run, Vector};
+use super::{copy_towards, fence_after};
+use crate::layout::{
+    Block, Cursor, Dimension, Direction, Piece, Pieces, Position, Run, Strided, Vector,
+};
+use crate::memory::SegmentView;
+use crate::thread::Thread;
 use crate::transport::net::{List, Rest};
 
 /// A transfer of many pieces. Only `extent` is called on one that is empty.
@@ -17,7 +21,7 @@ pub(super) trait Shape {
     ///
     /// # Safety
     /// Both sides are valid.
-    unsafe fn copy<const IS_PUT: bool>(&mut self, start: *mut u8);
+    unsafe fn copy(&mut self, direction: Direction, start: *mut u8);
 
     /// Its runs, with offsets from the start of the extent.
     fn runs(&self) -> impl Iterator<Item = Run>;
@@ -34,32 +38,89 @@ pub(super) trait Shape {
     }
 }
 
-const fn direction(is_put: bool) -> Direction {
-    if is_put { Direction::Put } else { Direction::Get }
+/// Makes a strided transfer with a `segment` that the caller has found to be mapped, with no event to
+/// keep. Returns false, having done nothing, if it is empty or would be refused.
+///
+/// # Safety
+/// The local side is in host memory, and the rest is as for a put or a get.
+#[doc(hidden)]
+#[inline(always)]
+pub unsafe fn try_copy_strided(
+    direction: Direction,
+    segment: &SegmentView,
+    strided: &Strided<'_>,
+) -> bool {
+    let mut block = Block::new();
+    // SAFETY: the caller's promise.
+    block.try_set(strided).is_some() && unsafe { try_copy(direction, segment, &mut block) }
+}
+
+/// The same as [`try_copy_strided`] for a vector transfer.
+///
+/// # Safety
+/// As for that.
+#[doc(hidden)]
+#[inline(always)]
+pub unsafe fn try_copy_vector(
+    direction: Direction,
+    segment: &SegmentView,
+    local: impl Pieces,
+    remote: impl Pieces,
+) -> bool {
+    let Some(mut vector) = Vector::within(segment.range(), local, remote) else { return false };
+    // SAFETY: the caller's promise.
+    unsafe { try_copy(direction, segment, &mut vector) }
+}
+
+#[inline(always)]
+unsafe fn try_copy(direction: Direction, segment: &SegmentView, shape: &mut impl Shape) -> bool {
+    let Piece { address, len } = shape.extent();
+    let (Some(offset), Ok(_)) = (segment.offset_of(address, len), Thread::client("")) else {
+        return false;
+    };
+    // SAFETY: the extent is checked, and the caller vouches for the local side.
+    unsafe { shape.copy(direction, (segment.local + offset) as *mut u8) };
+    fence_after(direction);
+    true
+}
+
+/// # Safety
+/// Both sides of the block are valid, if its extent is mapped at `start`.
+#[inline(never)]
+unsafe fn copy_block<const IS_PUT: bool>(block: &mut Block, start: *mut u8) {
+    let direction = if IS_PUT { Direction::Put } else { Direction::Get };
+    let (inner, outer) = match &mut block.dimensions[..] {
+        [inner, outer @ ..] => (*inner, outer),
+        none => (Dimension::SINGLE, none),
+    };
+    let len = block.element;
+    // With an offset that starts at the mapping's address, a position has both addresses.
+    let mut next = Some(Position { local: block.local, offset: start as usize });
+    for_length!(len => while let Some(row) = next {
+        for index in 0..inner.count {
+            let Position { local, offset } = row.moved(&inner, index as isize);
+            // SAFETY: the caller's promise.
+            unsafe { copy_towards(direction, local, offset as *mut u8, len) };
+        }
+        next = row.next(outer);
+    });
 }
 
 impl Shape for Block {
+    #[inline]
     fn extent(&self) -> Piece {
         self.extent
     }
 
-    #[inline(never)]
-    unsafe fn copy<const IS_PUT: bool>(&mut self, start: *mut u8) {
-        let (inner, outer) = match &mut self.dimensions[..] {
-            [inner, outer @ ..] => (*inner, outer),
-            none => (Dimension::SINGLE, none),
-        };
-        let len = self.element;
-        // With an offset that starts at the mapping's address, a position has both addresses.
-        let mut next = Some(Position { local: self.local, offset: start as usize });
-        with_constant_length!(len => while let Some(row) = next {
-            for index in 0..inner.count {
-                let Position { local, offset } = row.moved(&inner, index as isize);
-                // SAFETY: the caller's promise.
-                unsafe { copy_towards(direction(IS_PUT), local, offset as *mut u8, len) };
+    #[inline]
+    unsafe fn copy(&mut self, direction: Direction, start: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match direction {
+                Direction::Put => copy_block::<true>(self, start),
+                Direction::Get => copy_block::<false>(self, start),
             }
-            next = row.next(outer);
-        });
+        }
     }
 
     fn runs(&self) -> impl Iterator<Item = Run> {
@@ -76,24 +137,24 @@ impl Shape for Block {
 }
 
 impl<L: Pieces, R: Pieces> Shape for Vector<L, R> {
+    #[inline]
     fn extent(&self) -> Piece {
         self.extent
     }
 
-    #[inline(never)]
-    unsafe fn copy<const IS_PUT: bool>(&mut self, start: *mut u8) {
+    #[inline(always)]
+    unsafe fn copy(&mut self, direction: Direction, start: *mut u8) {
         let shift = (start as usize).wrapping_sub(self.extent.address);
-        let copy = |local: usize, remote: usize, len| {
-            let remote = remote.wrapping_add(shift);
-            // SAFETY: the caller's promise.
-            unsafe { copy_towards(direction(IS_PUT), local as _, remote as _, len) }
-        };
-        let local = self.local.clone();
-        let remote = self.remote.clone();
-        if local.size_hint().0 > remote.size_hint().0 {
-            pair_up(local, remote, copy);
-        } else {
-            pair_up(remote, local, |remote, local, len| copy(local, remote, len));
+        let mapped =
+            move |piece: Piece| Piece { address: piece.address.wrapping_add(shift), ..piece };
+        let mut local = Cursor::new(self.local.clone());
+        let mut remote = Cursor::new(self.remote.clone().map(mapped));
+        // SAFETY: the caller's promise.
+        unsafe {
+            match direction {
+                Direction::Put => remote.copy_from(&mut local),
+                Direction::Get => local.copy_from(&mut remote),
+            }
         }
     }
 
@@ -107,21 +168,5 @@ impl<L: Pieces, R: Pieces> Shape for Vector<L, R> {
 
     fn rest(&self) -> Rest {
         List::new(self.to_owned_lists()).map_or_else(|vector| Rest::runs(vector.runs()), Rest::List)
-    }
-}
-
-/// Gives `each` the addresses on both sides, and the length, of every stretch that is contiguous on
-/// both. It is quickest if pieces of `finer` seldom straddle those of `coarser`.
-#[inline(always)]
-fn pair_up(finer: impl Pieces, coarser: impl Pieces, each: impl Fn(usize, usize, usize)) {
-    let mut coarser = Cursor::new(coarser);
-    for Piece { address, len } in finer {
-        if coarser.contiguous().is_some_and(|room| len <= room)
-            && let Some(other) = coarser.take(len)
-        {
-            each(address, other.address, len);
-        } else {
-            coarser.take_each(len, |other, done| each(address + done, other.address, other.len));
-        }
     }
 }

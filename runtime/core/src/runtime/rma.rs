@@ -32,7 +32,7 @@ impl Runtime {
         let transfer = Transfer::put("put", to);
         let range = Piece { address, len };
         // SAFETY: the caller's promise.
-        unsafe { self.rma.contiguous(transfer, source.cast_mut(), true, range, completion) }
+        unsafe { self.rma.contiguous_on_host(transfer, source.cast_mut(), range, completion) }
     }
 
     /// Like [`put`](Self::put), from host memory or a device segment of this rank.
@@ -50,7 +50,7 @@ impl Runtime {
         let transfer = Transfer::put("put", to);
         let range = Piece { address, len };
         // SAFETY: the caller's promise.
-        unsafe { self.rma.contiguous(transfer, source.cast_mut(), false, range, completion) }
+        unsafe { self.rma.contiguous(transfer, source.cast_mut(), range, completion) }
     }
 
     /// Like [`put_from_any`](Self::put_from_any), and then changes a flag. The flag never
@@ -87,7 +87,7 @@ impl Runtime {
         let transfer = Transfer::get("get", from);
         let range = Piece { address, len };
         // SAFETY: the caller's promise.
-        unsafe { self.rma.contiguous(transfer, destination, true, range, completion) }
+        unsafe { self.rma.contiguous_on_host(transfer, destination, range, completion) }
     }
 
     /// Like [`get`](Self::get), into host memory or a device segment of this rank.
@@ -105,7 +105,7 @@ impl Runtime {
         let transfer = Transfer::get("get", from);
         let range = Piece { address, len };
         // SAFETY: the caller's promise.
-        unsafe { self.rma.contiguous(transfer, destination, false, range, completion) }
+        unsafe { self.rma.contiguous(transfer, destination, range, completion) }
     }
 
     /// A [`put`](Self::put) that returns when the data is there.

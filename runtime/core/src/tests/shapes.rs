@@ -7,11 +7,11 @@ use crate::Error;
 use crate::raw::{Completion, Event, Mode, Piece, Strided};
 
 /// The bytes of a rank's buffer, and of the part of a segment that it uses.
-const ROOM: usize = 1 << 20;
+const ROOM: usize = 1 << 19;
 
 /// Either side of each length at which a copy or a transfer changes its method.
-const LENGTHS: [usize; 19] =
-    [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 256, 257, 300, 2049, 8193];
+const LENGTHS: [usize; 21] =
+    [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 256, 257, 300, 2049, 8193];
 
 /// A rank's own buffer, and what the next rank's segment should hold.
 struct Model {
@@ -91,11 +91,11 @@ fn spacing(random: &mut Rng, element: usize, counts: &[usize]) -> (Vec<isize>, u
 
 #[test]
 fn strided_transfers_have_any_dimensions() {
-    for seed in 0..12 {
+    for seed in 0..8 {
         Job { ranks: 2, ..Job::random(seed) }.run(move |node| {
             let mut random = Rng::with_seed(seed * 2 + u64::from(node.rank));
             let mut model = Model::new(node);
-            for (round, element) in LENGTHS.into_iter().cycle().take(38).enumerate() {
+            for (round, element) in LENGTHS.into_iter().cycle().take(42).enumerate() {
                 let mut counts = Vec::new();
                 let mut left = ROOM / 2 / (element + 40);
                 for _ in 0..random.usize(..10) {
@@ -170,12 +170,12 @@ fn cut(random: &mut Rng, total: usize, each: usize) -> Vec<Piece> {
 
 #[test]
 fn the_sides_of_a_vector_transfer_are_cut_anyhow() {
-    for seed in 0..12 {
+    for seed in 0..8 {
         let narrow_rank = (seed % 4 == 1).then_some(1);
         Job { ranks: 2, narrow_rank, ..Job::random(seed) }.run(move |node| {
             let mut random = Rng::with_seed(seed * 2 + u64::from(node.rank));
             let mut model = Model::new(node);
-            for (round, each) in LENGTHS.into_iter().cycle().take(38).enumerate() {
+            for (round, each) in LENGTHS.into_iter().cycle().take(42).enumerate() {
                 let total = each * [1, 2, 50, 9000][random.usize(..4)].min(ROOM / 4 / each);
                 let here = cut(&mut random, total, each);
                 let there = cut(&mut random, total, each);

@@ -67,6 +67,10 @@ DUMP(dump_on_abort, abort())
 
 ENDING(put_past_end, gex_RMA_PutBlocking(world, next, there + SEGMENT - 7, here, 8, 0))
 ENDING(get_before_start, gex_RMA_GetNBI(world, here, next, there - 1, 2, 0))
+ENDING(long_put_past_end, gex_RMA_PutBlocking(world, next, there + SEGMENT - 99, here, 98 + ranks, 0))
+ENDING(value_past_end, gex_RMA_GetBlockingVal(world, next, there + SEGMENT - 2, 3, 0))
+ENDING(indexed_past_end, void *to[] = {there, there + SEGMENT - 2}, *from = here;
+       gex_VIS_IndexedPutBlocking(world, next, 2, to, 3, 1, &from, 6, 0))
 ENDING(put_to_no_rank, gex_RMA_PutNB(world, 77, there, here, 8, GEX_EVENT_NOW, 0))
 ENDING(wide_value, gex_RMA_PutBlockingVal(world, next, there, 0, 7 + ranks, 0))
 ENDING(strided_past_end, const ptrdiff_t far[] = {SEGMENT}, near[] = {8}; const size_t two[] = {2};

@@ -42,6 +42,33 @@ CASE(vis_strided) {
   OK(gex_VIS_StridedPutBlocking(GEX_TM_INVALID, 99, NULL, plain, NULL, plain, 8, none, 2, 0));
 }
 
+/* Pieces of every short length, the last of which ends where the segment does. */
+CASE(vis_short_pieces) {
+  enum { PIECES = 5 };
+  for (size_t each = 1; each <= 70; each++) {
+    const size_t total = PIECES * each, count[] = {PIECES};
+    const ptrdiff_t dense[] = {each}, downwards[] = {-100};
+    void *far[PIECES], *source = out, *destination = in;
+    gex_Memvec_t far_vectors[PIECES], whole = {in, total};
+    for (int i = 0; i < PIECES; i++) {
+      far[i] = there + SEGMENT - each - 100 * i;
+      far_vectors[i] = (gex_Memvec_t){far[i], each};
+    }
+    fill(out, total, each);
+    OK(gex_VIS_IndexedPutBlocking(world, next, PIECES, far, each, 1, &source, total, 0));
+    OK(gex_VIS_StridedGetBlocking(world, in, dense, next, far[0], downwards, each, count, 1, 0));
+    CHECK(holds(in, total, each));
+
+    fill(out, total, each + 1);
+    OK(gex_VIS_StridedPutBlocking(world, next, far[0], downwards, out, dense, each, count, 1, 0));
+    OK(gex_VIS_VectorGetBlocking(world, 1, &whole, next, PIECES, far_vectors, 0));
+    CHECK(holds(in, total, each + 1));
+    memset(in, 0, total + 1);
+    OK(gex_VIS_IndexedGetBlocking(world, 1, &destination, total, next, PIECES, far, each, 0));
+    CHECK(holds(in, total, each + 1) && ((char *)in)[total] == 0);
+  }
+}
+
 CASE(vis_lists) {
   static void *rows[ROWS], *columns[COLUMNS];
   char note[GEX_VIS_MAX_PEERCOMPLETION], *from = (char *)out;

@@ -6,11 +6,13 @@
 //! piece costs one copy.
 
 use std::collections::VecDeque;
+use std::iter::once;
 
-use gasline_pshm::{copy, with_constant_length};
+use gasline_pshm::{copy, for_length};
 
 use super::serve::{MALFORMED, OUTSIDE, Refusal, segment, within};
 use super::streams::{Destination, MAX_MESSAGE, MAX_PACKED, Need, RemoteCompletion, Streams};
+use super::submit::TRANSFER;
 use super::wire::{At, Entries, Op, Queue};
 use super::{Net, Target};
 use crate::Rank;
@@ -21,6 +23,10 @@ use crate::policy::Traffic;
 /// The bytes of an entry that is only an offset, and of one that has a length too.
 const SHORT_ENTRY: usize = size_of::<u32>();
 const LONG_ENTRY: usize = size_of::<u64>();
+
+/// A long transfer leaves after about this much data at a time, so that its target serves one part
+/// while the next is written. It is enough to pay for a system call.
+const BATCH: usize = 32 << 10;
 
 /// What is still to be queued of a transfer that goes as lists.
 pub(crate) struct List<L, R> {
@@ -97,7 +103,7 @@ impl<L: Pieces, R: Pieces> List<L, R> {
         streams.counts.emulated += 1;
         let mut list = streams.take_list();
         let (peer, pool) = streams.peer_to_fence(target.rank);
-        let len = self.write_entries(direction, peer.outbox.max_data(), &mut list);
+        let len = self.write_entries(direction, peer.outbox.max_data().min(2 * BATCH), &mut list);
         let at = At { region: target.region, offset: target.offset as u64 };
         let entries =
             Entries { count: (list.len() / entry_size(self.each)) as u32, each: self.each };
@@ -134,22 +140,32 @@ fn entry_size(each: u16) -> usize {
 #[inline(never)]
 unsafe fn collect(pieces: &mut Cursor<impl Pieces>, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
-    pieces
-        .take_each(len, |piece, done| unsafe { copy(to.add(done), piece.address as _, piece.len) });
+    unsafe { Cursor::new(once(Piece { address: to as usize, len })).copy_from(pieces) };
 }
 
-/// Takes the next `len` bytes of `pieces` for a get to fill. Also returns the memory that this takes.
+/// Takes the next `len` bytes of `pieces` for a get to fill, and joins those that are adjacent. Also
+/// returns the memory that this takes.
 #[inline(never)]
 fn destination(pieces: &mut Cursor<impl Pieces>, len: usize) -> (Destination, usize) {
-    let size = size_of::<Destination>();
-    if pieces.contiguous().is_some_and(|room| len <= room)
-        && let Some(piece) = pieces.take(len)
+    let mut taken = Vec::new();
+    let mut last = pieces.take(len).unwrap_or(Piece::EMPTY);
+    let mut left = len - last.len;
+    while left > 0
+        && let Some(piece) = pieces.take(left)
     {
-        return (Destination::Run(Run::contiguous(piece.address as _, 0, len)), size);
+        left -= piece.len;
+        if last.address + last.len == piece.address {
+            last.len += piece.len;
+        } else {
+            taken.push(std::mem::replace(&mut last, piece));
+        }
     }
-    let mut taken = Vec::with_capacity(len.min(pieces.rest.size_hint().0 + 1).min(MAX_PACKED));
-    pieces.take_each(len, |piece, _| taken.push(piece));
-    let size = size + taken.capacity() * size_of::<Piece>();
+    if taken.is_empty() {
+        let whole = Run::contiguous(last.address as _, 0, len);
+        return (Destination::Run(whole), size_of::<Destination>());
+    }
+    taken.push(last);
+    let size = size_of::<Destination>() + taken.capacity() * size_of::<Piece>();
     (Destination::List(taken.into()), size)
 }
 
@@ -158,21 +174,16 @@ fn destination(pieces: &mut Cursor<impl Pieces>, len: usize) -> (Destination, us
 /// # Safety
 /// They are writable.
 #[inline(never)]
-pub unsafe fn scatter(mut data: &[u8], left: &mut VecDeque<Piece>) -> Result<(), Refusal> {
-    let mut filled = 0;
-    for piece in left.make_contiguous() {
-        let len = piece.len.min(data.len());
-        // SAFETY: the caller's promise.
-        unsafe { copy(piece.address as *mut u8, data.as_ptr(), len) };
-        data = &data[len..];
-        if len < piece.len {
-            *piece = Piece { address: piece.address + len, len: piece.len - len };
-            break;
-        }
-        filled += 1;
-    }
-    left.drain(..filled);
-    if data.is_empty() { Ok(()) } else { Err(MALFORMED) }
+pub unsafe fn scatter(data: &[u8], left: &mut VecDeque<Piece>) -> Result<(), Refusal> {
+    let mut data = Cursor::new(once(Piece { address: data.as_ptr() as usize, len: data.len() }));
+    let mut pieces = Cursor::new(left.make_contiguous().iter().copied());
+    // SAFETY: the caller's promise.
+    unsafe { pieces.copy_from(&mut data) };
+    let begun = pieces.take(usize::MAX);
+    let untouched = pieces.rest.len();
+    left.drain(..left.len() - untouched);
+    begun.into_iter().for_each(|piece| left.push_front(piece));
+    data.contiguous().map_or(Ok(()), |_| Err(MALFORMED))
 }
 
 impl Net {
@@ -191,19 +202,24 @@ impl Net {
     ) -> crate::Result<()> {
         let credit = then.as_ref().and_then(RemoteCompletion::class);
         let traffic = if credit.is_some() { Traffic::Requests } else { Traffic::Transfers };
-        // The data, end to end, stands as one run, which each message shortens.
-        let left = |len| Run::contiguous(std::ptr::null_mut(), 0, len);
-        let whole = std::iter::once(left(list.left));
-        let queue = |streams: &mut Streams, _, _: &mut _| {
-            // SAFETY: the caller's promise.
-            unsafe { list.queue(streams, direction, target, done) }.then(|| left(list.left))
-        };
-        let need = Need { transfer: true, credit };
-        let (mut link, is_small) = self.queue_runs(target, whole, need, when_full, queue)?;
+        let Target { rank, channel, .. } = *target;
+        let is_small = list.left <= MAX_PACKED;
+        let may_wait = matches!(when_full, WhenFull::Wait(_));
+        let mut link = self.admit(rank, channel, Need { transfer: true, credit }, when_full)?;
+        let mut left_when_sent = list.left;
+        // SAFETY: the caller's promise.
+        while unsafe { list.queue(&mut link.streams, direction, target, done) } {
+            let is_batch = left_when_sent - list.left >= BATCH;
+            if may_wait && (is_batch || !link.streams.has_room(rank, TRANSFER)) {
+                self.launch(link, rank, channel, None);
+                link = self.admit(rank, channel, TRANSFER, when_full)?;
+                left_when_sent = list.left;
+            }
+        }
         if let Some(then) = then {
             link.streams.follow(target, None, then, Some(done));
         }
-        self.launch(link, target.rank, target.channel, is_small.then_some(traffic));
+        self.launch(link, rank, channel, is_small.then_some(traffic));
         Ok(())
     }
 }
@@ -257,7 +273,7 @@ impl Received<'_> {
                 serve_piece!(offset, len);
             }
         } else {
-            with_constant_length!(each => for entry in entries.as_chunks().0 {
+            for_length!(each => for entry in entries.as_chunks().0 {
                 let offset = u32::from_le_bytes(*entry) as usize;
                 serve_piece!(offset, each);
             });
