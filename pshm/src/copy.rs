@@ -129,7 +129,7 @@ unsafe fn memmove(destination: *mut u8, source: *const u8, len: usize) {
     let mut opaque: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
     // SAFETY: the assembly is empty, and the caller vouches for both ranges.
     unsafe {
-        std::arch::asm!("/* {} */", inout(reg) opaque, options(pure, nomem, nostack, preserves_flags));
+        std::arch::asm!("/* {} */", inout(reg) opaque, options(nostack, preserves_flags));
         opaque(destination.cast(), source.cast(), len);
     }
 }

@@ -4,7 +4,7 @@ mod span;
 mod strided;
 mod vector;
 
-use gasline_pshm::Spaced;
+use gasline_pshm::copy;
 
 pub(crate) use self::span::{Pair, Span, packed, pairs};
 pub use self::strided::Strided;
@@ -39,10 +39,27 @@ pub enum Direction {
     Get,
 }
 
-/// Larger elements travel one by one, not packed.
+impl Direction {
+    /// Copies between the two sides of a transfer in this direction.
+    ///
+    /// # Safety
+    /// As for [`copy`].
+    #[inline(always)]
+    pub(crate) unsafe fn copy(self, local: *mut u8, remote: *mut u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Put => copy(remote, local, len),
+                Self::Get => copy(local, remote, len),
+            }
+        }
+    }
+}
+
+/// Elements of up to this size always share operations, even where an adapter could move each.
 pub(crate) const MAX_PACKED_ELEMENT: usize = 256;
 
-/// Equal elements, evenly spaced on each side.
+/// Equal elements, evenly spaced on each side. Only a device takes a run of more than one.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Run {
     pub local: *mut u8,
@@ -65,19 +82,5 @@ impl Run {
 
     pub fn len(&self) -> usize {
         self.element * self.count
-    }
-
-    pub fn local_side(&self) -> Spaced {
-        Spaced { start: self.local, stride: self.local_stride }
-    }
-
-    /// Cuts it into runs of at most `most` elements.
-    pub fn chunks(self, most: usize) -> impl Iterator<Item = Self> {
-        (0..self.count).step_by(most).map(move |first| Self {
-            local: self.local_side().at(first),
-            offset: self.offset.wrapping_add_signed(self.remote_stride * first as isize),
-            count: most.min(self.count - first),
-            ..self
-        })
     }
 }

@@ -1,15 +1,10 @@
 //! Strided transfers: elements that are evenly spaced in each of any number of dimensions.
 
+use gasline_pshm::for_length;
 use smallvec::SmallVec;
 
-use super::{MAX_PACKED_ELEMENT, Piece, Run};
+use super::{Direction, MAX_PACKED_ELEMENT, Piece, Run};
 use crate::{Error, Result};
-
-/// The most elements in one run, so that a long one cannot overfill a queue.
-const RUN_ELEMENTS: usize = 4096;
-
-/// In a shorter run, the elements cost less than the run itself.
-const SHORT_RUN: usize = 16;
 
 /// A block of elements in any number of dimensions. Strides are in bytes, of any sign and order.
 #[derive(Debug, Clone, Copy)]
@@ -39,7 +34,10 @@ pub(crate) struct Dimension {
 }
 
 impl Dimension {
-    pub const SINGLE: Self = Self { count: 1, local: 0, remote: 0, index: 0 };
+    #[inline]
+    pub fn new(count: usize, local: isize, remote: isize) -> Self {
+        Self { count, local, remote, index: 0 }
+    }
 
     /// Whether `next` only carries on this one's spacing, on both sides.
     fn is_continued_by(&self, next: &Self) -> bool {
@@ -88,6 +86,8 @@ pub(crate) struct Block {
     /// The least range that holds the remote elements. It is empty if there are none.
     pub extent: Piece,
     pub element: usize,
+    /// The bytes in all the elements.
+    pub len: usize,
     /// In the order of their remote strides, none of which is negative.
     pub dimensions: SmallVec<[Dimension; 6]>,
 }
@@ -98,7 +98,7 @@ impl Block {
     #[inline]
     pub fn new() -> Self {
         let dimensions = SmallVec::new();
-        Self { local: std::ptr::null_mut(), extent: Piece::EMPTY, element: 0, dimensions }
+        Self { local: std::ptr::null_mut(), extent: Piece::EMPTY, element: 0, len: 0, dimensions }
     }
 
     #[inline]
@@ -116,17 +116,30 @@ impl Block {
     /// Fails if the block is empty, or too large for any memory.
     #[inline(always)]
     pub fn try_set(&mut self, strided: &Strided<'_>) -> Option<()> {
-        self.local = strided.local;
-        self.extent = Piece { address: strided.address, len: strided.element };
-        self.element = strided.element;
-        let mut total = isize::try_from(strided.element).ok().filter(|len| *len > 0)?;
         let strides = strided.local_strides.iter().zip(strided.remote_strides);
-        for (&count, (&local, &remote)) in strided.counts.iter().zip(strides) {
+        let dimension = |(&count, (&local, &remote))| Dimension::new(count, local, remote);
+        let first = Piece { address: strided.address, len: strided.element };
+        self.try_set_from(strided.local, first, strided.counts.iter().zip(strides).map(dimension))
+    }
+
+    /// The same, from the two sides of the first element.
+    #[inline(always)]
+    pub fn try_set_from(
+        &mut self,
+        local: *mut u8,
+        remote: Piece,
+        dimensions: impl Iterator<Item = Dimension>,
+    ) -> Option<()> {
+        self.local = local;
+        self.extent = remote;
+        self.element = remote.len;
+        let mut total = isize::try_from(remote.len).ok().filter(|len| *len > 0)?;
+        for mut dimension in dimensions {
+            let Dimension { count, local, remote, .. } = dimension;
             let last = isize::try_from(count.checked_sub(1)?).ok()?;
             let reach = remote.checked_mul(last)?;
             total = total.checked_mul(last.checked_add(1)?)?;
             self.extent.len = self.extent.len.checked_add(reach.unsigned_abs())?;
-            let mut dimension = Dimension { count, local, remote, index: 0 };
             if reach < 0 {
                 // The same elements, from the other end.
                 self.extent.address = self.extent.address.checked_add_signed(reach)?;
@@ -138,6 +151,7 @@ impl Block {
                 self.push(dimension);
             }
         }
+        self.len = total as usize;
         if !self.dimensions.is_sorted_by_key(|dimension| dimension.remote) {
             self.sort();
         }
@@ -163,24 +177,51 @@ impl Block {
         dimensions.iter().for_each(|dimension| self.push(*dimension));
     }
 
+    /// Makes the transfer, with an extent that is mapped at `start`.
+    ///
+    /// # Safety
+    /// Both sides are valid.
+    #[inline]
+    pub unsafe fn copy(&mut self, direction: Direction, start: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match direction {
+                _ if self.dimensions.is_empty() => direction.copy(self.local, start, self.element),
+                Direction::Put => self.copy_rows::<true>(start),
+                Direction::Get => self.copy_rows::<false>(start),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn copy_rows<const IS_PUT: bool>(&mut self, start: *mut u8) {
+        let direction = if IS_PUT { Direction::Put } else { Direction::Get };
+        let [inner, outer @ ..] = &mut self.dimensions[..] else { return };
+        let inner = Dimension::new(inner.count, inner.local, inner.remote);
+        let len = self.element;
+        // With an offset that starts at the mapping's address, a position has both addresses.
+        let mut next = Some(Position { local: self.local, offset: start as usize });
+        for_length!(len => while let Some(row) = next {
+            for index in 0..inner.count {
+                let Position { local, offset } = row.moved(&inner, index as isize);
+                // SAFETY: the caller's promise.
+                unsafe { direction.copy(local, offset as *mut u8, len) };
+            }
+            next = row.next(outer);
+        });
+    }
+
     /// Its runs, with offsets from the start of the extent.
     pub fn runs(self) -> impl Iterator<Item = Run> {
         let Self { local, element, dimensions: mut outer, .. } = self;
-        let inner = match (0..outer.len()).max_by_key(|&level| outer[level].count) {
-            Some(longest) if element <= MAX_PACKED_ELEMENT => {
-                outer.remove(if outer[0].count < SHORT_RUN { longest } else { 0 })
-            }
-            _ => Dimension::SINGLE,
-        };
+        let has_rows = !outer.is_empty() && element <= MAX_PACKED_ELEMENT;
+        let inner = if has_rows { outer.remove(0) } else { Dimension::new(1, 0, 0) };
         let first = Position { local, offset: 0 };
-        std::iter::successors(Some(first), move |row| row.next(&mut outer)).flat_map(move |row| {
-            let whole = Run {
-                local_stride: inner.local,
-                remote_stride: inner.remote,
-                count: inner.count,
-                ..Run::contiguous(row.local, row.offset, element)
-            };
-            whole.chunks(RUN_ELEMENTS)
+        std::iter::successors(Some(first), move |row| row.next(&mut outer)).map(move |row| Run {
+            local_stride: inner.local,
+            remote_stride: inner.remote,
+            count: inner.count,
+            ..Run::contiguous(row.local, row.offset, element)
         })
     }
 }

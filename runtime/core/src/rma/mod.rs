@@ -75,21 +75,6 @@ fn fence_after(direction: Direction) {
     }
 }
 
-/// Copies between the two sides of a transfer, as its direction says.
-///
-/// # Safety
-/// As for [`copy`].
-#[inline(always)]
-unsafe fn copy_towards(direction: Direction, local: *mut u8, remote: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match direction {
-            Direction::Put => copy(remote, local, len),
-            Direction::Get => copy(local, remote, len),
-        }
-    }
-}
-
 impl Rma {
     /// Starts a contiguous transfer between any kinds of memory.
     #[inline(never)]
@@ -147,7 +132,7 @@ impl Rma {
         // SAFETY: the remote range is checked, and the caller vouches for the local one.
         unsafe {
             match self.transport.place(call, at, range, None)? {
-                Place::Mapped(remote) => copy_towards(direction, local, remote, range.len),
+                Place::Mapped(remote) => direction.copy(local, remote, range.len),
                 Place::Far(target) => {
                     return self.contiguous_far(direction, &target, local, range.len, completion);
                 }

@@ -180,20 +180,28 @@ impl Rma {
             Target { key: target.key.filter(|_| notice.is_none()), packed: true, ..*target };
         let then = notice.map(|notice| RemoteCompletion::message(Class::Request, notice.to_vec()));
         let net = &self.transport.net;
+        let largest = net.largest_scattered_piece(&target);
         // A source that must be free at once is copied in any case.
         let may_linger = direction == Direction::Get || !matches!(completion.local, Local::Now);
         // SAFETY: the caller's promise.
         unsafe {
-            if completion.mode == Mode::Immediate && may_linger && net.is_past_bound(shape.runs()) {
+            if completion.mode == Mode::Immediate && may_linger && net.is_past_bound(shape.len()) {
                 let local = match completion.local {
                     Local::Event(event) if direction == Direction::Put => Some(event),
                     _ => None,
                 };
                 let tracking = Tracking { done: Some(completion.done), local, copy: false };
-                net.start_gradually(direction, &target, shape.rest(), then, tracking)?;
-            } else if let Some(list) = shape.list() {
+                net.start_gradually(direction, &target, shape.rest(largest), then, tracking)?;
+            } else if let Some(mut pieces) = shape.scattered(largest) {
                 let when_full = WhenFull::new(completion.mode, self.waiter);
-                net.start_list(direction, &target, list, then, completion.done, when_full)?;
+                net.start_scattered(
+                    direction,
+                    &target,
+                    &mut pieces,
+                    then,
+                    completion.done,
+                    when_full,
+                )?;
             } else {
                 self.start_runs(direction, &target, shape.runs(), then, completion)?;
             }

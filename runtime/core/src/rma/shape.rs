@@ -1,21 +1,18 @@
 //! What a strided or a vector transfer offers to each of the ways in which it can be made.
 
-use std::iter::Empty;
-
-use gasline_pshm::for_length;
-
-use super::{copy_towards, fence_after};
-use crate::layout::{
-    Block, Cursor, Dimension, Direction, Piece, Pieces, Position, Run, Strided, Vector,
-};
+use super::fence_after;
+use crate::layout::{Block, Cursor, Direction, Piece, Pieces, Run, Strided, Vector};
 use crate::memory::SegmentView;
 use crate::thread::Thread;
-use crate::transport::net::{List, Rest};
+use crate::transport::net::{Blocks, List, Rest, Scattered};
 
 /// A transfer of many pieces. Only `extent` is called on one that is empty.
 pub(super) trait Shape {
     /// A range that holds the remote pieces.
     fn extent(&self) -> Piece;
+
+    /// The bytes in all the pieces.
+    fn len(&self) -> usize;
 
     /// Copies to or from an extent that is mapped at `start`.
     ///
@@ -26,11 +23,11 @@ pub(super) trait Shape {
     /// Its runs, with offsets from the start of the extent.
     fn runs(&self) -> impl Iterator<Item = Run>;
 
-    /// The same bytes as a list, if a network carries them better so.
-    fn list(&self) -> Option<List<impl Pieces, impl Pieces>>;
+    /// The same bytes in scattered operations, if it has several pieces of about `largest` or less.
+    fn scattered(&self, largest: usize) -> Option<impl Scattered>;
 
     /// The better of those two, for a transfer that outlasts its call.
-    fn rest(&self) -> Rest;
+    fn rest(&self, largest: usize) -> Rest;
 
     /// One of its local bytes.
     fn some_local(&self) -> *const u8 {
@@ -84,55 +81,35 @@ unsafe fn try_copy(direction: Direction, segment: &SegmentView, shape: &mut impl
     true
 }
 
-/// # Safety
-/// Both sides of the block are valid, if its extent is mapped at `start`.
-#[inline(never)]
-unsafe fn copy_block<const IS_PUT: bool>(block: &mut Block, start: *mut u8) {
-    let direction = if IS_PUT { Direction::Put } else { Direction::Get };
-    let (inner, outer) = match &mut block.dimensions[..] {
-        [inner, outer @ ..] => (*inner, outer),
-        none => (Dimension::SINGLE, none),
-    };
-    let len = block.element;
-    // With an offset that starts at the mapping's address, a position has both addresses.
-    let mut next = Some(Position { local: block.local, offset: start as usize });
-    for_length!(len => while let Some(row) = next {
-        for index in 0..inner.count {
-            let Position { local, offset } = row.moved(&inner, index as isize);
-            // SAFETY: the caller's promise.
-            unsafe { copy_towards(direction, local, offset as *mut u8, len) };
-        }
-        next = row.next(outer);
-    });
-}
-
 impl Shape for Block {
     #[inline]
     fn extent(&self) -> Piece {
         self.extent
     }
 
+    fn len(&self) -> usize {
+        self.len
+    }
+
     #[inline]
     unsafe fn copy(&mut self, direction: Direction, start: *mut u8) {
         // SAFETY: the caller's promise.
-        unsafe {
-            match direction {
-                Direction::Put => copy_block::<true>(self, start),
-                Direction::Get => copy_block::<false>(self, start),
-            }
-        }
+        unsafe { Block::copy(self, direction, start) }
     }
 
     fn runs(&self) -> impl Iterator<Item = Run> {
         Block::runs(self.clone())
     }
 
-    fn list(&self) -> Option<List<impl Pieces, impl Pieces>> {
-        None::<List<Empty<Piece>, Empty<Piece>>>
+    fn scattered(&self, largest: usize) -> Option<impl Scattered> {
+        Blocks::new(self, largest)
     }
 
-    fn rest(&self) -> Rest {
-        Rest::runs(Block::runs(self.clone()))
+    fn rest(&self, largest: usize) -> Rest {
+        match Blocks::new(self, largest) {
+            Some(blocks) => Rest::Scattered(Box::new(blocks)),
+            None => Rest::runs(Block::runs(self.clone())),
+        }
     }
 }
 
@@ -140,6 +117,10 @@ impl<L: Pieces, R: Pieces> Shape for Vector<L, R> {
     #[inline]
     fn extent(&self) -> Piece {
         self.extent
+    }
+
+    fn len(&self) -> usize {
+        self.len
     }
 
     #[inline(always)]
@@ -162,11 +143,14 @@ impl<L: Pieces, R: Pieces> Shape for Vector<L, R> {
         Vector::runs(self.clone())
     }
 
-    fn list(&self) -> Option<List<impl Pieces, impl Pieces>> {
-        List::new(self.clone()).ok()
+    fn scattered(&self, largest: usize) -> Option<impl Scattered> {
+        List::new(self.clone(), largest).ok()
     }
 
-    fn rest(&self) -> Rest {
-        List::new(self.to_owned_lists()).map_or_else(|vector| Rest::runs(vector.runs()), Rest::List)
+    fn rest(&self, largest: usize) -> Rest {
+        match List::new(self.to_owned_lists(), largest) {
+            Ok(list) => Rest::Scattered(Box::new(list)),
+            Err(vector) => Rest::runs(vector.runs()),
+        }
     }
 }

@@ -10,8 +10,8 @@ use crate::raw::{Completion, Event, Mode, Piece, Strided};
 const ROOM: usize = 1 << 19;
 
 /// Either side of each length at which a copy or a transfer changes its method.
-const LENGTHS: [usize; 21] =
-    [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 256, 257, 300, 2049, 8193];
+const LENGTHS: [usize; 23] =
+    [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 256, 257, 300, 2049, 4096, 4097, 8193];
 
 /// A rank's own buffer, and what the next rank's segment should hold.
 struct Model {
@@ -92,10 +92,11 @@ fn spacing(random: &mut Rng, element: usize, counts: &[usize]) -> (Vec<isize>, u
 #[test]
 fn strided_transfers_have_any_dimensions() {
     for seed in 0..8 {
-        Job { ranks: 2, ..Job::random(seed) }.run(move |node| {
+        let narrow_rank = (seed % 4 == 1).then_some(1);
+        Job { ranks: 2, narrow_rank, ..Job::random(seed) }.run(move |node| {
             let mut random = Rng::with_seed(seed * 2 + u64::from(node.rank));
             let mut model = Model::new(node);
-            for (round, element) in LENGTHS.into_iter().cycle().take(42).enumerate() {
+            for (round, element) in LENGTHS.into_iter().cycle().take(46).enumerate() {
                 let mut counts = Vec::new();
                 let mut left = ROOM / 2 / (element + 40);
                 for _ in 0..random.usize(..10) {
@@ -175,7 +176,7 @@ fn the_sides_of_a_vector_transfer_are_cut_anyhow() {
         Job { ranks: 2, narrow_rank, ..Job::random(seed) }.run(move |node| {
             let mut random = Rng::with_seed(seed * 2 + u64::from(node.rank));
             let mut model = Model::new(node);
-            for (round, each) in LENGTHS.into_iter().cycle().take(42).enumerate() {
+            for (round, each) in LENGTHS.into_iter().cycle().take(46).enumerate() {
                 let total = each * [1, 2, 50, 9000][random.usize(..4)].min(ROOM / 4 / each);
                 let here = cut(&mut random, total, each);
                 let there = cut(&mut random, total, each);

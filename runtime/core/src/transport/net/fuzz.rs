@@ -2,9 +2,10 @@
 
 use std::sync::{LazyLock, Mutex};
 
+use super::block::{Axis, Landing, Side};
 use super::streams::{Destination, Limits, MAX_MESSAGE, Streams};
 use crate::event::Event;
-use crate::layout::{Piece, Run};
+use crate::layout::Piece;
 use crate::memory::{Regions, SegmentView};
 use crate::sync::{leak, lock};
 use crate::transport::record::OwnedRecord;
@@ -45,10 +46,10 @@ pub fn stream(messages: &[&[u8]]) {
     let mut streams = Streams::new(regions, Box::new([1024]), Limits::new(1, 1));
 
     let base = landing.view().base;
-    let strided = Run { local_stride: 16, count: 4, ..Run::contiguous(base as *mut u8, 0, 8) };
+    let axes = [Axis { count: 8, stride: 1 }, Axis { count: 4, stride: 16 }][..].into();
     let pieces = [Piece { address: base + 64, len: 3 }, Piece { address: base + SIZE - 5, len: 5 }];
     let peer = streams.peer(0).0;
-    peer.expect(Destination::Run(strided), 0, &mut done);
+    peer.expect(Destination::Block(Landing::new(Side { address: base, axes })), 0, &mut done);
     peer.expect(Destination::List(pieces.into()), 0, &mut done);
     peer.expect_acknowledgement(Some(&mut done));
 

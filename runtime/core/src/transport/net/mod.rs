@@ -9,6 +9,7 @@
 //! after the lock is released. So a stream never waits on a handler, and [`credit`] bounds the queue.
 
 mod arrivals;
+mod block;
 mod channel;
 pub(crate) mod credit;
 mod delivery;
@@ -20,6 +21,7 @@ mod list;
 mod outbox;
 mod rdma;
 mod remainder;
+mod scattered;
 mod serve;
 mod streams;
 mod stripe;
@@ -32,11 +34,13 @@ use crossbeam_utils::CachePadded;
 use gasline_conduit::{AtomicOp, AtomicType, Conduit, Placement, RegionKey};
 use gasline_pshm::Neighbourhood;
 
+pub(crate) use self::block::Blocks;
 use self::channel::Channel;
 pub(crate) use self::channel::Channels;
 pub(crate) use self::credit::MAX_COPIED_REPLY;
 pub(crate) use self::list::List;
 pub(crate) use self::remainder::Rest;
+pub(crate) use self::scattered::Scattered;
 use self::streams::MAX_COPIED;
 pub(crate) use self::streams::{Limits, RemoteCompletion, Tracking};
 use super::Doorbell;

@@ -34,7 +34,6 @@ impl Streams {
         // The pieces of a strided or vector transfer are a burst in themselves.
         let is_in_burst = || target.packed || peer().is_some_and(|it| it.epoch == self.epoch);
         target.key.is_some()
-            && run.count == 1
             && !(packed && run.len() <= MAX_PACKED_ELEMENT)
             && !(run.len() <= MAX_PACKED && self.is_rdma_emulated && is_in_burst())
     }

@@ -4,20 +4,19 @@
 //! get. So its description is kept instead, and each flush starts as much as there is room for.
 
 use std::iter::Peekable;
-use std::vec::IntoIter;
 
-use super::list::List;
+use super::scattered::Scattered;
 use super::streams::{RemoteCompletion, Streams, Tracking};
 use super::submit::{Putting, TRANSFER, in_region};
 use super::{Net, Target};
 use crate::event::{Event, Pending, WhenFull};
-use crate::layout::{Direction, Piece, Run};
+use crate::layout::{Direction, Run};
 use crate::{Rank, Result};
 
 /// What is still to be queued. It borrows nothing from the call that described it.
 pub(crate) enum Rest {
     Runs(Peekable<Box<dyn Iterator<Item = Run>>>),
-    List(List<IntoIter<Piece>, IntoIter<Piece>>),
+    Scattered(Box<dyn Scattered>),
 }
 
 impl Rest {
@@ -26,9 +25,6 @@ impl Rest {
         Self::Runs((Box::new(runs) as Box<dyn Iterator<Item = Run>>).peekable())
     }
 }
-
-/// What each run counts for beside its data, since it has an entry in some queue.
-const RUN_COST: usize = 64;
 
 pub struct Remainder {
     direction: Direction,
@@ -55,13 +51,9 @@ impl Held {
 }
 
 impl Net {
-    /// Whether a transfer has more than may be queued for a peer.
-    pub fn is_past_bound(&self, runs: impl Iterator<Item = Run>) -> bool {
-        let mut total = 0;
-        runs.into_iter().any(|run| {
-            total += RUN_COST + run.len();
-            total > self.most_queued
-        })
+    /// Whether a transfer of `len` bytes has more than may be queued for a peer.
+    pub fn is_past_bound(&self, len: usize) -> bool {
+        len > self.most_queued
     }
 
     /// Starts a transfer that goes on as room comes, or refuses it if there is none now.
@@ -116,7 +108,9 @@ impl Streams {
             // SAFETY: `start_gradually`'s caller vouched for the rest until the events are done.
             has_more = unsafe {
                 match rest {
-                    Rest::List(list) => list.queue(self, *direction, target, done),
+                    Rest::Scattered(pieces) => {
+                        self.queue_scattered(*direction, target, &mut **pieces, done)
+                    }
                     Rest::Runs(runs) => {
                         if let Some(run) = in_region(target, &mut *runs).next() {
                             match direction {

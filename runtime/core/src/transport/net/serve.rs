@@ -2,20 +2,17 @@
 
 use std::collections::VecDeque;
 
-use gasline_pshm::{Class, MAX_RECORD, Spaced, copy, copy_strided};
+use gasline_pshm::{Class, MAX_RECORD, copy};
 
 use super::credit::cost;
 use super::list;
 use super::outbox::Bulk;
 use super::streams::{Destination, MAX_PACKED, Peer, Streams};
-use super::wire::{At, Op, Queue, Spacing};
+use super::wire::{At, Op, Queue};
 use crate::Rank;
-use crate::layout::{MAX_PACKED_ELEMENT, Piece, Run};
+use crate::layout::{Direction, Piece, Run};
 use crate::memory::{FIRST_WINDOW, RegionId, Regions, apply_atomic, crash};
 use crate::transport::record::{Envelope, Header, accept_record};
-
-/// The most data of one strided get.
-const MAX_STRIDED: usize = 4 << 20;
 
 /// Why a message could not be served. It is worded to follow "a message from rank N".
 pub type Refusal = &'static str;
@@ -57,38 +54,11 @@ fn writable(regions: &Regions, at: At, len: u64) -> Result<*mut u8, Refusal> {
 /// Its local side is writable.
 #[inline]
 unsafe fn store(data: &[u8], run: &mut Run) -> Result<(), Refusal> {
-    if data.len() > run.len() || (run.count > 1 && !data.len().is_multiple_of(run.element)) {
-        return Err(MALFORMED);
-    }
+    run.element = run.element.checked_sub(data.len()).ok_or(MALFORMED)?;
     // SAFETY: the caller's promise, and there is no more than the run takes.
-    unsafe {
-        if run.count > 1 {
-            let count = data.len() / run.element;
-            let source = Spaced::packed(data.as_ptr(), run.element);
-            copy_strided(run.local_side(), source, run.element, count);
-            run.local = run.local_side().at(count);
-            run.count -= count;
-        } else {
-            copy(run.local, data.as_ptr(), data.len());
-            run.local = run.local.add(data.len());
-            run.element -= data.len();
-        }
-    }
+    unsafe { copy(run.local, data.as_ptr(), data.len()) };
+    run.local = run.local.wrapping_add(data.len());
     Ok(())
-}
-
-/// The elements as a run whose local side is in a segment.
-fn elements(regions: &Regions, at: At, spacing: Spacing) -> Result<Run, Refusal> {
-    let element = spacing.element as usize;
-    let count = spacing.count as usize;
-    if !(1..=MAX_PACKED_ELEMENT).contains(&element) || count == 0 || element * count > MAX_STRIDED {
-        return Err(MALFORMED);
-    }
-    let reach = spacing.stride.checked_mul(count as i64 - 1).ok_or(OUTSIDE)?;
-    let last = at.offset.checked_add_signed(reach).ok_or(OUTSIDE)?;
-    writable(regions, At { offset: last, ..at }, element as u64)?;
-    let first = Run::contiguous(writable(regions, at, element as u64)?, 0, element);
-    Ok(Run { local_stride: spacing.stride as isize, count, ..first })
 }
 
 /// Gives back what a burst has left in a queue, so that an idle peer stays small.
@@ -121,6 +91,7 @@ impl Peer {
         let is_whole = unsafe {
             match &mut awaited.to {
                 Destination::Run(run) => store(data, run).map(|()| run.len() == 0),
+                Destination::Block(landing) => landing.store(data),
                 Destination::List(pieces) => {
                     list::scatter(data, pieces).map(|()| pieces.is_empty())
                 }
@@ -168,8 +139,8 @@ impl Streams {
     #[inline(never)]
     fn serve_unchecked(&mut self, source: Rank, op: Op, data: &[u8]) -> Result<(), Refusal> {
         let what = match op {
-            Op::Put(_) | Op::PutStrided(..) | Op::PutList(..) => "a put or a Long",
-            Op::Get(..) | Op::GetStrided(..) | Op::GetList(..) => "a get",
+            Op::Put(_) | Op::PutBlock(..) | Op::PutList(..) => "a put or a Long",
+            Op::Get(..) | Op::GetBlock(..) | Op::GetList(..) => "a get",
             Op::Atomic(..) => "an atomic",
             _ => return self.serve_aside(source, op, data),
         };
@@ -249,22 +220,13 @@ impl Streams {
                 // SAFETY: the range lies in a segment.
                 unsafe { copy(to, data.as_ptr(), data.len()) };
             }
-            Op::PutStrided(at, spacing) => {
-                let run = elements(self.regions, at, spacing)?;
-                if data.len() != run.len() {
-                    return Err(MALFORMED);
-                }
-                let source = Spaced::packed(data.as_ptr(), run.element);
-                // SAFETY: the first and last elements lie in a segment, and so do those between.
-                unsafe { copy_strided(run.local_side(), source, run.element, run.count) };
-            }
             Op::Get(at, len) => {
                 let run = Run::contiguous(readable(self.regions, at, len)?, 0, len as usize);
                 let has_room = self.pool.queued < self.limits.all_queued;
                 let (peer, pool) = self.peer(source);
                 if run.len() <= MAX_PACKED.min(peer.outbox.max_data()) && has_room {
                     // SAFETY: the range lies in a region.
-                    unsafe { peer.pack_elements(pool, Op::Data, false, run) };
+                    unsafe { peer.pack_run(pool, Op::Data, false, run) };
                 } else {
                     let bulk = Bulk {
                         source: run.local as usize,
@@ -277,16 +239,10 @@ impl Streams {
                     peer.outbox.push_bulk(pool, bulk);
                 }
             }
-            Op::GetStrided(at, spacing) => {
-                let run = elements(self.regions, at, spacing)?;
-                let (peer, pool) = self.peer(source);
-                for run in run.chunks(peer.outbox.max_data() / run.element) {
-                    // SAFETY: as for a strided put.
-                    unsafe { peer.pack_elements(pool, Op::Data, false, run) };
-                }
-            }
-            Op::PutList(at, entries) => self.serve_put_list(at, entries, data)?,
-            Op::GetList(at, entries) => self.serve_get_list(source, at, entries, data)?,
+            Op::PutBlock(at, axes) => self.serve_block(source, Direction::Put, at, axes, data)?,
+            Op::GetBlock(at, axes) => self.serve_block(source, Direction::Get, at, axes, data)?,
+            Op::PutList(at, list) => self.serve_list(source, Direction::Put, at, list, data)?,
+            Op::GetList(at, list) => self.serve_list(source, Direction::Get, at, list, data)?,
             Op::Atomic(at, atomic, fetch) => {
                 let size = atomic.ty.size();
                 let word = writable(self.regions, at, size as u64)?;
@@ -325,11 +281,6 @@ mod tests {
     fn any_op() -> impl Strategy<Value = Op> {
         let number = || prop_oneof![0..80u64, any::<u64>(), (0..80u64).prop_map(u64::wrapping_neg)];
         let at = || (0..2u32, number()).prop_map(|(region, offset)| At { region, offset });
-        let spacing = || {
-            let spacing =
-                |(stride, element, count)| Spacing { stride: stride as i64, element, count };
-            (number(), 0..10u32, 0..6u32).prop_map(spacing)
-        };
         let entries = || {
             let count = prop_oneof![0..4u32, any::<u32>()];
             (count, 0..10u16).prop_map(|(count, each)| Entries { count, each })
@@ -356,9 +307,9 @@ mod tests {
             )),
             any::<u32>().prop_map(Op::Acknowledge),
             at().prop_map(Op::Put),
-            (at(), spacing()).prop_map(|(at, spacing)| Op::PutStrided(at, spacing)),
+            (at(), 0..3u8).prop_map(|(at, axes)| Op::PutBlock(at, axes)),
             (at(), number()).prop_map(|(at, len)| Op::Get(at, len)),
-            (at(), spacing()).prop_map(|(at, spacing)| Op::GetStrided(at, spacing)),
+            (at(), 0..3u8).prop_map(|(at, axes)| Op::GetBlock(at, axes)),
             (at(), entries()).prop_map(|(at, entries)| Op::PutList(at, entries)),
             (at(), entries()).prop_map(|(at, entries)| Op::GetList(at, entries)),
             (at(), atomic, any::<bool>())
@@ -378,6 +329,12 @@ mod tests {
         assert_eq!([memory[0], memory[2]], [[0xA5; SEGMENT / 8]; 2]);
         assert!(streams.pool.queued <= 16 * message.len() + 1024);
         outcome.is_ok()
+    }
+
+    /// The same for an operation with a description, and then `len` bytes of data.
+    fn serve_described(op: Op, description: &[u8], len: usize) -> bool {
+        let head = op.head(false, description.len() + len);
+        serve_between_guards(&[&head[..], description, &vec![0; len]].concat())
     }
 
     proptest! {
@@ -418,14 +375,38 @@ mod tests {
             }
             let at = At { region: 0, offset: base };
             let entries = Entries { count: pieces.len() as u32, each };
-            let serve = |op: Op, data: usize| {
-                let head = op.head(false, list.len() + data);
-                serve_between_guards(&[&head[..], &list, &vec![0; data]].concat())
-            };
+            let serve = |op, len| serve_described(op, &list, len);
             prop_assert_eq!(serve(Op::GetList(at, entries), 0), is_within);
             prop_assert_eq!(serve(Op::PutList(at, entries), total), is_within);
             prop_assert!(!serve(Op::PutList(at, entries), total + 1));
             prop_assert!(total == 0 || !serve(Op::PutList(at, entries), total - 1));
+        }
+
+        #[test]
+        fn a_block_is_served_only_from_the_segment(
+            base in 0..80i64,
+            axes in proptest::collection::vec(
+                (1..5u32, prop_oneof![9 => -20..20i64, 1 => any::<i64>()]),
+                0..4,
+            ),
+        ) {
+            let mut description = Vec::new();
+            let mut total = 1;
+            let mut first = i128::from(base);
+            let mut last = first;
+            for &(count, stride) in &axes {
+                description.extend(count.to_le_bytes().into_iter().chain(stride.to_le_bytes()));
+                total *= count as usize;
+                let reach = i128::from(stride) * i128::from(count - 1);
+                first += reach.min(0);
+                last += reach.max(0);
+            }
+            let is_within = first >= 0 && last < SEGMENT as i128;
+            let at = At { region: 0, offset: base as u64 };
+            let axes = axes.len() as u8;
+            prop_assert_eq!(serve_described(Op::GetBlock(at, axes), &description, 0), is_within);
+            prop_assert_eq!(serve_described(Op::PutBlock(at, axes), &description, total), is_within);
+            prop_assert!(!serve_described(Op::PutBlock(at, axes), &description, total - 1));
         }
 
         #[test]

@@ -7,17 +7,18 @@ use std::sync::atomic::Ordering::Release;
 
 use crossbeam_utils::CachePadded;
 use gasline_conduit::{Atomic, MIN_MESSAGE, Ticket};
-use gasline_pshm::{Class, Spaced, copy_strided};
+use gasline_pshm::{Class, copy};
 use slab::Slab;
 
 use super::Target;
 use super::arrivals::{Arrivals, Batch};
+use super::block::Landing;
 use super::credit::{Bounds, Credits, Notice, cost};
 use super::fence::{Delivery, Outstanding, Receipts};
 use super::outbox::{Bulk, Outbox, Pool};
 use super::rdma::RdmaOp;
 use super::remainder::Remainder;
-use super::wire::{At, Op, Queue, Spacing};
+use super::wire::{At, Op, Queue};
 use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::layout::{Piece, Run};
@@ -100,6 +101,7 @@ pub enum Destination {
     /// What is still to come.
     Run(Run),
     List(VecDeque<Piece>),
+    Block(Box<Landing>),
 }
 
 pub struct Peer {
@@ -161,8 +163,8 @@ pub struct Streams {
     pub receipts: Box<[Receipts]>,
     pub outstanding: Arc<CachePadded<Outstanding>>,
     pub tickets: Slab<RdmaOp>,
-    /// Where a list, or the data for one, is put together.
-    pub list: Vec<u8>,
+    /// Where a scattered operation, or the data for one, is put together.
+    pub scratch: Vec<u8>,
     pub counts: Counts,
 }
 
@@ -207,7 +209,7 @@ impl Peer {
 
     fn expect_data(&mut self, run: Run, done: &mut Event) {
         // The peer holds packed data in memory, but bulk data only by reference.
-        let cost = 64 + if run.count > 1 || run.len() <= MAX_PACKED { run.len() } else { 1024 };
+        let cost = 64 + if run.len() <= MAX_PACKED { run.len() } else { 1024 };
         self.expect(Destination::Run(run), cost, done);
     }
 
@@ -218,22 +220,15 @@ impl Peer {
         self.awaited.push_back(Awaited { to, cost, done: held.or_else(|| Some(done.hold())) });
     }
 
-    /// Packs an operation whose data is the elements of `run`, side by side.
+    /// Packs an operation whose data is the local side of a contiguous `run`.
     ///
     /// # Safety
     /// The run's local side is readable.
     #[inline(always)]
-    pub unsafe fn pack_elements(&mut self, pool: &mut Pool, op: Op, acknowledge: bool, run: Run) {
+    pub unsafe fn pack_run(&mut self, pool: &mut Pool, op: Op, acknowledge: bool, run: Run) {
         // SAFETY: the copy fills the run's length.
         unsafe {
-            let fill = |to: *mut u8| {
-                copy_strided(
-                    Spaced::packed(to, run.element),
-                    run.local_side(),
-                    run.element,
-                    run.count,
-                )
-            };
+            let fill = |to| copy(to, run.local, run.len());
             self.outbox.pack_with(pool, Queue::Transfers, op, acknowledge, run.len(), fill);
         }
     }
@@ -241,14 +236,6 @@ impl Peer {
 
 fn at(target: &Target, run: &Run) -> At {
     At { region: target.region, offset: run.offset as u64 }
-}
-
-fn spacing(run: &Run) -> Spacing {
-    Spacing {
-        stride: run.remote_stride as i64,
-        element: run.element as u32,
-        count: run.count as u32,
-    }
 }
 
 impl Streams {
@@ -270,7 +257,7 @@ impl Streams {
             regions,
             arrivals: Default::default(),
             tickets: Slab::new(),
-            list: Vec::new(),
+            scratch: Vec::new(),
             counts: Counts::default(),
         }
     }
@@ -436,20 +423,14 @@ impl Streams {
             left -= run.len();
             left == 0
         };
-        if run.count > 1 {
-            for run in run.chunks(most / run.element) {
-                let op = Op::PutStrided(at(target, &run), spacing(&run));
-                // SAFETY: the caller's promise.
-                unsafe { peer.pack_elements(pool, op, is_last(&run) && acknowledge, run) };
-            }
-        } else if run.len() <= MAX_PACKED || tracking.copy {
+        if run.len() <= MAX_PACKED || tracking.copy {
             let mut start = 0;
             while start < run.len() {
                 let len = peer.outbox.next_piece(Queue::Transfers, run.len() - start);
                 let run = Run::contiguous(run.local.wrapping_add(start), run.offset + start, len);
                 // SAFETY: the caller's promise.
                 unsafe {
-                    peer.pack_elements(
+                    peer.pack_run(
                         pool,
                         Op::Put(at(target, &run)),
                         is_last(&run) && acknowledge,
@@ -470,7 +451,7 @@ impl Streams {
                 peer.outbox.push_bulk_ahead(pool, Bulk { len: start, acknowledge: false, ..bulk });
                 let end = Run::contiguous(run.local.wrapping_add(start), run.offset + start, end);
                 // SAFETY: the caller's promise.
-                unsafe { peer.pack_elements(pool, Op::Put(at(target, &end)), acknowledge, end) };
+                unsafe { peer.pack_run(pool, Op::Put(at(target, &end)), acknowledge, end) };
                 peer.outbox.note_end();
                 return true;
             }
@@ -484,10 +465,7 @@ impl Streams {
     pub unsafe fn get(&mut self, target: &Target, run: Run, done: &mut Event) {
         self.counts.emulated += 1;
         let (peer, pool) = self.peer_to_fence(target.rank);
-        let op = match run.count {
-            1 => Op::Get(at(target, &run), run.len() as u64),
-            _ => Op::GetStrided(at(target, &run), spacing(&run)),
-        };
+        let op = Op::Get(at(target, &run), run.len() as u64);
         peer.outbox.pack(pool, Queue::Transfers, op, false, &[]);
         peer.expect_data(run, done);
     }

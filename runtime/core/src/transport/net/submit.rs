@@ -24,7 +24,10 @@ pub(super) fn in_region<R: IntoIterator<Item = Run>>(
     runs: R,
 ) -> impl Iterator<Item = Run> + use<R> {
     let start = target.offset;
-    let moved = move |run: Run| Run { offset: start + run.offset, ..run };
+    let moved = move |run: Run| {
+        assert!(run.count == 1, "small elements travel as blocks");
+        Run { offset: start + run.offset, ..run }
+    };
     runs.into_iter().filter(|run| run.len() > 0).map(moved)
 }
 

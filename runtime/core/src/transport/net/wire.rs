@@ -38,14 +38,6 @@ pub struct At {
     pub offset: u64,
 }
 
-/// The spacing of elements there.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Spacing {
-    pub stride: i64,
-    pub element: u32,
-    pub count: u32,
-}
-
 /// The entries of a [`list`](super::list).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Entries {
@@ -69,9 +61,10 @@ pub enum Op {
     /// The next bytes of the oldest get or fetching atomic.
     Data,
     Put(At),
-    PutStrided(At, Spacing),
     Get(At, u64),
-    GetStrided(At, Spacing),
+    /// With the number of axes of the [`block`](super::block).
+    PutBlock(At, u8),
+    GetBlock(At, u8),
     PutList(At, Entries),
     GetList(At, Entries),
     /// With whether to send the old value back.
@@ -112,12 +105,6 @@ impl Head {
     }
 
     #[inline]
-    fn spacing(&mut self, spacing: Spacing) -> &mut Self {
-        self.push(spacing.stride.to_le_bytes());
-        self.push(spacing.element.to_le_bytes()).push(spacing.count.to_le_bytes())
-    }
-
-    #[inline]
     fn entries(&mut self, entries: Entries) -> &mut Self {
         self.push(entries.count.to_le_bytes()).push(entries.each.to_le_bytes())
     }
@@ -138,9 +125,9 @@ impl Op {
             Self::Acknowledge(count) => (5, head.push(count.to_le_bytes())),
             Self::Data => (6, &mut head),
             Self::Put(at) => (7, head.at(at)),
-            Self::PutStrided(at, spacing) => (8, head.at(at).spacing(spacing)),
+            Self::PutBlock(at, axes) => (8, head.at(at).push([axes])),
             Self::Get(at, len) => (9, head.at(at).push(len.to_le_bytes())),
-            Self::GetStrided(at, spacing) => (10, head.at(at).spacing(spacing)),
+            Self::GetBlock(at, axes) => (10, head.at(at).push([axes])),
             Self::Atomic(at, atomic, fetch) => {
                 head.at(at).push([atomic.ty as u8, atomic.op as u8, fetch.into()]);
                 (11, head.push(atomic.operand.to_le_bytes()).push(atomic.comparand.to_le_bytes()))
@@ -181,9 +168,9 @@ impl Op {
             5 => Self::Acknowledge(u32::from_le_bytes(field(rest)?)),
             6 => Self::Data,
             7 => Self::Put(at(rest)?),
-            8 => Self::PutStrided(at(rest)?, spacing(rest)?),
+            8 => Self::PutBlock(at(rest)?, u8::from_le_bytes(field(rest)?)),
             9 => Self::Get(at(rest)?, u64::from_le_bytes(field(rest)?)),
-            10 => Self::GetStrided(at(rest)?, spacing(rest)?),
+            10 => Self::GetBlock(at(rest)?, u8::from_le_bytes(field(rest)?)),
             11 => {
                 let at = at(rest)?;
                 let [ty, op, fetch] = field(rest)?;
@@ -217,15 +204,6 @@ fn at(bytes: &mut &[u8]) -> Option<At> {
     Some(At {
         region: u32::from_le_bytes(field(bytes)?),
         offset: u64::from_le_bytes(field(bytes)?),
-    })
-}
-
-#[inline]
-fn spacing(bytes: &mut &[u8]) -> Option<Spacing> {
-    Some(Spacing {
-        stride: i64::from_le_bytes(field(bytes)?),
-        element: u32::from_le_bytes(field(bytes)?),
-        count: u32::from_le_bytes(field(bytes)?),
     })
 }
 
