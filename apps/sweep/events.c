@@ -3,25 +3,26 @@
 
 LOOP(empty_poll, gasnet_AMPoll())
 
-/* With nothing in flight. The size of a row over an array is the number of its events. */
+/* With nothing in flight. The size of a row over an array is that of the array, in bytes. */
 enum { MOST_EVENTS = 1000 };
-static const size_t EVENT_COUNTS[] = {1, 7, 64, MOST_EVENTS, 0};
+static const size_t ARRAY_SIZES[] = {8, 7 * 8, 64 * 8, MOST_EVENTS * 8, 0};
+#define EVENTS (p.size / 8)
 static gex_Event_t finished[MOST_EVENTS];
 
 static void prepare_finished(Point p) {
-  for (size_t i = 0; i < p.size; i++) finished[i] = GEX_EVENT_INVALID;
+  for (size_t i = 0; i < EVENTS; i++) finished[i] = GEX_EVENT_INVALID;
 }
 
 static void check_finished(Point p) {
-  for (size_t i = 0; i < p.size; i++) CHECK(finished[i] == GEX_EVENT_INVALID);
+  for (size_t i = 0; i < EVENTS; i++) CHECK(finished[i] == GEX_EVENT_INVALID);
 }
 
 static const Data FINISHED = {prepare_finished, check_finished};
 
-LOOP(idle_test_all, CHECK(gex_Event_TestAll(finished, p.size, 0) == GASNET_OK))
-LOOP(idle_test_some, CHECK(gex_Event_TestSome(finished, p.size, 0) == GASNET_OK))
-LOOP(idle_wait_all, gex_Event_WaitAll(finished, p.size, 0))
-LOOP(idle_wait_some, gex_Event_WaitSome(finished, p.size, 0))
+LOOP(idle_test_all, CHECK(gex_Event_TestAll(finished, EVENTS, 0) == GASNET_OK))
+LOOP(idle_test_some, CHECK(gex_Event_TestSome(finished, EVENTS, 0) == GASNET_OK))
+LOOP(idle_wait_all, gex_Event_WaitAll(finished, EVENTS, 0))
+LOOP(idle_wait_some, gex_Event_WaitSome(finished, EVENTS, 0))
 LOOP(idle_nbi_test, CHECK(gex_NBI_Test(GEX_EC_ALL, 0) == GASNET_OK))
 LOOP(idle_nbi_wait, gex_NBI_Wait(GEX_EC_ALL, 0))
 LOOP(idle_region, {
@@ -89,10 +90,10 @@ LOOP(trylock_unlock, {
 const Row EVENT_ROWS[] = {
     {"poll.empty", .loop = empty_poll},
     {"poll.empty.everyone", empty_poll, .flags = EVERYONE},
-    {"event.idle.test_all", idle_test_all, &FINISHED, .sizes = EVENT_COUNTS},
-    {"event.idle.test_some", idle_test_some, &FINISHED, .sizes = EVENT_COUNTS},
-    {"event.idle.wait_all", idle_wait_all, &FINISHED, .sizes = EVENT_COUNTS},
-    {"event.idle.wait_some", idle_wait_some, &FINISHED, .sizes = EVENT_COUNTS},
+    {"event.idle.test_all", idle_test_all, &FINISHED, .sizes = ARRAY_SIZES},
+    {"event.idle.test_some", idle_test_some, &FINISHED, .sizes = ARRAY_SIZES},
+    {"event.idle.wait_all", idle_wait_all, &FINISHED, .sizes = ARRAY_SIZES},
+    {"event.idle.wait_some", idle_wait_some, &FINISHED, .sizes = ARRAY_SIZES},
     {"event.idle.nbi_test", .loop = idle_nbi_test},
     {"event.idle.nbi_wait", .loop = idle_nbi_wait},
     {"event.idle.region", .loop = idle_region},

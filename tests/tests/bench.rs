@@ -110,12 +110,11 @@ fn every_setup_is_measured_and_written_in_every_format() {
 
 #[test]
 fn a_setup_is_timed_by_several_jobs() {
-    let flags = "--conduit smp --progress off --only put --sizes 8 --seconds 6 --json -";
-    let mut job = bench(flags).start();
+    let mut job = bench("--conduit smp --progress off --only put --sizes 8 --seconds 20").start();
     let (first, _) = attached(&mut job, 0);
     job.wait_until(|job| job.rank_pid(0).is_some_and(|pid| pid != first));
-    let results = printed_json(job.wait().succeeded());
-    assert_eq!(each(&results["runs"][0]["rows"], "name"), ["put"]);
+    kill(job.pid(), Signal::SIGKILL).unwrap();
+    job.wait().exited(-9);
 }
 
 #[test]

@@ -15,6 +15,9 @@ use super::{Arguments, Result, machine};
 /// The share of the time limit that is planned for. The rest absorbs a busy machine's delays.
 const PLANNED: f64 = 0.7;
 
+/// The share after which only a first pass is started.
+const LAST_REPEAT: f64 = 0.78;
+
 /// The share after which any job is ended.
 const LAST: f64 = 0.85;
 
@@ -44,6 +47,8 @@ struct Series<'a> {
     run: &'a mut Run,
     cases: Vec<Case>,
     account: Account,
+    /// One for each case, so that a heavy case that cannot be brief does not hold back the others.
+    case_accounts: Vec<Account>,
     /// For each case, its rows in each pass.
     measured: Vec<Vec<Vec<Row>>>,
     /// Whether a job failed or hung, and has been reported.
@@ -69,6 +74,10 @@ pub fn measure(arguments: &Arguments) -> Result<Results> {
     let series = jobs.into_iter().map(|(cases, run)| Series {
         run,
         account: Account::new(planned.mul_f64(weight(&cases) / total)),
+        case_accounts: cases
+            .iter()
+            .map(|case| Account::new(planned.mul_f64(f64::from(case.weight) / total)))
+            .collect(),
         measured: vec![Vec::new(); cases.len()],
         cases,
         is_stopped: false,
@@ -185,8 +194,7 @@ impl Driver {
     fn run_all(&mut self, mut all: Vec<Series<'_>>, passes: u32) -> Result<()> {
         let count = all.len();
         for pass in 0..passes {
-            // Only a first pass may use the time that is kept for delays.
-            let latest = self.at(if pass == 0 { LAST } else { PLANNED });
+            let latest = self.at(if pass == 0 { LAST } else { LAST_REPEAT });
             for (index, series) in all.iter_mut().enumerate() {
                 let is_on = !series.is_stopped && Instant::now() < latest;
                 let Some(time) = series.account.allow(pass).filter(|_| is_on) else { continue };
@@ -197,7 +205,7 @@ impl Driver {
                 }
                 let fraction =
                     (pass as usize * count + index) as f64 / (passes as usize * count) as f64;
-                self.run_one(series, time, fraction)?;
+                self.run_one(series, pass, time, fraction)?;
             }
         }
         for series in all {
@@ -209,25 +217,46 @@ impl Driver {
         Ok(())
     }
 
-    fn run_one(&mut self, series: &mut Series<'_>, time: Duration, fraction: f64) -> Result<()> {
-        let Series { run, cases, account, measured, .. } = series;
+    fn run_one(
+        &mut self,
+        series: &mut Series<'_>,
+        pass: u32,
+        time: Duration,
+        fraction: f64,
+    ) -> Result<()> {
+        let Series { run, cases, account, case_accounts, measured, .. } = series;
+        // A light case that overran was probably disturbed, and needs its other passes most of all.
+        let is_resting =
+            |index: &usize| cases[*index].weight > 1 && case_accounts[*index].allow(pass).is_none();
+        let resting: Vec<_> = (0..cases.len()).filter(is_resting).collect();
+        if resting.len() == cases.len() {
+            return Ok(());
+        }
+        let rested: f64 = resting.iter().map(|index| f64::from(cases[*index].weight)).sum();
+        let time = time.mul_f64(1.0 - rested / weight(cases));
+        let setup = run.setup.clone();
+        let task = Task::Measure { setup, full: run.full, time, share: account.share, resting };
         let begun = Instant::now();
-        let task =
-            Task::Measure { setup: run.setup.clone(), full: run.full, time, share: account.share };
+        let mut case_begun = begun;
+        let mut in_cases = Duration::ZERO;
         let deadline = self.at(LAST).min(begun + account.share + self.limit.mul_f64(OVERRUN));
         let mut current = None;
         let ending = self.job(&task, deadline, |display, news| match (news, current) {
             (News::Begun(index), _) if index < cases.len() => {
                 display.advance(fraction, &cases[index].to_string());
                 current = Some(index);
+                case_begun = Instant::now();
             }
             (News::Measured(rows), Some(index)) => {
                 measured[index].push(rows);
                 current = None;
+                let took = case_begun.elapsed();
+                case_accounts[index].charge(took, Duration::ZERO);
+                in_cases += took;
             }
             _ => {}
         })?;
-        account.charge(time, begun.elapsed());
+        account.charge(time, begun.elapsed().saturating_sub(in_cases));
         match (ending, current) {
             (Ending::Failed(why), _) => self.failed.push(series.omission(why)),
             (Ending::Late, Some(index)) => {

@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use super::results::Row;
 
-pub const PASSES: u32 = 5;
+/// Enough to outvote one disturbance. With more, a row's turn would be too short to settle.
+pub const PASSES: u32 = 3;
 
-/// The time that one job has in the whole run, and what it has used.
+/// The time that a setup, or one of its cases, has in the whole run, and what it has used.
+#[derive(Clone)]
 pub struct Account {
     pub share: Duration,
     spent: Duration,
-    /// How much longer its last pass took than it was given, mostly to start.
+    /// How long its last pass took to start and to end.
     overhead: Duration,
 }
 
@@ -22,7 +24,7 @@ impl Account {
         Self { share, spent: Duration::ZERO, overhead: Duration::ZERO }
     }
 
-    /// The time to give the job's cases in `pass`. A job that is over its share sits the pass out,
+    /// The time to measure for in `pass`. Whatever is over its share sits the pass out,
     /// so the passes that it can afford are still far apart.
     pub fn allow(&self, pass: u32) -> Option<Duration> {
         let each = self.share / PASSES;
@@ -30,9 +32,9 @@ impl Account {
         is_due.then(|| each.saturating_sub(self.overhead).max(each / 2))
     }
 
-    pub fn charge(&mut self, allowed: Duration, took: Duration) {
-        self.spent += took;
-        self.overhead = took.saturating_sub(allowed);
+    pub fn charge(&mut self, measuring: Duration, overhead: Duration) {
+        self.spent += measuring + overhead;
+        self.overhead = overhead;
     }
 }
 

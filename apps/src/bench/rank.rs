@@ -23,7 +23,7 @@ struct Times {
 }
 
 pub fn main(task: &Task, arguments: &Arguments) -> Result<()> {
-    let &Task::Measure { full, time, share, .. } = task else {
+    let &Task::Measure { full, time, share, ref resting, .. } = task else {
         return machine::survey(arguments.choice.memory);
     };
     let cases = arguments.choice.cases(full);
@@ -31,25 +31,29 @@ pub fn main(task: &Task, arguments: &Arguments) -> Result<()> {
     let times = Times { time, share, longest };
     Builder::new()
         .segment_size(Bench::segment_size(&cases))
-        .run(|world| measure(world, &cases, times).map_err(|cause| cause as _));
+        .run(|world| measure(world, &cases, resting, times).map_err(|cause| cause as _));
     Ok(())
 }
 
-fn measure(world: &World, cases: &[Case], times: Times) -> Result<()> {
+fn measure(world: &World, cases: &[Case], resting: &[usize], times: Times) -> Result<()> {
     let Times { time, share, longest } = times;
     let bench = Bench::new(world, cases)?;
     let runtime = world.raw_runtime();
     let is_leader = runtime.rank() == 0;
     let begun = Instant::now();
     let end = begun + time;
-    let mut weight_left: u32 = cases.iter().map(|case| case.weight).sum();
     // The headline cases come first and run however late it is.
     let mut order: Vec<_> = cases.iter().enumerate().collect();
+    order.retain(|(index, _)| !resting.contains(index));
     order.sort_by_key(|(_, case)| !case.headline);
+    let mut weight_left: u32 = order.iter().map(|(_, case)| case.weight).sum();
+    // Cases that overrun leave less for the rest, but never too little to settle.
+    let shortest = time / weight_left.max(1) * 3 / 4;
     for (index, case) in order {
         let now = Instant::now();
-        let slice = longest.min(end.saturating_duration_since(now) / weight_left) * case.weight;
-        // A job that is a little late carries on, with one sample of each case.
+        let slice = (end.saturating_duration_since(now) / weight_left).max(shortest).min(longest)
+            * case.weight;
+        // A job that is a little late carries on.
         let is_late = now > begun + share + share / 4;
         // The other ranks wait here, and so serve rank 0, during a case that is not theirs.
         let [slice, is_late] = leaders(runtime, [slice.as_nanos() as u64, is_late.into()])?;

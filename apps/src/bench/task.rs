@@ -12,8 +12,9 @@ pub enum Task {
     /// Describe each host and its conduits.
     Survey,
     /// Time every chosen case, or only the headline ones. It should take `time`, and drops cases
-    /// only if it outlasts the `share` that its setup has in all passes together.
-    Measure { setup: Setup, full: bool, time: Duration, share: Duration },
+    /// only if it outlasts the `share` that its setup has in all passes together. The cases whose
+    /// indices are `resting` sit this pass out.
+    Measure { setup: Setup, full: bool, time: Duration, share: Duration, resting: Vec<usize> },
 }
 
 impl Task {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::bench::passes::median;
+use crate::bench::passes;
 use crate::bench::results::{Against, Kind, Larger, Row};
 
 /// A row of the sweep at one size.
@@ -17,6 +17,13 @@ pub struct Point {
 pub struct Pair {
     pub ours: f64,
     pub peers: f64,
+}
+
+/// Halfway between two in the middle, so that an even number of rounds favours neither library.
+fn median(values: impl Iterator<Item = f64> + Clone) -> Option<f64> {
+    let lower = passes::median(values.clone())?;
+    let upper = -passes::median(values.map(|value| -value))?;
+    Some(lower.midpoint(upper))
 }
 
 pub struct Tally {

@@ -171,26 +171,26 @@ fn one_disturbance_shows_in_no_row() {
                     };
                     case.push(vec![timed(100.0), timed(150.0)]);
                 }
-                account.charge(time, STARTING + time);
+                account.charge(time, STARTING);
             }
         }
         assert!(now < 3 * share + 4 * STARTING, "{now:?}");
         for case in jobs.iter().flat_map(|job| &job.1) {
             let merged: Vec<_> =
                 passes::merge(case).iter().map(|it| (it.median_ns, it.samples)).collect();
-            assert_eq!(merged, [(100.0, 5), (150.0, 5)], "{disturbed:?}");
+            assert_eq!(merged, [(100.0, 3), (150.0, 3)], "{disturbed:?}");
         }
     }
 }
 
 #[test]
 fn a_job_that_is_slow_to_start_makes_fewer_passes_far_apart() {
-    let mut account = Account::new(Duration::from_secs(5));
+    let mut account = Account::new(Duration::from_secs(3));
     let is_run = |pass: &u32| {
         let time = account.allow(*pass);
-        time.inspect(|time| account.charge(*time, Duration::from_secs(2))).is_some()
+        time.inspect(|time| account.charge(*time, Duration::from_secs(2) - *time)).is_some()
     };
-    assert_eq!((0..PASSES).filter(is_run).collect::<Vec<_>>(), [0, 2, 4]);
+    assert_eq!((0..PASSES).filter(is_run).collect::<Vec<_>>(), [0, 2]);
 }
 
 #[test]
