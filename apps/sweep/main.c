@@ -212,12 +212,14 @@ static const Row *row_named(const char *name) {
 }
 
 /* A library's message buffers are slow until each page has been touched, which would otherwise be
- * charged to the first points that go round them. */
+ * charged to the first points that go round them. Each size may have buffers of its own. */
 static void touch_buffers(void) {
-  current = locate(row_named("medium.rtt"), 16 * KIB);
-  size_t limit = (size_t)from_rank(0, current.row->limit(current));
-  if (current.size > limit) current.size = limit;
-  time_point(0.04);
+  const Row *row = row_named("medium.rtt");
+  size_t limit = (size_t)from_rank(0, row->limit(locate(row, 0)));
+  for (size_t size = 4000; size <= 64000; size *= 4) {
+    current = locate(row, size < limit ? size : limit);
+    time_point(0.015);
+  }
 }
 
 static FILE *open_pipe(const char *name, const char *mode) {
