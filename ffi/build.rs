@@ -60,6 +60,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .include("include")
         .define("_GNU_SOURCE", "1")
         .std("gnu11")
+        // With descriptors, reaching a thread-local variable spoils no register, so running a handler saves none.
+        .flag_if_supported("-mtls-dialect=gnu2")
         .compile("gasline_c");
     Ok(())
 }

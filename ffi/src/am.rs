@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use gasline_core::Rank;
 use gasline_core::raw::{
-    EndpointPair, Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Mode, Token,
+    EndpointPair, Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Token,
 };
 
 use crate::abi::{Array, Flags};
@@ -19,10 +19,22 @@ const _: () = assert!(
         && MAX_LONG == c::GASLINEI_MAX_LONG as usize
 );
 
+/// The arguments of a message, from the headers' inline calls. Those never pass null.
+#[repr(transparent)]
+pub struct Args(*const u32);
+
+impl Args {
+    /// `count` is the number that the C caller gave.
+    #[inline]
+    pub fn get(&self, count: usize) -> &[u32] {
+        // SAFETY: the C caller gave that many.
+        unsafe { std::slice::from_raw_parts(self.0, count) }
+    }
+}
+
 /// The endpoints that a request goes between.
 #[inline(always)]
 pub fn target(call: impl Call, tm: Option<&Tm>, rank: Rank) -> EndpointPair {
-    runtime(call);
     let tm = valid(call, tm);
     EndpointPair { local: tm.local, remote: tm.locate(call, rank) }
 }
@@ -33,30 +45,27 @@ pub fn outcome(call: impl Call, sent: gasline_core::Result<()>) -> c_int {
     sent.unless_blocked(call).is_none().into()
 }
 
-#[inline(always)]
-fn request(call: &str, to: EndpointPair, message: Message<'_>, mode: Mode) -> c_int {
-    let _inside = sanitizer::enter();
-    outcome(call, runtime(call).request(to, message, mode))
-}
-
 /// Sends a Long, and reports its local completion as `option` asks.
+#[inline(always)]
 pub fn send_long(
     call: impl Call,
     option: LocalOption,
     send: impl FnOnce(Local<'_>) -> gasline_core::Result<()>,
 ) -> c_int {
-    let _inside = sanitizer::enter();
-    let sent = match option {
-        LocalOption::GROUP => with_implicit(c::GEX_EC_AM, |event| send(Local::Event(event))),
-        _ if option.has_place() => {
-            let mut event = Event::new();
-            let sent = send(Local::Event(&mut event));
-            option.report(event.into());
-            sent
-        }
-        _ => send(Local::Now),
-    };
-    outcome(call, sent)
+    let mut event = Event::new();
+    let is_tracked = option == LocalOption::GROUP || option.has_place();
+    if option == LocalOption::GROUP {
+        // The send may run handlers, which have no implicit operations, so the event can be borrowed.
+        with_implicit(c::GEX_EC_AM, |implicit| std::mem::swap(implicit, &mut event));
+    }
+    let sent = send(if is_tracked { Local::Event(&mut event) } else { Local::Now });
+    let refused = outcome(call, sent);
+    if option == LocalOption::GROUP {
+        with_implicit(c::GEX_EC_AM, |implicit| std::mem::swap(implicit, &mut event));
+    } else if is_tracked {
+        option.report(event.into());
+    }
+    refused
 }
 
 #[unsafe(no_mangle)]
@@ -65,12 +74,13 @@ extern "C" fn gaslinei_request_short(
     rank: Rank,
     handler: u8,
     flags: Flags,
-    args: Array<u32>,
+    args: Args,
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_RequestShort";
+    let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: None };
-    request(CALL, target(CALL, tm, rank), message, mode(flags))
+    outcome(CALL, runtime(CALL).request(target(CALL, tm, rank), message, mode(flags)))
 }
 
 #[unsafe(no_mangle)]
@@ -78,7 +88,7 @@ extern "C" fn gaslinei_reply_short(
     token: Option<&mut Token>,
     handler: u8,
     flags: Flags,
-    args: Array<u32>,
+    args: Args,
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_ReplyShort";
@@ -96,13 +106,14 @@ extern "C" fn gaslinei_request_medium(
     len: usize,
     local: LocalOption,
     flags: Flags,
-    args: Array<u32>,
+    args: Args,
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_RequestMedium";
+    let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
     local.report(Handle::DONE);
-    request(CALL, target(CALL, tm, rank), message, mode(flags))
+    outcome(CALL, runtime(CALL).request(target(CALL, tm, rank), message, mode(flags)))
 }
 
 #[unsafe(no_mangle)]
@@ -113,7 +124,7 @@ extern "C" fn gaslinei_reply_medium(
     len: usize,
     local: LocalOption,
     flags: Flags,
-    args: Array<u32>,
+    args: Args,
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_ReplyMedium";
@@ -133,16 +144,21 @@ extern "C" fn gaslinei_request_long(
     address: usize,
     local: LocalOption,
     flags: Flags,
-    args: Array<u32>,
+    args: Args,
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_RequestLong";
+    let runtime = runtime(CALL);
     let to = target(CALL, tm, rank);
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
-    // SAFETY: the client keeps the payload until local completion.
-    send_long(CALL, local, |local| unsafe {
-        runtime(CALL).request_long(to, message, address, local, mode(flags))
-    })
+    let _inside = sanitizer::enter();
+    send_long(
+        CALL,
+        local,
+        #[inline(always)]
+        // SAFETY: the client keeps the payload until local completion.
+        |local| unsafe { runtime.request_long(to, message, address, local, mode(flags)) },
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -154,13 +170,18 @@ extern "C" fn gaslinei_reply_long(
     address: usize,
     local: LocalOption,
     flags: Flags,
-    args: Array<u32>,
+    args: Args,
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_ReplyLong";
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
-    // SAFETY: the client keeps the payload until local completion.
-    send_long(CALL, local, |local| unsafe {
-        runtime(CALL).reply_long(valid(CALL, token), message, address, local, mode(flags))
-    })
+    let token = valid(CALL, token);
+    let _inside = sanitizer::enter();
+    send_long(
+        CALL,
+        local,
+        #[inline(always)]
+        // SAFETY: the client keeps the payload until local completion.
+        |local| unsafe { runtime(CALL).reply_long(token, message, address, local, mode(flags)) },
+    )
 }

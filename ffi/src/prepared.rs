@@ -1,14 +1,14 @@
 //! `gex_AM_SrcDesc_t`: active messages with negotiated payloads.
 
-use std::cell::Cell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
+use std::mem::MaybeUninit;
 
+use gasline_core::Rank;
 use gasline_core::raw::{Kind, Negotiated, Negotiation, Recipient, Token};
-use gasline_core::{Error, Rank};
 
-use crate::abi::{Array, Flags};
-use crate::am::{send_long, target};
+use crate::abi::Flags;
+use crate::am::{Args, send_long, target};
 use crate::error::{OrFail, Status, fail, no_flags, runtime, status, valid};
 use crate::event::{LocalOption, mode};
 use crate::sanitizer;
@@ -23,32 +23,46 @@ struct Draft {
     commit: &'static str,
 }
 
-/// A thread prepares one message at a time, so each has one descriptor.
+impl Draft {
+    #[cold]
+    fn refuse(&self, len: usize, args: usize) -> ! {
+        let size = self.message.buffer().len();
+        let given = format!("{len} bytes and {args} arguments were given");
+        let prepared = format!("{size} bytes and {} arguments were prepared", self.args);
+        fail(self.commit, format_args!("{given}, but {prepared}"))
+    }
+}
+
+/// A descriptor. It has no destructor, so a thread may end the job while it holds one.
 struct Source {
     buffer: Cell<*mut [u8]>,
-    /// With no destructor, a thread may end the job while it holds one.
-    draft: Cell<ManuallyDrop<Option<Draft>>>,
+    /// Whether it has a draft that no call is using.
+    is_open: Cell<bool>,
+    draft: UnsafeCell<MaybeUninit<Draft>>,
 }
 
 thread_local! {
-    static SOURCE: Source = const {
-        Source {
-            buffer: Cell::new(std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), 0)),
-            draft: Cell::new(ManuallyDrop::new(None)),
-        }
-    };
+    /// A thread prepares one message at a time. But the commit of a request may run a handler, which may
+    /// prepare a reply. So it has a descriptor for requests, and then one for replies.
+    static SOURCES: [Source; 2] = const { [Source::CLOSED; 2] };
 }
 
 impl Source {
-    fn replace(&self, draft: Option<Draft>) -> Option<Draft> {
-        ManuallyDrop::into_inner(self.draft.replace(ManuallyDrop::new(draft)))
-    }
+    #[expect(clippy::declare_interior_mutable_const, reason = "it only initialises")]
+    const CLOSED: Self = Self {
+        buffer: Cell::new(std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), 0)),
+        is_open: Cell::new(false),
+        draft: UnsafeCell::new(MaybeUninit::uninit()),
+    };
 
-    fn take(&self, call: &str) -> Draft {
-        let own = SOURCE.with(|own| std::ptr::eq(own, self));
-        (own.then(|| self.replace(None)).flatten()).unwrap_or_else(|| {
-            fail(call, "this thread has not prepared that message, or has used it")
-        })
+    /// Closes it, and gives the caller its draft.
+    #[inline]
+    fn close(&self, call: &str) -> *mut Draft {
+        let is_own = SOURCES.with(|own| own.as_ptr_range().contains(&std::ptr::from_ref(self)));
+        if !(is_own && self.is_open.replace(false)) {
+            fail(call, "this thread has not prepared that message, or has used it");
+        }
+        self.draft.get().cast()
     }
 }
 
@@ -64,29 +78,37 @@ struct Wish {
 
 impl Wish {
     #[inline(always)]
-    fn prepare(
-        self,
-        [call, commit]: [&'static str; 2],
-        to: Recipient<'static>,
-        kind: Kind,
-    ) -> *const Source {
+    fn prepare(self, calls: Calls, to: Recipient<'static>, kind: Kind) -> *const Source {
         let _inside = sanitizer::enter();
         let Self { buffer, least, most, local, flags, args } = self;
         let args = args as usize;
+        let is_reply = matches!(to, Recipient::Requester(_));
         let mut negotiation = Negotiation::new(kind, args, least..=most);
-        (negotiation.buffer, negotiation.mode) = (buffer, mode(flags));
-        let Some(message) = runtime(call).negotiate(to, negotiation).unless_blocked(call) else {
+        negotiation.buffer = buffer;
+        negotiation.mode = mode(flags);
+        let negotiated = runtime(calls.prepare).negotiate(to, negotiation);
+        let Some(message) = negotiated.unless_blocked(calls.prepare) else {
             return std::ptr::null();
         };
-        SOURCE.with(|source| {
-            source.buffer.set(message.buffer());
-            let local = if buffer.is_null() { LocalOption::NOW } else { local };
-            if source.replace(Some(Draft { message, args, local, commit })).is_some() {
-                Err(Error::WhilePrepared { call }).or_fail(call)
-            }
-            std::ptr::from_ref(source)
-        })
+        let local = if buffer.is_null() { LocalOption::NOW } else { local };
+        let source = SOURCES.with(|own| &raw const own[usize::from(is_reply)]);
+        // SAFETY: it is this thread's, and has no draft: the runtime refuses a thread a second message
+        // of a class until the commit of the first has returned.
+        unsafe {
+            (*source).buffer.set(message.buffer());
+            (*source).is_open.set(true);
+            let draft = Draft { message, args, local, commit: calls.commit };
+            (*source).draft.get().cast::<Draft>().write(draft);
+        }
+        source
     }
+}
+
+/// The names of a pair of C calls.
+#[derive(Clone, Copy)]
+struct Calls {
+    prepare: &'static str,
+    commit: &'static str,
 }
 
 /// Defines the two Prepare calls of one kind. A Long's has one more argument, which is a hint.
@@ -104,8 +126,10 @@ macro_rules! prepare {
             flags: Flags,
             args: u32,
         ) -> *const Source {
-            let calls = [stringify!($request), concat!("gex_AM_CommitRequest", stringify!($kind))];
-            let to = Recipient::Pair(target(calls[0], tm, rank));
+            let commit = concat!("gex_AM_CommitRequest", stringify!($kind));
+            let calls = Calls { prepare: stringify!($request), commit };
+            runtime(calls.prepare);
+            let to = Recipient::Pair(target(calls.prepare, tm, rank));
             Wish { buffer, least, most, local, flags, args }.prepare(calls, to, Kind::$kind)
         }
 
@@ -120,8 +144,9 @@ macro_rules! prepare {
             flags: Flags,
             args: u32,
         ) -> *const Source {
-            let calls = [stringify!($reply), concat!("gex_AM_CommitReply", stringify!($kind))];
-            let to = Recipient::Requester(valid(calls[0], token));
+            let commit = concat!("gex_AM_CommitReply", stringify!($kind));
+            let calls = Calls { prepare: stringify!($reply), commit };
+            let to = Recipient::Requester(valid(calls.prepare, token));
             Wish { buffer, least, most, local, flags, args }.prepare(calls, to, Kind::$kind)
         }
     };
@@ -137,7 +162,12 @@ queries! { source: Source;
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_cancel(source: Option<&Source>, flags: Flags) -> Status {
     const CALL: &str = "gex_AM_Cancel";
-    status(CALL, || no_flags(flags).map(|()| drop(valid(CALL, source).take(CALL))))
+    status(CALL, || {
+        no_flags(flags)?;
+        // SAFETY: the descriptor has given up its draft.
+        unsafe { valid(CALL, source).close(CALL).drop_in_place() };
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -147,26 +177,25 @@ extern "C" fn gaslinei_commit(
     len: usize,
     address: usize,
     flags: Flags,
-    args: Array<u32>,
+    args: Args,
     count: usize,
 ) -> c_int {
     let _inside = sanitizer::enter();
-    // Sending may run a handler, which may prepare a reply: so the descriptor is emptied first.
     let source = valid("gex_AM_Commit", source);
-    let mut draft = source.take("gex_AM_Commit");
-    let (call, mode, args) = (draft.commit, mode(flags), args.get(count));
-    let size = draft.message.buffer().len();
-    if len > size || count != draft.args {
-        let prepared = format!("{size} bytes and {} arguments were prepared", draft.args);
-        fail(call, format_args!("{len} bytes and {count} arguments were given, but {prepared}"));
+    // SAFETY: the descriptor has given up its draft.
+    let draft = unsafe { &mut *source.close("gex_AM_Commit") };
+    if len > draft.message.buffer().len() || count != draft.args {
+        draft.refuse(len, count);
     }
-    // SAFETY: the client keeps its buffer until local completion.
-    let refused = send_long(call, draft.local, |local| unsafe {
-        draft.message.commit(handler, args, len, address, local, mode)
-    });
-    if refused != 0 {
-        source.buffer.set(draft.message.buffer());
-        source.replace(Some(draft));
-    }
+    let args = args.get(count);
+    let refused = send_long(
+        draft.commit,
+        draft.local,
+        #[inline(always)]
+        // SAFETY: the client keeps its buffer until local completion.
+        |local| unsafe { draft.message.commit(handler, args, len, address, local, mode(flags)) },
+    );
+    // A message that has been sent holds nothing that needs to be dropped.
+    source.is_open.set(refused != 0);
     refused
 }

@@ -5,7 +5,7 @@
 //! header, clears it or [replies](crate::in_place) in it, and gives lines back a quarter of a ring
 //! at a time.
 //!
-//! A record of 1 to 4 KiB goes in one of two *payload slots* if one is free, and only its header in
+//! A record of a few KiB goes in one of two *payload slots* if one is free, and only its header in
 //! the ring. Requests that wait for their replies then reuse memory that is still in cache.
 //!
 //! A reader at the heels of a busy writer keeps taking lines that are about to be written, which
@@ -23,14 +23,14 @@
 //! | an open record's line | after the reply, the thread that takes it from the watch |
 
 use std::cell::Cell;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, OPEN, ReplyWatch, WAITING, len_in};
 use crate::lease::{Flag, InUse, Lease, Leased, Ticket};
-use crate::line::{Line, Record, body, body_at, lines_for, prefetch_for_write};
-use crate::processor::is_amd;
+use crate::line::{Line, Record, body, body_at, lines_for, prefetch_for_write, room_in};
 use crate::sync::{AtomicBool, AtomicU64};
 
 pub const LINES: u64 = if cfg!(test) { 4 } else { 1024 };
@@ -45,16 +45,19 @@ const SPARE_LINES: u64 = lines_for(MAX_RECORD) - 1;
 const PAYLOAD_SLOT_FROM: usize = if cfg!(test) { 70 } else { 1 << 10 };
 const PAYLOAD_SLOT_UP_TO: usize = if cfg!(test) { 90 } else { (4 << 10) + 120 };
 
-/// How many lines ahead of need the writer fetches, and the longest record that it fetches
-/// whole. The processor does better by itself with a longer one.
+/// The writer fetches the lines for its next records ahead of need, but leaves alone this many, which
+/// the reader is polling or its processor is fetching too.
 const AHEAD: u64 = 8;
-const MOST_AHEAD: u64 = 32;
+
+/// The most lines of a record that is marked as part of a stream. The ring holds too few longer ones
+/// for a reader to drop back.
+const LONGEST_IN_STREAM: u64 = 32;
 
 /// In a header, above the length: the record is in the first or the second payload slot.
 const IN_PAYLOAD_SLOT: [u64; 2] = [1 << 60, 1 << 59];
 const IN_EITHER_SLOT: u64 = IN_PAYLOAD_SLOT[0] | IN_PAYLOAD_SLOT[1];
 
-/// Likewise: it is part of a stream, and the ring holds enough like it for a reader to drop back.
+/// Likewise: it is part of a stream.
 const IN_STREAM: u64 = 1 << 58;
 
 /// Valid when all zero.
@@ -81,6 +84,8 @@ struct Writing {
     open: Cell<u64>,
     /// The distance in bytes from the lane to the watch on that record, or zero if there is none.
     watch: Cell<usize>,
+    /// One more than the payload slot that the last reservation of several lines was given, or zero.
+    payload_slot: Cell<usize>,
     /// For each payload slot, the position after the last record that it held.
     payload_slots_until: [Cell<u64>; 2],
 }
@@ -140,17 +145,20 @@ impl Entry {
         self.next
     }
 
-    /// For its reader, after the handler. On AMD's processors it stores to every line, which takes
-    /// each out of the writer's cache. The writer can then fetch many ahead of need, whereas lines
-    /// that it still shares it must win back one at a time.
+    /// For its reader, after the handler. A store to a line takes it out of the writer's cache, which
+    /// lets the writer of a stream fetch it ahead of need. A record of several lines in the ring gets
+    /// those stores only if `is_wanted`, given their number.
     #[inline(always)]
-    pub fn clear(self) {
+    pub fn clear(self, is_wanted: impl FnOnce(u64) -> bool) {
         // SAFETY: `peek` found the record's lines inside the lane, which is never unmapped.
         let clear = |index| unsafe { &*self.first.add(index) }.header.store(0, Relaxed);
         if (self.header & !IN_STREAM) >> 32 <= MAX_IN_PLACE_REPLY as u64 {
             clear(0);
-        } else if self.header & (OPEN | IN_EITHER_SLOT) == 0 && is_amd() {
-            (0..lines_for(len_in(self.header)) as usize).for_each(clear);
+        } else if self.header & (OPEN | IN_EITHER_SLOT) == 0 {
+            let lines = lines_for(len_in(self.header));
+            if is_wanted(lines) {
+                (0..lines as usize).for_each(clear);
+            }
         }
     }
 }
@@ -195,10 +203,6 @@ impl Lane {
             return Some(Entry { first, header, next: position + count as u64 });
         }
         let lines = &self.payload_slots[usize::from(header & IN_PAYLOAD_SLOT[1] != 0)][..count];
-        if is_amd() {
-            // Fetched to be written, they leave the writer's cache now, and need no clearing.
-            lines.iter().for_each(|line| prefetch_for_write(line));
-        }
         Some(Entry { first: lines.as_ptr(), header, next: position + 1 })
     }
 
@@ -225,46 +229,94 @@ impl Lane {
     /// The writing end, if `ticket` is still good.
     #[inline(always)]
     pub fn writer<'a>(&'static self, ticket: Ticket, flag: &'a Flag) -> Option<LaneWriter<'a>> {
-        Some(LaneWriter::new(self, self.writing.lease.enter(ticket, flag)?))
-    }
-
-    /// The common case of [`writer`](Self::writer) and [`LaneWriter::reserve`]: a record of one line,
-    /// where room is known. It makes no call, so a stream's sender saves no registers.
-    #[inline(always)]
-    pub fn reserve_line<'a>(
-        &'static self,
-        ticket: Ticket,
-        flag: &'a Flag,
-    ) -> Option<(LaneWriter<'a>, *mut u8)> {
-        let writer = LaneWriter::new(self, self.writing.lease.enter_quickly(ticket, flag)?);
-        let record = writer.ring_record(1);
-        (writer.next + 1 < self.writing.limit.get()).then_some((writer, record))
+        Some(LaneWriter { lane: self, _in_use: self.writing.lease.enter(ticket, flag)? })
     }
 }
 
 /// One use of the writing end of a lane.
 pub struct LaneWriter<'a> {
     lane: &'static Lane,
-    next: u64,
-    /// The payload slot that is reserved, if one is.
-    payload_slot: Option<u8>,
-    /// Whether its record is part of a stream, which gains nothing by a payload slot.
-    pub is_streaming: bool,
     _in_use: InUse<'a>,
 }
 
 /// These are for a [`LaneWriter`] alone. They take the lane, so that a writer stays in registers.
 impl Lane {
-    #[inline(always)]
+    /// The position of the next record.
+    #[inline]
+    fn next(&self) -> u64 {
+        self.writing.lease.progress.load(Relaxed)
+    }
+
+    /// The next record's place in the ring, if there is room for this many lines. The line after them
+    /// must be free too, since [`publish`](Self::publish) may clear its header.
+    #[inline]
+    fn room_in_ring(&self, lines: u64) -> Option<NonNull<u8>> {
+        let next = self.next();
+        let end = next + lines;
+        let record = NonNull::new(body(&self.lines, (next % LINES) as usize));
+        record.filter(|_| end < self.writing.limit.get() || end < self.update_limit())
+    }
+
+    #[inline]
     fn is_free(&self, slot: usize) -> bool {
         self.writing.payload_slots_until[slot].get() + LINES <= self.writing.limit.get()
     }
 
-    /// The payload slot for a record of this length, if it should have one and one is free.
+    /// Room for a record of several lines.
+    #[inline(never)]
+    fn reserve_lines(&self, len: usize, is_streaming: bool) -> Option<NonNull<u8>> {
+        let wants_slot = (PAYLOAD_SLOT_FROM..=PAYLOAD_SLOT_UP_TO).contains(&len) && !is_streaming;
+        if wants_slot && let Some(slot) = (0..2).find(|slot| self.is_free(*slot)) {
+            self.writing.payload_slot.set(slot + 1);
+            return self.room_in_ring(1).and(NonNull::new(body(&self.payload_slots[slot], 0)));
+        }
+        if len > MAX_RECORD {
+            return None;
+        }
+        self.writing.payload_slot.set(0);
+        let until = &self.writing.payload_until;
+        until.set(until.get().max(self.next() + lines_for(len) + LINES));
+        self.room_in_ring(lines_for(len))
+    }
+
+    /// Publishes the first `len` bytes of that.
+    #[inline(never)]
+    fn commit_lines(&self, len: usize, is_streaming: bool) {
+        let Some(slot) = self.writing.payload_slot.get().checked_sub(1) else {
+            return self.commit_in_ring(len, lines_for(len), is_streaming);
+        };
+        let next = self.publish(len, 1, IN_PAYLOAD_SLOT[slot]);
+        self.writing.payload_slots_until[slot].set(next);
+        // Gets ready for another record like it, while cache misses delay nothing.
+        self.update_limit();
+        if self.is_free(1 - slot) {
+            let lines = &self.payload_slots[1 - slot][..lines_for(len) as usize];
+            lines.iter().for_each(|line| prefetch_for_write(line));
+        }
+    }
+
     #[inline(always)]
-    fn free_slot(&self, len: usize) -> Option<u8> {
-        let fits = (PAYLOAD_SLOT_FROM..=PAYLOAD_SLOT_UP_TO).contains(&len);
-        if fits { (0..2).find(|slot| self.is_free(usize::from(*slot))) } else { None }
+    fn commit_in_ring(&self, len: usize, lines: u64, is_streaming: bool) {
+        let is_marked = is_streaming && lines <= LONGEST_IN_STREAM;
+        let first = self.publish(len, lines, if is_marked { IN_STREAM } else { 0 }) + AHEAD;
+        // Gets ready for another record like it.
+        if first + lines <= self.writing.limit.get() {
+            (0..lines).for_each(|index| prefetch_for_write(self.line(first + index)));
+        }
+    }
+
+    /// Returns the position of the next record.
+    #[inline(always)]
+    fn publish(&self, len: usize, lines: u64, state: u64) -> u64 {
+        let position = self.next();
+        let next = position + lines;
+        if next < self.writing.payload_until.get() {
+            self.header(next).store(0, Relaxed);
+        }
+        let header = state | (len as u64) << 32 | u64::from(stamp(position));
+        self.header(position).store(header, Release);
+        self.writing.lease.progress.store(next, Relaxed);
+        next
     }
 
     #[inline(always)]
@@ -280,6 +332,7 @@ impl Lane {
     }
 
     /// Learns how much the reader and the watch have given back. Returns the new limit.
+    #[cold]
     #[inline(never)]
     fn update_limit(&self) -> u64 {
         let mut released = self.reading.released.load(Acquire);
@@ -295,49 +348,19 @@ impl Lane {
         self.writing.limit.set(released + LINES);
         released + LINES
     }
-
-    /// Gets ready for another record like the last, while cache misses delay nothing.
-    fn prepare_payload_slot(&self, slot: usize, len: usize) {
-        self.update_limit();
-        if self.is_free(slot) {
-            let lines = &self.payload_slots[slot][..lines_for(len) as usize];
-            lines.iter().for_each(|line| prefetch_for_write(line));
-        }
-    }
 }
 
-impl<'a> LaneWriter<'a> {
+impl LaneWriter<'_> {
+    /// Room for up to `len` bytes, if the lane has it. Not to commit is to cancel. A record that
+    /// `is_streaming` gains nothing by a payload slot.
     #[inline(always)]
-    fn new(lane: &'static Lane, in_use: InUse<'a>) -> Self {
-        let next = lane.writing.lease.progress.load(Relaxed);
-        Self { lane, next, payload_slot: None, is_streaming: false, _in_use: in_use }
-    }
-
-    /// Room for up to `len` bytes, at most [`MAX_RECORD`]. Not to commit is to cancel.
-    #[inline(always)]
-    pub fn reserve(&mut self, len: usize) -> Option<*mut u8> {
-        let (lane, writing) = (self.lane, &self.lane.writing);
-        self.payload_slot = lane.free_slot(len).filter(|_| !self.is_streaming);
-        let lines = if self.payload_slot.is_some() { 1 } else { lines_for(len) };
-        let end = self.next + lines;
-        // The line after the record must be ours too, since `commit` may clear its header.
-        if end >= writing.limit.get() && end >= lane.update_limit() {
-            return None;
-        }
-        Some(match self.payload_slot {
-            Some(slot) => body(&lane.payload_slots[usize::from(slot)], 0),
-            None => self.ring_record(lines),
-        })
-    }
-
-    /// Where the next record goes, which has room for this many lines in the ring.
-    #[inline(always)]
-    fn ring_record(&self, lines: u64) -> *mut u8 {
-        if lines > 1 {
-            let until = &self.lane.writing.payload_until;
-            until.set(until.get().max(self.next + lines + LINES));
-        }
-        body(&self.lane.lines, (self.next % LINES) as usize)
+    pub fn reserve(&mut self, len: usize, is_streaming: bool) -> Option<*mut u8> {
+        let record = if len <= room_in(1) {
+            self.lane.room_in_ring(1)
+        } else {
+            self.lane.reserve_lines(len, is_streaming)
+        };
+        record.map(NonNull::as_ptr)
     }
 
     /// Whether the lane will stay full until a slow handler returns.
@@ -351,28 +374,13 @@ impl<'a> LaneWriter<'a> {
         self.lane.watch().filter(|_| is_read())
     }
 
-    /// Publishes the first `len` bytes of what was reserved.
+    /// Publishes the first `len` of the bytes that were `reserved`.
     #[inline(always)]
-    pub fn commit(&mut self, len: usize) {
-        if let Some(slot) = self.payload_slot.map(usize::from) {
-            self.publish(len, 1, IN_PAYLOAD_SLOT[slot]);
-            self.lane.writing.payload_slots_until[slot].set(self.next);
-            return self.lane.prepare_payload_slot(1 - slot, len);
-        }
-        self.commit_in_ring(len, lines_for(len));
-    }
-
-    /// The same for a record of this many `lines` that has no payload slot.
-    #[inline(always)]
-    pub fn commit_in_ring(&mut self, len: usize, lines: u64) {
-        let is_short = lines <= MOST_AHEAD;
-        self.publish(len, lines, if self.is_streaming && is_short { IN_STREAM } else { 0 });
-        // Gets ready for another record like it.
-        let count = lines.min(MOST_AHEAD);
-        let first = self.next + AHEAD;
-        if first + count <= self.lane.writing.limit.get() {
-            (first..first + count)
-                .for_each(|position| prefetch_for_write(self.lane.line(position)));
+    pub fn commit(&mut self, len: usize, reserved: usize, is_streaming: bool) {
+        if reserved <= room_in(1) {
+            self.lane.commit_in_ring(len, 1, is_streaming);
+        } else {
+            self.lane.commit_lines(len, is_streaming);
         }
     }
 
@@ -392,22 +400,11 @@ impl<'a> LaneWriter<'a> {
     pub fn commit_open(&mut self, len: usize, watch: &'static ReplyWatch) {
         debug_assert!(len <= MAX_IN_PLACE_REPLY && watch.is_free());
         // Set first, or a rank that the reply wakes could find nothing and sleep again.
-        watch.set(self.lane.line(self.next), stamp(self.next));
-        self.lane.writing.open.set(self.next);
+        let position = self.lane.next();
+        watch.set(self.lane.line(position), stamp(position));
+        self.lane.writing.open.set(position);
         self.lane.writing.watch.set(self.lane.distance_to(watch));
-        self.publish(len, 1, OPEN);
-    }
-
-    #[inline(always)]
-    fn publish(&mut self, len: usize, lines: u64, state: u64) {
-        let position = self.next;
-        self.next += lines;
-        if self.next < self.lane.writing.payload_until.get() {
-            self.lane.header(self.next).store(0, Relaxed);
-        }
-        let header = state | (len as u64) << 32 | u64::from(stamp(position));
-        self.lane.header(position).store(header, Release);
-        self.lane.writing.lease.progress.store(self.next, Relaxed);
+        self.lane.publish(len, 1, OPEN);
     }
 }
 

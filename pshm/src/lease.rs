@@ -75,18 +75,12 @@ impl Lease {
     #[inline(always)]
     pub fn enter<'a>(&self, ticket: Ticket, flag: &'a Flag) -> Option<InUse<'a>> {
         let in_use = flag.raise(ticket);
-        (self.ticket.load(Relaxed) == ticket.0 || self.enter_slowly(ticket)).then_some(in_use)
+        (self.ticket.load(Relaxed) == ticket.0 || self.check_with_fence(ticket)).then_some(in_use)
     }
 
-    /// The same with no call, so it also refuses a holder that must fence for itself.
-    #[inline(always)]
-    pub fn enter_quickly<'a>(&self, ticket: Ticket, flag: &'a Flag) -> Option<InUse<'a>> {
-        let in_use = flag.raise(ticket);
-        (self.ticket.load(Relaxed) == ticket.0).then_some(in_use)
-    }
-
+    /// For a lease that has been revoked, or whose holder must fence for itself.
     #[cold]
-    fn enter_slowly(&self, Ticket(ticket): Ticket) -> bool {
+    fn check_with_fence(&self, Ticket(ticket): Ticket) -> bool {
         crate::sync::fence(SeqCst);
         let current = self.ticket.load(Relaxed);
         if current & !SELF_FENCING == ticket | REVOKED {
@@ -130,7 +124,7 @@ impl Applicant<'_> {
     fn take(self, lease: &Lease, from: u64) -> Option<Ticket> {
         let serial = self.registry.tickets.fetch_add(1, Relaxed) % u64::from(u32::MAX) + 1;
         let ticket = serial << 32 | u64::from(self.flag);
-        // The extra bit fails the holder's quick comparison, so that it takes the path that fences.
+        // The extra bit fails the holder's first comparison, so that it takes the path that fences.
         let stored = if self.is_registered { ticket } else { ticket | SELF_FENCING };
         lease.ticket.compare_exchange(from, stored, AcqRel, Relaxed).ok().map(|_| Ticket(ticket))
     }
@@ -212,7 +206,8 @@ impl Contender {
                 None
             }
         };
-        (*since, *stage) = (now, next.unwrap_or_else(|| start_comparing(all)));
+        *since = now;
+        *stage = next.unwrap_or_else(|| start_comparing(all));
         None
     }
 }

@@ -13,7 +13,6 @@
 //! | `in_place` | a reply that is written over its request |
 //! | `lease`, `fence` | passing a lane from one thread to another |
 //! | `doorbell`, `barrier`, `copy` | waking a rank; barriers that carry a value; a copy that tolerates races |
-//! | `processor` | which way of moving cache lines suits this machine |
 //! | `process`, `core_file` | a neighbour's private memory; what a core file holds |
 
 mod barrier;
@@ -32,7 +31,6 @@ mod memory;
 mod models;
 mod neighbourhood;
 mod process;
-mod processor;
 mod reader;
 mod sender;
 
@@ -41,6 +39,7 @@ pub use copy::{Spaced, copy, copy_strided};
 pub use core_file::{OwnPages, dump_used_pages};
 pub use doorbell::{Armed, Reasons};
 pub use in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
+pub use lane::MAX_RECORD as MAX_LANE_RECORD;
 pub use line::Record;
 pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, STAGING_BYTES};
 pub use memory::{Handle, Mapping, Shareable, Shared, huge_page_size, page_size};

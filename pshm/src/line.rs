@@ -29,8 +29,15 @@ impl Default for Line {
 
 /// The lines that a record of `len` bytes takes.
 #[inline(always)]
+#[expect(clippy::manual_div_ceil, reason = "the method takes twice the instructions")]
 pub const fn lines_for(len: usize) -> u64 {
-    (HEADER + len).div_ceil(LINE) as u64
+    ((len + HEADER + LINE - 1) / LINE) as u64
+}
+
+/// The longest record that fits this many lines.
+#[inline]
+pub const fn room_in(lines: u64) -> usize {
+    lines as usize * LINE - HEADER
 }
 
 /// The first byte of the record that starts at line `index`.

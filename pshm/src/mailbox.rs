@@ -103,17 +103,32 @@ impl Queue {
     }
 }
 
+/// Where a mailbox says whether one neighbour is paused. Past 4,096 ranks, some share a bit.
+#[derive(Clone, Copy)]
+pub struct PauseBit {
+    word: usize,
+    mask: u64,
+}
+
+impl PauseBit {
+    pub fn of(neighbour: usize) -> Self {
+        Self { word: neighbour / 64, mask: 1 << (neighbour % 64) }
+    }
+}
+
 impl Mailbox {
-    /// The word and bit that say whether `neighbour` is paused. Past 4,096 ranks, some share one.
-    #[inline(always)]
-    pub fn paused(&self, neighbour: usize) -> (&AtomicU64, u64) {
-        (&self.paused[neighbour / 64 % 64], 1 << (neighbour % 64))
+    pub fn set_paused(&self, PauseBit { word, mask }: PauseBit, is_paused: bool) {
+        let word = &self.paused[word % self.paused.len()];
+        if is_paused {
+            word.fetch_or(mask, Relaxed);
+        } else {
+            word.fetch_and(!mask, Relaxed);
+        }
     }
 
-    #[inline(always)]
-    pub fn has_paused(&self, neighbour: usize) -> bool {
-        let (word, bit) = self.paused(neighbour);
-        word.load(Relaxed) & bit != 0
+    #[inline]
+    pub fn has_paused(&self, PauseBit { word, mask }: PauseBit) -> bool {
+        self.paused[word % self.paused.len()].load(Relaxed) & mask != 0
     }
 
     #[inline(always)]

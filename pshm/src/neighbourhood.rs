@@ -26,7 +26,7 @@ use crate::fence::{self, Scope};
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, ReplyWatch};
 use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
 use crate::line::{Record, prefetch_for_write};
-use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, MAX_RECORD, Mailbox, Workspace};
+use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, Mailbox, PauseBit, Workspace};
 use crate::memory::{Mapping, nameless_file, prefer_node};
 use crate::reader::{Mark, Reader};
 
@@ -80,9 +80,9 @@ impl Invitation {
             take(&connect(addresses[0])?)?
         };
         // SAFETY: both types are valid when zeroed, and change only through atomics and cells.
-        let (mailboxes, workspaces): (&[Mailbox], _) = unsafe {
-            (map_each(&queues, addresses.len())?, map_each(&workspaces, addresses.len())?)
-        };
+        let mailboxes: &[Mailbox] = unsafe { map_each(&queues, addresses.len()) }?;
+        // SAFETY: as above.
+        let workspaces = unsafe { map_each(&workspaces, addresses.len()) }?;
         let can_fence = fence::register(Scope::Process);
         Ok(Neighbourhood {
             own: &mailboxes[index],
@@ -227,7 +227,8 @@ impl Neighbourhood {
         traffic: u64,
         flag: u32,
     ) -> Option<(usize, Ticket)> {
-        let (registry, flags) = (&self.mailbox(0).registry, &|number| self.flag(number));
+        let registry = &self.mailbox(0).registry;
+        let flags = &|number| self.flag(number);
         let applicant = Applicant { registry, flags, flag, is_registered: self.is_registered };
         contender.step(all, traffic, applicant)
     }
@@ -283,11 +284,10 @@ impl Neighbourhood {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
-        assert!(len <= MAX_RECORD, "a record is longer than the inbox takes");
         let inbox = &self.mailbox(neighbour).queue(class).inbox;
-        let Some((position, record)) = inbox.reserve(len) else { return false };
-        fill(record);
-        inbox.commit(position, len);
+        let Some(claim) = inbox.claim(len) else { return false };
+        fill(claim.record());
+        claim.commit(len);
         self.wake(neighbour, Reasons::of(class));
         true
     }
@@ -299,21 +299,10 @@ impl Neighbourhood {
 
     /// Asks `neighbour` to send this rank no more requests, or lifts that.
     pub fn pause_requests(&self, neighbour: usize, is_paused: bool) {
-        let (word, bit) = self.own.paused(neighbour);
-        if is_paused {
-            word.fetch_or(bit, Relaxed)
-        } else {
-            word.fetch_and(!bit, Relaxed)
-        };
+        self.own.set_paused(PauseBit::of(neighbour), is_paused);
     }
 
-    /// Whether `neighbour` has asked this rank to send it no requests.
-    #[inline(always)]
-    pub fn is_paused_by(&self, neighbour: usize) -> bool {
-        self.mailbox(neighbour).has_paused(self.index)
-    }
-
-    /// Whether a record is waiting or being written that no thread has begun. Any number of
+    /// Whether a record is waiting that no thread has begun, or may be soon. Any number of
     /// threads may spin on it. While another thread is receiving, it is only a hint.
     #[inline(always)]
     pub fn has_records(&self, class: Class) -> bool {
@@ -358,7 +347,8 @@ impl Neighbourhood {
         class: Class,
         mut take: impl FnMut(Record, Option<InPlaceReply>) -> bool,
     ) -> bool {
-        let (reader, queue) = (&self.readers[class as usize], self.own.queue(class));
+        let reader = &self.readers[class as usize];
+        let queue = self.own.queue(class);
         let mut took = false;
         for watch in self.watches(class) {
             if let Some(taken) = watch.take() {

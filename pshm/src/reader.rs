@@ -20,6 +20,7 @@
 
 mod holes;
 mod mark;
+mod taking;
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -32,6 +33,7 @@ use crossbeam_utils::CachePadded;
 
 use self::holes::Holes;
 pub use self::mark::Mark;
+use self::taking::Taking;
 use crate::fence::{self, Scope};
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 use crate::lane::Lane;
@@ -79,6 +81,7 @@ pub struct Reader {
     records: Counter,
     bytes: Counter,
     inbox_records: Counter,
+    taking: Taking,
     running: [AtomicU64; HANDLERS],
 }
 
@@ -139,6 +142,7 @@ impl Reader {
             records: Counter::new(0),
             bytes: Counter::new(0),
             inbox_records: Counter::new(0),
+            taking: Taking::default(),
             running: std::array::from_fn(|_| AtomicU64::new(0)),
         }
     }
@@ -146,8 +150,8 @@ impl Reader {
     #[inline(always)]
     pub fn has_records(&self, queue: &Queue) -> bool {
         // Every ring is looked at, so that the cache misses of several arrivals overlap.
-        // A claim counts before it is written, since finished records may be waiting behind it.
-        let in_inbox = queue.inbox.claimed() != self.cursors[INBOX].load(Relaxed)
+        let cursor = self.cursors[INBOX].load(Relaxed);
+        let in_inbox = (queue.inbox.peek(cursor).is_some() | (queue.inbox.wanted() > cursor))
             || (self.has_holes.load(Relaxed) && self.has_late_records(&queue.inbox));
         let lanes = queue.lanes_in_use().iter().zip(&self.cursors);
         lanes.fold(in_inbox, |any, (lane, cursor)| any | lane.has(cursor.load(Relaxed)))
@@ -243,8 +247,10 @@ impl Reader {
             return None;
         }
         let mut takeovers = self.takeovers.try_lock().ok()?;
-        let (handler, is_locking) = (self.current(), self.needs_lock(&takeovers));
-        let (word, now) = (self.running[handler].load(Relaxed), Instant::now());
+        let handler = self.current();
+        let is_locking = self.needs_lock(&takeovers);
+        let word = self.running[handler].load(Relaxed);
+        let now = Instant::now();
         let seen = takeovers.seen.filter(|(seen, _)| *seen == word).unwrap_or((word, now));
         takeovers.seen = Some(seen);
         if word == 0 || now - seen.1 < if is_locking { SLOW / 10 } else { SLOW } {
@@ -320,7 +326,8 @@ impl<'a> Turn<'a> {
         take: &mut impl FnMut(Record, Option<InPlaceReply>) -> bool,
     ) -> Result<(), Lost> {
         let start = self.reader.cursors[ring].load(Relaxed);
-        let (mut position, mut is_stream) = (start, false);
+        let mut position = start;
+        let mut is_stream = false;
         for _ in 0..BATCH {
             let Some(entry) = lane.peek(position) else {
                 if is_stream {
@@ -338,9 +345,10 @@ impl<'a> Turn<'a> {
                 record.bytes = bytes;
                 lane.in_place_reply(position)
             });
-            self.begin(ring, position..entry.next(), record);
+            self.count(record);
+            self.begin(ring, position..entry.next());
             let go_on = take(record, reply);
-            entry.clear();
+            entry.clear(|lines| self.reader.taking.decide(lines, Instant::now));
             match self.end() {
                 None => lane.consume(position, entry),
                 Some(running) => self.reader.end_under_lock(self.queue, running, ring)?,
@@ -348,7 +356,8 @@ impl<'a> Turn<'a> {
             if !go_on {
                 return Ok(());
             }
-            (position, is_stream) = (entry.next(), entry.is_in_stream());
+            position = entry.next();
+            is_stream = entry.is_in_stream();
         }
         // A reader that is slowed by the writer's closeness may never come to the end.
         if position == start + BATCH && !lane.has(position + BATCH) {
@@ -369,16 +378,19 @@ impl<'a> Turn<'a> {
             let next = queue.inbox.peek(position);
             let mut late =
                 reader.has_holes.load(Relaxed).then(|| reader.take_late(queue)).flatten();
-            let (ring, record) = match (&mut late, next) {
-                (Some(late), _) => (LATE, late.record()),
-                (None, Some(record)) => (INBOX, record),
+            let (ring, record, is_padding) = match (&mut late, next) {
+                (Some(late), _) => (LATE, late.record(), late.is_padding),
+                (None, Some(record)) => (INBOX, record, queue.inbox.is_padding(position)),
                 _ if self.is_held_up(position) && reader.pass_stalled_sender(queue) => continue,
                 _ => break,
             };
+            if !is_padding {
+                add(&reader.inbox_records, 1);
+                self.count(record);
+            }
             let start = reader.cursors[ring].load(Relaxed);
-            add(&reader.inbox_records, 1);
-            self.begin(ring, start..start + lines_for(record.len), record);
-            let go_on = take(record, None);
+            self.begin(ring, start..start + lines_for(record.len));
+            let go_on = is_padding || take(record, None);
             match self.end() {
                 Some(running) => reader.end_under_lock(queue, running, ring)?,
                 None if ring == LATE => {}
@@ -394,11 +406,11 @@ impl<'a> Turn<'a> {
         Ok(())
     }
 
-    /// Whether the inbox has an unwritten claim at `position`, and had it at the last look too. One
-    /// look proves nothing, since a reader that spins sees most records being written.
+    /// Whether an unwritten claim at `position` is in somebody's way, and was at the last look too.
+    /// One look proves nothing, since busy writers overtake each other all the time.
     #[inline(always)]
     fn is_held_up(self, position: u64) -> bool {
-        if self.queue.inbox.claimed() == position {
+        if self.queue.inbox.wanted() <= position {
             return false;
         }
         let is_repeat = self.reader.unwritten.load(Relaxed) == position + 1;
@@ -406,12 +418,16 @@ impl<'a> Turn<'a> {
         is_repeat
     }
 
-    /// Passes a record, and from then on lets another thread take the turn.
     #[inline(always)]
-    fn begin(self, ring: usize, lines: Range<u64>, record: Record) {
-        self.reader.cursors[ring].store(lines.end, Release);
+    fn count(self, record: Record) {
         add(&self.reader.records, 1);
         add(&self.reader.bytes, record.len as u64);
+    }
+
+    /// Passes a record, and from then on lets another thread take the turn.
+    #[inline(always)]
+    fn begin(self, ring: usize, lines: Range<u64>) {
+        self.reader.cursors[ring].store(lines.end, Release);
         if let Some(running) = self.running {
             running.store(Running { ring, position: lines.start }.to_word(), Release);
         }

@@ -1,5 +1,8 @@
 //! One thread's way into its neighbours' mailboxes.
 //!
+//! Every record is sent in the same three steps: reserve a [`Slot`], write it, and commit it. The
+//! slot is in the thread's lane if it has one with room, and otherwise in the inbox.
+//!
 //! A `Sender` is private to the thread that uses it. It touches a lane's writing end, or sets a
 //! watch, only inside a use of the [lease](crate::lease) on it.
 
@@ -7,9 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::doorbell::Reasons;
 use crate::in_place::{MAX_IN_PLACE_REPLY, ReplyWatch};
+use crate::inbox::Claim;
 use crate::lane::{self, Lane, LaneWriter};
-use crate::lease::{Contender, Flag, InUse, Leased, Ticket};
-use crate::mailbox::{Class, Mailbox};
+use crate::lease::{Contender, Flag, Leased, Ticket};
+use crate::mailbox::{Class, Mailbox, PauseBit};
 use crate::neighbourhood::Neighbourhood;
 
 /// Lanes are few, so a thread asks for one only after this many records to one place.
@@ -18,9 +22,11 @@ const RECORDS_BEFORE_LANE: u32 = 8;
 /// A thread that got no lane tries again after this many more.
 const RECORDS_BETWEEN_TRIES: u32 = 64;
 
-/// A thread whose open request has had no reply sends this many before it tries another.
+/// An open request only costs cache misses unless its reply comes before the next is sent. So a thread
+/// that finds its last one still open sends this many plainly before it tries again.
 const REQUESTS_BEFORE_REOPENING: u8 = 255;
 
+/// The way to one class of one neighbour's mailbox.
 struct Route {
     lane: Option<(&'static Lane, Ticket)>,
     mailbox: &'static Mailbox,
@@ -33,8 +39,7 @@ struct Route {
 /// goes quiet or is dropped.
 pub struct Sender {
     neighbourhood: &'static Neighbourhood,
-    /// Its rank's place there.
-    index: usize,
+    pause_bit: PauseBit,
     routes: Box<[[Route; 3]]>,
     /// The number of its flag for lanes; that for the watch is the next. If the rank has run out
     /// of flags, it uses only inboxes.
@@ -47,20 +52,25 @@ pub struct Sender {
     is_streaming: bool,
 }
 
-/// Room in a lane, which stays with its sender meanwhile. Dropping it sends nothing.
+/// Room for one record. Dropping it sends nothing.
 pub struct Slot<'a> {
-    writer: LaneWriter<'a>,
+    sender: &'a mut Sender,
+    ring: Ring,
     record: *mut u8,
     len: usize,
     mailbox: &'static Mailbox,
-    neighbourhood: &'static Neighbourhood,
     neighbour: usize,
     class: Class,
 }
 
+enum Ring {
+    Lane(LaneWriter<'static>),
+    Inbox(Claim<'static>),
+}
+
 impl Route {
     #[inline(always)]
-    fn writer<'a>(&mut self, flag: &'a Flag) -> Option<LaneWriter<'a>> {
+    fn writer(&mut self, flag: &'static Flag) -> Option<LaneWriter<'static>> {
         let (lane, ticket) = self.lane?;
         let writer = lane.writer(ticket, flag);
         if writer.is_none() {
@@ -84,7 +94,7 @@ impl Sender {
         let flag_number = neighbourhood.claim_flags();
         Self {
             neighbourhood,
-            index: neighbourhood.index(),
+            pause_bit: PauseBit::of(neighbourhood.index()),
             routes: (0..neighbourhood.size()).map(routes).collect(),
             flag_number,
             lane_flag: neighbourhood.flag(flag_number.unwrap_or(0)),
@@ -102,13 +112,19 @@ impl Sender {
         self.is_streaming = is_streaming;
     }
 
-    /// As [`Neighbourhood::is_paused_by`], with fewer loads.
-    #[inline(always)]
-    pub fn is_paused_by(&self, neighbour: usize) -> bool {
-        self.routes[neighbour][Class::Request as usize].mailbox.has_paused(self.index)
+    #[inline]
+    fn is_streaming(&self, class: Class) -> bool {
+        class == Class::Request && self.is_streaming
     }
 
-    /// Sends the `len` bytes that `fill` writes, or returns false if there is no room.
+    /// Whether `neighbour` has asked this rank to send it no requests.
+    #[inline]
+    pub fn is_paused_by(&self, neighbour: usize) -> bool {
+        self.routes[neighbour][Class::Request as usize].mailbox.has_paused(self.pause_bit)
+    }
+
+    /// Sends the `len` bytes that `fill` writes, or returns false if there is no room. A slow `fill`
+    /// may slow other senders, so it only copies.
     #[inline(always)]
     pub fn try_send(
         &mut self,
@@ -117,125 +133,63 @@ impl Sender {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
-        self.try_send_quickly(neighbour, class, len, fill)
-            .map_or_else(|fill| self.try_send_slowly(neighbour, class, len, fill), |()| true)
+        let in_inbox = |sender: &mut Self| sender.claim_in_inbox(neighbour, class, len);
+        let Some(slot) = self.slot(neighbour, class, len, in_inbox) else { return false };
+        fill(slot.record);
+        slot.commit(len);
+        true
     }
 
-    /// The usual case of [`try_send`](Self::try_send): a record of one line, and a lane with room.
-    /// Otherwise `fill` comes back.
+    /// Room for up to `len` bytes that may be held for any time, if there is any. It is in the inbox
+    /// only if no lane would take such a record.
     #[inline(always)]
-    pub fn try_send_quickly<F: FnOnce(*mut u8)>(
+    pub fn reserve(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'_>> {
+        self.slot(neighbour, class, len, |sender| {
+            let inbox = &sender.neighbourhood.mailbox(neighbour).queue(class).inbox;
+            (len > lane::MAX_RECORD).then(|| inbox.lend(len))?
+        })
+    }
+
+    /// Whether [`try_send`](Self::try_send) would find room now.
+    pub fn has_room(&mut self, neighbour: usize, class: Class, len: usize) -> bool {
+        let fits_lane = self.slot(neighbour, class, len, |_| None).is_some();
+        fits_lane
+            || (self.may_use_inbox(neighbour, class, len)
+                && self.neighbourhood.has_room_in_order(neighbour, class, len))
+    }
+
+    #[inline(always)]
+    fn slot(
         &mut self,
         neighbour: usize,
         class: Class,
         len: usize,
-        fill: F,
-    ) -> Result<(), F> {
-        let Route { lane, mailbox, .. } = self.routes[neighbour][class as usize];
-        let lane = lane.filter(|_| len <= MAX_IN_PLACE_REPLY);
-        let quick = |(lane, ticket)| Lane::reserve_line(lane, ticket, self.lane_flag);
-        let Some((mut writer, record)) = lane.and_then(quick) else { return Err(fill) };
-        writer.is_streaming = class == Class::Request && self.is_streaming;
-        fill(record);
-        self.commit_line(writer, class, len);
-        if mailbox.armed.take(Reasons::of(class)) {
-            self.neighbourhood.ring(neighbour);
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn commit_line(&mut self, mut writer: LaneWriter<'_>, class: Class, len: usize) {
-        if class == Class::Request {
-            if self.until_reopening <= 1 {
-                return self.commit_open_if_possible(writer, len);
-            }
-            self.until_reopening -= 1;
-        }
-        writer.commit_in_ring(len, 1);
+        in_inbox: impl FnOnce(&mut Self) -> Option<Claim<'static>>,
+    ) -> Option<Slot<'_>> {
+        let is_streaming = self.is_streaming(class);
+        let route = &mut self.routes[neighbour][class as usize];
+        let mailbox = route.mailbox;
+        let (record, ring) = if let Some(mut writer) = route.writer(self.lane_flag)
+            && let Some(record) = writer.reserve(len, is_streaming)
+        {
+            (record, Ring::Lane(writer))
+        } else {
+            std::hint::cold_path();
+            let claim = in_inbox(self)?;
+            (claim.record(), Ring::Inbox(claim))
+        };
+        Some(Slot { sender: self, ring, record, len, mailbox, neighbour, class })
     }
 
     #[inline(never)]
-    fn commit_open_if_possible(&mut self, mut writer: LaneWriter<'_>, len: usize) {
-        match self.free_watch(&mut writer) {
-            Some((watch, _in_use)) => writer.commit_open(len, watch),
-            None => writer.commit(len),
-        }
-    }
-
-    /// The watch, if each request has lately had its reply before the next was sent. In a stream,
-    /// an open line would only cost cache misses.
-    #[inline(always)]
-    fn free_watch(
-        &mut self,
-        writer: &mut LaneWriter<'_>,
-    ) -> Option<(&'static ReplyWatch, InUse<'static>)> {
-        if self.until_reopening == 1 {
-            self.until_reopening = 0;
-            self.prepare_watch();
-            return None;
-        }
-        if let Some((watch, ticket)) = self.watch {
-            match watch.lease().enter(ticket, self.watch_flag) {
-                Some(in_use) if watch.is_free() && writer.may_open(watch) => {
-                    return Some((watch, in_use));
-                }
-                Some(_) => {}
-                None => self.watch = None,
-            }
-        }
-        self.until_reopening = REQUESTS_BEFORE_REOPENING;
-        None
-    }
-
-    #[cold]
-    fn prepare_watch(&mut self) {
-        if let (None, Some(flag)) = (self.watch, self.flag_number) {
-            // A stream uses its watch once in each such run of requests, so a run counts as one.
-            self.watch = self.neighbourhood.contend_for_watch(&mut self.watch_contender, flag + 1);
-        }
-        if let Some((watch, _)) = self.watch {
-            watch.clear_if_closed();
-        }
-    }
-
-    #[inline(never)]
-    fn try_send_slowly(
+    fn claim_in_inbox(
         &mut self,
         neighbour: usize,
         class: Class,
         len: usize,
-        fill: impl FnOnce(*mut u8),
-    ) -> bool {
-        self.try_send_generally(neighbour, class, len, fill)
-    }
-
-    /// [`try_send`](Self::try_send), for a caller that has tried the quick way or cannot use it.
-    #[inline(always)]
-    pub fn try_send_generally(
-        &mut self,
-        neighbour: usize,
-        class: Class,
-        len: usize,
-        fill: impl FnOnce(*mut u8),
-    ) -> bool {
-        if let Some(Slot { mut writer, record, .. }) = self.slot(neighbour, class, len) {
-            fill(record);
-            if len <= MAX_IN_PLACE_REPLY {
-                self.commit_line(writer, class, len);
-            } else {
-                writer.commit(len);
-                drop(writer);
-            }
-            self.neighbourhood.wake(neighbour, Reasons::of(class));
-            return true;
-        }
-        let is_sent = self.may_use_inbox(neighbour, class, len)
-            && self.neighbourhood.try_send_in_order(neighbour, class, len, fill);
-        if is_sent && len <= lane::MAX_RECORD {
-            self.count_towards_lane(neighbour, class);
-        }
-        is_sent
+    ) -> Option<Claim<'static>> {
+        let inbox = &self.neighbourhood.mailbox(neighbour).queue(class).inbox;
+        self.may_use_inbox(neighbour, class, len).then(|| inbox.claim(len))?
     }
 
     /// For a record that found no room in a lane. A stream waits for a lane that is merely full,
@@ -252,15 +206,21 @@ impl Sender {
         class == Class::Reply || writer.is_pinned()
     }
 
-    fn count_towards_lane(&mut self, neighbour: usize, class: Class) {
+    /// Notes a record that has gone by the inbox, and now and then tries for a lane.
+    #[inline(never)]
+    fn count_towards_lane(&mut self, neighbour: usize, class: Class, len: usize) {
         let route = &mut self.routes[neighbour][class as usize];
-        let (None, Some(flag)) = (route.lane, self.flag_number) else { return };
+        let Some(flag) = self.flag_number else { return };
+        if route.lane.is_some() || len > lane::MAX_RECORD {
+            return;
+        }
         route.until_try -= 1;
         if route.until_try > 0 {
             return;
         }
         route.until_try = RECORDS_BETWEEN_TRIES;
-        let (queue, traffic) = (route.mailbox.queue(class), RECORDS_BETWEEN_TRIES.into());
+        let queue = route.mailbox.queue(class);
+        let traffic = RECORDS_BETWEEN_TRIES.into();
         if let Some((index, ticket)) =
             self.neighbourhood.contend(&mut route.contender, &queue.lanes, traffic, flag)
         {
@@ -270,32 +230,40 @@ impl Sender {
         }
     }
 
-    /// Room for up to `len` bytes that blocks no other sender while it is held, if there is any.
+    /// Publishes a request of one line as an open one, if its thread has been making round trips.
+    /// Returns false if it has done nothing.
     #[inline(always)]
-    pub fn reserve(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'_>> {
-        self.slot(neighbour, class, len)
-    }
-
-    /// The caller drops the result before it asks for another.
-    #[inline(always)]
-    fn slot(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'static>> {
-        let route = &mut self.routes[neighbour][class as usize];
-        if len > lane::MAX_RECORD {
-            return None;
+    fn try_commit_open(&mut self, writer: &mut LaneWriter<'_>, len: usize) -> bool {
+        if self.until_reopening != 0 {
+            self.until_reopening -= 1;
+            if self.until_reopening == 0 {
+                self.prepare_watch();
+            }
+            return false;
         }
-        let mut writer = route.writer(self.lane_flag)?;
-        writer.is_streaming = class == Class::Request && self.is_streaming;
-        let record = writer.reserve(len)?;
-        let (mailbox, neighbourhood) = (route.mailbox, self.neighbourhood);
-        Some(Slot { writer, record, len, mailbox, neighbourhood, neighbour, class })
+        if let Some((watch, ticket)) = self.watch {
+            match watch.lease().enter(ticket, self.watch_flag) {
+                Some(_in_use) if watch.is_free() && writer.may_open(watch) => {
+                    writer.commit_open(len, watch);
+                    return true;
+                }
+                Some(_) => {}
+                None => self.watch = None,
+            }
+        }
+        self.until_reopening = REQUESTS_BEFORE_REOPENING;
+        false
     }
 
-    /// Whether [`try_send`](Self::try_send) would find room now.
-    pub fn has_room(&mut self, neighbour: usize, class: Class, len: usize) -> bool {
-        let fits_lane = self.slot(neighbour, class, len).is_some();
-        fits_lane
-            || (self.may_use_inbox(neighbour, class, len)
-                && self.neighbourhood.has_room_in_order(neighbour, class, len))
+    #[cold]
+    fn prepare_watch(&mut self) {
+        if let (None, Some(flag)) = (self.watch, self.flag_number) {
+            // A stream uses its watch once in each such run of requests, so a run counts as one.
+            self.watch = self.neighbourhood.contend_for_watch(&mut self.watch_contender, flag + 1);
+        }
+        if let Some((watch, _)) = self.watch {
+            watch.clear_if_closed();
+        }
     }
 }
 
@@ -308,18 +276,30 @@ impl Drop for Sender {
 
 impl Slot<'_> {
     /// Where the record goes, 8 bytes past the start of a cache line.
+    #[inline]
     pub fn record(&self) -> *mut u8 {
         self.record
     }
 
     /// Sends the first `len` bytes.
     #[inline(always)]
-    pub fn commit(mut self, len: usize) {
+    pub fn commit(self, len: usize) {
         assert!(len <= self.len, "a record is longer than its slot");
-        self.writer.commit(len);
-        drop(self.writer);
-        if self.mailbox.armed.take(Reasons::of(self.class)) {
-            self.neighbourhood.ring(self.neighbour);
+        let Self { sender, ring, mailbox, neighbour, class, .. } = self;
+        match ring {
+            Ring::Lane(mut writer) => {
+                let may_open = class == Class::Request && self.len <= MAX_IN_PLACE_REPLY;
+                if !(may_open && sender.try_commit_open(&mut writer, len)) {
+                    writer.commit(len, self.len, sender.is_streaming(class));
+                }
+            }
+            Ring::Inbox(claim) => {
+                claim.commit(len);
+                sender.count_towards_lane(neighbour, class, len);
+            }
+        }
+        if mailbox.armed.take(Reasons::of(class)) {
+            sender.neighbourhood.ring(neighbour);
         }
     }
 }

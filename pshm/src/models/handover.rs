@@ -23,13 +23,11 @@ fn a_lane_has_one_writer_at_a_time_and_loses_no_record_as_it_passes() {
             let (lane, senders, bodies) =
                 (shared::<Lane>(), shared::<Senders>(), shared::<Bodies>());
             let send = move |ticket, flag: usize, len| {
-                let flag = &senders.flags[flag];
-                let quick = lane.reserve_line(ticket, flag).map(|(writer, _)| writer);
-                let mut writer = quick.or_else(|| lane.writer(ticket, flag))?;
+                let mut writer = lane.writer(ticket, &senders.flags[flag])?;
                 // Both write this cell, so loom fails the model unless they take turns.
                 bodies.write(0, 8, 0);
-                writer.reserve(len).unwrap();
-                writer.commit(len);
+                writer.reserve(len, false).unwrap();
+                writer.commit(len, len, false);
                 Some(len)
             };
             let ticket = senders.step(&mut Contender::default(), lane, (0, is_registered)).unwrap();
@@ -51,7 +49,7 @@ fn one_of_two_threads_takes_an_in_place_reply_and_it_is_not_drained_until_then()
     model(|| {
         let ((lane, watch), bodies) = (shared::<(Lane, ReplyWatch)>(), shared::<Bodies>());
         let mut writer = sole_writer(lane);
-        writer.reserve(8).unwrap();
+        writer.reserve(8, false).unwrap();
         writer.commit_open(8, watch);
         lane.in_place_reply(0).send(9, |_| ());
         let take = move || {
@@ -75,10 +73,10 @@ fn two_records(by_lane: bool) -> (&'static Queue, LaneWriter<'static>) {
     queue.lanes_used.store(1, Relaxed);
     for len in [8, 9] {
         if by_lane {
-            writer.reserve(len).unwrap();
-            writer.commit(len);
+            writer.reserve(len, false).unwrap();
+            writer.commit(len, len, false);
         } else {
-            queue.inbox.commit(queue.inbox.reserve(len).unwrap().0, len);
+            queue.inbox.claim(len).unwrap().commit(len);
         }
     }
     (queue, writer)
@@ -119,17 +117,14 @@ fn two_readers_handle_each_record_once_and_a_pinned_one_is_not_overwritten() {
             // The third of these is in the first line again, unless that is pinned.
             let mut sent = vec![8, 9];
             for len in 10..13 {
-                let position = if by_lane {
-                    writer.reserve(len).map(|bytes| (0, bytes))
-                } else {
-                    queue.inbox.reserve(len)
-                };
-                let Some((position, bytes)) = position else { break };
-                bodies.write(line(bytes), len, 0);
                 if by_lane {
-                    writer.commit(len)
+                    let Some(bytes) = writer.reserve(len, false) else { break };
+                    bodies.write(line(bytes), len, 0);
+                    writer.commit(len, len, false);
                 } else {
-                    queue.inbox.commit(position, len)
+                    let Some(claim) = queue.inbox.claim(len) else { break };
+                    bodies.write(line(claim.record()), len, 0);
+                    claim.commit(len);
                 }
                 sent.push(len);
             }

@@ -14,7 +14,8 @@ use crate::inbox::Inbox;
 use crate::lane::{self, Entry, Lane, LaneWriter};
 use crate::lease::{Applicant, Contender, Flag, Registry, Ticket};
 use crate::line::lines_for;
-use crate::mailbox::Class;
+use crate::mailbox::{Class, Queue};
+use crate::reader::Reader;
 use crate::sync::fence;
 
 /// Stands for the bytes of each line, so that loom sees every access to them.
@@ -87,7 +88,7 @@ fn sole_writer(lane: &'static Lane) -> LaneWriter<'static> {
 }
 
 fn consume(lane: &Lane, position: u64, entry: Entry) -> u64 {
-    entry.clear();
+    entry.clear(|_| position == 0);
     lane.consume(position, entry);
     entry.next()
 }
@@ -100,12 +101,12 @@ fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
         let (mut writer, mut position) = (sole_writer(lane), 0);
         let writer = spawn(move || {
             for len in LENS {
-                until(|| writer.reserve(len));
+                until(|| writer.reserve(len, false));
                 bodies.write(position, len, len as u64);
                 if lines_for(len) > 1 {
                     lane.forge(position + 1);
                 }
-                writer.commit(len);
+                writer.commit(len, len, false);
                 position += lines_for(len);
             }
         });
@@ -133,10 +134,10 @@ fn a_payload_slot_is_not_reused_until_its_record_has_been_read() {
         let (mut writer, mut position) = (sole_writer(lane), 0);
         let writer = spawn(move || {
             for len in LENS {
-                let bytes = until(|| writer.reserve(len));
+                let bytes = until(|| writer.reserve(len, false));
                 let (bodies, at) = place(bytes, position);
                 bodies.write(at, len, len as u64);
-                writer.commit(len);
+                writer.commit(len, len, false);
                 position += if lane.payload_slot_of(bytes).is_some() { 1 } else { lines_for(len) };
             }
         });
@@ -157,11 +158,11 @@ fn a_line_is_not_reused_until_its_reply_has_been_read() {
         model(move || {
             let ((lane, watch), bodies) = (shared::<(Lane, ReplyWatch)>(), shared::<Bodies>());
             let mut writer = sole_writer(lane);
-            writer.reserve(8).unwrap();
+            writer.reserve(8, false).unwrap();
             writer.commit_open(8, watch);
             for _ in 1..3 {
-                writer.reserve(8).unwrap();
-                writer.commit(8);
+                writer.reserve(8, false).unwrap();
+                writer.commit(8, 8, false);
             }
             let responder = spawn(move || {
                 let entries = [0, 1].map(|position| lane.peek(position).unwrap());
@@ -182,10 +183,10 @@ fn a_line_is_not_reused_until_its_reply_has_been_read() {
             });
             // The second of these takes the first line again.
             let sent = (3..5).take_while(|position| {
-                let has_room = writer.reserve(8).is_some();
+                let has_room = writer.reserve(8, false).is_some();
                 if has_room {
                     bodies.write(*position, 8, 0);
-                    writer.commit(8);
+                    writer.commit(8, 8, false);
                 }
                 has_room
             });
@@ -203,9 +204,9 @@ fn an_inbox_gives_each_record_of_two_writers_once_and_in_order() {
     model(|| {
         let (inbox, bodies) = (shared::<Inbox>(), shared::<Bodies>());
         let send = move |len: usize| {
-            let Some((position, _)) = inbox.reserve(len) else { return false };
-            bodies.write(position, len, len as u64);
-            inbox.commit(position, len);
+            let Some(claim) = inbox.claim(len) else { return false };
+            bodies.write(claim.position(), len, len as u64);
+            claim.commit(len);
             true
         };
         // Five lines in all: the last claim succeeds only if the reader has released some.
@@ -228,6 +229,44 @@ fn an_inbox_gives_each_record_of_two_writers_once_and_in_order() {
     });
 }
 
+#[test]
+fn the_unused_lines_of_a_lent_claim_are_padding_and_only_one_is_lent_at_a_time() {
+    model(|| {
+        let inbox = shared::<Inbox>();
+        let bodies = shared::<Bodies>();
+        let lent = inbox.lend(100).unwrap();
+        assert!(inbox.lend(8).is_none());
+        let borrower = spawn(move || {
+            bodies.write(0, 8, 7);
+            lent.commit(8);
+        });
+        let canceller = spawn(move || inbox.lend(100).is_some());
+        assert_eq!(until(|| inbox.peek(0)).len, 8);
+        assert!(!inbox.is_padding(0) && bodies.read(0, 8) == [7]);
+        assert!(lines_for(until(|| inbox.peek(1)).len) == 1 && inbox.is_padding(1));
+        borrower.join().unwrap();
+        if canceller.join().unwrap() {
+            assert!(lines_for(inbox.peek(2).unwrap().len) == 2 && inbox.is_padding(2));
+        }
+    });
+}
+
+#[test]
+fn a_reader_learns_of_records_that_wait_behind_a_stalled_writer() {
+    model(|| {
+        let queue = shared::<Queue>();
+        let reader = Reader::new(true);
+        let stalled = queue.inbox.claim(8).unwrap();
+        assert!(!reader.has_records(queue));
+        let writers = [(); 2].map(|()| spawn(|| queue.inbox.claim(8).unwrap().commit(8)));
+        let [first, second] = writers;
+        first.join().unwrap();
+        assert!(reader.has_records(queue));
+        second.join().unwrap();
+        drop(stalled);
+    });
+}
+
 /// The sender's fence stands for the time that passes before the sleeper's first timed rescan.
 #[test]
 fn a_sleeper_sees_the_record_or_is_rung_once() {
@@ -236,7 +275,7 @@ fn a_sleeper_sees_the_record_or_is_rung_once() {
         let reason = Reasons::of(Class::Request);
         let senders = [(); 2].map(|()| {
             spawn(move || {
-                inbox.commit(inbox.reserve(8).unwrap().0, 8);
+                inbox.claim(8).unwrap().commit(8);
                 fence(SeqCst);
                 armed.take(reason)
             })

@@ -26,6 +26,7 @@ pub struct Holes {
 pub struct Late {
     words: Vec<u128>,
     len: usize,
+    pub is_padding: bool,
 }
 
 impl Late {
@@ -47,9 +48,12 @@ impl Holes {
         let earlier = |found: &u64| self.written_before(inbox, *found);
         let start = std::iter::successors(earlier(&u64::MAX), earlier).last()?;
         let Record { bytes, len } = inbox.peek(start)?;
-        let mut late = Late { words: vec![0; (8 + len).div_ceil(16)], len };
-        // SAFETY: the record is written, its lines are still in the hole, and the copy has room.
-        unsafe { late.record().bytes.copy_from_nonoverlapping(bytes, len) };
+        let is_padding = inbox.is_padding(start);
+        let mut late = Late { words: vec![0; (8 + len).div_ceil(16)], len, is_padding };
+        if !is_padding {
+            // SAFETY: the record is written, its lines are still in the hole, and the copy has room.
+            unsafe { late.record().bytes.copy_from_nonoverlapping(bytes, len) };
+        }
 
         let index = self.lines.iter().position(|hole| hole.contains(&start))?;
         let hole = self.lines[index].clone();

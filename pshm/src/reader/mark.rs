@@ -22,6 +22,7 @@ impl Reader {
         // A writer publishes a record before it moves its own position, so the reader can be ahead.
         let mut mark = Mark(std::array::from_fn(|ring| self.cursors[ring].load(Relaxed)));
         ends(queue).for_each(|(ring, end)| mark.0[ring] = mark.0[ring].max(end));
+        queue.inbox.want(mark.0[INBOX]);
         Some(mark)
     }
 

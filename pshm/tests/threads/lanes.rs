@@ -91,6 +91,38 @@ fn a_held_slot_keeps_its_lane_and_no_other() {
 }
 
 #[test]
+fn a_slot_in_the_inbox_holds_up_nobody_and_sends_only_what_is_committed() {
+    const LEN: usize = 60_000;
+    let (ranks, mut senders) = job(2);
+    let [holder, other] = &mut senders[..] else { unreachable!() };
+    let class = Class::Request;
+    let mut records = 0;
+    for is_held_long in [false, true] {
+        for committed in [Some(LEN), Some(30_000), Some(8), None] {
+            let slot = holder.reserve(0, class, LEN).unwrap();
+            assert!(other.reserve(0, class, LEN).is_none());
+            // These go round the inbox several times.
+            for number in 0..if is_held_long { 40 } else { 0 } {
+                until(|| drain(ranks[0], class).is_empty() && try_send(other, class, LEN, number));
+                until(|| drain(ranks[0], class) == [number]);
+                records += 1;
+            }
+            match committed {
+                Some(len) => {
+                    write(slot.record(), len, 77);
+                    slot.commit(len);
+                    records += 1;
+                }
+                None => drop(slot),
+            }
+            assert_eq!(drain(ranks[0], class), Vec::from_iter(committed.map(|_| 77)));
+            assert!(ranks[0].is_drained(class) && !ranks[0].has_records(class));
+            assert_eq!(ranks[0].received(class).0, records);
+        }
+    }
+}
+
+#[test]
 fn an_in_place_reply_that_nobody_came_for_outlives_the_passing_of_its_lane() {
     let (ranks, mut senders) = job(2 * LANES);
     let (first, second) = senders.split_at_mut(LANES);

@@ -48,8 +48,8 @@ pub struct Thread {
     pub unattended_channels: Cell<u64>,
 
     // `am`
-    /// Where replies go while it handles a request of its own, and otherwise null.
-    pub own_replies: Cell<*mut ()>,
+    /// Its buffers for messages that are in no ring, or null until it first needs them.
+    pub buffers: Cell<*const ()>,
 }
 
 thread_local! {
@@ -66,7 +66,7 @@ thread_local! {
             home_channel: Cell::new(None),
             adopted_channels: Cell::new(0),
             unattended_channels: Cell::new(0),
-            own_replies: Cell::new(std::ptr::null_mut()),
+            buffers: Cell::new(std::ptr::null()),
         }
     };
 }

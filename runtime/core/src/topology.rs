@@ -6,19 +6,19 @@ use crate::{Error, Rank, Result};
 
 const FAR: u32 = u32::MAX;
 
-/// The way to a rank.
-#[derive(Debug, Clone, Copy)]
-pub enum Route {
-    /// Through shared memory, to this place in the neighbourhood.
-    Neighbour(usize),
-    Network,
-}
-
 /// For each rank, its place in the neighbourhood. A fast path keeps a copy, which spares it loads.
 #[derive(Clone, Copy)]
 pub struct Places<'a>(&'a [u32]);
 
 impl Places<'_> {
+    #[inline]
+    pub fn check(self, call: &'static str, rank: Rank) -> Result<()> {
+        if rank as usize >= self.0.len() {
+            return Err(Error::RankOutOfRange { call, rank, size: self.0.len() as Rank });
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub fn of(self, rank: Rank) -> Option<usize> {
         self.0.get(rank as usize).filter(|place| **place != FAR).map(|place| *place as usize)
@@ -101,13 +101,9 @@ impl Topology {
         self.places.len() as Rank
     }
 
-    #[inline(always)]
-    pub fn route(&self, call: &'static str, rank: Rank) -> Result<Route> {
-        match self.places.get(rank as usize) {
-            Some(&FAR) => Ok(Route::Network),
-            Some(&place) => Ok(Route::Neighbour(place as usize)),
-            None => Err(Error::RankOutOfRange { call, rank, size: self.places.len() as Rank }),
-        }
+    #[inline]
+    pub fn check_rank(&self, call: &'static str, rank: Rank) -> Result<()> {
+        self.places().check(call, rank)
     }
 
     /// The place of `rank` in this neighbourhood, if it has one.
@@ -143,6 +139,6 @@ mod tests {
         assert_eq!(topology.neighbourhoods, [0, 1, 0, 1, 2, 2]);
         assert_eq!(topology.host_ranks, [0, 2, 4, 5]);
         assert_eq!((topology.neighbour(5), topology.neighbour(2)), (Some(1), None));
-        assert!(topology.route("put", 6).is_err());
+        assert!(topology.check_rank("put", 6).is_err());
     }
 }

@@ -31,7 +31,7 @@ macro_rules! cases {
 
 cases! {
     put_and_get short_copies values events put_with_signal
-    am_arguments am_payloads am_negotiated am_from_threads am_loopback small_stack
+    am_arguments am_payloads am_negotiated am_from_threads am_loopback am_loopback_copies small_stack
     floating_point_flags
     atomic_operations atomic_contention
     collectives old_collectives teams teams_on_threads named_barriers

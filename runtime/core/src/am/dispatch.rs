@@ -1,6 +1,7 @@
 //! Running handlers.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use gasline_pshm::{Class, InPlaceReply};
@@ -34,7 +35,8 @@ impl Handler {
             payload: *mut u8,
             len: usize,
         ) {
-            let (handler, source) = (token.handler(), token.source());
+            let handler = token.handler();
+            let source = token.source();
             let message = if token.is_request() { "request" } else { "reply" };
             let _scope = diagnostics::scope(|| {
                 tracing::trace_span!("handler", message, handler, source, len)
@@ -62,6 +64,19 @@ pub struct Token {
 }
 
 impl Token {
+    #[inline]
+    pub(super) fn new(header: Header, class: Class) -> Self {
+        let may_reply = class == Class::Request;
+        Self {
+            header,
+            class,
+            may_reply,
+            endpoints: Endpoints::FIRST,
+            channel: None,
+            in_place: None,
+        }
+    }
+
     /// The sender.
     #[inline]
     pub fn source(&self) -> Rank {
@@ -98,10 +113,10 @@ impl Token {
 
     #[inline(always)]
     pub(super) fn check_may_reply(&self) -> Result<()> {
-        let (handler, rank) = (self.handler(), self.source());
+        let handler = self.handler();
         match self.class {
             _ if self.may_reply => Ok(()),
-            Class::Request => Err(Error::SecondReply { handler, rank }),
+            Class::Request => Err(Error::SecondReply { handler, rank: self.source() }),
             _ => Err(Error::ReplyToReply { handler }),
         }
     }
@@ -123,41 +138,54 @@ impl ActiveMessages {
         )
     }
 
-    /// Runs the handler of a message. The thread is in handler context, and holds no lock.
+    /// Runs the handler of a record. The thread is in handler context, and holds no lock.
     #[inline(always)]
     pub fn dispatch(&self, Arrival { record, class, channel, in_place }: Arrival) {
-        let is_request = class == Class::Request;
-        // SAFETY: the record is whole and aligned, and ours until this returns. Table entries live
-        // for ever, and `register`'s caller vouched for the function.
+        // SAFETY: the record is whole and aligned, and ours until this returns.
         unsafe {
             let header = record.bytes.cast::<Header>().read();
-            let Some(handler) = self.handlers[usize::from(header.handler())].load(Acquire).as_ref()
-            else {
-                self.unregistered(header, is_request)
-            };
             let args = record.bytes.add(size_of::<Header>()).cast();
-            let mut args = std::slice::from_raw_parts(args, header.args());
-            let mut endpoints = Endpoints::FIRST;
-            if header.names_endpoints() {
-                (endpoints, args) = self.take_endpoints(header, args);
-            }
+            let args = std::slice::from_raw_parts(args, header.args());
             let offset = header.payload_offset();
-            let (mut payload, mut len) = (record.bytes.add(offset), record.len - offset);
-            if header.kind() == Kind::Long as u8 {
-                let place = payload.cast::<[u64; 2]>().read();
-                (payload, len) = (place[0] as *mut u8, place[1] as usize);
-            }
-            let channel = channel.map(|channel| channel as u8);
-            let mut token =
-                Token { header, class, may_reply: is_request, endpoints, channel, in_place };
-            let run = || (handler.run)(handler.context, &mut token, args, payload, len);
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
-                self.handler_panicked(token.source(), &*panic);
-            }
+            let payload = slice_from_raw_parts_mut(record.bytes.add(offset), record.len - offset);
+            let mut token = Token::new(header, class);
+            token.channel = channel.map(|channel| channel as u8);
+            token.in_place = in_place;
+            self.run(token, args, payload);
+        }
+    }
+
+    /// The same for a record that is in parts.
+    ///
+    /// # Safety
+    /// They are those of the token's header. The payload is aligned, and the handler's to write.
+    #[inline(always)]
+    pub(super) unsafe fn run(&self, mut token: Token, mut args: &[u32], mut payload: *mut [u8]) {
+        let header = token.header;
+        let entry = self.handlers[usize::from(header.handler())].load(Acquire);
+        // SAFETY: entries live for ever.
+        let Some(handler) = (unsafe { entry.as_ref() }) else {
+            self.unregistered(header, token.class)
+        };
+        if header.names_endpoints() {
+            (token.endpoints, args) = self.take_endpoints(header, args);
+        }
+        if header.kind() == Kind::Long as u8 {
+            // SAFETY: a Long's record holds these in place of its payload.
+            let [address, len] = unsafe { payload.cast::<[u64; 2]>().read() };
+            payload = slice_from_raw_parts_mut(address as *mut u8, len as usize);
+        }
+        // SAFETY: the caller of `register` vouched for the function.
+        let run = || unsafe {
+            (handler.run)(handler.context, &mut token, args, payload.cast(), payload.len());
+        };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
+            self.handler_panicked(token.source(), &*panic);
         }
     }
 
     /// Splits a message's endpoints from its arguments. Only the target can tell whether its own exists.
+    #[cold]
     #[inline(never)]
     fn take_endpoints<'a>(&self, header: Header, args: &'a [u32]) -> (Endpoints, &'a [u32]) {
         let (last, args) = args.split_last().expect("a record that names endpoints has them");
@@ -170,13 +198,13 @@ impl ActiveMessages {
     }
 
     #[cold]
-    fn unregistered(&self, header: Header, is_request: bool) -> ! {
+    fn unregistered(&self, header: Header, class: Class) -> ! {
         self.transport.platform.fatal(&format!(
             "{} from rank {} names unregistered handler {}; register it on every rank, with a \
              barrier, before the first message",
             match header.kind() {
                 PEER_COMPLETION => "a peer completion",
-                _ if is_request => "a request",
+                _ if class == Class::Request => "a request",
                 _ => "a reply",
             },
             header.source(),

@@ -3,19 +3,22 @@
 //! Nothing deadlocks, because requests and replies share no ring or credit, every wait outside a
 //! handler takes replies, and a reply never waits for room.
 
+mod buffers;
 mod dispatch;
+mod long;
 mod negotiate;
 mod own;
-mod prepare;
 mod send;
 
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicPtr;
 
-use crossbeam_utils::CachePadded;
+use gasline_pshm::Neighbourhood;
 
+use self::buffers::Buffers;
 pub use self::dispatch::{Handler, HandlerFn, Token};
-pub use self::negotiate::{Negotiated, Negotiation, Recipient};
-pub use self::prepare::Prepared;
+pub(crate) use self::long::Long;
+pub use self::negotiate::{Negotiated, Negotiation, Prepared, Recipient};
 use crate::Rank;
 use crate::topology::Places;
 use crate::transport::Transport;
@@ -25,21 +28,22 @@ pub(crate) struct ActiveMessages {
     // Parts of the transport that every send uses.
     rank: Rank,
     places: Places<'static>,
+    pshm: &'static Neighbourhood,
     /// Entries are set once and never freed.
     handlers: [AtomicPtr<Handler>; 256],
-    /// The requests that this rank has sent itself, and their replies.
-    own_counts: CachePadded<[AtomicU64; 2]>,
+    /// All that have been made. Those of a thread that has ended pass to another.
+    buffers: Mutex<Vec<&'static Buffers>>,
 }
 
 impl ActiveMessages {
     pub fn new(transport: &'static Transport) -> Self {
-        let (rank, places) = (transport.rank, transport.topology.places());
         Self {
             transport,
-            rank,
-            places,
-            own_counts: CachePadded::default(),
+            rank: transport.rank,
+            places: transport.places,
+            pshm: transport.shm.pshm,
             handlers: [const { AtomicPtr::new(std::ptr::null_mut()) }; 256],
+            buffers: Mutex::default(),
         }
     }
 }

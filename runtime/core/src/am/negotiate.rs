@@ -1,12 +1,26 @@
-//! Negotiated payloads: Mediums and Longs, from the runtime's buffer or from the client's.
+//! Negotiated payloads: a sender is first told how much it may send, and writes that afterwards.
+//!
+//! A Medium's payload is written where its handler will read it, if there is room there at once. Any
+//! other is written in the sender's own buffer or in its thread's, and the commit is an ordinary send.
+
+use gasline_pshm::{Class, MAX_IN_PLACE_REPLY, MAX_LANE_RECORD};
 
 use super::ActiveMessages;
+use super::buffers::Buffers;
 use super::dispatch::Token;
-use super::prepare::{Prepared, check_commit, check_range};
-use crate::event::{Local, Mode, Waiter};
+use super::long::Long;
+use super::send::when_full;
+use crate::event::{Local, Mode, Waiter, WhenFull};
 use crate::memory::EndpointPair;
-use crate::transport::record::{Kind, MAX_LONG, MAX_MEDIUM, Message};
+use crate::thread::{Context, Thread};
+use crate::transport::Destination;
+use crate::transport::record::{
+    Encoded, Endpoints, Header, Kind, MAX_LONG, MAX_MEDIUM, Message, check_sizes, payload_offset,
+};
 use crate::{Error, Rank, Result};
+
+/// The largest payload that a lane is sure to take. A sender that would accept this much gets no more.
+const MAX_IN_LANE: usize = MAX_LANE_RECORD / 1024 * 1024;
 
 /// Who a negotiated message is for.
 #[derive(Debug)]
@@ -38,27 +52,10 @@ pub struct Negotiation {
 
 impl Negotiation {
     /// One that waits for room, and is given a buffer.
+    #[inline]
     pub fn new(kind: Kind, args: usize, sizes: std::ops::RangeInclusive<usize>) -> Self {
         Self { kind, args, sizes, buffer: std::ptr::null_mut(), mode: Mode::Wait }
     }
-}
-
-/// A [`Recipient`], with one way to name a request's.
-enum To<'a> {
-    Request(EndpointPair),
-    Reply(&'a mut Token),
-}
-
-enum Plan<'a> {
-    /// A Medium that has its room.
-    Reserved(Prepared<'a>),
-    /// An ordinary send at the commit, from the client's buffer or from this one.
-    Later {
-        to: To<'a>,
-        is_long: bool,
-        words: Vec<u128>,
-    },
-    Sent,
 }
 
 /// A message whose size has been settled. Until it is committed, or cancelled by a drop, its thread
@@ -66,48 +63,128 @@ enum Plan<'a> {
 pub struct Negotiated<'a> {
     am: &'static ActiveMessages,
     waiter: &'static dyn Waiter,
-    plan: Plan<'a>,
+    to: Destination,
+    token: Option<&'a mut Token>,
+    kind: Kind,
     args: usize,
+    mode: Mode,
     buffer: *mut u8,
     size: usize,
+    /// None once the message has been sent.
+    holding: Option<Holding>,
+}
+
+/// What the payload is written in.
+#[derive(Clone, Copy, PartialEq)]
+enum Room {
+    /// Its record, in a neighbour's ring. The thread's buffers hold the reservation.
+    Ring,
+    /// Its record, in the thread's buffer for messages to this rank itself.
+    Own,
+    /// The thread's buffer for payloads.
+    Thread,
+    /// The sender's own buffer.
+    Client,
+}
+
+/// Keeps a thread in [`Context::Prepared`], and its room reserved.
+struct Holding {
+    thread: &'static Thread,
+    buffers: &'static Buffers,
+    room: Room,
+    outer: Context,
+}
+
+impl Holding {
+    #[inline]
+    fn new(thread: &'static Thread, buffers: &'static Buffers, room: Room) -> Self {
+        Self { thread, buffers, room, outer: thread.context.replace(Context::Prepared) }
+    }
+
+    /// Lets the thread communicate again, and leaves any reservation to the caller.
+    #[inline]
+    fn end(self) {
+        self.thread.context.set(self.outer);
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        self.buffers.reservation.set(None);
+        self.thread.context.set(self.outer);
+    }
+}
+
+#[cold]
+fn invalid(cause: std::fmt::Arguments<'_>) -> Error {
+    Error::Invalid(cause.to_string())
 }
 
 impl ActiveMessages {
+    #[inline(always)]
     pub fn negotiate<'a>(
         &'static self,
         to: Recipient<'a>,
-        Negotiation { kind, args, sizes, buffer, mode }: Negotiation,
+        Negotiation { kind, args, sizes, mut buffer, mode }: Negotiation,
         waiter: &'static dyn Waiter,
     ) -> Result<Negotiated<'a>> {
-        let to = match to {
-            Recipient::Rank(rank) => To::Request(rank.into()),
-            Recipient::Pair(pair) => To::Request(pair),
-            Recipient::Requester(token) => To::Reply(token),
+        let (to, token) = match to {
+            Recipient::Rank(rank) => (self.for_request("prepare request", rank.into())?, None),
+            Recipient::Pair(pair) => (self.for_request("prepare request", pair)?, None),
+            Recipient::Requester(token) => (self.for_reply("prepare reply", token)?, Some(token)),
         };
-        let is_long = kind == Kind::Long;
-        let (plan, ours, size) = if !is_long && (buffer.is_null() || mode == Mode::Immediate) {
-            let (to, token) = match to {
-                To::Request(pair) => (self.for_request("prepare request", pair)?, None),
-                To::Reply(token) => (self.for_reply("prepare reply", token)?, Some(token)),
-            };
-            let mut prepared = self.prepare(to, token, args, sizes, mode, waiter)?;
-            let (ours, size) = (prepared.payload().as_mut_ptr(), prepared.payload().len());
-            (Plan::Reserved(prepared), ours, size)
-        } else {
-            let limit = if is_long && !buffer.is_null() { MAX_LONG } else { MAX_MEDIUM };
-            check_range("prepare", args, *sizes.start(), *sizes.end(), limit)?;
-            let size = limit.min(*sizes.end());
-            let mut words = vec![0; if buffer.is_null() { size.div_ceil(16) } else { 0 }];
-            let ours = words.as_mut_ptr().cast();
-            (Plan::Later { to, is_long, words }, ours, size)
-        };
-        let buffer = if buffer.is_null() { ours } else { buffer };
-        Ok(Negotiated { am: self, waiter, plan, args, buffer, size })
+        let (least, most) = sizes.into_inner();
+        let limit = if kind == Kind::Long && !buffer.is_null() { MAX_LONG } else { MAX_MEDIUM };
+        check_sizes("prepare", args, least, limit)?;
+        if most < least {
+            return Err(invalid(format_args!(
+                "prepare: the least payload, {} bytes, is above the most, {}",
+                { least },
+                { most }
+            )));
+        }
+        let thread = Thread::current();
+        let buffers = self.buffers(thread);
+        let mut size = most.min(limit);
+        let mut room = if buffer.is_null() { Room::Thread } else { Room::Client };
+        if buffer.is_null() && kind != Kind::Long && to.endpoints == Endpoints::FIRST {
+            if to.rank == self.rank {
+                if let Some(record) = buffers.reserve_own(to.class) {
+                    buffer = record.wrapping_add(payload_offset(args, size));
+                    room = Room::Own;
+                }
+            } else if let Some(place) = self.places.of(to.rank) {
+                let in_ring = if least <= MAX_IN_LANE { size.min(MAX_IN_LANE) } else { size };
+                let offset = payload_offset(args, in_ring);
+                // The reader polls a record's first line, so that is better written all at once.
+                if offset + in_ring > MAX_IN_PLACE_REPLY
+                    && let Some(it) = self.transport.shm.reserve(place, to.class, offset + in_ring)
+                {
+                    buffer = it.slot.record().wrapping_add(offset);
+                    size = in_ring;
+                    room = Room::Ring;
+                    buffers.reservation.set(Some(it));
+                }
+            }
+        }
+        if let Room::Thread | Room::Client = room {
+            if buffer.is_null() {
+                buffer = buffers.payload(to.class);
+            }
+            if kind != Kind::Long {
+                let len = payload_offset(args, size) + size;
+                self.transport.refuse_now_or_never(to, len, WhenFull::new(mode, waiter))?;
+            }
+        }
+        let holding = Some(Holding::new(thread, buffers, room));
+        Ok(Negotiated { am: self, waiter, to, token, kind, args, mode, buffer, size, holding })
     }
 }
 
 impl Negotiated<'_> {
     /// Where the payload is to be written, and the most that it may be.
+    #[inline]
     pub fn buffer(&self) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.buffer, self.size)
     }
@@ -118,6 +195,7 @@ impl Negotiated<'_> {
     /// # Safety
     /// The sender's own buffer is readable until local completion. For a Long, the owner of the
     /// target range expects it to change.
+    #[inline(always)]
     pub unsafe fn commit(
         &mut self,
         handler: u8,
@@ -127,45 +205,94 @@ impl Negotiated<'_> {
         local: Local<'_>,
         mode: Mode,
     ) -> Result<()> {
-        check_commit(args.len(), len, self.args, self.size)?;
-        if matches!(&self.plan, Plan::Reserved(it) if mode == Mode::Immediate && !it.has_room()) {
-            return Err(Error::WouldBlock);
+        check_sizes("commit", args.len(), len, self.size)?;
+        if args.len() != self.args {
+            return Err(invalid(format_args!(
+                "commit: {} arguments were given, but {} were prepared",
+                args.len(),
+                self.args
+            )));
         }
-        let (am, waiter, mut plan) =
-            (self.am, self.waiter, std::mem::replace(&mut self.plan, Plan::Sent));
-        let sent = match plan {
-            Plan::Sent => Err(Error::Invalid("commit: the message has been sent already".into())),
-            Plan::Reserved(mut prepared) => {
-                let room = prepared.payload().as_mut_ptr();
-                if room != self.buffer {
-                    // SAFETY: the sender's buffer and the room both have `size` bytes.
-                    unsafe { room.copy_from_nonoverlapping(self.buffer, len) };
-                }
-                return prepared.commit(handler, args, len);
-            }
-            Plan::Later { ref mut to, is_long, ref words } => {
-                // SAFETY: the buffer has `size` bytes.
-                let payload = Some(unsafe { std::slice::from_raw_parts(self.buffer, len) });
-                let message = Message { handler, args, payload };
-                let local = if words.is_empty() { local } else { Local::Now };
-                // SAFETY: the caller's promise; and our own buffer is read before this returns.
-                unsafe {
-                    match (to, is_long) {
-                        (To::Request(pair), false) => am.request(*pair, message, mode, waiter),
-                        (To::Reply(token), false) => am.reply(token, message, mode),
-                        (To::Request(pair), true) => {
-                            am.request_long(*pair, message, address, local, mode, waiter)
-                        }
-                        (To::Reply(token), true) => {
-                            am.reply_long(token, message, address, local, mode, waiter)
-                        }
-                    }
-                }
-            }
+        let Some(holding) = self.holding.take() else {
+            return Err(invalid(format_args!("commit: the message has been sent already")));
         };
-        if sent.is_err() {
-            self.plan = plan;
+        let Holding { thread, buffers, room, .. } = holding;
+        holding.end();
+        let am = self.am;
+        if let Room::Ring | Room::Own = room {
+            let offset = payload_offset(args.len(), self.size);
+            let header = Header::new(am.rank, handler, Kind::Medium as u8, args.len(), offset);
+            if room == Room::Own {
+                // SAFETY: the buffer is at that offset in the thread's room.
+                unsafe { am.commit_own(thread, buffers, self.to.class, header, args, len) };
+            } else if let Some(reservation) = buffers.reservation.take() {
+                // SAFETY: the slot has room for the header and the arguments before the payload.
+                unsafe { Encoded { header, args, payload: &[] }.write(reservation.slot.record()) };
+                reservation.commit(offset + len);
+                am.transport.note_sent(self.to);
+            }
+        } else {
+            // SAFETY: the buffer has `size` bytes.
+            let payload = Some(unsafe { std::slice::from_raw_parts(self.buffer, len) });
+            let local = if room == Room::Client { local } else { Local::Now };
+            let long = Long { message: Message { handler, args, payload }, address, local, mode };
+            // SAFETY: the caller's promise; and the thread's buffer is read before this returns.
+            if let Err(error) = unsafe { self.send_from_buffer(long) } {
+                self.holding = Some(Holding::new(thread, buffers, room));
+                return Err(error);
+            }
         }
-        sent
+        if let Some(token) = &mut self.token {
+            token.may_reply = false;
+        }
+        if self.to.class == Class::Request {
+            self.waiter.count_request(if self.mode == Mode::Wait { mode } else { self.mode });
+        }
+        Ok(())
+    }
+
+    /// A Medium uses only the message and the mode.
+    #[inline(never)]
+    unsafe fn send_from_buffer(&mut self, long: Long<'_>) -> Result<()> {
+        let Self { am, waiter, to, .. } = *self;
+        if self.kind == Kind::Long {
+            // SAFETY: the caller's promise.
+            return unsafe { am.send_long(to, long, waiter) };
+        }
+        let when_full = match (self.mode, long.mode) {
+            // There was room when it was prepared, and it may neither wait nor be refused.
+            (Mode::Immediate, Mode::Wait) => WhenFull::Queue,
+            _ => when_full(to.class, long.mode, waiter),
+        };
+        let message = long.message.encode(am.rank);
+        match &mut self.token {
+            Some(token) => am.send_reply(token, to, message, when_full),
+            None => am.send(to, message, when_full),
+        }
+    }
+}
+
+/// A Medium that waits for its payload. Until it is committed, or cancelled by a drop, its thread
+/// makes no other call that communicates.
+pub struct Prepared<'a>(pub(crate) Negotiated<'a>);
+
+impl Prepared<'_> {
+    /// The room for the payload, aligned to 16 bytes and holding anything.
+    pub fn payload(&mut self) -> &mut [u8] {
+        // SAFETY: the room is the runtime's, and nothing else touches it until the commit.
+        unsafe { &mut *self.0.buffer() }
+    }
+
+    /// Whether a commit would find room at once.
+    pub fn has_room(&self) -> bool {
+        let Negotiated { am, to, args, size, ref holding, .. } = self.0;
+        holding.as_ref().is_some_and(|holding| holding.room != Room::Thread)
+            || am.transport.has_room(to, payload_offset(args, size) + size)
+    }
+
+    /// Sends the first `len` bytes. It waits for room only if it was prepared with [`Mode::Wait`].
+    pub fn commit(mut self, handler: u8, args: &[u32], len: usize) -> Result<()> {
+        // SAFETY: it is a Medium in the runtime's memory.
+        unsafe { self.0.commit(handler, args, len, 0, Local::Now, Mode::Wait) }
     }
 }

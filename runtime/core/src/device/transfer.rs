@@ -61,7 +61,7 @@ impl Devices {
     }
 
     fn check_range(&self, call: &'static str, at: Location, range: Piece) -> Result<SegmentView> {
-        self.transport.topology.route(call, at.rank)?;
+        self.transport.topology.check_rank(call, at.rank)?;
         Ok(self.transport.regions.find(call, at, range, 0)?.view)
     }
 

@@ -127,7 +127,7 @@ impl Rma {
     ) -> Result<()> {
         Thread::client(call)?;
         if range.len == 0 {
-            return self.transport.topology.route(call, at.rank).map(drop);
+            return self.transport.topology.check_rank(call, at.rank);
         }
         // SAFETY: the remote range is checked, and the caller vouches for the local one.
         unsafe {

@@ -141,7 +141,7 @@ impl Rma {
         // SAFETY: the extent is checked, and the caller vouches for the local side.
         unsafe {
             if extent.len == 0 {
-                self.transport.topology.route(call, at.rank)?;
+                self.transport.topology.check_rank(call, at.rank)?;
             } else if let Some(ends) = self.devices.ends(call, direction, at, || shape.some_local())
             {
                 let then = notice.map(|notice| Then::Request(notice.to_record()));

@@ -1,10 +1,15 @@
 //! Active messages.
+//!
+//! A send is inlined whole, which folds away what its caller knows. A debugging build leaves that out,
+//! since it is much code for each call.
+
+use std::ops::RangeInclusive;
 
 use super::Runtime;
-use crate::am::{Handler, Negotiated, Negotiation, Prepared, Recipient, Token};
+use crate::am::{Handler, Long, Negotiated, Negotiation, Prepared, Recipient, Token};
 use crate::event::{Local, Mode};
 use crate::memory::EndpointPair;
-use crate::transport::record::Message;
+use crate::transport::record::{Kind, Message};
 use crate::{Rank, Result};
 
 impl Runtime {
@@ -20,7 +25,7 @@ impl Runtime {
     /// Sends a Short or Medium request. The payload is copied before this returns. Unless `mode` is
     /// `Immediate`, this may run other messages' handlers. A request of any kind to this rank has been
     /// handled when its call returns, and so has its reply.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn request(
         &'static self,
         to: impl Into<EndpointPair>,
@@ -31,7 +36,7 @@ impl Runtime {
     }
 
     /// Sends a Short or Medium reply. The payload is copied before this returns.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn reply(&'static self, token: &mut Token, message: Message<'_>, mode: Mode) -> Result<()> {
         self.am.reply(token, message, mode)
     }
@@ -41,6 +46,7 @@ impl Runtime {
     /// # Safety
     /// The payload is readable until local completion, and the owner of the target range expects
     /// it to change.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn request_long(
         &'static self,
         to: impl Into<EndpointPair>,
@@ -49,8 +55,9 @@ impl Runtime {
         local: Local<'_>,
         mode: Mode,
     ) -> Result<()> {
+        let long = Long { message, address, local, mode };
         // SAFETY: the caller's promise.
-        unsafe { self.am.request_long(to.into(), message, address, local, mode, self.progress) }
+        unsafe { self.am.request_long(to.into(), long, self.progress) }
     }
 
     /// Sends a reply whose payload goes to `address` in the segment of the endpoint that sent the request.
@@ -58,6 +65,7 @@ impl Runtime {
     /// # Safety
     /// As for [`request_long`](Self::request_long). A Medium's payload ends with its handler, so as
     /// a source it needs [`Local::Now`].
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn reply_long(
         &'static self,
         token: &mut Token,
@@ -66,35 +74,48 @@ impl Runtime {
         local: Local<'_>,
         mode: Mode,
     ) -> Result<()> {
+        let long = Long { message, address, local, mode };
         // SAFETY: the caller's promise.
-        unsafe { self.am.reply_long(token, message, address, local, mode, self.progress) }
+        unsafe { self.am.reply_long(token, long, self.progress) }
     }
 
-    /// Prepares a request with `args` arguments and room for between `least` and `most` bytes.
+    /// Prepares a request with `args` arguments and room for a payload. `sizes` gives the least
+    /// and the most bytes that will do.
     pub fn prepare_request(
         &'static self,
         rank: Rank,
         args: usize,
-        (least, most): (usize, usize),
+        sizes: (usize, usize),
         mode: Mode,
     ) -> Result<Prepared<'static>> {
-        let to = self.am.for_request("prepare request", rank.into())?;
-        self.am.prepare(to, None, args, least..=most, mode, self.progress)
+        self.prepare(Recipient::Rank(rank), args, sizes.0..=sizes.1, mode)
     }
 
-    /// Prepares a reply with `args` arguments and room for between `least` and `most` bytes.
+    /// Prepares a reply with `args` arguments and room for a payload. `sizes` gives the least
+    /// and the most bytes that will do.
     pub fn prepare_reply<'a>(
         &'static self,
         token: &'a mut Token,
         args: usize,
-        (least, most): (usize, usize),
+        sizes: (usize, usize),
         mode: Mode,
     ) -> Result<Prepared<'a>> {
-        let to = self.am.for_reply("prepare reply", token)?;
-        self.am.prepare(to, Some(token), args, least..=most, mode, self.progress)
+        self.prepare(Recipient::Requester(token), args, sizes.0..=sizes.1, mode)
+    }
+
+    fn prepare<'a>(
+        &'static self,
+        to: Recipient<'a>,
+        args: usize,
+        sizes: RangeInclusive<usize>,
+        mode: Mode,
+    ) -> Result<Prepared<'a>> {
+        let negotiation = Negotiation { mode, ..Negotiation::new(Kind::Medium, args, sizes) };
+        self.negotiate(to, negotiation).map(Prepared)
     }
 
     /// Settles the size of a Medium or a Long, whose payload is written before it is committed.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn negotiate<'a>(
         &'static self,
         to: Recipient<'a>,

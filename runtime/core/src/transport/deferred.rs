@@ -108,7 +108,8 @@ impl Deferred {
     /// Resumes the peers that have room again. Returns whether there were any.
     pub fn resume(&self, has_room: impl Fn(Rank, u64) -> bool, tell: impl Fn(Rank, bool)) -> bool {
         let Some(mut state) = try_lock(&self.state) else { return false };
-        let (State { peers, paused, runnable, .. }, mut resumed) = (&mut *state, false);
+        let State { peers, paused, runnable, .. } = &mut *state;
+        let mut resumed = false;
         for _ in 0..paused.len().min(PEERS_PER_POLL) {
             let rank = paused.pop_front().expect("the loop is no longer than the list");
             let peer = peers.get_mut(&rank).expect("a listed peer is in the map");
@@ -116,7 +117,8 @@ impl Deferred {
                 paused.push_back(rank);
                 continue;
             }
-            (resumed, peer.is_paused) = (true, false);
+            resumed = true;
+            peer.is_paused = false;
             if peer.requests.is_empty() {
                 peers.remove(&rank);
                 tell(rank, false);

@@ -16,7 +16,7 @@ mod watch;
 
 use bytemuck::Pod;
 use gasline_conduit::Atomic;
-use gasline_pshm::{Class, InPlaceReply, MAX_IN_PLACE_REPLY, Neighbourhood, Reasons, Record, copy};
+use gasline_pshm::{Class, InPlaceReply, Neighbourhood, Reasons, Record, copy};
 
 use self::deferred::{Deferred, Request};
 pub(crate) use self::doorbell::Doorbell;
@@ -30,7 +30,7 @@ use crate::memory::{Regions, apply_atomic};
 use crate::platform::Platform;
 use crate::sync::leak;
 use crate::thread::Thread;
-use crate::topology::{Route, Topology};
+use crate::topology::{Places, Topology};
 use crate::{Error, Rank, Result};
 
 /// The deferred requests that one poll runs.
@@ -39,6 +39,8 @@ const DEFERRED_BATCH: usize = 64;
 pub(crate) struct Transport {
     pub rank: Rank,
     pub topology: &'static Topology,
+    /// A part of that which every send uses.
+    pub places: Places<'static>,
     pub regions: &'static Regions,
     pub platform: &'static dyn Platform,
     pub doorbell: &'static Doorbell,
@@ -51,7 +53,6 @@ pub(crate) struct Transport {
 #[derive(Clone, Copy)]
 pub(crate) struct Destination {
     pub rank: Rank,
-    pub route: Route,
     pub class: Class,
     pub endpoints: Endpoints,
     /// None for the calling thread's own. A reply goes back the way that its request came.
@@ -74,24 +75,23 @@ impl Transport {
         network: Network,
         platform: &'static dyn Platform,
     ) -> Self {
-        let (rank, topology, pshm) = (topology.rank, leak(topology), leak(pshm));
-        let (regions, doorbell) = (leak(Regions::new(rank)), leak(Doorbell::new(pshm)));
+        let rank = topology.rank;
+        let topology = leak(topology);
+        let pshm = leak(pshm);
+        let regions = leak(Regions::new(rank));
+        let doorbell = leak(Doorbell::new(pshm));
         let net = Net::new(network, net::Context { topology, regions, pshm, doorbell, platform });
-        let (shm, deferred) = (Shm::new(pshm, doorbell), Deferred::default());
-        Self { rank, topology, regions, platform, doorbell, shm, net, deferred }
+        let shm = Shm::new(pshm, doorbell);
+        let deferred = Deferred::default();
+        let places = topology.places();
+        Self { rank, topology, places, regions, platform, doorbell, shm, net, deferred }
     }
 
     /// Where a request to `rank` goes.
     #[inline(always)]
     pub fn destination(&self, call: &'static str, rank: Rank) -> Result<Destination> {
-        let route = self.topology.route(call, rank)?;
-        Ok(Destination {
-            rank,
-            route,
-            class: Class::Request,
-            endpoints: Endpoints::FIRST,
-            channel: None,
-        })
+        self.places.check(call, rank)?;
+        Ok(Destination { rank, class: Class::Request, endpoints: Endpoints::FIRST, channel: None })
     }
 
     /// Changes a flag of `rank` that is mapped here, and wakes that rank.
@@ -115,89 +115,93 @@ impl Transport {
         message: Encoded<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
-        match to.route {
-            Route::Neighbour(place) => self.send_near(place, to.class, &message, when_full),
-            Route::Network => {
-                let channel = self.net.channel_or_home(to.channel);
-                self.send_far(to.rank, channel, to.class, &message, when_full)
-            }
+        // A call that is not inlined borrows copies, so that the values themselves can stay in registers.
+        let Some(place) = self.places.of(to.rank) else {
+            return self.send_far(to.rank, to.channel, to.class, &{ message }, &{ when_full });
+        };
+        if !self.shm.try_send_message(place, to.class, message) {
+            return self.send_when_full(place, to.class, &{ message }, &{ when_full });
         }
+        self.note_sent(to);
+        Ok(())
     }
 
+    /// For a message that has found no room at a neighbour.
+    #[cold]
     #[inline(never)]
-    fn send_near(
+    fn send_when_full(
         &'static self,
         place: usize,
         class: Class,
         message: &Encoded<'_>,
-        when_full: WhenFull<'_>,
+        &when_full: &WhenFull<'_>,
     ) -> Result<()> {
-        let is_sent = self.shm.try_send_message(Thread::current(), place, class, message);
         match when_full {
-            _ if is_sent => {}
             WhenFull::Refuse => return Err(Error::WouldBlock),
             WhenFull::Wait(waiter) => self.shm.wait_to_send(place, message, waiter),
             WhenFull::Queue => self.shm.add_to_backlog(place, class, message.to_vec()),
         }
-        // With no thread to flush a backlog, requests stop before there would be one.
-        let is_nearly_full =
-            || !self.doorbell.has_thread() && !self.shm.has_room_for_replies(place);
-        if class == Class::Reply && (!is_sent || is_nearly_full()) {
+        if class == Class::Reply {
             self.pause(self.topology.neighbours[place], 0);
         }
         Ok(())
     }
 
+    /// Follows a message that has gone into a neighbour's ring. With no thread to flush a backlog of
+    /// replies, that neighbour's requests stop before there would be one.
+    #[inline(always)]
+    pub fn note_sent(&self, to: Destination) {
+        if to.class == Class::Reply
+            && !self.doorbell.has_thread()
+            && let Some(place) = self.places.of(to.rank)
+            && !self.shm.has_room_for_replies(place)
+        {
+            self.pause(to.rank, 0);
+        }
+    }
+
     #[inline(never)]
     fn send_far(
-        &self,
+        &'static self,
         rank: Rank,
-        channel: usize,
+        channel: Option<usize>,
         class: Class,
         message: &Encoded<'_>,
-        when_full: WhenFull<'_>,
+        &when_full: &WhenFull<'_>,
     ) -> Result<()> {
+        let channel = self.net.channel_or_home(channel);
         if !self.net.send_message(rank, channel, class, message, when_full)? {
             self.pause(rank, 1 << channel);
         }
         Ok(())
     }
 
-    /// Sends a message of one line to a neighbour if that is quick to do: over its request's `line`, or
-    /// in a lane.
+    /// Writes a reply that fits one line over its request, which came from `rank`.
     #[inline(always)]
-    pub fn try_send_quickly(
-        &self,
-        thread: &Thread,
-        place: usize,
-        class: Class,
-        line: &mut Option<InPlaceReply>,
-        message: Encoded<'_>,
-    ) -> bool {
-        if message.len() > MAX_IN_PLACE_REPLY {
-            return false;
+    pub fn reply_in_place(&self, rank: Rank, line: InPlaceReply, message: Encoded<'_>) {
+        line.send(
+            message.len(),
+            #[inline(always)]
+            // SAFETY: the line has checked that it has room for that length.
+            move |record| unsafe { message.write(record) },
+        );
+        if let Some(place) = self.places.of(rank) {
+            self.shm.pshm.wake(place, Reasons::of(Class::Reply));
         }
-        if let Some(line) = line.take() {
-            // SAFETY: the line has room for that length.
-            line.send(message.len(), move |record| unsafe { message.write(record) });
-            self.shm.pshm.wake(place, Reasons::of(class));
-            return true;
-        }
-        self.shm.try_send_quickly(thread, place, class, message)
     }
 
     /// Whether a record of `len` bytes could be sent at once.
+    #[inline(always)]
     pub fn has_room(&'static self, to: Destination, len: usize) -> bool {
-        match to.route {
-            Route::Neighbour(place) => self.shm.has_room(place, to.class, len),
-            Route::Network => {
-                self.net.has_credit(to.rank, self.net.channel_or_home(to.channel), to.class)
-            }
+        match self.places.of(to.rank) {
+            Some(place) => self.shm.has_room(place, to.class, len),
+            None => self.net.has_credit(to.rank, self.net.channel_or_home(to.channel), to.class),
         }
     }
 
     /// For a call that has work to do before it sends, and cannot undo it: if the call may be refused,
     /// it is refused now. Returns what the send is to do if the room has gone by then.
+    #[inline(always)]
     pub fn refuse_now_or_never<'a>(
         &'static self,
         to: Destination,
@@ -224,14 +228,16 @@ impl Transport {
             record.add(size_of::<Envelope>()).cast::<H>().write_unaligned(head);
             record.cast::<Envelope>().write(envelope);
         };
-        let (thread, len) = (Thread::current(), offset + payload.len());
+        let thread = Thread::current();
+        let len = offset + payload.len();
         if !place.is_some_and(|place| self.shm.try_send(thread, place, Class::System, len, fill)) {
-            self.send_control_slowly(rank, envelope, head, payload);
+            self.queue_control(rank, envelope, head, payload);
         }
     }
 
+    /// For a rank that is far, or a neighbour that has no room.
     #[inline(never)]
-    fn send_control_slowly<H: Pod>(
+    fn queue_control<H: Pod>(
         &'static self,
         rank: Rank,
         envelope: Envelope,

@@ -64,7 +64,8 @@ impl Transport {
             return Handling::Queued;
         }
         let deferred = *mark.deferred.get_or_insert_with(|| self.deferred.mark());
-        let (left, now) = (self.deferred.count_before(deferred, &is_member), self.platform.now());
+        let left = self.deferred.count_before(deferred, &is_member);
+        let now = self.platform.now();
         if left == 0 {
             return Handling::Done;
         } else if left != mark.left.0 {

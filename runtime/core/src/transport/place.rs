@@ -60,7 +60,7 @@ impl Transport {
     #[cold]
     fn place_outside(&self, call: &'static str, at: Location, range: Piece) -> Result<*mut u8> {
         let Location { rank, endpoint } = at;
-        self.topology.route(call, rank)?;
+        self.topology.check_rank(call, rank)?;
         let outside = match self.regions.find(call, at, range, 0) {
             Ok(found) if found.is_on_device => {
                 return Err(Error::Invalid(format!(

@@ -74,8 +74,11 @@ pub(crate) struct Header(u64);
 impl Header {
     #[inline(always)]
     pub fn new(source: Rank, handler: u8, kind: u8, args: usize, payload_offset: usize) -> Self {
-        let shape = u64::from(kind) | (args as u64) << 8 | (payload_offset as u64) << 16;
-        Self(u64::from(source) | u64::from(handler) << 32 | shape << 40)
+        let shape = u32::from(handler)
+            | u32::from(kind) << 8
+            | (args as u32) << 16
+            | (payload_offset as u32) << 24;
+        Self(u64::from(shape) | u64::from(source) << 32)
     }
 
     #[inline]
@@ -85,32 +88,32 @@ impl Header {
 
     #[inline(always)]
     pub fn source(self) -> Rank {
-        self.0 as Rank
+        (self.0 >> 32) as Rank
     }
 
     #[inline(always)]
     pub fn handler(self) -> u8 {
-        (self.0 >> 32) as u8
+        self.0 as u8
     }
 
     #[inline(always)]
     pub fn kind(self) -> u8 {
-        (self.0 >> 40) as u8 & !NAMES_ENDPOINTS
+        (self.0 >> 8) as u8 & !NAMES_ENDPOINTS
     }
 
     #[inline(always)]
     pub fn names_endpoints(self) -> bool {
-        (self.0 >> 40) as u8 & NAMES_ENDPOINTS != 0
+        (self.0 >> 8) as u8 & NAMES_ENDPOINTS != 0
     }
 
     #[inline(always)]
     pub fn args(self) -> usize {
-        usize::from((self.0 >> 48) as u8)
+        usize::from((self.0 >> 16) as u8)
     }
 
     #[inline(always)]
     pub fn payload_offset(self) -> usize {
-        (self.0 >> 56) as usize
+        usize::from((self.0 >> 24) as u8)
     }
 }
 
@@ -125,17 +128,11 @@ pub(crate) struct Encoded<'a> {
 /// A large payload starts on a cache line, where it copies faster.
 #[inline(always)]
 pub(crate) fn payload_offset(args: usize, len: usize) -> usize {
-    let end = 8 + HEADER + 4 * args;
-    (if len >= 256 { end.next_multiple_of(64) } else { end.next_multiple_of(16) }) - 8
+    let mask = if len >= 256 { 63 } else { 15 };
+    ((8 + HEADER + 4 * args + mask) & !mask) - 8
 }
 
 impl<'a> Message<'a> {
-    /// Whether [`check`](Self::check) would pass.
-    #[inline(always)]
-    pub(crate) fn fits(&self, limit: usize) -> bool {
-        self.args.len() <= MAX_ARGS && self.payload.map_or(0, <[u8]>::len) <= limit
-    }
-
     #[inline(always)]
     pub(crate) fn check(&self, call: &'static str, limit: usize) -> Result<()> {
         check_sizes(call, self.args.len(), self.payload.map_or(0, <[u8]>::len), limit)
@@ -148,6 +145,7 @@ impl<'a> Message<'a> {
     }
 
     /// The record that announces a Long whose payload is at `place`: an address and a length.
+    #[inline]
     pub(crate) fn encode_long(&self, source: Rank, place: &'a [u64; 2]) -> Encoded<'a> {
         self.encode_as(source, Kind::Long as u8, bytemuck::bytes_of(place))
     }
@@ -197,8 +195,12 @@ impl<'a> Encoded<'a> {
         unsafe {
             // The receiver is polling the first line, so that is written last and all at once.
             let payload = record.add(self.header.payload_offset());
-            copy_short(payload, self.payload);
-            copy_short(record.add(HEADER), bytemuck::cast_slice(self.args));
+            if !self.payload.is_empty() {
+                copy(payload, self.payload.as_ptr(), self.payload.len());
+            }
+            if !self.args.is_empty() {
+                copy(record.add(HEADER), self.args.as_ptr().cast(), size_of_val(self.args));
+            }
             record.cast::<Header>().write_unaligned(self.header);
         }
     }
@@ -212,7 +214,8 @@ impl<'a> Encoded<'a> {
         let start = HEADER + size_of_val(self.args);
         // SAFETY: the padding lies within the record.
         unsafe {
-            copy_short(record.add(start), &[0; 64][..self.header.payload_offset() - start]);
+            let zeros = &[0; 64][..self.header.payload_offset() - start];
+            copy(record.add(start), zeros.as_ptr(), zeros.len());
             self.write(record);
         }
     }
@@ -265,7 +268,8 @@ impl OwnedRecord {
 
     /// The active message that it holds.
     pub fn message(&self) -> Encoded<'_> {
-        let (bytes, header) = (self.bytes(), Header::of(self.bytes()));
+        let bytes = self.bytes();
+        let header = Header::of(bytes);
         let args = bytemuck::cast_slice(&bytes[HEADER..][..4 * header.args()]);
         Encoded { header, args, payload: &bytes[header.payload_offset()..] }
     }
@@ -319,26 +323,6 @@ impl Envelope {
     }
 }
 
-/// Spares a short copy the call to `memcpy`, by two moves that may overlap.
-#[inline(always)]
-pub(super) unsafe fn copy_short(to: *mut u8, from: &[u8]) {
-    let len = from.len();
-    // SAFETY: the caller gives room for `len` bytes, and each arm's `width` is at most that.
-    let ends = |width: usize| unsafe {
-        to.copy_from_nonoverlapping(from.as_ptr(), width);
-        to.add(len - width).copy_from_nonoverlapping(from.as_ptr().add(len - width), width);
-    };
-    match len {
-        0 => {}
-        4..=8 => ends(4),
-        9..=16 => ends(8),
-        17..=32 => ends(16),
-        33..=64 => ends(32),
-        // SAFETY: as above.
-        _ => unsafe { copy(to, from.as_ptr(), len) },
-    }
-}
-
 /// Whether an active message from the network is whole, is `source`'s, and if a Long lies in a segment.
 pub(crate) fn accept_record(
     record: &[u8],
@@ -348,7 +332,8 @@ pub(crate) fn accept_record(
     let Some(header) = record.get(..HEADER).map(bytemuck::pod_read_unaligned::<Header>) else {
         return false;
     };
-    let (args, offset) = (header.args(), header.payload_offset());
+    let args = header.args();
+    let offset = header.payload_offset();
     let Some(payload) = record.get(offset..) else { return false };
     let fits = match header.kind() {
         kind if kind == Kind::Short as u8 => payload.is_empty(),

@@ -41,22 +41,28 @@ pub(crate) struct Shm {
     process: u32,
 }
 
-/// Room in a lane. It takes the sender from its thread, which gets another if it must send meanwhile.
+/// Room in a ring. It takes the sender from its thread, which gets another if it must send meanwhile.
 pub(crate) struct Reservation {
     pub slot: Slot<'static>,
     _sender: BorrowedSender,
 }
 
-struct BorrowedSender(&'static Shm, *mut Sender);
+struct BorrowedSender {
+    shm: &'static Shm,
+    thread: &'static Thread,
+    sender: *mut Sender,
+}
 
 impl Drop for BorrowedSender {
+    #[inline]
     fn drop(&mut self) {
-        self.0.replace_sender(self.1);
+        self.shm.replace_sender(self.thread, self.sender);
     }
 }
 
 impl Reservation {
     /// Sends the first `len` bytes.
+    #[inline(always)]
     pub fn commit(self, len: usize) {
         self.slot.commit(len);
     }
@@ -64,9 +70,15 @@ impl Reservation {
 
 impl Shm {
     pub fn new(pshm: &'static Neighbourhood, doorbell: &'static Doorbell) -> Self {
-        let (backlogged, backlog, idle_senders, awaited) = Default::default();
-        let process = std::process::id();
-        Self { pshm, doorbell, backlogged, backlog, idle_senders, awaited, process }
+        Self {
+            pshm,
+            doorbell,
+            backlogged: AtomicU8::new(0),
+            backlog: Mutex::default(),
+            idle_senders: Mutex::default(),
+            awaited: Mutex::default(),
+            process: std::process::id(),
+        }
     }
 
     /// Valid until the thread next reserves or ends.
@@ -82,10 +94,11 @@ impl Shm {
     fn adopt_sender(&'static self, thread: &Thread) {
         if !thread.hands_on_sender.replace(true) {
             at_thread_end(|| {
-                Thread::current().hands_on_sender.set(false);
+                let thread = Thread::current();
+                thread.hands_on_sender.set(false);
                 // In a forked child, the lock may be held by a thread that is not there.
                 if self.process == std::process::id() {
-                    self.replace_sender(std::ptr::null_mut());
+                    self.replace_sender(thread, std::ptr::null_mut());
                 }
             });
         }
@@ -93,14 +106,19 @@ impl Shm {
         thread.sender.set(Box::into_raw(idle.unwrap_or_else(|| Box::new(Sender::new(self.pshm)))));
     }
 
-    fn replace_sender(&self, sender: *mut Sender) {
-        let old = Thread::current().sender.replace(sender);
+    #[inline]
+    fn replace_sender(&self, thread: &Thread, sender: *mut Sender) {
+        let old = thread.sender.replace(sender);
         if !old.is_null() {
             // SAFETY: the thread owned it, and borrows it only within one send.
-            let mut old = unsafe { Box::from_raw(old) };
-            old.set_streaming(false);
-            lock(&self.idle_senders).push(old);
+            self.retire(unsafe { Box::from_raw(old) });
         }
+    }
+
+    #[cold]
+    fn retire(&self, mut sender: Box<Sender>) {
+        sender.set_streaming(false);
+        lock(&self.idle_senders).push(sender);
     }
 
     /// Sends the `len` bytes that `fill` copies, or returns false if there is no room.
@@ -126,55 +144,40 @@ impl Shm {
         }
     }
 
+    /// The thread's sender, unless the neighbour wants no active message of this class now.
     #[inline(always)]
-    fn is_paused(&self, neighbour: usize, class: Class) -> bool {
-        class == Class::Request && self.pshm.is_paused_by(neighbour)
-    }
-
-    /// Sends an active message of one line if this thread has a lane with room, which is the usual case.
-    #[inline(always)]
-    pub fn try_send_quickly(
-        &self,
-        thread: &Thread,
-        neighbour: usize,
-        class: Class,
-        message: Encoded<'_>,
-    ) -> bool {
-        // SAFETY: the sender is this thread's, and the ring gives room for the length asked.
-        unsafe {
-            let Some(sender) = thread.sender.get().as_mut() else { return false };
-            !(class == Class::Request && sender.is_paused_by(neighbour))
-                && sender
-                    .try_send_quickly(
-                        neighbour,
-                        class,
-                        message.len(),
-                        #[inline(always)]
-                        move |to| message.write(to),
-                    )
-                    .is_ok()
-        }
-    }
-
-    #[inline(always)]
-    pub fn try_send_message(
+    fn sender_unless_paused(
         &'static self,
         thread: &Thread,
         neighbour: usize,
         class: Class,
-        message: &Encoded<'_>,
+    ) -> Option<*mut Sender> {
+        let sender = self.sender(thread);
+        // SAFETY: the sender is this thread's, and the borrow ends with this expression.
+        let is_paused = class == Class::Request && unsafe { (*sender).is_paused_by(neighbour) };
+        (!is_paused).then_some(sender)
+    }
+
+    /// Sends an active message, or returns false if there is no room.
+    #[inline(always)]
+    pub fn try_send_message(
+        &'static self,
+        neighbour: usize,
+        class: Class,
+        message: Encoded<'_>,
     ) -> bool {
+        let Some(sender) = self.sender_unless_paused(Thread::current(), neighbour, class) else {
+            return false;
+        };
         // SAFETY: the sender is this thread's, and the ring gives room for the length asked.
         unsafe {
-            let sender = &mut *self.sender(thread);
-            !(class == Class::Request && sender.is_paused_by(neighbour))
-                && sender.try_send_generally(
-                    neighbour,
-                    class,
-                    message.len(),
-                    #[inline(always)]
-                    |to| message.write(to),
-                )
+            (*sender).try_send(
+                neighbour,
+                class,
+                message.len(),
+                #[inline(always)]
+                move |to| message.write(to),
+            )
         }
     }
 
@@ -186,16 +189,14 @@ impl Shm {
         waiter: &dyn Waiter,
     ) {
         lock(&self.awaited).push(neighbour);
-        let thread = Thread::current();
-        waiter.wait_for_room(&mut || {
-            self.try_send_message(thread, neighbour, Class::Request, message)
-        });
+        waiter.wait_for_room(&mut || self.try_send_message(neighbour, Class::Request, *message));
         let mut awaited = lock(&self.awaited);
         let index = awaited.iter().position(|other| *other == neighbour);
         index.map(|index| awaited.swap_remove(index));
     }
 
-    /// Room in a lane for up to `len` bytes, if this thread has a lane with room.
+    /// See [`Sender::reserve`].
+    #[inline(always)]
     pub fn reserve(
         &'static self,
         neighbour: usize,
@@ -203,23 +204,22 @@ impl Shm {
         len: usize,
     ) -> Option<Reservation> {
         let thread = Thread::current();
-        let sender = Some(self.sender(thread)).filter(|_| !self.is_paused(neighbour, class))?;
+        let sender = self.sender_unless_paused(thread, neighbour, class)?;
         // SAFETY: the thread gives up the sender until the slot is gone.
         let slot = unsafe { (*sender).reserve(neighbour, class, len) }?;
         thread.sender.set(std::ptr::null_mut());
-        Some(Reservation { slot, _sender: BorrowedSender(self, sender) })
+        Some(Reservation { slot, _sender: BorrowedSender { shm: self, thread, sender } })
     }
 
     /// Whether a record of `len` bytes could be sent at once.
     pub fn has_room(&'static self, neighbour: usize, class: Class, len: usize) -> bool {
-        !self.is_paused(neighbour, class)
-            && !self.has_backlog_for(neighbour, class)
+        let sender = self.sender_unless_paused(Thread::current(), neighbour, class);
+        !self.has_backlog_for(neighbour, class)
             // SAFETY: the sender is this thread's, and the borrow ends with this expression.
-            && unsafe { (*self.sender(Thread::current())).has_room(neighbour, class, len) }
+            && sender.is_some_and(|sender| unsafe { (*sender).has_room(neighbour, class, len) })
     }
 
     /// Whether the next reply would find room, however large.
-    #[inline]
     pub fn has_room_for_replies(&self, neighbour: usize) -> bool {
         !self.has_backlog_for(neighbour, Class::Reply)
             && self.pshm.has_room_in_order(neighbour, Class::Reply, 2 * MAX_RECORD)
@@ -264,7 +264,8 @@ impl Shm {
     pub fn flush_backlog(&'static self, thread: &Thread) -> bool {
         let _wakers = DeferWakers::new();
         let Some(mut backlog) = try_lock(&self.backlog) else { return false };
-        let (mut moved, mut classes) = (false, 0);
+        let mut moved = false;
+        let mut classes = 0;
         backlog.retain(|&(neighbour, class), records| {
             let send = |Unsent { record, .. }: &mut Unsent| {
                 // SAFETY: the ring gives room for the length asked.
@@ -283,7 +284,8 @@ impl Shm {
 
     /// For a hang report: what lacks room, and at which neighbour.
     pub fn waiting_for(&self) -> Vec<(&'static str, usize)> {
-        let (awaited, backlog) = (try_lock(&self.awaited), try_lock(&self.backlog));
+        let awaited = try_lock(&self.awaited);
+        let backlog = try_lock(&self.backlog);
         let requests = awaited.iter().flat_map(|all| all.iter()).map(|at| ("a request", *at));
         let rest = backlog.iter().flat_map(|all| all.keys()).map(|(at, _)| ("a message", *at));
         requests.chain(rest).collect()

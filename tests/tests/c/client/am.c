@@ -205,6 +205,41 @@ CASE(am_from_threads) {
   CHECK(guarded == THREADS * (EACH + (EACH - me + ranks - 1) / ranks * ranks));
 }
 
+/* Overwrites its payload after it has replied with it. */
+static void on_scribble(gex_Token_t token, void *data, size_t n, gex_AM_Arg_t seed) {
+  CHECK((uintptr_t)data % 16 == 0 && holds(data, n, seed));
+  gex_AM_ReplyMedium1(token, echoed, data, n, GEX_EVENT_NOW, 0, seed);
+  memset(data, 0, n);
+}
+
+static void on_scribbled(gex_Token_t token, void *data, size_t n, gex_AM_Arg_t seed) {
+  (void)token;
+  CHECK(holds(data, n, seed));
+  arrive();
+}
+
+static void *send_to_scribbler(void *unused) {
+  static char source[65536];
+  for (size_t n = 1; n <= sizeof source; n *= 4) {
+    fill(source, n, 0);
+    gex_AM_RequestMedium1(world, me, echo, source, n, GEX_EVENT_NOW, 0, 0);
+    CHECK(holds(source, n, 0));
+    await(1);
+  }
+  return unused;
+}
+
+/* The second thread takes over the buffers of the first. */
+CASE(am_loopback_copies) {
+  HANDLER(echoed, on_scribbled, MEDIUM, 1);
+  HANDLER(echo, on_scribble, MEDIUM, 1);
+  for (int i = 0; i < 2; i++) {
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, send_to_scribbler, NULL));
+    CHECK(!pthread_join(thread, NULL));
+  }
+}
+
 /* As in GASNet, a request to oneself has run when the call returns. */
 CASE(am_loopback) {
   gex_AM_Index_t with_payload;

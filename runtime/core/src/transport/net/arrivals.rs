@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use gasline_pshm::Record;
 
 use crate::Rank;
-use crate::transport::record::copy_short;
 
 /// A buffer that a burst has grown past this is given back.
 const KEPT_BYTES: usize = 1 << 20;
@@ -94,7 +93,7 @@ impl Arrivals {
             let first = self.filling.as_mut_ptr().add(start);
             first.add(words - 1).write(0);
             first.cast::<u64>().write(record.len() as u64);
-            copy_short(first.cast::<u8>().add(8), record);
+            gasline_pshm::copy(first.cast::<u8>().add(8), record.as_ptr(), record.len());
             self.filling.set_len(start + words);
         }
         match self.filling_costs.last_mut() {
