@@ -5,8 +5,15 @@
 //! the frequent side calls [`light`], which costs nothing. The rare side calls [`heavy`], which is
 //! `membarrier(2)`: the kernel fences every running thread in scope, and a thread that is not
 //! running was fenced when it stopped.
+//!
+//! An old kernel may lack the call, and a sandbox may forbid it, even from the middle of a run. Within
+//! one process, the rare side then stops each of the other threads in turn, by taking its processor.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
 
 use crate::sync::AtomicU64;
 
@@ -39,13 +46,57 @@ pub fn light() {
 }
 
 /// The rare side. Returns whether the kernel did it.
+#[must_use]
 pub fn heavy(scope: Scope) -> bool {
     crate::sync::fence(SeqCst);
     cfg!(test)
-        || membarrier(match scope {
-            Scope::Process => libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED,
-            Scope::Host => libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED,
-        })
+        || match scope {
+            Scope::Process => {
+                membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) || displace_threads().is_some()
+            }
+            Scope::Host => membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED),
+        }
+}
+
+/// Runs for a moment on each processor that a thread of this process last used. A thread that was
+/// running there has then been switched out, which fences it, and so has one that moved meanwhile.
+#[cold]
+fn displace_threads() -> Option<()> {
+    // A listing can leave a thread out if another ends during it, but then the next one differs.
+    let mut threads = list_threads()?;
+    loop {
+        let again = list_threads()?;
+        if again == threads {
+            break;
+        }
+        threads = again;
+    }
+    let mut processors = BTreeSet::new();
+    for thread in threads {
+        match std::fs::read(thread.join("stat")) {
+            Ok(stat) => _ = processors.insert(last_processor(&stat)?),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {}
+            Err(_) => return None,
+        }
+    }
+    let this_thread = Pid::from_raw(0);
+    let allowed = sched_getaffinity(this_thread).ok()?;
+    let visited = processors.into_iter().try_for_each(|processor| {
+        let mut only = CpuSet::new();
+        only.set(processor)?;
+        sched_setaffinity(this_thread, &only)
+    });
+    visited.and(sched_setaffinity(this_thread, &allowed)).ok()
+}
+
+fn list_threads() -> Option<Vec<std::path::PathBuf>> {
+    std::fs::read_dir("/proc/self/task").ok()?.map(|entry| Some(entry.ok()?.path())).collect()
+}
+
+/// Field 39 of a thread's `stat` file. The second field is its name, which may hold anything.
+fn last_processor(stat: &[u8]) -> Option<usize> {
+    let after_name = stat.rsplit(|byte| *byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(39 - 3)?.parse().ok()
 }
 
 /// Counts the heavy fences of a neighbourhood. Each interrupts every rank, so one serves all who

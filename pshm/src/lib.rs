@@ -19,7 +19,7 @@ mod barrier;
 mod copy;
 mod core_file;
 mod doorbell;
-mod fence;
+pub mod fence;
 mod in_place;
 mod inbox;
 mod lane;

@@ -175,9 +175,14 @@ fn replies_flow_past_the_stuck_handler_of_an_in_place_reply() {
 
 #[test]
 pub fn each_of_a_chain_of_handlers_waits_for_the_next() {
+    run_chains([ranks(1)[0], ranks(1)[0]]);
+}
+
+/// Takes a fresh rank for the inbox, and one for a lane.
+pub fn run_chains(ranks: [&'static gasline_pshm::Neighbourhood; 2]) {
     const CHAIN: u64 = 12;
-    for has_lane in [false, true] {
-        let (rank, class) = (ranks(1)[0], Class::Request);
+    for (rank, has_lane) in ranks.into_iter().zip([false, true]) {
+        let class = Class::Request;
         let mut senders = [Sender::new(rank)];
         if has_lane {
             win_lanes(rank, &mut senders, class);

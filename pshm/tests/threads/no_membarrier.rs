@@ -1,28 +1,26 @@
 //! All of it still works where the kernel refuses `membarrier`.
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 /// Runs `test` on a thread to which, as to the threads that it starts, the call is unknown.
-fn without_membarrier(test: fn()) {
-    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, libc::SYS_membarrier as u32, 1),
-        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
+fn without_membarrier(test: impl FnOnce() + Send + 'static) {
+    let calls = [(libc::SYS_membarrier, Vec::new())].into();
+    let refusal = SeccompAction::Errno(libc::ENOSYS as u32);
+    let machine = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(calls, SeccompAction::Allow, refusal, machine).unwrap();
     let thread = std::thread::spawn(move || {
-        let program = sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        nix::sys::prctl::set_no_new_privs().unwrap();
-        // SAFETY: the program outlives the call, which copies it.
-        unsafe {
-            let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-            assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program), 0);
-            assert_eq!(libc::syscall(libc::SYS_membarrier, 0, 0, 0), -1);
-        }
+        seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
+        // SAFETY: the call takes no pointer.
+        assert_eq!(unsafe { libc::syscall(libc::SYS_membarrier, 0, 0, 0) }, -1);
         test();
     });
     thread.join().unwrap();
+}
+
+#[test]
+fn handlers_run_at_once_when_the_refusal_comes_after_start_up() {
+    let ranks = [crate::ranks(1)[0], crate::ranks(1)[0]];
+    without_membarrier(move || crate::handlers::run_chains(ranks));
 }
 
 #[test]

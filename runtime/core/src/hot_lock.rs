@@ -8,12 +8,15 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, compiler_fence};
+use std::sync::atomic::compiler_fence;
 use std::time::Duration;
 
 use crate::platform::{park, unpark_all};
+use crate::sync::AtomicU32;
 
-const SPINS: u32 = 100;
+/// Tries before a sleep. Tests make few, so that they reach the sleep.
+const SPINS: u32 = if cfg!(test) { 1 } else { 100 };
+/// What a missed wake-up costs at most.
 const LONGEST_SLEEP: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
@@ -36,12 +39,12 @@ impl<T> From<T> for HotLock<T> {
 }
 
 impl<T> HotLock<T> {
-    #[inline(always)]
+    #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         self.is_held.compare_exchange(0, 1, Acquire, Relaxed).ok().map(|_| Guard(self, PhantomData))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
         self.try_lock().unwrap_or_else(|| self.wait(u32::MAX).expect("it is not held for days"))
     }
@@ -76,7 +79,7 @@ impl<T> HotLock<T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.0.is_held.store(0, Release);
         compiler_fence(SeqCst);
@@ -89,7 +92,7 @@ impl<T> Drop for Guard<'_, T> {
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: this guard holds the lock.
         unsafe { &*self.0.value.get() }
@@ -97,27 +100,9 @@ impl<T> Deref for Guard<'_, T> {
 }
 
 impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this guard holds the lock.
         unsafe { &mut *self.0.value.get() }
     }
-}
-
-#[test]
-fn it_excludes_threads_that_spin_and_threads_that_sleep() {
-    let count = HotLock::from(0u64);
-    let add = || {
-        for turn in 0..50_000 {
-            let mut guard = count.lock();
-            let seen = std::hint::black_box(*guard);
-            if turn % 5000 == 0 {
-                std::thread::sleep(2 * LONGEST_SLEEP);
-            }
-            *guard = seen + 1;
-        }
-    };
-    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(add)));
-    let held = count.lock();
-    assert!(*held == 200_000 && count.lock_briefly().is_none());
 }

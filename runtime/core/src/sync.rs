@@ -1,5 +1,7 @@
 //! Locks that outlive a panic. A panic under one ends the job, which still needs them.
 
+// A loom model puts its own in the place of this.
+pub use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 #[inline]

@@ -1,21 +1,15 @@
 //! What each thread is doing, where other threads can see it; and whether the job is still open.
-//!
-//! A sender marks itself and then looks whether it may send. Whoever forbids sending does the
-//! reverse, with [`fence_all_threads`] between. So a message is either refused or waited for, and
-//! the sender pays for no fence.
 
 use std::cell::Cell;
-use std::cell::UnsafeCell;
 use std::panic::Location;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize};
-use std::sync::atomic::{compiler_fence, fence};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32};
 
 use crossbeam_utils::CachePadded;
 use gasline_core::extension::{Context, Locate, Thread, at_thread_end, lock};
-use gasline_pshm::copy;
 
+use super::lock_free::{InSend, ReplySlot, SHORT_REPLY, SendCount};
 use crate::raw::Runtime;
 use crate::{Error, Rank, Result};
 
@@ -30,9 +24,6 @@ thread_local! {
 }
 
 pub type Place = &'static Location<'static>;
-
-/// The longest reply that a thread takes without a lock.
-pub const SHORT_REPLY: usize = 64;
 
 pub enum Phase {
     Open,
@@ -50,7 +41,7 @@ pub fn set_phase(phase: Phase) {
     PHASE.store(phase as u8, SeqCst);
 }
 
-#[inline(always)]
+#[inline]
 pub fn is_open() -> bool {
     PHASE.load(Relaxed) == Phase::Open as u8
 }
@@ -60,13 +51,13 @@ pub fn has_left() -> bool {
 }
 
 /// Whether this thread is outside any handler.
-#[inline(always)]
+#[inline]
 pub fn is_client() -> bool {
     Thread::current().context.get() == Context::Client
 }
 
 /// Refuses a thread that may not communicate.
-#[inline(always)]
+#[inline]
 #[track_caller]
 pub fn client(call: &'static str) -> Result<()> {
     #[cold]
@@ -79,20 +70,11 @@ pub fn client(call: &'static str) -> Result<()> {
     if is_client() && is_open() { Ok(()) } else { check(call) }
 }
 
-/// Has the effect of a full fence in every thread. Shared memory has registered the process for
-/// this. Where the kernel refuses, the call itself outlasts any store buffer.
-pub fn fence_all_threads() {
-    fence(SeqCst);
-    // SAFETY: the call takes no pointer.
-    unsafe { libc::syscall(libc::SYS_membarrier, libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) };
-}
-
 /// Waits until the sends that other threads have begun are with the transport.
 pub fn await_senders(runtime: &'static Runtime) -> Result<()> {
     let own = Activity::current();
     for (_, activity) in ALL.iter().filter(|(_, it)| it.ticket != own.ticket) {
-        let seen = activity.sends.load(Acquire);
-        runtime.wait_until(|| seen % 2 == 0 || activity.sends.load(Acquire) != seen)?;
+        runtime.wait_until(activity.sends.end_of_send())?;
     }
     Ok(())
 }
@@ -114,56 +96,42 @@ pub fn waiting_for() -> Vec<String> {
     lines
 }
 
-/// One thread's. Others only read it, but for the reply.
+/// What one thread is doing. Others only read it, except to leave a reply.
+#[derive(Default)]
 pub struct Activity {
     /// Names it in a blocking call, of which a thread makes one at a time.
     pub ticket: u32,
-    /// Odd while the thread sends.
-    sends: AtomicU32,
+    sends: SendCount,
     /// Whether it may go on communicating while the job closes.
     pub finishes_work: AtomicBool,
     /// Where the handler that it is running was registered, or null.
     handler: AtomicPtr<Location<'static>>,
     /// One more than the rank whose reply it waits for, or 0.
     callee: AtomicU32,
-    /// 0 until the reply is here, and then one more than its length.
-    reply: AtomicUsize,
-    short: UnsafeCell<[u8; SHORT_REPLY]>,
-    long: Mutex<Vec<u8>>,
+    reply: ReplySlot,
+    long_reply: Mutex<Vec<u8>>,
 }
 
-// SAFETY: `short` is used through `copy` alone, which tolerates races.
-unsafe impl Sync for Activity {}
-
-/// Marks its thread as sending, until it is dropped. It holds the count to leave behind.
-pub struct Sending(pub &'static Activity, u32);
+/// Marks its thread as sending, until it is dropped.
+pub struct Sending {
+    pub activity: &'static Activity,
+    _send: InSend<'static>,
+}
 
 impl Sending {
     /// Refuses a thread that may not communicate.
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     pub fn begin(call: &'static str) -> Result<Self> {
         let activity = Activity::current();
-        let before = activity.sends.load(Relaxed);
-        activity.sends.store(before | 1, Relaxed);
-        compiler_fence(SeqCst);
-        // A send inside another, as from a handler, leaves the count odd.
-        let sending =
-            Self(activity, if before.is_multiple_of(2) { before.wrapping_add(2) } else { before });
+        let sending = Self { activity, _send: activity.sends.begin() };
         client(call)?;
         Ok(sending)
     }
 }
 
-impl Drop for Sending {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.sends.store(self.1, Release);
-    }
-}
-
 impl Activity {
-    #[inline(always)]
+    #[inline]
     pub fn current() -> &'static Self {
         // SAFETY: `lease` alone sets the pointer, to an activity that is never freed.
         unsafe { ACTIVITY.get().as_ref() }.unwrap_or_else(Self::lease)
@@ -172,11 +140,7 @@ impl Activity {
     #[cold]
     fn lease() -> &'static Self {
         let activity = lock(&IDLE).pop().unwrap_or_else(|| {
-            let new = |ticket| {
-                let (sends, finishes_work, handler, callee, reply, long) = Default::default();
-                let (ticket, short) = (ticket as u32, [0; SHORT_REPLY].into());
-                Self { ticket, sends, finishes_work, handler, callee, reply, short, long }.into()
-            };
+            let new = |ticket| Self { ticket: ticket as u32, ..Self::default() }.into();
             &ALL[ALL.push_with(new)]
         });
         at_thread_end(move || {
@@ -188,7 +152,7 @@ impl Activity {
         activity
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn of(ticket: u32) -> Option<&'static Self> {
         ALL.get(ticket as usize).map(|activity| &**activity)
     }
@@ -199,7 +163,7 @@ impl Activity {
     }
 
     /// A panic in `body` ends the job.
-    #[inline(always)]
+    #[inline]
     pub fn in_handler<T>(&self, place: Place, body: impl FnOnce() -> T) -> T {
         self.handler.store(std::ptr::from_ref(place).cast_mut(), Relaxed);
         let result = body();
@@ -208,42 +172,36 @@ impl Activity {
     }
 
     /// Takes a reply of at most [`SHORT_REPLY`] bytes.
-    #[inline(always)]
+    #[inline]
     pub fn put_short_reply(&self, bytes: &[u8]) {
-        // SAFETY: the length is cut to fit.
-        unsafe { copy(self.short.get().cast(), bytes.as_ptr(), bytes.len().min(SHORT_REPLY)) };
-        self.reply.store(bytes.len() + 1, Release);
+        self.reply.put(bytes);
     }
 
     pub fn put_long_reply(&self, bytes: Vec<u8>) {
-        *lock(&self.long) = bytes;
-        self.reply.store(usize::MAX, Release);
+        *lock(&self.long_reply) = bytes;
+        self.reply.announce(SHORT_REPLY + 1);
     }
 
     /// Runs `send`, which makes a request with this ticket to `rank`, and gives `read` the reply.
-    #[inline(always)]
+    #[inline]
     pub fn call<R>(
         &self,
-        (runtime, rank): (&'static Runtime, Rank),
+        runtime: &'static Runtime,
+        rank: Rank,
         send: impl FnOnce() -> Result<()>,
         read: impl FnOnce(&[u8]) -> Result<R>,
     ) -> Result<R> {
-        self.reply.store(0, Relaxed);
+        self.reply.clear();
         send()?;
         self.callee.store(rank + 1, Relaxed);
-        let mut state = 0;
-        runtime.wait_until(|| {
-            state = self.reply.load(Acquire);
-            state != 0
-        })?;
+        runtime.wait_until(|| self.reply.arrived().is_some())?;
         self.callee.store(0, Relaxed);
         let mut short = [0; SHORT_REPLY];
-        let Some(reply) = short.get_mut(..state - 1) else {
-            let reply = std::mem::take(&mut *lock(&self.long));
+        let Some(reply) = self.reply.arrived().and_then(|len| short.get_mut(..len)) else {
+            let reply = std::mem::take(&mut *lock(&self.long_reply));
             return read(&reply);
         };
-        // SAFETY: the reply is no longer than its place.
-        unsafe { copy(reply.as_mut_ptr(), self.short.get().cast(), reply.len()) };
+        self.reply.read(reply);
         read(reply)
     }
 }

@@ -4,8 +4,8 @@
 //! waits for the reply. Both are looked up in tables, so a stray one is reported and does no harm.
 
 use std::panic::Location;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use gasline_core::extension::{Calls, Extension, Pending, Response, lock};
@@ -13,7 +13,8 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::activity::HAS_TAKEN_RESULT;
-use super::activity::{Activity, Place, SHORT_REPLY, Sending};
+use super::activity::{Activity, Place, Sending};
+use super::lock_free::{Removable, SHORT_REPLY};
 use crate::raw::{Handler, HandlerFn, MAX_MEDIUM, Message, Mode, Runtime, Token};
 use crate::{Error, Rank, Result};
 
@@ -62,7 +63,7 @@ impl Service {
 pub struct Messenger {
     pub runtime: &'static Runtime,
     /// Entries are emptied and never removed, so that finding one takes no lock.
-    lasting: boxcar::Vec<(AtomicPtr<Box<dyn Receiver>>, Place)>,
+    lasting: boxcar::Vec<(Removable<Box<dyn Receiver>>, Place)>,
     temporary: Mutex<Slab<(Arc<dyn Receiver>, Place)>>,
     calls: Calls,
     /// Numbers the messages that go in pieces.
@@ -151,8 +152,7 @@ impl Messenger {
     /// Adds a receiver that is quick to find, and returns its index.
     #[track_caller]
     pub fn add_lasting(&self, receiver: impl Receiver) -> u32 {
-        let receiver: Box<Box<dyn Receiver>> = Box::new(Box::new(receiver));
-        self.lasting.push((Box::into_raw(receiver).into(), Location::caller())) as u32
+        self.lasting.push((Removable::new(Box::new(receiver)), Location::caller())) as u32
     }
 
     /// Adds one that is quick to remove.
@@ -174,15 +174,9 @@ impl Messenger {
             drop(removed);
             return Ok(());
         }
-        let receiver = self.lasting[position].0.swap(std::ptr::null_mut(), AcqRel);
-        super::activity::fence_all_threads();
-        self.runtime.wait_until(|| self.runtime.has_handled_requests())?;
-        if !receiver.is_null() {
-            // SAFETY: it was leaked by `add_lasting`, and any request that found it has been handled:
-            // another rank's by the wait above, and this rank's own by the caller's closing of the route.
-            drop(unsafe { Box::from_raw(receiver) });
-        }
-        Ok(())
+        // This rank's requests to itself were waited for when the caller closed the route.
+        let wait = || self.runtime.wait_until(|| self.runtime.has_handled_requests());
+        self.lasting[position].0.remove(wait)
     }
 
     #[inline(always)]
@@ -220,9 +214,9 @@ impl Messenger {
         bytes: &[u8],
         read: impl FnOnce(&[u8]) -> Result<R>,
     ) -> Result<R> {
-        let activity = sending.0;
+        let activity = sending.activity;
         let send = move || self.send(&sending, rank, [index, activity.ticket], bytes);
-        activity.call((self.runtime, rank), send, read)
+        activity.call(self.runtime, rank, send, read)
     }
 
     #[cold]
@@ -249,7 +243,7 @@ impl Messenger {
         }
         let (receiver, place) = self.lasting.get((index & POSITION) as usize).ok_or_else(stray)?;
         // SAFETY: `remove` frees it only after this request has been handled.
-        let receiver = unsafe { receiver.load(Acquire).as_ref() }.ok_or_else(stray)?;
+        let receiver = unsafe { receiver.get() }.ok_or_else(stray)?;
         Activity::current().in_handler(place, || receiver(request, bytes))
     }
 

@@ -20,6 +20,7 @@ mod device;
 mod global_box;
 mod grid;
 mod handler;
+mod lock_free;
 mod map;
 mod message;
 mod messenger;

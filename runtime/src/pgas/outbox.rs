@@ -5,14 +5,15 @@
 //! an outbox is delivered even if that thread never makes another call.
 
 use std::borrow::Cow;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, compiler_fence};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
 use gasline_core::extension::{EventExtension, Locate, lock, placed};
 
 use super::activity::{Sending, await_senders, client, has_left, is_client, is_open};
 use super::agreement::Motion;
+use super::lock_free::{Buffer, Cursor, Errand, fence_all_threads};
 use super::messenger::BATCH;
 use super::route::Route;
 use crate::raw::{Event, Runtime};
@@ -23,27 +24,16 @@ const ALL_BUFFERS: usize = 4 << 20;
 const SMALLEST_BUFFER: usize = 1 << 10;
 const LARGEST_BUFFER: usize = 16 << 10;
 
-/// The writer's view of the buffer for one member. Only the writer changes it, and it takes the
-/// lock for any change but to add bytes.
+/// What is kept for one member of the team.
 #[derive(Default)]
-struct Cursor {
-    start: AtomicPtr<u8>,
-    capacity: AtomicUsize,
-    len: AtomicUsize,
-}
-
-#[derive(Default)]
-struct Buffer {
-    /// Only its spare capacity is used, through the cursor.
-    memory: Vec<u8>,
-    /// How many of the cursor's bytes have been taken.
-    taken: usize,
-    /// Done when all of those have been handled.
+struct Member {
+    buffer: Buffer,
+    /// Done when all that has been taken from the buffer has been handled.
     handled: Event,
 }
 
 struct State {
-    buffers: Box<[Buffer]>,
+    members: Box<[Member]>,
     /// Set when the last batch has been taken from an outbox that is closed.
     is_sealed: bool,
 }
@@ -55,22 +45,15 @@ struct Outbox {
     /// Whether a batch waits until the last one for that member has been handled.
     is_ordered: bool,
     is_closed: AtomicBool,
-    /// Whether a task is going to flush it.
-    is_scheduled: AtomicBool,
+    /// A flush by a task, for threads that may not send.
+    later_flush: Errand,
     state: Mutex<State>,
 }
 
 impl Outbox {
     /// The bytes for a member that have not been taken.
     fn held<'a>(&self, state: &'a State, rank: Rank) -> &'a [u8] {
-        let (cursor, taken) = (&self.cursors[rank as usize], state.buffers[rank as usize].taken);
-        match cursor.len.load(Acquire) - taken {
-            0 => &[],
-            // SAFETY: the writer has published them, and changes them only under the lock.
-            len => unsafe {
-                std::slice::from_raw_parts(cursor.start.load(Relaxed).add(taken), len)
-            },
-        }
+        self.cursors[rank as usize].held(&state.members[rank as usize].buffer)
     }
 
     /// # Safety
@@ -78,11 +61,11 @@ impl Outbox {
     #[track_caller]
     unsafe fn ship(&self, rank: Rank, is_writer: bool) -> Result<()> {
         let Route { messenger, .. } = *self.route;
-        let (sending, (target, index)) =
-            (Sending::begin("flush")?, self.route.target("flush", rank)?);
+        let sending = Sending::begin("flush")?;
+        let (target, index) = self.route.target("flush", rank)?;
         let mut state = lock(&self.state);
-        while self.is_ordered && !state.buffers[rank as usize].handled.is_done() {
-            let last = state.buffers[rank as usize].handled.clone();
+        while self.is_ordered && !state.members[rank as usize].handled.is_done() {
+            let last = state.members[rank as usize].handled.clone();
             drop(state);
             messenger.runtime.wait(&last)?;
             state = lock(&self.state);
@@ -95,9 +78,9 @@ impl Outbox {
             held if is_writer => Cow::Borrowed(unsafe { &*std::ptr::from_ref(held) }),
             held => Cow::Owned(held.to_vec()),
         };
-        let buffer = &mut state.buffers[rank as usize];
-        buffer.taken += batch.len();
-        let handled = buffer.handled.hold();
+        let member = &mut state.members[rank as usize];
+        member.buffer.taken += batch.len();
+        let handled = member.handled.hold();
         drop(state);
         let head = [index | BATCH, messenger.ticket(target, handled, None)];
         messenger.send(&sending, target, head, &batch)
@@ -115,10 +98,10 @@ impl Outbox {
 
     /// For a thread that may not send.
     fn flush_soon(self: &Arc<Self>) {
-        if !has_left() && !self.is_scheduled.swap(true, AcqRel) {
+        if !has_left() && self.later_flush.ask() {
             let outbox = Arc::clone(self);
             self.route.team.shared.executor.defer(async move {
-                outbox.is_scheduled.swap(false, AcqRel);
+                outbox.later_flush.begin();
                 outbox.flush()
             });
         }
@@ -126,7 +109,7 @@ impl Outbox {
 
     fn unhandled(&self) -> Vec<Event> {
         let state = lock(&self.state);
-        let events = state.buffers.iter().map(|buffer| &buffer.handled);
+        let events = state.members.iter().map(|member| &member.handled);
         events.filter(|event| !event.is_done()).cloned().collect()
     }
 
@@ -138,8 +121,8 @@ impl Outbox {
     fn is_idle(&self) -> bool {
         let state = lock(&self.state);
         (0..)
-            .zip(&state.buffers)
-            .all(|(rank, buffer)| buffer.handled.is_done() && self.held(&state, rank).is_empty())
+            .zip(&state.members)
+            .all(|(rank, member)| member.handled.is_done() && self.held(&state, rank).is_empty())
     }
 }
 
@@ -157,15 +140,15 @@ impl Writer {
             all.reserve(left);
         }
         let is_closed = route.is_released() || !is_open();
-        let buffers = (0..size).map(|_| Buffer::default()).collect();
+        let members = (0..size).map(|_| Member::default()).collect();
         let outbox = Arc::new(Outbox {
             route: Arc::clone(route),
             cursors: (0..size).map(|_| Cursor::default()).collect(),
             full: (ALL_BUFFERS / size).clamp(SMALLEST_BUFFER, LARGEST_BUFFER),
             is_ordered,
             is_closed: is_closed.into(),
-            is_scheduled: false.into(),
-            state: Mutex::new(State { buffers, is_sealed: is_closed }),
+            later_flush: Errand::default(),
+            state: Mutex::new(State { members, is_sealed: is_closed }),
         });
         all.push(Arc::clone(&outbox));
         Self(outbox)
@@ -184,21 +167,12 @@ impl Writer {
             let size = outbox.cursors.len() as Rank;
             return Err(Error::RankOutOfRange { call: placed("send"), rank, size });
         };
-        let mut at = cursor.len.load(Relaxed);
-        if at + message.len() > cursor.capacity.load(Relaxed) {
-            at = self.make_room(rank, message.len())?;
-        }
-        // SAFETY: there is room, this is the only writer, and others read only published bytes.
-        unsafe {
-            cursor
-                .start
-                .load(Relaxed)
-                .add(at)
-                .copy_from_nonoverlapping(message.as_ptr(), message.len())
+        let at = match cursor.room_for(message.len()) {
+            Some(at) => at,
+            None => self.make_room(rank, message.len())?,
         };
-        cursor.len.store(at + message.len(), Release);
-        // Whoever closes the outbox fences this thread.
-        compiler_fence(SeqCst);
+        // SAFETY: there is room, and this is the only writer.
+        unsafe { cursor.append(at, message) };
         if outbox.is_closed.load(Relaxed) || !is_client() {
             return self.finish_push(rank, at);
         }
@@ -209,25 +183,13 @@ impl Writer {
     #[cold]
     #[track_caller]
     fn make_room(&self, rank: Rank, wanted: usize) -> Result<usize> {
-        let (outbox, cursor) = (&*self.0, &self.0.cursors[rank as usize]);
+        let outbox = &*self.0;
         if is_client() {
             // SAFETY: `push` has the writer to itself.
             unsafe { outbox.ship(rank, true) }?;
         }
-        let mut state = lock(&outbox.state);
-        let held = outbox.held(&state, rank);
-        let (len, capacity) = (held.len(), outbox.full.max(2 * held.len() + wanted));
-        if len > 0 || capacity != cursor.capacity.load(Relaxed) {
-            let mut memory = Vec::with_capacity(capacity);
-            memory.extend_from_slice(held);
-            let kept = &mut state.buffers[rank as usize].memory;
-            *kept = memory;
-            cursor.start.store(kept.as_mut_ptr(), Relaxed);
-            cursor.capacity.store(capacity, Relaxed);
-        }
-        cursor.len.store(len, Relaxed);
-        state.buffers[rank as usize].taken = 0;
-        Ok(len)
+        let buffer = &mut lock(&outbox.state).members[rank as usize].buffer;
+        Ok(outbox.cursors[rank as usize].make_room(buffer, wanted, outbox.full))
     }
 
     /// For a message that was added at `at` in a handler, or to an outbox that is closed.
@@ -238,11 +200,10 @@ impl Writer {
             self.0.flush_soon();
             return Ok(());
         }
-        let state = lock(&self.0.state);
-        if state.buffers[rank as usize].taken > at {
+        let buffer = &mut lock(&self.0.state).members[rank as usize].buffer;
+        if !self.0.cursors[rank as usize].withdraw(buffer, at) {
             return Ok(());
         }
-        self.0.cursors[rank as usize].len.store(at, Relaxed);
         self.0.route.check_open("send")?;
         Err(Error::Ended { call: placed("send") })
     }
@@ -352,7 +313,7 @@ impl Outboxes {
     pub fn close(&self, route: Option<u64>) -> Result<()> {
         let all = self.of(route);
         all.iter().for_each(|outbox| outbox.is_closed.store(true, SeqCst));
-        super::activity::fence_all_threads();
+        fence_all_threads()?;
         for outbox in all {
             outbox.flush()?;
             lock(&outbox.state).is_sealed = true;

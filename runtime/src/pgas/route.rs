@@ -40,7 +40,8 @@ impl Route {
         object: u64,
         index: u32,
     ) -> Result<Arc<Self>> {
-        let (place, messenger) = (Location::caller(), &team.shared.messenger);
+        let place = Location::caller();
+        let messenger = &team.shared.messenger;
         let subject = digest((closure, type_name::<M>(), object, place.line(), place.column()));
         let mine = [index.into(), team.shared.memory.new_id(team.runtime.rank()), 0];
         let remarks = team.agree(Motion::Register, subject, &[mine]).inspect_err(|_| {
@@ -48,7 +49,9 @@ impl Route {
             let _ = messenger.remove(index);
         })?;
         let targets = team.job_ranks().zip(remarks.iter().map(|[index, ..]| *index as u32));
-        let (team, id, targets) = (team.clone(), remarks[0][1], targets.collect());
+        let team = team.clone();
+        let id = remarks[0][1];
+        let targets = targets.collect();
         Ok(Arc::new(Self { team, messenger, id, targets, is_released: false.into() }))
     }
 
@@ -94,7 +97,8 @@ impl Route {
     ) -> Result<Vec<R>> {
         let mut batches = Batches { order: Vec::new(), of: vec![Vec::new(); self.targets.len()] };
         items.into_iter().try_for_each(|item| write(item, &mut batches)).here()?;
-        let (sending, mut replies) = (self.admit("call")?, Vec::new());
+        let sending = self.admit("call")?;
+        let mut replies = Vec::new();
         for turn in 0..batches.of.iter().map(Vec::len).max().unwrap_or(0) {
             for rank in self.team.in_turn() {
                 let Some(batch) = batches.of[rank as usize].get_mut(turn) else { continue };

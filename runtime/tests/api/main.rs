@@ -11,6 +11,7 @@ mod maps;
 mod memory;
 mod messages;
 mod mistakes;
+mod sandbox;
 mod tasks;
 mod unwinding;
 
@@ -31,7 +32,9 @@ fn network(ranks: u32, conduit: &str) -> Test {
 fn everywhere(body: fn(&World) -> MainResult) {
     Test::new(3).env("GASLINE_CONDUIT", "smp").run(body);
     network(3, "udp").run(body);
-    network(2, "ofi").env("GASLINE_PROGRESS", "runtime").run(body);
+    // `make check` needs no libfabric.
+    let second = if std::env::var_os("GASLINE_TEST_NO_OFI").is_some() { "udp" } else { "ofi" };
+    network(2, second).env("GASLINE_PROGRESS", "runtime").run(body);
     let mixed = network(4, "udp").env("GASLINE_NO_PSHM", "0").env("GASLINE_PSHM_SIZE", "2");
     mixed.env("GASLINE_PROGRESS", "off").run(body);
 }

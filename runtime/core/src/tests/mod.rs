@@ -3,6 +3,7 @@
 
 mod collectives;
 mod flow;
+mod hot_lock;
 mod large_collectives;
 mod network;
 mod order;
@@ -147,7 +148,7 @@ impl Job {
                 settings: Settings { small_buffers: self.small_buffers, ..Settings::default() },
             })
         };
-        connect((self.ranks, &vec!["host"; self.ranks as usize]), self.pshm_size, build).unwrap()
+        connect(self.ranks, &vec!["host"; self.ranks as usize], self.pshm_size, build).unwrap()
     }
 }
 

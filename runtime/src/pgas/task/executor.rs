@@ -10,8 +10,8 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -22,6 +22,7 @@ use gasline_core::extension::{Extension, ask_for_short_slices, brief_spin, lock,
 use crate::Result;
 use crate::pgas::activity::Activity;
 use crate::pgas::activity::{HAS_TAKEN_RESULT, IS_WORKER};
+use crate::pgas::lock_free::TaskCounts;
 use crate::raw::{Event, Runtime};
 
 /// How long the queue may stand still, for each worker that is awake; and at most.
@@ -58,43 +59,44 @@ struct State {
 pub struct Executor {
     runtime: &'static Runtime,
     state: Mutex<State>,
+    /// A hint for a worker that searches, which then takes the lock.
     has_work: AtomicBool,
     worker_bell: Condvar,
     supervisor_bell: Condvar,
-    started: AtomicU64,
-    finished: AtomicU64,
+    counts: TaskCounts,
     /// The processors of the rank's main thread.
     cpus: Vec<usize>,
     width: usize,
 }
 
 /// Counts a task as finished when it is dropped.
-struct Unfinished(&'static Executor, bool);
+struct Unfinished {
+    executor: &'static Executor,
+    has_returned: bool,
+}
 
 impl Drop for Unfinished {
     #[inline]
     fn drop(&mut self) {
-        if !self.1 {
-            self.0.runtime.fatal("a task awaits something that can never wake it");
+        if !self.has_returned {
+            self.executor.runtime.fatal("a task awaits something that can never wake it");
         }
-        self.0.finished.fetch_add(1, Release);
+        self.executor.counts.finish();
     }
 }
 
 impl Executor {
     pub fn new(runtime: &'static Runtime) -> Self {
-        let (state, has_work, worker_bell, supervisor_bell, started, finished) = Default::default();
         let cpus = allowed_cpus();
         let share = runtime.job_cpus().len() / runtime.host_ranks().len();
         let width = cpus.len().min(share).max(1);
         Self {
             runtime,
-            state,
-            has_work,
-            worker_bell,
-            supervisor_bell,
-            started,
-            finished,
+            state: Mutex::default(),
+            has_work: AtomicBool::new(false),
+            worker_bell: Condvar::new(),
+            supervisor_bell: Condvar::new(),
+            counts: TaskCounts::default(),
             cpus,
             width,
         }
@@ -103,12 +105,12 @@ impl Executor {
     /// One that `is_awaited` goes first, so that a tree of calls is explored in depth.
     #[inline]
     pub fn spawn(&'static self, is_awaited: bool, task: impl Future<Output = ()> + Send + 'static) {
-        self.started.fetch_add(1, SeqCst);
-        let unfinished = Unfinished(self, false);
+        self.counts.start();
+        let unfinished = Unfinished { executor: self, has_returned: false };
         let task = async move {
             let mut unfinished = unfinished;
             task.await;
-            unfinished.1 = true;
+            unfinished.has_returned = true;
             drop(unfinished);
         };
         let (runnable, handle) = async_task::spawn(task, move |woken| self.push(woken, false));
@@ -127,22 +129,22 @@ impl Executor {
 
     /// How many tasks have ever been started.
     pub fn started(&self) -> u64 {
-        self.started.load(SeqCst)
+        self.counts.started()
     }
 
     pub fn unfinished(&self) -> u64 {
-        let finished = self.finished.load(Acquire);
-        self.started() - finished
+        let unfinished = self.counts.unfinished();
+        unfinished.end - unfinished.start
     }
 
     /// Waits until every task has finished. Returns how many had then been started.
     pub fn wait_until_idle(&self) -> Result<u64> {
-        let mut finished = 0;
+        let mut unfinished = 0..0;
         self.runtime.wait_until(|| {
-            finished = self.finished.load(Acquire);
-            finished == self.started()
+            unfinished = self.counts.unfinished();
+            unfinished.is_empty()
         })?;
-        Ok(finished)
+        Ok(unfinished.end)
     }
 
     /// Waits until no worker uses the network.
@@ -187,7 +189,7 @@ impl Executor {
         } else {
             state.queue.push_back(task)
         }
-        self.has_work.store(true, Release);
+        self.has_work.store(true, Relaxed);
         self.recruit(state);
     }
 
@@ -205,7 +207,8 @@ impl Executor {
         if wants_worker {
             state.searching += 1;
             if has_sleeper {
-                (state.asleep, state.wakings) = (state.asleep - 1, state.wakings + 1);
+                state.asleep -= 1;
+                state.wakings += 1;
             } else {
                 state.workers += 1;
             }
@@ -250,7 +253,8 @@ impl Executor {
                 has_searched = !self.search();
                 state = lock(&self.state);
             } else if let Some(woken) = self.sleep(state) {
-                (state, has_searched) = (woken, false);
+                state = woken;
+                has_searched = false;
             } else {
                 return;
             }
@@ -263,8 +267,9 @@ impl Executor {
         mut state: MutexGuard<'_, State>,
         task: Runnable,
     ) -> MutexGuard<'static, State> {
-        (state.searching, state.busy, state.taken) =
-            (state.searching - 1, state.busy + 1, state.taken + 1);
+        state.searching -= 1;
+        state.busy += 1;
+        state.taken += 1;
         self.has_work.store(!state.queue.is_empty(), Relaxed);
         let is_poll_due = state.taken.is_multiple_of(TASKS_PER_POLL) && !state.queue.is_empty();
         BUSY_SINCE.set(Some(state.epoch));
@@ -282,7 +287,8 @@ impl Executor {
     /// Makes progress for a while. Returns whether there is a task to run.
     #[inline]
     fn search(&self) -> bool {
-        let (runtime, has_work) = (self.runtime, || self.has_work.load(Acquire));
+        let runtime = self.runtime;
+        let has_work = || self.has_work.load(Relaxed);
         if runtime.progress_mode() != Progress::Handlers && self.unfinished() > 0 {
             // No other thread may be there to take the replies that tasks await.
             let _ = runtime.wait_until(|| has_work() || self.unfinished() == 0);
@@ -305,11 +311,13 @@ impl Executor {
 
     /// Returns nothing if this worker is to end.
     fn sleep<'a>(&self, mut state: MutexGuard<'a, State>) -> Option<MutexGuard<'a, State>> {
-        (state.searching, state.asleep) = (state.searching - 1, state.asleep + 1);
+        state.searching -= 1;
+        state.asleep += 1;
         let slept = self.worker_bell.wait_timeout_while(state, RETIRE_AFTER, |it| it.wakings == 0);
         let (mut state, _) = slept.unwrap_or_else(PoisonError::into_inner);
         if state.wakings == 0 {
-            (state.asleep, state.workers) = (state.asleep - 1, state.workers - 1);
+            state.asleep -= 1;
+            state.workers -= 1;
             return None;
         }
         state.wakings -= 1;
@@ -320,13 +328,15 @@ impl Executor {
         loop {
             let waited = self.supervisor_bell.wait_while(lock(&self.state), |it| !it.is_supervised);
             let state = waited.unwrap_or_else(PoisonError::into_inner);
-            let (taken, awake) = (state.taken, (state.workers - state.asleep).max(1));
+            let taken = state.taken;
+            let awake = (state.workers - state.asleep).max(1);
             drop(state);
             std::thread::sleep((STALL.0 * awake as u32).min(STALL.1));
             let mut state = lock(&self.state);
             state.is_supervised = !state.queue.is_empty();
             if state.is_supervised && state.taken == taken {
-                (state.busy, state.epoch) = (0, state.epoch + 1);
+                state.busy = 0;
+                state.epoch += 1;
                 self.recruit(state);
             }
         }
