@@ -21,6 +21,7 @@ pub mod memlock;
 mod memory;
 pub mod nics;
 mod pool;
+mod queues;
 mod quota;
 mod rdma;
 pub mod settings;
@@ -36,9 +37,10 @@ pub use body::Body;
 pub use gasline_env::{ports, reserve_descriptors};
 pub use memory::{Buffer, Buffers, Regions, Registrar, Registration};
 pub use pool::Pool;
+pub use queues::Queues;
 pub use quota::Quota;
 pub use rdma::{Atomic, AtomicOp, AtomicType, Posted, Rdma, RegionKey, Remote, Ticket};
-pub use watchdog::{TICK, Transit, Watchdog};
+pub use watchdog::{MAX_PROBES, TICK, Transit, Watchdog};
 
 /// A process's number in the job.
 pub type Rank = u32;

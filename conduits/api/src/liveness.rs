@@ -26,8 +26,6 @@ use nix::sys::socket::{setsockopt, sockopt};
 use crate::nics::digest;
 use crate::{Error, Rank, Result, Setup};
 
-/// How often to call [`TcpProbe::check`].
-pub const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// The time in which a connection must be made, before a fresh one is tried. The queue of a slow
 /// link can hold a packet for seconds, and the kernel asks again after one second and after three.
 pub(crate) const TIME_TO_CONNECT: Duration = Duration::from_secs(4);
@@ -112,6 +110,12 @@ pub enum PeerState {
     Paused,
 }
 
+/// A probe: a [`TcpProbe`], or a test's stand-in.
+pub trait Check {
+    /// What has been learnt since the last check, or since the start. It never blocks.
+    fn check(&mut self) -> PeerState;
+}
+
 /// Asks a silent peer's kernel about it. It holds a descriptor for each address until dropped.
 pub struct TcpProbe {
     connections: Vec<Connection>,
@@ -123,10 +127,10 @@ impl TcpProbe {
         let connect = |to| Connection::new(to, signature);
         Self { connections: addresses.into_iter().map(connect).collect() }
     }
+}
 
-    /// What has been learnt since the last check, or since [`new`](Self::new), which should be
-    /// about [`CHECK_INTERVAL`] ago. It never blocks.
-    pub fn check(&mut self) -> PeerState {
+impl Check for TcpProbe {
+    fn check(&mut self) -> PeerState {
         self.connections.iter_mut().map(Connection::check).max().unwrap_or(PeerState::CutOff)
     }
 }

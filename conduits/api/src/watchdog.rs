@@ -10,8 +10,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::liveness::{Directory, Listener, PeerState, TIME_TO_CONNECT};
-use crate::{Error, Rank, Result, Setup, settings};
+use crate::liveness::{Check, PeerState, TIME_TO_CONNECT, TcpProbe};
+use crate::{Error, Rank, Result};
 
 /// How often silences are measured.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -19,7 +19,7 @@ pub const TICK: Duration = Duration::from_millis(100);
 /// rank polls, it has had the chance to make a connection and read an answer.
 const CHECKS: u32 = 8;
 /// Bounds the descriptors in use. Other silent peers wait their turn.
-const MAX_PROBES: usize = 16;
+pub const MAX_PROBES: usize = 16;
 
 /// The bytes a second at which a running peer must get what is under way, where that cannot be seen.
 const SLOWEST: f64 = 32_768.0;
@@ -38,20 +38,26 @@ impl Transit {
     pub const NONE: Self = Self::Bytes(0);
 }
 
-type Probe = Box<dyn FnMut() -> PeerState + Send>;
-
-#[derive(Default)]
-struct Silence {
+struct Silence<P> {
     /// Since the peer was last heard from, or found to be paused.
     time: Duration,
     checks: u32,
-    probe: Option<Probe>,
-    is_paused: bool,
+    probe: Option<P>,
+    /// What the probe last showed.
+    finding: Option<PeerState>,
     /// What `time` was when the peer was last found to be polling.
     polled_at: Duration,
 }
 
-impl Silence {
+impl<P> Silence<P> {
+    const NEW: Self = Self {
+        time: Duration::ZERO,
+        checks: 0,
+        probe: None,
+        finding: None,
+        polled_at: Duration::ZERO,
+    };
+
     fn restart(&mut self, time: Duration) {
         self.time = time;
         self.checks = 0;
@@ -76,35 +82,23 @@ impl Silence {
 }
 
 /// Measures the silence of peers.
-pub struct Watchdog {
+pub struct Watchdog<P = TcpProbe> {
     limit: Duration,
     last_tick: Instant,
     /// For each rank, whether it has been heard from since a tick last looked.
     heard: Vec<bool>,
-    silences: HashMap<Rank, Silence>,
-    start_probe: Box<dyn Fn(Rank) -> Probe + Send>,
+    silences: HashMap<Rank, Silence<P>>,
 }
 
-impl Watchdog {
-    /// Collective. The listener is where peers probe this rank.
-    pub fn open(setup: &mut Setup<'_>) -> Result<(Self, Listener)> {
-        let limit = settings::peer_timeout()?;
-        let (directory, listener) = Directory::exchange(setup)?;
-        let start_probe = move |rank| -> Probe {
-            let mut probe = directory.probe(rank);
-            Box::new(move || probe.check())
-        };
-        Ok((Self::new(setup.hosts.len(), limit, Instant::now(), start_probe), listener))
-    }
-
-    fn new(
-        ranks: usize,
-        limit: Duration,
-        last_tick: Instant,
-        start_probe: impl Fn(Rank) -> Probe + Send + 'static,
-    ) -> Self {
-        let (heard, start_probe) = (vec![false; ranks], Box::new(start_probe));
-        Self { limit, last_tick, heard, silences: HashMap::new(), start_probe }
+impl<P: Check> Watchdog<P> {
+    /// For a job of this many `ranks`, any of which may be silent without excuse for `limit`.
+    pub fn new(ranks: usize, limit: Duration) -> Self {
+        Self {
+            limit,
+            last_tick: Instant::now(),
+            heard: vec![false; ranks],
+            silences: HashMap::new(),
+        }
     }
 
     /// Notes a sign of life.
@@ -116,6 +110,16 @@ impl Watchdog {
     /// Stops watching `peer` at once, for a conduit that may not tick again.
     pub fn forget(&mut self, peer: Rank) {
         self.silences.remove(&peer);
+    }
+
+    /// Measures the silence of `peer` anew, since this rank may have lost its answer.
+    pub fn excuse(&mut self, peer: Rank) {
+        self.silences.entry(peer).and_modify(|silence| silence.restart(Duration::ZERO));
+    }
+
+    /// What the probe of a silent `peer` last showed, once it has one.
+    pub fn finding(&self, peer: Rank) -> Option<PeerState> {
+        self.silences.get(&peer)?.finding
     }
 
     /// Whether any peer has been silent for long enough to be probed.
@@ -138,6 +142,7 @@ impl Watchdog {
         awaited: impl Iterator<Item = Rank>,
         is_idle: bool,
         transit: impl Fn(Rank) -> Transit,
+        start_probe: impl Fn(Rank) -> P,
     ) -> Result<()> {
         // Time that this rank spent stopped, or not polling, is not the peer's fault.
         let elapsed = (now - std::mem::replace(&mut self.last_tick, now)).min(5 * TICK);
@@ -146,7 +151,7 @@ impl Watchdog {
             let heard = std::mem::take(&mut self.heard[rank as usize]);
             self.silences.entry(rank).or_insert_with(|| match before.remove(&rank) {
                 Some(silence) if !heard => Silence { time: silence.time + elapsed, ..silence },
-                _ => Silence::default(),
+                _ => Silence::NEW,
             });
         }
         let probe_after = self.limit.saturating_sub(CHECKS * TICK).clamp(TICK, 10 * TICK);
@@ -154,18 +159,18 @@ impl Watchdog {
         for (&rank, silence) in &mut self.silences {
             let Some(probe) = &mut silence.probe else {
                 if silence.time >= probe_after && probes < MAX_PROBES {
-                    silence.probe = Some((self.start_probe)(rank));
+                    silence.probe = Some(start_probe(rank));
                     probes += 1;
                 }
                 continue;
             };
-            let state = probe();
+            let state = probe.check();
             silence.checks += 1;
-            silence.is_paused = state == PeerState::Paused;
+            silence.finding = Some(state);
             if state == PeerState::Polling {
                 silence.polled_at = silence.time;
             }
-            if silence.is_paused || state == PeerState::Polling && !is_idle {
+            if state == PeerState::Paused || state == PeerState::Polling && !is_idle {
                 silence.restart(Duration::ZERO);
             } else if silence.time >= self.limit
                 && silence.checks >= CHECKS
@@ -184,7 +189,7 @@ impl Watchdog {
 
     /// What is known of the silence of `peer`, for a hang report.
     pub fn describe(&self, peer: Rank) -> String {
-        match self.silences.get(&peer).is_some_and(|silence| silence.is_paused) {
+        match self.finding(peer) == Some(PeerState::Paused) {
             true => "stopped, busy or behind with its messages".into(),
             false => format!("silent for {} s", self.silence(peer).as_secs()),
         }
@@ -207,31 +212,56 @@ fn explain(limit: Duration, state: PeerState) -> String {
 mod tests {
     use super::*;
 
-    /// A watchdog whose `n`th check of a peer finds `state(n)`.
-    fn watchdog(ranks: usize, limit: u32, state: fn(u32) -> PeerState) -> (Watchdog, Instant) {
-        let start = Instant::now();
-        let start_probe = move |_| -> Probe {
-            let mut checks = 0..;
-            Box::new(move || state(checks.next().unwrap()))
-        };
-        (Watchdog::new(ranks, limit * TICK, start, start_probe), start)
+    /// A probe whose `n`th check finds `state(n)`.
+    struct Script {
+        state: fn(u32) -> PeerState,
+        checks: u32,
+    }
+
+    impl Check for Script {
+        fn check(&mut self) -> PeerState {
+            self.checks += 1;
+            (self.state)(self.checks - 1)
+        }
+    }
+
+    fn script(state: fn(u32) -> PeerState) -> impl Fn(Rank) -> Script {
+        move |_| Script { state, checks: 0 }
+    }
+
+    fn cut_off(rank: Rank) -> Script {
+        script(|_| PeerState::CutOff)(rank)
+    }
+
+    /// A watchdog with a `limit` in ticks, and the time at which it began.
+    fn watchdog(ranks: usize, limit: u32) -> (Watchdog<Script>, Instant) {
+        let watch = Watchdog::new(ranks, limit * TICK);
+        let start = watch.last_tick;
+        (watch, start)
     }
 
     /// The tick, of the first thousand, at which one of 40 silent peers is given up.
     fn given_up(step: u32, is_idle: bool, state: fn(u32) -> PeerState) -> Option<u32> {
-        let (mut watch, start) = watchdog(40, 1, state);
+        let (mut watch, start) = watchdog(40, 1);
         (1..1000).find(|tick| {
-            watch.tick(start + tick * step * TICK, 0..40, is_idle, |_| Transit::NONE).is_err()
+            watch
+                .tick(start + tick * step * TICK, 0..40, is_idle, |_| Transit::NONE, script(state))
+                .is_err()
         })
     }
 
     #[test]
     fn only_a_peer_that_is_awaited_and_silent_is_given_up() {
-        let (mut watch, start) = watchdog(3, 10, |_| PeerState::CutOff);
+        let (mut watch, start) = watchdog(3, 10);
         let failure = (1..=20).find_map(|ticks| {
             watch.heard(0);
-            let outcome =
-                watch.tick(start + ticks * TICK, [0, 2, 2].into_iter(), true, |_| Transit::NONE);
+            let outcome = watch.tick(
+                start + ticks * TICK,
+                [0, 2, 2].into_iter(),
+                true,
+                |_| Transit::NONE,
+                cut_off,
+            );
             outcome.err().map(|error| (ticks, error))
         });
         assert!(matches!(failure, Some((11, Error::Peer { rank: 2, .. }))), "{failure:?}");
@@ -239,9 +269,9 @@ mod tests {
 
     #[test]
     fn a_stop_of_this_rank_is_not_held_against_a_peer() {
-        let (mut watch, start) = watchdog(1, 10, |_| PeerState::CutOff);
-        watch.tick(start + TICK, [0].into_iter(), true, |_| Transit::NONE).unwrap();
-        watch.tick(start + 1000 * TICK, [0].into_iter(), true, |_| Transit::NONE).unwrap();
+        let (mut watch, start) = watchdog(1, 10);
+        watch.tick(start + TICK, [0].into_iter(), true, |_| Transit::NONE, cut_off).unwrap();
+        watch.tick(start + 1000 * TICK, [0].into_iter(), true, |_| Transit::NONE, cut_off).unwrap();
         assert_eq!(watch.silence(0), 5 * TICK);
     }
 
@@ -262,9 +292,10 @@ mod tests {
 
     /// The tick, of the first thousand, at which a peer is given up under a limit of one second.
     fn given_up_despite(state: fn(u32) -> PeerState, transit: fn(u32) -> Transit) -> Option<u32> {
-        let (mut watch, start) = watchdog(1, 10, state);
-        (1..1000)
-            .find(|&tick| watch.tick(start + tick * TICK, 0..1, true, |_| transit(tick)).is_err())
+        let (mut watch, start) = watchdog(1, 10);
+        (1..1000).find(|&tick| {
+            watch.tick(start + tick * TICK, 0..1, true, |_| transit(tick), script(state)).is_err()
+        })
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use gasline_conduit::liveness::Listener;
+use gasline_conduit::liveness::{Directory, Listener};
 use gasline_conduit::{
     Body, Error, Placement, Rank, Result, Setup, Sink, Sleep, TICK, Transit, Watchdog,
 };
@@ -58,6 +58,7 @@ pub struct Network {
     pub warnings: Vec<String>,
     pub max_message: usize,
     watchdog: Watchdog,
+    directory: Directory,
     probes: Listener,
     close_probes_at: Instant,
     /// Over TCP, whether the link is busy. If so, this rank is behind and judges no running peer.
@@ -110,7 +111,8 @@ impl Network {
             // Connections are made on first use, so a lower hard limit may still be enough.
             reserve_descriptors((DESCRIPTORS_PER_PEER * ranks) as u64);
         }
-        let (watchdog, probes) = Watchdog::open(&mut setup)?;
+        let watchdog = Watchdog::new(setup.hosts.len(), settings::peer_timeout()?);
+        let (directory, probes) = Directory::exchange(&mut setup)?;
         library::undisturbed(|| {
             let (control, data) = pair::open(offer, inject, &mut setup)?;
             // This exchange also keeps any rank from sending before every other can receive.
@@ -127,6 +129,7 @@ impl Network {
                 data,
                 max_message,
                 watchdog,
+                directory,
                 probes,
                 close_probes_at: now,
                 ticks_without_descriptors: 0,
@@ -226,7 +229,8 @@ impl Network {
             let is_idle = is_idle && !(self.watchdog.is_probing() && self.is_link_busy(now));
             let awaited = self.control.unconfirmed().iter().copied().chain(self.data.awaited());
             let transit = |peer| transit(&self.control, &self.data, peer);
-            self.watchdog.tick(now, awaited, is_idle, transit).map_err(|mut error| {
+            let probe = |peer| self.directory.probe(peer);
+            self.watchdog.tick(now, awaited, is_idle, transit, probe).map_err(|mut error| {
                 if let Error::Peer { cause, .. } = &mut error {
                     *cause += &self.control.endpoint.last_fault();
                 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use gasline_conduit::{Body, Conduit, Error, Rank, Result, Sink, Sleep};
 
 use crate::link::Link;
-use crate::liveness::Liveness;
+use crate::lookout::Lookout;
 use crate::proto::{Endpoint, MILLISECOND, Message, NEVER, Time};
 
 /// Holds any datagram, and any run of them that the kernel merges.
@@ -25,7 +25,7 @@ const LONG_GAP: Time = MILLISECOND;
 #[repr(align(128))]
 pub struct Udp {
     pub endpoint: Endpoint<Link>,
-    liveness: Liveness,
+    lookout: Lookout,
     ranks: Rank,
     start: Instant,
     buffer: Box<[u8]>,
@@ -35,9 +35,9 @@ pub struct Udp {
 }
 
 impl Udp {
-    pub fn new(endpoint: Endpoint<Link>, liveness: Liveness, ranks: Rank) -> Self {
+    pub fn new(endpoint: Endpoint<Link>, lookout: Lookout, ranks: Rank) -> Self {
         let buffer = vec![0; BUFFER].into();
-        Self { endpoint, liveness, ranks, start: Instant::now(), buffer, streak: 0, polled_at: 0 }
+        Self { endpoint, lookout, ranks, start: Instant::now(), buffer, streak: 0, polled_at: 0 }
     }
 
     fn send(&mut self, peer: Rank, message: Message<'_>) -> Result<bool> {
@@ -98,7 +98,8 @@ impl Conduit for Udp {
         let now = self.now();
         let gap = now - std::mem::replace(&mut self.polled_at, now);
         let limit = if self.streak < 2 && gap < LONG_GAP { 1 } else { BATCH_READS };
-        let (mut reads, mut bytes) = (0, 0);
+        let mut reads = 0;
+        let mut bytes = 0;
         self.streak = self.streak.saturating_add(1);
         while reads < limit && bytes < BATCH_BYTES {
             let received = self.endpoint.network.socket.receive(&mut self.buffer);
@@ -110,7 +111,8 @@ impl Conduit for Udp {
             self.endpoint.network.origin = origin;
             let deliver = |source, message: &[u8]| sink.message(source, message);
             self.endpoint.receive(&self.buffer[..len], now, deliver);
-            (reads, bytes) = (reads + 1, bytes + len);
+            reads += 1;
+            bytes += len;
         }
         // The timers of a lone message are set by its answer's flush, or else by the next poll's.
         if !(1..=2).contains(&self.streak) || self.endpoint.is_flush_urgent() {
@@ -121,7 +123,7 @@ impl Conduit for Udp {
             self.endpoint.expire(now);
         }
         if self.streak == 0 {
-            self.liveness.run(&mut self.endpoint, now)?;
+            self.lookout.run(&mut self.endpoint, now)?;
         }
         if !self.endpoint.network.log.is_empty() {
             self.endpoint.network.log.drain(..).for_each(|line| sink.log(line));
@@ -131,13 +133,13 @@ impl Conduit for Udp {
 
     fn prepare_sleep(&mut self) -> Result<Sleep> {
         let now = self.now();
-        let deadline = self.endpoint.settle(now).min(self.liveness.deadline(&self.endpoint));
+        let deadline = self.endpoint.settle(now).min(self.lookout.deadline(&self.endpoint));
         if deadline <= now {
             return Ok(Sleep::Busy);
         }
         let socket = self.endpoint.network.socket.fd();
         Ok(Sleep::Until {
-            readable: [socket].into_iter().chain(self.liveness.fd()).collect(),
+            readable: [socket].into_iter().chain(self.lookout.fd()).collect(),
             timeout: (deadline != NEVER).then(|| Duration::from_nanos(deadline - now)),
         })
     }
@@ -162,7 +164,8 @@ impl Conduit for Udp {
         let line = |rank| {
             let backlog = Some(self.endpoint.backlog(rank)).filter(|backlog| *backlog > 0)?;
             let silence = self.endpoint.silent_since(rank).map_or(0, |since| self.now() - since);
-            let (silence, remark) = (Duration::from_nanos(silence), self.liveness.remark(rank));
+            let silence = Duration::from_nanos(silence);
+            let remark = self.lookout.remark(rank);
             Some(format!(
                 "rank {rank} to acknowledge {backlog} udp messages (silent for {:.1} s{remark})",
                 silence.as_secs_f64()

@@ -1,13 +1,13 @@
 //! The conduit over UDP, for any IPv4 or IPv6 network.
 //!
 //! `proto` is the reliable protocol, free of I/O. `nic` and `directory` work out which routes may
-//! lead to a peer, `socket` moves datagrams, and `liveness` judges a peer's silence.
+//! lead to a peer, `socket` moves datagrams, and `lookout` reports silent peers.
 
 mod conduit;
 mod connected;
 mod directory;
 mod link;
-mod liveness;
+mod lookout;
 mod nic;
 mod open;
 mod proto;

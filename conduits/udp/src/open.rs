@@ -8,7 +8,8 @@ use std::time::Duration;
 use gasline_conduit::liveness::{Listener, Signatures};
 use gasline_conduit::settings::{peer_timeout_or, variable};
 use gasline_conduit::{
-    Channel, Conduit, Error, MIN_MESSAGE, Probe, Rank, Result, Setup, reserve_descriptors,
+    Channel, Conduit, Error, MAX_PROBES, MIN_MESSAGE, Probe, Rank, Result, Setup, Watchdog,
+    reserve_descriptors,
 };
 use nix::sys::resource::{Resource, getrlimit};
 
@@ -16,16 +17,18 @@ use crate::conduit::Udp;
 use crate::connected;
 use crate::directory::{Directory, EndpointAddress, Local};
 use crate::link::Link;
-use crate::liveness::{self, Liveness};
+use crate::lookout::Lookout;
 use crate::nic::{self, Nic};
-use crate::proto::{Endpoint, NEVER};
+use crate::proto::Endpoint;
 use crate::socket::Socket;
 use crate::trial;
 
 /// Seconds for which a peer may be cut off.
 const DEFAULT_TIMEOUT: f64 = 15.0;
+/// A peer gets this long whatever the setting, so that it has had time to answer several pings.
+const LEAST_TIMEOUT: Duration = Duration::from_millis(1500);
 /// What a channel may open: its socket and listener, connected sockets, and probes.
-const DESCRIPTORS: usize = 2 + connected::SLOTS + liveness::MAX_PROBES;
+const DESCRIPTORS: usize = 2 + connected::SLOTS + MAX_PROBES;
 
 /// Sizes in bytes.
 struct Limits {
@@ -115,7 +118,7 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let Setup { rank, hosts, channel, secret, small_buffers, .. } = setup;
     reserve_descriptors(DESCRIPTORS as u64);
     let limits = if small_buffers { SMALL } else { Limits::for_channels(channel.count) };
-    let timeout = peer_timeout_or(DEFAULT_TIMEOUT)?.as_nanos().try_into().unwrap_or(NEVER);
+    let timeout = peer_timeout_or(DEFAULT_TIMEOUT)?.max(LEAST_TIMEOUT);
     let all = nic::list().map_err(cannot_open)?;
     let mut local = Local {
         loopback: loopback(&all)?.address,
@@ -145,12 +148,12 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
 
     let log = vec![format!("udp: opened port {}, {}", endpoint.udp_port, socket.offloads())];
     let link = Link { socket, directory, origin: (ip, 0).into(), largest: limits.message, log };
-    let liveness = Liveness::new(listener, signatures, timeout, successor(rank, hosts, channel));
+    let watchdog = Watchdog::new(hosts.len(), timeout);
+    let lookout = Lookout::new(watchdog, listener, signatures, successor(rank, hosts, channel));
     let endpoint = Endpoint::new(rank, hosts.len(), &secret, limits.pool, link);
-    let mut udp = Udp::new(endpoint, liveness, hosts.len() as Rank);
+    let mut udp = Udp::new(endpoint, lookout, hosts.len() as Rank);
     if channel.index == 0 && setup.spans_hosts() {
-        let patience = Duration::from_nanos(timeout.max(liveness::LEAST_TIMEOUT));
-        trial::run(&mut udp, &mut setup, &published, patience)?;
+        trial::run(&mut udp, &mut setup, &published, timeout)?;
     }
     Ok(Box::new(udp))
 }

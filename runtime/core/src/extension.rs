@@ -19,6 +19,7 @@ pub use crate::platform::{Nanos, Platform};
 pub use crate::policy::brief_spin;
 pub use crate::progress::{ProgressEngine, ask_for_short_slices, spawn_own};
 use crate::raw::{AtomicDomain, AtomicType, Event, Message, Runtime, Team, Token};
+pub use crate::stand_in::StandIn;
 pub use crate::sync::{leak, lock};
 pub use crate::thread::{Context, Thread, at_thread_end};
 

@@ -29,7 +29,5 @@ pub use crate::runtime::{Config, Runtime};
 pub use crate::runtime::{Interface, init_through};
 pub use crate::segment::Segment;
 #[doc(hidden)]
-pub use crate::stand_in::{discarding_runtime, lone_message_jobs};
-#[doc(hidden)]
 pub use crate::thread::at_thread_end;
 pub use crate::transport::record::{Kind, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message};

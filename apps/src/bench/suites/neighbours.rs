@@ -1,11 +1,15 @@
 //! What having neighbours adds to a lone message from the network.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Barrier, Mutex};
 use std::time::Duration;
 
-use gasline::WaitMode;
-use gasline::raw::{Handler, Message, Mode, Runtime, Token, lone_message_jobs};
+use gasline::raw::{Handler, Message, Mode, Runtime, Token};
+use gasline::{Progress, Rank, WaitMode};
+use gasline_conduit::{Channel, Conduit, Queues, Setup};
+use gasline_core::extension::{Extension, StandIn, lock};
 
 use super::busy::compute;
 use super::threads::pin;
@@ -41,8 +45,40 @@ unsafe fn answer(runtime: *const (), token: &mut Token, _: &[u32], _: *mut u8, _
     }
 }
 
+/// Ranks 0 and 1 of a job on these `hosts`, with no progress threads. They are on udp if the real job
+/// is, and otherwise on queues in memory.
+fn start_job(real: &'static Runtime, hosts: &[&str]) -> gasline::Result<[&'static Runtime; 2]> {
+    let size = hosts.len();
+    let queues = Mutex::new(Vec::from_iter(Queues::joined(size).into_iter().map(Some)));
+    let given = Mutex::new(vec![Vec::new(); size]);
+    let all_there = Barrier::new(size);
+    let secret = bytemuck::cast([0, 1].map(|half| RandomState::new().hash_one(half)));
+    let open = |rank: Rank| -> gasline::Result<Box<dyn Conduit>> {
+        if real.conduit() != "udp" {
+            return Ok(Box::new(lock(&queues)[rank as usize].take().expect("a rank opens once")));
+        }
+        let allgather = &mut |mine: &[u8]| {
+            all_there.wait();
+            lock(&given)[rank as usize] = mine.to_vec();
+            all_there.wait();
+            Ok(lock(&given).clone())
+        };
+        let hosts = &vec![0; size];
+        let channel = Channel::ONLY;
+        let setup = Setup { rank, hosts, channel, secret, small_buffers: false, allgather };
+        (gasline_conduit_udp::DRIVER.open)(setup)
+            .map_err(|cause| gasline::Error::Resource(cause.to_string()))
+    };
+    let job = StandIn { hosts, ranks: size as Rank, progress: Progress::Off };
+    let ranks = job.start(real, |rank| Ok(vec![open(rank)?]))?;
+    Ok([ranks[0], ranks[1]])
+}
+
 fn lone_message(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
-    let ((jobs, cpus), turn) = (lone_message_jobs(bench.runtime)?, AtomicUsize::new(0));
+    let real = bench.runtime;
+    let jobs = [start_job(real, &["a", "b"])?, start_job(real, &["a", "b", "b"])?];
+    let cpus = real.job_cpus();
+    let turn = AtomicUsize::new(0);
     for runtime in jobs.into_iter().flatten() {
         let context = std::ptr::from_ref(runtime).cast();
         // SAFETY: the handler takes any message, and its context is never freed.
@@ -75,7 +111,8 @@ fn lone_message(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
         Ok(all)
     };
     let all = std::thread::scope(|scope| -> Result<_> {
-        let (server, called) = (scope.spawn(serve), scope.spawn(call).join());
+        let server = scope.spawn(serve);
+        let called = scope.spawn(call).join();
         turn.store(OVER, Release);
         server.join().map_err(|_| "a thread panicked")??;
         called.map_err(|_| "a thread panicked")?

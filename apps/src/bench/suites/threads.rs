@@ -1,8 +1,11 @@
 //! Two sending threads against one.
 
-use std::sync::Barrier;
+use std::sync::{Barrier, OnceLock};
 
-use gasline::raw::{Message, Mode, discarding_runtime};
+use gasline::Progress;
+use gasline::raw::{Message, Mode, Runtime};
+use gasline_conduit::Queues;
+use gasline_core::extension::{Extension, StandIn};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 
@@ -33,7 +36,8 @@ fn share<T: Send>(
     count: u64,
     send: impl Fn(&mut T, u64) -> Result<()> + Sync,
 ) -> Result<()> {
-    let (threads, send) = (states.len() as u64, &send);
+    let threads = states.len() as u64;
+    let send = &send;
     std::thread::scope(|scope| {
         let spawn = |(state, index)| {
             std::thread::Builder::new()
@@ -62,7 +66,8 @@ fn puts(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
             (0..threads).map(|at| Slots::new(meter.bytes(), (at, threads))).collect();
         move |count| share(&mut slots, count, |slots, count| slots.put(bench, count))
     };
-    let (mut one, mut two) = (with(1), with(2));
+    let mut one = with(1);
+    let mut two = with(2);
     let rows = meter
         .side_by_side(Kind::Rate, [("put_1_thread", &mut one), ("put_2_threads", &mut two)])?;
     bench.check_remote(meter.bytes(), seed)?;
@@ -80,9 +85,18 @@ pub fn pin(cpu: usize) -> Result<()> {
     Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
 }
 
+/// Rank 0 of a job of two, whose two channels discard what they are given.
+fn discarding_runtime(real: &'static Runtime) -> gasline::Result<&'static Runtime> {
+    static MADE: OnceLock<gasline::Result<&'static Runtime>> = OnceLock::new();
+    let job = StandIn { hosts: &["here", "there"], ranks: 1, progress: Progress::Handlers };
+    let open = |_| Ok((0..2).map(|_| Box::new(Queues::discarding()) as _).collect());
+    MADE.get_or_init(|| Ok(job.start(real, open)?[0])).clone()
+}
+
 /// The send path alone, which shows whether channels share anything that a network would hide.
 fn injection(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
-    let (runtime, cpus) = discarding_runtime(bench.runtime)?;
+    let runtime = discarding_runtime(bench.runtime)?;
+    let cpus = bench.runtime.job_cpus();
     let requests = || {
         let counters = runtime.counters().into_iter().flat_map(|(_, counters)| counters);
         counters.filter(|(name, _)| *name == "requests").map(|(_, count)| count).sum::<u64>()
@@ -96,7 +110,8 @@ fn injection(bench: &Bench, meter: &Meter<'_>) -> Result<Vec<Row>> {
             Ok((0..count).try_for_each(|_| runtime.request(1, message, Mode::Wait))?)
         })
     };
-    let (before, sent) = (requests(), &std::cell::Cell::new(0));
+    let before = requests();
+    let sent = &std::cell::Cell::new(0);
     let with = |threads| {
         let mut cpus: Vec<usize> = cpus.iter().copied().cycle().take(threads).collect();
         let pinned = Barrier::new(threads);

@@ -76,8 +76,11 @@ impl Ibv {
 
     /// Starts on a connection that has been given a place.
     pub(super) fn begin(&mut self, id: LinkId, wish: Wish) {
-        let (is_outgoing, is_answered) = (wish.theirs.is_none(), id.0 == self.rank);
-        let (stage, due, wait) = (Stage::Working, Instant::now(), FIRST_WAIT);
+        let is_outgoing = wish.theirs.is_none();
+        let is_answered = id.0 == self.rank;
+        let stage = Stage::Working;
+        let due = Instant::now();
+        let wait = FIRST_WAIT;
         self.connections
             .attempts
             .insert(id, Attempt { wish, is_outgoing, is_answered, stage, due, wait });
@@ -88,7 +91,8 @@ impl Ibv {
     fn start_task(&self, id @ (peer, rail): LinkId, end: Option<End>, theirs: Option<u32>) {
         let [here, there] =
             [self.rank, peer].map(|at| &self.plan.ranks[at as usize].addresses[rail]);
-        let (maker, reads) = (self.rails[rail].maker.clone(), here.reads.min(there.reads));
+        let maker = self.rails[rail].maker.clone();
+        let reads = here.reads.min(there.reads);
         // Numbers of queue pairs are reused. A stray packet of any other connection, be it of
         // another job, pair of ranks or generation, is then out of sequence and has no effect.
         let generation = self.peers[peer as usize].generations[rail];
@@ -135,7 +139,8 @@ impl Ibv {
             }
             (true, _) => attempt.stage = Stage::Joined,
         }
-        let (is_answered, (peer, rail)) = (attempt.is_answered, id);
+        let is_answered = attempt.is_answered;
+        let (peer, rail) = id;
         let pending = VecDeque::with_capacity(self.sizes.link_depth as usize);
         self.peers[peer as usize].links[rail] = Some(Box::new(Link::new(end, pending)));
         self.counts.connections += 1;
@@ -159,7 +164,8 @@ impl Ibv {
             self.counts.drops += 1;
             return Ok(());
         };
-        let (id, peer) = ((handshake.rank, rail), handshake.rank as usize);
+        let id = (handshake.rank, rail);
+        let peer = handshake.rank as usize;
         let ahead = handshake.generation.wrapping_sub(self.peers[peer].generations[rail]);
         if (ahead, kind) == (0, Kind::Closed) || ahead == 1 {
             self.note_peer_end_gone(id)?;
@@ -207,7 +213,8 @@ impl Ibv {
             let awaited =
                 self.connections.attempts.iter().filter(|(_, it)| it.wish.is_ours && is_sent(it));
             let awaited = awaited.map(|(id, _)| id.0);
-            let verdict = self.watchdog.tick(now, awaited, is_idle, |_| Transit::NONE);
+            let probe = |peer| self.directory.probe(peer);
+            let verdict = self.watchdog.tick(now, awaited, is_idle, |_| Transit::NONE, probe);
             verdict.map_err(|error| self.give_up(error))?;
         }
         let mut overdue = Vec::new();

@@ -63,7 +63,9 @@ struct Peer {
 
 impl Peer {
     fn new(primary: usize, window: u32) -> Self {
-        let (links, primary, credits) = (Default::default(), primary as u8, window as u8);
+        let links = Default::default();
+        let primary = primary as u8;
+        let credits = window as u8;
         Self { links, generations: [0; _], primary, credits, owed: 0, is_creditor: false }
     }
 
@@ -100,6 +102,7 @@ struct Ibv {
     creditors: Vec<Rank>,
     /// Times the requests to connect. Once a peer is connected, the adapters do that.
     watchdog: Watchdog,
+    directory: liveness::Directory,
     probes: liveness::Listener,
     /// Polls that found nothing, since probes were last closed.
     idle_polls: u32,

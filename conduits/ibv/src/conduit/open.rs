@@ -1,6 +1,8 @@
 //! Probing a host, and opening a channel.
 
 use bytemuck::Zeroable;
+use gasline_conduit::liveness::Directory;
+use gasline_conduit::settings::peer_timeout;
 use gasline_conduit::transfer::{Limits, Pins, Transfers};
 use gasline_conduit::{
     Buffers, Conduit, Probe, Quota, Rank, Result, Setup, Watchdog, memlock, reserve_descriptors,
@@ -63,8 +65,11 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let job = setup.mark("handshakes");
 
     let Choice { ports, home, active, placement, .. } = Choice::new(&settings, &mut setup)?;
-    let (mut mine, mut rails, mut listeners) = (RankAddress::zeroed(), Vec::new(), Vec::new());
-    (mine.rails, mine.home) = (ports.len() as u16, home as u16);
+    let mut mine = RankAddress::zeroed();
+    let mut rails = Vec::new();
+    let mut listeners = Vec::new();
+    mine.rails = ports.len() as u16;
+    mine.home = home as u16;
     mine.active_ports = active as u32;
     for (port, address) in ports.into_iter().zip(&mut mine.addresses) {
         tracing::debug!(port = port.describe(), "opening");
@@ -76,7 +81,8 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     }
 
     let plan = Plan::new(&(setup.allgather)(bytemuck::bytes_of(&mine))?)?;
-    let (watchdog, probes) = Watchdog::open(&mut setup)?;
+    let watchdog = Watchdog::new(hosts.len(), peer_timeout()?);
+    let (directory, probes) = Directory::exchange(&mut setup)?;
     sizes.message = sizes.message.min(plan.max_piece);
     let new_peer = |peer| Peer::new(plan.primary(rank, peer), sizes.window);
     let peers: Vec<_> = (0..hosts.len() as Rank).map(new_peer).collect();
@@ -105,6 +111,7 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         completions: Box::new([Default::default(); POLL_BATCH]),
         held: None,
         watchdog,
+        directory,
         probes,
         idle_polls: 0,
         log: Vec::new(),
@@ -122,7 +129,8 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
 }
 
 fn transfers(rails: &[Rail], sizes: &Sizes, plan: &Plan) -> Result<Transfers<Region>> {
-    let (ranks, registrar) = (plan.ranks.len(), memory::registrar(rails));
+    let ranks = plan.ranks.len();
+    let registrar = memory::registrar(rails);
     let class = |&(count, size)| Buffers::new(Quota::new(ranks, count, 1), size, &registrar);
     let piece = sizes.piece.min(plan.max_piece);
     let limits = Limits { piece, rails: rails.len(), stripe: sizes.stripe };

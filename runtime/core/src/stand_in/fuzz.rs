@@ -1,12 +1,11 @@
 //! Gives a rank arbitrary control messages, for `cargo fuzz` and for a property test.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::mpsc::channel;
 use std::sync::{LazyLock, Mutex};
 
+use gasline_conduit::Queues;
 use gasline_pshm::Invitation;
 
-use super::Queues;
 use crate::Rank;
 use crate::collective::{Call, Collectives, Name, Team};
 use crate::control::Control;
@@ -40,7 +39,7 @@ fn transport(segment: SegmentView) -> &'static Transport {
     let invitation = Invitation::new().expect("shared memory works");
     let addresses = vec![invitation.address()];
     let pshm = invitation.meet(addresses, 0).expect("shared memory works");
-    let conduit = Box::new(Queues { rank: 0, outgoing: Vec::new(), incoming: channel().1 });
+    let conduit = Box::new(Queues::discarding());
     let limits = Limits::new(2, 1);
     let network = Network { name: "stand-in", conduits: vec![conduit], native_atomics: 0, limits };
     let transport = leak(Transport::new(Topology::new(0, &["a", "b"], 1), pshm, network, &Refuser));
