@@ -3,24 +3,24 @@
 //! A collective is looked at only when a message or a rendezvous of its own can advance it, so the
 //! time is linear in their number.
 
+mod shared;
+
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
-use gasline_pshm::Neighbourhood;
-
+pub(super) use self::shared::Lease;
 use super::call::Call;
 use super::messages::{Credit, Header, Key, Messenger, PROBE, Ready};
 use super::operation::{Contents, Operation, Outcome, Phase, Runnable};
 use super::operations::Operations;
-use super::order::{Leaving, Requests};
+use super::order::{Order, Requests};
 use super::plan::{Plan, Step};
 use super::reduction::Reduction;
 use super::returns::Roll;
-use super::shm_barrier::{ShmBarriers, Watch};
+use super::shm_barrier::{Awaited, ShmBarriers};
 use super::team::Team;
-use super::tree::Place;
 use super::window::Windows;
-use super::wording::{self, Title};
+use super::wording;
 use crate::control::Control;
 use crate::diagnostics::Timing;
 use crate::event::{DeferWakers, Event};
@@ -32,7 +32,7 @@ use crate::{Rank, Result};
 pub(super) struct Table {
     /// Those that this rank has called, and those of which it has only had messages.
     pub operations: Operations,
-    pub shm_barriers: ShmBarriers,
+    shm_barriers: ShmBarriers,
     windows: Windows,
     /// The one that this rank called last.
     latest: Key,
@@ -43,67 +43,49 @@ pub(super) struct Table {
 #[doc(hidden)]
 pub struct Collectives {
     pub(super) transport: &'static Transport,
-    pub(super) pshm: &'static Neighbourhood,
-    pub(super) watch: Watch,
+    awaited: Awaited,
     runnable: Runnable,
-    pub(super) leaving: Leaving,
+    pub(super) order: Order,
     /// Teams that have been dropped, and whose places in shared memory are yet to be freed.
-    pub(super) dropped: Mutex<Vec<u64>>,
+    dropped: Mutex<Vec<u64>>,
     /// The process, as opposed to any that it forks.
-    pub(super) process: u32,
+    process: u32,
     pub(super) table: HotLock<Table>,
 }
 
 /// A collective's place on the timeline.
 #[inline]
-pub(super) fn span(name: &str, (team, sequence): Key) -> Option<Box<Timing>> {
+fn span(&Header { team, sequence, call, .. }: &Header) -> Option<Box<Timing>> {
     crate::diagnostics::flight(|| {
-        tracing::trace_span!("collective", message = name, team, sequence)
+        tracing::trace_span!("collective", message = call.name(), team, sequence)
     })
 }
 
 impl Table {
-    /// The key of a new collective, and the number of its call. It is a method of the table, since
-    /// its lock guards every team's count.
+    /// The header of a new collective, and the number of the program's call. It is a method of the
+    /// table, since its lock guards every team's count.
     #[inline]
-    pub fn next_key(&mut self, team: &Team) -> (Key, u32) {
-        let (sequence, calls) = (team.tally.sequence.load(Relaxed), team.tally.calls.load(Relaxed));
+    fn next_call(&mut self, team: &Team, call: Call) -> (Header, u32) {
+        let sequence = team.tally.sequence.load(Relaxed);
+        let number = team.tally.calls.load(Relaxed).wrapping_add(1);
         if sequence == 0 {
             self.roll.add(team);
         }
         team.tally.sequence.store(sequence.wrapping_add(1), Relaxed);
-        team.tally.calls.store(calls.wrapping_add(1), Relaxed);
-        ((team.id, sequence), calls.wrapping_add(1))
+        team.tally.calls.store(number, Relaxed);
+        (Header { team: team.id, sequence, tag: 0, call }, number)
     }
 
-    /// For a call that goes through shared memory: checks it against any messages that have come.
-    #[inline(always)]
-    pub fn check_early(
-        &mut self,
-        rank: Rank,
-        (key, number): (Key, u32),
-        call: Call,
-    ) -> Outcome<()> {
-        if self.operations.get(key).is_none() {
-            return Ok(());
-        }
-        let mut early = self.operations.take(key);
-        early.call(rank, (key, number), call, None)?;
-        if early.forget_probes() {
-            self.operations.put(key, early);
-        }
-        Ok(())
-    }
-
-    /// Changes an operation and advances it. If it is left unfinished, it holds `done`.
-    #[inline(always)]
+    /// Changes an operation and advances it. If it is left unfinished, it holds `done`. If not, this
+    /// returns the places that it took in its team's window.
+    #[inline]
     fn update(
         &mut self,
         owner: &'static Collectives,
         key: Key,
         done: Option<&mut Event>,
         change: impl FnOnce(&mut Operation, &mut Self) -> Outcome<()>,
-    ) -> Outcome<Option<Finished>> {
+    ) -> Outcome<Option<usize>> {
         let mut operation = self.operations.take(key);
         let outcome = change(&mut operation, self)
             .and_then(|()| operation.advance(&mut self.messenger, &owner.runnable));
@@ -114,27 +96,32 @@ impl Table {
             return outcome.map(|_| None);
         }
         if let Some((_, members)) = operation.order.take() {
-            owner.await_handlers(&members, || operation.done.take().or(done.map(Event::hold)));
+            owner
+                .order
+                .await_handlers(&members, || operation.done.take().or(done.map(Event::hold)));
         }
         let places = operation.places();
         self.operations.retire(operation);
-        Ok(Some(Finished { key, places }))
+        Ok(Some(places))
     }
 
     /// Gives a finished collective's places to the next of its team, and so on while those finish.
-    #[inline]
-    fn pass_on_places(&mut self, owner: &'static Collectives, finished: Finished) -> Outcome<()> {
-        let Finished { key, places } = finished;
-        if self.windows.leave(key, places) { self.activate_queued(owner, key.0) } else { Ok(()) }
-    }
-
-    fn activate_queued(&mut self, owner: &'static Collectives, team: u64) -> Outcome<()> {
+    fn pass_on_places(
+        &mut self,
+        owner: &'static Collectives,
+        key: Key,
+        places: usize,
+    ) -> Outcome<()> {
+        if !self.windows.leave(key, places) {
+            return Ok(());
+        }
+        let (team, _) = key;
         while let Some(key) = self.windows.admit(team) {
             let activate = |operation: &mut Operation, _: &mut _| {
                 operation.activate();
                 Ok(())
             };
-            if let Some(Finished { key, places }) = self.update(owner, key, None, activate)? {
+            if let Some(places) = self.update(owner, key, None, activate)? {
                 self.windows.leave(key, places);
             }
         }
@@ -142,31 +129,30 @@ impl Table {
     }
 }
 
-/// A collective that has ended, with the places that it took in its team's window.
-struct Finished {
-    key: Key,
-    places: usize,
-}
-
 impl Collectives {
     pub(crate) fn new(control: &'static Control, small_buffers: bool) -> Self {
-        let (transport, messenger) = (control.transport, Messenger::new(control, small_buffers));
-        let (operations, shm_barriers, windows, latest, roll) = Default::default();
-        let pshm = transport.shm.pshm;
+        let transport = control.transport;
+        let table = Table {
+            operations: Operations::default(),
+            shm_barriers: ShmBarriers::default(),
+            windows: Windows::default(),
+            latest: Key::default(),
+            messenger: Messenger::new(control, small_buffers),
+            roll: Roll::default(),
+        };
         Self {
             transport,
-            pshm,
-            watch: Watch::default(),
+            awaited: Awaited::default(),
             runnable: Runnable::new(transport.doorbell),
-            leaving: Leaving::default(),
+            order: Order::new(transport),
             dropped: Mutex::default(),
             process: std::process::id(),
-            table: Table { operations, shm_barriers, windows, latest, messenger, roll }.into(),
+            table: table.into(),
         }
     }
 
     /// Runs `body` under the lock. Wakers run, and the job ends, only once that is free.
-    #[inline(always)]
+    #[inline]
     pub(super) fn locked<T>(
         &self,
         mut table: Guard<'_, Table>,
@@ -210,13 +196,14 @@ impl Collectives {
         done: &mut Event,
         build: impl FnOnce(&mut Plan<'_>),
     ) {
-        let delivered = self.await_delivery(team, requests);
+        let delivered = self.order.await_delivery(team, requests);
         self.locked(self.table.lock(), |table| {
-            let (key, number) = table.next_key(team);
+            let (header, number) = table.next_call(team, call);
+            let key = header.key();
             table.latest = key;
             let plan = |operation: &mut Operation, table: &mut Table| {
                 operation.order = delivered.map(|delivered| (delivered, team.members.clone()));
-                operation.span = span(call.name(), key);
+                operation.span = span(&header);
                 operation.is_flat =
                     team.place.top.len() == team.size() as usize && !call.lets_members_run_ahead();
                 operation.plan(&team.place, build);
@@ -225,54 +212,29 @@ impl Collectives {
                         *peer = team.job_rank(*peer).expect("a plan names members only");
                     }
                 }
-                operation.call(self.transport.rank, (key, number), call, reduction)?;
+                operation.call(self.transport.rank, header, number, reduction)?;
                 if table.windows.enter(key, operation.places()) {
                     operation.activate();
                 }
                 Ok(())
             };
             let finished = table.update(self, key, Some(done), plan)?;
-            finished.map_or(Ok(()), |finished| table.pass_on_places(self, finished))
+            finished.map_or(Ok(()), |places| table.pass_on_places(self, key, places))
         });
     }
 
-    /// Starts the part of a barrier or small allreduce that goes between runs, in place in `buffer`.
-    /// It takes no place in its team's window, since a run has few open rounds.
-    #[expect(clippy::too_many_arguments, reason = "they are those of a call, and its place")]
-    pub(super) fn start_stage(
-        &'static self,
-        table: &mut Table,
-        (key, number): (Key, u32),
-        call: Call,
-        reduction: Option<Reduction>,
-        place: &Place,
-        buffer: *mut u8,
-        done: &mut Event,
-    ) -> Outcome<()> {
-        let plan = |operation: &mut Operation, _: &mut _| {
-            operation.plan(place, |plan| match reduction {
-                Some(_) => plan.allreduce(buffer, buffer, 1, call.bytes()),
-                None => plan.barrier(),
-            });
-            operation.call(self.transport.rank, (key, number), call, reduction)?;
-            operation.activate();
-            Ok(())
-        };
-        table.update(self, key, Some(done), plan).map(drop)
-    }
-
     /// Changes an operation for a message or a rendezvous, and goes on with whatever waited for its end.
-    #[inline(always)]
+    #[inline]
     fn advance(
         &'static self,
         table: &mut Table,
         key: Key,
         change: impl FnOnce(&mut Operation, &mut Table) -> Outcome<()>,
     ) -> Outcome<()> {
-        let Some(finished) = table.update(self, key, None, change)? else { return Ok(()) };
+        let Some(places) = table.update(self, key, None, change)? else { return Ok(()) };
         match table.shm_barriers.call_of(key) {
             Some(_) => self.advance_shared(table).map(drop),
-            None => table.pass_on_places(self, finished),
+            None => table.pass_on_places(self, key, places),
         }
     }
 
@@ -300,13 +262,11 @@ impl Collectives {
     fn receive(&'static self, source: Rank, header: &Header, contents: Contents<'_>) {
         self.locked(self.table.lock(), |table| {
             let key = header.key();
-            let (rank, open) = (self.transport.rank, table.shm_barriers.call_of(key));
-            if let Some((ours, number)) = open.filter(|(ours, _)| *ours != header.call) {
-                return Err(wording::mismatch(
-                    Title(key.0, number),
-                    (rank, ours),
-                    (source, header.call),
-                ));
+            let rank = self.transport.rank;
+            if let Some((ours, title)) = table.shm_barriers.call_of(key)
+                && ours != header.call
+            {
+                return Err(wording::mismatch(title, (rank, ours), (source, header.call)));
             }
             let is_called = || table.operations.get(key).is_some_and(|it| it.phase != Phase::Early);
             if header.call == Call::RETURN && table.roll.has_called(key) && !is_called() {
@@ -328,7 +288,7 @@ impl Collectives {
     }
 
     /// Whether [`resume`](Self::resume) has anything to do.
-    #[inline(always)]
+    #[inline]
     pub fn has_runnable(&self) -> bool {
         self.runnable.is_any() | self.awaits_handlers()
     }
@@ -336,7 +296,13 @@ impl Collectives {
     /// Advances those whose rendezvous or requests have finished. Returns whether it looked at any.
     pub fn resume(&'static self) -> bool {
         (self.runnable.is_any() && self.run_runnable())
-            | (self.awaits_handlers() && self.leave_barriers())
+            | (self.awaits_handlers() && self.order.leave_barriers())
+    }
+
+    /// Whether a barrier will complete only once this rank has run some handlers.
+    #[inline]
+    pub fn awaits_handlers(&self) -> bool {
+        self.order.awaits_handlers()
     }
 
     fn run_runnable(&'static self) -> bool {

@@ -3,7 +3,11 @@
 //! A small buffer travels in its message while its sender has credit, which the receiver gives back
 //! as it uses the data. Any other goes by rendezvous, and so holds its sender's collective open until
 //! the receiver has started its own. That stops a root from running ahead, on however many teams.
+//!
+//! Between those, a member that has nothing to wait for lends a neighbour a copy of its buffer, and
+//! goes on. So it copies the next while the neighbour reads the last, as far as the staging area allows.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -12,13 +16,19 @@ use gasline_pshm::MAX_RECORD;
 use super::call::Call;
 use super::plan::SLICE_ABOVE;
 use crate::Rank;
-use crate::control::{Control, Head, Offer, ReadyToSend, Staged, Topic};
+use crate::control::{Control, Head, Offer, Purpose, ReadyToSend, Staged, Topic};
+use crate::thread::Thread;
+use crate::transport::Transport;
 use crate::transport::net::credit::{Bounds, Credits, Flow, Notice};
 use crate::transport::record::Envelope;
 
 /// The most that travels in a message to a neighbour, and to any other rank.
 const NEAR_EAGER: usize = 8 << 10;
 const FAR_EAGER: usize = 64 << 10;
+
+/// For a rank that shares its processor, a wait for a reader costs a switch of processes. So it lends
+/// a copy of any buffer of these sizes, even one that the reader has mapped or that it has no credit for.
+const LENT_IF_CROWDED: RangeInclusive<usize> = 1 << 10..=128 << 10;
 
 // An allreduce that is not cut into slices overwrites a buffer as soon as it has sent it, with no
 // fence. That is right only because a buffer of up to `NEAR_EAGER` bytes is copied as it is sent.
@@ -78,11 +88,18 @@ pub struct Unread {
     _copy: Option<Box<[u8]>>,
 }
 
-/// What a message takes at its receiver if it is early. A tiny one of a collective that needs every
-/// member is free, since a rendezvous would be no smaller and would hold its sender no longer.
+/// The credit that a message takes, which stands for its receiver's memory if it is early.
 #[inline]
-fn cost(call: &Call, len: usize) -> usize {
-    if len <= size_of::<ReadyToSend>() && !call.lets_members_run_ahead() { 0 } else { len + 768 }
+fn cost(call: &Call, len: usize, is_near: bool) -> usize {
+    const OVERHEAD: usize = 768;
+    match call.lets_members_run_ahead() {
+        // A rendezvous would be no smaller, and would hold its sender no longer.
+        false if len <= size_of::<ReadyToSend>() => 0,
+        // What several neighbours send ahead should fit the receiver's rings. The rest would wait in
+        // a backlog until its sender ran again.
+        true if is_near => OVERHEAD + 8 * len,
+        _ => OVERHEAD + len,
+    }
 }
 
 pub struct Messenger {
@@ -115,9 +132,9 @@ impl Messenger {
             // SAFETY: the caller's promise.
             _ => unsafe { std::slice::from_raw_parts(from, len) },
         };
-        let is_far = || self.control.transport.topology.neighbour(peer).is_none();
-        let (is_small, cost) =
-            (len <= NEAR_EAGER || (len <= FAR_EAGER && is_far()), cost(&header.call, len));
+        let is_near = self.is_near(peer);
+        let is_small = len <= if is_near { NEAR_EAGER } else { FAR_EAGER };
+        let cost = cost(&header.call, len, is_near);
         if is_small && (cost == 0 || self.credits.may_send(peer)) {
             self.control.send(peer, header, bytes());
             if cost > 0 {
@@ -126,21 +143,48 @@ impl Messenger {
             }
             return None;
         }
-        let copy: Option<Box<[u8]>> = (len <= NEAR_EAGER).then(|| bytes().into());
-        if copy.is_some() {
-            // An earlier copy may have had this one's address.
-            *staged = None;
+        if is_near && let Some(purpose) = self.purpose_of_copy(&header.call, from, len) {
+            let original = from as usize..from as usize + len;
+            staged.take_if(|last| !last.is_copy_of(&original));
+            if staged.is_none() {
+                // SAFETY: the caller's promise.
+                *staged = unsafe { self.control.staging.stage(original, purpose) };
+            }
+            if let Some(copy) = staged {
+                let (offer, ready) = self.control.offer_staged(peer, copy, len);
+                self.control.send(peer, Ready(header, ready), &[]);
+                return offer.map(|offer| Unread { offer, _copy: None });
+            }
         }
+        let copy: Option<Box<[u8]>> = (len <= NEAR_EAGER).then(|| bytes().into());
         let address = copy.as_ref().map_or(from, |copy| copy.as_ptr()) as usize;
-        let (offer, ready) = self.control.offer_staged(peer, address, len, staged);
+        let (offer, ready) = self.control.offer(peer, address, len);
         self.control.send(peer, Ready(header, ready), &[]);
         Some(Unread { offer, _copy: copy })
+    }
+
+    #[inline]
+    fn is_near(&self, peer: Rank) -> bool {
+        self.control.transport.topology.neighbour(peer).is_some()
+    }
+
+    /// Why bytes for a neighbour should be copied to the staging area, if they should.
+    fn purpose_of_copy(&self, call: &Call, from: *const u8, len: usize) -> Option<Purpose> {
+        let is_crowded = Thread::current().client.processor.is_shared();
+        let least = if is_crowded { *LENT_IF_CROWDED.start() } else { NEAR_EAGER };
+        let may_lend = len > least && call.lets_members_run_ahead();
+        let Transport { rank, regions, .. } = self.control.transport;
+        let is_mapped = regions.mapped((*rank).into(), from as usize, len).is_some();
+        if len <= NEAR_EAGER || !is_mapped || regions.has_everything() {
+            return Some(if may_lend { Purpose::Either } else { Purpose::Offer });
+        }
+        (may_lend && is_crowded && call.bytes() <= *LENT_IF_CROWDED.end()).then_some(Purpose::Lend)
     }
 
     /// Notes that the `len` bytes which came in a message have been used.
     #[inline]
     pub fn repay(&mut self, peer: Rank, call: &Call, len: usize) {
-        if let cost @ 1.. = cost(call, len) {
+        if let cost @ 1.. = cost(call, len, self.is_near(peer)) {
             let notice = self.credits.repay(peer, cost as i64);
             self.tell(notice);
         }

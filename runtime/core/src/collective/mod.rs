@@ -30,7 +30,7 @@ pub(crate) use self::order::Requests;
 pub(crate) use self::plan::Blocks;
 use self::plan::Plan;
 pub use self::reduction::{Reduction, UserOperator};
-use self::shm_barrier::MAX_SHARED;
+use self::shm_barrier::{MAX_SHARED, Round};
 pub use self::team::Team;
 pub use self::varying::Varying;
 use crate::Result;
@@ -46,21 +46,23 @@ impl Collectives {
         done: &mut Event,
     ) -> Result<()> {
         Thread::client("barrier")?;
-        let (call, nothing) = (Call::BARRIER, std::ptr::null_mut());
-        // SAFETY: a barrier has no buffers.
-        unsafe {
-            if self.has_shm_barrier(team) {
-                self.start_shared(requests, team, call, None, (nothing, nothing), done);
-            } else {
-                self.start_after(requests, team, call, None, done, |plan| plan.barrier());
-            }
+        let call = Call::BARRIER;
+        if self.has_shm_barrier(team) {
+            let delivered = self.order.await_delivery(team, requests);
+            let nothing = std::ptr::null_mut();
+            // SAFETY: a barrier has no buffers.
+            let round = unsafe { Round::new(call, None, nothing, nothing, delivered) };
+            self.start_shared(team, round, done);
+        } else {
+            // SAFETY: as above.
+            unsafe { self.start_after(requests, team, call, None, done, |plan| plan.barrier()) };
         }
         Ok(())
     }
 
     /// # Safety
     /// The buffers have `count` elements until `done` is done.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn allreduce(
         &'static self,
         requests: Requests,
@@ -73,22 +75,17 @@ impl Collectives {
         let call = Call::reducing(Name::Allreduce, team, 0, count, &reduction)?;
         Thread::client("allreduce")?;
         call.check_buffers(&[destination, source], 1)?;
-        let size = reduction.size();
-        let plan = move |plan: &mut Plan<'_>| plan.allreduce(destination, source, size, count);
-        // SAFETY: the caller's promise.
-        unsafe {
-            if call.bytes() > MAX_SHARED || !self.has_shm_barrier(team) {
-                self.start_after(requests, team, call, Some(reduction), done, plan);
-            } else {
-                self.start_shared(
-                    requests,
-                    team,
-                    call,
-                    Some(reduction),
-                    (destination, source),
-                    done,
-                );
-            }
+        if call.bytes() <= MAX_SHARED && self.has_shm_barrier(team) {
+            let delivered = self.order.await_delivery(team, requests);
+            // SAFETY: the caller's promise.
+            let round =
+                unsafe { Round::new(call, Some(reduction), destination, source, delivered) };
+            self.start_shared(team, round, done);
+        } else {
+            let size = reduction.size();
+            let plan = move |plan: &mut Plan<'_>| plan.allreduce(destination, source, size, count);
+            // SAFETY: the caller's promise.
+            unsafe { self.start_after(requests, team, call, Some(reduction), done, plan) };
         }
         Ok(())
     }
@@ -121,9 +118,9 @@ impl Collectives {
         mine: &[T],
         waiter: &dyn Waiter,
     ) -> Result<Vec<T>> {
-        let (block, mut all) = (size_of_val(mine), Vec::new());
+        let block = size_of_val(mine);
         let call = Call::of_blocks(name, team, 0, block)?;
-        all.resize(mine.len().saturating_mul(team.size() as usize), T::zeroed());
+        let mut all = vec![T::zeroed(); mine.len().saturating_mul(team.size() as usize)];
         let buffers = (all.as_mut_ptr().cast(), mine.as_ptr().cast());
         // SAFETY: the buffers have these sizes.
         unsafe { self.run(team, call, waiter, |it| it.allgather(buffers, Blocks::Equal(block))) }?;

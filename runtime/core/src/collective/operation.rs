@@ -58,7 +58,7 @@ impl Runnable {
         Self { is_any: AtomicBool::new(false), keys: HotLock::default(), doorbell }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_any(&self) -> bool {
         self.is_any.load(Acquire)
     }
@@ -175,13 +175,15 @@ impl Operation {
     pub fn call(
         &mut self,
         rank: Rank,
-        ((team, sequence), number): (Key, u32),
-        call: Call,
+        header: Header,
+        number: u32,
         reduction: Option<Reduction>,
     ) -> Outcome<()> {
-        self.header = Header { team, sequence, tag: 0, call };
-        (self.phase, self.reduction, self.number) = (Phase::Queued, reduction, number);
-        let other = self.early.iter().find(|(_, (theirs, _))| *theirs != call);
+        self.header = header;
+        self.number = number;
+        self.reduction = reduction;
+        self.phase = Phase::Queued;
+        let other = self.early.iter().find(|(_, (theirs, _))| *theirs != header.call);
         other.map_or(Ok(()), |((peer, _), (theirs, _))| Err(self.mismatch(rank, *peer, *theirs)))
     }
 
@@ -302,7 +304,8 @@ impl Operation {
         {
             return Ok(false);
         }
-        let (control, mut staged): (_, Option<Arc<Staged>>) = (messenger.control, None);
+        let control = messenger.control;
+        let mut staged: Option<Arc<Staged>> = None;
         while let Some(&step) = self.steps.get(self.next) {
             // A copy that was made for one send serves the next, but any other step may outdate it.
             staged.take_if(|_| !matches!(step, Step::Send { .. }));
@@ -356,7 +359,8 @@ impl Operation {
 
     #[inline]
     fn is_fetched(&mut self, control: &Control, runnable: &'static Runnable) -> bool {
-        let (key, waker) = (self.header.key(), &mut self.waker);
+        let key = self.header.key();
+        let waker = &mut self.waker;
         let mut is_done = |it: &mut (Event, _, _)| runnable.is_done_or_resume(&it.0, key, waker);
         while let Some((_, peer, ready)) = self.fetches.pop_front_if(&mut is_done) {
             control.finish(peer, &ready);
@@ -367,7 +371,8 @@ impl Operation {
     /// Whether the sends before the step with this index have been read.
     #[inline]
     fn is_read(&mut self, before: usize, runnable: &'static Runnable) -> bool {
-        let (key, waker) = (self.header.key(), &mut self.waker);
+        let key = self.header.key();
+        let waker = &mut self.waker;
         let mut is_read = |(step, it): &mut (usize, Unread)| {
             *step < before && runnable.is_done_or_resume(&it.offer.read, key, waker)
         };
@@ -378,8 +383,11 @@ impl Operation {
     /// Completes a finished operation, and makes it ready for another use.
     #[inline]
     pub fn retire(&mut self) {
-        (self.phase, self.next, self.waker, self.span, self.done) =
-            (Phase::Early, 0, None, None, None);
+        self.phase = Phase::Early;
+        self.next = 0;
+        self.waker = None;
+        self.span = None;
+        self.done = None;
         self.steps.clear();
         self.early.clear();
         self.trim_buffers(KEPT_BYTES);

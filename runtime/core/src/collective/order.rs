@@ -8,12 +8,11 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::engine::Collectives;
 use super::team::{Members, Team};
 use crate::event::{DeferWakers, Event, Pending};
 use crate::sync::{lock, try_lock};
 use crate::thread::Thread;
-use crate::transport::{Handling, Mark};
+use crate::transport::{Handling, Mark, Transport};
 
 /// Whether a collective waits for its members' earlier requests.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,8 +22,8 @@ pub(crate) enum Requests {
 }
 
 /// The barriers that every member has entered, and that wait for handlers on this rank.
-#[derive(Default)]
-pub struct Leaving {
+pub struct Order {
+    pub transport: &'static Transport,
     /// Written under the lock.
     is_any: AtomicBool,
     /// Oldest first.
@@ -37,17 +36,21 @@ struct Barrier {
     done: Pending,
 }
 
-impl Collectives {
+impl Order {
+    pub fn new(transport: &'static Transport) -> Self {
+        Self { transport, is_any: AtomicBool::new(false), barriers: Mutex::default() }
+    }
+
     /// For a collective that follows requests: what must be done before this rank enters it.
-    #[inline(always)]
-    pub(super) fn await_delivery(&self, team: &Team, requests: Requests) -> Option<Event> {
+    #[inline]
+    pub fn await_delivery(&self, team: &Team, requests: Requests) -> Option<Event> {
         let is_member = |rank| team.members.contains(rank);
         (requests == Requests::Follow).then(|| self.transport.fence_requests(&is_member))
     }
 
     /// For one that all have entered: keeps what `hold` gives while requests wait to be handled.
-    #[inline(always)]
-    pub(super) fn await_handlers(&self, members: &Members, hold: impl FnOnce() -> Option<Pending>) {
+    #[inline]
+    pub fn await_handlers(&self, members: &Members, hold: impl FnOnce() -> Option<Pending>) {
         if let Some(mark) = self.transport.mark_requests()
             && let Some(done) = hold()
         {
@@ -57,23 +60,23 @@ impl Collectives {
 
     #[cold]
     fn add_leaving(&self, barrier: Barrier) {
-        let mut barriers = lock(&self.leaving.barriers);
+        let mut barriers = lock(&self.barriers);
         barriers.push(barrier);
-        self.leaving.is_any.store(true, Release);
+        self.is_any.store(true, Release);
         drop(barriers);
         self.transport.doorbell.wake_if_asleep();
     }
 
     /// Whether a barrier will complete only once this rank has run some handlers.
-    #[inline(always)]
+    #[inline]
     pub fn awaits_handlers(&self) -> bool {
-        self.leaving.is_any.load(Acquire)
+        self.is_any.load(Acquire)
     }
 
     /// Completes those whose requests have been handled. Returns whether there were any.
-    pub(super) fn leave_barriers(&self) -> bool {
+    pub fn leave_barriers(&self) -> bool {
         let _wakers = DeferWakers::new();
-        let Some(mut barriers) = try_lock(&self.leaving.barriers) else { return false };
+        let Some(mut barriers) = try_lock(&self.barriers) else { return false };
         let before = barriers.len();
         let mut handling = Handling::Done;
         barriers.retain_mut(|Barrier { mark, members, .. }| {
@@ -82,7 +85,7 @@ impl Collectives {
             }
             handling != Handling::Done
         });
-        self.leaving.is_any.store(!barriers.is_empty(), Release);
+        self.is_any.store(!barriers.is_empty(), Release);
         // This thread may be one that runs no handlers. A future that is polled again does run them.
         if Thread::current().is_progress_thread.get() {
             barriers.iter().for_each(|barrier| barrier.done.wake_early());

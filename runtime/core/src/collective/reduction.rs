@@ -34,12 +34,15 @@ pub struct Reduction {
 
 const USER: u16 = u16::MAX;
 
+/// The elements that a built-in operator combines at a time.
+const BLOCK: usize = 8;
+
 /// A block of a user operator's work, which stays in the first-level cache.
 const USER_BLOCK: usize = 8 << 10;
 
-/// The output may be either input. Whole blocks are read before they are written, so the compiler
-/// can use vectors even so.
-#[inline(always)]
+/// Runs a built-in operator with the widest vectors that are known to help. They keep more reads
+/// under way at once, which counts most when an operand is in another core's cache.
+#[inline]
 unsafe fn each<T: Copy>(
     out: *mut T,
     left: *const T,
@@ -47,7 +50,34 @@ unsafe fn each<T: Copy>(
     count: usize,
     op: impl Fn(T, T) -> T,
 ) {
-    const BLOCK: usize = 8;
+    #[cfg(target_arch = "x86_64")]
+    if count >= BLOCK && is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        unsafe fn with_avx2(work: impl FnOnce()) {
+            work();
+        }
+        // SAFETY: the processor has the feature, and the caller vouches for the elements.
+        return unsafe {
+            with_avx2(
+                #[inline(always)]
+                || in_blocks(out, left, right, count, op),
+            )
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { in_blocks(out, left, right, count, op) }
+}
+
+/// The output may be either input. Whole blocks are read before they are written, so the compiler
+/// can use vectors even so. It is inlined so that it gets its caller's instruction set.
+#[inline(always)]
+unsafe fn in_blocks<T: Copy>(
+    out: *mut T,
+    left: *const T,
+    right: *const T,
+    count: usize,
+    op: impl Fn(T, T) -> T,
+) {
     let whole = count - count % BLOCK;
     // SAFETY: every index is below `count`, and the caller vouches for that many elements.
     unsafe {

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 
-use super::shm_barrier::Lease;
+use super::engine::Lease;
 use super::tree::{Place, Tree};
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
@@ -141,7 +141,8 @@ impl Team {
         if members.is_empty() {
             return Ok(None);
         }
-        let (call, size) = ("create team", parent.size());
+        let call = "create team";
+        let size = parent.size();
         let job_rank =
             |&rank: &Rank| parent.job_rank(rank).ok_or(Error::RankOutOfRange { call, rank, size });
         let job_ranks: Box<[Rank]> = members.iter().map(job_rank).collect::<Result<_>>()?;

@@ -48,7 +48,8 @@ impl Place {
     /// The place of a run's first member among the others, with each named by `job_rank`.
     pub fn above_runs(&self, job_rank: impl Fn(Rank) -> Rank) -> Self {
         let alone = |span: &Span| job_rank(span.start)..job_rank(span.start) + 1;
-        let (run, far) = (alone(&self.run), |child: &&Span| child.start >= self.run.end);
+        let run = alone(&self.run);
+        let far = |child: &&Span| child.start >= self.run.end;
         Self {
             rank: run.start,
             size: self.size,
@@ -117,7 +118,8 @@ impl Tree {
         let own = self.runs.partition_point(|start| *start <= rank) as Rank - 1;
         let ranks = |runs: Span| self.runs[runs.start as usize]..self.runs[runs.end as usize];
         let far = levels_of(0..self.runs.len() as Rank - 1, own);
-        let (run, far) = (ranks(own..own + 1), far.map(|it| it.into_iter().map(ranks).collect()));
+        let run = ranks(own..own + 1);
+        let far = far.map(|it| it.into_iter().map(ranks).collect());
         let levels = far.chain(levels_of(run.clone(), rank)).collect();
         let mut place = Place {
             rank,
@@ -130,7 +132,8 @@ impl Tree {
             levels,
         };
         for pair in self.levels.windows(2) {
-            let (level, leaders) = (&pair[0], &pair[1]);
+            let level = &pair[0];
+            let leaders = &pair[1];
             let cluster = span(leaders, leaders.partition_point(|leader| *leader <= rank) - 1);
             if cluster.start != rank {
                 place.parent = Some(cluster.start);

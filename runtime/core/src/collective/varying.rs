@@ -64,7 +64,8 @@ impl Varying<'_> {
         let words = buffers(&mut lengths, &own);
         // SAFETY: there is a word for each member.
         unsafe { self.run(call, |plan| plan.gather(root, words, WORD, true)) }?;
-        let (is_root, offsets) = (self.team.rank() == root, offsets::<T>(&lengths));
+        let is_root = self.team.rank() == root;
+        let offsets = offsets::<T>(&lengths);
         let mut all = zeroed_vec(if is_root { lengths.iter().sum() } else { 0 });
         let blocks = buffers(&mut all, mine);
         // SAFETY: the root has room for the lengths that the offsets come from.
@@ -80,7 +81,8 @@ impl Varying<'_> {
         let words = buffers(&mut lengths, &own);
         // SAFETY: there is a word for each member.
         unsafe { self.run(call, |plan| plan.allgather(words, WORD)) }?;
-        let (mut all, offsets) = (zeroed_vec(lengths.iter().sum()), offsets::<T>(&lengths));
+        let mut all = zeroed_vec(lengths.iter().sum());
+        let offsets = offsets::<T>(&lengths);
         let blocks = buffers(&mut all, mine);
         // SAFETY: there is room for the lengths that the offsets come from.
         unsafe { self.run_second(call, |plan| plan.allgather(blocks, Blocks::At(&offsets))) }?;
@@ -97,8 +99,9 @@ impl Varying<'_> {
         // SAFETY: a member stands only for itself and later ones, and the root has every word.
         unsafe { self.run(call, |plan| plan.scatter(root, words, WORD, true)) }?;
         let lengths = if rank == root as usize { &given } else { &kept };
-        let (mut mine, all, offsets) =
-            (zeroed_vec(lengths[rank]), blocks.concat(), offsets::<T>(lengths));
+        let mut mine = zeroed_vec(lengths[rank]);
+        let all = blocks.concat();
+        let offsets = offsets::<T>(lengths);
         let blocks = buffers(&mut mine, &all);
         // SAFETY: both have the lengths that the offsets come from.
         unsafe {
@@ -124,7 +127,8 @@ impl Varying<'_> {
             for (index, block) in blocks.iter().enumerate() {
                 padded[index * longest..][..block.len()].copy_from_slice(block);
             }
-            let (both, block) = (buffers(&mut all, &padded), longest * size_of::<T>());
+            let both = buffers(&mut all, &padded);
+            let block = longest * size_of::<T>();
             // SAFETY: both have a block of that size for each member.
             unsafe { self.run_second(call, |plan| plan.all_to_all_equal(both, block)) }?;
             let block =

@@ -6,17 +6,15 @@
 
 mod calls;
 mod rendezvous;
-
-use std::sync::Mutex;
+mod staging;
 
 use bytemuck::{Pod, Zeroable};
-use gasline_pshm::STAGING_BYTES;
 
 pub use self::calls::{Calls, Response};
-pub(crate) use self::rendezvous::{Offer, ReadyToSend, Staged};
+pub(crate) use self::rendezvous::{Offer, ReadyToSend};
+pub(crate) use self::staging::{Purpose, Staged, Staging};
 use crate::Rank;
 use crate::event::Event;
-use crate::memory::Heap;
 use crate::transport::Transport;
 pub(crate) use crate::transport::record::Topic;
 
@@ -37,22 +35,21 @@ impl Head for ResponseTo {
 pub(crate) struct Control {
     pub transport: &'static Transport,
     pub calls: Calls,
-    /// The free parts of this rank's staging area.
-    staging: Mutex<Heap>,
+    pub staging: Staging,
 }
 
 impl Control {
     pub fn new(transport: &'static Transport) -> Self {
-        Self { transport, calls: Calls::default(), staging: Heap::new(0..STAGING_BYTES).into() }
+        Self { transport, calls: Calls::default(), staging: Staging::new(transport.shm.pshm) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn send<H: Head>(&self, rank: Rank, head: H, payload: &[u8]) {
         self.transport.send_control(rank, H::TOPIC, head, payload);
     }
 
     /// Splits what has come from `source` into its head and payload.
-    #[inline(always)]
+    #[inline]
     pub fn decode<'a, H: Pod>(&self, source: Rank, body: &'a [u8]) -> (H, &'a [u8]) {
         match body.split_at_checked(size_of::<H>()) {
             Some((head, payload)) => (bytemuck::pod_read_unaligned(head), payload),
@@ -74,7 +71,8 @@ impl Control {
         head: fn(u32) -> H,
         payload: &[u8],
     ) -> (Event, Response) {
-        let (mut done, response) = (Event::new(), Response::default());
+        let mut done = Event::new();
+        let response = Response::default();
         self.send(rank, head(self.calls.open(rank, done.hold(), Some(response.clone()))), payload);
         (done, response)
     }

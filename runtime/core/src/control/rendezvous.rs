@@ -2,23 +2,23 @@
 //!
 //! The sender makes an [`Offer`], and sends its [`ReadyToSend`] in a message of its own. The receiver
 //! reads the buffer in place if it is mapped there, gets it otherwise, and then says that it has.
-//! A neighbour would get private memory slowly, by messages, so that is copied to shared memory first.
+//! A neighbour would get private memory slowly, by messages, so that is [staged](super::staging) first.
 
-use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use gasline_conduit::RegionKey;
-use gasline_pshm::{STAGING_BYTES, copy};
 
-use super::Control;
+use super::{Control, Staged};
 use crate::Rank;
 use crate::event::{Event, WhenFull};
 use crate::layout::Run;
-use crate::memory::{Backing, Heap, Region, RegionId, Regions};
-use crate::sync::lock;
+use crate::memory::{Backing, Region, RegionId, Regions};
 use crate::transport::Place;
 use crate::transport::net::Target;
+
+const OFFERED: u32 = 1;
+const LENT: u32 = 2;
 
 /// Where a receiver finds the bytes of an offer.
 #[repr(C)]
@@ -30,8 +30,8 @@ pub(crate) struct ReadyToSend {
     offset: u64,
     pub len: u64,
     has_key: u32,
-    /// Whether the offset is in the sender's staging area, not in a region.
-    is_staged: u32,
+    /// [`OFFERED`] or [`LENT`] if the offset is in the sender's staging area, and otherwise 0.
+    staged: u32,
     key: [u64; 4],
 }
 
@@ -43,19 +43,6 @@ pub(crate) struct Offer {
     _staged: Option<Arc<Staged>>,
 }
 
-/// A copy in this rank's staging area.
-pub(crate) struct Staged {
-    heap: &'static Mutex<Heap>,
-    block: Range<usize>,
-    original: (usize, usize),
-}
-
-impl Drop for Staged {
-    fn drop(&mut self) {
-        lock(self.heap).give_back(self.block.clone());
-    }
-}
-
 impl Drop for Offer {
     fn drop(&mut self) {
         self.window.inspect(|(regions, window)| regions.close_window(*window));
@@ -65,7 +52,8 @@ impl Drop for Offer {
 impl Control {
     /// Lets `rank` read `len` bytes of host memory.
     pub fn offer(&self, rank: Rank, address: usize, len: usize) -> (Offer, ReadyToSend) {
-        let (own, regions) = (self.transport.rank, self.transport.regions);
+        let own = self.transport.rank;
+        let regions = self.transport.regions;
         let window = regions.mapped(own.into(), address, len).is_none().then(|| {
             // A window on a whole segment has its key, so RDMA can read it.
             let segment = regions.local_holding(address, len);
@@ -81,57 +69,41 @@ impl Control {
             offset: (address - found.view.base) as u64,
             len: len as u64,
             has_key: found.key.is_some().into(),
-            is_staged: 0,
+            staged: 0,
             key: found.key.unwrap_or_default().0,
         };
         (Offer { rank, read, window, _staged: None }, ready)
     }
 
-    /// Like [`offer`](Self::offer), but gives a neighbour a copy of what it has not mapped, if there
-    /// is room. `last` is the latest such copy, which serves again for the same bytes.
+    /// Lets the neighbour `rank` read a copy of `len` bytes. One that is lent needs no offer.
     pub fn offer_staged(
-        &'static self,
+        &self,
         rank: Rank,
-        address: usize,
+        copy: &Arc<Staged>,
         len: usize,
-        last: &mut Option<Arc<Staged>>,
-    ) -> (Offer, ReadyToSend) {
-        let (transport, pshm) = (self.transport, self.transport.shm.pshm);
-        let is_mapped = transport.regions.mapped(transport.rank.into(), address, len).is_some()
-            && !transport.regions.has_everything();
-        if is_mapped || transport.topology.neighbour(rank).is_none() {
-            return self.offer(rank, address, len);
-        }
-        if last.as_ref().is_none_or(|it| it.original != (address, len)) {
-            *last = None;
-            let Some((block, _)) = lock(&self.staging).take(len, 1) else {
-                return self.offer(rank, address, len);
-            };
-            // SAFETY: the caller offers the source, and the destination has just been allocated.
-            unsafe { copy(pshm.staging(pshm.index()).add(block.start), address as *const u8, len) };
-            *last = Some(Arc::new(Staged { heap: &self.staging, block, original: (address, len) }));
+    ) -> (Option<Offer>, ReadyToSend) {
+        let offset = copy.add_reader() as u64;
+        let ready = ReadyToSend { offset, len: len as u64, staged: LENT, ..Zeroable::zeroed() };
+        if copy.is_lent {
+            return (None, ready);
         }
         let mut read = Event::new();
-        let ready = ReadyToSend {
-            ticket: self.calls.open(rank, read.hold(), None),
-            offset: last.as_ref().map_or(0, |it| it.block.start as u64),
-            len: len as u64,
-            is_staged: 1,
-            ..Zeroable::zeroed()
-        };
-        (Offer { rank, read, window: None, _staged: last.clone() }, ready)
+        let ticket = self.calls.open(rank, read.hold(), None);
+        let offer = Offer { rank, read, window: None, _staged: Some(Arc::clone(copy)) };
+        (Some(offer), ReadyToSend { ticket, staged: OFFERED, ..ready })
     }
 
     /// The best way to the bytes that `rank` has offered.
     pub fn locate(&self, rank: Rank, ready: &ReadyToSend) -> Place {
-        let (regions, region, offset) =
-            (self.transport.regions, ready.region, ready.offset as usize);
-        if ready.is_staged != 0 {
-            let fits = |_: &usize| ready.offset.saturating_add(ready.len) <= STAGING_BYTES as u64;
-            let Some(place) = self.transport.topology.neighbour(rank).filter(fits) else {
-                self.malformed(rank)
-            };
-            return Place::Mapped(self.transport.shm.pshm.staging(place).wrapping_add(offset));
+        let regions = self.transport.regions;
+        let region = ready.region;
+        let offset = ready.offset as usize;
+        if ready.staged != 0 {
+            let place = self.transport.topology.neighbour(rank);
+            let is_lent = ready.staged == LENT;
+            let found = place
+                .and_then(|place| self.staging.find(place, offset, ready.len as usize, is_lent));
+            return Place::Mapped(found.unwrap_or_else(|| self.malformed(rank)));
         }
         let attached = regions.attached().get(rank as usize).filter(|_| region == 0);
         let mapped = attached.and_then(|view| {
@@ -148,15 +120,19 @@ impl Control {
     /// # Safety
     /// `to` is writable for `len` bytes until the event is done.
     pub unsafe fn fetch(&self, target: Target, to: *mut u8, len: usize) -> Event {
-        let (runs, mut done) = ([Run::contiguous(to, 0, len)], Event::new());
+        let runs = [Run::contiguous(to, 0, len)];
+        let mut done = Event::new();
         // SAFETY: the caller's promise; and the sender checks the range as it serves it.
         let started = unsafe { self.transport.net.get(&target, runs, &mut done, WhenFull::Queue) };
         started.expect("an operation that is queued is never refused");
         done
     }
 
-    /// Tells `rank` that its offer has been read.
+    /// Tells `rank` that the bytes which were [located](Self::locate) have been read.
     pub fn finish(&self, rank: Rank, ready: &ReadyToSend) {
-        self.respond(rank, ready.ticket, &[]);
+        match self.transport.topology.neighbour(rank).filter(|_| ready.staged == LENT) {
+            Some(place) => self.staging.give_back(place, ready.offset as usize),
+            None => self.respond(rank, ready.ticket, &[]),
+        }
     }
 }

@@ -87,8 +87,8 @@ impl Runtime {
         reduction: Reduction,
         done: &mut Event,
     ) -> Result<()> {
-        let (size, call) =
-            (reduction.size(), Call::reducing(Name::Reduce, team, root, count, &reduction)?);
+        let size = reduction.size();
+        let call = Call::reducing(Name::Reduce, team, root, count, &reduction)?;
         call.check_buffers(&[destination], (team.rank() == root).into())?;
         call.check_buffers(&[source], 1)?;
         // SAFETY: the plan keeps within the buffers.
@@ -219,7 +219,8 @@ impl Runtime {
         (destinations, sources): (&[Piece], &[Piece]),
         done: &mut Event,
     ) -> Result<()> {
-        let (size, own) = (team.size() as usize, team.rank() as usize);
+        let size = team.size() as usize;
+        let own = team.rank() as usize;
         if destinations.len() != size
             || sources.len() != size
             || destinations[own].len != sources[own].len

@@ -126,3 +126,53 @@ fn the_varying_forms_send_few_more_messages_than_the_plain_ones() {
     let sent = sent.map(|it| it.load(SeqCst));
     assert!(sent.iter().zip(plain).all(|(sent, plain)| *sent <= 2 * plain), "{sent:?}");
 }
+
+/// No member takes part until the root has finished several broadcasts, so the root cannot be waiting
+/// for them. It overwrites its buffer after each, and in all sends much more than it may lend.
+#[test]
+fn a_root_runs_ahead_of_neighbours_by_lending_them_copies() {
+    const LEN: usize = 100_001;
+    for seed in 0..3 {
+        let finished = counter();
+        Job { seed, pshm_size: 3, ..Job::new(3, MODES[seed as usize]) }.run(move |node| {
+            let runtime = node.runtime;
+            let mut bytes = vec![0; LEN];
+            if node.rank > 0 {
+                runtime.wait_until(|| finished.load(SeqCst) >= 5).unwrap();
+                assert!(finished.load(SeqCst) <= 11, "nothing bounds what is lent");
+            }
+            for round in 0..40 {
+                bytes.fill(if node.rank == 0 { round } else { 255 });
+                let both = (bytes.as_mut_ptr(), bytes.as_ptr());
+                let mut done = Event::new();
+                // SAFETY: the buffer outlasts the wait.
+                unsafe { runtime.broadcast(runtime.world(), 0, both, LEN, &mut done) }.unwrap();
+                runtime.wait(&done).unwrap();
+                assert!(bytes == vec![round; LEN]);
+                finished.fetch_add(u64::from(node.rank == 0), SeqCst);
+            }
+            assert!(node.counted_on("pshm", "bytes").unwrap() < LEN as u64);
+        });
+    }
+}
+
+#[test]
+fn a_reduction_in_pieces_keeps_rank_order_for_any_root() {
+    for (seed, ranks) in (0..).zip([2, 4, 10]) {
+        Job { seed, pshm_size: ranks, ..Job::new(ranks, MODES[seed as usize]) }.run(move |node| {
+            let runtime = node.runtime;
+            for (root, count) in [(0, 1000), (ranks - 1, 12_000), (1, 120_000)] {
+                let elements = |start, end| Vec::from_iter((0..count).map(|at| [start, end, at]));
+                let mut values = elements(node.rank, node.rank + 1);
+                let both = (values.as_mut_ptr().cast(), values.as_ptr().cast());
+                let world = runtime.world();
+                let mut done = Event::new();
+                // SAFETY: the buffer has that many elements, and outlasts the wait.
+                unsafe { runtime.reduce(world, root, both, values.len(), joining(), &mut done) }
+                    .unwrap();
+                runtime.wait(&done).unwrap();
+                assert!(node.rank != root || values == elements(0, ranks));
+            }
+        });
+    }
+}

@@ -31,7 +31,8 @@ impl Blocks<'_> {
 
     /// The blocks of `span`, in a buffer that begins with the block of `origin`.
     fn of(self, span: &Span, (buffer, origin): (*const u8, Rank)) -> Piece {
-        let (start, end) = (self.start(span.start), self.start(span.end));
+        let start = self.start(span.start);
+        let end = self.start(span.end);
         Piece { address: buffer.expose_provenance() + start - self.start(origin), len: end - start }
     }
 }
@@ -50,8 +51,11 @@ impl Plan<'_> {
     /// Does each round's send and receive, piece by piece, with a few pieces unread at a time. Two
     /// members that send to each other do so in rounds with the same number.
     fn exchange(&mut self, rounds: impl IntoIterator<Item = [Transfer; 2]>) {
-        let (mut rounds, mut receives) = (Vec::from_iter(rounds), Vec::new());
-        let (mut batch, mut unread, mut last) = (self.steps.len(), 0, std::ptr::null_mut());
+        let mut rounds = Vec::from_iter(rounds);
+        let mut receives = Vec::new();
+        let mut batch = self.steps.len();
+        let mut unread = 0;
+        let mut last = std::ptr::null_mut();
         let receive_all = |plan: &mut Self, receives: &mut Vec<_>| {
             for (peer, index, (to, len)) in receives.drain(..) {
                 plan.tag = index as u32;
@@ -69,7 +73,8 @@ impl Plan<'_> {
                         if unread >= PIECE {
                             receive_all(self, &mut receives);
                             self.fence_before(batch);
-                            (batch, unread) = (self.steps.len(), 0);
+                            batch = self.steps.len();
+                            unread = 0;
                         }
                         unread += len;
                     }
@@ -125,8 +130,10 @@ impl Plan<'_> {
 
     /// Collects at `to` the blocks of the ranks that this member stands for.
     fn gather_children(&mut self, to: *mut u8, own: *const u8, blocks: Blocks<'_>) -> Piece {
-        let (place, of) = (self.place, |span: &Span| blocks.of(span, (to, self.place.rank)));
-        let (first, whole) = (of(&(place.rank..place.rank + 1)), of(&(place.rank..place.end)));
+        let place = self.place;
+        let of = |span: &Span| blocks.of(span, (to, self.place.rank));
+        let first = of(&(place.rank..place.rank + 1));
+        let whole = of(&(place.rank..place.end));
         let children = Vec::from_iter(place.children.iter().map(|child| (child.start, of(child))));
         self.copy(to, own, first.len);
         self.receive_each(children);
@@ -160,14 +167,17 @@ impl Plan<'_> {
     }
 
     pub fn allgather(&mut self, (destination, source): (*mut u8, *const u8), blocks: Blocks<'_>) {
-        let (place, of) = (self.place, |span: &Span| blocks.of(span, (destination, 0)));
+        let place = self.place;
+        let of = |span: &Span| blocks.of(span, (destination, 0));
         let span = destination.wrapping_add(blocks.start(place.rank));
-        let (span, all) = (self.gather_children(span, source, blocks), of(&(0..place.size)));
+        let span = self.gather_children(span, source, blocks);
+        let all = of(&(0..place.size));
         if let Some(parent) = place.parent {
             self.send_each([(parent, span)]);
             self.receive_each([(parent, all)]);
         } else {
-            let (top, turn) = (&place.top, place.top.partition_point(|it| it.start < place.rank));
+            let top = &place.top;
+            let turn = place.top.partition_point(|it| it.start < place.rank);
             self.exchange((1..top.len()).map(|distance| {
                 let [to, from] =
                     [distance, top.len() - distance].map(|it| &top[(turn + it) % top.len()]);
@@ -185,7 +195,8 @@ impl Plan<'_> {
         blocks: Blocks<'_>,
         keeps: bool,
     ) {
-        let (place, own) = (self.place, self.place.rank..self.place.end);
+        let place = self.place;
+        let own = self.place.rank..self.place.end;
         let is_root = place.rank == root;
         let top = self.top_peers().filter(|_| is_root);
         let sends = top.map(|peer| (peer.start, blocks.of(peer, (source, 0))));
@@ -214,12 +225,15 @@ impl Plan<'_> {
 
     /// Sends each block straight to its member.
     pub fn all_to_all(&mut self, destinations: &[Piece], sources: &[Piece]) {
-        let (rank, size) = (self.place.rank, self.place.size);
-        let (own, from) = (destinations[rank as usize], sources[rank as usize].address);
+        let rank = self.place.rank;
+        let size = self.place.size;
+        let own = destinations[rank as usize];
+        let from = sources[rank as usize].address;
         self.copy(own.address as *mut u8, from as *const u8, own.len);
         // Each member starts with its neighbour, so that not all send to one at once.
         self.exchange((1..size).map(|distance| {
-            let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
+            let to = (rank + distance) % size;
+            let from = (rank + size - distance) % size;
             [Some((to, sources[to as usize])), Some((from, destinations[from as usize]))]
         }));
     }
@@ -227,7 +241,8 @@ impl Plan<'_> {
     /// An all-to-all in which every member knows every block to have this size. Small blocks go by
     /// Bruck's algorithm: each moves by one binary digit of its distance in each round.
     pub fn all_to_all_equal(&mut self, (destination, source): (*mut u8, *const u8), block: usize) {
-        let (rank, size) = (self.place.rank as usize, self.place.size as usize);
+        let rank = self.place.rank as usize;
+        let size = self.place.size as usize;
         if block > MAX_BUNDLED || self.place.size <= MAX_DIRECT_TEAM {
             let piece = |buffer, rank| Blocks::Equal(block).of(&(rank..rank + 1), (buffer, 0));
             let cut = |buffer| Vec::from_iter((0..size as Rank).map(|rank| piece(buffer, rank)));

@@ -9,12 +9,19 @@ mod blocks;
 mod relay;
 mod slices;
 
+use std::ops::RangeInclusive;
+
 pub use self::blocks::{Blocks, MAX_BUNDLED};
 use super::tree::{NEAR, Place, Span};
 use crate::Rank;
 
 /// Large buffers go through the tree in pieces, which overlap in time and bound the scratch space.
 pub const PIECE: usize = 1 << 20;
+
+/// Among neighbours, a broadcast or a reduction to one goes in smaller pieces, so that one is read
+/// while the next is copied to shared memory. It takes about this many, within these sizes.
+const NEAR_PIECES: usize = 8;
+const NEAR_PIECE: RangeInclusive<usize> = 64 << 10..=256 << 10;
 
 /// Above this, each member reduces a slice of an allreduce, not the whole.
 pub const SLICE_ABOVE: usize = 8 << 10;
@@ -91,12 +98,15 @@ pub struct Plan<'a> {
     /// The bytes of scratch buffer that the steps need.
     pub scratch_len: usize,
     tag: u32,
+    /// The first step of the latest sends that [`limit_unread`](Self::limit_unread) counts together.
+    batch: usize,
+    batch_bytes: usize,
 }
 
 /// The offset and length of each piece of `count` elements. There is always one.
-fn pieces(size: usize, count: usize) -> impl Iterator<Item = (usize, usize)> {
+fn pieces(most: usize, size: usize, count: usize) -> impl Iterator<Item = (usize, usize)> {
     let total = size * count;
-    let piece = if total <= PIECE { total } else { (PIECE / size).max(1) * size };
+    let piece = if total <= most { total } else { (most / size).max(1) * size };
     let after = move |at: &usize| Some(at + piece).filter(|next| *next < total);
     std::iter::successors(Some(0), after).map(move |at| (at, piece.min(total - at)))
 }
@@ -104,7 +114,7 @@ fn pieces(size: usize, count: usize) -> impl Iterator<Item = (usize, usize)> {
 impl<'a> Plan<'a> {
     #[inline]
     pub fn new(place: &'a Place, steps: &'a mut Vec<Step>) -> Self {
-        Self { place, steps, scratch_len: 0, tag: 0 }
+        Self { place, steps, scratch_len: 0, tag: 0, batch: 0, batch_bytes: 0 }
     }
 
     #[inline]
@@ -131,6 +141,27 @@ impl<'a> Plan<'a> {
         self.steps.push(Step::Fence(step));
     }
 
+    /// Comes before `len` more bytes are sent. It leaves at most two [`PIECE`]s unread, which bounds
+    /// the copies that are made for neighbours.
+    fn limit_unread(&mut self, len: usize) {
+        if self.batch_bytes + len > PIECE {
+            self.fence_before(self.batch);
+            self.batch = self.steps.len();
+            self.batch_bytes = 0;
+        }
+        self.batch_bytes += len;
+    }
+
+    /// The size of the pieces in which `len` bytes go to or from a root.
+    fn rooted_piece(&self, len: usize) -> usize {
+        let is_near = self.place.run.len() == self.place.size as usize;
+        if is_near {
+            (len / NEAR_PIECES).clamp(*NEAR_PIECE.start(), *NEAR_PIECE.end())
+        } else {
+            PIECE
+        }
+    }
+
     fn join(&mut self) {
         self.steps.push(Step::Join);
     }
@@ -155,7 +186,8 @@ impl<'a> Plan<'a> {
 
     #[inline]
     pub fn barrier(&mut self) {
-        let (place, nothing) = (self.place, std::ptr::null_mut());
+        let place = self.place;
+        let nothing = std::ptr::null_mut();
         place
             .children
             .iter()
@@ -176,7 +208,7 @@ impl<'a> Plan<'a> {
         let is_small_team =
             place.size <= 3 || (place.run.len() == place.size as usize && place.run.len() <= NEAR);
         if len > SLICE_BROADCAST_ABOVE && !is_small_team {
-            self.by_slices(Some(root), (destination, source), 1, len);
+            self.by_slices(Some(root), destination, source, 1, len);
         } else {
             self.flood(root, destination, source, len);
         }
@@ -187,20 +219,17 @@ impl<'a> Plan<'a> {
 
     /// Floods the tree from wherever the root is in it.
     fn flood(&mut self, root: Rank, destination: *mut u8, source: *const u8, len: usize) {
-        let (place, mut last_piece) = (self.place, 0);
+        let place = self.place;
         let holder =
             |spans: &[Span]| spans.iter().find(|span| span.contains(&root)).map(|span| span.start);
         let is_below = (place.rank..place.end).contains(&root);
         let upstream =
             if is_below { holder(&place.children) } else { place.parent.or(holder(&place.top)) };
-        for (at, len) in pieces(1, len) {
+        for (at, len) in pieces(self.rooted_piece(len), 1, len) {
             let to = destination.wrapping_add(at);
             let from = if upstream.is_some() { to.cast_const() } else { source.wrapping_add(at) };
             upstream.into_iter().for_each(|peer| self.receive(peer, to, len, With::Nothing));
-            // Two pieces at a time are unread, which bounds the copies made for neighbours.
-            if at > 0 {
-                self.fence_before(std::mem::replace(&mut last_piece, self.steps.len()));
-            }
+            self.limit_unread(len);
             match place.parent {
                 _ if !is_below => {}
                 Some(parent) => self.send(parent, from, len),
@@ -225,7 +254,7 @@ impl<'a> Plan<'a> {
     /// Combines in `out` what the top sends, with `own` in this member's turn if it has one.
     /// `spare` is used in place of `out` until then.
     #[inline]
-    fn fold_top(&mut self, (out, spare): (*mut u8, *mut u8), own: *const u8, len: usize) {
+    fn fold_top(&mut self, out: *mut u8, spare: *mut u8, own: *const u8, len: usize) {
         let place = self.place;
         let turn = place.top.iter().position(|span| span.start == place.rank);
         let (before, after) = match turn {
@@ -262,19 +291,24 @@ impl<'a> Plan<'a> {
     ) {
         let place = self.place;
         let is_root = place.rank == root;
-        let most = (size * count).min(PIECE.max(size)).next_multiple_of(16);
+        let piece = self.rooted_piece(size * count);
+        let most = (size * count).min(piece.max(size)).next_multiple_of(16);
         let needs_spare = is_root && place.parent.is_none() && destination.cast_const() == source;
         let work = self.scratch(if needs_spare || !place.children.is_empty() { most } else { 0 });
-        for (at, len) in pieces(size, count) {
+        for (at, len) in pieces(piece, size, count) {
             let own = self.fold_children(work, source.wrapping_add(at), len);
             if !is_root || place.parent.is_some() {
+                self.limit_unread(len);
                 self.send(place.parent.unwrap_or(root), own, len);
-                self.fence_before(self.steps.len());
+                // What it has sent is about to be overwritten, unless it is a leaf's own source.
+                if is_root || !place.children.is_empty() {
+                    self.fence_before(self.steps.len());
+                }
             }
             if is_root {
                 let out = destination.wrapping_add(at);
                 let is_in_the_way = place.parent.is_none() && own == out.cast_const();
-                self.fold_top((out, if is_in_the_way { work } else { out }), own, len);
+                self.fold_top(out, if is_in_the_way { work } else { out }, own, len);
             }
             self.tag += 1;
         }
@@ -288,9 +322,10 @@ impl<'a> Plan<'a> {
         size: usize,
         count: usize,
     ) {
-        let (place, len) = (self.place, size * count);
+        let place = self.place;
+        let len = size * count;
         if len > SLICE_ABOVE && place.size > 1 {
-            return self.by_slices(None, (destination, source), size, count);
+            return self.by_slices(None, destination, source, size, count);
         }
         // This much is copied as it is sent, so no fence is needed.
         let own = self.fold_children(destination, source, len);
@@ -301,13 +336,13 @@ impl<'a> Plan<'a> {
             let is_late = place.top.iter().skip(2).any(|span| span.start == place.rank);
             let spare = (is_late && own == destination.cast_const()).then(|| self.scratch(len));
             self.top_peers().for_each(|peer| self.send(peer.start, own, len));
-            self.fold_top((destination, spare.unwrap_or(destination)), own, len);
+            self.fold_top(destination, spare.unwrap_or(destination), own, len);
         }
         self.send_down(destination, len);
     }
 
     pub fn scan(&mut self, destination: *mut u8, source: *const u8, size: usize, count: usize) {
-        for (at, len) in pieces(size, count) {
+        for (at, len) in pieces(PIECE, size, count) {
             if at > 0 {
                 self.fence_before(self.steps.len());
             }
@@ -319,7 +354,8 @@ impl<'a> Plan<'a> {
     /// Totals go up the tree, and each member is then sent the total of the ranks before it.
     fn scan_piece(&mut self, destination: *mut u8, source: *const u8, len: usize) {
         let place = self.place;
-        let (stride, children) = (len.next_multiple_of(16), place.children.len());
+        let stride = len.next_multiple_of(16);
+        let children = place.children.len();
         let scratch = self.scratch((children + 1) * stride);
         // Slot `n` holds the total of this member and its first `n` children.
         let slot = |index: usize| scratch.wrapping_add(index * stride);

@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use super::{Plan, Span, With, pieces};
+use super::{PIECE, Plan, Span, With, pieces};
 use crate::Rank;
 
 /// More than the levels of any team, up and down.
@@ -82,15 +82,18 @@ impl Plan<'_> {
     pub(super) fn by_slices(
         &mut self,
         root: Option<Rank>,
-        (destination, source): (*mut u8, *const u8),
+        destination: *mut u8,
+        source: *const u8,
         size: usize,
         count: usize,
     ) {
         let piece = |(at, len)| {
-            let (destination, source) = (destination.wrapping_add(at), source.wrapping_add(at));
+            let destination = destination.wrapping_add(at);
+            let source = source.wrapping_add(at);
             Buffers { destination, source, size, count: len / size, root }
         };
-        let (all, levels) = (Vec::from_iter(pieces(size, count).map(piece)), &self.place.levels);
+        let all = Vec::from_iter(pieces(PIECE, size, count).map(piece));
+        let levels = &self.place.levels;
         // For each level: a spare slice, and where the parts' slices land if they come by network.
         let mut scratch_at = vec![0];
         for parts in levels {
@@ -131,10 +134,13 @@ impl Plan<'_> {
     }
 
     fn run_stage(&mut self, stage: &Stage<'_>, pass: Pass) {
-        let (Stage { piece, parts, is_going_up, .. }, rank) = (*stage, self.place.rank);
+        let Stage { piece, parts, is_going_up, .. } = *stage;
+        let rank = self.place.rank;
         let turn = parts.partition_point(|part| part.end <= rank);
-        let (own, whole) = (&parts[turn], [group(parts)]);
-        let (wide, narrow) = (piece.slice(own, rank), piece.slice(&whole[0], rank));
+        let own = &parts[turn];
+        let whole = [group(parts)];
+        let wide = piece.slice(own, rank);
+        let narrow = piece.slice(&whole[0], rank);
         let is_in_source = piece.root.map_or(is_going_up && own.len() == 1, |root| root == rank);
         let mine = if is_in_source { piece.source } else { piece.destination.cast_const() };
         let has_data = |part: &Span| piece.root.is_none_or(|root| part.contains(&root));
@@ -173,7 +179,8 @@ impl Plan<'_> {
         mine: *const u8,
         slice: Range<usize>,
     ) {
-        let (place, stride) = (self.place, piece.stride(&group(parts)));
+        let place = self.place;
+        let stride = piece.stride(&group(parts));
         let landing = |index: usize, at: usize| scratch.wrapping_add((1 + index) * stride + at);
         let givers = |index: usize| {
             let owners = piece.owners(parts[index].clone(), slice.clone());
@@ -189,8 +196,8 @@ impl Plan<'_> {
         if pass != if self.is_near(parts) { Pass::Near } else { Pass::Far } {
             return;
         }
-        let (out, mine) =
-            (piece.destination.wrapping_add(slice.start), mine.wrapping_add(slice.start));
+        let out = piece.destination.wrapping_add(slice.start);
+        let mine = mine.wrapping_add(slice.start);
         // As one of the first two operands, this member's own bytes need no pass of their own.
         let is_fused = turn < 2 && givers(turn).all(|(peer, ..)| peer == place.rank);
         let mut so_far = (is_fused && turn == 0).then_some(mine);
