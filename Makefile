@@ -6,7 +6,16 @@ GASNET_TREE ?= $(CARGO_TARGET_DIR)/gasnet-tree
 # Each seeded fault test runs for this long, which makes about 30 minutes in all.
 SOAK_SECONDS ?= 360
 
-.PHONY: all install gasnet-tree packages lint test soak
+# `make check` leaves out the tests whose names hold these. They need root, or a package beyond a C compiler:
+NEEDS_MORE = ofi foreign:: hosts::a_real_sshd gasnet:: faults:: other_launchers control_groups chapel_like \
+	a_cgroups_limits a_timeline_holds a_host_that_is_cut_off an_ordinary_user another_user
+# These take longest, and others cover the same code:
+SLOWEST = unsound_programs_do_not_compile many_ranks more_senders_than_lanes \
+	a_barrier_holds_every_member slices_keep_rank_order large_blocks_pass costs_grow_no_faster no_member_sends_much
+CHECK = GASLINE_TEST_NO_OFI=1 $(CARGO) test --workspace --locked --no-fail-fast
+SKIP = $(addprefix --skip ,$(NEEDS_MORE) $(SLOWEST))
+
+.PHONY: all install gasnet-tree packages lint check test soak
 
 all:
 	$(CARGO) build --release --locked -p gasline-cli -p gasline-ffi
@@ -24,6 +33,15 @@ lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) check --workspace --locked
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+
+check:
+	@for tool in cc pkg-config; do command -v $$tool >/dev/null || \
+		{ echo "make check needs $$tool; on Debian, install gcc and pkg-config" >&2; exit 1; }; done
+	$(CHECK) --lib --test layers --test hot_lock --test copy --test threads --test channels --test liveness \
+		--test loopback -- $(addprefix --skip ,$(SLOWEST))
+	$(CHECK) --test api --test applications --test launch -- $(SKIP)
+	$(CHECK) --test conformance -- suite:: $(SKIP)
+	$(CHECK) --test c -- api:: $(SKIP)
 
 test: packages lint
 	$(CARGO) test --workspace --locked --no-fail-fast

@@ -22,12 +22,20 @@ fn on_smp() {
     }
 }
 
+fn on_network(conduit: &str, ranks: u32, sharing: &str) {
+    let test = Test::new(ranks).env("GASLINE_CONDUIT", conduit).env("GASLINE_IFACE", "lo");
+    test.env("GASLINE_PSHM_SIZE", sharing).run(small::all);
+}
+
 #[test]
-fn on_networks() {
-    for (conduit, ranks, sharing) in [("udp", 3, "1"), ("udp", 5, "2"), ("ofi", 3, "1")] {
-        let test = Test::new(ranks).env("GASLINE_CONDUIT", conduit).env("GASLINE_IFACE", "lo");
-        test.env("GASLINE_PSHM_SIZE", sharing).run(small::all);
-    }
+fn on_udp() {
+    on_network("udp", 3, "1");
+    on_network("udp", 5, "2");
+}
+
+#[test]
+fn on_ofi() {
+    on_network("ofi", 3, "1");
 }
 
 #[test]

@@ -13,7 +13,10 @@ pub fn passes(job: Job, case: &str) -> Ended {
 
 /// Runs a case on every path, and under the sanitizers with neighbours and a network at once.
 fn passes_everywhere(case: &str) {
-    for path in PATHS {
+    // `make check` needs no libfabric.
+    let paths =
+        if std::env::var_os("GASLINE_TEST_NO_OFI").is_some() { &PATHS[..3] } else { &PATHS };
+    for path in paths {
         passes(job(3, path, &CLIENT), case);
     }
     passes(job(3, PATHS[2], &SANITIZED_CLIENT), case);
