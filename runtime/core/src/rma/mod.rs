@@ -18,7 +18,7 @@ use crate::Result;
 use crate::am::ActiveMessages;
 use crate::device::Devices;
 use crate::event::{Completion, Local, Mode, Waiter, WhenFull};
-use crate::layout::{Direction, Piece, Run};
+use crate::layout::{Direction, MAX_PACKED_ELEMENT, Piece, Run};
 use crate::memory::Location;
 use crate::thread::Thread;
 use crate::transport::net::{RemoteCompletion, Target, Tracking};
@@ -151,25 +151,30 @@ impl Rma {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
-        let runs = [Run::contiguous(local, 0, len)];
+        let run = Some(Run::contiguous(local, 0, len));
+        // To wait for the source of each put would keep a burst of them from sharing messages. The
+        // smallest are copied by any conduit.
+        let prefers_copy = len > MAX_PACKED_ELEMENT && self.transport.net.prefers_copy(target, len);
         // SAFETY: the caller's promise.
         unsafe {
-            if self.transport.try_copy_privately(direction, target, runs) {
+            if self.transport.try_copy_privately(direction, target, run) {
                 fence_after(direction);
                 return Ok(());
             }
-            self.start_runs(direction, target, runs, None, completion)
+            self.start_runs(direction, target, run, None, prefers_copy, completion)
         }
     }
 
-    /// Gives `runs` to the network. Only a put has a remote completion.
-    #[inline]
+    /// Gives `runs` to the network. Only a put has a remote completion, or may copy a source that
+    /// must be free at once.
+    #[inline(always)]
     unsafe fn start_runs(
         &self,
         direction: Direction,
         target: &Target,
         runs: impl IntoIterator<Item = Run>,
         then: Option<RemoteCompletion>,
+        prefers_copy: bool,
         Completion { done, local, mode }: Completion<'_>,
     ) -> Result<()> {
         let net = &self.transport.net;
@@ -178,7 +183,7 @@ impl Rma {
             // SAFETY: the caller's promise.
             return unsafe { net.get(target, runs, done, when_full) };
         }
-        let copy = mode == Mode::Immediate && matches!(local, Local::Now);
+        let copy = (prefers_copy || mode == Mode::Immediate) && matches!(local, Local::Now);
         local.track(self.waiter, |local| {
             let tracking = Tracking { done: Some(done), local, copy };
             // SAFETY: the caller's promise.
@@ -219,7 +224,7 @@ impl Rma {
                     let is_copied = completion.mode == Mode::Wait
                         && self.transport.try_copy_privately(Direction::Put, &target, runs);
                     let left = runs.into_iter().filter(|_| !is_copied);
-                    self.start_runs(Direction::Put, &target, left, then, completion)
+                    self.start_runs(Direction::Put, &target, left, then, false, completion)
                 }
                 _ => unreachable!("both ranges are in one segment"),
             }

@@ -203,7 +203,7 @@ impl Rma {
                     when_full,
                 )?;
             } else {
-                self.start_runs(direction, &target, shape.runs(), then, completion)?;
+                self.start_runs(direction, &target, shape.runs(), then, false, completion)?;
             }
         }
         Ok(Progress::Started)

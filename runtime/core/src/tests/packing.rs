@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::*;
-use crate::raw::{Completion, Event, Mode, Piece};
+use crate::raw::{Completion, Event, Local, Mode, Piece};
 
 const REQUEST: u8 = 1;
 
@@ -79,6 +79,26 @@ fn a_long_burst_is_packed_whatever_follows_it() {
         let [_, rest @ ..] = [(); 3].map(burst);
         assert!(rest.iter().all(|sent| *sent < 10), "{rest:?}");
         assert_eq!(received.load(SeqCst), 0);
+    });
+}
+
+#[test]
+fn puts_that_free_their_source_at_once_share_messages_where_rdma_is_emulated() {
+    Job { rdma: true, is_rdma_emulated: true, ..Job::new(2, Progress::Runtime) }.run(|node| {
+        let data = pattern(node.rank, 1500);
+        let peer = 1 - node.rank;
+        let mut done = Event::new();
+        for nth in 0..20 {
+            let completion = Completion { local: Local::Now, ..Completion::new(&mut done) };
+            let address = node.address(peer, nth * data.len());
+            // SAFETY: the source is free on return, and only this rank uses the remote range.
+            unsafe {
+                node.runtime.put(peer.into(), address, data.as_ptr(), data.len(), completion)
+            }
+            .unwrap();
+        }
+        node.runtime.wait(&done).unwrap();
+        assert_eq!(node.counted("rdma_ops"), Some(0));
     });
 }
 

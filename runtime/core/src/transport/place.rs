@@ -34,7 +34,8 @@ impl Transport {
         self.place_outside(call, at, range).map(Place::Mapped)
     }
 
-    #[inline(never)]
+    /// Inlined, since moving a target out of a call would cost as much as finding it.
+    #[inline(always)]
     fn target(
         &'static self,
         rank: Rank,

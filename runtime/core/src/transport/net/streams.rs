@@ -228,8 +228,15 @@ impl Peer {
     pub unsafe fn pack_run(&mut self, pool: &mut Pool, op: Op, acknowledge: bool, run: Run) {
         // SAFETY: the copy fills the run's length.
         unsafe {
-            let fill = |to| copy(to, run.local, run.len());
-            self.outbox.pack_with(pool, Queue::Transfers, op, acknowledge, run.len(), fill);
+            self.outbox.pack_with(
+                pool,
+                Queue::Transfers,
+                op,
+                acknowledge,
+                run.len(),
+                #[inline(always)]
+                |to| copy(to, run.local, run.len()),
+            );
         }
     }
 }
@@ -413,7 +420,7 @@ impl Streams {
     ///
     /// # Safety
     /// The run's local side is readable until local completion.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn put(&mut self, target: &Target, run: Run, tracking: &mut Tracking<'_>) -> bool {
         self.counts.emulated += 1;
         let (epoch, (peer, pool)) = (self.epoch, self.peer_to_fence(target.rank));
