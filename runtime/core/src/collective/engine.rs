@@ -78,7 +78,7 @@ impl Table {
 
     /// Changes an operation and advances it. If it is left unfinished, it holds `done`. If not, this
     /// returns the places that it took in its team's window.
-    #[inline]
+    #[inline(always)]
     fn update(
         &mut self,
         owner: &'static Collectives,
@@ -152,7 +152,7 @@ impl Collectives {
     }
 
     /// Runs `body` under the lock. Wakers run, and the job ends, only once that is free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn locked<T>(
         &self,
         mut table: Guard<'_, Table>,
@@ -224,7 +224,7 @@ impl Collectives {
     }
 
     /// Changes an operation for a message or a rendezvous, and goes on with whatever waited for its end.
-    #[inline]
+    #[inline(always)]
     fn advance(
         &'static self,
         table: &mut Table,

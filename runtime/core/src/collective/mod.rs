@@ -62,7 +62,7 @@ impl Collectives {
 
     /// # Safety
     /// The buffers have `count` elements until `done` is done.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn allreduce(
         &'static self,
         requests: Requests,

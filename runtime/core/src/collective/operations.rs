@@ -35,7 +35,7 @@ impl Operations {
     }
 
     /// Takes out the operation with this key, or else a blank one.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, key: Key) -> Box<Operation> {
         let first = self.first.take_if(|(first, _)| *first == key).map(|(_, operation)| operation);
         let known = first.or_else(|| (!self.others.is_empty()).then(|| self.take_other(key))?);
@@ -52,7 +52,7 @@ impl Operations {
     }
 
     /// Puts back one that is unfinished.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, key: Key, mut operation: Box<Operation>) {
         if self.first.is_none() {
             self.first = Some((key, operation));
@@ -66,7 +66,7 @@ impl Operations {
     }
 
     /// Completes one that is finished.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&mut self, mut operation: Box<Operation>) {
         operation.retire();
         if self.spare.len() < MAX_SPARE {

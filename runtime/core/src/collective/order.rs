@@ -42,14 +42,14 @@ impl Order {
     }
 
     /// For a collective that follows requests: what must be done before this rank enters it.
-    #[inline]
+    #[inline(always)]
     pub fn await_delivery(&self, team: &Team, requests: Requests) -> Option<Event> {
         let is_member = |rank| team.members.contains(rank);
         (requests == Requests::Follow).then(|| self.transport.fence_requests(&is_member))
     }
 
     /// For one that all have entered: keeps what `hold` gives while requests wait to be handled.
-    #[inline]
+    #[inline(always)]
     pub fn await_handlers(&self, members: &Members, hold: impl FnOnce() -> Option<Pending>) {
         if let Some(mark) = self.transport.mark_requests()
             && let Some(done) = hold()

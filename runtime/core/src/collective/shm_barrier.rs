@@ -43,7 +43,7 @@ impl Awaited {
         !self.entry.load(Relaxed).is_null()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn may_have_come(&self) -> bool {
         // SAFETY: an entry is in memory that is never unmapped.
         let Some(entry) = (unsafe { self.entry.load(Acquire).as_ref() }) else { return false };
@@ -56,7 +56,7 @@ impl Awaited {
     }
 
     /// Points polls at what `run` waits for. It is one of `active` that are unfinished.
-    #[inline]
+    #[inline(always)]
     fn set(&self, run: &Run, active: usize) {
         let (entry, mark, must_look) = run.awaited();
         self.must_look.store(must_look || active > 1, Relaxed);
@@ -90,7 +90,7 @@ impl ShmBarriers {
     }
 
     /// Starts a round on a team that has a place. If it is left unfinished, it holds `done`.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&mut self, round: Round, done: &mut Event, awaited: &Awaited) {
         let team = round.header.team;
         let run = self.runs.get_mut(&team).expect("the team has claimed its place");

@@ -43,7 +43,7 @@ impl Control {
         Self { transport, calls: Calls::default(), staging: Staging::new(transport.shm.pshm) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send<H: Head>(&self, rank: Rank, head: H, payload: &[u8]) {
         self.transport.send_control(rank, H::TOPIC, head, payload);
     }

@@ -37,7 +37,7 @@ impl Drop for Lease {
 
 impl Collectives {
     /// Whether the team's barriers and small allreduces go this way.
-    #[inline]
+    #[inline(always)]
     pub(in crate::collective) fn has_shm_barrier(&'static self, team: &Team) -> bool {
         let claim = || {
             let mut table = self.table.lock();
@@ -53,7 +53,7 @@ impl Collectives {
     }
 
     /// For a team that [has one](Self::has_shm_barrier).
-    #[inline]
+    #[inline(always)]
     pub(in crate::collective) fn start_shared(
         &'static self,
         team: &Team,
@@ -111,7 +111,7 @@ impl Collectives {
     }
 
     /// Advances the rounds whose entries have come. Returns whether any got further.
-    #[inline]
+    #[inline(always)]
     pub fn pass_shm_barriers(&'static self) -> bool {
         self.awaited.may_have_come() && self.pass_now()
     }

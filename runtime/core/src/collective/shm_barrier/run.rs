@@ -76,7 +76,7 @@ impl Round {
     ///
     /// # Safety
     /// The buffers have the call's bytes, at most [`MAX_SHARED`], until the round is done.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(
         call: Call,
         reduction: Option<Reduction>,
@@ -110,7 +110,7 @@ impl Round {
     }
 
     /// Combines the members' values in rank order. This rank is the one at `index`.
-    #[inline]
+    #[inline(always)]
     fn combine(&self, entries: &[Entry], index: usize) -> Operand {
         let Some(reduction) = &self.reduction else { return self.operand };
         let operand =
@@ -131,7 +131,7 @@ impl Round {
         self.delivered.as_ref().is_none_or(Event::is_done)
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, result: Operand) {
         let len = self.header.call.bytes();
         // SAFETY: the call's destination has its bytes, and is ours until `done` is dropped.
@@ -202,7 +202,7 @@ impl Run {
         self.rounds.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn enter(&mut self, mut round: Round, done: &mut Event, across: &mut VecDeque<Crossing>) {
         self.last_sequence = Some(round.header.sequence);
         if self.is_flat && self.is_idle() && round.may_open() && self.try_meet(&mut round) {
@@ -217,7 +217,7 @@ impl Run {
     }
 
     /// Opens the only round of a flat run. Returns whether the others came in time to finish it.
-    #[inline]
+    #[inline(always)]
     fn try_meet(&mut self, round: &mut Round) -> bool {
         let entries = self.entries(0);
         let mark = round.mark();
@@ -242,7 +242,7 @@ impl Run {
     }
 
     /// Takes the open rounds as far as they go. Returns whether the first finished.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, across: &mut VecDeque<Crossing>) -> bool {
         let before = self.first;
         let mut at = 0;
@@ -261,7 +261,7 @@ impl Run {
         self.first != before
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance_round(&mut self, at: usize, across: &mut VecDeque<Crossing>) {
         let entries = self.entries(at);
         let is_leader = !self.is_flat && self.index == 0;
@@ -316,7 +316,7 @@ impl Run {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn wake(&self, members: &[(Rank, usize)]) {
         let pshm = self.order.transport.shm.pshm;
         let others = members.iter().filter(|(_, place)| *place != pshm.index());
@@ -329,7 +329,7 @@ impl Run {
     }
 
     /// The members whose entries the open round at `at` waits for.
-    #[inline]
+    #[inline(always)]
     fn missing(&self, at: usize) -> impl Iterator<Item = usize> {
         let round = &self.rounds[at];
         let entries = self.entries(at);
@@ -347,7 +347,7 @@ impl Run {
     }
 
     /// The entry and mark for which the first round waits, and whether to look even without them.
-    #[inline]
+    #[inline(always)]
     pub fn awaited(&self) -> (&'static Entry, u64, bool) {
         let missing = self.missing(0).next();
         let must_look = match self.rounds[0].phase {
