@@ -79,7 +79,8 @@ impl Entry {
 /// # Safety
 /// `function` takes those arguments.
 unsafe fn run(function: *const (), token: &mut Token, args: &[u32], payload: *mut u8, len: usize) {
-    let (count, args) = (args.len(), args.as_ptr());
+    let count = args.len();
+    let args = args.as_ptr();
     // SAFETY: the caller's promise.
     unsafe {
         match token.kind() {

@@ -51,10 +51,12 @@ impl Drop for OwnPages {
 /// Puts those [`OwnPages`] that are in memory into a core file. A signal handler may call it.
 pub fn dump_used_pages() {
     for [start, len] in &OWN {
-        let (len, start) = (len.load(Acquire), start.load(Acquire));
+        let len = len.load(Acquire);
+        let start = start.load(Acquire);
         let step = len.div_ceil(MOST_STRETCHES).max(1).next_multiple_of(page_size());
         for offset in (0..len).step_by(step) {
-            let (address, len) = (start + offset, step.min(len - offset));
+            let address = start + offset;
+            let len = step.min(len - offset);
             if is_used(address, len) {
                 advise(address, len, libc::MADV_DODUMP);
             }
@@ -66,7 +68,8 @@ fn is_used(address: usize, len: usize) -> bool {
     let mut pages = [0u8; 256];
     let most = pages.len() * page_size();
     (0..len).step_by(most).any(|offset| {
-        let (first, len) = ((address + offset) as *mut _, most.min(len - offset));
+        let first = (address + offset) as *mut _;
+        let len = most.min(len - offset);
         // SAFETY: it writes a byte for each page, and there is room for them.
         let found = unsafe { libc::mincore(first, len, pages.as_mut_ptr()) } == 0;
         found && pages.iter().any(|page| page & 1 != 0)

@@ -27,7 +27,7 @@ const REPLIED: u64 = 1 << 62;
 const CLOSED: u64 = 1 << 61;
 
 /// The length in a lane's header.
-#[inline(always)]
+#[inline]
 pub fn len_in(header: u64) -> usize {
     usize::from((header >> 32) as u16)
 }
@@ -40,7 +40,7 @@ pub struct InPlaceReply {
 }
 
 impl InPlaceReply {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(line: &'static Line, stamp: u32) -> Self {
         Self { line, stamp }
     }
@@ -57,7 +57,7 @@ impl InPlaceReply {
 }
 
 impl Drop for InPlaceReply {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.line.header.store(CLOSED | u64::from(self.stamp), Release);
     }
@@ -78,7 +78,7 @@ pub struct ReplyWatch {
 }
 
 impl Leased for ReplyWatch {
-    #[inline(always)]
+    #[inline]
     fn lease(&self) -> &Lease {
         &self.lease
     }
@@ -92,12 +92,12 @@ pub struct Taken<'a> {
 }
 
 impl ReplyWatch {
-    #[inline(always)]
+    #[inline]
     fn address(&self) -> usize {
         std::ptr::from_ref(self).expose_provenance()
     }
 
-    #[inline(always)]
+    #[inline]
     fn name(&self, line: &Line, stamp: u32) -> u64 {
         let distance = std::ptr::from_ref(line).expose_provenance().wrapping_sub(self.address());
         ((distance / size_of::<Line>()) as u64) << 32 | u64::from(stamp)
@@ -114,13 +114,13 @@ impl ReplyWatch {
         (line, if header as u32 == request as u32 { header } else { 0 })
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_free(&self) -> bool {
         self.request.load(Acquire) == 0
     }
 
     /// For the holder of its lease, while it is free.
-    #[inline(always)]
+    #[inline]
     pub fn set(&self, line: &Line, stamp: u32) {
         self.lease.progress.store(self.lease.progress.load(Relaxed) + 1, Relaxed);
         self.request.store(self.name(line, stamp), Release);
@@ -150,7 +150,7 @@ impl ReplyWatch {
     }
 
     /// Whether a reply has come that no thread has taken.
-    #[inline(always)]
+    #[inline]
     pub fn has_reply(&self) -> bool {
         self.reply().is_some_and(|(request, _)| self.request.load(Acquire) == request)
     }
@@ -187,7 +187,7 @@ impl Taken<'_> {
     }
 
     /// Frees the watch and the line.
-    #[inline(always)]
+    #[inline]
     pub fn finish(self) {
         self.watch.request.store(0, Release);
     }

@@ -193,7 +193,7 @@ impl Inbox {
     }
 
     /// The position after the last claim.
-    #[inline(always)]
+    #[inline]
     pub fn claimed(&self) -> u64 {
         self.writing.claimed.load(Relaxed)
     }

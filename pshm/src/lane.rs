@@ -123,24 +123,24 @@ pub struct Entry {
 }
 
 impl Entry {
-    #[inline(always)]
+    #[inline]
     pub fn record(self) -> Record {
         Record { bytes: body_at(self.first), len: len_in(self.header) }
     }
 
     /// Whether its reply may be written over it.
-    #[inline(always)]
+    #[inline]
     pub fn is_open(self) -> bool {
         self.header & OPEN != 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_in_stream(self) -> bool {
         self.header & IN_STREAM != 0
     }
 
     /// The position after it.
-    #[inline(always)]
+    #[inline]
     pub fn next(self) -> u64 {
         self.next
     }
@@ -164,24 +164,24 @@ impl Entry {
 }
 
 /// Never zero, so that a cleared header is never taken for a record.
-#[inline(always)]
+#[inline]
 fn stamp(position: u64) -> u32 {
     (position | WAITING) as u32
 }
 
 impl Lane {
-    #[inline(always)]
+    #[inline]
     fn line(&self, position: u64) -> &Line {
         &self.lines[(position % LINES) as usize]
     }
 
-    #[inline(always)]
+    #[inline]
     fn header(&self, position: u64) -> &AtomicU64 {
         &self.line(position).header
     }
 
     /// Whether the record at `position` has been written.
-    #[inline(always)]
+    #[inline]
     pub fn has(&self, position: u64) -> bool {
         self.header(position).load(Acquire) as u32 == stamp(position)
     }
@@ -207,7 +207,7 @@ impl Lane {
     }
 
     /// For the reader of an open record, once.
-    #[inline(always)]
+    #[inline]
     pub fn in_place_reply(&'static self, position: u64) -> InPlaceReply {
         InPlaceReply::new(self.line(position), stamp(position))
     }
@@ -319,7 +319,7 @@ impl Lane {
         next
     }
 
-    #[inline(always)]
+    #[inline]
     fn distance_to(&self, watch: &ReplyWatch) -> usize {
         std::ptr::from_ref(watch).expose_provenance().wrapping_sub(std::ptr::from_ref(self).addr())
     }

@@ -64,7 +64,7 @@ impl Flag {
 }
 
 impl Drop for InUse<'_> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         self.0.0.store(0, Release);
     }

@@ -28,7 +28,7 @@ impl Default for Line {
 }
 
 /// The lines that a record of `len` bytes takes.
-#[inline(always)]
+#[inline]
 #[expect(clippy::manual_div_ceil, reason = "the method takes twice the instructions")]
 pub const fn lines_for(len: usize) -> u64 {
     ((len + HEADER + LINE - 1) / LINE) as u64
@@ -41,13 +41,13 @@ pub const fn room_in(lines: u64) -> usize {
 }
 
 /// The first byte of the record that starts at line `index`.
-#[inline(always)]
+#[inline]
 pub fn body(lines: &[Line], index: usize) -> *mut u8 {
     // Derived from the whole slice, since the record may run on past its first line.
     body_at(lines.as_ptr().wrapping_add(index))
 }
 
-#[inline(always)]
+#[inline]
 pub fn body_at(line: *const Line) -> *mut u8 {
     line.cast::<u8>().wrapping_add(HEADER).cast_mut()
 }

@@ -97,7 +97,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    #[inline(always)]
+    #[inline]
     pub fn lanes_in_use(&self) -> &[Lane] {
         &self.lanes[..(self.lanes_used.load(Relaxed) as usize).min(LANES)]
     }
@@ -131,7 +131,7 @@ impl Mailbox {
         self.paused[word % self.paused.len()].load(Relaxed) & mask != 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn queue(&self, class: Class) -> &Queue {
         &self.queues[class as usize]
     }

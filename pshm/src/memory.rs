@@ -58,8 +58,8 @@ impl Drop for Mapping {
 impl Mapping {
     /// Memory of this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
-        let (mapping, flags) =
-            (Self::reserve(len)?, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE);
+        let mapping = Self::reserve(len)?;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
         let at = NonZeroUsize::new(mapping.base.addr());
         // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
         unsafe { mmap_anonymous(at, mapping.len, READ_WRITE, flags | MapFlags::MAP_FIXED) }?;
@@ -87,7 +87,8 @@ impl Mapping {
             )));
         }
         file.set_len(len as u64)?;
-        let (mapping, flags) = (Self::reserve(len)?, MapFlags::MAP_SHARED | MapFlags::MAP_FIXED);
+        let mapping = Self::reserve(len)?;
+        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
         let at = NonZeroUsize::new(mapping.base.addr());
         // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
         unsafe { mmap(at, mapping.len, READ_WRITE, flags, file, 0) }?;
@@ -208,8 +209,10 @@ impl Drop for Shareable {
 /// Has the pages of `shared` come from a NUMA node, whichever process touches them first.
 pub(crate) fn prefer_node<T>(shared: &T, node: usize) {
     let start = std::ptr::from_ref(shared).addr();
-    let (first, end) = (start.next_multiple_of(page_size()), start + size_of::<T>());
-    let (len, mut nodes) = ((end - first) / page_size() * page_size(), vec![0u64; node / 64 + 2]);
+    let first = start.next_multiple_of(page_size());
+    let end = start + size_of::<T>();
+    let len = (end - first) / page_size() * page_size();
+    let mut nodes = vec![0u64; node / 64 + 2];
     nodes[node / 64] = 1 << (node % 64);
     // SAFETY: it changes no contents, and reads that many bits. A refusal costs only speed.
     unsafe {

@@ -243,7 +243,7 @@ impl Neighbourhood {
         Some((&self.own.watches[index], ticket))
     }
 
-    #[inline(always)]
+    #[inline]
     fn watches(&self, class: Class) -> &[ReplyWatch] {
         let used = if class == Class::Reply { self.watches_used.load(Relaxed) } else { 0 };
         &self.own.watches[..used.min(self.own.watches.len())]
@@ -368,7 +368,7 @@ impl Neighbourhood {
 
     /// Whether a [`receive`](Self::receive) since the last call has caught up with a busy sender.
     /// Both ends are faster if the next comes a microsecond or two later.
-    #[inline(always)]
+    #[inline]
     pub fn take_caught_up(&self, class: Class) -> bool {
         self.readers[class as usize].take_caught_up()
     }

@@ -26,7 +26,8 @@ impl Process {
 
     /// None across process namespaces, or where tracing is forbidden.
     pub fn reach([id, address, token]: [u64; 3]) -> Option<Self> {
-        let (process, mut seen) = (Self(id as _), !token);
+        let process = Self(id as _);
+        let mut seen = !token;
         // SAFETY: the word is writable.
         let is_read = unsafe { process.read((&raw mut seen).cast(), address as usize, 8) };
         (is_read && seen == token).then_some(process)

@@ -102,7 +102,7 @@ struct Running {
 }
 
 impl Running {
-    #[inline(always)]
+    #[inline]
     fn to_word(&self) -> u64 {
         (self.position << RING_BITS) + self.ring as u64 + 1
     }
@@ -121,7 +121,7 @@ struct Pin {
     lines: Range<u64>,
 }
 
-#[inline(always)]
+#[inline]
 fn add(counter: &Counter, amount: u64) {
     counter.store(counter.load(Relaxed) + amount, Relaxed);
 }
@@ -183,12 +183,12 @@ impl Reader {
         self.inbox_records.load(Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     fn try_get_turn(&self) -> bool {
         self.busy.compare_exchange(false, true, Acquire, Relaxed).is_ok()
     }
 
-    #[inline(always)]
+    #[inline]
     fn current(&self) -> usize {
         usize::from(self.current.load(Relaxed)) % HANDLERS
     }
@@ -418,7 +418,7 @@ impl<'a> Turn<'a> {
         is_repeat
     }
 
-    #[inline(always)]
+    #[inline]
     fn count(self, record: Record) {
         add(&self.reader.records, 1);
         add(&self.reader.bytes, record.len as u64);

@@ -257,7 +257,9 @@ impl Sender {
 
     #[cold]
     fn prepare_watch(&mut self) {
-        if let (None, Some(flag)) = (self.watch, self.flag_number) {
+        if self.watch.is_none()
+            && let Some(flag) = self.flag_number
+        {
             // A stream uses its watch once in each such run of requests, so a run counts as one.
             self.watch = self.neighbourhood.contend_for_watch(&mut self.watch_contender, flag + 1);
         }

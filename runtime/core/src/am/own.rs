@@ -113,7 +113,7 @@ impl ActiveMessages {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn run_own_reply(&self, buffers: &Buffers, record: Record) {
         buffers.count(Class::Reply);
         self.dispatch(Arrival { record, class: Class::Reply, channel: None, in_place: None });

@@ -68,7 +68,7 @@ pub struct Deferred {
 }
 
 impl Deferred {
-    #[inline(always)]
+    #[inline]
     pub fn is_active(&self) -> bool {
         self.summary.load(Acquire) != 0
     }

@@ -88,7 +88,7 @@ impl Transport {
     }
 
     /// Where a request to `rank` goes.
-    #[inline(always)]
+    #[inline]
     pub fn destination(&self, call: &'static str, rank: Rank) -> Result<Destination> {
         self.places.check(call, rank)?;
         Ok(Destination { rank, class: Class::Request, endpoints: Endpoints::FIRST, channel: None })
@@ -346,7 +346,7 @@ impl Transport {
     }
 
     /// Whether a backlog or a paused peer waits for room, which rings no doorbell when it comes.
-    #[inline(always)]
+    #[inline]
     pub fn needs_retry(&self) -> bool {
         self.shm.has_backlog() | self.deferred.is_active()
     }

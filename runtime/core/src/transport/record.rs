@@ -86,32 +86,32 @@ impl Header {
         bytemuck::pod_read_unaligned(&record[..HEADER])
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn source(self) -> Rank {
         (self.0 >> 32) as Rank
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn handler(self) -> u8 {
         self.0 as u8
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn kind(self) -> u8 {
         (self.0 >> 8) as u8 & !NAMES_ENDPOINTS
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn names_endpoints(self) -> bool {
         (self.0 >> 8) as u8 & NAMES_ENDPOINTS != 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn args(self) -> usize {
         usize::from((self.0 >> 16) as u8)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn payload_offset(self) -> usize {
         usize::from((self.0 >> 24) as u8)
     }
@@ -126,7 +126,7 @@ pub(crate) struct Encoded<'a> {
 }
 
 /// A large payload starts on a cache line, where it copies faster.
-#[inline(always)]
+#[inline]
 pub(crate) fn payload_offset(args: usize, len: usize) -> usize {
     let mask = if len >= 256 { 63 } else { 15 };
     ((8 + HEADER + 4 * args + mask) & !mask) - 8
@@ -182,7 +182,7 @@ impl<'a> Encoded<'a> {
         message.encode_as(self.header.source(), self.header.kind() | NAMES_ENDPOINTS, self.payload)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.header.payload_offset() + self.payload.len()
     }
@@ -297,7 +297,7 @@ pub(crate) enum Topic {
 pub(crate) struct Envelope(u64);
 
 impl Envelope {
-    #[inline(always)]
+    #[inline]
     pub fn new(topic: Topic, source: Rank) -> Self {
         Self(u64::from(source) | (topic as u64) << 32)
     }
@@ -310,7 +310,7 @@ impl Envelope {
         unsafe { (bytes.cast::<Self>().read(), std::slice::from_raw_parts(bytes.add(8), len - 8)) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn source(self) -> Rank {
         self.0 as Rank
     }

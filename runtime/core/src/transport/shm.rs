@@ -62,7 +62,7 @@ impl Drop for BorrowedSender {
 
 impl Reservation {
     /// Sends the first `len` bytes.
-    #[inline(always)]
+    #[inline]
     pub fn commit(self, len: usize) {
         self.slot.commit(len);
     }
@@ -225,7 +225,7 @@ impl Shm {
             && self.pshm.has_room_in_order(neighbour, Class::Reply, 2 * MAX_RECORD)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn has_backlog(&self) -> bool {
         self.backlogged.load(Acquire) != 0
     }
