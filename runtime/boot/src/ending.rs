@@ -8,12 +8,12 @@
 //! its way. So idle ranks are ended only by a round in which no rank has been disturbed since the
 //! round before.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gasline_env::{ENVIRONMENT, Source, seconds};
+use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::wire::wire;
 
 /// How long the other ranks have to end by themselves after a fault.
 pub(crate) const AFTER_FAULT: Duration = Duration::from_millis(200);
@@ -21,41 +21,56 @@ pub(crate) const AFTER_FAULT: Duration = Duration::from_millis(200);
 /// The least that they have after any other exit.
 pub(crate) const AFTER_EXIT: Duration = Duration::from_millis(500);
 
-wire! {
-    /// What a rank gives to a round. It `is_settled` if, since it last gave one, it has run none of
-    /// its own code and has had nothing in flight. It `has_requests` while some of its own are on
-    /// their way, or some that it has set aside are unhandled.
-    #[expect(missing_docs, reason = "the fields are described here")]
-    enum Stance {
-        /// It has long done nothing but poll.
-        0 Idle { is_settled: bool },
-        /// It has called `exit(0)`, and has exit handlers and destructors yet to run.
-        1 Returned { is_settled: bool, has_requests: bool },
-        /// It has run them all.
-        2 Ended { is_settled: bool, has_requests: bool },
-        /// Its process has gone, so a request may never arrive.
-        3 Gone,
+/// When the job is to end, now that a rank's exit asks for `wanted`. A fault can only bring the end
+/// nearer. Any other exit can only put it off, and only if it `may_add_time`.
+pub(crate) fn revise_end(
+    end_at: Option<Instant>,
+    wanted: Instant,
+    is_fault: bool,
+    may_add_time: bool,
+) -> Instant {
+    match end_at {
+        None => wanted,
+        Some(end_at) if is_fault => end_at.min(wanted),
+        Some(end_at) if may_add_time => end_at.max(wanted),
+        Some(end_at) => end_at,
     }
 }
 
-wire! {
-    /// What comes of a round.
-    enum Decision {
-        /// There is to be another.
-        0 Again,
-        /// The same, and ranks that have returned are to run their exit handlers.
-        1 Release,
-        /// No rank will do any more. All are to exit.
-        2 Over,
-        /// There are no more rounds, since an exit, a fault or a signal is ending the job.
-        3 Exit,
-    }
+/// What a rank gives to a round. It `is_settled` if, since it last gave one, it has run none of
+/// its own code and has had nothing in flight. It `has_requests` while some of its own are on
+/// their way, or some that it has set aside are unhandled.
+#[expect(missing_docs, reason = "the fields are described here")]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Stance {
+    /// It has long done nothing but poll.
+    Idle { is_settled: bool },
+    /// It has called `exit(0)`, and has exit handlers and destructors yet to run.
+    Returned { is_settled: bool, has_requests: bool },
+    /// It has run them all.
+    Ended { is_settled: bool, has_requests: bool },
+    /// Its process has gone, so a request may never arrive.
+    Gone,
+}
+
+/// What comes of a round.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Decision {
+    /// There is to be another.
+    Again,
+    /// The same, and ranks that have returned are to run their exit handlers.
+    Release,
+    /// No rank will do any more. All are to exit.
+    Over,
+    /// There are no more rounds, since an exit, a fault or a signal is ending the job.
+    Exit,
 }
 
 /// Decides a round from the stance of every rank.
 pub(crate) fn decide(stances: &[Stance]) -> Decision {
     use Stance::{Ended, Gone, Idle, Returned};
-    let (mut all_settled, mut any_requests) = (true, false);
+    let mut all_settled = true;
+    let mut any_requests = false;
     for stance in stances {
         match *stance {
             Idle { is_settled } => all_settled &= is_settled,

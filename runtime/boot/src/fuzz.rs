@@ -8,8 +8,7 @@ use std::os::unix::net::UnixStream;
 pub use crate::job::pmi_replies;
 #[cfg(fuzzing)]
 pub use crate::launch::host_lists;
-use crate::link::Inbox;
-use crate::wire::Wire;
+use crate::link::{Inbox, Wire};
 
 /// A socket whose peer has sent `bytes`, or as many as any socket holds, and has hung up.
 pub(crate) fn socket_with(bytes: &[u8]) -> OwnedFd {

@@ -21,7 +21,6 @@ mod stdio;
 pub mod threads;
 mod times;
 mod trace;
-mod wire;
 
 pub use claim::Claim;
 pub use cpus::{Unpinned, is_bound_by_wrapper, thread_cpus};

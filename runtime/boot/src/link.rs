@@ -10,18 +10,43 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{MsgFlags, getsockopt, send, sockopt};
-
-use crate::wire::Wire;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// The longest message. An allgather of 100,000 ranks fits.
 const MAX_MESSAGE: usize = 256 << 20;
+
+/// A value that can cross a [`Link`], in postcard's encoding.
+pub trait Wire: Serialize + DeserializeOwned {
+    /// Adds the value to the end of `bytes`.
+    fn encode_after(&self, bytes: Vec<u8>) -> Vec<u8> {
+        postcard::to_extend(self, bytes).expect("a message has only what postcard encodes")
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        self.encode_after(Vec::new())
+    }
+
+    /// Takes a value from the front of `input`, or gives `None` if it is malformed.
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let (value, rest) = postcard::take_from_bytes(input).ok()?;
+        *input = rest;
+        Some(value)
+    }
+
+    /// Reads a value that fills `input` exactly.
+    fn decode(mut input: &[u8]) -> Option<Self> {
+        Self::take(&mut input).filter(|_| input.is_empty())
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> Wire for T {}
 
 /// An encoded message, which many links can queue without a copy.
 pub type Frame = Arc<Vec<u8>>;
 
 pub fn frame(message: &impl Wire) -> Frame {
-    let mut bytes = vec![0; 4];
-    message.put(&mut bytes);
+    let mut bytes = message.encode_after(vec![0; 4]);
     let length = u32::try_from(bytes.len() - 4).unwrap_or(u32::MAX);
     bytes[..4].copy_from_slice(&length.to_le_bytes());
     Arc::new(bytes)
@@ -108,9 +133,8 @@ impl Inbox {
     /// The next whole message that has been read.
     pub fn message<T: Wire>(&mut self) -> io::Result<Option<T>> {
         let malformed = || io::Error::new(io::ErrorKind::InvalidData, "a malformed message");
-        let Some(length) = u32::take(&mut self.unread()).map(|length| length as usize) else {
-            return Ok(None);
-        };
+        let Some(length) = self.unread().first_chunk() else { return Ok(None) };
+        let length = u32::from_le_bytes(*length) as usize;
         if length > MAX_MESSAGE {
             return Err(malformed());
         }

@@ -26,15 +26,15 @@ use std::time::{Duration, Instant};
 
 use nix::poll::PollFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
+use serde::{Deserialize, Serialize};
 
 use super::store::{Session, Store};
 use super::{Job, Launcher, ORPHANED, Order, Rounds, backoff, local_identity, lock};
 use crate::ending::{AFTER_EXIT, AFTER_FAULT, Decision, Stance};
-use crate::link::{Link, wait_for};
+use crate::link::{Link, Wire, wait_for};
 use crate::message::Identity;
 use crate::stdio::{BEFORE_EXIT, say, try_flush_rust_stdout};
 use crate::threads::{as_library, as_own_thread};
-use crate::wire::{Wire, wire};
 use crate::{Result, error, flush_and_exit};
 use router::Router;
 use timer::{Limits, StartTimer, exit_timeout};
@@ -42,12 +42,11 @@ use tree::Message;
 
 static FOREIGN: OnceLock<Foreign> = OnceLock::new();
 
-wire! {
-    enum Entry {
-        0 Gather { bytes: Vec<u8> },
-        1 Finish,
-        2 Exit { status: i32, has_reason: bool },
-    }
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Entry {
+    Gather { bytes: Vec<u8> },
+    Finish,
+    Exit { status: i32, has_reason: bool },
 }
 
 /// How the job came out for this rank.
@@ -62,7 +61,9 @@ pub fn join(open: impl FnOnce() -> Result<Session>) -> Result<Job> {
     let limits = Limits::read()?;
     let timer = StartTimer::start(limits)?;
     let session = open()?;
-    let (rank, size, store) = (session.rank, session.size, session.store.clone());
+    let rank = session.rank;
+    let size = session.size;
+    let store = session.store.clone();
     if rank >= size {
         return Err(error!("the launcher made this process rank {rank} of {size}"));
     }
@@ -208,7 +209,8 @@ impl Foreign {
 
     /// Gives the bytes that ranks gathered in a round. If any did otherwise, it ends the job.
     fn settle(&self, state: &mut State, mut whole: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (mut gathered, mut exits) = (Vec::new(), Vec::new());
+        let mut gathered = Vec::new();
+        let mut exits = Vec::new();
         for rank in 0..self.size {
             match Entry::take(&mut whole) {
                 Some(Entry::Gather { bytes }) => gathered.push(bytes),
@@ -330,7 +332,8 @@ impl Launcher for &'static Foreign {
                 break;
             }
         }
-        let (ending, order) = (state.ending, state.order);
+        let ending = state.ending;
+        let order = state.order;
         drop(state);
         match (ending, order) {
             (Some(Ending::Exited { status }), _) | (None, Some(status)) => flush_and_exit(status),

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use crate::wire::Wire;
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result, error, quoted};
 
 /// How ranks are bound to CPUs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
 pub enum Bind {
     /// Each rank has an equal share of the cores, if there are enough.
     #[default]
@@ -28,15 +29,6 @@ impl FromStr for Bind {
             "none" | "off" => Ok(Self::None),
             _ => Err(error!("{} is not one of auto, core and none", quoted(text))),
         }
-    }
-}
-
-impl Wire for Bind {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.push(*self as u8);
-    }
-    fn take(input: &mut &[u8]) -> Option<Self> {
-        [Self::Auto, Self::Core, Self::None].get(usize::from(u8::take(input)?)).copied()
     }
 }
 

@@ -26,7 +26,7 @@ pub fn agent_messages(bytes: &[u8]) {
 #[test]
 fn a_plan_with_more_ranks_than_can_be_counted_is_survived() {
     use super::protocol::{Place, Plan, Program};
-    use crate::wire::Wire;
+    use crate::link::Wire;
     let programs = [1, u32::MAX].map(|ranks| Program { ranks, ..Program::default() }).into();
     let plan = Plan { programs, ..Plan::default() }.into();
     let places = vec![Place { rank_count: 1, ..Place::default() }];

@@ -14,8 +14,7 @@ use super::process::{Reaped, reap, signal_name};
 use super::protocol::{BANNER, Death, Down, OUTPUT_WINDOW, Place, Plan, Up, VERSION};
 use super::report::{name_hosts, name_ranks};
 use super::slurm;
-use crate::link::{Frame, Inbox, Link, Outbox};
-use crate::wire::Wire;
+use crate::link::{Frame, Inbox, Link, Outbox, Wire};
 
 /// The most that a login script may print on one line.
 const MAX_NOISE: usize = 64 << 10;

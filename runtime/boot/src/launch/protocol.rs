@@ -5,17 +5,17 @@ use std::ops::Range;
 use std::time::Duration;
 
 use nix::sys::signal::Signal::{self, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+use serde::{Deserialize, Serialize};
 
 use super::Bind;
 use super::rlimits::Limit;
 use crate::message::{Notice, Request};
-use crate::wire::wire;
 
 /// A remote agent's first line is this, then its version. Login scripts may print before it.
 pub const BANNER: &str = "gasline agent, protocol ";
 
 /// Changes whenever a message between the launcher and an agent does.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// Signals that a remote shell is made to ignore. It shares the launcher's process group, and the
 /// connection must outlast these to carry what the launcher makes of them.
@@ -35,13 +35,12 @@ pub const OUTPUT_WINDOW: u32 = 256 << 10;
 /// The credit added once the job is ending, so that a slow reader cannot stop ranks from flushing.
 pub const LAST_OUTPUT: u32 = 32 << 20;
 
-wire! {
-    /// The ranks of one host.
-    struct Place {
-        host: String,
-        first_rank: u32,
-        rank_count: u32,
-    }
+/// The ranks of one host.
+#[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
+pub struct Place {
+    pub host: String,
+    pub first_rank: u32,
+    pub rank_count: u32,
 }
 
 impl Place {
@@ -50,41 +49,39 @@ impl Place {
     }
 }
 
-wire! {
-    /// One of a job's programs.
-    struct Program {
-        /// How many consecutive ranks run it.
-        ranks: u32,
-        /// The program and its arguments.
-        command: Vec<OsString>,
-        /// Variables for these ranks alone.
-        env: Vec<(OsString, OsString)>,
-    }
+/// One of a job's programs.
+#[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
+pub struct Program {
+    /// How many consecutive ranks run it.
+    pub ranks: u32,
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// Variables for these ranks alone.
+    pub env: Vec<(OsString, OsString)>,
 }
 
-wire! {
-    /// A job, as an agent needs to know it.
-    struct Plan {
-        size: u32,
-        secret: [u8; 16],
-        /// Empty if the ranks are to be copies of the agent's own process.
-        programs: Vec<Program>,
-        env: Vec<(OsString, OsString)>,
-        /// Variables for ranks to have unless the agent has others of the same names.
-        fallback_env: Vec<(OsString, OsString)>,
-        directory: Option<OsString>,
-        limits: Vec<Limit>,
-        bind: Bind,
-        /// The rank that has standard input.
-        input: Option<u32>,
-        /// Whether standard output and standard error end on a terminal.
-        terminals: (bool, bool),
-        grace_millis: u64,
-        /// The silence after which the other end is taken for lost; 0 for the local host.
-        missed_heartbeats: u32,
-        /// Whether the agents are the tasks of one Slurm step, and share its streams.
-        is_step: bool,
-    }
+/// A job, as an agent needs to know it.
+#[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub size: u32,
+    pub secret: [u8; 16],
+    /// Empty if the ranks are to be copies of the agent's own process.
+    pub programs: Vec<Program>,
+    pub env: Vec<(OsString, OsString)>,
+    /// Variables for ranks to have unless the agent has others of the same names.
+    pub fallback_env: Vec<(OsString, OsString)>,
+    pub directory: Option<OsString>,
+    pub limits: Vec<Limit>,
+    pub bind: Bind,
+    /// The rank that has standard input.
+    pub input: Option<u32>,
+    /// Whether standard output and standard error end on a terminal.
+    pub terminals: (bool, bool),
+    pub grace_millis: u64,
+    /// The silence after which the other end is taken for lost; 0 for the local host.
+    pub missed_heartbeats: u32,
+    /// Whether the agents are the tasks of one Slurm step, and share its streams.
+    pub is_step: bool,
 }
 
 impl Plan {
@@ -105,69 +102,98 @@ impl Plan {
     }
 }
 
-wire! {
-    /// How a rank's process ended.
-    enum Death {
-        0 Exited { status: i32 },
-        1 Killed { signal: i32 },
-        /// The program went without a word, and its wrapper did not say how.
-        2 Vanished,
-    }
+/// How a rank's process ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Death {
+    Exited {
+        status: i32,
+    },
+    Killed {
+        signal: i32,
+    },
+    /// The program went without a word, and its wrapper did not say how.
+    Vanished,
 }
 
-wire! {
-    /// From the launcher.
-    enum Down {
-        /// `places` are those of the agents that share this connection.
-        0 Start { plan: Box<Plan>, places: Vec<Place> },
-        1 Tell { notice: Notice },
-        /// Ends the ranks. Unless `patient`, those that linger are killed.
-        2 End { status: i32, patient: bool },
-        /// For the host whose first rank is `host`, or else for all.
-        3 Credit { host: Option<u32>, bytes: u32 },
-        /// For the rank that has standard input. Empty at the end of the input.
-        4 Input { bytes: Vec<u8> },
-        5 Heartbeat,
-        /// Stops the ranks. The launcher is stopping too, so its silence means nothing.
-        6 Suspend,
-        7 Resume,
-        /// For the ranks that catch it. SIGINT and SIGTERM end the others.
-        8 Signal { signal: i32 },
-    }
+/// From the launcher.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Down {
+    /// `places` are those of the agents that share this connection.
+    Start {
+        plan: Box<Plan>,
+        places: Vec<Place>,
+    },
+    Tell {
+        notice: Notice,
+    },
+    /// Ends the ranks. Unless `patient`, those that linger are killed.
+    End {
+        status: i32,
+        patient: bool,
+    },
+    /// For the host whose first rank is `host`, or else for all.
+    Credit {
+        host: Option<u32>,
+        bytes: u32,
+    },
+    /// For the rank that has standard input. Empty at the end of the input.
+    Input {
+        bytes: Vec<u8>,
+    },
+    Heartbeat,
+    /// Stops the ranks. The launcher is stopping too, so its silence means nothing.
+    Suspend,
+    Resume,
+    /// For the ranks that catch it. SIGINT and SIGTERM end the others.
+    Signal {
+        signal: i32,
+    },
 }
 
-wire! {
-    /// From an agent.
-    enum Up {
-        0 Joined { rank: u32 },
-        1 Asked { rank: u32, request: Request },
-        2 Died { rank: u32, death: Death },
-        3 Output { rank: u32, is_error: bool, bytes: Vec<u8> },
-        4 InputTaken,
-        5 Failed { status: i32, reason: String },
-        6 Heartbeat,
-        /// Every process is gone and all output has been sent.
-        7 Done,
-        /// SIGINT or SIGTERM has come straight to this host.
-        8 Signalled { signal: i32 },
-    }
+/// From an agent.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Up {
+    Joined {
+        rank: u32,
+    },
+    Asked {
+        rank: u32,
+        request: Request,
+    },
+    Died {
+        rank: u32,
+        death: Death,
+    },
+    Output {
+        rank: u32,
+        is_error: bool,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    InputTaken,
+    Failed {
+        status: i32,
+        reason: String,
+    },
+    Heartbeat,
+    /// Every process is gone and all output has been sent.
+    Done,
+    /// SIGINT or SIGTERM has come straight to this host.
+    Signalled {
+        signal: i32,
+    },
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fuzz::decoded;
+    use crate::link::Wire;
     use crate::message::Identity;
-    use crate::wire::Wire;
     use proptest::collection::vec;
     use proptest::prelude::*;
 
-    /// Whatever is accepted must encode to the same bytes.
-    fn check<T: Wire>(bytes: &[u8]) {
-        if let Some(message) = T::decode(bytes) {
-            assert_eq!(message.encode(), bytes);
-        }
-    }
-
+    /// Three orders, and then two answers.
     fn samples() -> Vec<Vec<u8>> {
         let plan = Plan {
             programs: vec![Program {
@@ -191,25 +217,28 @@ mod tests {
 
     #[test]
     fn only_a_whole_message_decodes() {
-        let decodes = |bytes: &[u8]| Down::decode(bytes).is_some() || Up::decode(bytes).is_some();
-        for sample in samples() {
+        let is_order = |bytes: &[u8]| Down::decode(bytes).is_some();
+        let is_answer = |bytes: &[u8]| Up::decode(bytes).is_some();
+        for (index, sample) in samples().into_iter().enumerate() {
+            let decodes = if index < 3 { is_order } else { is_answer };
             assert!(decodes(&sample) && !decodes(&sample[..sample.len() - 1]));
+            assert!(!decodes(&[&sample[..], &[0]].concat()));
         }
     }
 
     proptest! {
         #[test]
-        fn damaged_messages_are_refused_or_read_exactly(
+        fn damaged_messages_are_read_or_refused(
             mut bytes in prop_oneof![prop::sample::select(samples()), vec(any::<u8>(), 1..40)],
             changes in vec(any::<(prop::sample::Index, u8)>(), 0..4),
         ) {
             for (place, byte) in changes {
                 *place.get_mut(&mut bytes) = byte;
             }
-            check::<Down>(&bytes);
-            check::<Up>(&bytes);
-            check::<Notice>(&bytes);
-            check::<Request>(&bytes);
+            decoded::<Down>(&bytes);
+            decoded::<Up>(&bytes);
+            decoded::<Notice>(&bytes);
+            decoded::<Request>(&bytes);
         }
     }
 }

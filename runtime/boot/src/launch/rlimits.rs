@@ -2,8 +2,7 @@
 
 use nix::sys::resource::Resource::{self, *};
 use nix::sys::resource::{getrlimit, setrlimit};
-
-use crate::wire::wire;
+use serde::{Deserialize, Serialize};
 
 const RESOURCES: [Resource; 9] = [
     RLIMIT_STACK,
@@ -17,12 +16,11 @@ const RESOURCES: [Resource; 9] = [
     RLIMIT_NPROC,
 ];
 
-wire! {
-    /// The launcher's limit on one resource.
-    struct Limit {
-        soft: u64,
-        hard: u64,
-    }
+/// The launcher's limit on one resource.
+#[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
+pub struct Limit {
+    pub soft: u64,
+    pub hard: u64,
 }
 
 fn own(resource: Resource) -> Limit {
@@ -45,7 +43,8 @@ pub struct RankLimits {
 impl RankLimits {
     /// Comes as near to the launcher's soft limits as this host's hard ones allow.
     pub fn new(launchers: &[Limit]) -> Self {
-        let (mut limits, mut warning) = (Vec::new(), None);
+        let mut limits = Vec::new();
+        let mut warning = None;
         for (resource, wanted) in RESOURCES.into_iter().zip(launchers) {
             let here = own(resource);
             let mut soft = wanted.soft.min(here.hard);

@@ -15,7 +15,7 @@ use gasline_env::{Source, text};
 
 use super::Hosts;
 use super::protocol::{Place, Up};
-use crate::wire::Wire;
+use crate::link::Wire;
 
 /// The bytes of a message in one line. Slurm splits lines of more than 1,024 characters.
 const PIECE: usize = 720;
@@ -90,7 +90,8 @@ pub fn own_place(places: &[Place]) -> Option<usize> {
 /// The lines that carry `message` from agent `number`.
 pub fn encode(number: usize, message: &Up) -> Vec<u8> {
     let bytes = message.encode();
-    let (mut lines, mut pieces) = (String::new(), bytes.chunks(PIECE).peekable());
+    let mut lines = String::new();
+    let mut pieces = bytes.chunks(PIECE).peekable();
     while let Some(piece) = pieces.next() {
         lines += &format!("{}{number} ", if pieces.peek().is_some() { MORE } else { LAST });
         BASE64.encode_string(piece, &mut lines);

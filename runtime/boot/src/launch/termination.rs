@@ -12,7 +12,7 @@ use self::rounds::Rounds;
 use super::process::{expire, signal_name};
 use super::protocol::{Death, Down, LAST_OUTPUT};
 use super::report::{Report, name_hosts, name_ranks};
-use crate::ending::{AFTER_EXIT, AFTER_FAULT};
+use crate::ending::{AFTER_EXIT, AFTER_FAULT, revise_end};
 use crate::message::{NO_COMMENT, Notice, Request};
 use crate::times::{TIMED_OUT, Times};
 
@@ -333,17 +333,11 @@ impl Termination {
         if self.ended.is_some() || self.in_grace {
             return;
         }
+        if self.end_at.is_none() {
+            self.actions.push(Action::Broadcast(Down::Credit { host: None, bytes: LAST_OUTPUT }));
+        }
+        self.end_at = Some(revise_end(self.end_at, now + time, is_fault, !self.has_fault));
         self.has_fault |= is_fault;
-        self.end_at = Some(match self.end_at {
-            Some(end_at) if is_fault => end_at.min(now + time),
-            Some(end_at) if self.has_fault => end_at,
-            Some(end_at) => end_at.max(now + time),
-            None => {
-                self.actions
-                    .push(Action::Broadcast(Down::Credit { host: None, bytes: LAST_OUTPUT }));
-                now + time
-            }
-        });
     }
 
     fn leaving(&mut self, rank: u32, verdict: Verdict, time: Duration, now: Instant) {

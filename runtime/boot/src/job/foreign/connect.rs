@@ -12,14 +12,14 @@ use std::time::{Duration, Instant};
 
 use gasline_env::{connect_tcp, listen_tcp, own_addresses, reserve_descriptors};
 use nix::poll::{PollFd, PollFlags, ppoll};
+use serde::{Deserialize, Serialize};
 
 use super::timer::StartTimer;
 use super::tree;
 use crate::job::store::{Session, Store, fetch, publish};
 use crate::launch::report::name_ranks;
-use crate::link::{Link, is_own_user};
+use crate::link::{Link, Wire, is_own_user};
 use crate::message::VERSION;
-use crate::wire::{Wire, wire};
 use crate::{Result, error, local_host_name, new_secret};
 
 const MAX_ADDRESSES: usize = 16;
@@ -32,21 +32,20 @@ const MAX_INTRODUCTION: usize = 64;
 
 const FIREWALL: &str = "hosts must reach each other by TCP; GASLINE_PORTS chooses the ports";
 
-wire! {
-    /// Where a parent listens.
-    struct Address {
-        version: u32,
-        host: String,
-        /// The name of its abstract Unix socket, which only ranks on its host can reach.
-        socket: [u8; 16],
-        /// IPv6 addresses, or IPv4 ones mapped to them.
-        ips: Vec<[u8; 16]>,
-        port: u32,
-        /// What the parent says first, since another host may have the same address.
-        greeting: [u8; 16],
-        /// What a child replies, with its rank.
-        password: [u8; 16],
-    }
+/// Where a parent listens.
+#[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
+pub struct Address {
+    pub version: u32,
+    pub host: String,
+    /// The name of its abstract Unix socket, which only ranks on its host can reach.
+    pub socket: [u8; 16],
+    /// IPv6 addresses, or IPv4 ones mapped to them.
+    pub ips: Vec<[u8; 16]>,
+    pub port: u32,
+    /// What the parent says first, since another host may have the same address.
+    pub greeting: [u8; 16],
+    /// What a child replies, with its rank.
+    pub password: [u8; 16],
 }
 
 /// A rank's connections in the tree.
@@ -137,7 +136,8 @@ fn introduction<T: Wire>(link: &mut Link) -> io::Result<Option<T>> {
 
 /// Connects by the first way that leads to the parent itself.
 fn reach(parent: &Address, rank: u32) -> io::Result<Link> {
-    let (mut links, mut untried) = (Vec::new(), Vec::new());
+    let mut links = Vec::new();
+    let mut untried = Vec::new();
     // Any user can learn the name and the greeting, and take that name on another host.
     let local = UnixStream::connect_addr(&socket_name(parent.socket)?).ok();
     if let Some(local) = local.filter(is_own_user) {
@@ -150,7 +150,8 @@ fn reach(parent: &Address, rank: u32) -> io::Result<Link> {
         untried.extend(ips.map(|ip| SocketAddr::new(ip, parent.port as u16)));
     }
     let tried: Vec<_> = untried.iter().rev().map(ToString::to_string).collect();
-    let (mut failure, mut next_at) = (None, Instant::now());
+    let mut failure = None;
+    let mut next_at = Instant::now();
     while !(links.is_empty() && untried.is_empty()) {
         if let Some(to) = untried.pop_if(|_| links.is_empty() || Instant::now() >= next_at) {
             match connect_tcp(to).and_then(|stream| stream.set_nodelay(true).map(|()| stream)) {
@@ -227,7 +228,9 @@ impl Listener {
 
     fn admit(self, mut awaited: Vec<u32>, timer: &StartTimer) -> Result<Vec<(u32, Link)>> {
         reserve_descriptors(awaited.len() as u64);
-        let (mut children, mut unknown, mut counted) = (Vec::new(), Vec::<Link>::new(), 0);
+        let mut children = Vec::new();
+        let mut unknown = Vec::<Link>::new();
+        let mut counted = 0;
         while !awaited.is_empty() {
             if std::mem::replace(&mut counted, awaited.len()) != awaited.len() {
                 let late = name_ranks(awaited.iter().copied());
@@ -273,7 +276,8 @@ mod tests {
             ips: Vec::new(),
             ..Listener::open().unwrap().address
         };
-        let (name, greeting) = (socket_name(address.socket).unwrap(), address.greeting);
+        let name = socket_name(address.socket).unwrap();
+        let greeting = address.greeting;
         let (listening, ready) = std::sync::mpsc::channel();
         let stranger = std::thread::spawn(move || {
             // SAFETY: it takes no pointer. Unlike the C library's call, it changes only this thread.

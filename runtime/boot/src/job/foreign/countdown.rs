@@ -3,6 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::ending::revise_end;
+
 /// News that moves a deadline by less than this is not passed on, so that ranks which exit together
 /// send few messages. Each deadline is later by as much.
 const SLACK: Duration = Duration::from_millis(250);
@@ -53,14 +55,17 @@ impl Countdown {
         self.status = failure.or(Some(status));
         // A rank that ends well adds no time to a job that has failed.
         let may_add_time = !self.has_fault && (status != 0 || failure.is_none());
-        let end_at = match self.end_at {
-            Some(end_at) if is_fault => Some(end_at.min(now + time)),
-            Some(end_at) if may_add_time && end_at < now + time => Some(now + time + SLACK),
-            None if before.is_none() => Some(now + time + SLACK * u32::from(!is_fault)),
-            unchanged => unchanged,
-        };
         self.has_fault |= is_fault;
-        std::mem::replace(&mut self.end_at, end_at) != end_at || self.status != before
+        if before.is_some() && self.end_at.is_none() {
+            // The ranks have already been told to end.
+            return self.status != before;
+        }
+        let end_at = revise_end(self.end_at, now + time, is_fault, may_add_time);
+        let has_moved = self.end_at != Some(end_at);
+        if has_moved {
+            self.end_at = Some(if is_fault { end_at } else { end_at + SLACK });
+        }
+        has_moved || self.status != before
     }
 
     /// A rank is waiting for its output to be read. Returns whether that is news.

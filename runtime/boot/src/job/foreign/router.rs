@@ -17,10 +17,9 @@ use super::tree::{Message, Node};
 use crate::ending::{Decision, Stance, decide};
 use crate::job::ORPHANED;
 use crate::job::store::Session;
-use crate::link::{Frame, Link, frame};
+use crate::link::{Frame, Link, Wire, frame};
 use crate::stdio::{is_output_full, say};
 use crate::times::TIMED_OUT;
-use crate::wire::Wire;
 use crate::{flush_and_exit, local_host_name};
 
 /// How long a rank has to obey an order to end, before the router ends it. One that computes with no
@@ -150,9 +149,11 @@ impl Router {
     }
 
     fn read(&mut self) {
-        let (rank, parent) = (self.session.rank, self.edges.parent.as_ref().map(|edge| edge.0));
+        let rank = self.session.rank;
+        let parent = self.edges.parent.as_ref().map(|edge| edge.0);
         let edges = self.edges.parent.iter_mut().chain(&mut self.edges.children);
-        let (mut arrivals, mut lost) = (Vec::new(), None);
+        let mut arrivals = Vec::new();
+        let mut lost = None;
         for (source, link) in edges.map(|(rank, link)| (*rank, link)).chain([(rank, &mut self.own)])
         {
             let was_open = !link.inbox.is_closed();
@@ -174,7 +175,8 @@ impl Router {
                 Message::Leave => self.has_left = true,
                 Message::Part { bytes } => {
                     if source == rank {
-                        (self.is_in_round, self.order) = (true, None);
+                        self.is_in_round = true;
+                        self.order = None;
                     }
                     if let Some(bytes) = self.node.add(source, bytes) {
                         self.send_up(Message::Part { bytes });
@@ -228,7 +230,9 @@ impl Router {
             (Some((_, link)), message) => link.outbox.send(&message),
             (None, Message::Part { bytes }) => self.send_down(Message::Whole { bytes }),
             (None, Message::Stances { bytes }) => {
-                let stances = Stance::take_all(self.session.size as usize, &mut &bytes[..]);
+                let mut unread = &bytes[..];
+                let stances: Option<Vec<_>> =
+                    (0..self.session.size).map(|_| Stance::take(&mut unread)).collect();
                 let decision = stances.map_or(Decision::Again, |stances| decide(&stances));
                 self.send_down(Message::Decided { decision });
             }

@@ -3,8 +3,9 @@
 //! A rank's parent is its number with the lowest digit that is not zero, in base 16, made zero.
 //! So a subtree is a range of ranks, and most edges stay within a host.
 
+use serde::{Deserialize, Serialize};
+
 use crate::ending::Decision;
-use crate::wire::wire;
 
 const RADIX: u64 = 16;
 
@@ -24,37 +25,36 @@ pub fn children(rank: u32, size: u32) -> Vec<u32> {
     all.take_while(|&child| child < size.into()).map(|child| child as u32).collect()
 }
 
-wire! {
-    enum Message {
-        /// Up: what the ranks of a subtree give to a round, one after another.
-        0 Part { bytes: Vec<u8> },
-        /// Down: the same, for the whole job.
-        1 Whole { bytes: Vec<u8> },
-        /// Up: a user has asked a rank for a report.
-        2 WantReport,
-        /// Down.
-        3 Report,
-        /// Up.
-        4 Answer { rank: u32, lines: Vec<String> },
-        /// Down: ranks that have not come to an end by themselves are to end now.
-        5 End { status: i32 },
-        /// From a rank's router to the rank.
-        6 Orphaned,
-        /// From a rank to its router: the last round is over.
-        7 Leave,
-        /// Up: the stances of a subtree's ranks, one after another.
-        8 Stances { bytes: Vec<u8> },
-        /// Down.
-        9 Decided { decision: Decision },
-        /// Up, then down: a rank has ended with 0, and has been kept waiting.
-        10 Watch,
-        /// To all: a rank is ending the job, and the others have this long to end by themselves.
-        11 Leaving { status: i32, is_fault: bool, millis: u64 },
-        /// To all: a rank that has been told to end is waiting for its output to be read.
-        12 Flushing,
-        /// From a rank's router to the rank: the last round will never be over.
-        13 GiveUp,
-    }
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// Up: what the ranks of a subtree give to a round, one after another.
+    Part { bytes: Vec<u8> },
+    /// Down: the same, for the whole job.
+    Whole { bytes: Vec<u8> },
+    /// Up: a user has asked a rank for a report.
+    WantReport,
+    /// Down.
+    Report,
+    /// Up.
+    Answer { rank: u32, lines: Vec<String> },
+    /// Down: ranks that have not come to an end by themselves are to end now.
+    End { status: i32 },
+    /// From a rank's router to the rank.
+    Orphaned,
+    /// From a rank to its router: the last round is over.
+    Leave,
+    /// Up: the stances of a subtree's ranks, one after another.
+    Stances { bytes: Vec<u8> },
+    /// Down.
+    Decided { decision: Decision },
+    /// Up, then down: a rank has ended with 0, and has been kept waiting.
+    Watch,
+    /// To all: a rank is ending the job, and the others have this long to end by themselves.
+    Leaving { status: i32, is_fault: bool, millis: u64 },
+    /// To all: a rank that has been told to end is waiting for its output to be read.
+    Flushing,
+    /// From a rank's router to the rank: the last round will never be over.
+    GiveUp,
 }
 
 /// One rank's place in the tree, and the round that is passing through it.

@@ -204,7 +204,7 @@ fn an_exchange_costs_one_message_from_each_rank_and_one_to_each_host() {
         let [Action::Broadcast(gathered)] = &termination.actions[..] else {
             panic!("one broadcast")
         };
-        assert_eq!(frame(gathered).len(), 10 + 68 * size as usize);
+        assert!(frame(gathered).len() <= 10 + 65 * size as usize);
         (0..size).for_each(|rank| termination.asked(rank, exit(0, None), now));
         assert!(termination.actions.len() <= 5 && termination.ended == Some(true));
     }
