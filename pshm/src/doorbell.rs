@@ -84,8 +84,9 @@ impl Armed {
     /// Sets the sentinel to a `value` that it has never had, unless it stands. Returns what it is now.
     /// A record that is being sent at that moment may leave it standing.
     pub fn set_sentinel(&self, value: u64) -> u64 {
-        let set = self.sentinel.compare_exchange(0, value, SeqCst, Relaxed);
-        set.map_or_else(|standing| standing, |_| value)
+        // A load first, so that threads which all rest do not fight over the line.
+        let if_clear = |standing| (standing == 0).then_some(value);
+        self.sentinel.fetch_update(SeqCst, Relaxed, if_clear).map_or_else(|it| it, |_| value)
     }
 }
 

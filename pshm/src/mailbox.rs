@@ -3,6 +3,7 @@
 //! | Field | Written by | Read by |
 //! |---|---|---|
 //! | `armed` | the owner to set it, and the sender that wakes it to clear it | senders |
+//! | its sentinel | the owner to set it, and any sender to clear it | senders, and the owner while it rests |
 //! | `processor`, `paused` | the owner | neighbours |
 //! | `registry`, `lanes_used`, `lanes_granted` | any sender, atomically | any thread |
 //! | `flags` | each of the owner's senders, its own pair | contenders for a [lease](crate::lease) |

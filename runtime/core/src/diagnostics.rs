@@ -86,6 +86,11 @@ impl Drop for Scope {
     }
 }
 
+/// The module that logs, as users name it. They need not know that the core is a crate apart.
+fn target(metadata: &Metadata<'_>) -> String {
+    metadata.target().replacen(env!("CARGO_CRATE_NAME"), "gasline", 1)
+}
+
 pub(crate) fn start(job: &'static Job, settings: &Settings) -> Result<()> {
     if settings.log.is_none() && settings.trace.is_none() {
         return Ok(());
@@ -164,7 +169,8 @@ fn key(span: &Id) -> usize {
 
 impl Recorder {
     fn logs(&self, metadata: &Metadata<'_>) -> bool {
-        self.log.would_enable(metadata.target(), metadata.level())
+        let is_logging = self.log.iter().next().is_some() || self.log.default_level().is_some();
+        is_logging && self.log.would_enable(&target(metadata), metadata.level())
     }
 
     fn publish(&self, entry: &Entry) {
@@ -172,7 +178,8 @@ impl Recorder {
             timeline.add(entry);
         }
         if self.logs(entry.metadata) {
-            let (level, target) = (entry.metadata.level(), entry.metadata.target());
+            let level = entry.metadata.level();
+            let target = target(entry.metadata);
             let (rank, time) = (self.rank, (entry.began - self.started).as_secs_f64());
             let mut line =
                 format!("gasline: rank {rank} {time:.6} {level} {target}: {}", entry.title());

@@ -26,30 +26,30 @@ pub enum Context {
 #[doc(hidden)]
 pub struct Thread {
     pub context: Cell<Context>,
-    pub is_progress_thread: Cell<bool>,
+    pub(crate) is_progress_thread: Cell<bool>,
     pub(crate) client: Client,
     /// Where its rank's sentinel is, once it has rested.
     pub(crate) armed: Cell<Option<&'static Armed>>,
 
     // `event`
-    pub locks_held: Cell<u8>,
-    pub has_deferred_wakers: Cell<bool>,
+    pub(crate) locks_held: Cell<u8>,
+    pub(crate) has_deferred_wakers: Cell<bool>,
 
     // `transport`
     /// Owned, or null until the thread first sends to a neighbour.
-    pub sender: Cell<*mut Sender>,
+    pub(crate) sender: Cell<*mut Sender>,
     /// Whether it has arranged to hand its sender on when it ends.
-    pub hands_on_sender: Cell<bool>,
+    pub(crate) hands_on_sender: Cell<bool>,
     /// The channel that it sends on, once it has one.
-    pub home_channel: Cell<Option<u8>>,
+    pub(crate) home_channel: Cell<Option<u8>>,
     /// A bit for each other channel that it polls as often as its own.
-    pub adopted_channels: Cell<u64>,
+    pub(crate) adopted_channels: Cell<u64>,
     /// A bit for each other channel on which no thread was spinning at the last tick.
-    pub unattended_channels: Cell<u64>,
+    pub(crate) unattended_channels: Cell<u64>,
 
     // `am`
     /// Its buffers for messages that are in no ring, or null until it first needs them.
-    pub buffers: Cell<*const ()>,
+    pub(crate) buffers: Cell<*const ()>,
 }
 
 thread_local! {

@@ -15,7 +15,7 @@ use std::cell::Cell;
 
 use super::cpu::Processor;
 use super::tuning::{
-    NETWORK_POLL, POLLS_IN_STREAM, QUIET_STRIDE, REQUESTS_PER_POLL, RETRY, SPIN_POLLS,
+    ABSENCE, NETWORK_POLL, POLLS_IN_STREAM, QUIET_STRIDE, REQUESTS_PER_POLL, RETRY, SPIN_POLLS,
     STEPS_BEHIND, WAKE,
 };
 use super::{Wait, brief_spin};
@@ -30,6 +30,8 @@ pub enum Reach {
     Quiet {
         turn: u32,
     },
+    /// All of both kinds.
+    Unattended,
     All,
 }
 
@@ -41,6 +43,8 @@ pub struct Client {
     effort: Cell<u32>,
     next_tick: Cell<u32>,
     last_tick: Cell<Nanos>,
+    /// Whether that was the first of its period.
+    is_new_period: Cell<bool>,
     polls_rarely: Cell<bool>,
     is_idle: Cell<bool>,
     /// The polls until it next looks at its quiet channels.
@@ -49,6 +53,8 @@ pub struct Client {
     /// Its effort when it began its last wait, and the spin hints with which it did.
     began: Cell<u32>,
     first_hints: Cell<u32>,
+    /// When its loop of polls last ended a round.
+    last_round: Cell<Nanos>,
     /// The value that it last saw in the rank's sentinel, and the polls for which it may trust that.
     sentinel: Cell<u64>,
     rests: Cell<u32>,
@@ -78,7 +84,9 @@ impl Client {
             began: Cell::new(0),
             first_hints: Cell::new(0),
             visits: Cell::new(0),
+            is_new_period: Cell::new(false),
             polls_rarely: Cell::new(true),
+            last_round: Cell::new(0),
             is_idle: Cell::new(false),
             stride: Cell::new(0),
             sentinel: Cell::new(0),
@@ -127,7 +135,8 @@ impl Client {
     pub fn note_tick(&self, now: Nanos) -> bool {
         let before = self.last_tick.replace(now);
         self.polls_rarely.set(now - before > RETRY.get());
-        now / RETRY.get() != before / RETRY.get()
+        self.is_new_period.set(now / RETRY.get() != before / RETRY.get());
+        self.is_new_period.get()
     }
 
     /// How far this poll looks. `is_harmless` is for a network whose polls would delay no neighbour.
@@ -135,6 +144,8 @@ impl Client {
     pub fn reach(&self, is_tick: bool, is_harmless: bool) -> Reach {
         if self.polls_rarely.get() {
             Reach::All
+        } else if is_tick && self.is_new_period.get() {
+            Reach::Unattended
         } else if is_tick || ((is_harmless || self.is_idle.get()) && self.stride.get() == 0) {
             self.stride.set(QUIET_STRIDE.get() as u32 - 1);
             self.visits.update(|visits| visits.wrapping_add(1));
@@ -175,10 +186,13 @@ impl Client {
         self.polls_rarely.set(true);
     }
 
-    /// Whether its loop of polls has found nothing for so long that the next message can afford to
-    /// disturb a sentinel.
+    /// For the end of a round of empty polls: whether it has found nothing for so long that the next
+    /// message can afford to clear a sentinel. In a rest it neither yields nor shows the progress
+    /// thread that it is there, so its polls must be close together, and no other rank waiting to run.
     pub fn wants_rest(&self, now: Nanos) -> bool {
-        now - self.polling.get().since >= WAKE.get()
+        now - self.last_round.replace(now) < ABSENCE.get()
+            && now - self.polling.get().since >= WAKE.get()
+            && !self.processor.is_shared()
     }
 
     /// Notes the sentinel's value at the end of a round of empty polls. A sender may miss a sentinel

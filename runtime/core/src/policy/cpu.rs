@@ -13,8 +13,9 @@ pub struct Processor {
     is_shared: Cell<bool>,
     last_yield: Cell<Nanos>,
     next_yield: Cell<Nanos>,
-    /// Until when each of the last two time slices that it gave away is remembered, the older first.
-    lost_slices: Cell<[Nanos; 2]>,
+    /// Until when it remembers that it gave a time slice away, and that it did so twice running.
+    lost_until: Cell<Nanos>,
+    wanted_until: Cell<Nanos>,
 }
 
 impl Processor {
@@ -23,7 +24,8 @@ impl Processor {
             is_shared: Cell::new(false),
             last_yield: Cell::new(0),
             next_yield: Cell::new(0),
-            lost_slices: Cell::new([0; 2]),
+            lost_until: Cell::new(0),
+            wanted_until: Cell::new(0),
         }
     }
 
@@ -35,12 +37,12 @@ impl Processor {
 
     /// Whether a thread that computes has lately had the processor.
     pub fn has_lost_slice(&self, now: Nanos) -> bool {
-        now < self.lost_slices.get()[1]
+        now < self.lost_until.get()
     }
 
     /// Whether long spinning would take time from others. One lost slice may be a daemon's doing.
     pub fn is_wanted(&self, host: &Host, now: Nanos) -> bool {
-        host.is_crowded() || host.is_rationed || now < self.lost_slices.get()[0]
+        host.is_crowded() || host.is_rationed || now < self.wanted_until.get()
     }
 
     pub fn is_yield_due(&self, now: Nanos) -> bool {
@@ -52,7 +54,10 @@ impl Processor {
         let spun = left - self.last_yield.replace(back).max(idle_since);
         let has_lost_slice = back - left > SLICE.get();
         if has_lost_slice {
-            self.lost_slices.update(|[_, last]| [last, back + LONGEST_NAP.get()]);
+            let until = back + LONGEST_NAP.get();
+            if left < self.lost_until.replace(until) {
+                self.wanted_until.set(until);
+            }
         }
         if host.is_crowded() {
             // Most of the ranks may be asleep, and then there is no harm in spinning.
@@ -60,8 +65,9 @@ impl Processor {
         } else if has_lost_slice {
             // If it yielded again before a peer could wake and answer, each round trip would cost a slice.
             self.next_yield.set(back + ABSENCE.get() + WAKE.get());
-        } else {
-            // A message that comes during a yield is seen late, so yields grow rarer.
+        } else if back - left < 3 * SWITCH.get() {
+            // Nobody has run, though a yield from cold is slow. A message that comes during one is
+            // seen late, so they grow rarer.
             self.next_yield.set(back + (2 * spun).min(WAKE.get()));
         }
     }

@@ -1,4 +1,5 @@
-//! The constants of the policy, each with its reason. Times are in nanoseconds.
+//! The constants of the policy, each with its reason. Times are in nanoseconds. Time limits that
+//! detect faults, and those inside a lock, stand beside their code.
 //!
 //! To try other values on a new machine, with no rebuild, give every rank a list such as
 //! `GASLINE_TUNING=wake=30000,spin_polls=512`, and time the result with `gasline bench`.
@@ -48,9 +49,12 @@ knobs! {
     /// The polls between two readings of the clock, which then cost under 1% of the time. A round trip
     /// between neighbours is over before the first.
     SPIN_POLLS = 256;
-    /// What a poll of a network channel counts for among those. It takes longer still, but a round trip
-    /// on the network should be over before the first yield too.
+    /// What a channel's poll counts for among those, if it is a system call. It takes longer still, but a
+    /// round trip on the network should be over before the first yield too.
     NETWORK_POLL = 4;
+    /// A member that enters a barrier looks this often for its neighbours, for under a microsecond. If
+    /// they come at about the same time, that saves noting the barrier as open and finding it again.
+    BARRIER_LOOKS = 16;
     /// How long a waiter spins before it sleeps, if its processor is wanted: about one time slice, so
     /// that a peer which was waiting for a processor has had one.
     SHORT_SPIN = 2 * MILLISECOND;

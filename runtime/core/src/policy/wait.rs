@@ -50,7 +50,8 @@ pub enum Idle {
 #[repr(C)]
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Wait {
-    /// The thread's [effort](Client::effort) when it began its present round of spinning, made odd.
+    /// The thread's [effort](Client::effort) when it began its present round of spinning. It is
+    /// made odd, so that 0 can mean that the wait has not begun.
     round: u32,
     /// Odd if this thread has asked to be woken; the rest is the count of wakings at that time.
     pub(crate) ticket: u32,

@@ -59,8 +59,8 @@ pub struct ProgressEngine {
     platform: &'static dyn Platform,
     pub(crate) policy: Policy,
     host: Host,
-    /// Whether a poll of a quiet network delays no neighbour: it is cheap, or there is none.
-    is_network_harmless: bool,
+    /// Whether a channel's poll reads memory, and makes no system call.
+    is_network_cheap: bool,
     /// The most spin hints before the first poll of a wait. On a crowded host they would delay a yield.
     most_first_hints: u32,
     /// How long a waiter with a processor to itself spins before it sleeps.
@@ -106,7 +106,7 @@ impl ProgressEngine {
             doorbell: transport.doorbell,
             platform: transport.platform,
             host,
-            is_network_harmless: pshm.size() == 1 || net.poll_time <= MEMORY_POLL.as_nanos() as u64,
+            is_network_cheap: net.poll_time <= MEMORY_POLL.as_nanos() as u64,
             most_first_hints: if host.is_crowded() { 1 } else { wait::hints_in_first_pause() },
             spin_time: WaitMode::default().spin_time().into(),
             alarm: (owes_answers && !host.is_crowded()).then(CachePadded::default),

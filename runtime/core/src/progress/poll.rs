@@ -154,12 +154,17 @@ impl ProgressEngine {
 
     #[inline]
     fn poll_network(&self, thread: &Thread, is_tick: bool) -> bool {
-        let channels = match thread.client.reach(is_tick, self.is_network_harmless) {
+        let is_harmless = self.is_network_cheap || self.pshm.size() == 1;
+        let channels = match thread.client.reach(is_tick, is_harmless) {
+            Reach::Busy if self.is_network_cheap => self.net.served_by(thread),
             Reach::Busy => self.busy_channels(thread),
             Reach::Quiet { turn } => {
                 let mut others = Channels(thread.unattended_channels.get());
                 let turn = turn.checked_rem(others.0.count_ones()).unwrap_or(0);
                 self.net.served_by(thread).chain(others.nth(turn as usize)).collect()
+            }
+            Reach::Unattended => {
+                Channels(self.net.served_by(thread).0 | thread.unattended_channels.get())
             }
             Reach::All => self.net.all(),
         };
@@ -170,7 +175,9 @@ impl ProgressEngine {
     pub(super) fn poll_channels(&self, thread: &Thread, channels: Channels) -> bool {
         let mut arrived = false;
         for channel in channels {
-            thread.client.count_channel_poll();
+            if !self.is_network_cheap {
+                thread.client.count_channel_poll();
+            }
             let worked = self.net.poll(thread, channel);
             if worked || self.net.work(channel).is_any() {
                 self.net.adopt(thread, channel);

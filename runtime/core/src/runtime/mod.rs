@@ -153,7 +153,8 @@ impl Runtime {
     }
 
     /// Runs the handlers of what has arrived, and advances whatever is in flight. Returns whether
-    /// there was anything to do.
+    /// there was anything to do. In a loop that sends to the network and polls in quick turns, most
+    /// polls leave the network alone, so that the operations share messages.
     #[inline]
     pub fn poll(&'static self) -> Result<bool> {
         Ok(!Thread::current().rests() && self.progress.poll(Thread::client("poll")?))

@@ -64,6 +64,7 @@ fn a_waiter_spins_for_long_only_on_a_processor_that_nobody_wants() {
         ("beside a waiter", free, WaitMode::Adaptive, [WAITER; 2], true),
         ("after a daemon", free, WaitMode::Adaptive, [COMPUTER, FREE], true),
         ("beside a computer", free, WaitMode::Adaptive, [COMPUTER; 2], false),
+        ("beside several", free, WaitMode::Adaptive, [7 * COMPUTER; 2], false),
         ("crowded", crowded, WaitMode::Adaptive, [WAITER; 2], false),
         ("rationed", rationed, WaitMode::Adaptive, [FREE; 2], false),
         ("told to spin", crowded, WaitMode::Spin, [WAITER; 2], true),
@@ -78,8 +79,12 @@ fn a_waiter_spins_for_long_only_on_a_processor_that_nobody_wants() {
             }
             node.compute(MS);
             node.scheduler.state().yield_times[1] = later_yields;
-            node.compute(15 * MS);
-            assert_eq!(yields(node, 1, || node.compute(5 * MS)) > 0, spins, "{what}");
+            node.compute(5 * later_yields.max(MS));
+            assert_eq!(
+                yields(node, 1, || node.compute(2 * later_yields.max(MS))) > 0,
+                spins,
+                "{what}"
+            );
             flag.store(1, SeqCst);
         });
     }
@@ -87,9 +92,13 @@ fn a_waiter_spins_for_long_only_on_a_processor_that_nobody_wants() {
 
 #[test]
 fn a_spinner_yields_at_once_only_to_another_rank_of_a_crowded_host() {
-    for (processors, yield_time, polls_between) in
-        [(1, WAITER, 1..2), (1, FREE, 200..300), (2, WAITER, 500..2000), (2, COMPUTER, 2000..9000)]
-    {
+    for (processors, yield_time, polls_between) in [
+        (1, WAITER, 1..2),
+        (1, FREE, 200..300),
+        (2, FREE, 500..2000),
+        (2, WAITER, 200..300),
+        (2, COMPUTER, 2000..9000),
+    ] {
         Job { processors: Some(processors), ..neighbours(Progress::Off) }.run(move |node| {
             if node.rank == 1 {
                 return node.compute(100 * MS);
@@ -151,6 +160,21 @@ fn a_resting_client_finds_a_message_at_its_very_next_poll() {
                     assert_eq!(received.load(SeqCst), round);
                 }
                 node.barrier();
+            }
+        });
+    }
+}
+
+#[test]
+fn a_client_does_not_rest_if_it_computes_between_polls_or_shares_its_processor() {
+    for (processors, work) in [(2, 5 * MICROSECOND), (1, 0)] {
+        Job { processors: Some(processors), ..neighbours(Progress::Runtime) }.run(move |node| {
+            set_yield_time(node, WAITER);
+            node.compute(u64::from(node.rank) * 50 * MS);
+            for _ in (0..1500).filter(|_| node.rank == 0) {
+                node.runtime.poll().unwrap();
+                node.compute(work);
+                assert!(!Thread::current().rests());
             }
         });
     }

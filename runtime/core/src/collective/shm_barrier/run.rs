@@ -16,6 +16,7 @@ use crate::collective::wording::{self, Title};
 use crate::diagnostics::Timing;
 use crate::event::{Event, Pending};
 use crate::platform::Nanos;
+use crate::policy::tuning::BARRIER_LOOKS;
 use crate::thread::Thread;
 
 /// The most bytes of an allreduce that go this way.
@@ -23,10 +24,6 @@ pub const MAX_SHARED: usize = size_of::<Value>();
 
 /// A probe wakes a rank that may only be computing, so it is sent after this long.
 const PROBE_AFTER: Nanos = 150_000_000;
-
-/// A member that arrives looks this often for the others, for under a microsecond. If they come at
-/// about the same time, that saves noting the round as open and finding it again.
-const LOOKS: usize = 16;
 
 /// An operand, aligned for any operator.
 #[repr(align(16))]
@@ -223,7 +220,8 @@ impl Run {
         let mark = round.mark();
         entries[self.index].write(mark, round.operand.0);
         round.phase = Phase::Gathering;
-        let mut looks = 0..if Thread::current().client.processor.is_shared() { 0 } else { LOOKS };
+        let mut looks =
+            0..if Thread::current().client.processor.is_shared() { 0 } else { BARRIER_LOOKS.get() };
         // The hint keeps a look from taking the line back from a member that is about to write it.
         let has_come = |entry: &Entry| {
             entry.has(mark)

@@ -143,8 +143,9 @@ impl Channel {
         self.link.lock_briefly().map(|link| look(&link))
     }
 
+    /// A thread that runs handlers as it spins may take several absences from one tick to the next.
     fn has_spinner(&self, now: Nanos) -> bool {
-        self.last_tick.load(Relaxed) + ABSENCE.get() > now
+        self.last_tick.load(Relaxed) + 4 * ABSENCE.get() > now
     }
 }
 

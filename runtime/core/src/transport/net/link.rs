@@ -1,6 +1,6 @@
 //! Moves the streams of one channel through its conduit, and decides when.
 //!
-//! What the [`Packer`] holds back leaves when a message is full, at the next poll, or at the progress
+//! What the [`Packer`] holds back leaves when a message is full, at its next poll, or at the progress
 //! thread's next look.
 
 use gasline_conduit::{Body, Conduit, Error, RegionKey, Result, Sink, Sleep, Ticket};
