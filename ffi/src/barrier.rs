@@ -44,7 +44,8 @@ fn notify(call: &str, name: u32, flags: u32) -> Event {
         _ => [0; 2],
     };
     VOTES.iter().zip(votes).for_each(|(word, vote)| word.store(vote, Relaxed));
-    let (runtime, mut done) = (runtime(call), Event::new());
+    let runtime = runtime(call);
+    let mut done = Event::new();
     let started = if flags & c::GASNET_BARRIERFLAG_UNNAMED != 0 {
         runtime.barrier(runtime.world(), &mut done)
     } else {

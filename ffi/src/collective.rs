@@ -14,7 +14,8 @@ use crate::{c, sanitizer};
 
 /// Collective over the job: the least of the ranks' values.
 pub fn least(runtime: &'static Runtime, mut value: u64) -> gasline_core::Result<u64> {
-    let (word, mut done) = ((&raw mut value).cast::<u8>(), Event::new());
+    let word = (&raw mut value).cast::<u8>();
+    let mut done = Event::new();
     let reduction = Reduction::built_in(AtomicType::U64, AtomicOp::Min)?;
     // SAFETY: the word outlasts the wait.
     unsafe { runtime.allreduce(runtime.world(), (word, word), 1, reduction, &mut done) }?;

@@ -63,9 +63,11 @@ extern "C" fn gasnet_memset(rank: Rank, address: usize, value: c_int, len: usize
     let _inside = sanitizer::enter();
     const CHUNK: usize = 64 << 10;
     let runtime = runtime(CALL);
-    let (pattern, mut done) = (vec![value as u8; len.min(CHUNK)], Event::new());
+    let pattern = vec![value as u8; len.min(CHUNK)];
+    let mut done = Event::new();
     for offset in (0..len).step_by(CHUNK) {
-        let (at, len) = (address.wrapping_add(offset), CHUNK.min(len - offset));
+        let at = address.wrapping_add(offset);
+        let len = CHUNK.min(len - offset);
         // SAFETY: the pattern has that many bytes, and outlasts the wait.
         unsafe { runtime.put(rank.into(), at, pattern.as_ptr(), len, Completion::new(&mut done)) }
             .or_fail(CALL);

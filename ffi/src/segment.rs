@@ -203,7 +203,8 @@ extern "C" fn gex_Segment_Create(
 extern "C" fn gex_Segment_Destroy(segment: Option<Box<Segment>>, _flags: Flags) {
     const CALL: &str = "gex_Segment_Destroy";
     let _inside = sanitizer::enter();
-    let (client, mut segment) = (Client::get(CALL), valid(CALL, segment));
+    let client = Client::get(CALL);
+    let mut segment = valid(CALL, segment);
     if segment.attached {
         fail(CALL, "the attached segment lasts as long as the job");
     }

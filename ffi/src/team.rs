@@ -156,7 +156,8 @@ extern "C" fn gex_TM_Split(
 ) -> usize {
     const CALL: &str = "gex_TM_Split";
     let _inside = sanitizer::enter();
-    let (client, parent) = (Client::get(CALL), valid(CALL, parent).team(CALL));
+    let client = Client::get(CALL);
+    let parent = valid(CALL, parent).team(CALL);
     if flags & SCRATCH_QUERY != 0 {
         return if out.is_wanted() { SCRATCH_SIZE } else { 0 };
     }
@@ -188,7 +189,8 @@ extern "C" fn gex_TM_Create(
 ) -> usize {
     const CALL: &str = "gex_TM_Create";
     let _inside = sanitizer::enter();
-    let (client, parent) = (Client::get(CALL), valid(CALL, parent).team(CALL));
+    let client = Client::get(CALL);
+    let parent = valid(CALL, parent).team(CALL);
     if flags & SCRATCH_QUERY != 0 {
         return SCRATCH_SIZE;
     }

@@ -58,7 +58,8 @@ fn every_setup_is_measured_and_written_in_every_format() {
 
     let results: Value = serde_json::from_str(&read("a.json")).unwrap();
     assert_eq!(each(&results["machine"]["hosts"], "name"), ["<script>&\"x"]);
-    let (runs, mut count) = (results["runs"].as_array().unwrap(), 0);
+    let runs = results["runs"].as_array().unwrap();
+    let mut count = 0;
     assert_eq!((runs.len(), &results["format"]), (15, &json!(1)));
     for run in runs {
         let names = each(&run["rows"], "name");

@@ -122,6 +122,7 @@ fn heat_draws_the_plate() {
     let mut pixels = [0; 40 * 40 * 3];
     png::Decoder::new(file).read_info().unwrap().next_frame(&mut pixels).unwrap();
     std::fs::remove_file(path).unwrap();
-    let (corner, centre) = (&pixels[..3], &pixels[3 * (20 * 40 + 20)..][..3]);
+    let corner = &pixels[..3];
+    let centre = &pixels[3 * (20 * 40 + 20)..][..3];
     assert_eq!((corner, centre), (&[0; 3][..], &[255; 3][..]));
 }

@@ -130,7 +130,8 @@ impl Sizes {
         let receives = buffers.min(depth / 4).min(info.receive_depth()).max(1) as u32;
         let mut sends = Quota::new(ranks, receives as u16, 1);
         sends.limit((depth / 2).min(MAX_SENDS));
-        let (injected, max_message) = (INJECTED.min(depth / 2) as u16, size.min(info.max_size()));
+        let injected = INJECTED.min(depth / 2) as u16;
+        let max_message = size.min(info.max_size());
         Ok(Self { receives, sends, injected, window, max_message })
     }
 
@@ -142,7 +143,8 @@ impl Sizes {
 
 impl Control {
     pub fn new(endpoint: Rc<Endpoint>, sizes: Sizes, inject: bool, setup: &Setup) -> Result<Self> {
-        let (contexts, ranks) = (Contexts::new(sizes.operations()), setup.hosts.len());
+        let contexts = Contexts::new(sizes.operations());
+        let ranks = setup.hosts.len();
         let Sizes { receives: first_send, sends, injected, window, max_message } = sizes;
         let receives = Pool::new(first_send, max_message)?;
         let registrar = |access| endpoint.registrar("the message buffers", access);
@@ -186,7 +188,8 @@ impl Control {
 
     #[inline]
     pub fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {
-        let (stream, len) = (&mut self.streams[peer as usize], head.len() + body.len());
+        let stream = &mut self.streams[peer as usize];
+        let len = head.len() + body.len();
         assert!(len <= self.max_message, "a message of {len} bytes exceeds the conduit's limit");
         if !std::mem::replace(&mut stream.listed, true) {
             self.unconfirmed.push(peer);

@@ -40,7 +40,8 @@ const GRACE: Duration = Duration::from_secs(1);
 
 fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let network = Network::open(setup)?;
-    let (max_message, poll_time) = (network.max_message, network.poll_time());
+    let max_message = network.max_message;
+    let poll_time = network.poll_time();
     Ok(Box::new(Ofi { max_message, poll_time, network: Some(network), failure: None }))
 }
 

@@ -74,7 +74,8 @@ fn connect_to(route: &Route, main: &OwnedFd, buffer: usize) -> io::Result<OwnedF
             return Err(Errno::EADDRNOTAVAIL.into());
         }
     }
-    let (socket, port) = (sender(nowhere, buffer)?, local_address(main)?.port());
+    let socket = sender(nowhere, buffer)?;
+    let port = local_address(main)?.port();
     let share = |socket, on| sys::set(socket, SOL_SOCKET, libc::SO_REUSEPORT, on);
     share(&socket, 1)?;
     share(main, 1)?;
@@ -115,7 +116,8 @@ impl Socket {
         set_buffer(&socket, [libc::SO_RCVBUFFORCE, libc::SO_RCVBUF], buffer)?;
         let merges = sys::set(&socket, SOL_UDP, libc::UDP_GRO, 1).is_ok();
         let segments = sys::get(&socket, SOL_UDP, libc::UDP_SEGMENT).is_some();
-        let (connected, ipv6) = (ConnectedSockets::default(), ip.is_ipv6());
+        let connected = ConnectedSockets::default();
+        let ipv6 = ip.is_ipv6();
         Ok(Self { socket, connected, buffer, ipv6, segments, merges, last_error: None })
     }
 

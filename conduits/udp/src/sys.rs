@@ -22,7 +22,8 @@ pub fn any_socket() -> io::Result<OwnedFd> {
 
 /// Sets an integer socket option.
 pub fn set(socket: &impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-    let (fd, size) = (socket.as_fd().as_raw_fd(), size_of::<c_int>() as libc::socklen_t);
+    let fd = socket.as_fd().as_raw_fd();
+    let size = size_of::<c_int>() as libc::socklen_t;
     // SAFETY: the kernel reads `size` bytes of `value`, which outlives the call.
     let status = unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), size) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
@@ -31,7 +32,8 @@ pub fn set(socket: &impl AsFd, level: c_int, name: c_int, value: c_int) -> io::R
 /// Reads an integer socket option.
 pub fn get(socket: &impl AsFd, level: c_int, name: c_int) -> Option<usize> {
     let fd = socket.as_fd().as_raw_fd();
-    let (mut value, mut size) = (0 as c_int, size_of::<c_int>() as libc::socklen_t);
+    let mut value = 0 as c_int;
+    let mut size = size_of::<c_int>() as libc::socklen_t;
     // SAFETY: the kernel writes at most `size` bytes to `value`; both outlive the call.
     let status = unsafe { libc::getsockopt(fd, level, name, (&raw mut value).cast(), &mut size) };
     usize::try_from(value).ok().filter(|_| status == 0)
@@ -41,8 +43,10 @@ pub fn get(socket: &impl AsFd, level: c_int, name: c_int) -> Option<usize> {
 pub fn drops(socket: &impl AsFd) -> Option<u32> {
     const SO_MEMINFO: c_int = 55;
     const SK_MEMINFO_DROPS: usize = 8;
-    let (fd, mut values) = (socket.as_fd().as_raw_fd(), [0u32; SK_MEMINFO_DROPS + 1]);
-    let (start, mut size) = (values.as_mut_ptr().cast(), size_of_val(&values) as libc::socklen_t);
+    let fd = socket.as_fd().as_raw_fd();
+    let mut values = [0u32; SK_MEMINFO_DROPS + 1];
+    let start = values.as_mut_ptr().cast();
+    let mut size = size_of_val(&values) as libc::socklen_t;
     // SAFETY: the kernel writes at most `size` bytes to `values`; both outlive the call.
     let status = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_MEMINFO, start, &mut size) };
     (status == 0).then_some(values[SK_MEMINFO_DROPS])
@@ -59,7 +63,8 @@ pub fn address(address: &SockaddrStorage) -> Option<SocketAddr> {
 
 /// `send`, on a connected socket.
 pub fn send(socket: BorrowedFd<'_>, bytes: Body<'_>) -> nix::Result<()> {
-    let (fd, zero) = (socket.as_raw_fd() as usize, 0usize);
+    let fd = socket.as_raw_fd() as usize;
+    let zero = 0usize;
     // SAFETY: the kernel only reads `bytes`, and is given no address.
     let sent = unsafe {
         libc::syscall(libc::SYS_sendto, fd, bytes.as_ptr(), bytes.len(), zero, zero, zero)
@@ -69,7 +74,9 @@ pub fn send(socket: BorrowedFd<'_>, bytes: Body<'_>) -> nix::Result<()> {
 
 /// `recvfrom`, on an Internet socket.
 pub fn receive(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> nix::Result<(usize, SocketAddr)> {
-    let (fd, start, room) = (socket.as_raw_fd() as usize, buffer.as_mut_ptr(), buffer.len());
+    let fd = socket.as_raw_fd() as usize;
+    let start = buffer.as_mut_ptr();
+    let room = buffer.len();
     // A `sockaddr_in6`, or a `sockaddr_in` at its start.
     let mut from = [0u8; 28];
     let mut size = from.len() as libc::socklen_t;
@@ -78,7 +85,8 @@ pub fn receive(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> nix::Result<(usize,
         libc::syscall(libc::SYS_recvfrom, fd, start, room, 0usize, &raw mut from, &raw mut size)
     })?;
     let [_, _, high, low, a, b, c, d, v6 @ .., s0, s1, s2, s3] = from;
-    let (port, scope) = (u16::from_be_bytes([high, low]), u32::from_ne_bytes([s0, s1, s2, s3]));
+    let port = u16::from_be_bytes([high, low]);
+    let scope = u32::from_ne_bytes([s0, s1, s2, s3]);
     let origin = match size as usize == from.len() {
         true => SocketAddrV6::new(v6.into(), port, 0, scope).into(),
         false => ([a, b, c, d], port).into(),

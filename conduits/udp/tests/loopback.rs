@@ -68,7 +68,8 @@ fn strangers_are_dropped_and_counted() {
 #[test]
 fn a_peer_that_does_not_poll_is_awaited_and_one_that_ends_is_named() {
     let mut ends = job(2, false);
-    let (peer, mut end) = (ends.pop().unwrap(), ends.pop().unwrap());
+    let peer = ends.pop().unwrap();
+    let mut end = ends.pop().unwrap();
     assert!(end.conduit.try_send(1, &[], Body::EMPTY).unwrap());
     until(|| {
         end.poll();

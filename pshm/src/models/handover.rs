@@ -20,8 +20,9 @@ fn a_lane_has_one_writer_at_a_time_and_loses_no_record_as_it_passes() {
     for is_registered in [true, false] {
         let was_taken: &AtomicBool = shared();
         model(move || {
-            let (lane, senders, bodies) =
-                (shared::<Lane>(), shared::<Senders>(), shared::<Bodies>());
+            let lane = shared::<Lane>();
+            let senders = shared::<Senders>();
+            let bodies = shared::<Bodies>();
             let send = move |ticket, flag: usize, len| {
                 let mut writer = lane.writer(ticket, &senders.flags[flag])?;
                 // Both write this cell, so loom fails the model unless they take turns.
@@ -47,7 +48,8 @@ fn a_lane_has_one_writer_at_a_time_and_loses_no_record_as_it_passes() {
 #[test]
 fn one_of_two_threads_takes_an_in_place_reply_and_it_is_not_drained_until_then() {
     model(|| {
-        let ((lane, watch), bodies) = (shared::<(Lane, ReplyWatch)>(), shared::<Bodies>());
+        let (lane, watch) = shared::<(Lane, ReplyWatch)>();
+        let bodies = shared::<Bodies>();
         let mut writer = sole_writer(lane);
         writer.reserve(8, false).unwrap();
         writer.commit_open(8, watch);
@@ -87,7 +89,8 @@ fn two_readers_handle_each_record_once_and_a_pinned_one_is_not_overwritten() {
     for (by_lane, can_fence) in [(true, true), (false, true), (false, false)] {
         let overlapped: &AtomicBool = shared();
         model_with_preemptions(2, move || {
-            let ((queue, mut writer), bodies) = (two_records(by_lane), shared::<Bodies>());
+            let (queue, mut writer) = two_records(by_lane);
+            let bodies = shared::<Bodies>();
             let reader: &Reader = Box::leak(Box::new(Reader::new(can_fence)));
             let ring = if by_lane {
                 queue.lanes[0].peek(0).unwrap().record()

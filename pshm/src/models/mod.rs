@@ -97,8 +97,10 @@ fn consume(lane: &Lane, position: u64, entry: Entry) -> u64 {
 fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
     const LENS: [usize; 5] = [100, 8, 9, 10, 11];
     model(|| {
-        let (lane, bodies) = (shared::<Lane>(), shared::<Bodies>());
-        let (mut writer, mut position) = (sole_writer(lane), 0);
+        let lane = shared::<Lane>();
+        let bodies = shared::<Bodies>();
+        let mut writer = sole_writer(lane);
+        let mut position = 0;
         let writer = spawn(move || {
             for len in LENS {
                 until(|| writer.reserve(len, false));
@@ -126,12 +128,14 @@ fn a_lane_wraps_and_never_takes_old_payload_for_a_header() {
 fn a_payload_slot_is_not_reused_until_its_record_has_been_read() {
     const LENS: [usize; 4] = [80, 81, 82, 83];
     model(|| {
-        let (lane, bodies) = (shared::<Lane>(), [(); 3].map(|()| shared::<Bodies>()));
+        let lane = shared::<Lane>();
+        let bodies = [(); 3].map(|()| shared::<Bodies>());
         let place = move |bytes: *mut u8, position| match lane.payload_slot_of(bytes) {
             Some(slot) => (bodies[slot], 0),
             None => (bodies[2], position),
         };
-        let (mut writer, mut position) = (sole_writer(lane), 0);
+        let mut writer = sole_writer(lane);
+        let mut position = 0;
         let writer = spawn(move || {
             for len in LENS {
                 let bytes = until(|| writer.reserve(len, false));
@@ -156,7 +160,8 @@ fn a_payload_slot_is_not_reused_until_its_record_has_been_read() {
 fn a_line_is_not_reused_until_its_reply_has_been_read() {
     for replies in [true, false] {
         model(move || {
-            let ((lane, watch), bodies) = (shared::<(Lane, ReplyWatch)>(), shared::<Bodies>());
+            let (lane, watch) = shared::<(Lane, ReplyWatch)>();
+            let bodies = shared::<Bodies>();
             let mut writer = sole_writer(lane);
             writer.reserve(8, false).unwrap();
             writer.commit_open(8, watch);
@@ -202,7 +207,8 @@ fn a_line_is_not_reused_until_its_reply_has_been_read() {
 #[test]
 fn an_inbox_gives_each_record_of_two_writers_once_and_in_order() {
     model(|| {
-        let (inbox, bodies) = (shared::<Inbox>(), shared::<Bodies>());
+        let inbox = shared::<Inbox>();
+        let bodies = shared::<Bodies>();
         let send = move |len: usize| {
             let Some(claim) = inbox.claim(len) else { return false };
             bodies.write(claim.position(), len, len as u64);
@@ -212,7 +218,8 @@ fn an_inbox_gives_each_record_of_two_writers_once_and_in_order() {
         // Five lines in all: the last claim succeeds only if the reader has released some.
         let first = spawn(move || [90, 91].into_iter().filter(|len| send(*len)).collect());
         let second = spawn(move || [8].into_iter().filter(|len| send(*len)).collect::<Vec<_>>());
-        let (mut position, mut seen) = (0, Vec::new());
+        let mut position = 0;
+        let mut seen = Vec::new();
         let mut drain = || {
             while let Some(record) = inbox.peek(position) {
                 assert!(bodies.read(position, record.len).iter().all(|v| *v == record.len as u64));
@@ -271,7 +278,8 @@ fn a_reader_learns_of_records_that_wait_behind_a_stalled_writer() {
 #[test]
 fn a_sleeper_sees_the_record_or_is_rung_once() {
     model(|| {
-        let (inbox, armed) = (shared::<Inbox>(), shared::<Armed>());
+        let inbox = shared::<Inbox>();
+        let armed = shared::<Armed>();
         let reason = Reasons::of(Class::Request);
         let senders = [(); 2].map(|()| {
             spawn(move || {
@@ -290,7 +298,8 @@ fn a_sleeper_sees_the_record_or_is_rung_once() {
 #[test]
 fn a_barrier_publishes_earlier_stores_and_somebody_sees_it_complete() {
     model(|| {
-        let (entries, bodies) = (shared::<[barrier::Entry; 2]>(), shared::<Bodies>());
+        let entries = shared::<[barrier::Entry; 2]>();
+        let bodies = shared::<Bodies>();
         let meet = move |rank: usize| {
             bodies.write(rank as u64, 8, 7);
             entries[rank].write(1, [rank as u64 + 5, 0, 0]);

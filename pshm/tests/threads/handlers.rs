@@ -15,7 +15,8 @@ struct Stuck(mpsc::Sender<()>, JoinHandle<()>);
 
 impl Stuck {
     fn start(rank: &'static Neighbourhood, class: Class) -> Self {
-        let ((entered, has_entered), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
+        let (entered, has_entered) = mpsc::channel();
+        let (resume, resumed) = mpsc::channel();
         let thread = spawn(move || {
             until(|| {
                 rank.receive(class, |record, _reply| {
@@ -40,7 +41,8 @@ impl Stuck {
 /// Sends and handles records of many lengths, enough to go round every ring many times.
 fn flow(rank: &Neighbourhood, class: Class, mut try_send: impl FnMut(usize, u64) -> bool) {
     const LENS: [usize; 7] = [8, 56, 200, 3000, 16_000, 40_000, MAX_RECORD];
-    let (tally, before) = (Tally::new(700), rank.received(class).0);
+    let tally = Tally::new(700);
+    let before = rank.received(class).0;
     let poll = || drain(rank, class).into_iter().for_each(|number| tally.note(number));
     for (number, len) in (0..700).zip(LENS.into_iter().cycle()) {
         until(|| {
@@ -82,7 +84,8 @@ fn traffic_flows_past_a_stuck_handler_whose_record_stays_whole() {
 
 #[test]
 fn the_inbox_flows_around_several_stuck_handlers() {
-    let (rank, class) = (ranks(1)[0], Class::Request);
+    let rank = ranks(1)[0];
+    let class = Class::Request;
     let send = |len, number| rank.try_send_in_order(0, class, len, |to| write(to, len, number));
     let mut stuck = Vec::new();
     for len in [MAX_RECORD, 8, 30_000, 100] {
@@ -130,7 +133,8 @@ fn the_inbox_flows_around_stalled_senders_whose_records_keep_their_turn() {
 
 #[test]
 fn a_mark_waits_for_earlier_requests_alone() {
-    let (rank, class) = (ranks(1)[0], Class::Request);
+    let rank = ranks(1)[0];
+    let class = Class::Request;
     for has_lane in [false, true] {
         let mut senders = [Sender::new(rank)];
         if has_lane {
@@ -153,7 +157,8 @@ fn a_mark_waits_for_earlier_requests_alone() {
 #[test]
 fn replies_flow_past_the_stuck_handler_of_an_in_place_reply() {
     let ranks = ranks(2);
-    let (mut requester, mut responder) = (Sender::new(ranks[0]), Sender::new(ranks[1]));
+    let mut requester = Sender::new(ranks[0]);
+    let mut responder = Sender::new(ranks[1]);
     let mut has_replied = false;
     until(|| {
         assert!(requester.try_send(1, Class::Request, 8, |to| write(to, 8, 0)));
@@ -202,11 +207,13 @@ pub fn run_chains(ranks: [&'static gasline_pshm::Neighbourhood; 2]) {
 
 #[test]
 fn the_runtimes_own_records_have_one_reader_and_keep_their_order() {
-    let (rank, class) = (ranks(1)[0], Class::System);
+    let rank = ranks(1)[0];
+    let class = Class::System;
     for number in 0..4 {
         assert!(rank.try_send_in_order(0, class, 8, |to| write(to, 8, number)));
     }
-    let (stuck, started) = (Stuck::start(rank, class), Instant::now());
+    let stuck = Stuck::start(rank, class);
+    let started = Instant::now();
     while started.elapsed() < Duration::from_millis(10) {
         assert!(rank.is_receiving(class) && drain(rank, class).is_empty());
     }
@@ -221,7 +228,8 @@ pub fn every_request_of_32_threads_and_its_reply_is_handled_once() {
     const EACH: u64 = 8000;
     let ranks = ranks(3);
     let [requests, replies] = [(); 2].map(|()| Tally::new(SENDERS * EACH));
-    let (is_over, bytes) = (AtomicBool::new(false), AtomicU64::new(0));
+    let is_over = AtomicBool::new(false);
+    let bytes = AtomicU64::new(0);
     let requester = |number: u64| 1 + (number / EACH % 2) as usize;
     let handle = |tally: &Tally, record| {
         let number = read(record);

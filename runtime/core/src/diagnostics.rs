@@ -180,7 +180,8 @@ impl Recorder {
         if self.logs(entry.metadata) {
             let level = entry.metadata.level();
             let target = target(entry.metadata);
-            let (rank, time) = (self.rank, (entry.began - self.started).as_secs_f64());
+            let rank = self.rank;
+            let time = (entry.began - self.started).as_secs_f64();
             let mut line =
                 format!("gasline: rank {rank} {time:.6} {level} {target}: {}", entry.title());
             entry.details().for_each(|(name, value)| _ = write!(line, " {name}={value}"));

@@ -149,7 +149,8 @@ impl Lease {
         &self,
         mut pairs: impl Iterator<Item = (Span, Span)>,
     ) -> gasline_cuda::Result<()> {
-        let (current, stream) = (self.gpu.context.enter()?, self.stream());
+        let current = self.gpu.context.enter()?;
+        let stream = self.stream();
         let rows = |span: Span| Rows { address: span.address, stride: span.stride };
         // SAFETY: the caller's promise.
         let started = pairs.try_for_each(|(to, from)| unsafe {

@@ -75,8 +75,8 @@ struct Descriptor {
 
 impl Descriptor {
     fn new(Location { rank, endpoint }: Location, id: RegionId, region: &Region) -> Self {
-        let (SegmentView { base, len, .. }, is_on_device) =
-            (region.view, region.device().is_some());
+        let SegmentView { base, len, .. } = region.view;
+        let is_on_device = region.device().is_some();
         Self {
             rank,
             endpoint,
@@ -193,14 +193,16 @@ impl Segments {
 
     fn attach_all(&self, world: &Team, sizes: &[usize]) -> Result<SegmentView> {
         let Transport { rank, topology, regions, ref net, ref shm, .. } = *self.transport;
-        let (mut offsets, mut total) = (Vec::new(), 0);
+        let mut offsets = Vec::new();
+        let mut total = 0;
         for size in topology.neighbours.iter().map(|neighbour| sizes[*neighbour as usize]) {
             let is_large = size >= huge_page_size();
             offsets
                 .push(usize::next_multiple_of(total, if is_large { huge_page_size() } else { 1 }));
             total = offsets[offsets.len() - 1] + size;
         }
-        let (total, len) = (total.max(page_size()), sizes[rank as usize]);
+        let total = total.max(page_size());
+        let len = sizes[rank as usize];
         let mine = (shm.pshm.map_segments(total))
             .map_err(|error| Error::Resource(format!("cannot map {total} bytes: {error}")))
             .and_then(|mapping| {
@@ -365,7 +367,8 @@ impl Segments {
     fn learn(&self, descriptor: &Descriptor, keys: &[RegionKey], export: Option<Export>) {
         let at = Location { rank: descriptor.rank, endpoint: descriptor.endpoint };
         let Transport { topology, regions, .. } = *self.transport;
-        let (mut view, is_near) = (descriptor.view(0), topology.neighbour(at.rank).is_some());
+        let mut view = descriptor.view(0);
+        let is_near = topology.neighbour(at.rank).is_some();
         let handle = Some(descriptor.handle).filter(|handle| is_near && *handle != [0; _]);
         // Memory that is published again may be mapped here, and in use.
         let id = descriptor.id as RegionId;
@@ -399,8 +402,8 @@ impl Segments {
         self.transport.net.release(region.view.range(), &region.keys);
         // The driver forbids freeing memory that a neighbour has mapped.
         if let Some(memory) = region.device().filter(|_| is_in_job) {
-            let (importers, mut forgotten) =
-                (std::mem::take(&mut *lock(&memory.importers)), Event::new());
+            let importers = std::mem::take(&mut *lock(&memory.importers));
+            let mut forgotten = Event::new();
             for (rank, endpoint) in importers {
                 self.devices.ask_to_forget(rank, endpoint, &mut forgotten);
             }

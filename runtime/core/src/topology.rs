@@ -49,7 +49,9 @@ impl Topology {
             neighbourhood: u32,
         }
         let mut seen = HashMap::new();
-        let (mut hosts, mut neighbourhoods, mut neighbourhood_count) = (Vec::new(), Vec::new(), 0);
+        let mut hosts = Vec::new();
+        let mut neighbourhoods = Vec::new();
+        let mut neighbourhood_count = 0;
         for identity in identities {
             let number = seen.len() as u32;
             let host = seen.entry(identity).or_insert(Host { number, ranks: 0, neighbourhood: 0 });
@@ -65,7 +67,8 @@ impl Topology {
             let ranks = 0..groups.len() as Rank;
             ranks.filter(|other| groups[*other as usize] == groups[rank as usize]).collect()
         };
-        let (host_ranks, neighbours) = (sharing(&hosts), sharing(&neighbourhoods));
+        let host_ranks = sharing(&hosts);
+        let neighbours = sharing(&neighbourhoods);
         let mut places = vec![FAR; identities.len()].into_boxed_slice();
         for (place, neighbour) in neighbours.iter().enumerate() {
             places[*neighbour as usize] = place as u32;

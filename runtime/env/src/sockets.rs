@@ -29,7 +29,8 @@ fn search<T>(
 ) -> io::Result<T> {
     // The ranks of a host search at once, and would collide at every step from a common start.
     let start = RandomState::new().hash_one(()) as usize % range.len();
-    let (first, last) = (range.start(), range.end());
+    let first = range.start();
+    let last = range.end();
     let mut trouble = "are all in use; widen the range";
     for port in range.clone().cycle().skip(start).take(range.len()) {
         match open(port) {

@@ -111,11 +111,14 @@ impl Team {
         state: S,
         body: impl Fn(&mut S, Rank, M) + Send + Sync + 'static,
     ) -> Result<Aggregator<M, S>> {
-        let (name, state) = (type_name_of_val(&body), Arc::new(Mutex::new(Some(state))));
-        let (team, shared) = (self.clone(), state.clone());
+        let name = type_name_of_val(&body);
+        let state = Arc::new(Mutex::new(Some(state)));
+        let team = self.clone();
+        let shared = state.clone();
         let index =
             self.shared.messenger.add_temporary(move |request: &mut Request<'_>, batch: &[u8]| {
-                let (from, mut guard) = (sender(&team, request)?, lock(&shared));
+                let from = sender(&team, request)?;
+                let mut guard = lock(&shared);
                 let state = guard.as_mut().ok_or_else(stray)?;
                 for_each(batch, |message| body(state, from, message))?;
                 drop(guard);

@@ -73,7 +73,8 @@ impl Team {
     ) -> Result<Vec<Remark>> {
         let (call, noun) = NAMES[motion as usize];
         client(call)?;
-        let (job_rank, members) = (self.runtime.rank(), self.members);
+        let job_rank = self.runtime.rank();
+        let members = self.members;
         let vote = |&remark| Vote { motion: motion as u32, job_rank, members, subject, remark };
         let mine: Vec<Vote> = remarks.iter().map(vote).collect();
         let runtime = self.runtime;

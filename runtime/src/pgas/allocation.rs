@@ -140,14 +140,15 @@ impl Allocation {
     #[track_caller]
     pub fn new(team: &Team, element: u64, bytes: usize, align: usize) -> Result<Self> {
         team.reclaim(element)?;
-        let (runtime, memory) = (team.runtime, &team.shared.memory);
+        let runtime = team.runtime;
+        let memory = &team.shared.memory;
         let taken = memory.take(bytes, align);
         let remark = match &taken {
             Ok(block) => [block.start as u64, bytes as u64, memory.new_id(runtime.rank())],
             Err(largest) => [0, bytes as u64, *largest as u64],
         };
-        let (remarks, addresses) =
-            (team.continued().agree(Motion::Place, element, &[remark])?, taken.ok());
+        let remarks = team.continued().agree(Motion::Place, element, &[remark])?;
+        let addresses = taken.ok();
         if let Some(rank) = remarks.iter().position(|[address, ..]| *address == 0) {
             // SAFETY: every member fails here, and so none uses its block.
             addresses.into_iter().for_each(|block| unsafe { memory.give_back(block) });

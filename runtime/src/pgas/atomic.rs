@@ -232,8 +232,10 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
             return Ok(());
         }
         client("atomic")?;
-        let (domain, at) = (processor_atomics(T::TYPE), (self.owner.into(), self.address));
-        let (atomic, done) = (Self::describe(op, operands), Completion::new(done));
+        let domain = processor_atomics(T::TYPE);
+        let at = (self.owner.into(), self.address);
+        let atomic = Self::describe(op, operands);
+        let done = Completion::new(done);
         // SAFETY: as in `try_directly`, and the caller vouches for `old`.
         unsafe { self.runtime().atomic(domain, at, atomic, old.cast(), done) }
     }
@@ -284,7 +286,8 @@ impl<T: Pod> GlobalSlice<'_, T> {
             .here();
         }
         let signal = Signal { address: signal.address, op: AtomicOp::Add, value };
-        let (source, done) = ((values.as_ptr().cast(), size_of_val(values)), Completion::new(done));
+        let source = (values.as_ptr().cast(), size_of_val(values));
+        let done = Completion::new(done);
         // SAFETY: both ranges lie in their allocations, and the caller vouches for the rest.
         unsafe { to.runtime().put_signal(to.owner.into(), to.address, source, signal, done) }
     }

@@ -27,9 +27,12 @@ unsafe extern "C" fn combine<T: Pod, F: Fn(T, T) -> T>(
 ) {
     // SAFETY: the runtime gives `count` elements a side, and the closure that it was lent.
     let all = || unsafe {
-        let (left, right, op) = (left.cast::<T>(), right.cast::<T>(), &*op.cast::<F>());
+        let left = left.cast::<T>();
+        let right = right.cast::<T>();
+        let op = &*op.cast::<F>();
         for index in 0..count {
-            let (left, right) = (left.add(index), right.add(index));
+            let left = left.add(index);
+            let right = right.add(index);
             right.write_unaligned(op(left.read_unaligned(), right.read_unaligned()));
         }
     };
@@ -71,7 +74,8 @@ impl Team {
     /// Copies the root's `values` over every member's.
     #[track_caller]
     pub fn broadcast<T: Pod>(&self, root: Rank, values: &mut [T]) -> Result<()> {
-        let (bytes, at) = (size_of_val(values), values.as_mut_ptr().cast());
+        let bytes = size_of_val(values);
+        let at = values.as_mut_ptr().cast();
         // SAFETY: the buffer has this size.
         self.complete(Name::Broadcast, |done| unsafe {
             self.runtime.broadcast(self.raw(), root, (at, at), bytes, done)
@@ -188,7 +192,8 @@ impl Team {
         if self.rank() == root {
             check_length("scatter", all.len(), mine.len().saturating_mul(self.size() as usize))?;
         }
-        let (block, buffers) = (size_of_val(mine), (mine.as_mut_ptr().cast(), all.as_ptr().cast()));
+        let block = size_of_val(mine);
+        let buffers = (mine.as_mut_ptr().cast(), all.as_ptr().cast());
         // SAFETY: on the root, the source has a block for each member.
         self.complete(Name::Scatter, |done| unsafe {
             self.runtime.scatter(self.raw(), root, buffers, block, done)
@@ -209,9 +214,11 @@ impl Team {
             .here();
         }
         client("all-to-all")?;
-        let (block, mut received) = (size_of_val(values) / size, zeroed_vec::<T>(values.len()));
+        let block = size_of_val(values) / size;
+        let mut received = zeroed_vec::<T>(values.len());
         let buffers = (received.as_mut_ptr().cast(), values.as_ptr().cast());
-        let (runtime, call) = (self.runtime, Call::new(Name::AllToAll, 0, block));
+        let runtime = self.runtime;
+        let call = Call::new(Name::AllToAll, 0, block);
         // SAFETY: the buffers are apart, and each has a block for each member.
         unsafe {
             runtime.collectives().run(self.raw(), call, runtime.waiter(), |plan| {
@@ -283,7 +290,8 @@ impl Team {
     #[inline]
     #[track_caller]
     fn built_in<T: Number>(&self, value: T, op: AtomicOp) -> Result<T> {
-        let (reduction, mut result) = (Reduction::built_in(T::TYPE, op)?, T::zeroed());
+        let reduction = Reduction::built_in(T::TYPE, op)?;
+        let mut result = T::zeroed();
         let buffers = ((&raw mut result).cast(), (&raw const value).cast());
         // SAFETY: each buffer is one element.
         self.complete(Name::Allreduce, |done| unsafe {

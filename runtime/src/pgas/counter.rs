@@ -108,7 +108,8 @@ impl GlobalPtr<'_, Counter> {
         old: *mut u64,
         done: &mut Event,
     ) -> Result<()> {
-        let (team, ty) = (&self.allocation.team, AtomicType::U64);
+        let team = &self.allocation.team;
+        let ty = AtomicType::U64;
         let neighbourhoods = team.runtime.neighbourhoods();
         let is_near = |rank| neighbourhoods[rank as usize] == neighbourhoods[self.owner as usize];
         // Every member gets the same answer, so no cell gets both kinds of atomics.
@@ -118,8 +119,8 @@ impl GlobalPtr<'_, Counter> {
             true => processor_atomics(ty),
             false => team.runtime.atomic_domain(ty, &OPS)?,
         };
-        let (at, atomic) =
-            ((self.owner.into(), self.address), Atomic { ty, op, operand, comparand });
+        let at = (self.owner.into(), self.address);
+        let atomic = Atomic { ty, op, operand, comparand };
         // SAFETY: the cell is aligned and is reached in no other way; the caller vouches for `old`.
         unsafe { team.runtime.atomic(domain, at, atomic, old.cast(), Completion::new(done)) }
     }

@@ -72,7 +72,8 @@ impl Team {
         len: usize,
     ) -> Result<DeviceSegment<T>> {
         const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
-        let (runtime, device) = (self.runtime, device.into());
+        let runtime = self.runtime;
+        let device = device.into();
         let element = digest((type_name::<DeviceSegment<T>>(), size_of::<T>()));
         let id = self.agree(
             Motion::Allocate,
@@ -119,8 +120,8 @@ impl Team {
         self.shared.memory.keep_pages();
         let outside = self.runtime.neighbours().iter().filter(|it| self.rank_of(**it).is_none());
         outside.filter(|_| has_device).try_for_each(|rank| {
-            let (sending, target) =
-                (Sending::begin("alloc_device")?, (*rank, Service::KeepPages.index()));
+            let sending = Sending::begin("alloc_device")?;
+            let target = (*rank, Service::KeepPages.index());
             self.shared.messenger.call(sending, target, &[], |_| Ok(()))
         })
     }
@@ -250,7 +251,8 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
         check_length("put", values.len(), self.len)?;
         client("put")?;
         let runtime = self.segment.team.runtime;
-        let (source, bytes) = (values.as_ptr().cast(), size_of_val(values));
+        let source = values.as_ptr().cast();
+        let bytes = size_of_val(values);
         // SAFETY: the caller's promise.
         unsafe { runtime.put(self.at, self.address, source, bytes, Completion::new(done)) }
     }
@@ -261,7 +263,8 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
         check_length("get", buffer.len(), self.len)?;
         client("get")?;
         let runtime = self.segment.team.runtime;
-        let (to, bytes) = (buffer.as_mut_ptr().cast(), size_of_val(buffer));
+        let to = buffer.as_mut_ptr().cast();
+        let bytes = size_of_val(buffer);
         // SAFETY: the caller's promise; and any bytes are a valid `T`.
         unsafe { runtime.get(to, self.at, self.address, bytes, Completion::new(done)) }
     }

@@ -83,7 +83,8 @@ impl Order {
         let [handle, address, bytes] = if owner == team.rank() {
             self.obey(team.shared)
         } else {
-            let (sending, target) = (Sending::begin(call)?, (owner, Service::Boxes.index()));
+            let sending = Sending::begin(call)?;
+            let target = (owner, Service::Boxes.index());
             team.shared.messenger.call(
                 sending,
                 target,
@@ -152,12 +153,16 @@ impl World {
     #[track_caller]
     pub fn alloc_box<T: Element>(&self, len: usize) -> Result<GlobalBox<T>> {
         const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
-        let (Common { memory, boxes, .. }, rank) = (self.shared, self.rank());
+        let Common { memory, boxes, .. } = self.shared;
+        let rank = self.rank();
         let bytes = len.saturating_mul(size_of::<T>());
         let full = |largest| Error::SegmentFull { rank, bytes, largest };
         let addresses = memory.take(bytes, align_of::<T>()).map_err(full).here()?;
-        let (id, handle, address) = (memory.new_id(rank), self.new_handle(), addresses.start);
-        let (element, handles) = (element::<T>(), FxHashSet::from_iter([handle]));
+        let id = memory.new_id(rank);
+        let handle = self.new_handle();
+        let address = addresses.start;
+        let element = element::<T>();
+        let handles = FxHashSet::from_iter([handle]);
         lock(&boxes.blocks)
             .insert(id, Block { addresses, bytes, element, handles, is_freed: false });
         Ok(self.handle_to(
@@ -172,7 +177,8 @@ impl World {
     /// that is null, freed or of another type gives [`Error::StaleAddress`].
     #[track_caller]
     pub fn open<T: Element>(&self, address: GlobalAddress) -> Result<GlobalBox<T>> {
-        let (block, handle) = (address.allocation(), self.new_handle());
+        let block = address.allocation();
+        let handle = self.new_handle();
         let place = address.within(block).filter(|(owner, _)| *owner < self.size());
         let (owner, _) = place.filter(|_| !address.is_null()).ok_or(Error::StaleAddress).here()?;
         let order = Order { verb: OPEN, block, handle, element: element::<T>() };
@@ -244,8 +250,9 @@ impl<T> GlobalBox<T> {
 impl<T> Drop for GlobalBox<T> {
     fn drop(&mut self) {
         let Some(verb) = self.on_drop.filter(|_| !has_left()) else { return };
-        let (common, owner, order) =
-            (self.allocation.team.shared, self.part.owner, self.order(verb));
+        let common = self.allocation.team.shared;
+        let owner = self.part.owner;
+        let order = self.order(verb);
         let in_flight = self.allocation.in_flight();
         if in_flight.is_empty() && (is_client() || owner == self.allocation.team.rank()) {
             // It fails only as the job closes, when the memory no longer matters.

@@ -106,8 +106,8 @@ impl Team {
         let largest = tiling.largest();
         let face = largest.iter().product::<usize>() / largest.iter().min().unwrap_or(&1) * halo;
         let cells = self.continued().alloc(tiling.extents(self.rank()).iter().product())?;
-        let (faces, arrivals) =
-            (self.continued().alloc(4 * N * face)?, self.continued().alloc(2 * N)?);
+        let faces = self.continued().alloc(4 * N * face)?;
+        let arrivals = self.continued().alloc(2 * N)?;
         Ok(Grid { cells, tiling, inbox: Inbox { faces, arrivals, face, exchanges: 0 } })
     }
 }
@@ -131,9 +131,11 @@ impl<T: Pod, const N: usize> Grid<T, N> {
     /// Reads the whole grid, in row-major order.
     #[track_caller]
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let (tiling, mut all) = (&self.tiling, zeroed_vec(self.shape().iter().product()));
+        let tiling = &self.tiling;
+        let mut all = zeroed_vec(self.shape().iter().product());
         for rank in 0..self.cells.team().size() {
-            let (tile, ranges) = (self.cells.on(rank)?.to_vec()?, tiling.ranges(rank));
+            let tile = self.cells.on(rank)?.to_vec()?;
+            let ranges = tiling.ranges(rank);
             let inside = ranges.clone().map(|range| tiling.halo..tiling.halo + range.len());
             let pairs = rows(tiling.shape, ranges).zip(rows(tiling.extents(rank), inside));
             for (to, from) in pairs.filter(|(to, _)| !to.is_empty()) {
@@ -146,7 +148,9 @@ impl<T: Pod, const N: usize> Grid<T, N> {
     /// Collective: runs `kernel` on this rank's tile. See [`Shared::with_local`].
     #[track_caller]
     pub fn with_local<R>(&mut self, kernel: impl FnOnce(&mut Tile<'_, T, N>) -> R) -> Result<R> {
-        let (rank, tiling, inbox) = (self.cells.team().rank(), self.tiling, &mut self.inbox);
+        let rank = self.cells.team().rank();
+        let tiling = self.tiling;
+        let inbox = &mut self.inbox;
         let origin = tiling.ranges(rank).map(|range| range.start as isize - tiling.halo as isize);
         let extents = tiling.extents(rank);
         self.cells.with_local(|cells| kernel(&mut Tile { cells, origin, extents, tiling, inbox }))
@@ -212,7 +216,9 @@ impl<T: Pod, const N: usize> Tile<'_, T, N> {
     }
 
     fn exchange_along(&mut self, axis: usize) -> Result<()> {
-        let (rank, halo, extents) = (self.rank(), self.tiling.halo, self.extents);
+        let rank = self.rank();
+        let halo = self.tiling.halo;
+        let extents = self.extents;
         let Inbox { faces, arrivals, face, exchanges } = &*self.inbox;
         let neighbours =
             (0..2).filter_map(|side| Some((side, self.tiling.neighbour(rank, axis, side)?)));

@@ -140,7 +140,8 @@ impl<A: ?Sized, R> Handler<A, R> {
         A: Message<K>,
     {
         let route = &*self.route;
-        let ((rank, index), sending) = (route.target("send", rank)?, route.admit("send")?);
+        let (rank, index) = route.target("send", rank)?;
+        let sending = route.admit("send")?;
         argument
             .encode(|bytes| route.messenger.send(&sending, rank, [index, NO_REPLY], bytes))
             .here()
@@ -155,7 +156,8 @@ impl<A: ?Sized, R> Handler<A, R> {
         R: Message<Y>,
     {
         let route = &*self.route;
-        let (target, sending) = (route.target("call", rank)?, route.admit("call")?);
+        let target = route.target("call", rank)?;
+        let sending = route.admit("call")?;
         argument.encode(|bytes| route.messenger.call(sending, target, bytes, R::decode)).here()
     }
 
@@ -167,8 +169,8 @@ impl<A: ?Sized, R> Handler<A, R> {
         R: Message<Y>,
     {
         let Route { messenger, .. } = *self.route;
-        let ((rank, index), sending) =
-            (self.route.target("call", rank)?, self.route.admit("call")?);
+        let (rank, index) = self.route.target("call", rank)?;
+        let sending = self.route.admit("call")?;
         let send = |bytes: &[u8]| {
             let (reply, ticket) = Reply::expect(messenger, rank, R::decode);
             messenger.send(&sending, rank, [index, ticket], bytes).map(|()| reply)

@@ -65,7 +65,8 @@ impl Team {
         K: Message<X> + Hash + Eq + Send,
         V: Message<Y> + Send,
     {
-        let (entries, name) = (Mutex::default(), type_name_of_val(&merge));
+        let entries = Mutex::default();
+        let name = type_name_of_val(&merge);
         let table = Arc::new(Table { entries, key: Codec::<K>::new(), value: Codec::<V>::new() });
         let own = Arc::clone(&table);
         let receiver = move |request: &mut Request<'_>, batch: &[u8]| {

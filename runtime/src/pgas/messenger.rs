@@ -117,8 +117,15 @@ impl Request<'_> {
 
 impl Messenger {
     pub fn new(runtime: &'static Runtime) -> Self {
-        let (lasting, temporary, calls, serial, partial, spare) = Default::default();
-        Self { runtime, lasting, temporary, calls, serial, partial, spare }
+        Self {
+            runtime,
+            lasting: Default::default(),
+            temporary: Default::default(),
+            calls: Default::default(),
+            serial: Default::default(),
+            partial: Default::default(),
+            spare: Default::default(),
+        }
     }
 
     /// Registers the raw handlers.
@@ -276,7 +283,8 @@ impl Messenger {
 
     fn take_piece(&self, token: &mut Token, args: &[u32], piece: &[u8]) -> Result<()> {
         let &[index, ticket, serial, number, low, high] = args else { return Err(stray()) };
-        let (key, len) = ((token.source(), serial), bytemuck::cast::<_, u64>([low, high]) as usize);
+        let key = (token.source(), serial);
+        let len = bytemuck::cast::<_, u64>([low, high]) as usize;
         let mut partial = lock(&self.partial);
         let (bytes, missing) = partial.entry(key).or_insert_with(|| {
             let mut spare = lock(&self.spare);

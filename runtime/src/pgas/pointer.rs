@@ -286,7 +286,9 @@ impl<T: Pod> GlobalSlice<'_, T> {
             return Ok(());
         }
         client("get")?;
-        let (from, to, bytes) = (self.start, buffer.as_mut_ptr().cast(), size_of_val(buffer));
+        let from = self.start;
+        let to = buffer.as_mut_ptr().cast();
+        let bytes = size_of_val(buffer);
         // SAFETY: the slice lies in its allocation, and any bytes are a valid `T`.
         unsafe {
             from.runtime().get(to, from.owner.into(), from.address, bytes, Completion::new(done))
@@ -303,7 +305,9 @@ impl<T: Pod> GlobalSlice<'_, T> {
             return Ok(());
         }
         client("put")?;
-        let (to, from, bytes) = (self.start, values.as_ptr().cast(), size_of_val(values));
+        let to = self.start;
+        let from = values.as_ptr().cast();
+        let bytes = size_of_val(values);
         // SAFETY: the slice lies in its allocation, to which nobody has a reference.
         unsafe { to.runtime().put(to.owner.into(), to.address, from, bytes, Completion::new(done)) }
     }

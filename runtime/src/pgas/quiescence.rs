@@ -46,7 +46,8 @@ impl Team {
 
     /// Collective, for a rank whose body has returned: delivers all that was accepted, and leaves.
     pub(super) fn end(&self) -> Result<()> {
-        let (runtime, ending) = (self.runtime, self.for_ending());
+        let runtime = self.runtime;
+        let ending = self.for_ending();
         runtime.collectives().announce_return();
         runtime.wait_until(|| runtime.collectives().is_idle())?;
         ending.settle()?;

@@ -51,9 +51,11 @@ impl<R> Reply<R> {
         rank: Rank,
         decode: fn(&[u8]) -> Result<R>,
     ) -> (Self, u32) {
-        let (mut done, bytes) = (Event::new(), Arc::<Mutex<Vec<u8>>>::default());
+        let mut done = Event::new();
+        let bytes = Arc::<Mutex<Vec<u8>>>::default();
         let ticket = messenger.ticket(rank, done.hold(), Some(Arc::clone(&bytes)));
-        let (runtime, read) = (messenger.runtime, Reader::Bytes(decode));
+        let runtime = messenger.runtime;
+        let read = Reader::Bytes(decode);
         (Self { runtime, done, landing: bytes, read, executor: None }, ticket)
     }
 
@@ -72,7 +74,8 @@ impl<R> Reply<R> {
         R: 'static,
     {
         let lent = Arc::new(Lent(UnsafeCell::new(Some(values))));
-        let (values, done) = (lent.0.get(), Event::new());
+        let values = lent.0.get();
+        let done = Event::new();
         let read = Reader::Lent(|landing| {
             let Lent::<(R, X)>(values) = landing.downcast_ref().expect("it has that type");
             // SAFETY: the operation is done, and the reply is borrowed exclusively.

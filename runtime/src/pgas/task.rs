@@ -154,12 +154,16 @@ impl Team {
         R: Message<Y>,
         F: Future<Output = MainResult<R>> + Send + 'static,
     {
-        let (name, place) = (type_name_of_val(&body), Location::caller());
+        let name = type_name_of_val(&body);
+        let place = Location::caller();
         let body = Arc::new(Body { closure: body, place, route: OnceLock::new() });
-        let (team, registered, common) = (self.clone(), Arc::clone(&body), self.shared);
+        let team = self.clone();
+        let registered = Arc::clone(&body);
+        let common = self.shared;
         let index = common.messenger.add_lasting(move |request: &mut Request<'_>, bytes: &[u8]| {
             let (origin, bytes) = Origin::of(&team, request, bytes)?;
-            let (argument, body) = (A::decode(bytes)?, Arc::clone(&body));
+            let argument = A::decode(bytes)?;
+            let body = Arc::clone(&body);
             common.executor.spawn(origin.ticket != NO_REPLY, async move {
                 let Origin { ranks: (from, source), ticket, ref scope } = origin;
                 let scope = scope.as_ref().map_or_else(Weak::new, Arc::downgrade);
@@ -189,7 +193,8 @@ impl<A, R> Task<A, R> {
     where
         A: Message<K>,
     {
-        let (route, target) = (&self.route, self.route.target("spawn", rank)?);
+        let route = &self.route;
+        let target = self.route.target("spawn", rank)?;
         if !is_client() {
             return self.spawn_later(target, argument.encode(|bytes| Ok(bytes.to_vec())).here()?);
         }
@@ -213,7 +218,8 @@ impl<A, R> Task<A, R> {
             return self.call_async(rank, argument)?.wait();
         }
         let route = &*self.route;
-        let (target, sending) = (route.target("call", rank)?, route.admit("call")?);
+        let target = route.target("call", rank)?;
+        let sending = route.admit("call")?;
         route.team.shared.executor.stand_aside();
         argument.encode(|bytes| route.messenger.call(sending, target, bytes, R::decode)).here()
     }
@@ -226,7 +232,8 @@ impl<A, R> Task<A, R> {
         R: Message<Y>,
     {
         let route = &*self.route;
-        let (target, sending) = (route.target("call", rank)?, route.admit("call")?);
+        let target = route.target("call", rank)?;
+        let sending = route.admit("call")?;
         let send = |bytes: &[u8]| {
             let (reply, ticket) = Reply::expect(route.messenger, target.0, R::decode);
             start(route, &sending, self.scope(), (target, ticket), bytes)?;
@@ -254,7 +261,8 @@ impl<A, R> Task<A, R> {
         if has_left() {
             return Err(Error::Ended { call: placed("spawn") });
         }
-        let (route, scope) = (Arc::clone(&self.route), self.scope());
+        let route = Arc::clone(&self.route);
+        let scope = self.scope();
         self.route.team.shared.executor.defer(async move {
             start(&route, &Sending::begin("spawn")?, scope, (target, NO_REPLY), &argument)
         });
@@ -301,7 +309,8 @@ fn start(
 
 /// Answers once the tasks that were queued before have started.
 pub fn serve_queue(common: &'static Common, request: &Request<'_>) -> Result<()> {
-    let (rank, ticket) = (request.source(), request.ticket);
+    let rank = request.source();
+    let ticket = request.ticket;
     common.executor.defer(async move { common.messenger.answer(rank, ticket, &[]) });
     Ok(())
 }

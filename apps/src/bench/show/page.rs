@@ -186,7 +186,9 @@ fn series(columns: &Columns<'_>, name: &str, point: impl Fn(&Row) -> Point) -> V
 /// Plots by size where a name has several sizes, and then the other rows.
 fn plots(columns: &Columns<'_>, suite: &str) -> Vec<Svg> {
     let rows = || columns.rows.iter().copied().filter(|row| row.suite == suite);
-    let (mut plots, mut rates, mut single) = (Vec::new(), Vec::new(), Vec::new());
+    let mut plots = Vec::new();
+    let mut rates = Vec::new();
+    let mut single = Vec::new();
     for name in distinct(rows().map(|row| row.name.as_str())) {
         let named: Vec<_> = rows().filter(|row| row.name == name).collect();
         let by_size = |subtitle, unit: Unit, point: fn(&Row) -> Point| {

@@ -71,7 +71,8 @@ fn show_all(results: &Results) {
         Results::parse(results.to_json().as_bytes()).unwrap().runs.len(),
         results.runs.len()
     );
-    let (csv, pictures) = (show::csv(results), [show::page(results), show::picture(results)]);
+    let csv = show::csv(results);
+    let pictures = [show::page(results), show::picture(results)];
     let rows: usize = results.runs.iter().map(|run| run.rows.len()).sum();
     assert_eq!(csv.lines().count(), 1 + rows);
     for markup in &pictures {
@@ -112,7 +113,8 @@ fn tables_give_each_figure_its_unit_and_column() {
     let mut results = stored();
     results.runs.truncate(1);
     for row in &mut results.runs[0].rows {
-        (row.median_ns, row.p99_ns) = (if row.versus.is_some() { 125.0 } else { 250.0 }, 1500.0);
+        row.median_ns = if row.versus.is_some() { 125.0 } else { 250.0 };
+        row.p99_ns = 1500.0;
     }
     let text = show::text(&results);
     let (opening, text) = text.split_once("\n  host ").unwrap();

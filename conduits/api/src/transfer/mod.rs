@@ -184,15 +184,14 @@ pub struct Transfers<R: Registration> {
 impl<R: Registration> Transfers<R> {
     /// `bounces` are in order of size. With none, any memory is used in place.
     pub fn new(ranks: usize, limits: Limits, bounces: Vec<Buffers<R>>) -> Self {
-        let (regions, counts, pins, open, waiting) = Default::default();
         Self {
-            regions,
+            regions: Default::default(),
             limits,
-            counts,
-            pins,
+            counts: Default::default(),
+            pins: Default::default(),
             bounces,
-            open,
-            waiting,
+            open: Default::default(),
+            waiting: Default::default(),
             waiting_of: vec![None; ranks],
         }
     }
@@ -282,7 +281,8 @@ impl<R: Registration> Transfers<R> {
 
     /// Ends every registration.
     pub fn deregister(&mut self) {
-        (self.regions, self.pins) = (Regions::default(), None);
+        self.regions = Regions::default();
+        self.pins = None;
         self.bounces.iter_mut().for_each(Buffers::deregister);
     }
 
@@ -305,11 +305,13 @@ impl<R: Registration> Transfers<R> {
 /// As for [`Rdma::try_put`](crate::Rdma::try_put) or [`Rdma::try_get`](crate::Rdma::try_get).
 #[inline]
 pub unsafe fn start<N: Network>(network: &mut N, span: Span, ticket: Ticket) -> Result<Posted> {
-    let (peer, rail) = (span.remote.rank, network.primary_rail(span.remote.rank));
+    let peer = span.remote.rank;
+    let rail = network.primary_rail(span.remote.rank);
     let limits = network.transfers().limits;
     let striped = limits.stripes(span.len) && network.can_stripe(peer);
     let transfers = network.transfers();
-    let (handle, mut piece_len) = (transfers.regions.find(span.local, span.len), limits.piece);
+    let handle = transfers.regions.find(span.local, span.len);
+    let mut piece_len = limits.piece;
     let pins =
         handle.is_none() && span.len >= Pins::<N::Registration>::FROM && transfers.pins.is_some();
     if pins {
@@ -380,7 +382,8 @@ fn start_pieces(network: &mut impl Network, key: usize) -> Result<bool> {
             None => {
                 let transfers = network.transfers();
                 let piece_len = piece_len.min(transfers.largest_bounce());
-                (transfers.open[key].pins, transfers.open[key].piece_len) = (false, piece_len);
+                transfers.open[key].pins = false;
+                transfers.open[key].piece_len = piece_len;
                 continue;
             }
         }
@@ -455,7 +458,8 @@ unsafe fn start_piece<N: Network>(
             }
         };
         let Some(buffer) = buffer else { return Ok(Posted::Retry) };
-        (piece.local, handle) = (buffer.start, Some(buffer.handle));
+        piece.local = buffer.start;
+        handle = Some(buffer.handle);
         transfers.counts.bounced += 1;
         transfers.counts.bounced_bytes += len as u64;
     }

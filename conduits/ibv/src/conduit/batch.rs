@@ -64,8 +64,8 @@ pub struct Batch {
 impl Batch {
     /// An empty batch.
     pub fn new() -> Self {
-        let (request, part) = Default::default();
-        let slot = Slot { request, part, bytes: [0; MAX_INLINE] };
+        let slot =
+            Slot { request: Default::default(), part: Default::default(), bytes: [0; MAX_INLINE] };
         Self { slots: Box::new([slot; CAPACITY]), len: 0, link: (0, 0) }
     }
 
@@ -100,7 +100,8 @@ impl Batch {
                 slot.request.send_flags |= sys::IBV_SEND_INLINE;
             }
         }
-        (self.link, self.len) = (link, self.len + 1);
+        self.link = link;
+        self.len = self.len + 1;
     }
 
     /// Posts the requests to their connection. Only the last one raises a completion, which
@@ -115,7 +116,8 @@ impl Batch {
             if chain.is_null() {
                 slot.request.send_flags |= sys::IBV_SEND_SIGNALED;
             }
-            (slot.request.sg_list, slot.request.next) = (&raw mut slot.part, chain);
+            slot.request.sg_list = &raw mut slot.part;
+            slot.request.next = chain;
             chain = &raw mut slot.request;
         }
         // SAFETY: the chain was just linked, and `push` was promised its memory.

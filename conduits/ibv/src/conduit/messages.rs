@@ -134,7 +134,8 @@ impl Ibv {
         for at in (0..self.creditors.len()).rev() {
             let peer = self.creditors[at];
             let to = &mut self.peers[peer as usize];
-            let (rail, credits) = (to.primary(), to.owed);
+            let rail = to.primary();
+            let credits = to.owed;
             let alive = to.links[rail].as_ref().is_some_and(|it| matches!(it.state, State::Ready));
             if alive && u32::from(credits) >= self.sizes.window / 2 {
                 if !self.can_start(peer, rail, 1)? {

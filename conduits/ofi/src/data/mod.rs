@@ -110,9 +110,11 @@ pub fn quota(depth: usize, setup: &Setup) -> Quota {
 impl Data {
     /// Collective.
     pub fn new(endpoint: Rc<Endpoint>, quota: Quota, setup: &mut Setup) -> Result<Self> {
-        let (info, ranks) = (endpoint.info.clone(), setup.hosts.len());
+        let info = endpoint.info.clone();
+        let ranks = setup.hosts.len();
         // Small buffers also take the paths that only a demanding provider would.
-        let (small, shared) = (setup.small_buffers, quota.shared() as u16);
+        let small = setup.small_buffers;
+        let shared = quota.shared() as u16;
         let registers = endpoint.domain.info.demands(FI_MR_LOCAL) || info.rules.registers_local.0;
         let registrar = endpoint.registrar("the bounce buffers", FI_READ | FI_WRITE);
         let large = (BOUNCE_BUFFERS / setup.channel.count).max(4) as u16;
@@ -192,7 +194,8 @@ impl Data {
     /// Adds a small put to the open op if it fits, and returns the place for its bytes.
     fn join_open(&mut self, to: Remote, more: usize, pending: Pending) -> Option<*mut u8> {
         let index = self.open.filter(|index| self.stages.get(*index).peer == to.rank)?;
-        let (target, room) = (target(to, more), self.stage_room());
+        let target = target(to, more);
+        let room = self.stage_room();
         let op = &mut self.ops[index as usize];
         let Some(Work::Write { from, len }) = &mut op.work else { return None };
         let can_scatter = op.targets.len() < self.max_targets;
@@ -236,7 +239,8 @@ impl Data {
     }
 
     fn try_start(&mut self, index: u32) -> Result<bool> {
-        let (op, peer) = (&self.ops[index as usize], self.stages.get(index).peer);
+        let op = &self.ops[index as usize];
+        let peer = self.stages.get(index).peer;
         if self.endpoint.identity(peer) != Identity::Known {
             return self.try_check(index, peer);
         }
@@ -249,7 +253,8 @@ impl Data {
                 (self.rma(index, false, (to, len), &[], &op.targets), &mut self.counts.reads)
             }
             Work::Atomic { atomic, .. } => {
-                let (stage, context) = (self.stage(index), self.contexts.get(index));
+                let stage = self.stage(index);
+                let context = self.contexts.get(index);
                 // SAFETY: the stage and the context are the op's own.
                 let status = unsafe {
                     atomic::post(&self.endpoint, (peer, op.targets[0]), atomic, stage, context)

@@ -105,7 +105,8 @@ impl<N: Network> Endpoint<N> {
     /// Stops pinging and acknowledging `rank`, which has left.
     pub fn forget(&mut self, rank: Rank) {
         if let Some(peer) = &mut self.peers[rank as usize] {
-            (peer.reply_wanted, peer.silent_since) = (false, None);
+            peer.reply_wanted = false;
+            peer.silent_since = None;
             peer.receiver.take_ack();
         }
     }
@@ -136,14 +137,16 @@ impl<N: Network> Endpoint<N> {
         // peer is the one to report that. But one that is still asking to connect cannot yet
         // acknowledge anything, and counting its requests would hide that from both ends.
         if frame.kind != Kind::Connect {
-            (peer.reply_wanted, peer.silent_since) = (false, None);
+            peer.reply_wanted = false;
+            peer.silent_since = None;
         }
         let mut reply = |kind| {
             self.network.reply(source, &self.codec.seal(source, Header::new(kind, number), &[]));
             self.counters.datagrams += 1;
         };
         peer.take_deferred_ack((&mut self.outgoing, &mut self.ping_budget));
-        let (header, shared) = (&frame.header, (&mut self.outgoing, &mut self.ping_budget));
+        let header = &frame.header;
+        let shared = (&mut self.outgoing, &mut self.ping_budget);
         match frame.kind {
             Kind::Data => {
                 let deliver = |message: &[u8]| deliver(source, message);

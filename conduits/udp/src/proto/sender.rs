@@ -173,7 +173,8 @@ impl Sender {
         frame.extend_from_slice(head);
         body.append_to(&mut frame);
         let len = frame.len() + rest.body().len();
-        let (cost, state) = (len + OVERHEAD, State::New);
+        let cost = len + OVERHEAD;
+        let state = State::New;
         self.unsent += len;
         self.queued += cost;
         let slot =
@@ -227,7 +228,8 @@ impl Sender {
                 Ok(bytes) => self.flying.saturating_add(bytes).min(self.window.size()),
                 Err(time) => return (any, time),
             };
-            let (count, before) = (self.pick(from, (size, most), &mut places), self.flying);
+            let count = self.pick(from, (size, most), &mut places);
+            let before = self.flying;
             let places = &places[..count];
             let Some(&last) = places.last() else { return (any, NEVER) };
             let Some(unasked) = self.emit(places, (route, size), ack, out) else {
@@ -238,7 +240,8 @@ impl Sender {
                 out.counters.retransmits += u64::from(self.mark_sent(place.into(), out.now));
             }
             self.window.sent(self.flying - before, out.now);
-            (from, any) = (usize::from(last) + 1, true);
+            from = usize::from(last) + 1;
+            any = true;
             if !self.has_work() {
                 return (true, NEVER);
             }
@@ -269,7 +272,8 @@ impl Sender {
             && self.window.is_short()
             && let Some(unasked) = self.emit(&[arrived], way, ack, out)
         {
-            (self.unasked, out.now) = (unasked, clock());
+            self.unasked = unasked;
+            out.now = clock();
             self.mark_sent(place, out.now);
             return true;
         }
@@ -285,7 +289,10 @@ impl Sender {
         (size, most): (usize, usize),
         places: &mut [u16; MAX_SEGMENTS],
     ) -> usize {
-        let (mut count, mut bytes, mut first, mut flying) = (0, 0, 0, self.flying);
+        let mut count = 0;
+        let mut bytes = 0;
+        let mut first = 0;
+        let mut flying = self.flying;
         for (slot, place) in self.queue.range(from..).zip(from..) {
             if matches!(slot.state, State::Flying | State::Arrived) {
                 continue;
@@ -300,7 +307,9 @@ impl Sender {
             // Once lengths differ, `first` is zero and only the first rule applies.
             first = if count == 0 || (regular && len == first) { len } else { 0 };
             places[count] = place as u16;
-            (count, bytes, flying) = (count + 1, bytes + len, flying + slot.cost);
+            count = count + 1;
+            bytes = bytes + len;
+            flying = flying + slot.cost;
         }
         count
     }
@@ -314,7 +323,8 @@ impl Sender {
         ack: u32,
         out: &mut Output<'_, N>,
     ) -> Option<usize> {
-        let (mut unasked, mut bytes) = (self.unasked, 0);
+        let mut unasked = self.unasked;
+        let mut bytes = 0;
         for (&place, nth) in places.iter().zip(1..) {
             let slot = &mut self.queue[place.into()];
             unasked += slot.cost;
@@ -361,7 +371,9 @@ impl Sender {
             self.unsent -= slot.len();
         }
         self.serial = self.serial.wrapping_add(1);
-        (slot.state, slot.serial, slot.sent_at) = (State::Flying, self.serial, now);
+        slot.state = State::Flying;
+        slot.serial = self.serial;
+        slot.sent_at = now;
         self.flying += slot.cost;
         slot.resent
     }
@@ -382,7 +394,9 @@ impl Sender {
         }
         // A newer acknowledgement has overtaken this one.
         let Ok(covered) = usize::try_from(covered) else { return Some(News::default()) };
-        let (flying, scarce, mut arrivals) = (self.flying, pool.is_spent(), Arrivals::default());
+        let flying = self.flying;
+        let scarce = pool.is_spent();
+        let mut arrivals = Arrivals::default();
         for _ in 0..covered {
             self.mark_arrived(0, echo, &mut arrivals, pool);
             self.queued -= self.queue.pop_front().map_or(0, |slot| slot.cost);
@@ -455,7 +469,8 @@ impl Sender {
             self.lost += 1;
             self.flying -= slot.cost;
             self.window.lost(slot.cost, slot.serial, self.serial, self.unsent > 0);
-            (news.progress, news.loss) = (true, true);
+            news.progress = true;
+            news.loss = true;
             // Small messages count too, as they may have shared a large datagram.
             news.too_large |= slot.losses >= LOSSES_TO_SHRINK;
         }

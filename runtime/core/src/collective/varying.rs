@@ -60,7 +60,8 @@ impl Varying<'_> {
     /// Only the root gets the blocks.
     pub fn gather<T: Pod>(self, root: Rank, mine: &[T]) -> Result<Option<Vec<Vec<T>>>> {
         let call = Call::checked(Name::Gather, self.team, root, 0, 0)?.varying::<T>();
-        let (mut lengths, own) = (vec![0; self.size()], [mine.len()]);
+        let mut lengths = vec![0; self.size()];
+        let own = [mine.len()];
         let words = buffers(&mut lengths, &own);
         // SAFETY: there is a word for each member.
         unsafe { self.run(call, |plan| plan.gather(root, words, WORD, true)) }?;
@@ -77,7 +78,8 @@ impl Varying<'_> {
 
     pub fn allgather<T: Pod>(self, mine: &[T]) -> Result<Vec<Vec<T>>> {
         let call = Call::new(Name::Allgather, 0, 0).varying::<T>();
-        let (mut lengths, own) = (vec![0; self.size()], [mine.len()]);
+        let mut lengths = vec![0; self.size()];
+        let own = [mine.len()];
         let words = buffers(&mut lengths, &own);
         // SAFETY: there is a word for each member.
         unsafe { self.run(call, |plan| plan.allgather(words, WORD)) }?;
@@ -94,7 +96,8 @@ impl Varying<'_> {
         let call = Call::checked(Name::Scatter, self.team, root, 0, 0)?.varying::<T>();
         assert!(self.team.rank() != root || blocks.len() == self.size());
         let given = Vec::from_iter(blocks.iter().map(|block| block.len()));
-        let (mut kept, rank) = (vec![0; self.size()], self.team.rank() as usize);
+        let mut kept = vec![0; self.size()];
+        let rank = self.team.rank() as usize;
         let words = buffers(&mut kept[rank..], &given);
         // SAFETY: a member stands only for itself and later ones, and the root has every word.
         unsafe { self.run(call, |plan| plan.scatter(root, words, WORD, true)) }?;

@@ -23,7 +23,8 @@ pub(super) fn cut(pairs: Vec<Pair>, most: usize) -> impl Iterator<Item = Chunk> 
     // How much has been taken of the first element of the first pair.
     let mut taken = 0;
     std::iter::from_fn(move || {
-        let (mut chunk, mut room) = (Chunk::default(), most);
+        let mut chunk = Chunk::default();
+        let mut room = most;
         while let Some(pair) =
             pairs.peek_mut().filter(|_| room > 0 && chunk.local.len() < MAX_SPANS)
         {

@@ -70,7 +70,8 @@ impl Devices {
         done: &mut Event,
         when_full: WhenFull<'_>,
     ) -> Result<Stream> {
-        let (streams, thread) = (&self.streams, std::ptr::from_ref(Thread::current()) as usize);
+        let streams = &self.streams;
+        let thread = std::ptr::from_ref(Thread::current()) as usize;
         let has_room = |running: &[Stream]| {
             running.iter().filter(|stream| stream.thread == thread).count() < STREAMS_PER_THREAD
         };
@@ -99,7 +100,8 @@ impl Devices {
         let streams = &self.streams;
         let _wakers = DeferWakers::new();
         let Some(mut running) = try_lock(&streams.running) else { return false };
-        let (before, mut failure) = (running.len(), None);
+        let before = running.len();
+        let mut failure = None;
         running.retain(|stream| {
             !stream.lease.is_idle().map_err(|error| failure = Some(error)).unwrap_or(false)
         });

@@ -33,17 +33,17 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub fn new(control: &'static Control, small_buffers: bool) -> Self {
-        let (unfinished, streams, tasks, direct_copies, staged_chunks) = Default::default();
-        let (transport, staging) = (control.transport, staged::Staging::new(small_buffers));
+        let transport = control.transport;
+        let staging = staged::Staging::new(small_buffers);
         Self {
             transport,
             control,
-            unfinished,
-            streams,
-            tasks,
+            unfinished: Default::default(),
+            streams: Default::default(),
+            tasks: Default::default(),
             staging,
-            direct_copies,
-            staged_chunks,
+            direct_copies: Default::default(),
+            staged_chunks: Default::default(),
         }
     }
 

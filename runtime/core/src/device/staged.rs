@@ -123,7 +123,8 @@ impl Devices {
         local: Option<&mut Event>,
     ) {
         let staging = &self.staging;
-        let (done, local) = (Arc::new(done.hold()), local.map(|local| Arc::new(local.hold())));
+        let done = Arc::new(done.hold());
+        let local = local.map(|local| Arc::new(local.hold()));
         let (size, window) =
             if staging.small_buffers { (2 * MAX_INLINE, 3) } else { (BUFFER_SIZE, 8) };
         let transfer = staging.count_transfer();
@@ -134,7 +135,8 @@ impl Devices {
                 self.until(|| is_idle() || Arc::strong_count(&staging.chunks) <= window).await;
                 self.staged_chunks.fetch_add(1, Relaxed);
                 let held = (Arc::clone(&staging.chunks), Arc::clone(&transfer), Arc::clone(&done));
-                let (side, local) = (Side { gpu: gpu.clone(), spans }, local.clone());
+                let side = Side { gpu: gpu.clone(), spans };
+                let local = local.clone();
                 self.spawn(async move {
                     if direction == Direction::Put {
                         let put = |contents: &[u8]| {
@@ -207,7 +209,8 @@ impl Devices {
         mut source_read: Option<Arc<Pending>>,
         send: impl FnOnce(&[u8]) -> T,
     ) -> T {
-        let (len, mut buffer) = (side.len(), None);
+        let len = side.len();
+        let mut buffer = None;
         let address = match side.in_place() {
             Some(address) => address,
             None => {
@@ -231,7 +234,8 @@ impl Devices {
 
     /// Stores in a side the contents that `rank` has sent.
     async fn receive_chunk(&'static self, rank: Rank, side: Side, contents: Vec<u8>) {
-        let (control, len) = (self.control, side.len());
+        let control = self.control;
+        let len = side.len();
         let buffer = match side.in_place() {
             Some(_) => None,
             None => Some(self.take_buffer(Way::In, &side).await),
@@ -262,7 +266,9 @@ impl Devices {
 
     /// Has the owner of a flag in device memory change it, so that its changes come one at a time.
     pub(super) async fn signal_device(&'static self, at: Location, flag: usize, atomic: Atomic) {
-        let (endpoint, op, operand) = (at.endpoint, atomic.op as u8, atomic.operand);
+        let endpoint = at.endpoint;
+        let op = atomic.op as u8;
+        let operand = atomic.operand;
         self.call(at.rank, &Request::Signal { endpoint, flag, op, operand }, &[]).await;
     }
 
@@ -282,7 +288,8 @@ impl Devices {
 
     /// Holds `done` until `rank` has unmapped and forgotten the segment of an endpoint of this one.
     pub fn ask_to_forget(&'static self, rank: Rank, endpoint: Endpoint, done: &mut Event) {
-        let (pending, response) = (done.hold(), self.call(rank, &Request::Forget(endpoint), &[]));
+        let pending = done.hold();
+        let response = self.call(rank, &Request::Forget(endpoint), &[]);
         self.spawn(async move { drop((response.await, pending)) });
     }
 
@@ -331,8 +338,8 @@ impl Devices {
 
     /// Checks the spans that `rank` has named in a segment of this rank.
     fn own_side(&self, rank: Rank, endpoint: Endpoint, spans: Vec<Span>) -> Side {
-        let (at, regions) =
-            (Location { rank: self.transport.rank, endpoint }, self.transport.regions);
+        let at = Location { rank: self.transport.rank, endpoint };
+        let regions = self.transport.regions;
         if !regions
             .segment(at)
             .is_some_and(|view| spans.iter().all(|span| span.lies_in(view.range())))

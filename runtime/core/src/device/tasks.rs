@@ -45,7 +45,8 @@ impl Devices {
     pub(super) fn run_tasks(&self) -> bool {
         let _wakers = DeferWakers::new();
         let Some(mut running) = try_lock(&self.tasks.running) else { return false };
-        let (mut context, mut worked) = (Context::from_waker(Waker::noop()), false);
+        let mut context = Context::from_waker(Waker::noop());
+        let mut worked = false;
         loop {
             let waiting = running.len();
             running.append(&mut lock(&self.tasks.fresh));

@@ -87,8 +87,9 @@ impl Devices {
         Completion { done, local, mode }: Completion<'_>,
         waiter: &dyn Waiter,
     ) -> Result<()> {
-        let (at, pairs, when_full) =
-            (ends.at, pairs(runs.into_iter(), extent.address), WhenFull::new(mode, waiter));
+        let at = ends.at;
+        let pairs = pairs(runs.into_iter(), extent.address);
+        let when_full = WhenFull::new(mode, waiter);
         let local = if ends.direction == Direction::Put { local } else { Local::WithRemote };
         local.track(waiter, |local| {
             let mut arrived = Event::new();
@@ -128,7 +129,9 @@ impl Devices {
         if let Some(own) = local.as_ref().map(|region| region.view)
             && let Some(pair) = pairs.iter().find(|pair| !pair.local.lies_in(own.range()))
         {
-            let (rank, address, len) = (self.transport.rank, pair.local.address, pair.local.len());
+            let rank = self.transport.rank;
+            let address = pair.local.address;
+            let len = pair.local.len();
             return Err(Error::OutsideSegment {
                 call,
                 rank,
@@ -149,7 +152,8 @@ impl Devices {
             unsafe { self.stage(direction, at, own_gpu.cloned(), pairs, done, source_read) };
             return Ok(());
         };
-        let (regions, mut copies) = (self.transport.regions, Vec::with_capacity(pairs.len()));
+        let regions = self.transport.regions;
+        let mut copies = Vec::with_capacity(pairs.len());
         let mut add = |here, there| {
             copies.push(if direction == Direction::Put { (there, here) } else { (here, there) });
         };
@@ -179,7 +183,8 @@ impl Devices {
     }
 
     async fn complete_remotely(&'static self, to: Location, then: Then) {
-        let (transport, mut changed) = (self.transport, Event::new());
+        let transport = self.transport;
+        let mut changed = Event::new();
         let sent = match then {
             Then::Request(record) => transport
                 .destination("put", to.rank)
@@ -195,8 +200,8 @@ impl Devices {
                         Ok(())
                     }
                     Place::Far(target) => {
-                        let (target, nowhere) =
-                            (Target { key: None, ..target }, std::ptr::null_mut());
+                        let target = Target { key: None, ..target };
+                        let nowhere = std::ptr::null_mut();
                         transport.net.atomic(
                             &target,
                             atomic,

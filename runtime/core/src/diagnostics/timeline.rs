@@ -85,7 +85,8 @@ impl Timeline {
 
     pub fn add(&self, entry: &Entry) {
         thread_local!(static THREAD: std::cell::Cell<i32> = const { std::cell::Cell::new(0) });
-        let (took, pid) = (entry.began.elapsed(), Self::process(self.job));
+        let took = entry.began.elapsed();
+        let pid = Self::process(self.job);
         let mut pending = lock(&self.pending);
         if pending.entries == MAX_ENTRIES {
             return;
@@ -99,7 +100,9 @@ impl Timeline {
         }
         let began = self.origin.1 + (entry.began - self.origin.0);
         let mut event = |phase: fmt::Arguments<'_>, time| {
-            let (tid, name, time) = (THREAD.get(), Quoted(entry.title()), Micros(time));
+            let tid = THREAD.get();
+            let name = Quoted(entry.title());
+            let time = Micros(time);
             let _ = write!(
                 text,
                 r#"{{{phase},"pid":{pid},"tid":{tid},"ts":{time},"name":{name},"args":{{"#

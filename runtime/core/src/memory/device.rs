@@ -57,7 +57,8 @@ impl DeviceMemory {
     /// Zeroed memory in a device's primary context, and its address.
     pub fn allocate(device: Device, len: usize) -> Result<(Self, usize)> {
         let gpu = device.primary()?;
-        let (current, lease) = (gpu.context.enter()?, gpu.lease()?);
+        let current = gpu.context.enter()?;
+        let lease = gpu.lease()?;
         let base = current.allocate(len).map_err(|error| {
             let cause = match current.memory() {
                 Ok((free, total)) if error.is_out_of_memory() || len > total => {
@@ -87,7 +88,8 @@ impl DeviceMemory {
             return Err(refused("that is not device memory; allocate it with cuMemAlloc".into()));
         };
         if allocation.device != device.number {
-            let (found, named) = (allocation.device, device.number);
+            let found = allocation.device;
+            let named = device.number;
             return Err(refused(format!("that is on CUDA device {found}, not {named}")));
         }
         let room = (allocation.base + allocation.len).saturating_sub(base);

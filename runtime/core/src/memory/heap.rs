@@ -18,8 +18,11 @@ pub struct Heap {
 
 impl Heap {
     pub fn new(addresses: Range<usize>) -> Self {
-        let (holes, by_length) = Default::default();
-        let mut heap = Self { holes, by_length, untouched: addresses.start };
+        let mut heap = Self {
+            holes: Default::default(),
+            by_length: Default::default(),
+            untouched: addresses.start,
+        };
         heap.add_hole(addresses);
         heap
     }
@@ -76,7 +79,8 @@ proptest::proptest! {
     fn blocks_are_aligned_apart_and_all_come_back(
         steps in proptest::collection::vec((0..3000usize, 0..10u32, 0..8usize), 1..60),
     ) {
-        let (mut heap, mut live) = (Heap::new(4096..20480), Vec::<Range<usize>>::new());
+        let mut heap = Heap::new(4096..20480);
+        let mut live = Vec::<Range<usize>>::new();
         let mut ever_used = [false; 20480];
         for (bytes, shift, victim) in steps {
             if victim < live.len() {

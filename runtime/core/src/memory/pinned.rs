@@ -58,8 +58,10 @@ impl Pinnable {
 
     /// Locks a span, and gives it to `take` with its `other` side, in pieces within one part each.
     pub fn cut(&self, span: Span, other: Span, device: Device, take: &mut impl FnMut(Span, Span)) {
-        let (first, last) = (span.address, span.at(span.count - 1));
-        let (low, high) = (first.min(last), first.max(last) + span.element);
+        let first = span.address;
+        let last = span.at(span.count - 1);
+        let low = first.min(last);
+        let high = first.max(last) + span.element;
         let end = if self.holds(low) { self.pin(low, device) } else { high };
         if high <= end {
             return take(span, other);

@@ -208,7 +208,8 @@ impl Idleness {
     /// Judges the next look against this one, and takes the time until now for work.
     pub fn restart(&mut self, look: Look) {
         self.observe(look.clone());
-        (self.idle_since, self.patience) = (look.at, PATIENCE);
+        self.idle_since = look.at;
+        self.patience = PATIENCE;
         self.is_stirred = false;
         self.last = Some(look);
     }

@@ -263,7 +263,8 @@ impl Linger {
             let mut state = self.state();
             state.hear(job);
             let subject = state.subject();
-            let (last, has_returned) = (state.last.clone(), state.has_returned);
+            let last = state.last.clone();
+            let has_returned = state.has_returned;
             drop(state);
             // An order that was read along with a decision wakes no other thread.
             runtime.transport.platform.obey_launcher();

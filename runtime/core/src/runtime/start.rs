@@ -41,7 +41,8 @@ pub(crate) fn assemble(
     Parts { topology, pshm, network, platform, policy, settings }: Parts,
 ) -> Runtime {
     let transport = leak(Transport::new(topology, pshm, network, platform));
-    let (control, am) = (leak(Control::new(transport)), leak(ActiveMessages::new(transport)));
+    let control = leak(Control::new(transport));
+    let am = leak(ActiveMessages::new(transport));
     let collectives = leak(Collectives::new(control, settings.small_buffers));
     let devices = leak(Devices::new(control, settings.small_buffers));
     let progress = leak(ProgressEngine::new(control, am, collectives, devices, policy));

@@ -15,14 +15,15 @@ type Started = (Event, Vec<u64>, Vec<u64>);
 /// Starts one in place, of the kind and size that `number` stands for.
 fn start(runtime: &'static Runtime, team: &Team, number: u64) -> Started {
     let mut random = fastrand::Rng::with_seed(number);
-    let (count, root) =
-        ([1, 1, 30, 1000, 1025, 9000][random.usize(..6)], random.u32(..team.size()));
+    let count = [1, 1, 30, 1000, 1025, 9000][random.usize(..6)];
+    let root = random.u32(..team.size());
     let word = |rank: Rank, at: u64| u64::from(rank + 1) * (at + number);
     let total = |ranks: std::ops::Range<Rank>| {
         (0..count).map(|at| ranks.clone().map(|rank| word(rank, at)).sum()).collect()
     };
     let (mut done, mut buffer): (_, Vec<u64>) = (Event::new(), total(team.rank()..team.rank() + 1));
-    let (both, count) = ((buffer.as_mut_ptr().cast(), buffer.as_ptr().cast()), count as usize);
+    let both = (buffer.as_mut_ptr().cast(), buffer.as_ptr().cast());
+    let count = count as usize;
     // SAFETY: the buffer has `count` words, and is kept with the event.
     let expected = unsafe {
         match random.u8(..4) {
@@ -45,15 +46,16 @@ fn start(runtime: &'static Runtime, team: &Team, number: u64) -> Started {
 fn many_at_once_on_two_teams_give_the_serial_results() {
     for seed in 0..24 {
         Job::random(seed).run(move |node| {
-            let (runtime, mut random) =
-                (node.runtime, fastrand::Rng::with_seed(seed << 8 | u64::from(node.rank)));
+            let runtime = node.runtime;
+            let mut random = fastrand::Rng::with_seed(seed << 8 | u64::from(node.rank));
             let reversed = runtime
                 .split_team(runtime.world(), Some(0), -i64::from(node.rank))
                 .unwrap()
                 .unwrap();
             // Each rank interleaves the two teams' calls in its own way, and some are late.
-            let (teams, mut calls, mut started) =
-                ([runtime.world(), &reversed], [0, 0], Vec::new());
+            let teams = [runtime.world(), &reversed];
+            let mut calls = [0, 0];
+            let mut started = Vec::new();
             while let Some(team) =
                 random.choice(Vec::from_iter((0..2).filter(|team| calls[*team] < 100)))
             {
@@ -83,7 +85,8 @@ fn a_root_cannot_run_far_ahead_on_ever_new_teams() {
             for number in 0..2000 {
                 let team =
                     node.runtime.create_team(node.runtime.world(), &[0, 1]).unwrap().unwrap();
-                let (mut buffer, mut done) = (pattern(number + node.rank, 4096), Event::new());
+                let mut buffer = pattern(number + node.rank, 4096);
+                let mut done = Event::new();
                 let both = (buffer.as_mut_ptr(), buffer.as_ptr());
                 // SAFETY: the buffer outlasts the wait.
                 unsafe { node.runtime.broadcast(&team, 0, both, 4096, &mut done) }.unwrap();
@@ -98,7 +101,9 @@ fn a_root_cannot_run_far_ahead_on_ever_new_teams() {
 #[test]
 fn only_a_window_of_a_teams_collectives_sends_anything() {
     Job::new(2, Progress::Runtime).run(|node| {
-        let (runtime, mut words, mut done) = (node.runtime, vec![1u64; 5000], Event::new());
+        let runtime = node.runtime;
+        let mut words = vec![1u64; 5000];
+        let mut done = Event::new();
         node.compute(u64::from(node.rank) * 100 * MS);
         let before = node.counted("bytes").unwrap();
         for word in words.iter_mut().map(|word| std::ptr::from_mut(word).cast::<u8>()) {

@@ -29,8 +29,9 @@ fn until_refused(node: Node, mut start: impl FnMut() -> crate::Result<()>) -> u6
 }
 
 fn put_and_get(node: Node, rank: Rank) {
-    let (data, mut back, address) =
-        (pattern(rank, 100_000), vec![0; 100_000], node.address(rank, 0));
+    let data = pattern(rank, 100_000);
+    let mut back = vec![0; 100_000];
+    let address = node.address(rank, 0);
     // SAFETY: the buffers outlast the calls, and nothing else uses the range.
     unsafe {
         node.runtime.put_blocking(rank.into(), address, data.as_ptr(), data.len()).unwrap();
@@ -44,9 +45,11 @@ fn a_peer_that_reads_no_replies_is_paused_alone() {
     for (progress, pshm_size, is_long) in
         MODES.into_iter().flat_map(|it| [(it, 1, false), (it, 1, true), (it, 3, false)])
     {
-        let (handled, is_reading) = (counter(), counter());
+        let handled = counter();
+        let is_reading = counter();
         Job { pshm_size, ..Job::new(3, progress) }.run(move |node| {
-            let (runtime, replies) = (node.runtime, counter());
+            let runtime = node.runtime;
+            let replies = counter();
             node.register(REPLY, move |_, _, _| {
                 // This stalls rank 0 even where its progress thread runs handlers.
                 node.compute_until(|| node.rank != 0 || is_reading.load(SeqCst) == 1);
@@ -54,7 +57,8 @@ fn a_peer_that_reads_no_replies_is_paused_alone() {
             });
             node.register(REQUEST, move |token, _, _| {
                 handled.fetch_add((token.source() == 0).into(), SeqCst);
-                let (reply, address) = (medium(REPLY, LARGEST), node.address(token.source(), 0));
+                let reply = medium(REPLY, LARGEST);
+                let address = node.address(token.source(), 0);
                 let sent = if is_long {
                     // SAFETY: the source is a constant, and nothing reads the range.
                     unsafe { runtime.reply_long(token, reply, address, Local::Now, Mode::Wait) }
@@ -84,7 +88,8 @@ fn a_peer_that_reads_no_replies_is_paused_alone() {
 fn a_stopped_peer_gets_a_bounded_queue_and_delays_no_other() {
     for (progress, small_buffers) in MODES.into_iter().zip([false, true, false]) {
         Job { small_buffers, ..Job::new(3, progress) }.run(|node| {
-            let (runtime, mut done) = (node.runtime, Event::new());
+            let runtime = node.runtime;
+            let mut done = Event::new();
             node.register_counter(REQUEST);
             if node.rank == 0 {
                 let started = node.now();
@@ -210,10 +215,11 @@ fn rdma_that_is_emulated_is_given_only_a_few_large_puts_at_once() {
     for (is_rdma_emulated, at_once) in [(true, 3), (false, 7)] {
         Job { rdma: true, is_rdma_emulated, ..Job::new(2, Progress::Off) }.run(move |node| {
             const LEN: usize = 200_000;
-            let (data, mut done) = (pattern(1, 7 * LEN), Event::new());
+            let data = pattern(1, 7 * LEN);
+            let mut done = Event::new();
             for (piece, at) in data.chunks(LEN).zip((0..).step_by(LEN)) {
-                let (to, completion) =
-                    (node.address(1 - node.rank, at), Completion::new(&mut done));
+                let to = node.address(1 - node.rank, at);
+                let completion = Completion::new(&mut done);
                 // SAFETY: the data outlasts the wait, and nothing else uses the range.
                 unsafe {
                     node.runtime.put((1 - node.rank).into(), to, piece.as_ptr(), LEN, completion)

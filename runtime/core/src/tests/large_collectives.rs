@@ -36,10 +36,13 @@ fn slices_keep_rank_order_on_teams_of_several_levels() {
             ..Job::new(ranks, MODES[seed as usize % 3])
         };
         job.run(move |node| {
-            let (runtime, me, mut done) = (node.runtime, node.rank, Event::new());
+            let runtime = node.runtime;
+            let me = node.rank;
+            let mut done = Event::new();
             for (count, is_in_place) in [(700, true), (700, false), (200_000, seed % 2 == 1)] {
                 let elements = |start, end| Vec::from_iter((0..count).map(|at| [start, end, at]));
-                let (mine, mut result) = (elements(me, me + 1), elements(me, me + 1));
+                let mine = elements(me, me + 1);
+                let mut result = elements(me, me + 1);
                 let to = result.as_mut_ptr().cast::<u8>();
                 let buffers =
                     (to, if is_in_place { to.cast_const() } else { mine.as_ptr().cast() });
@@ -71,7 +74,8 @@ fn large_blocks_pass_through_the_members_between_them_and_any_root() {
         (0..).zip([(9, 1, 700_001), (18, 1, 1 << 18), (11, 11, 2_500_000)])
     {
         Job { seed, pshm_size, ..Job::new(ranks, MODES[seed as usize]) }.run(move |node| {
-            let (runtime, world) = (node.runtime, node.runtime.world());
+            let runtime = node.runtime;
+            let world = node.runtime.world();
             let mine = pattern(node.rank, block);
             for root in [0, ranks / 2 + 1] {
                 let mut all = vec![0; if node.rank == root { block * ranks as usize } else { 0 }];
@@ -100,7 +104,9 @@ fn the_varying_forms_send_few_more_messages_than_the_plain_ones() {
     const RANKS: Rank = 20;
     let sent = [(); 4].map(|()| counter());
     Job::new(RANKS, Progress::Off).run(move |node| {
-        let (runtime, me, root) = (node.runtime, node.rank, 7);
+        let runtime = node.runtime;
+        let me = node.rank;
+        let root = 7;
         let varying = Varying {
             collectives: runtime.collectives,
             team: runtime.world(),

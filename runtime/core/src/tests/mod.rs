@@ -100,7 +100,8 @@ impl Job {
         // The descriptors of a rank are never closed.
         let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
-        let (scheduler, body) = (leak(Scheduler::new(self.seed)), leak(body));
+        let scheduler = leak(Scheduler::new(self.seed));
+        let body = leak(body);
         let runtimes = self.connect(scheduler);
         for &runtime in &runtimes {
             let node = Node { runtime, rank: runtime.rank(), job: self, scheduler };

@@ -59,7 +59,8 @@ pub struct MemoryConduit {
 
 impl MemoryConduit {
     pub fn new(scheduler: &'static Scheduler, rank: Rank, channel: usize, job: super::Job) -> Self {
-        let (has_rdma, is_emulated) = (job.rdma, job.is_rdma_emulated);
+        let has_rdma = job.rdma;
+        let is_emulated = job.is_rdma_emulated;
         let max_message = if job.narrow_rank == Some(rank) { 2 << 10 } else { 8 << 10 };
         Self { scheduler, rank, channel, has_rdma, is_emulated, max_message, copies: 0 }
     }
@@ -104,12 +105,11 @@ impl Conduit for MemoryConduit {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
-        let (mut state, mut arrived) = (self.scheduler.state(), Vec::new());
+        let mut state = self.scheduler.state();
+        let mut arrived = Vec::new();
         state.now += 100;
-        let (now, own) = (
-            state.now,
-            (self.rank, self.channel, 0, false)..(self.rank, self.channel + 1, 0, false),
-        );
+        let now = state.now;
+        let own = (self.rank, self.channel, 0, false)..(self.rank, self.channel + 1, 0, false);
         for (wire, queue) in state.wires.queues.range_mut(own) {
             while let Some((_, item)) = queue.pop_front_if(|(due, _)| *due <= now) {
                 arrived.push((wire.2, item));

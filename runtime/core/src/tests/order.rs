@@ -144,7 +144,8 @@ fn a_barrier_does_not_wait_for_a_member_that_has_left_it_to_read_replies() {
     {
         let has_left = counter();
         Job { pshm_size, ..Job::new(2, progress) }.run(move |node| {
-            let (runtime, handled) = (node.runtime, counter());
+            let runtime = node.runtime;
+            let handled = counter();
             let replies = node.register_counter(REPLY);
             node.register(REQUEST, move |token, _, _| {
                 runtime.reply(token, medium(REPLY, &BYTES[..MAX_MEDIUM]), Mode::Wait).unwrap();

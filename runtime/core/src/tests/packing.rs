@@ -106,14 +106,17 @@ fn puts_that_free_their_source_at_once_share_messages_where_rdma_is_emulated() {
 fn scattered_pieces_travel_as_a_few_lists() {
     for (seed, rdma, narrow_rank) in [(0, false, None), (1, true, None), (2, false, Some(1))] {
         Job { seed, rdma, narrow_rank, ..Job::new(2, Progress::Runtime) }.run(move |node| {
-            let (runtime, mut random) = (node.runtime, fastrand::Rng::with_seed(seed));
-            let (peer, mut slots) = (1 - node.rank, Vec::from_iter(0..3000));
+            let runtime = node.runtime;
+            let mut random = fastrand::Rng::with_seed(seed);
+            let peer = 1 - node.rank;
+            let mut slots = Vec::from_iter(0..3000);
             random.shuffle(&mut slots);
             let piece =
                 |slot: &usize| Piece { address: node.address(peer, 16 * slot), len: slot % 17 };
             let remote = slots.iter().map(piece);
             let data = pattern(node.rank, remote.clone().map(|piece| piece.len).sum());
-            let (mut back, mut done) = (vec![0u8; 2 * data.len()], Event::new());
+            let mut back = vec![0u8; 2 * data.len()];
+            let mut done = Event::new();
             let whole = std::iter::once(Piece { address: data.as_ptr() as usize, len: data.len() });
             let start = back.as_mut_ptr() as usize;
             let every_other = (0..data.len()).map(|at| Piece { address: start + 2 * at, len: 1 });
@@ -143,12 +146,14 @@ fn scattered_pieces_travel_as_a_few_lists() {
 #[test]
 fn a_gather_sends_four_bytes_for_each_piece() {
     for (seed, len) in [1, 3, 8, 24, 256].into_iter().enumerate() {
-        let (rdma, small_buffers) = (seed % 2 == 1, seed == 2);
+        let rdma = seed % 2 == 1;
+        let small_buffers = seed == 2;
         let narrow_rank = (seed >= 3).then_some(1);
         Job { rdma, small_buffers, narrow_rank, ..Job::new(2, Progress::Runtime) }.run(
             move |node| {
                 const PIECES: usize = 5000;
-                let (runtime, table) = (node.runtime, pattern(7, 1 << 16));
+                let runtime = node.runtime;
+                let table = pattern(7, 1 << 16);
                 let start = node.address(1, SEGMENT - table.len());
                 if node.rank == 1 {
                     // SAFETY: the range is in this rank's segment, and is read only after the barrier.
@@ -156,13 +161,16 @@ fn a_gather_sends_four_bytes_for_each_piece() {
                     return node.barrier();
                 }
                 node.barrier();
-                let (last, mut random) = (table.len() - len, fastrand::Rng::with_seed(seed as u64));
+                let last = table.len() - len;
+                let mut random = fastrand::Rng::with_seed(seed as u64);
                 let offsets =
                     Vec::from_iter((1..PIECES).map(|_| random.usize(..last)).chain([last]));
                 let remote = offsets.iter().map(|offset| Piece { address: start + offset, len });
-                let (mut got, mut done) = (vec![0u8; PIECES * len], Event::new());
+                let mut got = vec![0u8; PIECES * len];
+                let mut done = Event::new();
                 // With two local pieces it goes as a list.
-                let (address, each) = (got.as_mut_ptr() as usize, got.len() / (1 + seed / 4));
+                let address = got.as_mut_ptr() as usize;
+                let each = got.len() / (1 + seed / 4);
                 let whole = (0..got.len())
                     .step_by(each)
                     .map(|at| Piece { address: address + at, len: each });
@@ -185,12 +193,15 @@ fn a_gather_sends_four_bytes_for_each_piece() {
 fn in_a_burst_of_large_puts_the_short_ends_share_a_message() {
     const LEN: usize = 16 << 10;
     Job::new(2, Progress::Runtime).run(|node| {
-        let (runtime, peer, data) = (node.runtime, 1 - node.rank, pattern(3, 32 * LEN));
+        let runtime = node.runtime;
+        let peer = 1 - node.rank;
+        let data = pattern(3, 32 * LEN);
         let window = |round: usize| {
             messages(node, || {
                 let mut done = Event::new();
                 for at in (0..3).map(|nth| (round % 2 * 16 + nth) * LEN) {
-                    let (to, from) = (node.address(peer, at), data[at..].as_ptr());
+                    let to = node.address(peer, at);
+                    let from = data[at..].as_ptr();
                     // SAFETY: the data outlasts the wait, and only this rank writes the range.
                     unsafe { runtime.put(peer.into(), to, from, LEN, Completion::new(&mut done)) }
                         .unwrap();

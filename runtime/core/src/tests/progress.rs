@@ -58,7 +58,8 @@ fn the_end_of_a_burst_leaves_with_no_further_call() {
 fn quiesce_waits_for_handlers_that_other_threads_are_running() {
     for job in each_path().filter(|job| job.progress == Progress::Handlers) {
         for (slow, seed) in [(REQUEST, 0), (REPLY, 1), (REQUEST, 2), (REPLY, 3)] {
-            let (has_begun, handled) = (counter(), counter());
+            let has_begun = counter();
+            let handled = counter();
             Job { seed, ..job }.run(move |node| {
                 let handle = move |handler| {
                     if handler == slow {
@@ -90,7 +91,9 @@ fn quiesce_waits_for_handlers_that_other_threads_are_running() {
 fn a_wait_while_a_message_is_prepared_ends_and_leaves_the_message_alone() {
     for progress in MODES {
         Job { pshm_size: 2, ..Job::new(3, progress) }.run(|node| {
-            let (runtime, received, mut done) = (node.runtime, counter(), Event::new());
+            let runtime = node.runtime;
+            let received = counter();
+            let mut done = Event::new();
             node.register(REQUEST, move |_, _, payload| {
                 assert!(payload == pattern(5, payload.len()));
                 received.fetch_add(1, SeqCst);
@@ -149,7 +152,8 @@ fn a_rank_that_has_just_stopped_polling_answers_at_once() {
     for job in each_path().filter(|job| job.progress == Progress::Handlers) {
         let stopped = counter();
         job.run(move |node| {
-            let (runtime, replies) = (node.runtime, node.register_counter(REPLY));
+            let runtime = node.runtime;
+            let replies = node.register_counter(REPLY);
             node.register(REQUEST, move |token, _, _| {
                 runtime.reply(token, short(REPLY), Mode::Wait).unwrap()
             });
@@ -179,7 +183,8 @@ fn neighbours_do_not_delay_a_lone_message_from_the_network() {
     let times = [1, 2].map(|pshm_size| {
         let total = counter();
         Job { pshm_size, ..Job::new(3, Progress::Off) }.run(move |node| {
-            let (runtime, arrivals) = (node.runtime, counter());
+            let runtime = node.runtime;
+            let arrivals = counter();
             node.register(REQUEST, move |_, args, _| {
                 total.fetch_add(node.now() - u64::from(args[0]), SeqCst);
                 arrivals.fetch_add(1, SeqCst);

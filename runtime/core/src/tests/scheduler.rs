@@ -137,7 +137,8 @@ impl Scheduler {
                 Err(panic) => state.end(Err(format!("rank {rank}: {}", panic_text(&*panic)))),
             }
         });
-        let (thread, wakes) = (thread.thread().clone(), Box::new(|_: &State| false));
+        let thread = thread.thread().clone();
+        let wakes = Box::new(|_: &State| false);
         state.tasks.push(Task { rank, thread, deadline: 0, wakes, has_ended: false });
     }
 
@@ -161,8 +162,10 @@ impl Scheduler {
     /// Gives up the turn until `wakes` holds or `time` has passed.
     pub fn block(&self, time: Nanos, wakes: impl Fn(&State) -> bool + Send + 'static) {
         let mut state = self.state();
-        let (at, deadline) = (state.running.expect("the caller is running"), state.now + time);
-        (state.tasks[at].deadline, state.tasks[at].wakes) = (deadline, Box::new(wakes));
+        let at = state.running.expect("the caller is running");
+        let deadline = state.now + time;
+        state.tasks[at].deadline = deadline;
+        state.tasks[at].wakes = Box::new(wakes);
         state.pass_turn();
         drop(state);
         self.await_turn(at);
@@ -218,7 +221,8 @@ impl Platform for Clock {
     }
 
     fn sleep(&self, watched: &mut [PollFd<'_>], limit: Duration) -> bool {
-        let (rank, deadline) = (self.rank, self.now() + limit.as_nanos() as Nanos);
+        let rank = self.rank;
+        let deadline = self.now() + limit.as_nanos() as Nanos;
         let descriptors: Vec<_> = watched.iter().map(|it| it.as_fd().as_raw_fd()).collect();
         let is_armed = self.scheduler.state().wires.take_armed(rank);
         self.scheduler.block(limit.as_nanos() as Nanos, move |state| {

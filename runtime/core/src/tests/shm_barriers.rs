@@ -6,7 +6,9 @@ use crate::raw::{Event, Team};
 
 /// Starts several of each at once, and checks them.
 fn meet(node: Node, team: &Team) {
-    let (runtime, me, mut done) = (node.runtime, team.rank(), Event::new());
+    let runtime = node.runtime;
+    let me = team.rank();
+    let mut done = Event::new();
     let mut values = Vec::from_iter((0..6).map(|round| [[me, me + 1, round]; 2]));
     for value in values.iter_mut().map(|value| value.as_mut_ptr().cast::<u8>()) {
         // SAFETY: the value has two elements, and outlasts the wait.
@@ -22,7 +24,8 @@ fn any_team_meets_in_shared_memory_on_one_host_or_several() {
     let shapes = [(2, 2), (8, 8), (9, 9), (20, 20), (18, 9), (11, 2)];
     for (seed, (ranks, pshm_size)) in (0..).zip(shapes) {
         Job { seed, pshm_size, ..Job::new(ranks, MODES[seed as usize % 3]) }.run(move |node| {
-            let (runtime, world) = (node.runtime, node.runtime.world());
+            let runtime = node.runtime;
+            let world = node.runtime.world();
             let same_parity = Vec::from_iter((0..ranks).rev().filter(|it| it % 2 == node.rank % 2));
             let half = runtime.create_team(world, &same_parity).unwrap().unwrap();
             node.compute(u64::from(node.rank % 3) * MS);
@@ -56,7 +59,8 @@ fn a_barrier_holds_every_member_until_the_last() {
 #[test]
 fn teams_without_a_place_use_messages_and_places_are_given_back() {
     Job { pshm_size: 3, ..Job::new(3, Progress::Off) }.run(|node| {
-        let (runtime, messages) = (node.runtime, || node.counted_on("pshm", "messages").unwrap());
+        let runtime = node.runtime;
+        let messages = || node.counted_on("pshm", "messages").unwrap();
         let new_team = |_| {
             let team = runtime.create_team(runtime.world(), &[2, 0, 1]).unwrap().unwrap();
             meet(node, &team);
@@ -97,7 +101,8 @@ fn teams_that_come_and_go_beside_lasting_ones_never_use_up_the_places() {
 fn a_barrier_against_another_call_ends_the_job() {
     Job { pshm_size: 2, ..Job::new(2, Progress::Runtime) }.run(|node| {
         let team = node.runtime.create_team(node.runtime.world(), &[0, 1]).unwrap().unwrap();
-        let (mut byte, mut done) = (0u8, Event::new());
+        let mut byte = 0u8;
+        let mut done = Event::new();
         match node.rank {
             0 => node.runtime.barrier(&team, &mut done),
             // SAFETY: the byte outlasts the wait.

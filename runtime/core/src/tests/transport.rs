@@ -13,17 +13,19 @@ const REPLY: u8 = 2;
 
 /// Random operations, each with bytes that its target can check. Returns the handlers they will run.
 fn send_randomly(node: Node, thread: u32) -> u64 {
-    let (runtime, writer, mut handlers) = (node.runtime, node.rank * THREADS + thread, 0);
+    let runtime = node.runtime;
+    let writer = node.rank * THREADS + thread;
+    let mut handlers = 0;
     let mut random = fastrand::Rng::with_seed(node.job.seed << 8 | u64::from(writer));
     let mut offset = writer as usize * (SEGMENT / 16);
     for _ in 0..30 {
-        let (to, number) = (random.u32(..node.job.ranks), random.u32(..));
+        let to = random.u32(..node.job.ranks);
+        let number = random.u32(..);
         let most = [40, 2000, 30_000][random.usize(..3)];
-        let (data, address) = (pattern(number, random.usize(..most)), node.address(to, offset));
-        let (mut back, message) = (
-            vec![0; data.len()],
-            Message { handler: REQUEST, args: &[number], payload: Some(&data) },
-        );
+        let data = pattern(number, random.usize(..most));
+        let address = node.address(to, offset);
+        let mut back = vec![0; data.len()];
+        let message = Message { handler: REQUEST, args: &[number], payload: Some(&data) };
         offset += data.len();
         // SAFETY: each range is used once, and each buffer outlasts its blocking call.
         unsafe {
@@ -49,7 +51,9 @@ fn send_randomly(node: Node, thread: u32) -> u64 {
 fn random_traffic_arrives_once_and_whole() {
     for seed in 0..36 {
         Job::random(seed).run(|node| {
-            let (runtime, sent, handled) = (node.runtime, counter(), counter());
+            let runtime = node.runtime;
+            let sent = counter();
+            let handled = counter();
             let check = |args: &[u32], payload: &[u8]| {
                 assert!(payload == pattern(args[0], payload.len()));
                 handled.fetch_add(1, SeqCst);
@@ -82,7 +86,8 @@ fn random_traffic_arrives_once_and_whole() {
 
 /// Starts a put of most of the segment to rank 1.
 fn start_bulk_put(node: Node) -> Event {
-    let (mut done, source) = (Event::new(), node.address(node.rank, 0) as *const u8);
+    let mut done = Event::new();
+    let source = node.address(node.rank, 0) as *const u8;
     // SAFETY: both segments last, and nothing else uses them.
     unsafe {
         node.runtime.put(
@@ -101,7 +106,8 @@ fn start_bulk_put(node: Node) -> Event {
 fn messages_and_collectives_overtake_bulk_data() {
     for (progress, rdma) in MODES.into_iter().zip([false, true, false]) {
         Job { rdma, ..Job::new(2, progress) }.run(|node| {
-            let (runtime, replies) = (node.runtime, node.register_counter(REPLY));
+            let runtime = node.runtime;
+            let replies = node.register_counter(REPLY);
             node.register(REQUEST, move |token, _, _| {
                 runtime.reply(token, short(REPLY), Mode::Wait).unwrap()
             });
@@ -122,7 +128,8 @@ fn messages_and_collectives_overtake_bulk_data() {
 fn threads_send_on_their_own_channels_and_one_thread_serves_them_all() {
     for progress in MODES {
         Job { channels: 4, ..Job::new(2, progress) }.run(|node| {
-            let (runtime, replies) = (node.runtime, node.register_counter(REPLY));
+            let runtime = node.runtime;
+            let replies = node.register_counter(REPLY);
             node.register(REQUEST, move |token, _, _| {
                 runtime.reply(token, short(REPLY), Mode::Wait).unwrap()
             });
@@ -145,7 +152,8 @@ fn threads_send_on_their_own_channels_and_one_thread_serves_them_all() {
 fn a_rank_that_polls_rarely_gets_the_messages_of_every_channel() {
     for progress in [Progress::Runtime, Progress::Off] {
         Job { channels: 3, ..Job::new(2, progress) }.run(|node| {
-            let (runtime, requests) = (node.runtime, node.register_counter(REQUEST));
+            let runtime = node.runtime;
+            let requests = node.register_counter(REQUEST);
             if node.rank == 0 {
                 node.compute(20 * MS);
                 node.wait_for(
@@ -167,7 +175,8 @@ fn a_handler_that_blocks_holds_up_no_other() {
     const LATER: u64 = 20_000;
     for (pshm_size, channels) in [(1, 1), (1, 2), (2, 1)] {
         Job { pshm_size, channels, ..Job::new(2, Progress::Runtime) }.run(|node| {
-            let (runtime, later) = (node.runtime, node.register_counter(REQUEST));
+            let runtime = node.runtime;
+            let later = node.register_counter(REQUEST);
             node.register(3, move |_, _, _| node.compute_until(|| later.load(SeqCst) == LATER));
             if node.rank == 0 {
                 runtime.request(1, short(3), Mode::Wait).unwrap();
@@ -196,7 +205,8 @@ fn every_task_that_awaits_an_event_is_woken_with_no_lock_held() {
     for rdma in [false, true] {
         Job { rdma, ..Job::new(2, Progress::Handlers) }.run(|node| {
             if node.rank == 0 {
-                let (done, woken) = (start_bulk_put(node), counter());
+                let done = start_bulk_put(node);
+                let woken = counter();
                 for mut clone in [done.clone(), done.clone()] {
                     let waker = Waker::from(Arc::new(Probe(node, woken)));
                     let mut context = std::task::Context::from_waker(&waker);

@@ -36,8 +36,8 @@ impl Watch {
     pub fn replace(&self, channel: usize, descriptors: &mut Vec<RawFd>) {
         let Some(set) = &self.set else { return };
         self.remove(|(of, member)| of == channel && !descriptors.contains(&member));
-        let (mut members, readable) =
-            (lock(&self.members), EpollEvent::new(EpollFlags::EPOLLIN, 0));
+        let mut members = lock(&self.members);
+        let readable = EpollEvent::new(EpollFlags::EPOLLIN, 0);
         descriptors.retain(|&it| {
             if !members.contains(&(channel, it)) && set.add(borrowed(it), readable).is_ok() {
                 members.push((channel, it));
@@ -67,7 +67,8 @@ mod tests {
 
     #[test]
     fn only_members_make_it_readable() {
-        let (watch, (reader, mut writer)) = (Watch::new(), std::io::pipe().unwrap());
+        let watch = Watch::new();
+        let (reader, mut writer) = std::io::pipe().unwrap();
         let is_readable = || {
             poll(&mut [PollFd::new(watch.fd().unwrap(), PollFlags::POLLIN)], PollTimeout::ZERO)
                 == Ok(1)

@@ -53,13 +53,16 @@ impl<T: Pod> DistArray<T> {
         start: usize,
         buffer: *mut [T],
     ) -> Result<()> {
-        let (end, len) = (start.saturating_add(buffer.len()), self.len());
+        let end = start.saturating_add(buffer.len());
+        let len = self.len();
         if end > len {
             return Err(Error::BadRange { call: placed(call), start, end, len });
         }
-        let (runs, runtime) = (self.layout.runs(start..end), self.shared.team().runtime);
+        let runs = self.layout.runs(start..end);
+        let runtime = self.shared.team().runtime;
         self.check_reach(call, runs.iter().map(|(first, _)| *first))?;
-        let (mut done, element) = (Awaited::new(runtime.waiter()), size_of::<T>());
+        let mut done = Awaited::new(runtime.waiter());
+        let element = size_of::<T>();
         for (first, count) in runs {
             let (rank, offset) = self.layout.locate(first);
             let remote = self.shared.on(rank)?.slice(offset..offset + count)?.start;
@@ -73,7 +76,8 @@ impl<T: Pod> DistArray<T> {
                 element,
                 counts: &[count],
             };
-            let (at, completion) = (remote.owner.into(), Completion::new(&mut done.0));
+            let at = remote.owner.into();
+            let completion = Completion::new(&mut done.0);
             // SAFETY: the run lies in the buffer and in the part, and `done` waits when dropped.
             unsafe {
                 match direction {
@@ -106,7 +110,8 @@ impl<T: Pod> DistArray<T> {
         indices: &[usize],
         values: *mut T,
     ) -> Result<()> {
-        let (team, allocation) = (self.shared.team(), &self.shared.allocation);
+        let team = self.shared.team();
+        let allocation = &self.shared.allocation;
         let is_plain_get = direction == Direction::Get && is_client() && is_open();
         if !is_plain_get {
             // A call that is refused must have written nothing.
@@ -169,7 +174,8 @@ struct Window<T> {
 
 impl<T: Pod> Window<T> {
     fn new(team: &Team) -> Self {
-        let (runtime, values) = (team.runtime, std::ptr::null_mut());
+        let runtime = team.runtime;
+        let values = std::ptr::null_mut();
         let places = vec![Vec::new(); team.size() as usize];
         Self { done: Awaited::new(runtime.waiter()), runtime, places, far: Vec::new(), values }
     }
@@ -177,7 +183,8 @@ impl<T: Pod> Window<T> {
     #[inline(always)]
     #[track_caller]
     fn sort(&mut self, call: &'static str, layout: &Layout, indices: &[usize]) -> Result<()> {
-        let (layout, places) = (*layout, &mut self.places[..]);
+        let layout = *layout;
+        let places = &mut self.places[..];
         for (position, index) in indices.iter().enumerate() {
             check_index(call, *index, layout.len)?;
             let (rank, offset) = layout.locate(*index);
@@ -193,7 +200,8 @@ impl<T: Pod> Window<T> {
         let far_ones = self.places.iter().zip(parts).filter(|(_, part)| part.mapped == 0);
         self.far.resize(far_ones.map(|(places, _)| places.len()).sum(), T::zeroed());
         self.values = values;
-        let (mut far, len) = (self.far.as_mut_ptr(), size_of::<T>());
+        let mut far = self.far.as_mut_ptr();
+        let len = size_of::<T>();
         for (places, part) in self.places.iter_mut().zip(parts).filter(|(it, _)| !it.is_empty()) {
             // SAFETY: the caller's promise; `far` has room, and is left alone until `done` is done.
             unsafe {
@@ -209,7 +217,8 @@ impl<T: Pod> Window<T> {
                 let remote = places
                     .iter()
                     .map(|at| Piece { address: part.address + at / WINDOW * len, len });
-                let (owner, done) = (part.owner.into(), Completion::new(&mut self.done.0));
+                let owner = part.owner.into();
+                let done = Completion::new(&mut self.done.0);
                 if direction == Direction::Get {
                     self.runtime.get_vector(local, owner, remote, done)?;
                 } else {

@@ -54,7 +54,8 @@ impl<T: Pod> DistArray<T> {
         F: Fn(&mut T, U) + Send + Sync + 'static,
     {
         let allocation = &self.shared.allocation;
-        let (part, gate) = (allocation.own_part(), allocation.gate());
+        let part = allocation.own_part();
+        let gate = allocation.gate();
         let name = type_name_of_val(&apply);
         let receiver = move |request: &mut Request<'_>, batch: &[u8]| {
             let is_open = lock(&gate);
@@ -64,7 +65,8 @@ impl<T: Pod> DistArray<T> {
                         .into(),
                 ));
             }
-            let (first, len) = (part.address as *mut T, part.bytes / size_of::<T>());
+            let first = part.address as *mut T;
+            let len = part.bytes / size_of::<T>();
             for_each(batch, |Update(offset, operand): Update<U>| {
                 assert!(offset < len as u64, "an update is outside this rank's part of the array");
                 let mut value = T::zeroed();

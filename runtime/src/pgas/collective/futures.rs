@@ -41,7 +41,8 @@ impl Team {
         // SAFETY: it is plain data, of this size.
         unsafe {
             Reply::lending(self.runtime, (values, ()), |(values, ()), done| {
-                let (bytes, at) = (size_of_val(&values[..]), values.as_mut_ptr().cast());
+                let bytes = size_of_val(&values[..]);
+                let at = values.as_mut_ptr().cast();
                 self.runtime.broadcast(self.raw(), root, (at, at), bytes, done)
             })
         }
@@ -136,7 +137,8 @@ impl Team {
         by: Reduction,
         done: &mut Event,
     ) -> Result<()> {
-        let (count, at) = (values.len(), values.as_mut_ptr().cast());
+        let count = values.len();
+        let at = values.as_mut_ptr().cast();
         // SAFETY: the caller's promise.
         unsafe { self.runtime.allreduce(self.raw(), (at, at), count, by, done) }
     }

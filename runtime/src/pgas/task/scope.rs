@@ -113,9 +113,10 @@ impl Team {
         body: impl FnOnce() -> std::result::Result<R, E>,
     ) -> std::result::Result<R, E> {
         client("task_scope")?;
-        let (common, mut ended) = (self.shared, Event::new());
-        let (id, parent) =
-            (common.memory.new_id(self.runtime.rank()), Parent::Opener { _open: ended.hold() });
+        let common = self.shared;
+        let mut ended = Event::new();
+        let id = common.memory.new_id(self.runtime.rank());
+        let parent = Parent::Opener { _open: ended.hold() };
         let root = Arc::new(Engagement { id, common, parent });
         lock(&common.scopes.0).insert(id, Arc::downgrade(&root));
         let result = root.enter(body);

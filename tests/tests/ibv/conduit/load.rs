@@ -12,7 +12,8 @@ use crate::vm::{guest, set};
 fn a_lack_of_credits_does_not_hold_up_transfers() {
     guest(|| {
         let mut job = Job::open(2, false);
-        let (far, data) = (job.segment(1, 100_000), pattern(1, 100_000));
+        let far = job.segment(1, 100_000);
+        let data = pattern(1, 100_000);
         job.send(0, 1, b"first");
         let _stopped = job.nodes.pop();
         while job.nodes[0].conduit.try_send(1, &data[..1000], Body::EMPTY).unwrap() {}

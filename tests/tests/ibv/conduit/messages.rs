@@ -21,7 +21,8 @@ fn floods_arrive_once_and_in_order() {
             let mut sent = [[0; RANKS]; RANKS];
             job.until(|nodes| {
                 for (from, to) in (0..RANKS * RANKS).map(|pair| (pair / RANKS, pair % RANKS)) {
-                    let (conduit, sent) = (&mut nodes[from].conduit, &mut sent[from][to]);
+                    let conduit = &mut nodes[from].conduit;
+                    let sent = &mut sent[from][to];
                     while *sent < EACH
                         && conduit.try_send(to as Rank, &message(from, *sent), Body::EMPTY).unwrap()
                     {

@@ -96,7 +96,8 @@ impl Job {
     }
 
     fn open_channel(driver: &Driver, ranks: usize, small_buffers: bool, channel: Channel) -> Self {
-        let (gathered, barrier) = (Mutex::new(vec![Vec::new(); ranks]), Barrier::new(ranks));
+        let gathered = Mutex::new(vec![Vec::new(); ranks]);
+        let barrier = Barrier::new(ranks);
         let open = |rank: usize| {
             let allgather = &mut |mine: &[u8]| {
                 gathered.lock().unwrap()[rank] = mine.to_vec();
@@ -105,7 +106,9 @@ impl Job {
                 barrier.wait();
                 Ok(all)
             };
-            let (rank, hosts, secret) = (rank as Rank, &vec![0; ranks], *b"a secret of ours");
+            let rank = rank as Rank;
+            let hosts = &vec![0; ranks];
+            let secret = *b"a secret of ours";
             let setup = Setup { channel, rank, hosts, secret, small_buffers, allgather };
             Node { conduit: (driver.open)(setup).unwrap(), inbox: Inbox::default() }
         };

@@ -41,7 +41,8 @@ fn large_transfers_are_striped_over_two_rails() {
         for small in [false, true] {
             let node = &move_every_size(small).nodes[0];
             assert!(node.count("striped") >= 4);
-            let (first, second) = (node.count("rail0_bytes"), node.count("rail1_bytes"));
+            let first = node.count("rail0_bytes");
+            let second = node.count("rail1_bytes");
             assert!(second > first / 3, "{first} and {second} bytes");
         }
     });
@@ -88,7 +89,9 @@ fn a_large_source_is_not_copied_and_may_be_read_only_and_mapped_anew() {
         // Connecting maps memory, which could otherwise take the address.
         let near = job.segment(0, LEN);
         job.put(far.at(0), near.start, LEN);
-        let (len, mut address, mut flags) = (LEN.try_into().unwrap(), None, MapFlags::MAP_PRIVATE);
+        let len = LEN.try_into().unwrap();
+        let mut address = None;
+        let mut flags = MapFlags::MAP_PRIVATE;
         for seed in 0..2 {
             // SAFETY: the second mapping takes the place that the first has left.
             let source = unsafe {
@@ -101,8 +104,8 @@ fn a_large_source_is_not_copied_and_may_be_read_only_and_mapped_anew() {
             assert!(far.read(0, LEN) == pattern(seed, LEN));
             // SAFETY: the put is complete.
             unsafe { munmap(NonNull::new(source).unwrap().cast(), LEN) }.unwrap();
-            (address, flags) =
-                (NonZeroUsize::new(source.addr()), flags | MapFlags::MAP_FIXED_NOREPLACE);
+            address = NonZeroUsize::new(source.addr());
+            flags = flags | MapFlags::MAP_FIXED_NOREPLACE;
         }
         assert_eq!(
             ["bounced", "pinned_bytes"].map(|it| job.nodes[0].count(it)),
@@ -131,7 +134,8 @@ fn a_notice_never_overtakes_its_put() {
             let data = pattern(len, len);
             // SAFETY: `data` outlives the put.
             job.start(0, |rdma| unsafe { rdma.try_put(far.at(0), data.as_ptr(), len, 0) });
-            let (mut witness, mut sent) = (Witness(far, len, None), false);
+            let mut witness = Witness(far, len, None);
+            let mut sent = false;
             while witness.2.is_none() {
                 sent = sent || job.nodes[0].conduit.try_send(1, b"notice", Body::EMPTY).unwrap();
                 job.nodes[0].poll().unwrap();

@@ -95,8 +95,11 @@ fn an_all_to_all_keeps_to_two_connections_and_loses_nothing_though_handshakes_ar
         let mut done = [[0usize; RANKS]; RANKS];
         job.until(|nodes| {
             for (from, to) in (0..RANKS).flat_map(|from| (0..RANKS).map(move |to| (from, to))) {
-                let (node, step, ticket) = (&mut nodes[from], done[from][to], 2 * to as u64);
-                let (word, place) = (far[to].at(RANKS * LEN), far[to].at(from * LEN));
+                let node = &mut nodes[from];
+                let step = done[from][to];
+                let ticket = 2 * to as u64;
+                let word = far[to].at(RANKS * LEN);
+                let place = far[to].at(from * LEN);
                 // SAFETY: `data` outlives the puts, and the atomic fetches nothing.
                 done[from][to] += usize::from(unsafe {
                     match step.checked_sub(ROUNDS) {

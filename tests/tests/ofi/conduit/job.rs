@@ -190,7 +190,8 @@ fn run_ranks(
     body: impl Fn(Node) + Sync,
 ) {
     let ranks = bases.len();
-    let (barrier, board) = (Barrier::new(ranks), Mutex::new(vec![Vec::new(); ranks]));
+    let barrier = Barrier::new(ranks);
+    let board = Mutex::new(vec![Vec::new(); ranks]);
     let arrivals = AtomicUsize::new(0);
     let rank_main = |rank: usize| {
         let mut allgather = |mine: &[u8]| {

@@ -54,7 +54,8 @@ pub fn stopped_peers() {
 }
 
 fn put(node: &mut Node, peer: Rank, len: usize) {
-    let (to, before) = (node.remote(peer, 0), node.seen.tickets.len());
+    let to = node.remote(peer, 0);
+    let before = node.seen.tickets.len();
     // SAFETY: the source is static.
     node.post(|rdma| unsafe { rdma.try_put(to, SOURCE.as_ptr(), len, u64::MAX) });
     node.until(|node| node.seen.tickets[before..].contains(&u64::MAX));
@@ -62,7 +63,8 @@ fn put(node: &mut Node, peer: Rank, len: usize) {
 
 /// Notes in rank 0's segment how many messages each peer was sent.
 fn talk_past(node: &mut Node, ranks: Rank) {
-    let (most, mut sent) = (node.conduit.max_message(1), vec![0; ranks as usize]);
+    let most = node.conduit.max_message(1);
+    let mut sent = vec![0; ranks as usize];
     for peer in 2..ranks {
         for len in [most, 8] {
             let send =

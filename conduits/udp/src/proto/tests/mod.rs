@@ -44,7 +44,8 @@ fn every_message_arrives_once_and_in_order_in_any_weather() {
             pool: pick(&[8 << 10, 4 << 20]),
             ..FAIR
         };
-        let (mut job, full) = (Job::new(3, weather, seed), weather.interface - HEADER);
+        let mut job = Job::new(3, weather, seed);
+        let full = weather.interface - HEADER;
         for (from, to) in [(0, 1), (1, 0), (2, 0), (2, 2)] {
             // Enough to take the numbers past their wrap.
             let lengths = (0..150).map(|_| match rng.usize(..full / 500 + 2) {
@@ -167,7 +168,8 @@ fn after_a_loss_a_lone_message_is_asked_after_early_for_a_while() {
         job.finish();
         took
     };
-    let (first, second) = (lose_one(), lose_one());
+    let first = lose_one();
+    let second = lose_one();
     assert!(first > 200 * MICROSECOND && second < first / 2, "{first} ns, then {second}");
 
     let before = job.total(|counters| counters.pings);
@@ -183,7 +185,8 @@ fn eight_senders_share_a_bottleneck() {
     let weather = Weather { byte_time: 1, longest_queue: 300 * MICROSECOND, ..FAIR };
     let mut job = Job::new(9, weather, 1);
     (1..9).for_each(|from| job.plan(from, 0, [FULL; 2000]));
-    let (time, retransmits) = (job.finish(), job.total(|counters| counters.retransmits));
+    let time = job.finish();
+    let retransmits = job.total(|counters| counters.retransmits);
     assert!(time < 16_000 * 1472 * 13 / 10, "{time} ns");
     assert!((1..1600).contains(&retransmits), "{retransmits}");
 }
@@ -338,7 +341,8 @@ proptest! {
         for (kind, source, [number, ack, serial], offset, total, body) in frames {
             let near = |by| (FIRST_NUMBER + 30).wrapping_add_signed(by);
             let number = if kind == Kind::Data as u8 { near(number) } else { number as u32 };
-            let (ack, serial) = (near(ack), near(serial));
+            let ack = near(ack);
+            let serial = near(serial);
             let header = Header { kind, number, ack, serial, offset, total, ..Header::default() };
             let frame = [&Codec::new(source, &SECRET).seal(0, header, &body)[..], &body].concat();
             job.now += 100 * MICROSECOND;

@@ -197,7 +197,8 @@ impl Job {
 
     /// Lets a rank send, and returns its next timer.
     fn act(&mut self, rank: usize) -> Time {
-        let (endpoint, now) = (&mut self.ranks[rank], self.now);
+        let endpoint = &mut self.ranks[rank];
+        let now = self.now;
         if endpoint.is_flush_urgent() {
             endpoint.flush(now);
         }

@@ -31,7 +31,8 @@ pub struct Batch {
 impl Batch {
     /// Returns whether this thread got any.
     pub fn take_each(&self, mut take: impl FnMut(Record)) -> bool {
-        let (mut at, mut took) = (self.next.load(Relaxed), false);
+        let mut at = self.next.load(Relaxed);
+        let mut took = false;
         while at < self.words.len() {
             // No reference is made, since handlers on other threads may write to their records.
             let start = self.words.as_ptr().wrapping_add(at).cast_mut().cast::<u64>();
@@ -86,7 +87,8 @@ impl Arrivals {
 
     #[inline]
     pub fn push(&mut self, source: Rank, record: &[u8], cost: usize) {
-        let (start, words) = (self.filling.len(), words_for(record.len()));
+        let start = self.filling.len();
+        let words = words_for(record.len());
         self.filling.reserve(words);
         // SAFETY: there is room for those words, and the length, the record and the zeroes fill them.
         unsafe {

@@ -116,15 +116,14 @@ impl Drop for Locked<'_> {
 
 impl Channel {
     pub fn new(conduit: Box<dyn Conduit>, limits: Limits, context: Context) -> Self {
-        let (work, is_quiet, last_tick, threads) = Default::default();
         let link = Link::new(conduit, limits, context);
         Self {
             outstanding: Arc::clone(&link.streams.outstanding),
             link: link.into(),
-            work,
-            is_quiet,
-            last_tick,
-            threads,
+            work: Default::default(),
+            is_quiet: Default::default(),
+            last_tick: Default::default(),
+            threads: Default::default(),
         }
     }
 
@@ -259,7 +258,8 @@ impl Net {
         let Some(mut link) = self.channels[channel].try_lock().filter(|_| self.is_open) else {
             return false;
         };
-        let (result, log) = (link.poll(thread), std::mem::take(&mut link.log));
+        let result = link.poll(thread);
+        let log = std::mem::take(&mut link.log);
         drop(link);
         for line in &log {
             diagnostics::record(|| tracing::debug!(conduit = self.name, channel, "{line}"));

@@ -172,7 +172,8 @@ impl Link {
         let epoch = self.streams.epoch;
         let Some(peer) = &mut self.streams.peers[rank as usize] else { return Ok(()) };
         let is_repeat = std::mem::replace(&mut peer.epoch, epoch) == epoch;
-        let (platform, is_due) = (self.context.platform, std::mem::take(&mut peer.outbox.is_due));
+        let platform = self.context.platform;
+        let is_due = std::mem::take(&mut peer.outbox.is_due);
         let now = || platform.now();
         if !(is_repeat && packable.is_some_and(|traffic| self.packer.holds(traffic, now))) {
             return self.flush().map(drop);
@@ -197,7 +198,8 @@ impl Link {
 
     /// Sends what has been queued since the last flush. Returns whether anything left.
     fn flush(&mut self) -> Result<bool> {
-        let (mut moved, mut index) = (false, 0);
+        let mut moved = false;
+        let mut index = 0;
         self.packer.note_sending(|| self.context.platform.now());
         while let Some(&rank) = self.streams.ready.get(index) {
             index += 1;
@@ -239,7 +241,8 @@ impl Link {
             }
         }
         if moved {
-            (self.unflushed, self.empty_polls) = (true, 0);
+            self.unflushed = true;
+            self.empty_polls = 0;
         }
         Ok(moved)
     }
@@ -247,9 +250,11 @@ impl Link {
     fn send_messages(&mut self, rank: Rank, keep_filling: bool) -> Result<bool> {
         let Streams { peers, pool, counts, .. } = &mut self.streams;
         let Some(peer) = &mut peers[rank as usize] else { return Ok(false) };
-        let (context, conduit) = (&self.context, &mut *self.conduit);
+        let context = &self.context;
+        let conduit = &mut *self.conduit;
         let mut wire = Wire { context, conduit, rank, neighbour: context.topology.neighbour(rank) };
-        let (max_message, mut moved) = (peer.outbox.max_message, false);
+        let max_message = peer.outbox.max_message;
+        let mut moved = false;
         while let Some(queue) = peer.outbox.next_queue(keep_filling) {
             let sent = match peer.outbox.front(queue) {
                 Item::Frame(frame) => wire.try_send_frame(frame),
@@ -283,7 +288,8 @@ impl Link {
             self.packer.note_poll(now);
         }
         self.streams.epoch += u64::from(!thread.client.polls_in_stream());
-        let (streams, log) = (&mut self.streams, &mut self.log);
+        let streams = &mut self.streams;
+        let log = &mut self.log;
         let mut receiver = Receiver { streams, log, worked: flushed, refusal: None };
         let saw_traffic = self.conduit.poll(&mut receiver)?;
         let Receiver { worked, refusal, .. } = receiver;

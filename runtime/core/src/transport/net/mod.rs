@@ -118,7 +118,8 @@ impl Net {
         let Network { name, mut conduits, native_atomics, limits } = network;
         let poll_time = conduits[0].poll_time().as_nanos() as Nanos;
         let Placement { stripes, home: first_home, .. } = conduits[0].placement();
-        let (count, rdma) = (conduits.len(), conduits[0].rdma());
+        let count = conduits.len();
+        let rdma = conduits[0].rdma();
         Self {
             name,
             is_open: context.topology.neighbourhood_count > 1,
@@ -182,7 +183,8 @@ impl Net {
     /// The counts for `--stats`, summed over the channels: the runtime's, then the conduit's own.
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         let each = |channel: &CachePadded<Channel>| channel.inspect(|link| link.counters());
-        let (mut totals, mut used) = (Vec::new(), 0);
+        let mut totals = Vec::new();
+        let mut used = 0;
         for counters in self.channels.iter().filter_map(each) {
             let is_use =
                 |(name, count): &(_, u64)| matches!(*name, "messages" | "rdma_ops") && *count > 0;

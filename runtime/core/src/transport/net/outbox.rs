@@ -64,8 +64,15 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(max_message: usize) -> Self {
-        let (queues, queued, rdma, ends) = Default::default();
-        Self { queues, queued, rdma, last: Queue::Control, ends, max_message, is_due: false }
+        Self {
+            queues: Default::default(),
+            queued: Default::default(),
+            rdma: Default::default(),
+            last: Queue::Control,
+            ends: Default::default(),
+            max_message,
+            is_due: false,
+        }
     }
 
     #[inline]
@@ -103,7 +110,8 @@ impl Outbox {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) {
-        let (head, items) = (op.head(acknowledge, len), &mut self.queues[queue as usize]);
+        let head = op.head(acknowledge, len);
+        let items = &mut self.queues[queue as usize];
         let total = head.len() + len;
         let frame = match items.back_mut() {
             Some(Item::Frame(frame)) if frame.len() + total <= self.max_message => frame,
@@ -271,7 +279,8 @@ impl Outbox {
 
 #[test]
 fn a_large_put_passes_only_a_few_ends_and_nothing_else() {
-    let (mut outbox, mut pool) = (Outbox::new(64 << 10), Pool::default());
+    let mut outbox = Outbox::new(64 << 10);
+    let mut pool = Pool::default();
     let mut put = |outbox: &mut Outbox, has_signal: bool| {
         let bulk =
             Bulk { source: 0, len: 1, to: None, acknowledge: false, may_lend: true, _local: None };

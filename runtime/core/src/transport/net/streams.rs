@@ -423,9 +423,11 @@ impl Streams {
     #[inline(always)]
     pub unsafe fn put(&mut self, target: &Target, run: Run, tracking: &mut Tracking<'_>) -> bool {
         self.counts.emulated += 1;
-        let (epoch, (peer, pool)) = (self.epoch, self.peer_to_fence(target.rank));
+        let epoch = self.epoch;
+        let (peer, pool) = self.peer_to_fence(target.rank);
         let acknowledge = peer.expect_acknowledgement(tracking.done.as_deref_mut());
-        let (most, mut left) = (peer.outbox.max_data(), run.len());
+        let most = peer.outbox.max_data();
+        let mut left = run.len();
         let mut is_last = |run: &Run| {
             left -= run.len();
             left == 0
@@ -447,7 +449,9 @@ impl Streams {
                 start += len;
             }
         } else {
-            let (source, len, to) = (run.local as usize, run.len(), Some(at(target, &run)));
+            let source = run.local as usize;
+            let len = run.len();
+            let to = Some(at(target, &run));
             let local = tracking.local.as_deref_mut().map(Event::hold);
             let may_lend = acknowledge && local.is_none();
             let bulk = Bulk { source, len, to, acknowledge, may_lend, _local: local };
@@ -519,7 +523,8 @@ impl Streams {
 
     /// Repays the cost of a request `times` more.
     pub fn adjust_credit(&mut self, request: &[u8], times: i64) {
-        let (header, class) = (Header::of(request), Class::Request);
+        let header = Header::of(request);
+        let class = Class::Request;
         self.repay(
             header.source(),
             class,

@@ -64,7 +64,8 @@ impl<'a> Putting<'a> {
         // SAFETY: the caller's promise.
         unsafe {
             if streams.uses_rdma(target, &run, self.packed) && !*copy {
-                let (local, done) = (local.as_deref_mut(), done.as_deref_mut());
+                let local = local.as_deref_mut();
+                let done = done.as_deref_mut();
                 self.ticket = Some(streams.start_rdma(Verb::Put, target, cut(run), local, done));
             } else {
                 self.is_copied |= streams.put(target, run, &mut self.tracking);
@@ -217,7 +218,8 @@ impl Net {
         when_full: WhenFull<'_>,
         mut queue: impl FnMut(&mut Streams, Run, &mut R) -> Option<Run>,
     ) -> Result<(Locked<'_>, bool)> {
-        let (mut link, mut is_small) = (self.admit(rank, channel, need, when_full)?, true);
+        let mut link = self.admit(rank, channel, need, when_full)?;
+        let mut is_small = true;
         let mut next = runs.next();
         while let Some(run) = next {
             is_small &= run.len() <= MAX_PACKED;
