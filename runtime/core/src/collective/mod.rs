@@ -51,8 +51,8 @@ impl Collectives {
             let delivered = self.order.await_delivery(team, requests);
             let nothing = std::ptr::null_mut();
             // SAFETY: a barrier has no buffers.
-            let round = unsafe { Round::new(call, None, nothing, nothing, delivered) };
-            self.start_shared(team, round, done);
+            let mut round = unsafe { Round::new(call, None, nothing, nothing, delivered) };
+            self.start_shared(team, &mut round, done);
         } else {
             // SAFETY: as above.
             unsafe { self.start_after(requests, team, call, None, done, |plan| plan.barrier()) };
@@ -78,9 +78,9 @@ impl Collectives {
         if call.bytes() <= MAX_SHARED && self.has_shm_barrier(team) {
             let delivered = self.order.await_delivery(team, requests);
             // SAFETY: the caller's promise.
-            let round =
+            let mut round =
                 unsafe { Round::new(call, Some(reduction), destination, source, delivered) };
-            self.start_shared(team, round, done);
+            self.start_shared(team, &mut round, done);
         } else {
             let size = reduction.size();
             let plan = move |plan: &mut Plan<'_>| plan.allreduce(destination, source, size, count);

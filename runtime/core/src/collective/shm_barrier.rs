@@ -91,7 +91,7 @@ impl ShmBarriers {
 
     /// Starts a round on a team that has a place. If it is left unfinished, it holds `done`.
     #[inline(always)]
-    pub fn enter(&mut self, round: Round, done: &mut Event, awaited: &Awaited) {
+    pub fn enter(&mut self, round: &mut Round, done: &mut Event, awaited: &Awaited) {
         let team = round.header.team;
         let run = self.runs.get_mut(&team).expect("the team has claimed its place");
         let was_idle = run.is_idle();

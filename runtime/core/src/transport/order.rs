@@ -32,14 +32,16 @@ pub(crate) enum Handling {
 
 impl Transport {
     /// Done when each member has received the requests that this rank has sent it so far.
-    #[inline]
+    #[inline(always)]
     pub fn fence_requests(&self, is_member: &dyn Fn(Rank) -> bool) -> Event {
         let mut delivered = Event::new();
         if self.shm.has_backlog() {
             let is_wanted = |place: usize| is_member(self.topology.neighbours[place]);
             self.shm.follow_requests(is_wanted, &mut delivered);
         }
-        self.net.fence_requests(is_member, &mut delivered);
+        if self.net.has_sent_requests() {
+            self.net.fence_requests(is_member, &mut delivered);
+        }
         delivered
     }
 
@@ -48,12 +50,13 @@ impl Transport {
     }
 
     /// None if every request that has arrived has been handled.
-    #[inline]
+    #[inline(always)]
     pub fn mark_requests(&self) -> Option<Mark> {
         let rings = self.shm.pshm.mark_requests();
-        let channels = self.net.mark_requests();
-        let is_any = rings.is_some() || !channels.is_empty() || !self.deferred.is_drained();
-        is_any.then_some(Mark { rings, channels, deferred: None, left: (0, 0) })
+        if rings.is_none() && !self.net.has_received_requests() && self.deferred.is_drained() {
+            return None;
+        }
+        Some(Mark { rings, channels: self.net.mark_requests(), deferred: None, left: (0, 0) })
     }
 
     /// The deferred requests of others than members do not count, since they wait for their senders.

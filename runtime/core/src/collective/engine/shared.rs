@@ -57,27 +57,31 @@ impl Collectives {
     pub(in crate::collective) fn start_shared(
         &'static self,
         team: &Team,
-        mut round: Round,
+        round: &mut Round,
         done: &mut Event,
     ) {
-        self.locked(self.table.lock(), |table| {
-            (round.header, round.number) = table.next_call(team, round.header.call);
-            round.span = span(&round.header);
-            let key = round.header.key();
-            // Messages may have come from a member that made another call.
-            if table.operations.get(key).is_some() {
-                let mut early = table.operations.take(key);
-                early.call(self.transport.rank, round.header, round.number, None)?;
-                if early.forget_probes() {
-                    table.operations.put(key, early);
+        self.locked(
+            self.table.lock(),
+            #[inline(always)]
+            |table| {
+                (round.header, round.number) = table.next_call(team, round.header.call);
+                round.span = span(&round.header);
+                let key = round.header.key();
+                // Messages may have come from a member that made another call.
+                if table.operations.get(key).is_some() {
+                    let mut early = table.operations.take(key);
+                    early.call(self.transport.rank, round.header, round.number, None)?;
+                    if early.forget_probes() {
+                        table.operations.put(key, early);
+                    }
                 }
-            }
-            table.shm_barriers.enter(round, done, &self.awaited);
-            if table.shm_barriers.crossings.is_empty() {
-                return Ok(());
-            }
-            self.advance_shared(table).map(drop)
-        });
+                table.shm_barriers.enter(round, done, &self.awaited);
+                if table.shm_barriers.crossings.is_empty() {
+                    return Ok(());
+                }
+                self.advance_shared(table).map(drop)
+            },
+        );
     }
 
     /// Advances every unfinished run. Returns whether any got further.

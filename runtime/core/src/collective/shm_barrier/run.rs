@@ -30,8 +30,10 @@ const PROBE_AFTER: Nanos = 150_000_000;
 #[derive(Clone, Copy, Default)]
 struct Operand(Value);
 
+#[derive(Default)]
 enum Phase {
     /// It is behind too many open rounds, or behind requests that have yet to arrive.
+    #[default]
     Queued,
     /// It waits for the entries of the whole run.
     Gathering,
@@ -42,7 +44,8 @@ enum Phase {
     Finished,
 }
 
-/// One barrier or small allreduce.
+/// One barrier or small allreduce. It is large, so it is moved only if it has to wait.
+#[derive(Default)]
 pub struct Round {
     pub header: Header,
     /// That of the program's call.
@@ -200,16 +203,16 @@ impl Run {
     }
 
     #[inline(always)]
-    pub fn enter(&mut self, mut round: Round, done: &mut Event, across: &mut VecDeque<Crossing>) {
+    pub fn enter(&mut self, round: &mut Round, done: &mut Event, across: &mut VecDeque<Crossing>) {
         self.last_sequence = Some(round.header.sequence);
-        if self.is_flat && self.is_idle() && round.may_open() && self.try_meet(&mut round) {
+        if self.is_flat && self.is_idle() && round.may_open() && self.try_meet(round) {
             if round.delivered.is_some() {
                 self.order.await_handlers(&self.team, || Some(done.hold()));
             }
             return;
         }
         round.done = Some(done.hold());
-        self.rounds.push_back(round);
+        self.rounds.push_back(std::mem::take(round));
         self.advance(across);
     }
 

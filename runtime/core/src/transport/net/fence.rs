@@ -177,8 +177,20 @@ impl Streams {
 }
 
 impl Net {
-    /// Holds `done` until each member has received the requests that this rank has sent it.
+    /// Whether some request that was sent may not have arrived.
     #[inline]
+    pub fn has_sent_requests(&self) -> bool {
+        self.channels.iter().any(|channel| channel.outstanding.sent.load(Acquire))
+    }
+
+    /// Whether some request that has arrived may not have been handled.
+    #[inline]
+    pub fn has_received_requests(&self) -> bool {
+        self.channels.iter().any(|channel| channel.outstanding.received.load(Acquire))
+    }
+
+    /// Holds `done` until each member has received the requests that this rank has sent it.
+    #[inline(never)]
     pub fn fence_requests(&self, is_member: &dyn Fn(Rank) -> bool, done: &mut Event) {
         for channel in self.all().filter(|at| self.channels[*at].outstanding.sent.load(Acquire)) {
             let mut link = self.channels[channel].lock();
@@ -189,7 +201,7 @@ impl Net {
     }
 
     /// Each channel that has requests whose handlers have not returned, with a mark after those.
-    #[inline]
+    #[inline(never)]
     pub fn mark_requests(&self) -> Vec<(usize, u64)> {
         let has_any = |at: &usize| self.channels[*at].outstanding.received.load(Acquire);
         let mark = |at: usize| Some((at, self.channels[at].lock().streams.requests().mark()?));
