@@ -427,7 +427,7 @@ impl Request {
             restore_implicit(c::GEX_EC_LC, source_free);
             return if has_begun { Handle::DONE } else { Handle::NO_OP };
         }
-        if has_begun && !source_free.is_done() {
+        if has_begun && self.form != c::GASLINEI_BLOCKING && !source_free.is_done() {
             self.local.report(source_free.leaf());
             let mut group = [Handle::DONE; CATEGORIES];
             group[slot(self.category)] = done;

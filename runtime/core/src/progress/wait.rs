@@ -16,7 +16,7 @@ use crate::Result;
 use crate::collective::Team;
 use crate::event::{Event, Mode, Waiter};
 use crate::platform::{Nanos, unpark_all};
-use crate::policy::tuning::{FIRST_PAUSE, RETRY, SHORT_SPIN, SPIN_POLLS};
+use crate::policy::tuning::{FIRST_PAUSE, RETRY, SHORT_SPIN, SPIN_POLLS, WAKE};
 use crate::policy::{Idle, Wait, WaitMode, brief_spin};
 use crate::thread::{Context, Thread};
 use crate::transport::net::Channels;
@@ -270,7 +270,9 @@ impl ProgressEngine {
         } else if self.doorbell.has_thread() {
             self.park(nap, wait);
         } else if !self.pshm.arm(EVERYTHING) {
-            self.sleep(self.net.all(), nap);
+            // A message behind a record that is still being written comes free with no further ring.
+            let soon = self.transport.has_messages().then(|| Duration::from_nanos(WAKE.get()));
+            self.sleep(self.net.all(), soon.unwrap_or(nap));
         }
     }
 

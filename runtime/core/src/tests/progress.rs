@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::*;
 use crate::collective::Requests;
 use crate::event::Waiter;
-use crate::raw::{Event, Mode};
+use crate::raw::{Event, MAX_MEDIUM, Mode};
 
 const REQUEST: u8 = 1;
 const REPLY: u8 = 2;
@@ -112,6 +112,26 @@ fn a_wait_while_a_message_is_prepared_ends_and_leaves_the_message_alone() {
             prepared.commit(REQUEST, &[], 300).unwrap();
             runtime.quiesce().unwrap();
             assert_eq!(received.load(SeqCst), if node.rank == 1 { 63 } else { 0 });
+        });
+    }
+}
+
+#[test]
+fn cancelled_messages_do_not_fill_a_sleeping_neighbours_inbox() {
+    for progress in MODES {
+        Job { pshm_size: 2, ..Job::new(2, progress) }.run(|node| {
+            let received = node.register_counter(REQUEST);
+            if node.rank == 1 {
+                return node.wait_for(received, 1);
+            }
+            node.compute(300 * MS);
+            for _ in 0..20 {
+                let sizes = (MAX_MEDIUM, MAX_MEDIUM);
+                drop(node.runtime.prepare_request(1, 0, sizes, Mode::Wait).unwrap());
+                node.compute(MS / 5);
+            }
+            let large = vec![0; MAX_MEDIUM];
+            node.runtime.request(1, medium(REQUEST, &large), Mode::Immediate).unwrap();
         });
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use gasline_pshm::{Class, MAX_RECORD, Neighbourhood, Sender, Slot};
+use gasline_pshm::{Class, MAX_RECORD, Neighbourhood, Reasons, Sender, Slot};
 use rustc_hash::FxHashMap;
 
 use super::doorbell::Doorbell;
@@ -51,12 +51,16 @@ struct BorrowedSender {
     shm: &'static Shm,
     thread: &'static Thread,
     sender: *mut Sender,
+    neighbour: usize,
+    class: Class,
 }
 
 impl Drop for BorrowedSender {
     #[inline]
     fn drop(&mut self) {
         self.shm.replace_sender(self.thread, self.sender);
+        // Room that was not used has become padding, which only the reader can free.
+        self.shm.pshm.wake(self.neighbour, Reasons::of(self.class));
     }
 }
 
@@ -208,7 +212,10 @@ impl Shm {
         // SAFETY: the thread gives up the sender until the slot is gone.
         let slot = unsafe { (*sender).reserve(neighbour, class, len) }?;
         thread.sender.set(std::ptr::null_mut());
-        Some(Reservation { slot, _sender: BorrowedSender { shm: self, thread, sender } })
+        Some(Reservation {
+            slot,
+            _sender: BorrowedSender { shm: self, thread, sender, neighbour, class },
+        })
     }
 
     /// Whether a record of `len` bytes could be sent at once.

@@ -33,6 +33,16 @@ CASE(vis_strided) {
   gex_NBI_Wait(GEX_EC_GET, 0);
   CHECK(holds(out, BYTES, me));
 
+  /* A blocking put has ended when it returns, whatever it was asked to report. */
+  char *large = malloc(2 * MIB);
+  gex_Memvec_t from[] = {{large, MIB / 2}, {large + MIB, MIB / 2}}, to[] = {{there + 2 * MIB, MIB}};
+  memset(large, 7, 2 * MIB);
+  OK(gex_VIS_VectorPutBlocking(world, next, 1, to, 2, from, GEX_FLAG_ENABLE_LEAF_LC));
+  memset(large, 0, 2 * MIB);
+  barrier();
+  for (size_t i = 0; i < MIB; i++) CHECK(here[2 * MIB + i] == 7);
+  free(large);
+
   /* No levels is one element; an empty shape ignores the other arguments. */
   const size_t none[] = {4, 0};
   OK(gex_VIS_StridedPutBlocking(world, next, there + MIB, NULL, out, NULL, 24, NULL, 0, 0));
