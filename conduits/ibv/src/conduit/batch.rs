@@ -101,7 +101,7 @@ impl Batch {
             }
         }
         self.link = link;
-        self.len = self.len + 1;
+        self.len += 1;
     }
 
     /// Posts the requests to their connection. Only the last one raises a completion, which

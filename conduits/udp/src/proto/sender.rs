@@ -307,9 +307,9 @@ impl Sender {
             // Once lengths differ, `first` is zero and only the first rule applies.
             first = if count == 0 || (regular && len == first) { len } else { 0 };
             places[count] = place as u16;
-            count = count + 1;
-            bytes = bytes + len;
-            flying = flying + slot.cost;
+            count += 1;
+            bytes += len;
+            flying += slot.cost;
         }
         count
     }

@@ -105,7 +105,7 @@ fn a_large_source_is_not_copied_and_may_be_read_only_and_mapped_anew() {
             // SAFETY: the put is complete.
             unsafe { munmap(NonNull::new(source).unwrap().cast(), LEN) }.unwrap();
             address = NonZeroUsize::new(source.addr());
-            flags = flags | MapFlags::MAP_FIXED_NOREPLACE;
+            flags |= MapFlags::MAP_FIXED_NOREPLACE;
         }
         assert_eq!(
             ["bounced", "pinned_bytes"].map(|it| job.nodes[0].count(it)),
