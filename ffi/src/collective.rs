@@ -59,9 +59,11 @@ extern "C" fn gex_Coll_BroadcastNB(
 #[inline(always)]
 fn reduction(
     call: &'static str,
-    (dt, size): (u32, usize),
+    dt: u32,
+    size: usize,
     op: u32,
-    (user, data): (Option<UserOperator>, *const c_void),
+    user: Option<UserOperator>,
+    data: *const c_void,
 ) -> Reduction {
     const BUILT_IN: u32 = c::GEX_OP_AND
         | c::GEX_OP_OR
@@ -100,7 +102,7 @@ extern "C" fn gex_Coll_ReduceToOneNB(
     _: Flags,
 ) -> Handle {
     const CALL: &str = "gex_Coll_ReduceToOneNB";
-    let reduction = reduction(CALL, (dt, size), op, (user, data));
+    let reduction = reduction(CALL, dt, size, op, user, data);
     // SAFETY: the client keeps the buffers until completion.
     start(CALL, tm, |runtime, team, done| unsafe {
         runtime.reduce(team, root, (destination, source), count, reduction, done)
@@ -121,7 +123,7 @@ extern "C" fn gex_Coll_ReduceToAllNB(
     _: Flags,
 ) -> Handle {
     const CALL: &str = "gex_Coll_ReduceToAllNB";
-    let reduction = reduction(CALL, (dt, size), op, (user, data));
+    let reduction = reduction(CALL, dt, size, op, user, data);
     // SAFETY: the client keeps the buffers until completion.
     start(CALL, tm, |runtime, team, done| unsafe {
         runtime.allreduce(team, (destination, source), count, reduction, done)

@@ -97,10 +97,16 @@ extern "C" fn gasnet_getMaxGlobalSegmentSize() -> usize {
 }
 
 /// A `gex_RankInfo_t` is just a rank.
-fn describe_group(ranks: &[Rank], rank: Rank, outs: (Out<*const Rank>, Out<Rank>, Out<Rank>)) {
-    outs.0.set(ranks.as_ptr());
-    outs.1.set(ranks.len() as Rank);
-    outs.2.set(ranks.partition_point(|other| *other < rank) as Rank);
+fn describe_group(
+    ranks: &[Rank],
+    rank: Rank,
+    info: Out<*const Rank>,
+    count: Out<Rank>,
+    mine: Out<Rank>,
+) {
+    info.set(ranks.as_ptr());
+    count.set(ranks.len() as Rank);
+    mine.set(ranks.partition_point(|other| *other < rank) as Rank);
 }
 layout!(Rank = 4);
 
@@ -116,13 +122,13 @@ extern "C" fn gex_System_QueryNbrhdInfo(info: Out<*const Rank>, count: Out<Rank>
     let rank = client.runtime.rank();
     let alone = &client.ranks[rank as usize..][..1];
     let neighbours = if client.has_everything { alone } else { client.runtime.neighbours() };
-    describe_group(neighbours, rank, (info, count, mine));
+    describe_group(neighbours, rank, info, count, mine);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_System_QueryHostInfo(info: Out<*const Rank>, count: Out<Rank>, mine: Out<Rank>) {
     let runtime = runtime("gex_System_QueryHostInfo");
-    describe_group(runtime.host_ranks(), runtime.rank(), (info, count, mine));
+    describe_group(runtime.host_ranks(), runtime.rank(), info, count, mine);
 }
 
 #[unsafe(no_mangle)]
@@ -146,7 +152,8 @@ extern "C" fn gex_System_QueryMyPosition(
 /// Fills a table with an entry for each rank, as far as it has room.
 fn describe_ranks<T>(
     call: &str,
-    (table, room): (Out<T>, c_int),
+    table: Out<T>,
+    room: c_int,
     entry: impl Fn(&Client, Rank) -> T,
 ) -> Status {
     status(call, || {
@@ -160,7 +167,7 @@ fn describe_ranks<T>(
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_getSegmentInfo(table: Out<Piece>, room: c_int) -> Status {
-    describe_ranks("gasnet_getSegmentInfo", (table, room), |client, rank| {
+    describe_ranks("gasnet_getSegmentInfo", table, room, |client, rank| {
         let [address, _, len] = segment::describe(client, rank.into()).unwrap_or_default();
         Piece { address, len }
     })
@@ -176,7 +183,7 @@ layout!(NodeInfo = 16, neighbourhood @ 4, offset @ 8);
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_getNodeInfo(table: Out<NodeInfo>, room: c_int) -> Status {
-    describe_ranks("gasnet_getNodeInfo", (table, room), |client, rank| {
+    describe_ranks("gasnet_getNodeInfo", table, room, |client, rank| {
         let mapped = client.runtime.segment(rank.into()).filter(|view| view.local != 0);
         NodeInfo {
             host: client.runtime.hosts()[rank as usize],

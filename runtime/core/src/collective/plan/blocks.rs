@@ -30,7 +30,7 @@ impl Blocks<'_> {
     }
 
     /// The blocks of `span`, in a buffer that begins with the block of `origin`.
-    fn of(self, span: &Span, (buffer, origin): (*const u8, Rank)) -> Piece {
+    fn of(self, span: &Span, buffer: *const u8, origin: Rank) -> Piece {
         let start = self.start(span.start);
         let end = self.start(span.end);
         Piece { address: buffer.expose_provenance() + start - self.start(origin), len: end - start }
@@ -123,7 +123,7 @@ impl Plan<'_> {
     /// This member's block at `own`, and then those of each child.
     fn shares(&self, own: *const u8, blocks: Blocks<'_>) -> Vec<Share> {
         let Place { rank, children, .. } = self.place;
-        let share = |child, span: &Span| Share { child, bytes: blocks.of(span, (own, *rank)) };
+        let share = |child, span: &Span| Share { child, bytes: blocks.of(span, own, *rank) };
         let children = children.iter().map(|child| share(Some(child.start), child));
         std::iter::once(share(None, &(*rank..rank + 1))).chain(children).collect()
     }
@@ -131,7 +131,7 @@ impl Plan<'_> {
     /// Collects at `to` the blocks of the ranks that this member stands for.
     fn gather_children(&mut self, to: *mut u8, own: *const u8, blocks: Blocks<'_>) -> Piece {
         let place = self.place;
-        let of = |span: &Span| blocks.of(span, (to, self.place.rank));
+        let of = |span: &Span| blocks.of(span, to, self.place.rank);
         let first = of(&(place.rank..place.rank + 1));
         let whole = of(&(place.rank..place.end));
         let children = Vec::from_iter(place.children.iter().map(|child| (child.start, of(child))));
@@ -163,12 +163,12 @@ impl Plan<'_> {
             self.send_each([(above, span)]);
         }
         let top = self.top_peers().filter(|_| is_root);
-        self.receive_each(top.map(|peer| (peer.start, blocks.of(peer, (destination, 0)))));
+        self.receive_each(top.map(|peer| (peer.start, blocks.of(peer, destination, 0))));
     }
 
     pub fn allgather(&mut self, (destination, source): (*mut u8, *const u8), blocks: Blocks<'_>) {
         let place = self.place;
-        let of = |span: &Span| blocks.of(span, (destination, 0));
+        let of = |span: &Span| blocks.of(span, destination, 0);
         let span = destination.wrapping_add(blocks.start(place.rank));
         let span = self.gather_children(span, source, blocks);
         let all = of(&(0..place.size));
@@ -199,7 +199,7 @@ impl Plan<'_> {
         let own = self.place.rank..self.place.end;
         let is_root = place.rank == root;
         let top = self.top_peers().filter(|_| is_root);
-        let sends = top.map(|peer| (peer.start, blocks.of(peer, (source, 0))));
+        let sends = top.map(|peer| (peer.start, blocks.of(peer, source, 0)));
         let above = place.parent.unwrap_or(root);
         if place.parent.is_some() {
             self.offer_each(sends)
@@ -208,16 +208,16 @@ impl Plan<'_> {
         }
         let span = if is_root {
             if let Some(parent) = place.parent {
-                self.discard(parent, blocks.of(&own, (source, 0)));
+                self.discard(parent, blocks.of(&own, source, 0));
             }
             source.wrapping_add(blocks.start(root))
         } else if keeps || own.len() == 1 {
-            self.receive_each([(above, blocks.of(&own, (destination, own.start)))]);
+            self.receive_each([(above, blocks.of(&own, destination, own.start))]);
             destination
         } else {
             return self.relay_down(above, &self.shares(destination, blocks));
         };
-        let of = |ranks: &Span| blocks.of(ranks, (span, own.start));
+        let of = |ranks: &Span| blocks.of(ranks, span, own.start);
         self.send_each(place.children.iter().rev().map(|child| (child.start, of(child))));
         let kept = if keeps { own.end } else { own.start + 1 };
         self.copy(destination, span, of(&(own.start..kept)).len);
@@ -244,7 +244,7 @@ impl Plan<'_> {
         let rank = self.place.rank as usize;
         let size = self.place.size as usize;
         if block > MAX_BUNDLED || self.place.size <= MAX_DIRECT_TEAM {
-            let piece = |buffer, rank| Blocks::Equal(block).of(&(rank..rank + 1), (buffer, 0));
+            let piece = |buffer, rank| Blocks::Equal(block).of(&(rank..rank + 1), buffer, 0);
             let cut = |buffer| Vec::from_iter((0..size as Rank).map(|rank| piece(buffer, rank)));
             return self.all_to_all(&cut(destination), &cut(source));
         }
