@@ -87,7 +87,7 @@ fn the_benchmark_names_the_device_or_says_why_not() {
     let bench = || Job::bare(launcher()).args(arguments.split(' '));
     let (absent, stand_in) = (CudaDriver::absent(), CudaDriver::stand_in());
     let measured = stand_in.under(bench()).run();
-    measured.succeeded().printed("Stand-in 0", 1).printed("put_host_gpu_base", 2);
+    measured.succeeded().printed("Stand-in 0", 1).printed("put_host_gpu_base", 3);
     absent.under(bench()).run().exited(2).said(&["--memory cuda", "no CUDA driver"]);
 }
 
