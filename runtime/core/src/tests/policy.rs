@@ -248,6 +248,24 @@ fn a_poll_between_spells_of_computing_sends_all_that_is_held() {
 }
 
 #[test]
+fn with_no_thread_a_rare_poll_reads_a_quiet_network_at_once() {
+    Job { pshm_size: 2, channels: 3, ..Job::new(3, Progress::Off) }.run(|node| {
+        let received = node.register_counter(REQUEST);
+        if node.rank == 0 {
+            poll_for(node, 2 * MS);
+            node.compute(20 * MS);
+            assert_eq!(received.load(SeqCst), 0);
+            node.runtime.poll().unwrap();
+            assert_eq!(received.load(SeqCst), 1);
+        } else {
+            node.compute(10 * MS);
+            (node.rank == 2).then(|| request(node, 0));
+            node.compute(20 * MS);
+        }
+    });
+}
+
+#[test]
 fn a_client_that_keeps_coming_back_pays_for_few_alarms() {
     neighbours(Progress::Handlers).run(|node| {
         if node.rank == 1 {
@@ -301,8 +319,12 @@ fn futures_that_wait_for_a_slow_peer_leave_their_executor_most_of_its_time() {
 
 #[test]
 fn a_reader_lets_a_neighbours_stream_get_ahead_and_loses_none_of_it() {
-    for (pshm_size, polls) in [(2, false), (2, true), (3, false)] {
-        Job { pshm_size, ..Job::new(3, Progress::Runtime) }.run(move |node| {
+    for (pshm_size, polls, processors) in
+        [(2, false, 3), (2, true, 3), (3, false, 3), (3, false, 1)]
+    {
+        let processors = Some(processors);
+        Job { pshm_size, processors, ..Job::new(3, Progress::Runtime) }.run(move |node| {
+            set_yield_time(node, WAITER);
             let received = node.register_counter(REQUEST);
             match node.rank {
                 0 => {
@@ -312,11 +334,18 @@ fn a_reader_lets_a_neighbours_stream_get_ahead_and_loses_none_of_it() {
                     }
                 }
                 1 if polls => poll_for(node, 5 * MS),
-                1 => node.wait_for(received, 4000),
+                1 => {
+                    for round in 1..=20 {
+                        // This keeps a network busy, if there is one.
+                        request(node, 2);
+                        node.wait_for(received, 200 * round);
+                    }
+                }
                 _ => {}
             }
             node.barrier();
-            assert_eq!(received.load(SeqCst), if node.rank == 1 { 4000 } else { 0 });
+            let expected = [0, 4000, if polls { 0 } else { 20 }];
+            assert_eq!(received.load(SeqCst), expected[node.rank as usize]);
         });
     }
 }
