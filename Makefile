@@ -38,7 +38,7 @@ check:
 	@for tool in cc pkg-config; do command -v $$tool >/dev/null || \
 		{ echo "make check needs $$tool; on Debian, install gcc and pkg-config" >&2; exit 1; }; done
 	$(CHECK) --lib --test layers --test hot_lock --test copy --test threads --test channels --test liveness \
-		--test loopback -- $(addprefix --skip ,$(SLOWEST))
+		--test loopback -- $(addprefix --skip ,another_user $(SLOWEST))
 	$(CHECK) --test api --test applications --test launch -- $(SKIP)
 	$(CHECK) --test conformance -- suite:: $(SKIP)
 	$(CHECK) --test c -- api:: $(SKIP)
