@@ -149,8 +149,9 @@ impl ActiveMessages {
         let local = if let Local::WithRemote = long.local { Local::Now } else { long.local };
         let must_not_wait =
             long.mode == Mode::Immediate || (to.class == Class::Reply && len <= MAX_COPIED_REPLY);
-        let copy = (must_not_wait || transport.net.prefers_copy(target, len))
-            && matches!(local, Local::Now);
+        // However it learns of local completion, the caller of a Long soon wants its source back.
+        let copy = transport.net.prefers_copy(target, len)
+            || (must_not_wait && matches!(local, Local::Now));
         let record = record.between(to.endpoints, &mut [0; _]).to_vec();
         let then = Some(RemoteCompletion::message(to.class, record));
         local.track(waiter, |local| {

@@ -140,7 +140,7 @@ impl Net {
         }
     }
 
-    /// Whether a Long whose source must be free at once is best copied, and not waited for.
+    /// Whether a source that is soon wanted back is best copied, and not waited for.
     #[inline]
     pub fn prefers_copy(&self, target: &Target, len: usize) -> bool {
         len <= MAX_COPIED && (target.key.is_none() || self.is_rdma_emulated)
