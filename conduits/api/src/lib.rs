@@ -230,8 +230,8 @@ pub trait Conduit: Send {
     /// did, be it only an acknowledgement.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool>;
 
-    /// About how long a poll takes that finds nothing. A rank that is busy with its neighbours
-    /// polls a quiet network more rarely the longer this is.
+    /// About how long a poll takes that finds nothing. If it is over [`MEMORY_POLL`], most polls
+    /// pass a quiet network by.
     fn poll_time(&self) -> Duration {
         SYSTEM_CALL_POLL
     }
