@@ -86,7 +86,7 @@ impl Client {
             let _unpinned = Unpinned::begin();
             std::thread::Builder::new()
                 .spawn(|| (sanitizer::enter(), runtime.run_progress_thread()).1)
-                .map_err(|error| Error::Resource(format!("cannot start a thread: {error}")))?;
+                .map_err(|error| Error::resource(format!("cannot start a thread: {error}")))?;
         }
         if let Ok(Some(mode)) = crate::job::EARLY_WAIT_MODE.lock().as_deref() {
             runtime.set_wait_mode(*mode);

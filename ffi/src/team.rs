@@ -128,7 +128,7 @@ impl Tm {
         }
         let Some(&job_rank) = self.job_ranks.get(rank as usize) else {
             let size = self.job_ranks.len() as Rank;
-            fail_with(call, Error::RankOutOfRange { call: "team", rank, size })
+            fail_with(call, Error::RankOutOfRange { call: "team".into(), rank, size })
         };
         Location { rank: job_rank, endpoint: self.remote }
     }

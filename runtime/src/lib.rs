@@ -30,17 +30,40 @@
 
 #![allow(clippy::needless_doctest_main, reason = "the example is a whole program")]
 
-mod pgas;
+mod checks;
+mod collectives;
+mod containers;
+mod job;
+mod lock_free;
+mod memory;
+mod messages;
+mod reply;
+mod tasks;
 
 #[doc(inline)]
 pub use gasline_core::raw;
-pub use gasline_core::{Device, DeviceClass, Error, Progress, Rank, Result, WaitMode};
-pub use pgas::{
-    Aggregator, Atomic, Batch, Block, Boundary, Builder, Counter, DeviceSegment, DeviceSlice,
-    DistArray, DistMap, Distribution, Element, GlobalAddress, GlobalBox, GlobalPtr, GlobalSlice,
-    Grid, Handler, Integer, Local, MainResult, Message, Number, Object, ReadOnly, Reply, Scope,
-    Serde, Shared, Task, Team, Test, Tile, Transfer, Updater, World, run, scope, test, try_scope,
-};
+pub use gasline_core::{Device, DeviceClass, Error, Placed, Progress, Rank, Result, WaitMode};
+
+pub use self::containers::aggregate::{Aggregator, Batch};
+pub use self::containers::array::{DistArray, Distribution, ReadOnly, Updater};
+pub use self::containers::grid::{Boundary, Grid, Tile};
+pub use self::containers::map::DistMap;
+pub use self::containers::object::Object;
+pub use self::job::team::Team;
+pub use self::job::testing::{Test, test};
+pub use self::job::world::{Builder, MainResult, World, run};
+pub use self::memory::atomic::{Atomic, Integer, Number};
+pub use self::memory::block::Block;
+pub use self::memory::counter::Counter;
+pub use self::memory::device::{DeviceSegment, DeviceSlice};
+pub use self::memory::global_box::GlobalBox;
+pub use self::memory::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
+pub use self::memory::shared::{Element, Local, Shared};
+pub use self::memory::transfer::{Scope, Transfer, scope, try_scope};
+pub use self::messages::handler::Handler;
+pub use self::messages::message::{Message, Serde};
+pub use self::reply::Reply;
+pub use self::tasks::Task;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]

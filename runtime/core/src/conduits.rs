@@ -58,7 +58,7 @@ pub fn nics_in_use() -> String {
 pub fn named(name: &str) -> Result<&'static Driver> {
     ALL.into_iter().find(|driver| driver.name == name).ok_or_else(|| {
         let names = ALL.map(|driver| driver.name).join(", ");
-        Error::Invalid(format!("there is no conduit `{name}`; choose one of {names}"))
+        Error::invalid(format!("there is no conduit `{name}`; choose one of {names}"))
     })
 }
 
@@ -69,7 +69,7 @@ fn unusable(driver: &Driver, error: &gasline_conduit::Error, topology: &Topology
         }
         gasline_conduit::Error::Local(reason) => reason.clone(),
     };
-    Error::Resource(format!("cannot use the {} conduit: {reason}", driver.name))
+    Error::resource(format!("cannot use the {} conduit: {reason}", driver.name))
 }
 
 fn rank_and_host(rank: Rank, topology: &Topology) -> String {
@@ -232,7 +232,7 @@ pub fn open(
     let open = |index| {
         starter.call(Channel { index, count }, driver.open).map_err(|error| match index {
             0 => unusable(driver, &error, topology),
-            _ => Error::Resource(format!(
+            _ => Error::resource(format!(
                 "cannot open {count} channels of the {} conduit: {error}; or set GASLINE_CHANNELS={index}",
                 driver.name
             )),
@@ -247,10 +247,9 @@ pub fn open(
     nics.dedup();
     IN_USE.get_or_init(|| (driver, nics));
     if needs_network && driver.name == SMP.name {
-        return Err(Error::Invalid(
+        return Err(Error::invalid(
             "the smp conduit needs all ranks in one neighbourhood; leave out --no-pshm and \
-             --pshm-size, or choose udp, ofi or ibv"
-                .into(),
+             --pshm-size, or choose udp, ofi or ibv",
         ));
     }
     Ok(Network {

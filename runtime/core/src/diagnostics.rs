@@ -96,7 +96,7 @@ pub(crate) fn start(job: &'static Job, settings: &Settings) -> Result<()> {
         return Ok(());
     }
     let log = settings.log.as_deref().map(str::parse).transpose().map_err(|cause| {
-        Error::Invalid(format!("GASLINE_LOG: {cause}; write it as in debug or gasline=trace"))
+        Error::invalid(format!("GASLINE_LOG: {cause}; write it as in debug or gasline=trace"))
     })?;
     if let Some(path) = &settings.trace {
         job.start_trace(path)?;

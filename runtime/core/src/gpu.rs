@@ -39,7 +39,7 @@ impl DeviceClass {
             Self::Hip => "HIP",
             Self::LevelZero => "Level Zero",
         };
-        Err(Error::Invalid(format!(
+        Err(Error::invalid(format!(
             "{name} devices are not supported; use CUDA, or copy through host memory"
         )))
     }
@@ -47,7 +47,7 @@ impl DeviceClass {
 
 impl From<gasline_cuda::Error> for Error {
     fn from(error: gasline_cuda::Error) -> Self {
-        Self::Resource(error.to_string())
+        Self::resource(error.to_string())
     }
 }
 
@@ -62,7 +62,7 @@ impl Device {
     pub fn open(class: DeviceClass, number: i32) -> Result<Self> {
         let count = class.driver()?.device_count()?;
         if !(0..count).contains(&number) {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "there is no CUDA device {number}: this process sees {count}, numbered from 0; \
                  check CUDA_VISIBLE_DEVICES"
             )));
@@ -77,7 +77,7 @@ impl Device {
             return Ok(Arc::clone(gpu));
         }
         let context = Driver::get()?.primary_context(self.number).map_err(|error| {
-            Error::Resource(format!(
+            Error::resource(format!(
                 "cannot make a context on CUDA device {}: {error}; check its free memory and \
                  compute mode with nvidia-smi",
                 self.number
@@ -97,7 +97,7 @@ impl Device {
             .find(|number| driver.device_uuid(*number).is_ok_and(|found| found == uuid))
             .map(|number| Self { number });
         (same.filter(|same| used.contains(same)).or(used.first().copied()).or(same))
-            .ok_or_else(|| Error::Resource("its device is hidden from this process".into()))
+            .ok_or_else(|| Error::resource("its device is hidden from this process"))
     }
 }
 

@@ -34,7 +34,7 @@ mod thread;
 mod topology;
 mod transport;
 
-pub use error::{Error, Result};
+pub use error::{Error, Placed, Result};
 pub use gasline_boot::Progress;
 pub use gasline_conduit::Rank;
 pub use gpu::{Device, DeviceClass};

@@ -155,7 +155,7 @@ impl Segments {
     fn once<T>(&self, attach: impl FnOnce() -> Result<T>) -> Result<T> {
         let has_one = self.transport.regions.segment(self.transport.rank.into()).is_some();
         if has_one || self.attaching.swap(true, Relaxed) {
-            return Err(Error::Invalid("attach: this rank has a segment already".into()));
+            return Err(Error::invalid("attach: this rank has a segment already"));
         }
         let result = attach();
         self.attaching.store(false, Relaxed);
@@ -166,7 +166,7 @@ impl Segments {
         let requests = self.allgather(world, &[[len, self.memory_for_segment()]])?;
         if let Some(rank) = requests.iter().position(|[len, limit]| len > limit) {
             let [len, limit] = requests[rank];
-            return Err(Error::Resource(format!(
+            return Err(Error::resource(format!(
                 "attach: rank {rank} asked for a segment of {len} bytes, but the memory of its \
                  host allows {limit} a rank; ask for less, run fewer ranks there, or set \
                  GASLINE_MAX_SEGSIZE; `ulimit -f` and `ulimit -v` limit it too"
@@ -183,7 +183,7 @@ impl Segments {
         let whole =
             if self.settings.huge_pages == Some(true) { len - len % huge_page_size() } else { 0 };
         mapping.insist_on_huge_pages(offset..offset + whole).map_err(|error| {
-            Error::Resource(format!(
+            Error::resource(format!(
                 "GASLINE_HUGE_PAGES=1, but {whole} bytes of huge pages cannot be had: {error}; that \
                  needs the memory to be free, Linux 6.1, and transparent huge pages that are not \
                  denied; ask for a smaller segment, or unset it"
@@ -204,7 +204,7 @@ impl Segments {
         let total = total.max(page_size());
         let len = sizes[rank as usize];
         let mine = (shm.pshm.map_segments(total))
-            .map_err(|error| Error::Resource(format!("cannot map {total} bytes: {error}")))
+            .map_err(|error| Error::resource(format!("cannot map {total} bytes: {error}")))
             .and_then(|mapping| {
                 self.use_huge_pages(&mapping, offsets[shm.pshm.index()], len)?;
                 let address = mapping.base() as usize + offsets[shm.pshm.index()];
@@ -214,10 +214,10 @@ impl Segments {
             });
         let descriptor = mine.as_ref().map(|(_, region)| Descriptor::new(rank.into(), 0, region));
         let all = self.allgather(world, &[descriptor.unwrap_or_default()])?;
-        let (mapping, own) = mine.map_err(|error| Error::Resource(format!("attach: {error}")))?;
+        let (mapping, own) = mine.map_err(|error| Error::resource(format!("attach: {error}")))?;
         if let Some(rank) = all.iter().position(|descriptor| descriptor.exists == 0) {
             net.release(own.view.range(), &own.keys);
-            return Err(Error::Resource(format!(
+            return Err(Error::resource(format!(
                 "attach: rank {rank} could not map or register its segment of {} bytes; ask for \
                  less, or raise its limits on address space and locked memory",
                 sizes[rank]
@@ -243,13 +243,13 @@ impl Segments {
 
     pub fn create_endpoint(&self) -> Result<Endpoint> {
         self.transport.regions.add_endpoint().ok_or_else(|| {
-            Error::Resource(format!("this rank has all its {} extra endpoints", Endpoint::MAX))
+            Error::resource(format!("this rank has all its {} extra endpoints", Endpoint::MAX))
         })
     }
 
     pub fn create(&self, len: usize) -> Result<Segment> {
         let refused = |cause: &dyn std::fmt::Display| {
-            Error::Resource(format!("cannot create a segment of {len} bytes: {cause}"))
+            Error::resource(format!("cannot create a segment of {len} bytes: {cause}"))
         };
         // Pages are allocated as they are touched, so the kernel itself would agree to almost any size.
         static MEMORY: LazyLock<u64> = LazyLock::new(gasline_boot::memory_bytes);
@@ -309,15 +309,14 @@ impl Segments {
         let regions = self.transport.regions;
         regions.check_endpoint("bind", endpoint)?;
         if endpoint == 0 && segment.is_on_device() {
-            return Err(Error::Invalid(
+            return Err(Error::invalid(
                 "bind: endpoint 0 serves teams and collectives, and so takes only host memory; \
-                 create another endpoint for the device segment"
-                    .into(),
+                 create another endpoint for the device segment",
             ));
         }
         let is_attached = endpoint == 0 && !regions.attached().is_empty();
         if is_attached || !regions.bind_own(endpoint, Arc::clone(&segment.region)) {
-            return Err(Error::Invalid(format!("bind: endpoint {endpoint} has a segment already")));
+            return Err(Error::invalid(format!("bind: endpoint {endpoint} has a segment already")));
         }
         Ok(())
     }

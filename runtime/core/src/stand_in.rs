@@ -32,7 +32,7 @@ pub(crate) fn connect(
     pshm_size: u32,
     build: impl Fn(Topology, Neighbourhood) -> Result<Parts> + Sync,
 ) -> Result<Vec<&'static Runtime>> {
-    let no_sharing = |error| Error::Resource(format!("cannot set up shared memory: {error}"));
+    let no_sharing = |error| Error::resource(format!("cannot set up shared memory: {error}"));
     let invitations = (0..ranks).map(|_| Invitation::new().map_err(no_sharing));
     let invitations = invitations.collect::<Result<Vec<_>>>()?;
     let addresses = Vec::from_iter(invitations.iter().map(Invitation::address));

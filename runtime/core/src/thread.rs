@@ -85,8 +85,8 @@ impl Thread {
         let thread = Self::current();
         match thread.context.get() {
             Context::Client => Ok(thread),
-            Context::Handler => Err(Error::InHandler { call }),
-            Context::Prepared => Err(Error::WhilePrepared { call }),
+            Context::Handler => Err(Error::InHandler { call: call.into() }),
+            Context::Prepared => Err(Error::WhilePrepared { call: call.into() }),
         }
     }
 

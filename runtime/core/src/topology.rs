@@ -14,7 +14,11 @@ impl Places<'_> {
     #[inline]
     pub fn check(self, call: &'static str, rank: Rank) -> Result<()> {
         if rank as usize >= self.0.len() {
-            return Err(Error::RankOutOfRange { call, rank, size: self.0.len() as Rank });
+            return Err(Error::RankOutOfRange {
+                call: call.into(),
+                rank,
+                size: self.0.len() as Rank,
+            });
         }
         Ok(())
     }

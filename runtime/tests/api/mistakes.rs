@@ -233,7 +233,10 @@ fn an_error_knows_where_the_call_was() {
         assert_here!(world.broadcast(1, &mut [0u8]));
         assert_here!(world.reduce_async(1, 0u8, u8::max));
         assert_here!(world.alloc::<u8>(usize::MAX));
-        assert_eq!(array.owner(4), Err(Error::OutOfBounds { call: "owner", index: 4, len: 4 }));
+        assert_eq!(
+            array.owner(4),
+            Err(Error::OutOfBounds { call: "owner".into(), index: 4, len: 4 })
+        );
         Ok(())
     });
 }

@@ -67,7 +67,7 @@ fn start_job(real: &'static Runtime, hosts: &[&str]) -> gasline::Result<[&'stati
         let channel = Channel::ONLY;
         let setup = Setup { rank, hosts, channel, secret, small_buffers: false, allgather };
         (gasline_conduit_udp::DRIVER.open)(setup)
-            .map_err(|cause| gasline::Error::Resource(cause.to_string()))
+            .map_err(|cause| gasline::Error::resource(cause.to_string()))
     };
     let job = StandIn { hosts, ranks: size as Rank, progress: Progress::Off };
     let ranks = job.start(real, |rank| Ok(vec![open(rank)?]))?;

@@ -133,7 +133,7 @@ impl ActiveMessages {
             |_| {
                 // SAFETY: the entry was never shared.
                 drop(unsafe { Box::from_raw(entry) });
-                Error::Invalid(format!("register: handler {index} is taken; choose another index"))
+                Error::invalid(format!("register: handler {index} is taken; choose another index"))
             },
         )
     }

@@ -118,7 +118,7 @@ impl Drop for Holding {
 
 #[cold]
 fn invalid(cause: std::fmt::Arguments<'_>) -> Error {
-    Error::Invalid(cause.to_string())
+    Error::invalid(cause.to_string())
 }
 
 impl ActiveMessages {

@@ -47,7 +47,7 @@ impl ActiveMessages {
     pub(super) fn for_reply(&self, call: &'static str, token: &Token) -> Result<Destination> {
         token.check_may_reply()?;
         if Thread::current().context.get() == Context::Prepared {
-            return Err(Error::WhilePrepared { call });
+            return Err(Error::WhilePrepared { call: call.into() });
         }
         Ok(Destination {
             rank: token.source(),

@@ -81,11 +81,11 @@ impl Call {
     pub fn checked(name: Name, team: &Team, root: Rank, size: usize, count: usize) -> Result<Self> {
         let call = name.as_str();
         if root >= team.size() {
-            return Err(Error::RankOutOfRange { call, rank: root, size: team.size() });
+            return Err(Error::RankOutOfRange { call: call.into(), rank: root, size: team.size() });
         }
         let bytes = size.checked_mul(count).filter(|bytes| *bytes <= isize::MAX as usize);
         bytes.map(|bytes| Self::new(name, root, bytes)).ok_or_else(|| {
-            Error::Invalid(format!("{call}: {count} elements of {size} bytes fit in no memory"))
+            Error::invalid(format!("{call}: {count} elements of {size} bytes fit in no memory"))
         })
     }
 

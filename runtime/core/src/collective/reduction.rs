@@ -144,7 +144,7 @@ impl Reduction {
             AtomicType::F64 => float_kernel!(f64, op),
         };
         let kernel =
-            kernel.ok_or_else(|| Error::Invalid(format!("{op:?} is no reduction on {ty:?}")))?;
+            kernel.ok_or_else(|| Error::invalid(format!("{op:?} is no reduction on {ty:?}")))?;
         let code = (op as u16) << 8 | ty as u16;
         Ok(Self { operator: Operator::BuiltIn(kernel), size: ty.size(), code })
     }
@@ -156,9 +156,7 @@ impl Reduction {
     /// the caller's buffers or on copies that are aligned to 16 bytes.
     pub unsafe fn user(size: usize, operator: UserOperator, data: *const c_void) -> Result<Self> {
         if size == 0 {
-            return Err(Error::Invalid(
-                "the elements of a reduction need at least one byte".into(),
-            ));
+            return Err(Error::invalid("the elements of a reduction need at least one byte"));
         }
         Ok(Self { operator: Operator::User(operator, data as usize), size, code: USER })
     }

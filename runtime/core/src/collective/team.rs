@@ -143,16 +143,17 @@ impl Team {
         }
         let call = "create team";
         let size = parent.size();
-        let job_rank =
-            |&rank: &Rank| parent.job_rank(rank).ok_or(Error::RankOutOfRange { call, rank, size });
+        let job_rank = |&rank: &Rank| {
+            parent.job_rank(rank).ok_or(Error::RankOutOfRange { call: call.into(), rank, size })
+        };
         let job_ranks: Box<[Rank]> = members.iter().map(job_rank).collect::<Result<_>>()?;
         let mut sorted = members.to_vec();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(Error::Invalid(format!("{call}: rank {} is listed twice", pair[0])));
+            return Err(Error::invalid(format!("{call}: rank {} is listed twice", pair[0])));
         }
         let Some(rank) = members.iter().position(|member| *member == parent.rank()) else {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{call}: the caller, rank {}, is not in its own list; give an empty list to join \
                  no team",
                 parent.rank()

@@ -61,7 +61,7 @@ impl Devices {
         }
         lock(&self.streams.running).push(stream);
         self.direct_copies.fetch_add(1, Relaxed);
-        started.map_err(|error| Error::Resource(format!("cannot copy device memory: {error}")))
+        started.map_err(|error| Error::resource(format!("cannot copy device memory: {error}")))
     }
 
     fn take_stream(

@@ -133,7 +133,7 @@ impl Devices {
             let address = pair.local.address;
             let len = pair.local.len();
             return Err(Error::OutsideSegment {
-                call,
+                call: call.into(),
                 rank,
                 address,
                 len,

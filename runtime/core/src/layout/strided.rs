@@ -229,12 +229,12 @@ impl Block {
 #[cold]
 fn refuse_unless_empty(call: &str, strided: &Strided<'_>, is_whole: bool) -> Result<()> {
     if !is_whole {
-        return Err(Error::Invalid(format!("{call}: give one stride a side for each count")));
+        return Err(Error::invalid(format!("{call}: give one stride a side for each count")));
     }
     if strided.element == 0 || strided.counts.contains(&0) {
         return Ok(());
     }
-    Err(Error::Invalid(format!(
+    Err(Error::invalid(format!(
         "{call}: counts {:?} with strides {:?} from address {:#x} reach outside any segment",
         strided.counts, strided.remote_strides, strided.address
     )))

@@ -169,7 +169,7 @@ fn least_extent(call: &str, remote: impl Pieces, len: usize) -> Result<Piece> {
         end = end.max(piece.address.saturating_add(piece.len));
     }
     if total != len {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{call}: the local pieces have {len} bytes and the remote ones {total}; make them equal"
         )));
     }

@@ -66,7 +66,7 @@ impl DeviceMemory {
                 }
                 _ => error.to_string(),
             };
-            Error::Resource(format!(
+            Error::resource(format!(
                 "cannot create a segment of {len} bytes on CUDA device {}: {cause}",
                 device.number
             ))
@@ -81,7 +81,7 @@ impl DeviceMemory {
     /// The client's memory, from any context of `device`.
     pub fn adopt(device: Device, base: usize, len: usize) -> Result<Self> {
         let refused = |cause: String| {
-            Error::Invalid(format!("cannot make a segment of {len} bytes at {base:#x}: {cause}"))
+            Error::invalid(format!("cannot make a segment of {len} bytes at {base:#x}: {cause}"))
         };
         let primary = device.primary()?;
         let Some(allocation) = primary.context.enter()?.allocation(base)? else {

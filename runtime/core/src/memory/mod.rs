@@ -210,7 +210,7 @@ impl Regions {
     pub fn check_endpoint(&self, call: &str, endpoint: Endpoint) -> Result<()> {
         let last = self.last_endpoint.load(Relaxed);
         if endpoint > last {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{call}: rank {} has no endpoint {endpoint}, since its last is {last}; create it first",
                 self.rank
             )));
@@ -415,10 +415,17 @@ impl Regions {
         channel: usize,
     ) -> Result<Found> {
         let found = self.lookup(rank, endpoint.into(), channel);
-        let found = found.ok_or(Error::NoSegment { call, rank, endpoint })?;
+        let found = found.ok_or(Error::NoSegment { call: call.into(), rank, endpoint })?;
         let Some(offset) = found.view.offset_of(address, len) else {
             let SegmentView { base, len: size, .. } = found.view;
-            return Err(Error::OutsideSegment { call, rank, address, len, base, size });
+            return Err(Error::OutsideSegment {
+                call: call.into(),
+                rank,
+                address,
+                len,
+                base,
+                size,
+            });
         };
         Ok(Found { offset, ..found })
     }
@@ -451,7 +458,7 @@ pub(crate) fn check_mapped(call: &str, Piece { address, len }: Piece) -> Result<
     if address.checked_add(len).is_some_and(is_mapped) {
         return Ok(());
     }
-    Err(Error::Invalid(format!(
+    Err(Error::invalid(format!(
         "{call}: this process has no {len} bytes of memory at {address:#x}; check the size and the address"
     )))
 }

@@ -111,7 +111,7 @@ pub fn apply(list: &str) -> Result<()> {
     for entry in list.split(',') {
         let (knob, value) = parse(entry.trim()).ok_or_else(|| {
             let names: Vec<_> = ALL.iter().map(|(name, _)| name.to_lowercase()).collect();
-            Error::Invalid(format!(
+            Error::invalid(format!(
                 "GASLINE_TUNING: {entry:?} is not NAME=NUMBER, with a number from 1 to {} and one of \
                  the names {}",
                 i32::MAX,

@@ -61,7 +61,7 @@ impl ProgressEngine {
             self.run_thread();
         });
         spawned.map_err(|error| {
-            Error::Resource(format!(
+            Error::resource(format!(
                 "cannot start the progress thread: {error}; raise `ulimit -u`, or use --progress off"
             ))
         })

@@ -50,7 +50,7 @@ fn is_defined(ty: AtomicType, op: AtomicOp) -> bool {
 pub(super) fn check_alignment(call: &str, address: usize, ty: AtomicType) -> Result<()> {
     #[cold]
     fn misaligned(call: &str, address: usize, size: usize) -> Error {
-        Error::Invalid(format!("{call}: address {address:#x} is not aligned to {size} bytes"))
+        Error::invalid(format!("{call}: address {address:#x} is not aligned to {size} bytes"))
     }
     if address & (ty.size() - 1) == 0 { Ok(()) } else { Err(misaligned(call, address, ty.size())) }
 }
@@ -58,7 +58,7 @@ pub(super) fn check_alignment(call: &str, address: usize, ty: AtomicType) -> Res
 impl Rma {
     pub fn atomic_domain(&self, ty: AtomicType, ops: &[AtomicOp]) -> Result<AtomicDomain> {
         if let Some(op) = ops.iter().find(|op| !is_defined(ty, **op)) {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "atomic domain: {op:?} needs integers, not {ty:?}"
             )));
         }
@@ -123,5 +123,5 @@ impl Rma {
 
 #[cold]
 fn outside_domain(ty: AtomicType, op: AtomicOp) -> Error {
-    Error::Invalid(format!("atomic: {op:?} on {ty:?} was not named when the domain was created"))
+    Error::invalid(format!("atomic: {op:?} on {ty:?} was not named when the domain was created"))
 }

@@ -225,7 +225,7 @@ impl Runtime {
             || sources.len() != size
             || destinations[own].len != sources[own].len
         {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "all-to-all: give each of the {size} members one source and one destination, and \
                  make the caller's own two the same length"
             )));

@@ -71,7 +71,7 @@ impl<'a> Introduction<'a> {
             rest.and_then(|rest| postcard::from_bytes(rest).ok()).ok_or_else(|| {
                 let line = bytes.split(|byte| *byte == b'\n').next().unwrap_or_default();
                 let theirs = str::from_utf8(line).ok().filter(|line| line.starts_with("Gasline "));
-                Error::Invalid(format!(
+                Error::invalid(format!(
                     "the ranks run different versions of Gasline: rank {rank} has {}, and this one \
                      has {}; link every program to the same",
                     theirs.unwrap_or("an older one"),
@@ -83,7 +83,7 @@ impl<'a> Introduction<'a> {
         for (rank, other) in all.iter().enumerate() {
             let mut pairs = all[0].terms.iter().zip(&other.terms);
             if let Some((first, theirs)) = pairs.find(|(first, theirs)| first != theirs) {
-                return Err(Error::Invalid(format!(
+                return Err(Error::invalid(format!(
                     "rank 0 has {first}, but rank {rank} has {theirs}; give every rank the same \
                      settings and build"
                 )));

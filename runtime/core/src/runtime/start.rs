@@ -74,7 +74,7 @@ pub fn init(config: &Config) -> Result<&'static Runtime> {
 pub fn init_through(interface: Interface, config: &Config) -> Result<&'static Runtime> {
     static TRIED: Mutex<bool> = Mutex::new(false);
     if std::mem::replace(&mut *lock(&TRIED), true) {
-        return Err(Error::Invalid("Gasline was started before in this process".into()));
+        return Err(Error::invalid("Gasline was started before in this process"));
     }
     let claim = Claim::take()?;
     let _unpinned = Unpinned::begin();
@@ -115,7 +115,7 @@ fn connect(
     let wanted = settings.conduit.as_deref().or(config.conduit.as_deref());
     let driver = wanted.map(conduits::named).transpose()?;
     let no_sharing =
-        |error| Error::Resource(format!("cannot set up shared memory on this host: {error}"));
+        |error| Error::resource(format!("cannot set up shared memory on this host: {error}"));
     let invitation = Invitation::new().map_err(no_sharing)?;
 
     settings.tuning.as_deref().map(crate::policy::tuning::apply).transpose()?;

@@ -87,7 +87,7 @@ impl Process {
             TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
         )
         .map_err(|error| {
-            Error::Resource(format!("cannot make a timer: {error}; raise `ulimit -n`"))
+            Error::resource(format!("cannot make a timer: {error}; raise `ulimit -n`"))
         })?;
         // This refuses a bad setting at the start. The defaults depend on the conduit.
         ExitTimeouts::from_env("", job.size())?;

@@ -64,13 +64,13 @@ impl Transport {
         self.topology.check_rank(call, rank)?;
         let outside = match self.regions.find(call, at, range, 0) {
             Ok(found) if found.is_on_device => {
-                return Err(Error::Invalid(format!(
+                return Err(Error::invalid(format!(
                     "{call}: endpoint {endpoint} of rank {rank} is in device memory, which takes \
                      only puts and gets; use a host segment"
                 )));
             }
             // It has been published only since the first look.
-            Ok(_) => Error::NoSegment { call, rank, endpoint },
+            Ok(_) => Error::NoSegment { call: call.into(), rank, endpoint },
             Err(outside) => outside,
         };
         let segment = self.regions.segment(at);

@@ -161,10 +161,10 @@ impl<'a> Message<'a> {
 #[inline(always)]
 pub(crate) fn check_sizes(call: &'static str, args: usize, len: usize, limit: usize) -> Result<()> {
     if args > MAX_ARGS {
-        return Err(Error::TooManyArguments { call, count: args, limit: MAX_ARGS });
+        return Err(Error::TooManyArguments { call: call.into(), count: args, limit: MAX_ARGS });
     }
     if len > limit {
-        return Err(Error::PayloadTooLarge { call, len, limit });
+        return Err(Error::PayloadTooLarge { call: call.into(), len, limit });
     }
     Ok(())
 }

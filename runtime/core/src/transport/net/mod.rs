@@ -166,7 +166,7 @@ impl Net {
             drop(link);
             let undo = |error: gasline_conduit::Error| {
                 self.release(range, &keys);
-                Error::Resource(error.to_string())
+                Error::resource(error.to_string())
             };
             keys.push(key.map_err(undo)?);
         }

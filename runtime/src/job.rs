@@ -1,0 +1,7 @@
+//! The job: starting and ending it, its teams, and waiting until it has nothing left to do.
+
+pub mod activity;
+pub mod quiescence;
+pub mod team;
+pub mod testing;
+pub mod world;

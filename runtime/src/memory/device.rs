@@ -1,0 +1,277 @@
+//! Segments in the memory of a GPU. The host has no reference to one, in any mode.
+
+use std::any::type_name;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Mutex;
+
+use bytemuck::Pod;
+use gasline_core::extension::{Locate, TeamExtension, lock, placed};
+
+use crate::checks::{check_length, check_range};
+use crate::collectives::agreement::{Motion, digest};
+use crate::job::activity::{Sending, client};
+use crate::job::team::Team;
+use crate::memory::block::Block;
+use crate::memory::transfer::{Transfer, complete};
+use crate::messages::messenger::Service;
+use crate::raw::{Completion, Endpoint, Event, Location, Segment};
+use crate::{Device, Error, Rank, Result};
+
+/// The endpoints of segments that have been freed.
+static SPARE_ENDPOINTS: Mutex<Vec<Endpoint>> = Mutex::new(Vec::new());
+
+/// Device memory of which each member of a team owns a part, and all can read and write every part.
+///
+/// Transfers are not ordered against any CUDA stream of the program's. Synchronise a kernel before
+/// a transfer of what it writes or reads, and launch one on a transfer's data after its completion.
+///
+/// Only [`free`](Self::free) gives the memory back before the process ends.
+///
+/// ```no_run
+/// use gasline::{Device, DeviceClass};
+///
+/// gasline::run(|world| {
+///     let field = world.alloc_device::<f32>(Device::open(DeviceClass::Cuda, 0)?, 1024)?;
+///     let next = (world.rank() + 1) % world.size();
+///     field.on(next)?.slice(..2)?.put(&[1.0, 2.0])?;
+///     world.barrier()?;
+///     println!("a kernel may now read {:#x}", field.device_pointer());
+///     Ok(field.free()?)
+/// });
+/// ```
+#[derive(Debug)]
+pub struct DeviceSegment<T> {
+    team: Team,
+    id: u64,
+    /// For each member, its endpoint, its first address and its number of elements.
+    parts: Box<[(Location, usize, usize)]>,
+    own: Option<(Endpoint, Segment)>,
+    /// Transfers from this rank that no borrow accounts for.
+    in_flight: Mutex<Vec<Event>>,
+    element: PhantomData<T>,
+}
+
+/// Consecutive elements of a [`DeviceSegment`] on one rank. To copy between it and other shared
+/// memory, with strides or with a signal, see [`Block`].
+#[derive(Debug, Clone, Copy)]
+pub struct DeviceSlice<'a, T> {
+    segment: &'a DeviceSegment<T>,
+    at: Location,
+    address: usize,
+    len: usize,
+}
+
+impl Team {
+    /// Collective: allocates `len` zeroed elements on a device of this rank. Devices and lengths may
+    /// differ between members, and one that gives no device owns no elements. If any fails, all do.
+    #[track_caller]
+    pub fn alloc_device<T: Pod>(
+        &self,
+        device: impl Into<Option<Device>>,
+        len: usize,
+    ) -> Result<DeviceSegment<T>> {
+        const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
+        let runtime = self.runtime;
+        let device = device.into();
+        let element = digest((type_name::<DeviceSegment<T>>(), size_of::<T>()));
+        let id = self.agree(
+            Motion::Allocate,
+            element,
+            &[[self.shared.memory.new_id(runtime.rank()), 0, 0]],
+        )?[0][0];
+        self.keep_neighbours_pages(device.is_some())?;
+        let own = device
+            .map(|device| self.bind_device(device, len.saturating_mul(size_of::<T>())))
+            .transpose();
+        let remark = match &own {
+            Ok(Some((endpoint, made))) => [(*endpoint).into(), made.base() as u64, len as u64],
+            Ok(None) => [0; 3],
+            Err(_) => [u64::MAX; 3],
+        };
+        let remarks = self.continued().agree(Motion::Place, element, &[remark])?;
+        let own = own.here()?;
+        if let Some(rank) = remarks.iter().position(|[endpoint, ..]| *endpoint == u64::MAX) {
+            // SAFETY: no other rank has heard of it.
+            unsafe { self.release_device(own) };
+            return Err(Error::resource(format!(
+                "alloc_device: rank {rank} could not allocate its part; ask for less there"
+            )))
+            .here();
+        }
+        self.raw().continue_call();
+        runtime.publish(self.raw(), own.as_ref().map(|own| own.0).as_slice())?;
+        let part = |(&[endpoint, address, len], rank): (&[u64; 3], Rank)| {
+            (Location { rank, endpoint: endpoint as Endpoint }, address as usize, len as usize)
+        };
+        Ok(DeviceSegment {
+            team: self.clone(),
+            id,
+            parts: remarks.iter().zip(self.job_ranks()).map(part).collect(),
+            own,
+            in_flight: Mutex::default(),
+            element: PhantomData,
+        })
+    }
+
+    /// A copy to or from a device pins whole parts of the neighbours' segments. Members hear of it
+    /// from this call, and the other neighbours by a message.
+    fn keep_neighbours_pages(&self, has_device: bool) -> Result<()> {
+        self.shared.memory.keep_pages();
+        let outside = self.runtime.neighbours().iter().filter(|it| self.rank_of(**it).is_none());
+        outside.filter(|_| has_device).try_for_each(|rank| {
+            let sending = Sending::begin("alloc_device")?;
+            let target = (*rank, Service::KeepPages.index());
+            self.shared.messenger.call(sending, target, &[], |_| Ok(()))
+        })
+    }
+
+    fn bind_device(&self, device: Device, bytes: usize) -> Result<(Endpoint, Segment)> {
+        let spare = lock(&SPARE_ENDPOINTS).pop();
+        let endpoint = spare.map_or_else(|| self.runtime.create_endpoint(), Ok)?;
+        let segment = (self.runtime.create_device_segment(device, bytes))
+            .inspect_err(|_| lock(&SPARE_ENDPOINTS).push(endpoint))?;
+        self.runtime.bind_segment(endpoint, &segment)?;
+        Ok((endpoint, segment))
+    }
+
+    /// # Safety
+    /// No rank is using the segment, and none will.
+    unsafe fn release_device(&self, own: Option<(Endpoint, Segment)>) {
+        if let Some((endpoint, segment)) = own {
+            // SAFETY: the caller's promise.
+            unsafe { self.runtime.destroy_segment(segment) };
+            lock(&SPARE_ENDPOINTS).push(endpoint);
+        }
+    }
+}
+
+impl<T: Pod> DeviceSegment<T> {
+    /// The part that `rank` owns.
+    #[track_caller]
+    pub fn on(&self, rank: Rank) -> Result<DeviceSlice<'_, T>> {
+        let Some(&(at, address, len)) = self.parts.get(rank as usize) else {
+            return Err(Error::RankOutOfRange { call: placed("on"), rank, size: self.team.size() });
+        };
+        Ok(DeviceSlice { segment: self, at, address, len })
+    }
+
+    /// The part that this rank owns.
+    pub fn local(&self) -> DeviceSlice<'_, T> {
+        self.on(self.team.rank()).expect("a member has a part")
+    }
+
+    /// The `CUdeviceptr` of this rank's part, for a kernel in its device's primary context. It is 0
+    /// on a rank that gave no device.
+    pub fn device_pointer(&self) -> u64 {
+        self.local().address as u64
+    }
+
+    /// Collective: gives the memory back, once every member's transfers are complete.
+    #[track_caller]
+    pub fn free(self) -> Result<()> {
+        lock(&self.in_flight).iter().try_for_each(|event| self.team.runtime.wait(event))?;
+        self.team.confirm(Motion::Free, self.id)?;
+        // SAFETY: every member has given up its handle, and with it every slice.
+        unsafe { self.team.release_device(self.own) };
+        // Each member needs its neighbours to poll until they have unmapped its part.
+        self.team.continued().barrier()
+    }
+
+    fn track(&self, done: &Event) {
+        let mut in_flight = lock(&self.in_flight);
+        in_flight.retain(|event| !event.is_done());
+        in_flight.push(done.clone());
+    }
+}
+
+impl<'a, T: Pod> DeviceSlice<'a, T> {
+    /// The number of elements.
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// A range of its elements.
+    #[track_caller]
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = check_range(range, self.len)?;
+        Ok(Self { address: self.address + range.start * size_of::<T>(), len: range.len(), ..self })
+    }
+
+    /// Writes `values`, which has the same length, and returns when they are there.
+    #[track_caller]
+    pub fn put(self, values: &[T]) -> Result<()> {
+        // SAFETY: `values` outlasts the wait.
+        complete("put", self.segment.team.runtime, |done| unsafe { self.start_put(values, done) })
+    }
+
+    /// Reads the elements into `buffer`, which has the same length.
+    #[track_caller]
+    pub fn get(self, buffer: &mut [T]) -> Result<()> {
+        // SAFETY: as for `put`.
+        complete("get", self.segment.team.runtime, |done| unsafe { self.start_get(buffer, done) })
+    }
+
+    /// Reads the elements into a new vector.
+    #[track_caller]
+    pub fn to_vec(self) -> Result<Vec<T>> {
+        self.get_owned(bytemuck::zeroed_vec(self.len))?.wait()
+    }
+
+    /// Starts to write `values`, which has the same length.
+    #[track_caller]
+    pub fn put_owned(self, values: Vec<T>) -> Result<Transfer<Vec<T>>> {
+        // SAFETY: the transfer keeps the vector, or leaks it, and the segment tracks the event.
+        unsafe {
+            Transfer::start(self.segment.team.runtime, values, |values, done| {
+                self.start_put(values, done).map(|()| self.segment.track(done))
+            })
+        }
+    }
+
+    /// Starts to read the elements into `buffer`, which has the same length.
+    #[track_caller]
+    pub fn get_owned(self, buffer: Vec<T>) -> Result<Transfer<Vec<T>>> {
+        // SAFETY: as for `put_owned`.
+        unsafe {
+            Transfer::start(self.segment.team.runtime, buffer, |buffer, done| {
+                self.start_get(buffer, done).map(|()| self.segment.track(done))
+            })
+        }
+    }
+
+    /// # Safety
+    /// Until `done` is done, `values` is unchanged and the segment is not freed.
+    unsafe fn start_put(self, values: &[T], done: &mut Event) -> Result<()> {
+        check_length("put", values.len(), self.len)?;
+        client("put")?;
+        let runtime = self.segment.team.runtime;
+        let source = values.as_ptr().cast();
+        let bytes = size_of_val(values);
+        // SAFETY: the caller's promise.
+        unsafe { runtime.put(self.at, self.address, source, bytes, Completion::new(done)) }
+    }
+
+    /// # Safety
+    /// Until `done` is done, `buffer` is left alone and the segment is not freed.
+    unsafe fn start_get(self, buffer: &mut [T], done: &mut Event) -> Result<()> {
+        check_length("get", buffer.len(), self.len)?;
+        client("get")?;
+        let runtime = self.segment.team.runtime;
+        let to = buffer.as_mut_ptr().cast();
+        let bytes = size_of_val(buffer);
+        // SAFETY: the caller's promise; and any bytes are a valid `T`.
+        unsafe { runtime.get(to, self.at, self.address, bytes, Completion::new(done)) }
+    }
+}
+
+impl<'a, T: Pod> From<DeviceSlice<'a, T>> for Block<'a, T> {
+    fn from(slice: DeviceSlice<'a, T>) -> Self {
+        Self::new(slice.segment.team.runtime, (slice.at, slice.address), slice.len)
+    }
+}

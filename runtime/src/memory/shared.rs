@@ -1,0 +1,184 @@
+//! Typed allocations, in their two modes.
+
+use std::any::type_name;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+use gasline_core::extension::{Locate, TeamExtension};
+
+use crate::collectives::agreement::digest;
+use crate::job::team::Team;
+use crate::memory::allocation::Allocation;
+use crate::memory::atomic::{Atomic, Number};
+use crate::memory::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
+use crate::{Error, Rank, Result};
+
+/// What can be shared: plain data ([`Pod`]), or an [`Atomic`] cell.
+#[diagnostic::on_unimplemented(
+    note = "shared data is plain data, in which any bit pattern is valid: derive `Pod` for it"
+)]
+pub trait Element: sealed::Sealed + 'static {
+    /// What it is in local mode.
+    type Value: Pod;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<T: bytemuck::Pod> Sealed for T {}
+    impl<T: super::Number> Sealed for super::Atomic<T> {}
+    impl Sealed for crate::Counter {}
+}
+
+impl<T: Pod> Element for T {
+    type Value = T;
+}
+
+impl<T: Number> Element for Atomic<T> {
+    type Value = T;
+}
+
+impl Element for crate::Counter {
+    type Value = u64;
+}
+
+/// Memory of which each member of a team owns a part, and all can read and write every part.
+///
+/// Values are copied in and out through [`GlobalPtr`] and [`GlobalSlice`]. A race gives stale or
+/// mixed values and does no other harm.
+///
+/// [`free`](Self::free) gives the memory back at once, and its pages to the system. A drop needs no
+/// other rank: the memory comes back at the first allocation after every member has dropped its
+/// handle.
+///
+/// ```
+/// gasline::run(|world| {
+///     let mut numbers = world.alloc::<u64>(8)?;
+///     let next = (world.rank() + 1) % world.size();
+///     numbers.at(next, 3)?.put(7)?;
+///     let sum: u64 = numbers.with_local(|mine| mine.iter().sum())?;
+///     assert_eq!(sum, 7);
+///     Ok(numbers.free()?)
+/// });
+/// ```
+#[derive(Debug)]
+pub struct Shared<T> {
+    pub(crate) allocation: Allocation,
+    element: PhantomData<T>,
+}
+
+/// This rank's part of a [`Shared`] as an ordinary slice, while no other rank can reach it.
+#[derive(Debug)]
+pub struct Local<T>(Shared<T>);
+
+impl Team {
+    /// Collective: allocates `len` zeroed elements on this rank. Lengths may differ between members.
+    /// If any lacks the room, all get [`Error::SegmentFull`].
+    #[track_caller]
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Shared<T>> {
+        const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
+        let element = digest((type_name::<T>(), size_of::<T>()));
+        let bytes = len.saturating_mul(size_of::<T>());
+        let allocation = Allocation::new(self, element, bytes, align_of::<T>())?;
+        Ok(Shared { allocation, element: PhantomData })
+    }
+}
+
+impl<T: Element> Shared<T> {
+    /// The team that allocated it. Every rank in these calls is a rank in that team.
+    pub fn team(&self) -> &Team {
+        &self.allocation.team
+    }
+
+    /// The part that `rank` owns.
+    #[inline(always)]
+    #[track_caller]
+    pub fn on(&self, rank: Rank) -> Result<GlobalSlice<'_, T>> {
+        Ok(GlobalSlice::new(&self.allocation, rank, self.allocation.part("on", rank)?))
+    }
+
+    /// The part that this rank owns, which handlers may use too.
+    #[inline]
+    pub fn local(&self) -> GlobalSlice<'_, T> {
+        GlobalSlice::new(&self.allocation, self.team().rank(), self.allocation.own_part())
+    }
+
+    /// Element `index` of the part that `rank` owns.
+    #[inline(always)]
+    #[track_caller]
+    pub fn at(&self, rank: Rank, index: usize) -> Result<GlobalPtr<'_, T>> {
+        GlobalSlice::new(&self.allocation, rank, self.allocation.part("at", rank)?).at(index)
+    }
+
+    /// The pointer that an address stands for. An address from another allocation, such as one
+    /// that has been freed, gives [`Error::StaleAddress`].
+    #[track_caller]
+    pub fn resolve(&self, address: GlobalAddress) -> Result<GlobalPtr<'_, T>> {
+        let (rank, index) = address.within(self.allocation.id).ok_or(Error::StaleAddress).here()?;
+        self.at(rank, index)
+    }
+
+    /// Collective: runs `kernel` on this rank's part as an ordinary slice. It starts when every
+    /// member's transfers are complete, and this returns when every member's kernel has.
+    #[track_caller]
+    pub fn with_local<R>(&mut self, kernel: impl FnOnce(&mut [T::Value]) -> R) -> Result<R> {
+        self.allocation.enter_local_mode()?;
+        // SAFETY: the mode is local, and `self` is borrowed for as long as the slice.
+        let result = kernel(unsafe { &mut *self.own_elements() });
+        self.team().raw().continue_call();
+        self.allocation.leave_local_mode()?;
+        Ok(result)
+    }
+
+    /// Collective: changes to local mode, once every member's transfers are complete.
+    #[track_caller]
+    pub fn into_local(mut self) -> Result<Local<T>> {
+        self.allocation.enter_local_mode()?;
+        Ok(Local(self))
+    }
+
+    /// Collective: gives the memory back, once every member's transfers are complete.
+    #[track_caller]
+    pub fn free(self) -> Result<()> {
+        self.allocation.free()
+    }
+
+    /// They are aligned and initialised, since the memory started as zeros and is plain data.
+    pub(crate) fn own_elements(&self) -> *mut [T::Value] {
+        let part = self.allocation.own_part();
+        std::ptr::slice_from_raw_parts_mut(part.address as _, part.bytes / size_of::<T>())
+    }
+}
+
+impl<T: Element> Local<T> {
+    /// Collective: lets the members reach each other's parts again.
+    #[track_caller]
+    pub fn into_shared(mut self) -> Result<Shared<T>> {
+        self.0.allocation.leave_local_mode()?;
+        Ok(self.0)
+    }
+
+    /// Collective: gives the memory back.
+    #[track_caller]
+    pub fn free(self) -> Result<()> {
+        self.0.free()
+    }
+}
+
+impl<T: Element> Deref for Local<T> {
+    type Target = [T::Value];
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        // SAFETY: the mode is local until `self` is consumed.
+        unsafe { &*self.0.own_elements() }
+    }
+}
+
+impl<T: Element> DerefMut for Local<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        // SAFETY: as for `deref`, and the borrow is exclusive.
+        unsafe { &mut *self.0.own_elements() }
+    }
+}

@@ -1,0 +1,325 @@
+//! Carrying messages of any size to closures, and their replies back, over three raw handlers.
+//!
+//! A request has two arguments: the index of its receiver on the target, and a ticket that says who
+//! waits for the reply. Both are looked up in tables, so a stray one is reported and does no harm.
+
+use std::panic::Location;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use gasline_core::extension::{Calls, Extension, Pending, Response, lock};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use crate::job::activity::HAS_TAKEN_RESULT;
+use crate::job::activity::{Activity, Place, Sending};
+use crate::lock_free::{Removable, SHORT_REPLY};
+use crate::raw::{Handler, HandlerFn, MAX_MEDIUM, Message, Mode, Runtime, Token};
+use crate::{Error, Rank, Result};
+
+const REQUEST: u8 = 253;
+const REPLY: u8 = 254;
+/// Part of a request or a reply that is too large for one Medium.
+const PIECE: u8 = 255;
+
+/// In an index: the payload is several messages, and the reply is empty.
+pub const BATCH: u32 = 1 << 31;
+/// In an index: the receiver is in the table whose places are used again.
+const TEMPORARY: u32 = 1 << 30;
+/// With [`BATCH`]: the reply is a batch of the results.
+pub const RESULTS: u32 = 1 << 29;
+/// In the index of a task: it belongs to a scope.
+pub const SCOPED: u32 = 1 << 28;
+const POSITION: u32 = SCOPED - 1;
+
+/// In place of an index, in the pieces of a reply.
+const ANSWER: u32 = u32::MAX;
+
+pub const NO_REPLY: u32 = u32::MAX;
+/// In a ticket: it names a call that does not block, not a thread's [`Activity`].
+const NONBLOCKING: u32 = 1 << 31;
+
+/// The largest buffer that is kept for the next large request. A fresh one costs a fault a page.
+const KEPT_BYTES: usize = 32 << 20;
+
+pub trait Receiver: Fn(&mut Request<'_>, &[u8]) -> Result<()> + Send + Sync + 'static {}
+impl<F: Fn(&mut Request<'_>, &[u8]) -> Result<()> + Send + Sync + 'static> Receiver for F {}
+
+/// The receivers that every rank has, in the order in which they are added.
+#[derive(Clone, Copy)]
+pub enum Service {
+    Boxes,
+    KeepPages,
+    TaskQueue,
+}
+
+impl Service {
+    pub fn index(self) -> u32 {
+        self as u32 | TEMPORARY
+    }
+}
+
+pub struct Messenger {
+    pub runtime: &'static Runtime,
+    /// Entries are emptied and never removed, so that finding one takes no lock.
+    lasting: boxcar::Vec<(Removable<Box<dyn Receiver>>, Place)>,
+    temporary: Mutex<Slab<(Arc<dyn Receiver>, Place)>>,
+    calls: Calls,
+    /// Numbers the messages that go in pieces.
+    serial: AtomicU32,
+    /// By sender and number: the messages whose pieces are arriving.
+    partial: Mutex<FxHashMap<(Rank, u32), Partial>>,
+    spare: Mutex<Vec<u8>>,
+}
+
+/// The bytes of a message so far, and how many are missing.
+type Partial = (Vec<u8>, usize);
+
+/// The request that a receiver is handling.
+pub struct Request<'a> {
+    messenger: &'a Messenger,
+    token: &'a mut Token,
+    index: u32,
+    pub ticket: u32,
+}
+
+impl Request<'_> {
+    /// The sender's rank in the job.
+    #[inline(always)]
+    pub fn source(&self) -> Rank {
+        self.token.source()
+    }
+
+    /// Whether its index has a flag.
+    #[inline(always)]
+    pub fn has(&self, flag: u32) -> bool {
+        self.index & flag != 0
+    }
+
+    #[inline(always)]
+    pub fn wants_reply(&self) -> bool {
+        self.ticket != NO_REPLY
+    }
+
+    #[inline(always)]
+    pub fn reply(&mut self, bytes: &[u8]) -> Result<()> {
+        let runtime = self.messenger.runtime;
+        if bytes.len() <= MAX_MEDIUM {
+            let message = Message { handler: REPLY, args: &[self.ticket], payload: Some(bytes) };
+            return runtime.reply(self.token, message, Mode::Wait);
+        }
+        self.messenger.in_pieces([ANSWER, self.ticket], bytes, &mut |piece| {
+            runtime.reply_in_part(self.token, piece)
+        })
+    }
+}
+
+impl Messenger {
+    pub fn new(runtime: &'static Runtime) -> Self {
+        Self {
+            runtime,
+            lasting: Default::default(),
+            temporary: Default::default(),
+            calls: Default::default(),
+            serial: Default::default(),
+            partial: Default::default(),
+            spare: Default::default(),
+        }
+    }
+
+    /// Registers the raw handlers.
+    pub fn open(&'static self) -> Result<()> {
+        macro_rules! raw_handler {
+            ($method:ident) => {
+                |context, token, args, payload, len| {
+                    // SAFETY: the context is this `Messenger`. A payload is a Medium's: a Long is unsafe
+                    // to send, and a Short has a valid address and no length.
+                    let (messenger, bytes) = unsafe {
+                        (&*context.cast::<Self>(), std::slice::from_raw_parts(payload, len))
+                    };
+                    if let Err(error) = messenger.$method(token, args, bytes) {
+                        messenger.fail(token, &error);
+                    }
+                }
+            };
+        }
+        let handlers: [(u8, HandlerFn); 3] = [
+            (REQUEST, raw_handler!(take_request)),
+            (REPLY, raw_handler!(take_reply)),
+            (PIECE, raw_handler!(take_piece)),
+        ];
+        let context = std::ptr::from_ref(self).cast();
+        // SAFETY: `self` is `Sync` and lasts for ever, and each method checks what it is sent.
+        let register =
+            |(index, run)| unsafe { self.runtime.register(index, Handler { run, context }) };
+        handlers.into_iter().try_for_each(register)
+    }
+
+    /// Adds a receiver that is quick to find, and returns its index.
+    #[track_caller]
+    pub fn add_lasting(&self, receiver: impl Receiver) -> u32 {
+        self.lasting.push((Removable::new(Box::new(receiver)), Location::caller())) as u32
+    }
+
+    /// Adds one that is quick to remove.
+    #[track_caller]
+    pub fn add_temporary(&self, receiver: impl Receiver) -> u32 {
+        lock(&self.temporary).insert((Arc::new(receiver), Location::caller())) as u32 | TEMPORARY
+    }
+
+    #[track_caller]
+    pub fn add_service(&self, service: Service, receiver: impl Receiver) {
+        assert_eq!(self.add_temporary(receiver), service.index());
+    }
+
+    pub fn remove(&self, index: u32) -> Result<()> {
+        let position = (index & POSITION) as usize;
+        if index & TEMPORARY != 0 {
+            // Its destructor is the client's code, which must not run under the lock.
+            let removed = lock(&self.temporary).try_remove(position);
+            drop(removed);
+            return Ok(());
+        }
+        // This rank's requests to itself were waited for when the caller closed the route.
+        let wait = || self.runtime.wait_until(|| self.runtime.has_handled_requests());
+        self.lasting[position].0.remove(wait)
+    }
+
+    #[inline(always)]
+    pub fn send(&self, _: &Sending, rank: Rank, head: [u32; 2], bytes: &[u8]) -> Result<()> {
+        if bytes.len() > MAX_MEDIUM {
+            let send = &mut |piece: Message<'_>| self.runtime.request(rank, piece, Mode::Wait);
+            return self.in_pieces(head, bytes, send);
+        }
+        let message = Message { handler: REQUEST, args: &head, payload: Some(bytes) };
+        self.runtime.request(rank, message, Mode::Wait)
+    }
+
+    /// Replies to a request whose handler has returned.
+    #[inline]
+    pub fn answer(&self, rank: Rank, ticket: u32, bytes: &[u8]) -> Result<()> {
+        let sending = Sending::begin("reply")?;
+        if bytes.len() > MAX_MEDIUM {
+            return self.send(&sending, rank, [ANSWER, ticket], bytes);
+        }
+        let message = Message { handler: REPLY, args: &[ticket], payload: Some(bytes) };
+        self.runtime.request(rank, message, Mode::Wait)
+    }
+
+    /// A ticket that holds `done` until the reply from `rank` is in `reply`.
+    pub fn ticket(&self, rank: Rank, done: Pending, reply: Option<Response>) -> u32 {
+        self.calls.open(rank, done, reply) | NONBLOCKING
+    }
+
+    /// Sends a request and gives its reply to `read`.
+    #[inline(always)]
+    pub fn call<R>(
+        &self,
+        sending: Sending,
+        (rank, index): (Rank, u32),
+        bytes: &[u8],
+        read: impl FnOnce(&[u8]) -> Result<R>,
+    ) -> Result<R> {
+        let activity = sending.activity;
+        let send = move || self.send(&sending, rank, [index, activity.ticket], bytes);
+        activity.call(self.runtime, rank, send, read)
+    }
+
+    #[cold]
+    fn in_pieces(
+        &self,
+        [index, ticket]: [u32; 2],
+        bytes: &[u8],
+        send: &mut dyn FnMut(Message<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let serial = self.serial.fetch_add(1, Relaxed);
+        let [low, high] = bytemuck::cast(bytes.len() as u64);
+        bytes.chunks(MAX_MEDIUM).zip(0..).try_for_each(|(piece, number)| {
+            let args = &[index, ticket, serial, number, low, high];
+            send(Message { handler: PIECE, args, payload: Some(piece) })
+        })
+    }
+
+    #[inline(always)]
+    fn take_request(&self, token: &mut Token, args: &[u32], bytes: &[u8]) -> Result<()> {
+        let (&[index, ticket], true) = (args, token.is_request()) else { return Err(stray()) };
+        let request = &mut Request { messenger: self, token, index, ticket };
+        if index & TEMPORARY != 0 {
+            return self.take_temporary(request, bytes);
+        }
+        let (receiver, place) = self.lasting.get((index & POSITION) as usize).ok_or_else(stray)?;
+        // SAFETY: `remove` frees it only after this request has been handled.
+        let receiver = unsafe { receiver.get() }.ok_or_else(stray)?;
+        Activity::current().in_handler(place, || receiver(request, bytes))
+    }
+
+    #[inline(never)]
+    fn take_temporary(&self, request: &mut Request<'_>, bytes: &[u8]) -> Result<()> {
+        let found = lock(&self.temporary).get((request.index & POSITION) as usize).cloned();
+        let (receiver, place) = found.ok_or_else(stray)?;
+        Activity::current().in_handler(place, || receiver(request, bytes))
+    }
+
+    #[inline(always)]
+    fn take_reply(&self, token: &mut Token, args: &[u32], bytes: &[u8]) -> Result<()> {
+        let &[ticket] = args else { return Err(stray()) };
+        if ticket & NONBLOCKING != 0 || bytes.len() > SHORT_REPLY {
+            return self.store_reply(token.source(), ticket, bytes.to_vec());
+        }
+        HAS_TAKEN_RESULT.set(true);
+        Activity::of(ticket).map(|caller| caller.put_short_reply(bytes)).ok_or_else(stray)
+    }
+
+    #[inline(never)]
+    fn store_reply(&self, source: Rank, ticket: u32, bytes: Vec<u8>) -> Result<()> {
+        // An empty one is likely to be a mere acknowledgement.
+        HAS_TAKEN_RESULT.set(HAS_TAKEN_RESULT.get() || !bytes.is_empty());
+        if ticket & NONBLOCKING == 0 {
+            return Activity::of(ticket).map(|it| it.put_long_reply(bytes)).ok_or_else(stray);
+        }
+        self.calls.complete(ticket & !NONBLOCKING, source, bytes).then_some(()).ok_or_else(stray)
+    }
+
+    fn take_piece(&self, token: &mut Token, args: &[u32], piece: &[u8]) -> Result<()> {
+        let &[index, ticket, serial, number, low, high] = args else { return Err(stray()) };
+        let key = (token.source(), serial);
+        let len = bytemuck::cast::<_, u64>([low, high]) as usize;
+        let mut partial = lock(&self.partial);
+        let (bytes, missing) = partial.entry(key).or_insert_with(|| {
+            let mut spare = lock(&self.spare);
+            let fits = index != ANSWER && spare.len() >= len;
+            (if fits { std::mem::take(&mut *spare) } else { vec![0; len] }, len)
+        });
+        let start = number as usize * MAX_MEDIUM;
+        bytes.get_mut(start..start + piece.len()).ok_or_else(stray)?.copy_from_slice(piece);
+        *missing = missing.saturating_sub(piece.len());
+        if *missing > 0 {
+            return Ok(());
+        }
+        let (bytes, _) = partial.remove(&key).ok_or_else(stray)?;
+        drop(partial);
+        if index == ANSWER {
+            return self.store_reply(token.source(), ticket, bytes);
+        }
+        self.take_request(token, &[index, ticket], bytes.get(..len).ok_or_else(stray)?)?;
+        let mut spare = lock(&self.spare);
+        if (spare.len()..=KEPT_BYTES).contains(&bytes.len()) {
+            *spare = bytes;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn fail(&self, token: &Token, error: &Error) -> ! {
+        self.runtime
+            .fatal(&format!("cannot handle a message from rank {}: {error}", token.source()))
+    }
+}
+
+#[cold]
+pub fn stray() -> Error {
+    Error::invalid(format!(
+        "nothing here expects it; raw handlers {REQUEST} to {PIECE} belong to the safe API"
+    ))
+}
