@@ -10,7 +10,7 @@ use gasline_core::extension::Locate;
 use crate::containers::aggregate::Batch;
 use crate::job::team::Team;
 use crate::messages::message::{
-    Argument, Message, append, take, take_bytes, with_elements, with_scratch,
+    Argument, InPlace, Message, append, take, take_bytes, with_scratch,
 };
 use crate::messages::messenger::{BATCH, NO_REPLY, RESULTS, Receiver, Request};
 use crate::messages::route::{Route, sender};
@@ -108,12 +108,37 @@ impl Team {
         &self,
         body: impl Fn(Rank, &[T]) -> R + Send + Sync + 'static,
     ) -> Result<Handler<[T], R>> {
+        self.in_place_handler(body)
+    }
+
+    /// Collective: like [`slice_handler`](Self::slice_handler), for text.
+    ///
+    /// ```
+    /// gasline::run(|world| {
+    ///     let parse = world.str_handler(|_, text| text.parse::<u32>().ok())?;
+    ///     assert_eq!(parse.call(0, "12")?, Some(12));
+    ///     Ok(())
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn str_handler<R: Message<K>, K>(
+        &self,
+        body: impl Fn(Rank, &str) -> R + Send + Sync + 'static,
+    ) -> Result<Handler<str, R>> {
+        self.in_place_handler(body)
+    }
+
+    #[track_caller]
+    fn in_place_handler<A: InPlace + ?Sized, R: Message<K>, K>(
+        &self,
+        body: impl Fn(Rank, &A) -> R + Send + Sync + 'static,
+    ) -> Result<Handler<A, R>> {
         let team = self.clone();
         self.register(type_name_of_val(&body), move |request: &mut Request<'_>, bytes: &[u8]| {
             let from = sender(&team, request)?;
-            let run = |bytes: &[u8]| with_elements(bytes, |elements| body(from, elements));
+            let run = |bytes: &[u8]| A::read(bytes, |argument| body(from, argument));
             if request.has(BATCH) {
-                let run = |batch: &mut &[u8]| run(take_bytes::<[T], _>(batch)?);
+                let run = |batch: &mut &[u8]| run(take_bytes::<A, _>(batch)?);
                 return serve_batch(request, bytes, run, append);
             }
             let result = run(bytes)?;

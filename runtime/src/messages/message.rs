@@ -3,7 +3,9 @@
 //! Rust lets no trait cover both every `Pod` type and tuples, in case tuples become `Pod`. So
 //! [`Message`] has a parameter for the way in which a type is encoded, which the compiler infers.
 
+mod compound;
 mod deserialize;
+mod error;
 mod serialize;
 
 use std::any::{Any, type_name};
@@ -18,12 +20,31 @@ use crate::{Error, Result};
 /// The argument or result of a [`Handler`](crate::Handler) or a [`Task`](crate::Task), of any size:
 ///
 /// - plain data ([`Pod`]), `bool` and `char`, which travel as they are;
-/// - a `Vec` or a slice of plain data, and a `String`;
-/// - a tuple of two to six messages;
+/// - a `String` or a `str`;
+/// - a `Vec` or a slice of messages, which is one copy if they are plain data;
+/// - an `Option`, a `Result` or a tuple of two to six messages;
+/// - an [`Error`], which keeps its variant and fields but not its location;
 /// - an [`Object`](crate::Object);
 /// - anything else inside a [`Serde`].
 ///
-/// `K` is inferred. Code that is generic over all of these passes it on: `M: Message<K>`.
+/// ```
+/// gasline::run(|world| {
+///     let parse = world.handler(|_, words: Vec<Option<String>>| -> Result<Vec<u32>, String> {
+///         let numbers = words.iter().flatten().map(|word| word.parse().or(Err(word.clone())));
+///         numbers.collect()
+///     })?;
+///     assert_eq!(parse.call(0, &vec![Some("7".into()), None])?, Ok(vec![7]));
+///     assert_eq!(parse.call(0, &vec![Some("seven".into())])?, Err("seven".into()));
+///     Ok(())
+/// });
+/// ```
+///
+/// `K` is inferred. Code that is generic over messages passes it on, as in `M: Message<K>` or
+/// `Option<M>: Message<K>`.
+///
+/// # Errors
+///
+/// A call gives [`Error::Encoding`] if the bytes that arrive are not those of its type.
 #[diagnostic::on_unimplemented(
     note = "a message is plain data: derive `Pod` for it, or wrap it in `gasline::Serde`"
 )]
@@ -49,6 +70,10 @@ pub enum Elements {}
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+///
+/// A call gives [`Error::Encoding`] if the value's `Serialize` or `Deserialize` fails.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Serde<T>(pub T);
 
@@ -58,9 +83,23 @@ pub trait Wire<K> {
 
     fn encode<R>(&self, send: impl FnOnce(&[u8]) -> Result<R>) -> Result<R>;
 
+    /// Adds the bytes that `encode` would send, with no buffer in between.
+    #[inline]
+    fn write(&self, to: &mut Vec<u8>) -> Result<()> {
+        self.encode(|bytes| {
+            to.extend_from_slice(bytes);
+            Ok(())
+        })
+    }
+
     fn decode(bytes: &[u8]) -> Result<Self>
     where
         Self: Sized;
+}
+
+/// A message that can be read where it has arrived.
+pub trait InPlace: Message<Elements> {
+    fn read<R>(bytes: &[u8], read: impl FnOnce(&Self) -> R) -> Result<R>;
 }
 
 /// The argument of a function whose result is `R`, where `K` is the pair of their encodings.
@@ -120,6 +159,18 @@ pub fn with_scratch<R>(body: impl FnOnce(&mut Vec<u8>) -> R) -> R {
     result
 }
 
+/// Is `encode` for a message whose bytes must be put together by `write`.
+#[inline]
+fn assemble<M: Wire<K> + ?Sized, K, R>(
+    message: &M,
+    send: impl FnOnce(&[u8]) -> Result<R>,
+) -> Result<R> {
+    with_scratch(|bytes| {
+        message.write(bytes)?;
+        send(bytes)
+    })
+}
+
 impl<T: NoUninit + CheckedBitPattern> Message for T {}
 
 impl<T: NoUninit + CheckedBitPattern> Wire<Whole> for T {
@@ -165,58 +216,45 @@ impl<T: Pod> Wire<Elements> for Vec<T> {
     }
 }
 
-/// Gives `read` the elements where they lie, unless they are not aligned there.
-#[inline(always)]
-pub fn with_elements<T: Pod, R>(bytes: &[u8], read: impl FnOnce(&[T]) -> R) -> Result<R> {
-    match bytemuck::try_cast_slice(bytes) {
-        Ok(elements) => Ok(read(elements)),
-        Err(_) => Ok(read(&Vec::decode(bytes)?)),
+impl<T: Pod> InPlace for [T] {
+    /// Elements that are not aligned where they lie are copied first.
+    #[inline]
+    fn read<R>(bytes: &[u8], read: impl FnOnce(&[T]) -> R) -> Result<R> {
+        match bytemuck::try_cast_slice(bytes) {
+            Ok(elements) => Ok(read(elements)),
+            Err(_) => Ok(read(&Vec::<T>::decode(bytes)?)),
+        }
+    }
+}
+
+impl Message<Elements> for str {}
+
+impl Wire<Elements> for str {
+    #[inline]
+    fn encode<R>(&self, send: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+        send(self.as_bytes())
+    }
+}
+
+impl InPlace for str {
+    #[inline]
+    fn read<R>(bytes: &[u8], read: impl FnOnce(&str) -> R) -> Result<R> {
+        str::from_utf8(bytes).map(read).map_err(unfit::<Self>)
     }
 }
 
 impl Message<Elements> for String {}
 
 impl Wire<Elements> for String {
-    #[inline(always)]
+    #[inline]
     fn encode<R>(&self, send: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
         send(self.as_bytes())
     }
 
+    #[inline]
     fn decode(bytes: &[u8]) -> Result<Self> {
         str::from_utf8(bytes).map(String::from).map_err(unfit::<Self>)
     }
-}
-
-macro_rules! tuples {
-    ($($($part:ident $kind:ident $index:tt),+;)*) => {$(
-        impl<$($part: Message<$kind>, $kind),+> Message<($($kind,)+)> for ($($part,)+) {}
-
-        impl<$($part: Message<$kind>, $kind),+> Wire<($($kind,)+)> for ($($part,)+) {
-            const SIZE: usize = if $($part::SIZE > 0)&&+ { 0 $(+ $part::SIZE)+ } else { 0 };
-
-            #[inline]
-            fn encode<R>(&self, send: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
-                with_scratch(|bytes| {
-                    $(append(&self.$index, bytes)?;)+
-                    send(bytes)
-                })
-            }
-
-            #[inline]
-            fn decode(mut bytes: &[u8]) -> Result<Self> {
-                let parts = ($(take::<$part, $kind>(&mut bytes)?,)+);
-                if bytes.is_empty() { Ok(parts) } else { Err(unfit::<Self>("it is too long")) }
-            }
-        }
-    )*};
-}
-
-tuples! {
-    A U 0, B V 1;
-    A U 0, B V 1, C W 2;
-    A U 0, B V 1, C W 2, D X 3;
-    A U 0, B V 1, C W 2, D X 3, E Y 4;
-    A U 0, B V 1, C W 2, D X 3, E Y 4, F Z 5;
 }
 
 /// Evaluates `$action` if `T` is a vector of numbers, with `$vector` as its type. Those need no
@@ -239,10 +277,13 @@ impl<T: Serialize + DeserializeOwned + 'static> Wire<Whole> for Serde<T> {
     fn encode<R>(&self, send: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
         let value: &dyn Any = &self.0;
         if_numbers!(V => return value.downcast_ref::<V>().expect("it is one").encode(send));
-        with_scratch(|bytes| {
-            serialize::to_bytes(&self.0, bytes).map_err(unfit::<T>)?;
-            send(bytes)
-        })
+        assemble(self, send)
+    }
+
+    fn write(&self, to: &mut Vec<u8>) -> Result<()> {
+        let value: &dyn Any = &self.0;
+        if_numbers!(V => return value.downcast_ref::<V>().expect("it is one").write(to));
+        serialize::to_bytes(&self.0, to).map_err(unfit::<T>)
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
@@ -252,16 +293,21 @@ impl<T: Serialize + DeserializeOwned + 'static> Wire<Whole> for Serde<T> {
     }
 }
 
-/// Adds a message to a batch. Its length goes first unless its type gives that.
-#[inline(always)]
+/// Adds a message to a batch, or leaves that as it was. Its length goes first unless its type gives
+/// that.
+#[inline]
 pub fn append<M: Message<K> + ?Sized, K>(message: &M, batch: &mut Vec<u8>) -> Result<()> {
-    message.encode(|bytes| {
-        if M::SIZE == 0 {
-            batch.extend_from_slice(&bytes.len().to_ne_bytes());
-        }
-        batch.extend_from_slice(bytes);
-        Ok(())
-    })
+    let start = batch.len();
+    if M::SIZE == 0 {
+        batch.extend_from_slice(&0usize.to_ne_bytes());
+    }
+    let body = batch.len();
+    message.write(batch).inspect_err(|_| batch.truncate(start))?;
+    if M::SIZE == 0 {
+        let len = batch.len() - body;
+        batch[start..body].copy_from_slice(&len.to_ne_bytes());
+    }
+    Ok(())
 }
 
 /// Takes the bytes of the next message from a batch.

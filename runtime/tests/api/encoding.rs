@@ -1,11 +1,12 @@
-//! `Serde` carries whatever serde can describe.
+//! Every kind of message arrives as it was sent, and `Serde` carries whatever serde can describe.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
-use gasline::{Serde, World};
+use gasline::{Error, Message, Object, Serde, World};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -70,8 +71,63 @@ fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug + 'static>(
     world: &World,
     value: T,
 ) {
-    let value = Serde(value);
-    assert_eq!(world.broadcast_value(0, Some(&value)).as_ref(), Ok(&value));
+    arrives(world, Serde(value));
+}
+
+/// Sends `message` by itself, and as a part of another.
+fn arrives<M: Message<K> + PartialEq + Debug, K>(world: &World, message: M) {
+    assert_eq!(world.broadcast_value(0, Some(&message)).as_ref(), Ok(&message));
+    let between = (1u8, message, 2u8);
+    assert_eq!(world.broadcast_value(0, Some(&between)).as_ref(), Ok(&between));
+}
+
+#[test]
+fn options_results_and_lists_nest_and_their_encodings_are_inferred() {
+    gasline::test(2, |world| {
+        let text = || String::from("é");
+        arrives(world, vec![None, Some(None), Some(Some(()))]);
+        arrives(world, (Some(1), Some(2.5), Some(true), Some('x'), None::<[u64; 3]>));
+        arrives(world, (Some(String::new()), Some(vec![1u64, 2]), Some(Serde(Marker))));
+        arrives(world, (NonZeroU32::new(7), Some(NonZeroU32::new(0)), vec![NonZeroU32::new(1)]));
+        arrives(world, vec![Ok(Some((1u32, text()))), Ok(None), Err(text())]);
+        arrives(world, (vec![1, 2], vec![true], vec![vec![], vec![0.5]], vec![(1u8, 2u64); 9000]));
+        arrives(world, (Vec::<String>::new(), vec![String::new(); 3], Ok::<(), ()>(())));
+
+        let cells = world.alloc::<u8>(1)?;
+        arrives(world, vec![cells.at(0, 5).and_then(|cell| cell.get()), cells.at(0, 0)?.get()]);
+        arrives(world, vec![Error::WouldBlock, Error::StaleAddress, Error::invalid("no")]);
+        arrives(world, world.alloc::<u8>(usize::MAX).err());
+
+        let read = world.handler(|_, object: Option<Object<u32>>| object.map(|it| *it))?;
+        assert_eq!(read.call(1, &Some(world.object(world.rank())?))?, Some(1));
+        let length = world.handler(|_, text: String| text.len())?;
+        assert_eq!(length.call(1, &"x".into())?, 1);
+
+        let mut map = world.hash_map(|count: &mut u32, more| *count += more)?;
+        let keys = [None, Some(Ok(1u8)), Some(Err(text())), Some(Ok(2))];
+        keys[..3].iter().try_for_each(|key| map.update(key, &1))?;
+        map.quiesce()?;
+        assert_eq!(map.get_many(&keys)?, [Some(2), Some(2), Some(2), None]);
+        Ok(())
+    });
+}
+
+#[test]
+fn text_is_sent_from_a_borrow_and_read_in_place() {
+    gasline::test(2, |world| {
+        let (log, lines) = std::sync::mpsc::channel();
+        let parse = world.str_handler(move |_, text| {
+            log.send(text.len()).unwrap();
+            text.trim().parse::<u8>().map_err(|error| error.to_string())
+        })?;
+        let other = 1 - world.rank();
+        assert_eq!(parse.call(other, &format!("{}7", " ".repeat(99_999)))?, Ok(7));
+        assert!(parse.call(other, "")?.unwrap_err().contains("empty"));
+        parse.batch().send(other, "𝄞")?;
+        world.quiesce()?;
+        assert_eq!(Vec::from_iter(lines.try_iter()), [100_000, 0, 4]);
+        Ok(())
+    });
 }
 
 #[test]
