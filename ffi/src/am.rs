@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 
 use gasline_core::Rank;
+use gasline_core::extension::Extension;
 use gasline_core::raw::{
     EndpointPair, Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Token,
 };
@@ -80,7 +81,7 @@ extern "C" fn gaslinei_request_short(
     const CALL: &str = "gex_AM_RequestShort";
     let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: None };
-    outcome(CALL, runtime(CALL).request(target(CALL, tm, rank), message, mode(flags)))
+    outcome(CALL, runtime(CALL).request_any(target(CALL, tm, rank), message, mode(flags)))
 }
 
 #[unsafe(no_mangle)]
@@ -94,7 +95,7 @@ extern "C" fn gaslinei_reply_short(
     const CALL: &str = "gex_AM_ReplyShort";
     let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: None };
-    outcome(CALL, runtime(CALL).reply(valid(CALL, token), message, mode(flags)))
+    outcome(CALL, runtime(CALL).reply_any(valid(CALL, token), message, mode(flags)))
 }
 
 #[unsafe(no_mangle)]
@@ -113,7 +114,7 @@ extern "C" fn gaslinei_request_medium(
     let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
     local.report(Handle::DONE);
-    outcome(CALL, runtime(CALL).request(target(CALL, tm, rank), message, mode(flags)))
+    outcome(CALL, runtime(CALL).request_any(target(CALL, tm, rank), message, mode(flags)))
 }
 
 #[unsafe(no_mangle)]
@@ -131,7 +132,7 @@ extern "C" fn gaslinei_reply_medium(
     let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
     local.report(Handle::DONE);
-    outcome(CALL, runtime(CALL).reply(valid(CALL, token), message, mode(flags)))
+    outcome(CALL, runtime(CALL).reply_any(valid(CALL, token), message, mode(flags)))
 }
 
 #[unsafe(no_mangle)]

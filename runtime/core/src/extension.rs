@@ -5,9 +5,9 @@
 use std::task::Waker;
 
 use gasline_boot::Settings;
-use gasline_pshm::Class;
 
 use crate::Result;
+pub use crate::am::reserve_handlers;
 pub use crate::collective::{Call, Collectives, Name, Varying};
 pub use crate::control::{Calls, Response};
 pub use crate::error::{Locate, panic_text, placed};
@@ -18,10 +18,13 @@ pub use crate::memory::{Heap, apply_atomic};
 pub use crate::platform::{Nanos, Platform};
 pub use crate::policy::brief_spin;
 pub use crate::progress::{ProgressEngine, ask_for_short_slices, spawn_own};
-use crate::raw::{AtomicDomain, AtomicType, Event, Message, Runtime, Team, Token};
+use crate::raw::{
+    AtomicDomain, AtomicType, EndpointPair, Event, Message, Mode, Runtime, Team, Token,
+};
 pub use crate::stand_in::StandIn;
 pub use crate::sync::{leak, lock};
 pub use crate::thread::{Context, Thread, at_thread_end};
+use crate::transport::Handling;
 
 /// More methods of a [`Runtime`].
 pub trait Extension {
@@ -49,10 +52,21 @@ pub trait Extension {
     /// Tells the progress thread that the caller has stopped polling. Returns whether there is one.
     fn hand_over(&self) -> bool;
 
+    /// A [`Runtime::request`] that may name a [reserved](reserve_handlers) handler.
+    fn request_any(
+        &self,
+        to: impl Into<EndpointPair>,
+        message: Message<'_>,
+        mode: Mode,
+    ) -> Result<()>;
+    /// The same for a [`Runtime::reply`].
+    fn reply_any(&self, token: &mut Token, message: Message<'_>, mode: Mode) -> Result<()>;
     /// Sends a piece of a reply that is too long for one message.
     fn reply_in_part(&self, token: &mut Token, piece: Message<'_>) -> Result<()>;
-    /// Whether every request that has arrived has been handled.
-    fn has_handled_requests(&self) -> bool;
+    /// Waits until the requests that this rank has sent so far have arrived at the members of `team`.
+    fn await_delivery(&'static self, team: &Team) -> Result<()>;
+    /// Waits until the requests that have arrived so far from the members of `team` have been handled.
+    fn await_handlers(&'static self, team: &Team) -> Result<()>;
     /// All of a [`Runtime::quiesce`] but its last barrier, for which the caller's next collective
     /// stands in.
     fn drain(&self, team: &Team) -> Result<()>;
@@ -117,12 +131,33 @@ impl Extension for Runtime {
         self.transport.doorbell.hand_over()
     }
 
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn request_any(
+        &self,
+        to: impl Into<EndpointPair>,
+        message: Message<'_>,
+        mode: Mode,
+    ) -> Result<()> {
+        self.am.request(to.into(), message, mode, self.progress)
+    }
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn reply_any(&self, token: &mut Token, message: Message<'_>, mode: Mode) -> Result<()> {
+        self.am.reply(token, message, mode)
+    }
+
     fn reply_in_part(&self, token: &mut Token, piece: Message<'_>) -> Result<()> {
         self.am.reply_in_part(token, piece)
     }
 
-    fn has_handled_requests(&self) -> bool {
-        self.transport.is_drained(Class::Request)
+    fn await_delivery(&'static self, team: &Team) -> Result<()> {
+        self.wait(&self.transport.fence_requests(&|rank| team.rank_of(rank).is_some()))
+    }
+
+    fn await_handlers(&'static self, team: &Team) -> Result<()> {
+        let Some(mut mark) = self.transport.mark_requests() else { return Ok(()) };
+        let is_member = |rank| team.rank_of(rank).is_some();
+        self.wait_until(|| self.transport.handling(&mut mark, is_member) == Handling::Done)
     }
 
     fn drain(&self, team: &Team) -> Result<()> {

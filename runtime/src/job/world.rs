@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 
 use gasline_boot::Progress;
-use gasline_core::extension::{Extension, TeamExtension, panic_text};
+use gasline_core::extension::{Extension, TeamExtension, panic_text, reserve_handlers};
 
 use crate::Result;
 use crate::WaitMode;
@@ -13,6 +13,7 @@ use crate::job::activity::IS_WORKER;
 use crate::job::activity::client;
 use crate::job::quiescence::watch_handlers;
 use crate::job::team::{Common, Team};
+use crate::messages::messenger::REQUEST;
 use crate::raw::{Config, Runtime, SegmentView};
 
 /// The default segment where the conduit registers memory, which may pin all of it at start-up.
@@ -90,6 +91,7 @@ impl Builder {
     }
 
     fn start(&self) -> Result<World> {
+        reserve_handlers(REQUEST);
         let runtime = Runtime::init(&self.config)?;
         let SegmentView { base, len, .. } = self.attach(runtime)?;
         let common = Common::open(runtime, base..base + len, is_pinned(runtime))?;

@@ -18,7 +18,7 @@ use crate::lock_free::{Removable, SHORT_REPLY};
 use crate::raw::{Handler, HandlerFn, MAX_MEDIUM, Message, Mode, Runtime, Token};
 use crate::{Error, Rank, Result};
 
-const REQUEST: u8 = 253;
+pub const REQUEST: u8 = 253;
 const REPLY: u8 = 254;
 /// Part of a request or a reply that is too large for one Medium.
 const PIECE: u8 = 255;
@@ -107,7 +107,7 @@ impl Request<'_> {
         let runtime = self.messenger.runtime;
         if bytes.len() <= MAX_MEDIUM {
             let message = Message { handler: REPLY, args: &[self.ticket], payload: Some(bytes) };
-            return runtime.reply(self.token, message, Mode::Wait);
+            return runtime.reply_any(self.token, message, Mode::Wait);
         }
         self.messenger.in_pieces([ANSWER, self.ticket], bytes, &mut |piece| {
             runtime.reply_in_part(self.token, piece)
@@ -182,18 +182,18 @@ impl Messenger {
             return Ok(());
         }
         // This rank's requests to itself were waited for when the caller closed the route.
-        let wait = || self.runtime.wait_until(|| self.runtime.has_handled_requests());
+        let wait = || self.runtime.await_handlers(self.runtime.world());
         self.lasting[position].0.remove(wait)
     }
 
     #[inline(always)]
     pub fn send(&self, _: &Sending, rank: Rank, head: [u32; 2], bytes: &[u8]) -> Result<()> {
         if bytes.len() > MAX_MEDIUM {
-            let send = &mut |piece: Message<'_>| self.runtime.request(rank, piece, Mode::Wait);
+            let send = &mut |piece: Message<'_>| self.runtime.request_any(rank, piece, Mode::Wait);
             return self.in_pieces(head, bytes, send);
         }
         let message = Message { handler: REQUEST, args: &head, payload: Some(bytes) };
-        self.runtime.request(rank, message, Mode::Wait)
+        self.runtime.request_any(rank, message, Mode::Wait)
     }
 
     /// Replies to a request whose handler has returned.
@@ -204,7 +204,7 @@ impl Messenger {
             return self.send(&sending, rank, [ANSWER, ticket], bytes);
         }
         let message = Message { handler: REPLY, args: &[ticket], payload: Some(bytes) };
-        self.runtime.request(rank, message, Mode::Wait)
+        self.runtime.request_any(rank, message, Mode::Wait)
     }
 
     /// A ticket that holds `done` until the reply from `rank` is in `reply`.
@@ -319,7 +319,5 @@ impl Messenger {
 
 #[cold]
 pub fn stray() -> Error {
-    Error::invalid(format!(
-        "nothing here expects it; raw handlers {REQUEST} to {PIECE} belong to the safe API"
-    ))
+    Error::invalid("nothing here expects it")
 }

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use gasline::raw::{Message, Mode};
-use gasline::{Atomic, Distribution, Error, Serde, Test};
+use gasline::{Atomic, Distribution, Error, Test};
 
 use crate::network;
 
@@ -155,15 +155,20 @@ fn a_failure_ends_the_job_with_its_cause() {
     job.fails_with("index 9 is out of bounds", |world| {
         Ok(world.alloc::<u8>(1)?.at(0, 9 * world.rank() as usize).map(drop)?)
     });
-    job.fails_with("cannot encode or decode a message", |world| {
-        let _text = world.handler(|_, Serde::<String>(_)| ())?;
-        let forged = Message { handler: 253, args: &[0, 0], payload: Some(&[2, 0xff, 0xff]) };
-        Ok(world.raw_runtime().request(0, forged, Mode::Wait)?)
-    });
-    job.fails_with("nothing here expects it", |world| {
-        world.barrier()?;
-        let forged = Message { handler: 254, args: &[12345], payload: None };
-        Ok(world.raw_runtime().request(0, forged, Mode::Wait)?)
+}
+
+#[test]
+fn a_raw_message_cannot_reach_the_safe_apis_handlers() {
+    gasline::test(1, |world| {
+        let runtime = world.raw_runtime();
+        for handler in 253..=255 {
+            let forged = Message { handler, args: &[0, 0], payload: Some(&[0; 32]) };
+            let refusal = runtime.request(0, forged, Mode::Wait).unwrap_err();
+            assert!(refusal.to_string().contains("belongs to the safe API"), "{refusal}");
+            let prepared = runtime.prepare_request(0, 2, (32, 32), Mode::Wait)?;
+            assert_refused!(prepared.commit(handler, &[0, 0], 32), Error::Invalid(_));
+        }
+        Ok(world.quiesce()?)
     });
 }
 

@@ -8,6 +8,7 @@ mod dispatch;
 mod long;
 mod negotiate;
 mod own;
+mod reserved;
 mod send;
 
 use std::sync::Mutex;
@@ -19,6 +20,8 @@ use self::buffers::Buffers;
 pub use self::dispatch::{Handler, HandlerFn, Token};
 pub(crate) use self::long::Long;
 pub use self::negotiate::{Negotiated, Negotiation, Prepared, Recipient};
+pub(crate) use self::reserved::check_unreserved;
+pub use self::reserved::reserve_handlers;
 use crate::Rank;
 use crate::topology::Places;
 use crate::transport::Transport;

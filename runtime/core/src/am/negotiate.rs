@@ -292,6 +292,7 @@ impl Prepared<'_> {
 
     /// Sends the first `len` bytes. It waits for room only if it was prepared with [`Mode::Wait`].
     pub fn commit(mut self, handler: u8, args: &[u32], len: usize) -> Result<()> {
+        super::check_unreserved("commit", handler)?;
         // SAFETY: it is a Medium in the runtime's memory.
         unsafe { self.0.commit(handler, args, len, 0, Local::Now, Mode::Wait) }
     }

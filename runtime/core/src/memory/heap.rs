@@ -68,6 +68,12 @@ impl Heap {
         self.by_length.range((bytes, 0)..).map(|&(len, start)| start..start + len)
     }
 
+    /// The hole in which `address` lies, if it is free.
+    pub fn hole_at(&self, address: usize) -> Option<Range<usize>> {
+        let (&start, &end) = self.holes.range(..=address).next_back()?;
+        (address < end).then_some(start..end)
+    }
+
     pub fn largest_hole(&self) -> usize {
         self.by_length.last().map_or(0, |(len, _)| *len)
     }

@@ -6,7 +6,9 @@
 use std::ops::RangeInclusive;
 
 use super::Runtime;
-use crate::am::{Handler, Long, Negotiated, Negotiation, Prepared, Recipient, Token};
+use crate::am::{
+    Handler, Long, Negotiated, Negotiation, Prepared, Recipient, Token, check_unreserved,
+};
 use crate::event::{Local, Mode};
 use crate::memory::EndpointPair;
 use crate::transport::record::{Kind, Message};
@@ -32,12 +34,14 @@ impl Runtime {
         message: Message<'_>,
         mode: Mode,
     ) -> Result<()> {
+        check_unreserved("request", message.handler)?;
         self.am.request(to.into(), message, mode, self.progress)
     }
 
     /// Sends a Short or Medium reply. The payload is copied before this returns.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn reply(&'static self, token: &mut Token, message: Message<'_>, mode: Mode) -> Result<()> {
+        check_unreserved("reply", message.handler)?;
         self.am.reply(token, message, mode)
     }
 
