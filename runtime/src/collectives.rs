@@ -2,7 +2,7 @@
 
 pub mod agreement;
 mod futures;
-mod turn;
+pub mod turn;
 mod values;
 
 use std::ffi::c_void;
@@ -69,13 +69,14 @@ impl Team {
     #[inline]
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        let _turn = self.turn("barrier")?;
+        let _turn = self.barrier_turn("barrier")?;
         self.runtime.barrier_blocking(self.raw())
     }
 
     /// Copies the root's `values` over every member's.
     #[track_caller]
     pub fn broadcast<T: Pod>(&self, root: Rank, values: &mut [T]) -> Result<()> {
+        let _turn = self.turn_of::<T>("broadcast")?;
         let bytes = size_of_val(values);
         let at = values.as_mut_ptr().cast();
         // SAFETY: the buffer has this size.
@@ -88,24 +89,25 @@ impl Team {
     #[inline]
     #[track_caller]
     pub fn sum<T: Number>(&self, value: T) -> Result<T> {
-        self.built_in(value, AtomicOp::Add)
+        self.built_in("sum", value, AtomicOp::Add)
     }
 
     /// The least of the members' values, or NaN if any is.
     #[track_caller]
     pub fn min<T: Number>(&self, value: T) -> Result<T> {
-        self.built_in(value, AtomicOp::Min)
+        self.built_in("min", value, AtomicOp::Min)
     }
 
     /// The greatest of the members' values, or NaN if any is.
     #[track_caller]
     pub fn max<T: Number>(&self, value: T) -> Result<T> {
-        self.built_in(value, AtomicOp::Max)
+        self.built_in("max", value, AtomicOp::Max)
     }
 
     /// Combines the members' values. All get the very same result.
     #[track_caller]
     pub fn allreduce<T: Pod>(&self, mut value: T, op: impl Fn(T, T) -> T + Sync) -> Result<T> {
+        let _turn = self.turn_of::<T>("allreduce")?;
         self.allreduce_slice(from_mut(&mut value), op).map(|()| value)
     }
 
@@ -117,6 +119,7 @@ impl Team {
         mut value: T,
         op: impl Fn(T, T) -> T + Sync,
     ) -> Result<Option<T>> {
+        let _turn = self.turn_of::<T>("reduce")?;
         self.reduce_slice(root, from_mut(&mut value), op)?;
         Ok((self.rank() == root).then_some(value))
     }
@@ -124,6 +127,7 @@ impl Team {
     /// Combines the values of the members up to and including this one.
     #[track_caller]
     pub fn scan<T: Pod>(&self, mut value: T, op: impl Fn(T, T) -> T + Sync) -> Result<T> {
+        let _turn = self.turn_of::<T>("scan")?;
         self.scan_slice(from_mut(&mut value), op).map(|()| value)
     }
 
@@ -134,6 +138,7 @@ impl Team {
         values: &mut [T],
         op: impl Fn(T, T) -> T + Sync,
     ) -> Result<()> {
+        let _turn = self.turn_of::<T>("allreduce_slice")?;
         // SAFETY: `reducing` gives a buffer of `count` elements.
         self.reducing(Name::Allreduce, values, op, |at, count, reduction, done| unsafe {
             self.runtime.allreduce(self.raw(), (at, at), count, reduction, done)
@@ -148,6 +153,7 @@ impl Team {
         values: &mut [T],
         op: impl Fn(T, T) -> T + Sync,
     ) -> Result<()> {
+        let _turn = self.turn_of::<T>("reduce_slice")?;
         // SAFETY: as for `allreduce_slice`.
         self.reducing(Name::Reduce, values, op, |at, count, reduction, done| unsafe {
             self.runtime.reduce(self.raw(), root, (at, at), count, reduction, done)
@@ -161,6 +167,7 @@ impl Team {
         values: &mut [T],
         op: impl Fn(T, T) -> T + Sync,
     ) -> Result<()> {
+        let _turn = self.turn_of::<T>("scan_slice")?;
         // SAFETY: as for `allreduce_slice`.
         self.reducing(Name::Scan, values, op, |at, count, reduction, done| unsafe {
             self.runtime.scan(self.raw(), (at, at), count, reduction, done)
@@ -170,6 +177,7 @@ impl Team {
     /// Gives the root all members' values, in rank order.
     #[track_caller]
     pub fn gather<T: Pod>(&self, root: Rank, values: &[T]) -> Result<Option<Vec<T>>> {
+        let _turn = self.turn_of::<T>("gather")?;
         let blocks = if self.rank() == root { self.size() as usize } else { 0 };
         let mut all: Vec<T> = zeroed_vec(values.len().saturating_mul(blocks));
         let buffers = (all.as_mut_ptr().cast(), values.as_ptr().cast());
@@ -183,7 +191,7 @@ impl Team {
     /// Gives every member all members' values, in rank order.
     #[track_caller]
     pub fn allgather<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
-        client("allgather")?;
+        let _turn = self.turn_of::<T>("allgather")?;
         self.runtime.allgather_values(self.raw(), values)
     }
 
@@ -191,6 +199,7 @@ impl Team {
     /// empty.
     #[track_caller]
     pub fn scatter<T: Pod>(&self, root: Rank, all: &[T], mine: &mut [T]) -> Result<()> {
+        let _turn = self.turn_of::<T>("scatter")?;
         if self.rank() == root {
             check_length("scatter", all.len(), mine.len().saturating_mul(self.size() as usize))?;
         }
@@ -206,6 +215,7 @@ impl Team {
     /// received, in rank order.
     #[track_caller]
     pub fn all_to_all<T: Pod>(&self, values: &[T]) -> Result<Vec<T>> {
+        let _turn = self.turn_of::<T>("all_to_all")?;
         let size = self.size() as usize;
         if !values.len().is_multiple_of(size) {
             return Err(Error::invalid(format!(
@@ -215,7 +225,6 @@ impl Team {
             )))
             .here();
         }
-        client("all-to-all")?;
         let block = size_of_val(values) / size;
         let mut received = zeroed_vec::<T>(values.len());
         let buffers = (received.as_mut_ptr().cast(), values.as_ptr().cast());
@@ -233,12 +242,14 @@ impl Team {
     /// Sends `blocks[i]` to member `i`. Returns the block from each member.
     #[track_caller]
     pub fn all_to_all_varying<T: Pod>(&self, blocks: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>> {
+        let _turn = self.turn_of::<T>("all_to_all_varying")?;
         self.varying("all-to-all")?.all_to_all(&self.one_each("all-to-all", blocks)?)
     }
 
     /// Gives the root each member's values.
     #[track_caller]
     pub fn gather_varying<T: Pod>(&self, root: Rank, values: &[T]) -> Result<Option<Vec<Vec<T>>>> {
+        let _turn = self.turn_of::<T>("gather_varying")?;
         self.check_rank("gather", root)?;
         self.varying("gather")?.gather(root, values)
     }
@@ -246,6 +257,7 @@ impl Team {
     /// Gives every member each member's values.
     #[track_caller]
     pub fn allgather_varying<T: Pod>(&self, values: &[T]) -> Result<Vec<Vec<T>>> {
+        let _turn = self.turn_of::<T>("allgather_varying")?;
         self.varying("allgather")?.allgather(values)
     }
 
@@ -256,6 +268,7 @@ impl Team {
         root: Rank,
         blocks: &[impl AsRef<[T]>],
     ) -> Result<Vec<T>> {
+        let _turn = self.turn_of::<T>("scatter_varying")?;
         self.check_rank("scatter", root)?;
         let blocks =
             (self.rank() == root).then(|| self.one_each("scatter", blocks)).transpose().here()?;
@@ -291,7 +304,8 @@ impl Team {
 
     #[inline]
     #[track_caller]
-    fn built_in<T: Number>(&self, value: T, op: AtomicOp) -> Result<T> {
+    fn built_in<T: Number>(&self, call: &'static str, value: T, op: AtomicOp) -> Result<T> {
+        let turn = self.turn_of::<T>(call)?;
         let reduction = Reduction::built_in(T::TYPE, op)?;
         let mut result = T::zeroed();
         let buffers = ((&raw mut result).cast(), (&raw const value).cast());
@@ -299,7 +313,7 @@ impl Team {
         self.complete(Name::Allreduce, |done| unsafe {
             self.runtime.allreduce(self.raw(), buffers, 1, reduction, done)
         })?;
-        Ok(result)
+        turn.check().map(|()| result)
     }
 
     #[track_caller]

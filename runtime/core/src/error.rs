@@ -212,12 +212,18 @@ pub struct Placed<T> {
 #[inline]
 #[track_caller]
 pub fn placed<T>(value: T) -> Placed<T> {
-    Placed { value, place: in_program(Location::caller()) }
+    placed_at(value, Location::caller())
+}
+
+/// The same, for a call that was made at `place`.
+#[inline]
+pub fn placed_at<T>(value: T, place: Place) -> Placed<T> {
+    Placed { value, place: in_program(place) }
 }
 
 /// A closure hides its caller, so a place may be in the core or the safe API. That would not help.
 #[cold]
-fn in_program(place: Place) -> Option<Place> {
+pub(crate) fn in_program(place: Place) -> Option<Place> {
     let within = place.file().strip_prefix(file!().trim_end_matches("core/src/error.rs"));
     let is_ours = within.is_some_and(|path| path.starts_with("src/") || path.starts_with("core/"));
     (!is_ours).then_some(place)

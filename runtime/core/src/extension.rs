@@ -8,9 +8,9 @@ use gasline_boot::Settings;
 
 use crate::Result;
 pub use crate::am::reserve_handlers;
-pub use crate::collective::{Call, Collectives, Name, Varying};
+pub use crate::collective::{Call, Collectives, Label, Name, Signature, Turn, Varying};
 pub use crate::control::{Calls, Response};
-pub use crate::error::{Locate, panic_text, placed};
+pub use crate::error::{Locate, panic_text, placed, placed_at};
 pub use crate::event::{Awaited, Pending, Waiter};
 pub use crate::float::Extremes;
 pub use crate::layout::Direction;

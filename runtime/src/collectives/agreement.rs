@@ -5,9 +5,8 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use bytemuck::{Pod, Zeroable};
-use gasline_core::extension::{Extension, Name, placed};
+use gasline_core::extension::{Extension, Label, Name, placed_at};
 
-use crate::job::activity::client;
 use crate::job::team::Team;
 use crate::{Error, Rank, Result};
 
@@ -43,6 +42,9 @@ const NAMES: [(&str, &str); 12] = [
     ("the change to read-only mode", "array"),
 ];
 
+/// The most bytes with which a member describes its call, once the votes have differed.
+const LONGEST_LABEL: usize = 512;
+
 /// What a member tells the others along with its vote.
 pub type Remark = [u64; 3];
 
@@ -72,7 +74,7 @@ impl Team {
         remarks: &[Remark],
     ) -> Result<Vec<Remark>> {
         let (call, noun) = NAMES[motion as usize];
-        client(call)?;
+        let turn = self.turn(call)?;
         let job_rank = self.runtime.rank();
         let members = self.members;
         let vote = |&remark| Vote { motion: motion as u32, job_rank, members, subject, remark };
@@ -86,19 +88,45 @@ impl Team {
         )?;
         for (index, vote) in votes.iter().enumerate() {
             let rank = (index / mine.len()) as Rank;
-            let theirs = if vote.motion != motion as u32 {
-                let name = NAMES.get(vote.motion as usize).map_or("another call", |names| names.0);
-                format!("is at {name}")
-            } else if (Some(vote.job_rank), vote.members) != (self.job_rank(rank), members) {
-                "has another team".into()
+            let other = if vote.motion != motion as u32 {
+                None
+            } else if Some(vote.job_rank) != self.job_rank(rank) || vote.members != members {
+                Some("team")
             } else if vote.subject != subject {
-                format!("has another {noun}")
+                Some(noun)
             } else {
                 continue;
             };
-            return Err(Error::Mismatch { call: placed(call), rank, theirs });
+            return Err(self.disagreement(turn.label(), rank, other)?);
         }
+        turn.check()?;
         Ok(votes.into_iter().map(|vote| vote.remark).collect())
+    }
+
+    /// The error for a vote of `rank`'s that has an `other` thing, or else another motion. If any two
+    /// votes differ, each member has seen one that differs from its own, so all are here.
+    #[cold]
+    fn disagreement(&self, ours: Label, rank: Rank, other: Option<&str>) -> Result<Error> {
+        let runtime = self.runtime;
+        let mut mine = ours.to_string().into_bytes();
+        mine.resize(LONGEST_LABEL, 0);
+        // An agreement matches whatever types the members have given.
+        let all = runtime.collectives().allgather_values(
+            Name::Agreement,
+            self.raw(),
+            &mine,
+            runtime.waiter(),
+        )?;
+        let call = String::from_utf8_lossy(&all[rank as usize * LONGEST_LABEL..][..LONGEST_LABEL]);
+        let call = call.trim_end_matches('\0');
+        let mut theirs = match other {
+            Some(noun) => format!("has another {noun} in its {call}"),
+            None => format!("is at {call}"),
+        };
+        if let Some(element) = ours.element {
+            theirs += &format!(", where this rank gives {element}");
+        }
+        Ok(Error::Mismatch { call: placed_at(ours.call, ours.place), rank, theirs })
     }
 
     /// An agreement with nothing to tell.

@@ -3,7 +3,6 @@
 use bytemuck::Pod;
 
 use super::user_reduction;
-use crate::job::activity::client;
 use crate::job::team::Team;
 use crate::memory::atomic::Number;
 use crate::memory::transfer::Transfer;
@@ -27,7 +26,7 @@ impl Team {
     /// Starts a [`barrier`](Self::barrier).
     #[track_caller]
     pub fn barrier_async(&self) -> Result<Transfer<()>> {
-        client("barrier")?;
+        let _turn = self.barrier_turn("barrier_async")?;
         // SAFETY: there is no buffer.
         unsafe {
             Transfer::start(self.runtime, (), |(), done| self.runtime.barrier(self.raw(), done))
@@ -37,7 +36,7 @@ impl Team {
     /// Starts a [`broadcast`](Self::broadcast) over `values`, which come back as the root's.
     #[track_caller]
     pub fn broadcast_async<T: Pod>(&self, root: Rank, values: Vec<T>) -> Result<Reply<Vec<T>>> {
-        client("broadcast")?;
+        let _turn = self.turn_of::<T>("broadcast_async")?;
         // SAFETY: it is plain data, of this size.
         unsafe {
             Reply::lending(self.runtime, (values, ()), |(values, ()), done| {
@@ -51,18 +50,21 @@ impl Team {
     /// Starts a [`sum`](Self::sum).
     #[track_caller]
     pub fn sum_async<T: Number>(&self, value: T) -> Result<Reply<T>> {
+        let _turn = self.turn_of::<T>("sum_async")?;
         self.built_in_async(value, AtomicOp::Add)
     }
 
     /// Starts a [`min`](Self::min).
     #[track_caller]
     pub fn min_async<T: Number>(&self, value: T) -> Result<Reply<T>> {
+        let _turn = self.turn_of::<T>("min_async")?;
         self.built_in_async(value, AtomicOp::Min)
     }
 
     /// Starts a [`max`](Self::max).
     #[track_caller]
     pub fn max_async<T: Number>(&self, value: T) -> Result<Reply<T>> {
+        let _turn = self.turn_of::<T>("max_async")?;
         self.built_in_async(value, AtomicOp::Max)
     }
 
@@ -73,7 +75,7 @@ impl Team {
         value: T,
         op: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Reply<T>> {
-        client("allreduce")?;
+        let _turn = self.turn_of::<T>("allreduce_async")?;
         // SAFETY: the value is plain data, and it and `op` stay in place until the end.
         unsafe {
             Reply::lending(self.runtime, (value, op), |(value, op), done| {
@@ -89,7 +91,7 @@ impl Team {
         values: Vec<T>,
         op: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Reply<Vec<T>>> {
-        client("allreduce")?;
+        let _turn = self.turn_of::<T>("allreduce_vec_async")?;
         // SAFETY: as for `allreduce_async`.
         unsafe {
             Reply::lending(self.runtime, (values, op), |(values, op), done| {
@@ -106,7 +108,7 @@ impl Team {
         value: T,
         op: impl Fn(T, T) -> T + Send + Sync + 'static,
     ) -> Result<Reply<Option<T>>> {
-        client("reduce")?;
+        let _turn = self.turn_of::<T>("reduce_async")?;
         let result = (self.rank() == root).then_some(value);
         // SAFETY: as for `allreduce_async`; and only the root needs a destination.
         unsafe {
@@ -119,7 +121,6 @@ impl Team {
 
     #[track_caller]
     fn built_in_async<T: Number>(&self, value: T, op: AtomicOp) -> Result<Reply<T>> {
-        client("allreduce")?;
         let reduction = Reduction::built_in(T::TYPE, op)?;
         // SAFETY: the value is a number, which stays in place until the end.
         unsafe {

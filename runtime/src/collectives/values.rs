@@ -23,6 +23,7 @@ impl Team {
     /// Gives every member the root's value. The others' are ignored, and may be `None`.
     #[track_caller]
     pub fn broadcast_value<M: Message<K>, K>(&self, root: Rank, value: Option<&M>) -> Result<M> {
+        let _turn = self.turn_of::<M>("broadcast_value")?;
         let encode = |value: &M| value.encode(|bytes| Ok(bytes.to_vec()));
         let encoded = value.filter(|_| self.rank() == root).map(encode).transpose();
         let mut len = [encoded.iter().flatten().next().map_or(usize::MAX, Vec::len)];
@@ -32,13 +33,14 @@ impl Team {
             return encoded.and(Err(Error::invalid(cause)));
         }
         let mut bytes = encoded?.unwrap_or_else(|| vec![0; len[0]]);
-        self.continued().broadcast(root, &mut bytes)?;
+        self.broadcast(root, &mut bytes)?;
         M::decode(&bytes).here()
     }
 
     /// Gives the root all members' values, in rank order.
     #[track_caller]
     pub fn gather_values<M: Message<K>, K>(&self, root: Rank, value: &M) -> Result<Option<Vec<M>>> {
+        let _turn = self.turn_of::<M>("gather_values")?;
         let all = value.encode(|bytes| self.gather_varying(root, bytes)).here()?;
         all.map(decode_all).transpose().here()
     }
@@ -46,6 +48,7 @@ impl Team {
     /// Gives every member all members' values, in rank order.
     #[track_caller]
     pub fn allgather_values<M: Message<K>, K>(&self, value: &M) -> Result<Vec<M>> {
+        let _turn = self.turn_of::<M>("allgather_values")?;
         value.encode(|bytes| self.allgather_varying(bytes)).and_then(decode_all).here()
     }
 }

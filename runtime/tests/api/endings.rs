@@ -165,7 +165,8 @@ fn a_released_handler_gives_up_what_it_captured() {
 fn a_rank_that_has_returned_passes_no_collective() {
     let gone = "rank 0 has ended, but rank 1 called";
     for job in [Test::new(2), network(7, "udp")] {
-        job.fails_with(&format!("{gone} barrier (collective 3 of the world team)"), |world| {
+        let place = format!("{}:{}:23", file!(), line!() + 4);
+        job.fails_with(&format!("{gone} barrier at {place} (collective 3 of the world"), |world| {
             world.alloc::<u8>(1)?.with_local(|_| ())?;
             if world.rank() != 0 {
                 world.barrier()?;

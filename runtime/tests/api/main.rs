@@ -10,6 +10,7 @@ mod futures;
 mod maps;
 mod memory;
 mod messages;
+mod mismatches;
 mod mistakes;
 mod sandbox;
 mod tasks;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Reduction, Team};
+use super::{Reduction, Signature, Team};
 use crate::layout::Piece;
 use crate::memory::check_mapped;
 use crate::{Error, Rank, Result};
@@ -54,26 +54,29 @@ impl Name {
 const CHECKED_FROM: usize = 16 << 20;
 
 /// In place of an operator.
-const VARYING: u16 = u16::MAX - 1;
+const VARYING: u8 = u8::MAX - 1;
+
+/// A call has 48 bits for its bytes.
+const MOST_BYTES: u64 = (1 << 48) - 1;
 
 #[repr(C)]
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[doc(hidden)]
 pub struct Call {
-    name: u16,
-    /// See [`Reduction::code`].
-    operator: u16,
+    /// From the top: the bytes, a byte for the [operator](Reduction::code), and one for the name.
+    /// They share a word so that a short message fits a cache line.
+    packed: u64,
     root: Rank,
-    bytes: u64,
+    signature: u32,
 }
 
 impl Call {
-    pub const BARRIER: Self = Self { name: Name::Barrier as u16, operator: 0, root: 0, bytes: 0 };
-    pub const RETURN: Self = Self { name: Name::Return as u16, ..Self::BARRIER };
+    pub const BARRIER: Self = Self::new(Name::Barrier, 0, 0);
+    pub const RETURN: Self = Self::new(Name::Return, 0, 0);
 
     #[inline]
-    pub fn new(name: Name, root: Rank, bytes: usize) -> Self {
-        Self { name: name as u16, operator: 0, root, bytes: bytes as u64 }
+    pub const fn new(name: Name, root: Rank, bytes: usize) -> Self {
+        Self { packed: (bytes as u64) << 16 | name as u64, root, signature: Signature::NONE.0 }
     }
 
     /// A call on `count` elements of `size` bytes. One that has no root gives 0.
@@ -83,7 +86,7 @@ impl Call {
         if root >= team.size() {
             return Err(Error::RankOutOfRange { call: call.into(), rank: root, size: team.size() });
         }
-        let bytes = size.checked_mul(count).filter(|bytes| *bytes <= isize::MAX as usize);
+        let bytes = size.checked_mul(count).filter(|bytes| *bytes as u64 <= MOST_BYTES);
         bytes.map(|bytes| Self::new(name, root, bytes)).ok_or_else(|| {
             Error::invalid(format!("{call}: {count} elements of {size} bytes fit in no memory"))
         })
@@ -97,10 +100,12 @@ impl Call {
         count: usize,
         reduction: &Reduction,
     ) -> Result<Self> {
-        Ok(Self {
-            operator: reduction.code(),
-            ..Self::checked(name, team, root, reduction.size(), count)?
-        })
+        Ok(Self::checked(name, team, root, reduction.size(), count)?.by(reduction.code()))
+    }
+
+    #[inline]
+    fn by(self, operator: u8) -> Self {
+        Self { packed: self.packed | u64::from(operator) << 8, ..self }
     }
 
     pub fn of_blocks(name: Name, team: &Team, root: Rank, block: usize) -> Result<Self> {
@@ -121,46 +126,76 @@ impl Call {
         if is_suspect { check_mapped(self.name(), piece) } else { Ok(()) }
     }
 
-    /// The form of this call in which each member has its own number of `T`s.
-    pub fn varying<T>(self) -> Self {
-        Self { operator: VARYING, bytes: size_of::<T>() as u64, ..self }
+    /// A call in which each member has its own number of `T`s.
+    pub fn varying<T>(name: Name, team: &Team, root: Rank) -> Result<Self> {
+        Ok(Self::checked(name, team, root, size_of::<T>(), 1)?.by(VARYING))
+    }
+
+    /// This call, as part of a turn. The votes of an agreement say more than a signature could.
+    #[inline]
+    pub(super) fn signed(self, signature: Signature) -> Self {
+        let signature = if self.is(Name::Agreement) { Signature::COMPOUND } else { signature };
+        Self { signature: signature.0, ..self }
+    }
+
+    /// Whether its program may know it by another name.
+    pub(super) fn is_signed(&self) -> bool {
+        self.signature != Signature::NONE.0
+    }
+
+    #[inline]
+    fn is(&self, name: Name) -> bool {
+        self.packed as u8 == name as u8
+    }
+
+    fn operator(&self) -> u8 {
+        (self.packed >> 8) as u8
     }
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.bytes as usize
+        (self.packed >> 16) as usize
+    }
+
+    pub(super) fn root(&self) -> Rank {
+        self.root
+    }
+
+    /// Whether the two differ in their bytes and their roots at most.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        self.packed as u16 == other.packed as u16 && self.signature == other.signature
     }
 
     /// Tells apart the calls that have no root and fewer than 256 bytes. It is never zero.
     #[inline]
     pub fn fingerprint(&self) -> u32 {
-        u32::from(self.operator) << 16 | (self.bytes as u32) << 8 | u32::from(self.name + 1)
+        (self.packed as u32 ^ self.signature.rotate_right(8)) | 1 << 31
     }
 
     #[inline]
     pub fn name(&self) -> &'static str {
-        NAMES.get(usize::from(self.name)).unwrap_or(&"an unknown collective")
+        NAMES.get(usize::from(self.packed as u8)).unwrap_or(&"an unknown collective")
     }
 
     /// Whether some member can finish before another has started.
     #[inline]
     pub fn lets_members_run_ahead(&self) -> bool {
-        self.name >= Name::Scan as u16
+        self.packed as u8 >= Name::Scan as u8
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.name())?;
-        if self.operator == VARYING {
-            write!(out, " of varying numbers of {}-byte elements", self.bytes)?;
-        } else if self.bytes > 0 && self.name != Name::Agreement as u16 {
-            write!(out, " of {} bytes", self.bytes)?;
+        if self.operator() == VARYING {
+            write!(out, " of varying numbers of {}-byte elements", self.bytes())?;
+        } else if self.bytes() > 0 && !self.is(Name::Agreement) {
+            write!(out, " of {} bytes", self.bytes())?;
         }
-        if !matches!(self.operator, 0 | VARYING) {
-            write!(out, " by {}", Reduction::describe(self.operator))?;
+        if !matches!(self.operator(), 0 | VARYING) {
+            write!(out, " by {}", Reduction::describe(self.operator()))?;
         }
-        if self.name >= Name::Broadcast as u16 {
+        if self.packed as u8 >= Name::Broadcast as u8 {
             write!(out, " with root {}", self.root)?;
         }
         Ok(())

@@ -6,12 +6,14 @@
 mod shared;
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub(super) use self::shared::Lease;
 use super::call::Call;
-use super::messages::{Credit, Header, Key, Messenger, PROBE, Ready};
-use super::operation::{Contents, Operation, Outcome, Phase, Runnable};
+use super::messages::{Credit, DISPUTE, Header, Key, Messenger, PROBE, Ready};
+use super::mismatch::{Dispute, History, Mismatch, Outcome};
+use super::operation::{Contents, Operation, Phase, Runnable};
 use super::operations::Operations;
 use super::order::{Order, Requests};
 use super::plan::{Plan, Step};
@@ -38,6 +40,8 @@ pub(super) struct Table {
     latest: Key,
     pub messenger: Messenger,
     pub roll: Roll,
+    pub history: History,
+    pub dispute: Option<Dispute>,
 }
 
 #[doc(hidden)]
@@ -50,6 +54,8 @@ pub struct Collectives {
     dropped: Mutex<Vec<u64>>,
     /// The process, as opposed to any that it forks.
     process: u32,
+    /// Whether the table has a dispute.
+    pub(super) is_disputed: AtomicBool,
     pub(super) table: HotLock<Table>,
 }
 
@@ -67,13 +73,22 @@ impl Table {
     #[inline]
     fn next_call(&mut self, team: &Team, call: Call) -> (Header, u32) {
         let sequence = team.tally.sequence.load(Relaxed);
-        let number = team.tally.calls.load(Relaxed).wrapping_add(1);
         if sequence == 0 {
             self.roll.add(team);
         }
         team.tally.sequence.store(sequence.wrapping_add(1), Relaxed);
-        team.tally.calls.store(number, Relaxed);
-        (Header { team: team.id, sequence, tag: 0, call }, number)
+        let mut header = Header { team: team.id, sequence, tag: 0, call };
+        let next = team.tally.calls.load(Relaxed).wrapping_add(1);
+        let mut number = next;
+        if let Some(turn) = team.turns.count(next) {
+            header.call = call.signed(turn.signature);
+            number = turn.number.unwrap_or(next);
+            self.history.add(&header, turn.label);
+        }
+        if number == next {
+            team.tally.calls.store(number, Relaxed);
+        }
+        (header, number)
     }
 
     /// Changes an operation and advances it. If it is left unfinished, it holds `done`. If not, this
@@ -139,6 +154,8 @@ impl Collectives {
             latest: Key::default(),
             messenger: Messenger::new(control, small_buffers),
             roll: Roll::default(),
+            history: History::default(),
+            dispute: None,
         };
         Self {
             transport,
@@ -147,22 +164,28 @@ impl Collectives {
             order: Order::new(transport),
             dropped: Mutex::default(),
             process: std::process::id(),
+            is_disputed: AtomicBool::new(false),
             table: table.into(),
         }
     }
 
     /// Runs `body` under the lock. Wakers run, and the job ends, only once that is free.
     #[inline(always)]
-    pub(super) fn locked<T>(
+    pub(super) fn locked<T: Default>(
         &self,
         mut table: Guard<'_, Table>,
         body: impl FnOnce(&mut Table) -> Outcome<T>,
     ) -> T {
         let wakers = DeferWakers::new();
-        let result = Thread::current().as_handler(|| body(&mut table));
+        let result = Thread::current()
+            .as_handler(|| body(&mut table).map_err(|mismatch| self.report(&mut table, *mismatch)));
         drop(table);
         drop(wakers);
-        result.unwrap_or_else(|mismatch| self.transport.platform.fatal(&mismatch))
+        match result {
+            Ok(value) => value,
+            Err(Some(message)) => self.transport.platform.fatal(&message),
+            Err(None) => T::default(),
+        }
     }
 
     /// # Safety
@@ -212,7 +235,7 @@ impl Collectives {
                         *peer = team.job_rank(*peer).expect("a plan names members only");
                     }
                 }
-                operation.call(self.transport.rank, header, number, reduction)?;
+                operation.call(header, number, reduction)?;
                 if table.windows.enter(key, operation.places()) {
                     operation.activate();
                 }
@@ -262,15 +285,24 @@ impl Collectives {
     fn receive(&'static self, source: Rank, header: &Header, contents: Contents<'_>) {
         self.locked(self.table.lock(), |table| {
             let key = header.key();
-            let rank = self.transport.rank;
+            if let (DISPUTE, Contents::Data(payload)) = (header.tag, contents) {
+                let message = self.word_dispute(table, source, header, payload);
+                return Err(Mismatch::Worded(message).into());
+            }
             if let Some((ours, title)) = table.shm_barriers.call_of(key)
                 && ours != header.call
             {
-                return Err(wording::mismatch(title, (rank, ours), (source, header.call)));
+                let ours = Header { call: ours, ..*header };
+                return Err(
+                    Mismatch::Calls { ours, title, peer: source, theirs: header.call }.into()
+                );
             }
             let is_called = || table.operations.get(key).is_some_and(|it| it.phase != Phase::Early);
             if header.call == Call::RETURN && table.roll.has_called(key) && !is_called() {
-                return Err(wording::returned(source, rank, "a collective that it did not"));
+                let call = table.history.label(key).map(|label| label.to_string());
+                let call = call.as_deref().unwrap_or("a collective that it did not");
+                let message = wording::returned(source, self.transport.rank, call);
+                return Err(Mismatch::Worded(message).into());
             }
             if header.tag == PROBE && table.shm_barriers.has_reached(key) && !is_called() {
                 return Ok(());
@@ -284,7 +316,7 @@ impl Collectives {
     /// Whether every collective that this rank has called is finished.
     pub fn is_idle(&self) -> bool {
         let table = self.table.lock();
-        table.windows.is_empty() && !table.shm_barriers.is_any_open()
+        table.windows.is_empty() && !table.shm_barriers.is_any_open() && table.dispute.is_none()
     }
 
     /// Whether [`resume`](Self::resume) has anything to do.
@@ -335,9 +367,11 @@ impl Collectives {
         let Some(table) = self.table.lock_briefly() else { return Vec::new() };
         let operations = table.operations.iter().filter(|(_, it)| it.phase != Phase::Queued);
         let mut lines: Vec<_> = operations
-            .filter_map(|(key, it)| Some((key, it.waiting_for(table.roll.title(key))?)))
+            .filter_map(|(key, it)| {
+                Some((key, it.waiting_for(table.roll.title(key), &table.history)?))
+            })
             .collect();
-        lines.extend(table.shm_barriers.waiting_for());
+        lines.extend(table.shm_barriers.waiting_for(&table.history));
         lines.sort_by_key(|(key, _)| *key);
         lines.dedup_by_key(|((team, _), _)| *team);
         let leaving = "in a barrier that all have entered, waiting for its own handlers to finish";

@@ -42,6 +42,9 @@ pub type Key = (u64, u32);
 /// The tag of a message that only says which call its sender is waiting in.
 pub const PROBE: u32 = u32::MAX;
 
+/// The tag of a message that describes its sender's side of a [mismatch](super::mismatch).
+pub const DISPUTE: u32 = PROBE - 1;
+
 /// Begins a message that holds its data. In a ring, this leaves 16 bytes of the first line for that.
 #[repr(C)]
 #[derive(Debug, Default, Clone, Copy, Pod, Zeroable)]

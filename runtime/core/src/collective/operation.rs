@@ -12,6 +12,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::call::Call;
 use super::messages::{Header, Key, Messenger, PROBE, Unread};
+use super::mismatch::{History, Mismatch, Outcome};
 use super::plan::{PIECE, Plan, Step, With};
 use super::reduction::Reduction;
 use super::team::Members;
@@ -27,9 +28,6 @@ use crate::transport::{Doorbell, Place};
 
 /// A buffer that a large collective has grown past this is given back.
 const KEPT_BYTES: usize = 2 << 20;
-
-/// An error is a mismatch between members, for which the job must end.
-pub type Outcome<T> = Result<T, String>;
 
 /// What a message brings.
 #[derive(Clone, Copy)]
@@ -174,7 +172,6 @@ impl Operation {
     #[inline]
     pub fn call(
         &mut self,
-        rank: Rank,
         header: Header,
         number: u32,
         reduction: Option<Reduction>,
@@ -184,7 +181,7 @@ impl Operation {
         self.reduction = reduction;
         self.phase = Phase::Queued;
         let other = self.early.iter().find(|(_, (theirs, _))| *theirs != header.call);
-        other.map_or(Ok(()), |((peer, _), (theirs, _))| Err(self.mismatch(rank, *peer, *theirs)))
+        other.map_or(Ok(()), |((peer, _), (theirs, _))| Err(self.mismatch(*peer, *theirs)))
     }
 
     /// Returns whether other messages have come early.
@@ -194,12 +191,12 @@ impl Operation {
     }
 
     #[cold]
-    fn mismatch(&self, rank: Rank, peer: Rank, theirs: Call) -> String {
-        wording::mismatch(self.title(), (rank, self.header.call), (peer, theirs))
+    fn mismatch(&self, peer: Rank, theirs: Call) -> Box<Mismatch> {
+        Mismatch::Calls { ours: self.header, title: self.title(), peer, theirs }.into()
     }
 
     fn title(&self) -> Title {
-        Title(self.header.team, self.number)
+        Title { team: self.header.team, number: self.number }
     }
 
     #[inline]
@@ -211,7 +208,7 @@ impl Operation {
         contents: Contents<'_>,
     ) -> Outcome<()> {
         if self.phase != Phase::Early && header.call != self.header.call {
-            return Err(self.mismatch(messenger.control.transport.rank, source, header.call));
+            return Err(self.mismatch(source, header.call));
         }
         if let Some(&Step::Receive { peer, tag, .. }) = self.steps.get(self.next)
             && (peer, tag) == (source, header.tag)
@@ -243,9 +240,10 @@ impl Operation {
             Contents::Ready(ready) => ready.len,
         };
         if sent != len as u64 {
-            let theirs = format_args!("it with {sent} bytes where {len} were expected");
-            let ours = (control.transport.rank, self.header.call);
-            return Err(wording::differs(self.title(), ours, (peer, theirs)));
+            let title = self.title();
+            return Err(
+                Mismatch::Length { ours: self.header, title, peer, sent, expected: len }.into()
+            );
         }
         match contents {
             Contents::Data(data) => {
@@ -416,7 +414,7 @@ impl Operation {
     }
 
     /// Its line in a hang report. It would have `title` if it has not been called.
-    pub fn waiting_for(&self, title: Title) -> Option<String> {
+    pub fn waiting_for(&self, title: Title, history: &History) -> Option<String> {
         if self.phase == Phase::Early {
             let message = self.early.iter().find(|((_, tag), _)| *tag != PROBE);
             let is_wanted = self.early.values().any(|(call, _)| *call != Call::RETURN);
@@ -429,6 +427,7 @@ impl Operation {
             let offers = self.unread.iter().map(|(_, unread)| &unread.offer);
             missing.extend(offers.filter(|offer| !offer.read.is_done()).map(|offer| offer.rank));
         }
-        Some(wording::waiting(self.header.call, self.title(), missing))
+        let call = wording::call(history.label(self.header.key()), self.header.call);
+        Some(wording::waiting(&call, self.title(), missing))
     }
 }

@@ -29,10 +29,10 @@ enum Operator {
 pub struct Reduction {
     operator: Operator,
     size: usize,
-    code: u16,
+    code: u8,
 }
 
-const USER: u16 = u16::MAX;
+const USER: u8 = u8::MAX;
 
 /// The elements that a built-in operator combines at a time.
 const BLOCK: usize = 8;
@@ -145,7 +145,7 @@ impl Reduction {
         };
         let kernel =
             kernel.ok_or_else(|| Error::invalid(format!("{op:?} is no reduction on {ty:?}")))?;
-        let code = (op as u16) << 8 | ty as u16;
+        let code = (op as u8) << 4 | ty as u8;
         Ok(Self { operator: Operator::BuiltIn(kernel), size: ty.size(), code })
     }
 
@@ -168,14 +168,14 @@ impl Reduction {
 
     /// Not zero, and equal for operators that members may use together.
     #[inline]
-    pub(super) fn code(&self) -> u16 {
+    pub(super) fn code(&self) -> u8 {
         self.code
     }
 
-    pub(super) fn describe(code: u16) -> String {
+    pub(super) fn describe(code: u8) -> String {
         match (
-            AtomicOp::ALL.get(usize::from(code >> 8)),
-            AtomicType::ALL.get(usize::from(code as u8)),
+            AtomicOp::ALL.get(usize::from(code >> 4)),
+            AtomicType::ALL.get(usize::from(code & 0xf)),
         ) {
             (Some(op), Some(ty)) => format!("{op:?} on {ty:?}"),
             _ => "a user operator".into(),

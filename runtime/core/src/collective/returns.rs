@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 use super::call::Call;
 use super::engine::Collectives;
 use super::messages::{Header, Key, PROBE};
+use super::mismatch::Mismatch;
 use super::operation::Phase;
 use super::team::{Tally, Team};
 use super::wording::{self, Title};
@@ -51,7 +52,7 @@ impl Roll {
     /// That of a collective which this rank has yet to call.
     pub fn title(&self, (team, sequence): Key) -> Title {
         let [next, calls] = self.counts(team).unwrap_or_default();
-        Title(team, calls.wrapping_add(sequence.wrapping_sub(next)).wrapping_add(1))
+        Title { team, number: calls.wrapping_add(sequence.wrapping_sub(next)).wrapping_add(1) }
     }
 }
 
@@ -71,8 +72,12 @@ impl Collectives {
                     && roll.counts(key.0).is_some()
                     && !roll.has_called(*key)
             });
-            let line = uncalled.find_map(|(key, operation)| operation.waiting_for(roll.title(key)));
-            line.map_or(Ok(()), |line| Err(wording::ended(self.transport.rank, &line)))
+            let line = uncalled.find_map(|(key, operation)| {
+                operation.waiting_for(roll.title(key), &table.history)
+            });
+            line.map_or(Ok(()), |line| {
+                Err(Mismatch::Worded(wording::ended(self.transport.rank, &line)).into())
+            })
         });
     }
 

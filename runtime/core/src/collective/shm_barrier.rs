@@ -20,6 +20,7 @@ use self::run::Run;
 pub use self::run::{Crossing, MAX_SHARED, Round};
 use super::call::Call;
 use super::messages::{Header, Key};
+use super::mismatch::History;
 use super::order::Order;
 use super::team::Team;
 use super::wording::Title;
@@ -164,7 +165,7 @@ impl ShmBarriers {
     }
 
     /// The lines of a hang report, each with its collective.
-    pub fn waiting_for(&self) -> impl Iterator<Item = (Key, String)> {
-        self.active.iter().filter_map(|team| self.runs[team].waiting_for())
+    pub fn waiting_for(&self, history: &History) -> impl Iterator<Item = (Key, String)> {
+        self.active.iter().filter_map(|team| self.runs[team].waiting_for(history))
     }
 }

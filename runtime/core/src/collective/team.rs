@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::engine::Lease;
 use super::tree::{Place, Tree};
+use super::turn::Turns;
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
 
@@ -64,6 +65,7 @@ pub struct Team {
     pub(crate) id: u64,
     pub(super) place: Place,
     pub(super) tally: Arc<Tally>,
+    pub(super) turns: Turns,
     /// The number of times that teams have been made from this one.
     generations: AtomicU32,
     pub(super) members: Members,
@@ -77,6 +79,7 @@ impl Team {
             id,
             place: Tree::new(neighbourhoods).place(rank),
             tally: Arc::default(),
+            turns: Turns::default(),
             generations: AtomicU32::new(0),
             members,
             shm_barrier: OnceLock::new(),
@@ -94,7 +97,9 @@ impl Team {
 
     /// Makes the next collective count as part of the same call of the program's as the last.
     pub(crate) fn continue_call(&self) {
-        self.tally.calls.fetch_sub(1, Relaxed);
+        if self.turns.open().is_none_or(|open| open.number.is_none()) {
+            self.tally.calls.fetch_sub(1, Relaxed);
+        }
     }
 
     /// Makes the next collective count as the program's first.

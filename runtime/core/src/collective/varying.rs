@@ -46,20 +46,13 @@ impl Varying<'_> {
         unsafe { self.collectives.run(self.team, call, self.waiter, build) }
     }
 
-    /// The same, for the blocks that follow the lengths.
-    unsafe fn run_second(self, call: Call, build: impl FnOnce(&mut Plan<'_>)) -> Result<()> {
-        self.team.continue_call();
-        // SAFETY: the caller's promise.
-        unsafe { self.run(call, build) }
-    }
-
     fn size(self) -> usize {
         self.team.size() as usize
     }
 
     /// Only the root gets the blocks.
     pub fn gather<T: Pod>(self, root: Rank, mine: &[T]) -> Result<Option<Vec<Vec<T>>>> {
-        let call = Call::checked(Name::Gather, self.team, root, 0, 0)?.varying::<T>();
+        let call = Call::varying::<T>(Name::Gather, self.team, root)?;
         let mut lengths = vec![0; self.size()];
         let own = [mine.len()];
         let words = buffers(&mut lengths, &own);
@@ -70,14 +63,12 @@ impl Varying<'_> {
         let mut all = zeroed_vec(if is_root { lengths.iter().sum() } else { 0 });
         let blocks = buffers(&mut all, mine);
         // SAFETY: the root has room for the lengths that the offsets come from.
-        unsafe {
-            self.run_second(call, |plan| plan.gather(root, blocks, Blocks::At(&offsets), false))
-        }?;
+        unsafe { self.run(call, |plan| plan.gather(root, blocks, Blocks::At(&offsets), false)) }?;
         Ok(is_root.then(|| split(&all, &lengths)))
     }
 
     pub fn allgather<T: Pod>(self, mine: &[T]) -> Result<Vec<Vec<T>>> {
-        let call = Call::new(Name::Allgather, 0, 0).varying::<T>();
+        let call = Call::varying::<T>(Name::Allgather, self.team, 0)?;
         let mut lengths = vec![0; self.size()];
         let own = [mine.len()];
         let words = buffers(&mut lengths, &own);
@@ -87,13 +78,13 @@ impl Varying<'_> {
         let offsets = offsets::<T>(&lengths);
         let blocks = buffers(&mut all, mine);
         // SAFETY: there is room for the lengths that the offsets come from.
-        unsafe { self.run_second(call, |plan| plan.allgather(blocks, Blocks::At(&offsets))) }?;
+        unsafe { self.run(call, |plan| plan.allgather(blocks, Blocks::At(&offsets))) }?;
         Ok(split(&all, &lengths))
     }
 
     /// The root gives a block for each member, and the others none.
     pub fn scatter<T: Pod>(self, root: Rank, blocks: &[&[T]]) -> Result<Vec<T>> {
-        let call = Call::checked(Name::Scatter, self.team, root, 0, 0)?.varying::<T>();
+        let call = Call::varying::<T>(Name::Scatter, self.team, root)?;
         assert!(self.team.rank() != root || blocks.len() == self.size());
         let given = Vec::from_iter(blocks.iter().map(|block| block.len()));
         let mut kept = vec![0; self.size()];
@@ -107,16 +98,14 @@ impl Varying<'_> {
         let offsets = offsets::<T>(lengths);
         let blocks = buffers(&mut mine, &all);
         // SAFETY: both have the lengths that the offsets come from.
-        unsafe {
-            self.run_second(call, |plan| plan.scatter(root, blocks, Blocks::At(&offsets), false))
-        }?;
+        unsafe { self.run(call, |plan| plan.scatter(root, blocks, Blocks::At(&offsets), false)) }?;
         Ok(mine)
     }
 
     /// Takes a block for each member.
     pub fn all_to_all<T: Pod>(self, blocks: &[&[T]]) -> Result<Vec<Vec<T>>> {
         assert_eq!(blocks.len(), self.size());
-        let call = Call::new(Name::AllToAll, 0, 0).varying::<T>();
+        let call = Call::varying::<T>(Name::AllToAll, self.team, 0)?;
         // Each length goes with its sender's longest, so that all learn the longest of all.
         let longest = blocks.iter().map(|block| block.len()).max().unwrap_or(0);
         let told = Vec::from_iter(blocks.iter().map(|block| [block.len(), longest]));
@@ -133,7 +122,7 @@ impl Varying<'_> {
             let both = buffers(&mut all, &padded);
             let block = longest * size_of::<T>();
             // SAFETY: both have a block of that size for each member.
-            unsafe { self.run_second(call, |plan| plan.all_to_all_equal(both, block)) }?;
+            unsafe { self.run(call, |plan| plan.all_to_all_equal(both, block)) }?;
             let block =
                 |(index, [len, _]): (usize, [usize; 2])| all[index * longest..][..len].to_vec();
             return Ok(heard.into_iter().enumerate().map(block).collect());
@@ -144,7 +133,7 @@ impl Varying<'_> {
         let to = Vec::from_iter(received.iter_mut().map(|it| piece(it.as_mut_ptr(), it.len())));
         let from = Vec::from_iter(blocks.iter().map(|it| piece(it.as_ptr(), it.len())));
         // SAFETY: each destination is a vector of its own.
-        unsafe { self.run_second(call, |plan| plan.all_to_all(&to, &from)) }?;
+        unsafe { self.run(call, |plan| plan.all_to_all(&to, &from)) }?;
         Ok(received)
     }
 }

@@ -1,7 +1,10 @@
 //! How the engine drives the barriers and small allreduces that go through shared memory.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::{Collectives, Table, span};
-use crate::collective::operation::{Operation, Outcome};
+use crate::collective::mismatch::Outcome;
+use crate::collective::operation::Operation;
 use crate::collective::shm_barrier::{Crossing, Round};
 use crate::collective::team::Team;
 use crate::event::Event;
@@ -70,10 +73,14 @@ impl Collectives {
                 // Messages may have come from a member that made another call.
                 if table.operations.get(key).is_some() {
                     let mut early = table.operations.take(key);
-                    early.call(self.transport.rank, round.header, round.number, None)?;
-                    if early.forget_probes() {
+                    let outcome = early.call(round.header, round.number, None);
+                    if outcome.is_err() {
+                        early.done = Some(done.hold());
+                    }
+                    if early.forget_probes() || outcome.is_err() {
                         table.operations.put(key, early);
                     }
+                    outcome?;
                 }
                 table.shm_barriers.enter(round, done, &self.awaited);
                 if table.shm_barriers.crossings.is_empty() {
@@ -107,7 +114,7 @@ impl Collectives {
                 Some(_) => plan.allreduce(buffer, buffer, 1, header.call.bytes()),
                 None => plan.barrier(),
             });
-            operation.call(self.transport.rank, header, number, reduction)?;
+            operation.call(header, number, reduction)?;
             operation.activate();
             Ok(())
         };
@@ -127,6 +134,9 @@ impl Collectives {
 
     /// For a rank that is idle: probes the members for which it has long been waiting.
     pub fn check_shm_barriers(&self) {
+        if self.is_disputed.load(Relaxed) {
+            self.check_dispute();
+        }
         if !self.awaited.is_any() {
             return;
         }

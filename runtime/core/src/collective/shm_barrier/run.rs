@@ -8,6 +8,7 @@ use gasline_pshm::{Class, Entry, Member, OPEN_ROUNDS, Reasons, SharedBarrier, Va
 use crate::Rank;
 use crate::collective::call::Call;
 use crate::collective::messages::{Header, Key, PROBE};
+use crate::collective::mismatch::History;
 use crate::collective::order::Order;
 use crate::collective::reduction::Reduction;
 use crate::collective::team::{Members, Team};
@@ -106,7 +107,7 @@ impl Round {
     }
 
     fn title(&self) -> Title {
-        Title(self.header.team, self.number)
+        Title { team: self.header.team, number: self.number }
     }
 
     /// Combines the members' values in rank order. This rank is the one at `index`.
@@ -376,11 +377,12 @@ impl Run {
     }
 
     /// Its line in a hang report, with its collective.
-    pub fn waiting_for(&self) -> Option<(Key, String)> {
+    pub fn waiting_for(&self, history: &History) -> Option<(Key, String)> {
         let round = self.rounds.front()?;
         let missing = Vec::from_iter(self.missing_ranks());
         let is_waiting = !missing.is_empty();
-        let line = || wording::waiting(round.header.call, round.title(), missing);
+        let call = wording::call(history.label(round.header.key()), round.header.call);
+        let line = || wording::waiting(&call, round.title(), missing);
         is_waiting.then(|| (round.header.key(), line()))
     }
 }
