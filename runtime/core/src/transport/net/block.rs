@@ -5,9 +5,10 @@
 
 use smallvec::SmallVec;
 
+use super::peer::Destination;
 use super::scattered::Scattered;
 use super::serve::{MALFORMED, OUTSIDE, Refusal, segment, within};
-use super::streams::{Destination, Streams};
+use super::streams::Streams;
 use super::wire::{At, Op};
 use crate::Rank;
 use crate::layout::{Block, Dimension, Direction, Piece, Position, Run};

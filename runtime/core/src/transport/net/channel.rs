@@ -15,8 +15,8 @@ use gasline_conduit::{Conduit, Sleep};
 use gasline_pshm::{Class, Record};
 
 use super::fence::Outstanding;
+use super::limits::Limits;
 use super::link::{Link, refused};
-use super::streams::Limits;
 use super::{Context, Net};
 use crate::event::{DeferWakers, Event};
 use crate::hot_lock::{Guard, HotLock};

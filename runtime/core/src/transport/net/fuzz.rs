@@ -3,7 +3,9 @@
 use std::sync::{LazyLock, Mutex};
 
 use super::block::{Axis, Landing, Side};
-use super::streams::{Destination, Limits, MAX_MESSAGE, Streams};
+use super::limits::{Limits, MAX_MESSAGE};
+use super::peer::Destination;
+use super::streams::Streams;
 use crate::event::Event;
 use crate::layout::Piece;
 use crate::memory::{Regions, SegmentView};

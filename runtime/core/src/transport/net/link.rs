@@ -7,9 +7,10 @@ use gasline_conduit::{Body, Conduit, Error, RegionKey, Result, Sink, Sleep, Tick
 use gasline_pshm::{Class, MAX_RECORD};
 
 use super::Context;
+use super::limits::Limits;
 use super::outbox::{Bulk, Item};
 use super::serve::Refusal;
-use super::streams::{Limits, Streams};
+use super::streams::Streams;
 use super::wire::{Op, Queue};
 use crate::Rank;
 use crate::layout::Piece;

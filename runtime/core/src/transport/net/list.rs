@@ -8,9 +8,10 @@ use std::iter::once;
 
 use gasline_pshm::{copy, for_length};
 
+use super::peer::Destination;
 use super::scattered::Scattered;
 use super::serve::{MALFORMED, OUTSIDE, Refusal, segment, within};
-use super::streams::{Destination, Streams};
+use super::streams::Streams;
 use super::wire::{At, Entries, Op};
 use crate::Rank;
 use crate::layout::{Cursor, Direction, MAX_PACKED_ELEMENT, Piece, Pieces, Run, Vector};

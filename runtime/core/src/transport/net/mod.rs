@@ -12,13 +12,14 @@ mod arrivals;
 mod block;
 mod channel;
 pub(crate) mod credit;
-mod delivery;
 mod fence;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod limits;
 mod link;
 mod list;
 mod outbox;
+mod peer;
 mod rdma;
 mod remainder;
 mod scattered;
@@ -38,11 +39,12 @@ pub(crate) use self::block::Blocks;
 use self::channel::Channel;
 pub(crate) use self::channel::Channels;
 pub(crate) use self::credit::MAX_COPIED_REPLY;
+pub(crate) use self::limits::Limits;
+use self::limits::MAX_COPIED;
 pub(crate) use self::list::List;
 pub(crate) use self::remainder::Rest;
 pub(crate) use self::scattered::Scattered;
-use self::streams::MAX_COPIED;
-pub(crate) use self::streams::{Limits, RemoteCompletion, Tracking};
+pub(crate) use self::streams::{RemoteCompletion, Tracking};
 use super::Doorbell;
 use crate::layout::Piece;
 use crate::memory::{RegionId, Regions};
@@ -204,6 +206,13 @@ impl Net {
     pub fn waiting_for(&self) -> Vec<String> {
         let each = |channel: &CachePadded<Channel>| channel.inspect(|link| link.waiting_for());
         self.channels.iter().filter_map(each).flatten().collect()
+    }
+
+    /// Whether all that has been sent has arrived, or will without this rank's help. It does not
+    /// wait long for a lock, and a channel that stays locked counts as busy.
+    pub fn is_delivered(&self) -> bool {
+        let is_delivered = |link: &link::Link| !link.has_unsent() && link.conduit.is_drained();
+        self.channels.iter().all(|channel| channel.inspect(is_delivered) == Some(true))
     }
 
     /// Releases the conduits. Nothing can be sent after this.

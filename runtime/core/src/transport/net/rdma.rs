@@ -3,7 +3,8 @@
 use gasline_conduit::{Atomic, Posted, Rdma, Remote, Result, Ticket};
 
 use super::Target;
-use super::streams::{MAX_PACKED, RemoteCompletion, Streams};
+use super::limits::MAX_PACKED;
+use super::streams::{RemoteCompletion, Streams};
 use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::layout::{MAX_PACKED_ELEMENT, Run};
@@ -58,7 +59,7 @@ impl Streams {
         ticket
     }
 
-    /// What an operation adds to [`Peer::posted`](super::streams::Peer::posted). However large, a few
+    /// What an operation adds to [`Peer::posted`](super::peer::Peer::posted). However large, a few
     /// may overlap.
     fn weight(&self, len: usize) -> usize {
         len.min(self.limits.queued / 4)

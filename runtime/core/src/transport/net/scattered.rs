@@ -6,8 +6,10 @@
 
 use gasline_pshm::copy;
 
+use super::limits::{MAX_MESSAGE, MAX_PACKED, Need};
+use super::peer::Destination;
 use super::serve::{MALFORMED, Refusal};
-use super::streams::{Destination, MAX_MESSAGE, MAX_PACKED, Need, RemoteCompletion, Streams};
+use super::streams::{RemoteCompletion, Streams};
 use super::submit::TRANSFER;
 use super::wire::{At, Op, Queue};
 use super::{Net, Target};

@@ -5,9 +5,11 @@ use std::collections::VecDeque;
 use gasline_pshm::{Class, MAX_RECORD, copy};
 
 use super::credit::cost;
+use super::limits::MAX_PACKED;
 use super::list;
 use super::outbox::Bulk;
-use super::streams::{Destination, MAX_PACKED, Peer, Streams};
+use super::peer::{Destination, Peer};
+use super::streams::Streams;
 use super::wire::{At, Op, Queue};
 use crate::Rank;
 use crate::layout::{Direction, Piece, Run};
@@ -271,7 +273,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::super::credit::Flow;
-    use super::super::streams::Limits;
+    use super::super::limits::Limits;
     use super::super::wire::Entries;
     use super::*;
     use crate::memory::SegmentView;

@@ -6,36 +6,24 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use crossbeam_utils::CachePadded;
-use gasline_conduit::{Atomic, MIN_MESSAGE, Ticket};
-use gasline_pshm::{Class, copy};
+use gasline_conduit::{Atomic, Ticket};
+use gasline_pshm::Class;
 use slab::Slab;
 
 use super::Target;
 use super::arrivals::{Arrivals, Batch};
-use super::block::Landing;
-use super::credit::{Bounds, Credits, Notice, cost};
-use super::fence::{Delivery, Outstanding, Receipts};
-use super::outbox::{Bulk, Outbox, Pool};
+use super::credit::{Credits, Notice, cost};
+use super::fence::{Outstanding, Receipts};
+use super::limits::{Limits, MAX_PACKED, Need};
+use super::outbox::{Bulk, Pool};
+use super::peer::Peer;
 use super::rdma::RdmaOp;
-use super::remainder::Remainder;
 use super::wire::{At, Op, Queue};
 use crate::Rank;
-use crate::event::{Event, Pending};
-use crate::layout::{Piece, Run};
+use crate::event::Event;
+use crate::layout::Run;
 use crate::memory::Regions;
 use crate::transport::record::{Encoded, Header};
-
-/// A longer transfer is not copied into a frame.
-pub const MAX_PACKED: usize = 8 << 10;
-
-/// Unless its source must be free at once, which takes a copy in any case.
-pub const MAX_COPIED: usize = 64 << 10;
-
-/// The longest message on any conduit.
-pub const MAX_MESSAGE: usize = 1 << 20;
-
-/// The events that may wait for one peer's acknowledgements.
-const MAX_UNACKNOWLEDGED: usize = 1 << 16;
 
 /// What the target of a put is given after its data.
 pub(crate) enum RemoteCompletion {
@@ -53,77 +41,6 @@ impl RemoteCompletion {
     pub fn class(&self) -> Option<Class> {
         if let Self::Message { class, .. } = self { Some(*class) } else { None }
     }
-}
-
-/// The bounds of one channel, in bytes. One operation of any size may start while it is under them.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Limits {
-    /// For requests and for replies.
-    pub credit: [Bounds; 2],
-    /// Transfers that are unsent to one peer; and likewise the data asked of it.
-    pub queued: usize,
-    /// Unsent to all peers. A queue that is empty takes one operation even so, or stalled peers
-    /// could use up the room of the others.
-    pub all_queued: usize,
-    /// One message of the conduit.
-    pub message: usize,
-}
-
-impl Limits {
-    /// The least that works, so that tests reach every limit.
-    pub const SMALL: Self =
-        Self { credit: [Bounds::SMALL; 2], queued: 256, all_queued: 1024, message: MIN_MESSAGE };
-
-    pub fn new(ranks: usize, channels: usize) -> Self {
-        let credit =
-            [512 << 10, 2 << 20].map(|most| Bounds::new((64 << 20) / channels, most, ranks));
-        Self { credit, queued: 512 << 10, all_queued: (16 << 20) / channels, message: MAX_MESSAGE }
-    }
-}
-
-/// The room that an operation takes.
-#[derive(Clone, Copy)]
-pub struct Need {
-    pub transfer: bool,
-    pub credit: Option<Class>,
-}
-
-/// A get or fetching atomic whose data has not all come.
-#[doc(hidden)]
-pub struct Awaited {
-    pub to: Destination,
-    pub cost: usize,
-    /// Gets end in order, so of several in a row with one event, only the last holds it.
-    done: Option<Pending>,
-}
-
-pub enum Destination {
-    /// What is still to come.
-    Run(Run),
-    List(VecDeque<Piece>),
-    Block(Box<Landing>),
-}
-
-pub struct Peer {
-    pub outbox: Outbox,
-    /// Whether it is in [`Streams::ready`], and in [`Streams::blocked`].
-    pub is_ready: bool,
-    pub is_blocked: bool,
-    /// The poll after which something was last sent to it.
-    pub epoch: u64,
-    /// Whether a client has sent it anything since the last fence.
-    needs_fence: bool,
-    /// Events, each with the number of acknowledgements in a row that it waits for.
-    pub unacknowledged: VecDeque<(Pending, u32)>,
-    pub acknowledgements_owed: u32,
-    pub awaited: VecDeque<Awaited>,
-    pub awaited_cost: usize,
-    /// About the bytes of RDMA that the conduit has taken and not completed.
-    pub posted: usize,
-    /// For each of its queues, the parts of a record that is arriving.
-    pub partial: [Vec<u8>; 3],
-    pub delivery: Delivery,
-    pub remainder: Option<Box<Remainder>>,
 }
 
 /// For `--stats`.
@@ -177,70 +94,6 @@ pub(crate) struct Tracking<'a> {
     pub copy: bool,
 }
 
-impl Peer {
-    #[cold]
-    fn new(max_message: usize) -> Box<Self> {
-        Box::new(Self {
-            outbox: Outbox::new(max_message),
-            is_ready: false,
-            is_blocked: false,
-            epoch: 0,
-            needs_fence: false,
-            unacknowledged: VecDeque::new(),
-            acknowledgements_owed: 0,
-            awaited: VecDeque::new(),
-            awaited_cost: 0,
-            posted: 0,
-            partial: Default::default(),
-            delivery: Delivery::default(),
-            remainder: None,
-        })
-    }
-
-    /// Returns whether to ask for an acknowledgement.
-    pub fn expect_acknowledgement(&mut self, done: Option<&mut Event>) -> bool {
-        let Some(done) = done else { return false };
-        match self.unacknowledged.back_mut() {
-            Some((pending, count)) if done.is_held_by(pending) && *count < u32::MAX => *count += 1,
-            _ => self.unacknowledged.push_back((done.hold(), 1)),
-        }
-        true
-    }
-
-    fn expect_data(&mut self, run: Run, done: &mut Event) {
-        // The peer holds packed data in memory, but bulk data only by reference.
-        let cost = 64 + if run.len() <= MAX_PACKED { run.len() } else { 1024 };
-        self.expect(Destination::Run(run), cost, done);
-    }
-
-    #[inline]
-    pub fn expect(&mut self, to: Destination, cost: usize, done: &mut Event) {
-        let held = self.awaited.back_mut().and_then(|it| it.done.take_if(|it| done.is_held_by(it)));
-        self.awaited_cost += cost;
-        self.awaited.push_back(Awaited { to, cost, done: held.or_else(|| Some(done.hold())) });
-    }
-
-    /// Packs an operation whose data is the local side of a contiguous `run`.
-    ///
-    /// # Safety
-    /// The run's local side is readable.
-    #[inline(always)]
-    pub unsafe fn pack_run(&mut self, pool: &mut Pool, op: Op, acknowledge: bool, run: Run) {
-        // SAFETY: the copy fills the run's length.
-        unsafe {
-            self.outbox.pack_with(
-                pool,
-                Queue::Transfers,
-                op,
-                acknowledge,
-                run.len(),
-                #[inline(always)]
-                |to| copy(to, run.local, run.len()),
-            );
-        }
-    }
-}
-
 fn at(target: &Target, run: &Run) -> At {
     At { region: target.region, offset: run.offset as u64 }
 }
@@ -288,22 +141,6 @@ impl Streams {
         let (peer, pool) = self.peer(rank);
         peer.needs_fence = true;
         (peer, pool)
-    }
-
-    #[inline(always)]
-    pub fn has_room(&self, rank: Rank, Need { transfer, credit }: Need) -> bool {
-        let Some(peer) = &self.peers[rank as usize] else { return true };
-        let queued = |queue: Queue| peer.outbox.queued[queue as usize];
-        let fits = |queue| self.pool.queued < self.limits.all_queued || queued(queue) == 0;
-        let fits_transfer = || {
-            fits(Queue::Transfers)
-                && queued(Queue::Transfers).max(peer.awaited_cost) < self.limits.queued
-                && peer.unacknowledged.len() < MAX_UNACKNOWLEDGED
-                && peer.remainder.is_none()
-        };
-        let fits_message =
-            |class| self.credits[class as usize].may_send(rank) && fits(Queue::Messages);
-        (!transfer || fits_transfer()) && credit.is_none_or(fits_message)
     }
 
     #[inline(always)]

@@ -4,8 +4,9 @@ use gasline_conduit::{Atomic, Ticket};
 use gasline_pshm::{Class, Reasons};
 
 use super::channel::Locked;
+use super::limits::{MAX_PACKED, Need};
 use super::rdma::Verb;
-use super::streams::{MAX_PACKED, Need, RemoteCompletion, Streams, Tracking};
+use super::streams::{RemoteCompletion, Streams, Tracking};
 use super::stripe::Stripes;
 use super::{Net, Target};
 use crate::event::{Event, WhenFull};
