@@ -30,7 +30,7 @@ extern "C" fn gasnet_AMPoll() -> Status {
     extern "C" fn poll() -> Status {
         const CALL: &str = "gasnet_AMPoll";
         let _inside = sanitizer::enter();
-        runtime(CALL).poll().or_fail(CALL);
+        runtime(CALL).poll_in_full().or_fail(CALL);
         c::GASNET_OK
     }
     // The other checks would take longer than such a poll.

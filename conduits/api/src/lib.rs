@@ -48,11 +48,6 @@ pub type Rank = u32;
 /// The least that [`Conduit::max_message`] may be.
 pub const MIN_MESSAGE: usize = 1024;
 
-/// The [`Conduit::poll_time`] of one that reads a queue in memory, and of one that asks the kernel.
-pub const MEMORY_POLL: Duration = Duration::from_nanos(50);
-/// See [`MEMORY_POLL`].
-pub const SYSTEM_CALL_POLL: Duration = Duration::from_nanos(500);
-
 /// A failure that a conduit cannot recover from. The text names the cause and the remedy.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
@@ -230,10 +225,10 @@ pub trait Conduit: Send {
     /// did, be it only an acknowledgement.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool>;
 
-    /// About how long a poll takes that finds nothing. If it is over [`MEMORY_POLL`], most polls
-    /// pass a quiet network by.
-    fn poll_time(&self) -> Duration {
-        SYSTEM_CALL_POLL
+    /// Whether a poll only reads a queue in memory. If it asks the kernel, most polls pass a quiet
+    /// network by.
+    fn is_poll_cheap(&self) -> bool {
+        false
     }
 
     /// Arms the conduit's descriptors. Other threads may use the conduit while one sleeps.

@@ -1,9 +1,8 @@
 //! The smallest conduit, which stands in for a network in benchmarks and fuzz tests.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
 
-use crate::{Body, Conduit, MEMORY_POLL, Rank, Result, Sink, Sleep};
+use crate::{Body, Conduit, Rank, Result, Sink, Sleep};
 
 /// A message and its sender.
 type Message = (Rank, Vec<u8>);
@@ -50,8 +49,8 @@ impl Conduit for Queues {
         Ok(self.incoming.try_recv().map(|(source, bytes)| sink.message(source, &bytes)).is_ok())
     }
 
-    fn poll_time(&self) -> Duration {
-        MEMORY_POLL
+    fn is_poll_cheap(&self) -> bool {
+        true
     }
 
     fn prepare_sleep(&mut self) -> Result<Sleep> {

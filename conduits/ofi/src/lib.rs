@@ -41,13 +41,13 @@ const GRACE: Duration = Duration::from_secs(1);
 fn open(setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let network = Network::open(setup)?;
     let max_message = network.max_message;
-    let poll_time = network.poll_time();
-    Ok(Box::new(Ofi { max_message, poll_time, network: Some(network), failure: None }))
+    let is_poll_cheap = network.is_poll_cheap();
+    Ok(Box::new(Ofi { max_message, is_poll_cheap, network: Some(network), failure: None }))
 }
 
 struct Ofi {
     max_message: usize,
-    poll_time: Duration,
+    is_poll_cheap: bool,
     /// `None` once closed.
     network: Option<Network>,
     /// The first failure, and when to report it.
@@ -75,8 +75,8 @@ impl Conduit for Ofi {
         self.max_message
     }
 
-    fn poll_time(&self) -> Duration {
-        self.poll_time
+    fn is_poll_cheap(&self) -> bool {
+        self.is_poll_cheap
     }
 
     fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {

@@ -12,7 +12,7 @@ use gasline_conduit::liveness::{Directory, Listener};
 use gasline_conduit::{
     Body, Error, Placement, Rank, Result, Setup, Sink, Sleep, TICK, Transit, Watchdog,
 };
-use gasline_conduit::{MEMORY_POLL, SYSTEM_CALL_POLL, reserve_descriptors, settings};
+use gasline_conduit::{reserve_descriptors, settings};
 
 use crate::control::Control;
 use crate::data::Data;
@@ -245,8 +245,8 @@ impl Network {
         self.meter.as_mut().is_some_and(|meter| meter.is_busy(now))
     }
 
-    pub fn poll_time(&self) -> Duration {
-        if self.data.endpoint.info.rules.uses_sockets() { SYSTEM_CALL_POLL } else { MEMORY_POLL }
+    pub fn is_poll_cheap(&self) -> bool {
+        !self.data.endpoint.info.rules.uses_sockets()
     }
 
     /// A provider that cannot accept a connection says nothing, and the peer's probe cannot be

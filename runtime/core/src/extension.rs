@@ -107,11 +107,11 @@ impl Extension for Runtime {
     }
 
     fn job_cpus(&self) -> &[usize] {
-        &self.progress.policy.cpus
+        &self.progress.arrangement.cpus
     }
 
     fn spare_cpus(&self) -> &[usize] {
-        &self.progress.policy.thread_cpus
+        &self.progress.arrangement.thread_cpus
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use gasline_conduit::Conduit;
 use gasline_pshm::{Invitation, Neighbourhood};
 
 use crate::platform::Platform;
-use crate::progress::Policy;
+use crate::progress::Arrangement;
 use crate::runtime::{Parts, Runtime, assemble};
 use crate::sync::leak;
 use crate::topology::Topology;
@@ -78,13 +78,14 @@ impl StandIn<'_> {
             }
             let mode = self.progress;
             let cpus = Vec::from_iter(0..size + 1);
-            let thread_cpus = real.progress.policy.cpus.clone();
+            let thread_cpus = real.progress.arrangement.cpus.clone();
             Ok(Parts {
                 topology,
                 pshm,
                 network: Network { name: "stand-in", conduits, native_atomics: 0, limits },
                 platform: leak(Host(real)),
-                policy: Policy { mode, cpus, is_rationed: false, thread_cpus, core: None },
+                arrangement: Arrangement { mode, cpus, thread_cpus, core: None },
+                is_rationed: false,
                 settings: Settings::default(),
             })
         };

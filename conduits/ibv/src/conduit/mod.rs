@@ -165,8 +165,8 @@ impl Conduit for Ibv {
         self.sizes.message
     }
 
-    fn poll_time(&self) -> std::time::Duration {
-        gasline_conduit::MEMORY_POLL
+    fn is_poll_cheap(&self) -> bool {
+        true
     }
 
     fn try_send(&mut self, peer: Rank, head: &[u8], body: Body<'_>) -> Result<bool> {

@@ -26,13 +26,36 @@ use crate::platform::Nanos;
 pub enum Reach {
     /// Those of the thread's own that have had traffic lately.
     Busy,
-    /// All of its own, and of those on which no thread is spinning, the one whose turn this is.
+    /// All of its own.
+    Own,
+    /// Those, and of the ones on which no thread is spinning, the one whose turn this is.
     Quiet {
         turn: u32,
     },
     /// All of both kinds.
     Unattended,
     All,
+}
+
+/// What it costs to poll a channel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PollCost {
+    /// A look at memory.
+    Cheap,
+    /// A system call, which delays nothing else.
+    Harmless,
+    /// A system call, during which a neighbour's message would wait.
+    Delaying,
+}
+
+impl PollCost {
+    pub fn new(is_cheap: bool, has_neighbours: bool) -> Self {
+        match (is_cheap, has_neighbours) {
+            (true, _) => Self::Cheap,
+            (false, false) => Self::Harmless,
+            (false, true) => Self::Delaying,
+        }
+    }
 }
 
 /// One thread's estimate of itself.
@@ -139,9 +162,10 @@ impl Client {
         self.is_new_period.get()
     }
 
-    /// How far this poll looks. `is_harmless` is for a network whose polls would delay no neighbour.
+    /// How far this poll looks.
     #[inline]
-    pub fn reach(&self, is_tick: bool, is_harmless: bool) -> Reach {
+    pub fn reach(&self, is_tick: bool, cost: PollCost) -> Reach {
+        let is_harmless = cost != PollCost::Delaying;
         if self.polls_rarely.get() {
             Reach::All
         } else if is_tick && self.is_new_period.get() {
@@ -152,7 +176,7 @@ impl Client {
             Reach::Quiet { turn: self.visits.get() }
         } else {
             self.stride.update(|stride| stride.saturating_sub(1));
-            Reach::Busy
+            if cost == PollCost::Cheap { Reach::Own } else { Reach::Busy }
         }
     }
 

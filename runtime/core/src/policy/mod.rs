@@ -17,7 +17,7 @@ mod standby;
 pub mod tuning;
 mod wait;
 
-pub use self::client::{Client, Reach};
+pub use self::client::{Client, PollCost, Reach};
 pub use self::packing::{Packer, Traffic};
 pub use self::standby::{Alarm, Look, Next, Standby};
 pub use self::wait::{Idle, Wait, WaitMode};

@@ -29,6 +29,12 @@ macro_rules! knobs {
 const MICROSECOND: u64 = 1000;
 const MILLISECOND: u64 = 1000 * MICROSECOND;
 
+/// The most spin hints in a pause. Where a hint does nothing, no number of them would make one.
+pub const MOST_HINTS: u32 = 16;
+
+/// To ask which members a barrier waits for takes a lock, so one answer serves this many polls.
+pub const POLLS_PER_QUESTION: u32 = 8;
+
 knobs! {
     // What the machine and its scheduler take.
 

@@ -211,7 +211,8 @@ impl ProgressEngine {
         let is_handling = subject != Subject::Sending
             && !(transport.is_drained(Class::Request) && transport.is_drained(Class::Reply));
         let threads = if subject == Subject::Client { client_threads() } else { Vec::new() };
-        let runs_handlers = self.policy.mode == Progress::Handlers && self.doorbell.has_thread();
+        let runs_handlers =
+            self.arrangement.mode == Progress::Handlers && self.doorbell.has_thread();
         Look {
             at: Duration::from_nanos(self.platform.now()),
             operations: sum(&OPERATIONS) + self.collectives.count_calls(),

@@ -14,7 +14,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 use gasline_boot::Progress;
-use gasline_conduit::MEMORY_POLL;
 use gasline_pshm::Neighbourhood;
 use nix::unistd::Pid;
 
@@ -28,17 +27,15 @@ use crate::collective::Collectives;
 use crate::control::Control;
 use crate::device::Devices;
 use crate::platform::Platform;
-use crate::policy::{Alarm, Host, WaitMode};
+use crate::policy::{Alarm, Host, PollCost, WaitMode};
 use crate::transport::net::Net;
 use crate::transport::{Doorbell, Transport};
 
 /// How a rank is to make progress, and where.
-pub(crate) struct Policy {
+pub(crate) struct Arrangement {
     pub mode: Progress,
     /// The processors that the job has on this host.
     pub cpus: Vec<usize>,
-    /// Whether a control group allows the host's ranks less time than a processor each.
-    pub is_rationed: bool,
     /// Those on which the progress thread may run.
     pub thread_cpus: Vec<usize>,
     /// The one to which the progress thread is pinned.
@@ -57,10 +54,9 @@ pub struct ProgressEngine {
     net: &'static Net,
     doorbell: &'static Doorbell,
     platform: &'static dyn Platform,
-    pub(crate) policy: Policy,
+    pub(crate) arrangement: Arrangement,
     host: Host,
-    /// Whether a channel's poll reads memory, and makes no system call.
-    is_network_cheap: bool,
+    poll_cost: PollCost,
     /// The most spin hints before the first poll of a wait. On a crowded host they would delay a yield.
     most_first_hints: u32,
     /// How long a waiter with a processor to itself spins before it sleeps.
@@ -84,17 +80,18 @@ impl ProgressEngine {
         am: &'static ActiveMessages,
         collectives: &'static Collectives,
         devices: &'static Devices,
-        policy: Policy,
+        arrangement: Arrangement,
+        is_rationed: bool,
     ) -> Self {
         let transport = control.transport;
         let pshm = transport.shm.pshm;
         let net = &transport.net;
         let host = Host {
             ranks: transport.topology.host_ranks.len(),
-            processors: policy.cpus.len(),
-            is_rationed: policy.is_rationed,
+            processors: arrangement.cpus.len(),
+            is_rationed,
         };
-        let owes_answers = net.is_open || policy.mode == Progress::Handlers;
+        let owes_answers = net.is_open || arrangement.mode == Progress::Handlers;
         Self {
             transport,
             control,
@@ -106,11 +103,11 @@ impl ProgressEngine {
             doorbell: transport.doorbell,
             platform: transport.platform,
             host,
-            is_network_cheap: net.poll_time <= MEMORY_POLL.as_nanos() as u64,
+            poll_cost: PollCost::new(net.is_poll_cheap, pshm.size() > 1),
             most_first_hints: if host.is_crowded() { 1 } else { wait::hints_in_first_pause() },
             spin_time: WaitMode::default().spin_time().into(),
             alarm: (owes_answers && !host.is_crowded()).then(CachePadded::default),
-            policy,
+            arrangement,
             stop: AtomicBool::new(false),
             last_thread: OnceLock::new(),
             meter: Meter::default(),

@@ -9,7 +9,7 @@ use crate::control::Topic;
 use crate::event::Mode;
 use crate::platform::Nanos;
 use crate::policy::tuning::LINGER;
-use crate::policy::{Idle, Reach, Wait};
+use crate::policy::{Idle, PollCost, Reach, Wait};
 use crate::thread::{Context, Thread};
 use crate::transport::Arrival;
 use crate::transport::net::Channels;
@@ -76,11 +76,11 @@ impl ProgressEngine {
         let mut polling = client.polling.get();
         let action = polling.decide(client, &self.host, Nanos::MAX, now);
         client.polling.set(polling);
-        self.postpone_alarm(thread, now);
-        if action == Idle::Yield && self.meter.allows_yield() {
+        let yields = action == Idle::Yield && self.meter.allows_yield();
+        if yields {
             self.collectives.check_shm_barriers();
-            self.yield_processor(thread, &polling, now);
         }
+        self.stay_awake(thread, &polling, yields, now);
         let may_rest = !self.net.is_open && self.doorbell.has_thread() && client.wants_rest(now);
         if may_rest {
             thread.armed.set(Some(self.pshm.armed()));
@@ -154,10 +154,9 @@ impl ProgressEngine {
 
     #[inline]
     fn poll_network(&self, thread: &Thread, is_tick: bool) -> bool {
-        let is_harmless = self.is_network_cheap || self.pshm.size() == 1;
-        let channels = match thread.client.reach(is_tick, is_harmless) {
-            Reach::Busy if self.is_network_cheap => self.net.served_by(thread),
+        let channels = match thread.client.reach(is_tick, self.poll_cost) {
             Reach::Busy => self.busy_channels(thread),
+            Reach::Own => self.net.served_by(thread),
             Reach::Quiet { turn } => {
                 let mut others = Channels(thread.unattended_channels.get());
                 let turn = turn.checked_rem(others.0.count_ones()).unwrap_or(0);
@@ -175,7 +174,7 @@ impl ProgressEngine {
     pub(super) fn poll_channels(&self, thread: &Thread, channels: Channels) -> bool {
         let mut arrived = false;
         for channel in channels {
-            if !self.is_network_cheap {
+            if self.poll_cost != PollCost::Cheap {
                 thread.client.count_channel_poll();
             }
             let worked = self.net.poll(thread, channel);

@@ -48,13 +48,13 @@ pub fn spawn_own(
 
 impl ProgressEngine {
     pub fn spawn_thread(&'static self) -> Result<()> {
-        let core = self.policy.core;
-        let cpus = core.as_ref().map_or(&self.policy.thread_cpus[..], std::slice::from_ref);
+        let core = self.arrangement.core;
+        let cpus = core.as_ref().map_or(&self.arrangement.thread_cpus[..], std::slice::from_ref);
         let spawned = spawn_own("gasline-progress", cpus, move |placed| {
             if let (Err(error), Some(core)) = (placed, core) {
                 self.platform.fatal(&format!(
                     "cannot pin the progress thread to processor {core} ({error}); choose one of {:?}",
-                    self.policy.cpus
+                    self.arrangement.cpus
                 ));
             }
             ask_for_short_slices();
@@ -79,10 +79,10 @@ impl ProgressEngine {
         let thread = Thread::current();
         thread.is_progress_thread.set(true);
         let scope =
-            if self.policy.mode == Progress::Handlers { Scope::All } else { Scope::Runtime };
+            if self.arrangement.mode == Progress::Handlers { Scope::All } else { Scope::Runtime };
         // The kernel would otherwise stretch the shortest naps to twice their length.
         let _ = nix::sys::prctl::set_timerslack(1000);
-        let has_processor = self.host.has_spare_processors() || self.policy.core.is_some();
+        let has_processor = self.host.has_spare_processors() || self.arrangement.core.is_some();
         let mut standby = Standby::new(self.alarm.as_deref(), has_processor, self.platform.now());
         let mut armed = Reasons::NONE;
         while !self.has_stopped() {

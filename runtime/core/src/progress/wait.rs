@@ -16,7 +16,9 @@ use crate::Result;
 use crate::collective::Team;
 use crate::event::{Event, Mode, Waiter};
 use crate::platform::{Nanos, unpark_all};
-use crate::policy::tuning::{FIRST_PAUSE, RETRY, SHORT_SPIN, SPIN_POLLS, WAKE};
+use crate::policy::tuning::{
+    FIRST_PAUSE, MOST_HINTS, POLLS_PER_QUESTION, RETRY, SHORT_SPIN, SPIN_POLLS, WAKE,
+};
 use crate::policy::{Idle, Wait, WaitMode, brief_spin};
 use crate::thread::{Context, Thread};
 use crate::transport::net::Channels;
@@ -38,8 +40,7 @@ pub(super) fn hints_in_first_pause() -> u32 {
     };
     let least = (0..3).map(time).min().unwrap_or_default();
     let pause = Duration::from_nanos(FIRST_PAUSE.get());
-    // Where a hint does nothing, no number of them would make a pause.
-    ((pause * TIMED).div_duration_f32(least).round() as u32).min(16)
+    ((pause * TIMED).div_duration_f32(least).round() as u32).min(MOST_HINTS)
 }
 
 /// Where clients sleep while the progress thread watches for them.
@@ -197,16 +198,9 @@ impl ProgressEngine {
         }
     }
 
-    pub(super) fn yield_processor(&self, thread: &Thread, wait: &Wait, now: Nanos) {
-        self.platform.yield_now();
-        thread.client.processor.note_yield(&self.host, wait.since, now, self.platform.now());
-        if self.host.is_crowded() {
-            self.pshm.note_processor();
-        }
-    }
-
-    /// Tells a progress thread in standby that this client is still here.
-    pub(super) fn postpone_alarm(&self, thread: &Thread, now: Nanos) {
+    /// Ends a round of empty polls with no sleep: tells a progress thread in standby that this client
+    /// is still here, and perhaps yields.
+    pub(super) fn stay_awake(&self, thread: &Thread, wait: &Wait, yields: bool, now: Nanos) {
         // On a busy channel an answer is expected, which the system call would delay.
         if let Some(alarm) = &self.alarm
             && !thread.is_progress_thread.get()
@@ -214,6 +208,13 @@ impl ProgressEngine {
             && let Some(after) = alarm.postpone(now)
         {
             self.platform.set_alarm(after);
+        }
+        if yields {
+            self.platform.yield_now();
+            thread.client.processor.note_yield(&self.host, wait.since, now, self.platform.now());
+            if self.host.is_crowded() {
+                self.pshm.note_processor();
+            }
         }
     }
 
@@ -224,8 +225,7 @@ impl ProgressEngine {
         let elsewhere =
             |rank| topology.neighbour(rank).is_some_and(|at| !self.pshm.shares_processor_with(at));
         let spins = !wait.has_spun(&thread.client) && self.collectives.waits_only_for(elsewhere);
-        // Asking takes a lock, so one answer serves several polls.
-        if spins && (0..8).any(|_| self.make_progress(thread, scope)) {
+        if spins && (0..POLLS_PER_QUESTION).any(|_| self.make_progress(thread, scope)) {
             *wait = Wait::NEW;
         }
         spins
@@ -247,11 +247,7 @@ impl ProgressEngine {
             self.collectives.check_shm_barriers();
         }
         match action {
-            Idle::Spin => self.postpone_alarm(thread, now),
-            Idle::Yield => {
-                self.postpone_alarm(thread, now);
-                self.yield_processor(thread, wait, now);
-            }
+            Idle::Spin | Idle::Yield => self.stay_awake(thread, wait, action == Idle::Yield, now),
             Idle::Sleep(nap) => self.nap(scope, wait, nap),
         }
     }

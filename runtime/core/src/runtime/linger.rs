@@ -246,7 +246,7 @@ impl Linger {
         static STARTED: Once = Once::new();
         let mut spawned = Ok(());
         STARTED.call_once(|| {
-            let cpus = &runtime.progress.policy.thread_cpus;
+            let cpus = &runtime.progress.arrangement.thread_cpus;
             spawned = spawn_own("gasline-ending", cpus, move |_| self.watch(runtime));
         });
         if let Err(error) = spawned {

@@ -117,7 +117,7 @@ impl Runtime {
 
     /// What the progress thread does.
     pub fn progress_mode(&self) -> Progress {
-        self.progress.policy.mode
+        self.progress.arrangement.mode
     }
 
     /// The ranks that share memory with this one, itself included, in order.
@@ -157,7 +157,14 @@ impl Runtime {
     /// polls leave the network alone, so that the operations share messages.
     #[inline]
     pub fn poll(&'static self) -> Result<bool> {
-        Ok(!Thread::current().rests() && self.progress.poll(Thread::client("poll")?))
+        Ok(!Thread::current().rests() && self.poll_in_full()?)
+    }
+
+    /// The same, for a caller that has found that its thread does not rest.
+    #[doc(hidden)]
+    #[inline]
+    pub fn poll_in_full(&'static self) -> Result<bool> {
+        Ok(self.progress.poll(Thread::client("poll")?))
     }
 
     /// Collective over the job: returns once every operation that any rank started before its own

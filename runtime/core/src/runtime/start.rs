@@ -17,7 +17,7 @@ use crate::collective::{Collectives, Team};
 use crate::control::Control;
 use crate::device::Devices;
 use crate::platform::Platform;
-use crate::progress::{Policy, ProgressEngine};
+use crate::progress::{Arrangement, ProgressEngine};
 use crate::rma::Rma;
 use crate::segment::Segments;
 use crate::sync::{leak, lock};
@@ -32,20 +32,23 @@ pub(crate) struct Parts {
     pub pshm: Neighbourhood,
     pub network: Network,
     pub platform: &'static dyn Platform,
-    pub policy: Policy,
+    pub arrangement: Arrangement,
+    /// Whether a control group allows the host's ranks less time than a processor each.
+    pub is_rationed: bool,
     pub settings: Settings,
 }
 
 /// Builds the layers, from the bottom up.
 pub(crate) fn assemble(
-    Parts { topology, pshm, network, platform, policy, settings }: Parts,
+    Parts { topology, pshm, network, platform, arrangement, is_rationed, settings }: Parts,
 ) -> Runtime {
     let transport = leak(Transport::new(topology, pshm, network, platform));
     let control = leak(Control::new(transport));
     let am = leak(ActiveMessages::new(transport));
     let collectives = leak(Collectives::new(control, settings.small_buffers));
     let devices = leak(Devices::new(control, settings.small_buffers));
-    let progress = leak(ProgressEngine::new(control, am, collectives, devices, policy));
+    let progress =
+        leak(ProgressEngine::new(control, am, collectives, devices, arrangement, is_rationed));
     let waiter = progress;
     Runtime {
         rank: transport.rank,
@@ -158,7 +161,7 @@ fn connect(
     let may_roam = cpus.len() > topology.host_ranks.len() && !is_bound_by_wrapper();
     let thread_cpus =
         if may_roam { node.map_or(cpus.clone(), |node| node.cpus) } else { allowed_cpus() };
-    let policy = Policy { mode, cpus, is_rationed, thread_cpus, core: settings.progress_core };
+    let arrangement = Arrangement { mode, cpus, thread_cpus, core: settings.progress_core };
     let platform = Process::set(job, settings.stats)?;
-    Ok(Parts { topology, pshm, network, platform, policy, settings })
+    Ok(Parts { topology, pshm, network, platform, arrangement, is_rationed, settings })
 }

@@ -25,7 +25,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use self::network::MemoryConduit;
 use self::scheduler::{Clock, Scheduler};
 use crate::platform::{Nanos, Platform};
-use crate::progress::Policy;
+use crate::progress::Arrangement;
 use crate::raw::{Handler, Message, Runtime, Token};
 use crate::runtime::Parts;
 use crate::stand_in::connect;
@@ -139,10 +139,10 @@ impl Job {
                 pshm,
                 network: Network { name: "memory", conduits, native_atomics: 0, limits },
                 platform: leak(Clock { scheduler, rank }),
-                policy: Policy {
+                is_rationed: self.is_rationed,
+                arrangement: Arrangement {
                     mode: self.progress,
                     cpus: (0..self.processors.unwrap_or(self.ranks as usize)).collect(),
-                    is_rationed: self.is_rationed,
                     thread_cpus: Vec::new(),
                     core: None,
                 },

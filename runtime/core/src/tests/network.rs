@@ -1,11 +1,10 @@
 //! A conduit in memory, with seeded delays and little room.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Duration;
 
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Body, Conduit, MEMORY_POLL, Posted, Rdma, RegionKey, Remote,
-    Result, SYSTEM_CALL_POLL, Sink, Sleep, Ticket,
+    Atomic, AtomicOp, AtomicType, Body, Conduit, Posted, Rdma, RegionKey, Remote, Result, Sink,
+    Sleep, Ticket,
 };
 
 use super::scheduler::Scheduler;
@@ -130,8 +129,8 @@ impl Conduit for MemoryConduit {
     }
 
     /// Adapters with RDMA of their own are polled in memory.
-    fn poll_time(&self) -> Duration {
-        if self.has_rdma && !self.is_emulated { MEMORY_POLL } else { SYSTEM_CALL_POLL }
+    fn is_poll_cheap(&self) -> bool {
+        self.has_rdma && !self.is_emulated
     }
 
     fn prepare_sleep(&mut self) -> Result<Sleep> {

@@ -39,9 +39,7 @@ impl Transport {
             let is_wanted = |place: usize| is_member(self.topology.neighbours[place]);
             self.shm.follow_requests(is_wanted, &mut delivered);
         }
-        if self.net.has_sent_requests() {
-            self.net.fence_requests(is_member, &mut delivered);
-        }
+        self.net.fence_requests(is_member, &mut delivered);
         delivered
     }
 
@@ -53,10 +51,11 @@ impl Transport {
     #[inline(always)]
     pub fn mark_requests(&self) -> Option<Mark> {
         let rings = self.shm.pshm.mark_requests();
-        if rings.is_none() && !self.net.has_received_requests() && self.deferred.is_drained() {
+        let channels = self.net.mark_requests();
+        if rings.is_none() && channels.is_empty() && self.deferred.is_drained() {
             return None;
         }
-        Some(Mark { rings, channels: self.net.mark_requests(), deferred: None, left: (0, 0) })
+        Some(Mark { rings, channels, deferred: None, left: (0, 0) })
     }
 
     /// The deferred requests of others than members do not count, since they wait for their senders.

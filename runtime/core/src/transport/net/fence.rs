@@ -177,35 +177,40 @@ impl Streams {
 }
 
 impl Net {
-    /// Whether some request that was sent may not have arrived.
-    #[inline]
-    pub fn has_sent_requests(&self) -> bool {
-        self.channels.iter().any(|channel| channel.outstanding.sent.load(Acquire))
-    }
-
-    /// Whether some request that has arrived may not have been handled.
-    #[inline]
-    pub fn has_received_requests(&self) -> bool {
-        self.channels.iter().any(|channel| channel.outstanding.received.load(Acquire))
-    }
-
     /// Holds `done` until each member has received the requests that this rank has sent it.
-    #[inline(never)]
+    #[inline]
     pub fn fence_requests(&self, is_member: &dyn Fn(Rank) -> bool, done: &mut Event) {
-        for channel in self.all().filter(|at| self.channels[*at].outstanding.sent.load(Acquire)) {
-            let mut link = self.channels[channel].lock();
-            if let Some(rank) = link.streams.fence_requests(is_member, done) {
-                self.launch(link, rank, channel, None);
+        for (index, channel) in self.channels.iter().enumerate() {
+            if channel.outstanding.sent.load(Acquire) {
+                self.fence_channel(index, is_member, done);
             }
         }
     }
 
-    /// Each channel that has requests whose handlers have not returned, with a mark after those.
     #[inline(never)]
+    fn fence_channel(&self, channel: usize, is_member: &dyn Fn(Rank) -> bool, done: &mut Event) {
+        let mut link = self.channels[channel].lock();
+        if let Some(rank) = link.streams.fence_requests(is_member, done) {
+            self.launch(link, rank, channel, None);
+        }
+    }
+
+    /// Each channel that has requests whose handlers have not returned, with a mark after those.
+    #[inline]
     pub fn mark_requests(&self) -> Vec<(usize, u64)> {
-        let has_any = |at: &usize| self.channels[*at].outstanding.received.load(Acquire);
-        let mark = |at: usize| Some((at, self.channels[at].lock().streams.requests().mark()?));
-        self.all().filter(has_any).filter_map(mark).collect()
+        let mut marks = Vec::new();
+        for (index, channel) in self.channels.iter().enumerate() {
+            if channel.outstanding.received.load(Acquire) {
+                self.mark_channel(index, &mut marks);
+            }
+        }
+        marks
+    }
+
+    #[inline(never)]
+    fn mark_channel(&self, channel: usize, marks: &mut Vec<(usize, u64)>) {
+        let mark = self.channels[channel].lock().streams.requests().mark();
+        marks.extend(mark.map(|mark| (channel, mark)));
     }
 
     pub fn has_handled_requests(&self, channel: usize, mark: u64) -> bool {

@@ -48,7 +48,7 @@ pub(crate) use self::streams::{RemoteCompletion, Tracking};
 use super::Doorbell;
 use crate::layout::Piece;
 use crate::memory::{RegionId, Regions};
-use crate::platform::{Nanos, Platform};
+use crate::platform::Platform;
 use crate::topology::Topology;
 use crate::{Error, Rank, Result};
 
@@ -100,8 +100,8 @@ pub(crate) struct Net {
     is_rdma_emulated: bool,
     /// The most that every channel could register when it opened.
     pub largest_region: Option<usize>,
-    /// What a poll of one channel costs when nothing has come.
-    pub poll_time: Nanos,
+    /// Whether a channel's poll reads memory, and makes no system call.
+    pub is_poll_cheap: bool,
     native_atomics: u128,
     /// The bytes of transfers that may be queued for a peer.
     most_queued: usize,
@@ -118,7 +118,7 @@ pub(crate) struct Net {
 impl Net {
     pub(super) fn new(network: Network, context: Context) -> Self {
         let Network { name, mut conduits, native_atomics, limits } = network;
-        let poll_time = conduits[0].poll_time().as_nanos() as Nanos;
+        let is_poll_cheap = conduits[0].is_poll_cheap();
         let Placement { stripes, home: first_home, .. } = conduits[0].placement();
         let count = conduits.len();
         let rdma = conduits[0].rdma();
@@ -128,7 +128,7 @@ impl Net {
             has_rdma: rdma.is_some(),
             is_rdma_emulated: rdma.as_ref().is_some_and(|rdma| rdma.is_emulated()),
             largest_region: rdma.and_then(|rdma| Some(rdma.room_to_register()? / count)),
-            poll_time,
+            is_poll_cheap,
             native_atomics,
             most_queued: limits.queued,
             stripes,
