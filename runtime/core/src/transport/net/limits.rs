@@ -15,7 +15,14 @@ pub const MAX_PACKED: usize = 8 << 10;
 pub const MAX_COPIED: usize = 64 << 10;
 
 /// The longest message on any conduit.
-pub const MAX_MESSAGE: usize = 1 << 20;
+const MAX_MESSAGE: usize = 1 << 20;
+
+/// The bytes of transfers that may be queued for a peer, and of data that may be asked of it.
+const MAX_QUEUED: usize = 512 << 10;
+
+/// A rank asks for more data only while it awaits less than [`MAX_QUEUED`], and then for no more than
+/// that again. So one that is owed this much is not keeping to the protocol.
+pub const MAX_OWED: usize = 4 * MAX_QUEUED;
 
 /// The events that may wait for one peer's acknowledgements.
 const MAX_UNACKNOWLEDGED: usize = 1 << 16;
@@ -42,7 +49,7 @@ impl Limits {
     pub fn new(ranks: usize, channels: usize) -> Self {
         let credit =
             [512 << 10, 2 << 20].map(|most| Bounds::new((64 << 20) / channels, most, ranks));
-        Self { credit, queued: 512 << 10, all_queued: (16 << 20) / channels, message: MAX_MESSAGE }
+        Self { credit, queued: MAX_QUEUED, all_queued: (16 << 20) / channels, message: MAX_MESSAGE }
     }
 }
 

@@ -47,6 +47,14 @@ pub struct Pool {
     pub queued: usize,
 }
 
+/// The latest answers to scattered gets, none of which has left.
+#[derive(Default)]
+struct Answers {
+    bytes: usize,
+    /// The first of them may have left once this many more items of its queue have.
+    items_ahead: usize,
+}
+
 pub struct Outbox {
     queues: [VecDeque<Item>; 3],
     /// The bytes in each queue. RDMA counts with the transfers.
@@ -57,6 +65,7 @@ pub struct Outbox {
     last: Queue,
     /// How many ends of large puts were last packed together, and their frame's length then.
     ends: (usize, usize),
+    answers: Answers,
     pub max_message: usize,
     /// Set when something is queued that cannot gain by waiting to be packed.
     pub is_due: bool,
@@ -70,6 +79,7 @@ impl Outbox {
             rdma: Default::default(),
             last: Queue::Control,
             ends: Default::default(),
+            answers: Answers::default(),
             max_message,
             is_due: false,
         }
@@ -176,6 +186,17 @@ impl Outbox {
         }
     }
 
+    /// Notes an answer that is about to be packed. Returns how many bytes of answers are then surely
+    /// unsent, which is at least about half of those that are.
+    pub fn count_answer(&mut self, len: usize) -> usize {
+        if self.answers.items_ahead == 0 {
+            let items_ahead = self.queues[Queue::Transfers as usize].len().max(1);
+            self.answers = Answers { bytes: 0, items_ahead };
+        }
+        self.answers.bytes += len;
+        self.answers.bytes
+    }
+
     pub fn push_bulk(&mut self, pool: &mut Pool, bulk: Bulk) {
         self.queues[Queue::Transfers as usize].push_back(Item::Bulk(bulk));
         self.is_due = true;
@@ -255,7 +276,11 @@ impl Outbox {
             self.last = queue;
         }
         let has_gone = |item: &mut Item| !matches!(item, Item::Bulk(Bulk { len: 1.., .. }));
-        let bytes = match self.queues[queue as usize].pop_front_if(has_gone) {
+        let gone = self.queues[queue as usize].pop_front_if(has_gone);
+        if queue == Queue::Transfers && gone.is_some() {
+            self.answers.items_ahead = self.answers.items_ahead.saturating_sub(1);
+        }
+        let bytes = match gone {
             Some(Item::Frame(mut frame)) => {
                 if pool.spare.len() < MAX_SPARE_FRAMES {
                     frame.clear();

@@ -6,7 +6,7 @@
 
 use gasline_pshm::copy;
 
-use super::limits::{MAX_MESSAGE, MAX_PACKED, Need};
+use super::limits::{MAX_OWED, MAX_PACKED, Need};
 use super::peer::Destination;
 use super::serve::{MALFORMED, Refusal};
 use super::streams::{RemoteCompletion, Streams};
@@ -21,6 +21,9 @@ use crate::policy::Traffic;
 /// A long transfer leaves after about this much data at a time, so that its target serves one part
 /// while the next is written. It is enough to pay for a system call.
 const BATCH: usize = 32 << 10;
+
+/// The most data in one operation.
+const MAX_DATA: usize = 2 * BATCH;
 
 /// A larger piece is worth an operation of its own, which spares the answer to a get one copy.
 const LARGEST_PIECE: usize = 4 << 10;
@@ -115,7 +118,7 @@ impl Streams {
         let mut description = self.take_scratch();
         let (peer, pool) = self.peer_to_fence(target.rank);
         let at = At { region: target.region, offset: target.offset as u64 };
-        let room = peer.outbox.max_data().min(2 * BATCH);
+        let room = peer.outbox.max_data().min(MAX_DATA);
         let (op, len) = pieces.describe(direction, at, room, &mut description);
         if direction == Direction::Put {
             let acknowledge = peer.expect_acknowledgement(Some(done));
@@ -146,7 +149,8 @@ impl Streams {
         len: usize,
         fill: impl FnOnce(*mut u8) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        if len > MAX_MESSAGE {
+        // A few bytes can describe much data, all of which is copied here until it leaves.
+        if len > MAX_DATA || self.peer(rank).0.outbox.count_answer(len) > MAX_OWED {
             return Err(MALFORMED);
         }
         let mut data = self.take_scratch();

@@ -274,6 +274,7 @@ mod tests {
 
     use super::super::credit::Flow;
     use super::super::limits::Limits;
+    use super::super::outbox::Item;
     use super::super::wire::Entries;
     use super::*;
     use crate::memory::SegmentView;
@@ -337,6 +338,35 @@ mod tests {
     fn serve_described(op: Op, description: &[u8], len: usize) -> bool {
         let head = op.head(false, description.len() + len);
         serve_between_guards(&[&head[..], description, &vec![0; len]].concat())
+    }
+
+    #[test]
+    fn scattered_gets_queue_no_more_than_their_sender_could_await() {
+        let mut memory = [0u8; SEGMENT];
+        let regions = crate::sync::leak(Regions::new(0));
+        let base = memory.as_mut_ptr() as usize;
+        regions.attach([SegmentView { base, len: SEGMENT, local: base }].into(), [].into());
+        let mut streams = Streams::new(regions, Box::new([1024]), Limits::new(1, 1));
+        // A stride of 0 reads one byte many times.
+        let get = |count: u32| {
+            let head = Op::GetBlock(At { region: 0, offset: 0 }, 1).head(false, 12);
+            [&head[..], &count.to_le_bytes(), &0i64.to_le_bytes()].concat()
+        };
+        assert_eq!(streams.receive(0, &get(1 << 20)), Err(MALFORMED));
+        assert_eq!(streams.pool.queued, 0);
+
+        // A sender that keeps a mebibyte outstanding is served for ever.
+        for _ in 0..100 {
+            assert_eq!(streams.receive(0, &get(60_000)), Ok(()));
+            let (peer, pool) = streams.peer(0);
+            while pool.queued > 1 << 20 {
+                let Item::Frame(frame) = peer.outbox.front(Queue::Transfers) else { panic!() };
+                let len = frame.len();
+                peer.outbox.sent(pool, Queue::Transfers, len);
+            }
+        }
+        assert_eq!(streams.receive(0, &get(60_000).repeat(100)), Err(MALFORMED));
+        assert!(streams.pool.queued < 4 << 20);
     }
 
     proptest! {
