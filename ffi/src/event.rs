@@ -116,19 +116,14 @@ impl Handle {
     }
 }
 
-fn ready(done: bool) -> Status {
-    if done { c::GASNET_OK } else { c::GASNET_ERR_NOT_READY }
-}
-
-/// For a test of events, among which may be a barrier. A client that only tests gives the handlers
-/// that a barrier waits for no other chance to run.
+/// The result of a test. One that fails does what no other thread would.
 fn ready_or_poll(done: bool) -> Status {
-    if let Some(runtime) = Runtime::current().filter(|it| !done && it.barrier_awaits_handlers()) {
-        let _inside = sanitizer::enter();
-        // In a handler the poll is refused, harmlessly.
-        let _ = runtime.poll();
+    if done {
+        return c::GASNET_OK;
     }
-    ready(done)
+    let _inside = sanitizer::enter();
+    Runtime::current().into_iter().for_each(Runtime::poll_for_test);
+    c::GASNET_ERR_NOT_READY
 }
 
 #[unsafe(no_mangle)]
@@ -314,7 +309,7 @@ fn sync_implicit(categories: u32, finish: impl Fn(Handle) -> bool) -> bool {
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_NBI_Test(categories: u32, _: Flags) -> Status {
-    ready(!has_implicit() || sync_implicit(categories, |event| event.test("gex_NBI_Test")))
+    ready_or_poll(!has_implicit() || sync_implicit(categories, |event| event.test("gex_NBI_Test")))
 }
 
 #[unsafe(no_mangle)]

@@ -46,6 +46,13 @@ cases! {
 }
 
 #[test]
+fn a_loop_of_tests_ends_with_no_progress_thread() {
+    for path in &PATHS[..3] {
+        passes(job(3, &[path, &["--progress", "off"][..]].concat(), &CLIENT), "barrier_order");
+    }
+}
+
+#[test]
 fn an_immediate_send_is_refused_rather_than_blocking() {
     passes(job(2, PATHS[0], &CLIENT), "am_immediate");
 }

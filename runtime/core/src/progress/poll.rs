@@ -68,6 +68,17 @@ impl ProgressEngine {
         worked
     }
 
+    /// Does what no other thread would for a client that only tests: runs the handlers that a barrier
+    /// waits for, or with no progress thread does that thread's work.
+    pub fn poll_for_test(&self, thread: &Thread) {
+        if self.collectives.awaits_handlers() {
+            self.poll(thread);
+        } else if !self.doorbell.has_thread() {
+            thread.client.tick_if_late(self.platform.now());
+            self.make_progress(thread, Scope::Runtime);
+        }
+    }
+
     /// The caller may be spinning on the processor of the rank that it waits for.
     #[inline(never)]
     fn end_round_of_polls(&self, thread: &Thread) {

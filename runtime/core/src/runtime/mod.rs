@@ -167,6 +167,14 @@ impl Runtime {
         Ok(self.progress.poll(Thread::client("poll")?))
     }
 
+    /// For a test that has found an operation incomplete, so that a loop of tests ends by itself.
+    #[doc(hidden)]
+    pub fn poll_for_test(&'static self) {
+        if let Ok(thread) = Thread::client("test") {
+            self.progress.poll_for_test(thread);
+        }
+    }
+
     /// Collective over the job: returns once every operation that any rank started before its own
     /// call is complete, and every request and its reply has been handled. Meanwhile no thread
     /// starts another.
