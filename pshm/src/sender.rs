@@ -10,10 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::doorbell::Reasons;
 use crate::in_place::{MAX_IN_PLACE_REPLY, ReplyWatch};
-use crate::inbox::Claim;
+use crate::inbox::{Claim, Inbox};
 use crate::lane::{self, Lane, LaneWriter};
 use crate::lease::{Contender, Flag, Leased, Ticket};
 use crate::mailbox::{Class, Mailbox, PauseBit};
+use crate::memory::populate;
 use crate::neighbourhood::Neighbourhood;
 
 /// Lanes are few, so a thread asks for one only after this many records to one place.
@@ -33,6 +34,8 @@ struct Route {
     /// The records to send by the inbox before the next try for a lane.
     until_try: u32,
     contender: Contender,
+    /// Whether all the pages of the inbox have been mapped.
+    is_populated: bool,
 }
 
 /// Sends records, in no particular order. The lanes that it wins pass to busier senders when it
@@ -89,6 +92,7 @@ impl Sender {
                 mailbox: neighbourhood.mailbox(neighbour),
                 until_try: RECORDS_BEFORE_LANE,
                 contender: Contender::default(),
+                is_populated: false,
             })
         };
         let flag_number = neighbourhood.claim_flags();
@@ -145,8 +149,7 @@ impl Sender {
     #[inline(always)]
     pub fn reserve(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'_>> {
         self.slot(neighbour, class, len, |sender| {
-            let inbox = &sender.neighbourhood.mailbox(neighbour).queue(class).inbox;
-            (len > lane::MAX_RECORD).then(|| inbox.lend(len))?
+            (len > lane::MAX_RECORD).then(|| sender.inbox(neighbour, class, len).lend(len))?
         })
     }
 
@@ -188,8 +191,19 @@ impl Sender {
         class: Class,
         len: usize,
     ) -> Option<Claim<'static>> {
-        let inbox = &self.neighbourhood.mailbox(neighbour).queue(class).inbox;
+        let inbox = self.inbox(neighbour, class, len);
         self.may_use_inbox(neighbour, class, len).then(|| inbox.claim(len))?
+    }
+
+    /// The inbox for a record of `len` bytes. Those that are too long for a lane soon go round it, and
+    /// would fault on each of its pages at both ends, so the first has them all mapped.
+    fn inbox(&mut self, neighbour: usize, class: Class, len: usize) -> &'static Inbox {
+        let route = &mut self.routes[neighbour][class as usize];
+        let inbox = &route.mailbox.queue(class).inbox;
+        if len > lane::MAX_RECORD && !std::mem::replace(&mut route.is_populated, true) {
+            populate(inbox);
+        }
+        inbox
     }
 
     /// For a record that found no room in a lane. A stream waits for a lane that is merely full,

@@ -192,3 +192,21 @@ fn a_reader_learns_that_it_has_caught_up_only_with_a_stream_of_short_requests() 
         }
     }
 }
+
+#[test]
+fn only_a_record_too_long_for_a_lane_has_the_whole_inbox_mapped() {
+    let mut sender = Sender::new(ranks(2)[1]);
+    let mut is_mapped_ahead = |len| {
+        let mut ahead = 0;
+        assert!(sender.try_send(0, Class::Request, len, |to| ahead = to.addr() + (400 << 10)));
+        let page = ahead - ahead % gasline_pshm::page_size();
+        let mut is_resident = 0;
+        // SAFETY: it writes one byte, for one page.
+        assert_eq!(unsafe { libc::mincore(page as _, 1, &raw mut is_resident) }, 0);
+        is_resident & 1 == 1
+    };
+    // Where shared memory takes huge pages, the first touch maps them all.
+    let huge_pages = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+    assert!(!is_mapped_ahead(100) || huge_pages.is_ok_and(|it| !it.contains("[never]")));
+    assert!(is_mapped_ahead(30_000));
+}
