@@ -170,11 +170,15 @@ FLOOD(short_flood_16, SHORT_16(H_COUNT_16))
 FLOOD(short_immediate, IMMEDIATELY(SHORT(H_COUNT, flags)))
 FLOOD(short_stream, SHORT(H_COUNT, 0); gasnet_AMPoll())
 
-static void short_calls(Point p, long turns) {
-  long goal = replies + turns;
-  for (long i = 0; i < turns; i++) SHORT(H_PING, 0);
-  GASNET_BLOCKUNTIL(replies == goal);
-}
+/* A flood of requests that each have a reply. */
+#define CALLS(name, ...)                          \
+  static void name(Point p, long turns) {         \
+    long goal = replies + turns;                  \
+    for (long i = 0; i < turns; i++) __VA_ARGS__; \
+    GASNET_BLOCKUNTIL(replies == goal);           \
+  }
+CALLS(short_calls, SHORT(H_PING, 0))
+CALLS(medium_calls, MEDIUM(H_ECHO_MEDIUM, GEX_EVENT_NOW, 0))
 
 /* The loops that Mediums and Longs share. */
 #define PAYLOAD_LOOPS(kind, SEND, echo)                                                           \
@@ -251,6 +255,7 @@ const Row MESSAGE_ROWS[] = {
     {"medium.flood.event", medium_event, &MEDIUMS, FEW, .limit = max_medium},
     {"medium.flood.group", medium_group, &MEDIUMS, FEW, .limit = max_medium},
     {"medium.flood.immediate", medium_immediate, &MEDIUMS, FEW, .limit = max_medium},
+    {"medium.flood.replies", medium_calls, &MEDIUMS, MEDIUM_SIZES, .limit = max_medium},
     {"medium.flood.self", medium_flood, &MEDIUMS, FEW, SELF, .limit = max_medium},
     {"medium.stream", medium_stream, &MEDIUMS, FEW, .limit = max_medium},
 

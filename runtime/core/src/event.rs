@@ -243,8 +243,9 @@ pub trait Waiter: Sync {
         self.wait_for(condition);
     }
 
-    /// Notes a request, so that a thread that only sends still runs handlers now and then.
-    fn count_request(&self, mode: Mode);
+    /// Notes a request whose record has `len` bytes of payload, so that a thread that only sends still
+    /// runs handlers now and then.
+    fn count_request(&self, mode: Mode, len: usize);
 }
 
 /// An event whose operations use borrowed buffers. Dropping it waits for them, so that no error and

@@ -39,7 +39,7 @@ impl Waiter for ThisRank {
         Runtime::current().expect("it has started an operation").waiter().wait_for(condition);
     }
 
-    fn count_request(&self, _: Mode) {}
+    fn count_request(&self, _: Mode, _: usize) {}
 }
 
 /// An operation under way, which gives back its buffer `B` when it is complete. Wait for it, or

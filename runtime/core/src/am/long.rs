@@ -48,7 +48,7 @@ impl ActiveMessages {
         let mode = long.mode;
         // SAFETY: the caller's promise.
         unsafe { self.send_long(to, long, waiter) }?;
-        waiter.count_request(mode);
+        waiter.count_request(mode, 0);
         Ok(())
     }
 

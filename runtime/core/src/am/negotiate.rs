@@ -246,7 +246,8 @@ impl Negotiated<'_> {
             token.may_reply = false;
         }
         if self.to.class == Class::Request {
-            self.waiter.count_request(if self.mode == Mode::Wait { mode } else { self.mode });
+            let mode = if self.mode == Mode::Wait { mode } else { self.mode };
+            self.waiter.count_request(mode, if self.kind == Kind::Long { 0 } else { len });
         }
         Ok(())
     }

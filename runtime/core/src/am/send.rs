@@ -68,7 +68,7 @@ impl ActiveMessages {
         let to = self.for_request("request", to)?;
         message.check("request", MAX_MEDIUM)?;
         self.send(to, message.encode(self.rank), WhenFull::new(mode, waiter))?;
-        waiter.count_request(mode);
+        waiter.count_request(mode, message.payload.map_or(0, <[u8]>::len));
         Ok(())
     }
 

@@ -15,8 +15,8 @@ use std::cell::Cell;
 
 use super::cpu::Processor;
 use super::tuning::{
-    ABSENCE, NETWORK_POLL, POLLS_IN_STREAM, QUIET_STRIDE, REQUESTS_PER_POLL, RETRY, SPIN_POLLS,
-    STEPS_BEHIND, WAKE,
+    ABSENCE, BYTES_PER_REQUEST, NETWORK_POLL, POLLS_IN_STREAM, QUIET_STRIDE, REQUESTS_PER_POLL,
+    RETRY, SPIN_POLLS, STEPS_BEHIND, WAKE,
 };
 use super::{Wait, brief_spin};
 use crate::platform::Nanos;
@@ -238,10 +238,11 @@ impl Client {
         sentinel == self.sentinel.get()
     }
 
-    /// Counts a request. Returns whether the thread is sending a stream, and is due a poll.
+    /// Counts a request with `len` bytes of payload. Returns whether the thread is sending a stream, and
+    /// is due a poll.
     #[inline]
-    pub fn count_request(&self) -> bool {
-        self.requests.update(|requests| requests + 1);
+    pub fn count_request(&self, len: usize) -> bool {
+        self.requests.update(|requests| requests + 1 + (len / BYTES_PER_REQUEST) as u32);
         let is_due = self.requests.get() >= REQUESTS_PER_POLL.get() as u32;
         if is_due {
             self.requests.set(0);

@@ -35,6 +35,10 @@ pub const MOST_HINTS: u32 = 16;
 /// To ask which members a barrier waits for takes a lock, so one answer serves this many polls.
 pub const POLLS_PER_QUESTION: u32 = 8;
 
+/// A payload counts towards `REQUESTS_PER_POLL` as one more request for this many bytes. Replies of
+/// the same size are then taken before they fill their ring, beyond which each is copied twice more.
+pub const BYTES_PER_REQUEST: usize = 1 << 10;
+
 knobs! {
     // What the machine and its scheduler take.
 

@@ -106,9 +106,9 @@ impl ProgressEngine {
 
     /// Polls once in a while for a thread that is sending requests.
     #[inline]
-    pub(super) fn note_request(&self, mode: Mode) {
+    pub(super) fn note_request(&self, mode: Mode, len: usize) {
         let thread = Thread::current();
-        if mode == Mode::Wait && thread.client.count_request() {
+        if mode == Mode::Wait && thread.client.count_request(len) {
             self.poll_for_sender(thread);
         }
     }

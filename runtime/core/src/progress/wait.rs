@@ -83,8 +83,8 @@ impl Waiter for ProgressEngine {
     }
 
     #[inline(always)]
-    fn count_request(&self, mode: Mode) {
-        self.note_request(mode);
+    fn count_request(&self, mode: Mode, len: usize) {
+        self.note_request(mode, len);
     }
 }
 

@@ -123,7 +123,7 @@ impl Rma {
             == Progress::Copied
         {
             self.am.send(to, notice, when_full)?;
-            self.waiter.count_request(mode);
+            self.waiter.count_request(mode, notice.payload.len());
         }
         Ok(())
     }
