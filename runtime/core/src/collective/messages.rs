@@ -18,9 +18,9 @@ use super::plan::SLICE_ABOVE;
 use crate::Rank;
 use crate::control::{Control, Head, Offer, Purpose, ReadyToSend, Staged, Topic};
 use crate::thread::Thread;
-use crate::transport::Transport;
 use crate::transport::net::credit::{Bounds, Credits, Flow, Notice};
 use crate::transport::record::Envelope;
+use crate::transport::{Transport, Urgency};
 
 /// The most that travels in a message to a neighbour, and to any other rank.
 const NEAR_EAGER: usize = 8 << 10;
@@ -139,7 +139,9 @@ impl Messenger {
         let is_small = len <= if is_near { NEAR_EAGER } else { FAR_EAGER };
         let cost = cost(&header.call, len, is_near);
         if is_small && (cost == 0 || self.credits.may_send(peer)) {
-            self.control.send(peer, header, bytes());
+            let runs_ahead = header.call.lets_members_run_ahead();
+            let urgency = if runs_ahead { Urgency::InBurst } else { Urgency::Now };
+            self.control.send_with(peer, header, bytes(), urgency);
             if cost > 0 {
                 let notice = self.credits.spend(peer, cost);
                 self.tell(notice);

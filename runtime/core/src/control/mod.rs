@@ -15,8 +15,8 @@ pub(crate) use self::rendezvous::{Offer, ReadyToSend};
 pub(crate) use self::staging::{Purpose, Staged, Staging};
 use crate::Rank;
 use crate::event::Event;
-use crate::transport::Transport;
 pub(crate) use crate::transport::record::Topic;
+use crate::transport::{Transport, Urgency};
 
 /// The fixed part of a control message.
 pub(crate) trait Head: Pod {
@@ -45,7 +45,12 @@ impl Control {
 
     #[inline(always)]
     pub fn send<H: Head>(&self, rank: Rank, head: H, payload: &[u8]) {
-        self.transport.send_control(rank, H::TOPIC, head, payload);
+        self.send_with(rank, head, payload, Urgency::Now);
+    }
+
+    #[inline(always)]
+    pub fn send_with<H: Head>(&self, rank: Rank, head: H, payload: &[u8], urgency: Urgency) {
+        self.transport.send_control(rank, H::TOPIC, head, payload, urgency);
     }
 
     /// Splits what has come from `source` into its head and payload.

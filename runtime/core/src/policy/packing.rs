@@ -12,6 +12,8 @@ use crate::platform::Nanos;
 pub enum Traffic {
     Requests,
     Transfers,
+    /// The data of collectives whose senders go on with no wait.
+    Collectives,
     /// What a handler sends. The poll that runs it ends by sending what is held.
     Replies,
 }
@@ -24,12 +26,12 @@ pub struct Packer {
     sent: u64,
     held: u64,
     /// For each kind of traffic, the bursts whose starts are yet to be sent at once.
-    probation: [u64; 3],
+    probation: [u64; 4],
 }
 
 impl Packer {
     pub fn new() -> Self {
-        Self { last_send: 0, traffic: Traffic::Requests, sent: 0, held: 0, probation: [1, 1, 0] }
+        Self { last_send: 0, traffic: Traffic::Requests, sent: 0, held: 0, probation: [1, 1, 1, 0] }
     }
 
     #[inline]

@@ -59,6 +59,14 @@ pub(crate) struct Destination {
     pub channel: Option<usize>,
 }
 
+/// How soon a control message must leave for the network.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    Now,
+    /// Its sender may follow it with many like it, so it can be packed as a request can.
+    InBurst,
+}
+
 /// An active message that has arrived. The record is the receiver's until it returns.
 pub(crate) struct Arrival {
     pub record: Record,
@@ -215,10 +223,17 @@ impl Transport {
         }
     }
 
-    /// Sends a control message at once, or queues it. Its payload will be aligned to 16 bytes if the
+    /// Sends a control message, or queues it. Its payload will be aligned to 16 bytes if the
     /// size of `head` is a multiple of that.
     #[inline(always)]
-    pub fn send_control<H: Pod>(&'static self, rank: Rank, topic: Topic, head: H, payload: &[u8]) {
+    pub fn send_control<H: Pod>(
+        &'static self,
+        rank: Rank,
+        topic: Topic,
+        head: H,
+        payload: &[u8],
+        urgency: Urgency,
+    ) {
         let envelope = Envelope::new(topic, self.rank);
         let offset = size_of::<Envelope>() + size_of::<H>();
         let place = self.topology.neighbour(rank);
@@ -231,7 +246,7 @@ impl Transport {
         let thread = Thread::current();
         let len = offset + payload.len();
         if !place.is_some_and(|place| self.shm.try_send(thread, place, Class::System, len, fill)) {
-            self.queue_control(rank, envelope, head, payload);
+            self.queue_control(rank, envelope, head, payload, urgency);
         }
     }
 
@@ -243,11 +258,12 @@ impl Transport {
         envelope: Envelope,
         head: H,
         payload: &[u8],
+        urgency: Urgency,
     ) {
         let parts = [bytemuck::bytes_of(&envelope), bytemuck::bytes_of(&head), payload];
         match self.topology.neighbour(rank) {
             Some(place) => self.shm.add_to_backlog(place, Class::System, parts.concat()),
-            None => self.net.send_control(rank, parts),
+            None => self.net.send_control(rank, parts, urgency),
         }
     }
 

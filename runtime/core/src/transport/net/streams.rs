@@ -196,9 +196,9 @@ impl Streams {
         self.spend(rank, class, cost(class, message.header, len, message.payload))
     }
 
-    pub fn control(&mut self, rank: Rank, parts: [&[u8]; 3]) {
+    pub fn control(&mut self, rank: Rank, queue: Queue, parts: [&[u8]; 3]) {
         let (peer, pool) = self.peer(rank);
-        peer.outbox.pack_record(pool, Queue::Control, Class::System, &parts);
+        peer.outbox.pack_record(pool, queue, Class::System, &parts);
     }
 
     /// From now on, barriers wait for `then` if it is a request.

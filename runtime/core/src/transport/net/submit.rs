@@ -8,11 +8,13 @@ use super::limits::{MAX_PACKED, Need};
 use super::rdma::Verb;
 use super::streams::{RemoteCompletion, Streams, Tracking};
 use super::stripe::Stripes;
+use super::wire::Queue;
 use super::{Net, Target};
 use crate::event::{Event, WhenFull};
 use crate::layout::Run;
 use crate::policy::Traffic;
 use crate::thread::{Context, Thread};
+use crate::transport::Urgency;
 use crate::transport::record::Encoded;
 use crate::{Error, Rank, Result};
 
@@ -149,7 +151,7 @@ impl Net {
     #[inline(always)]
     pub(super) fn launch(
         &self,
-        mut link: Locked<'_>,
+        link: Locked<'_>,
         rank: Rank,
         channel: usize,
         small: Option<Traffic>,
@@ -161,6 +163,20 @@ impl Net {
             Context::Handler => small.and(Some(Traffic::Replies)),
             _ => small.filter(|_| doorbell.has_thread()).inspect(|_| thread.client.note_packable()),
         };
+        self.launch_packable(link, rank, channel, packable);
+    }
+
+    /// The same, for a caller that knows that somebody will come back for what is `packable`.
+    #[inline(always)]
+    fn launch_packable(
+        &self,
+        mut link: Locked<'_>,
+        rank: Rank,
+        channel: usize,
+        packable: Option<Traffic>,
+    ) {
+        let thread = Thread::current();
+        let doorbell = self.context.doorbell;
         let result = link.start(rank, packable);
         let has_unsent = link.has_unsent();
         drop(link);
@@ -201,10 +217,16 @@ impl Net {
     }
 
     /// Sends the envelope, head and payload of a control message, whether there is room or not.
-    pub fn send_control(&self, rank: Rank, parts: [&[u8]; 3]) {
+    pub fn send_control(&self, rank: Rank, parts: [&[u8]; 3], urgency: Urgency) {
         let mut link = self.channels[0].lock();
-        link.streams.control(rank, parts);
-        self.launch(link, rank, 0, None);
+        // The queue for control is never held back.
+        if urgency == Urgency::InBurst && self.context.doorbell.has_thread() {
+            link.streams.control(rank, Queue::Messages, parts);
+            self.launch_packable(link, rank, 0, Some(Traffic::Collectives));
+        } else {
+            link.streams.control(rank, Queue::Control, parts);
+            self.launch(link, rank, 0, None);
+        }
     }
 
     /// Gives `queue` the next run of a transfer and the rest, until it returns no next one. A caller

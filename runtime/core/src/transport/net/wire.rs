@@ -21,7 +21,7 @@ const ACKNOWLEDGE: u8 = 0x80;
 pub enum Queue {
     /// Control messages, credit and acknowledgements.
     Control,
-    /// Active messages.
+    /// Active messages, and the data of collectives that may be packed.
     Messages,
     /// Puts, gets, atomics, the data that they ask for, and whatever must follow a put.
     Transfers,
