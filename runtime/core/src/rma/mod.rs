@@ -21,7 +21,7 @@ use crate::event::{Completion, Local, Mode, Waiter, WhenFull};
 use crate::layout::{Direction, MAX_PACKED_ELEMENT, Piece, Run};
 use crate::memory::Location;
 use crate::thread::Thread;
-use crate::transport::net::{RemoteCompletion, Target, Tracking};
+use crate::transport::net::{MAX_SHARED, RemoteCompletion, Target, Tracking};
 use crate::transport::{Place, Transport};
 
 /// A change to an aligned 64-bit flag in the target's segment, made after a put's data is there.
@@ -149,12 +149,16 @@ impl Rma {
         target: &Target,
         local: *mut u8,
         len: usize,
-        completion: Completion<'_>,
+        mut completion: Completion<'_>,
     ) -> Result<()> {
         let run = Some(Run::contiguous(local, 0, len));
         // To wait for the source of each put would keep a burst of them from sharing messages. The
         // smallest are copied by any conduit.
         let prefers_copy = len > MAX_PACKED_ELEMENT && self.transport.net.prefers_copy(target, len);
+        // A caller that asks when its source is free may wait for that too, so a short one is copied.
+        if prefers_copy && len <= MAX_SHARED && matches!(completion.local, Local::Event(_)) {
+            completion.local = Local::Now;
+        }
         // SAFETY: the caller's promise.
         unsafe {
             if self.transport.try_copy_privately(direction, target, run) {

@@ -8,8 +8,11 @@ use super::streams::Streams;
 use super::wire::Queue;
 use crate::Rank;
 
-/// A longer transfer is not copied into a frame.
+/// A longer transfer is copied into a frame only in a burst, where it can share a message.
 pub const MAX_PACKED: usize = 8 << 10;
+
+/// The most that is copied even then.
+pub const MAX_SHARED: usize = 32 << 10;
 
 /// Unless its source must be free at once, which takes a copy in any case.
 pub const MAX_COPIED: usize = 64 << 10;

@@ -143,6 +143,7 @@ impl Link {
         };
         let max_messages = (0..context.topology.size()).map(max_message).collect();
         let mut streams = Streams::new(context.regions, max_messages, limits);
+        streams.neighbours = &context.topology.neighbours;
         streams.is_rdma_emulated = conduit.rdma().is_some_and(|rdma| rdma.is_emulated());
         streams.rdma_serves_gets = conduit.rdma().is_some_and(|rdma| rdma.serves_gets());
         Self {

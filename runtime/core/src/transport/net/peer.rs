@@ -6,10 +6,11 @@ use gasline_pshm::copy;
 
 use super::block::Landing;
 use super::fence::Delivery;
-use super::limits::MAX_PACKED;
+use super::limits::MAX_SHARED;
 use super::outbox::{Outbox, Pool};
 use super::remainder::Remainder;
 use super::wire::{Op, Queue};
+use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::layout::{Piece, Run};
 
@@ -30,6 +31,8 @@ pub enum Destination {
 
 pub struct Peer {
     pub outbox: Outbox,
+    /// The longest transfer that gains by sharing a message with others.
+    pub max_shared: usize,
     /// Whether it is in the channel's list of ready peers, and in that of blocked ones.
     pub is_ready: bool,
     pub is_blocked: bool,
@@ -52,9 +55,13 @@ pub struct Peer {
 
 impl Peer {
     #[cold]
-    pub fn new(max_message: usize) -> Box<Self> {
+    pub fn new(max_message: usize, neighbours: &[Rank], rank: Rank) -> Box<Self> {
+        let is_neighbour = neighbours.contains(&rank);
+        // A message to a neighbour needs no system call, and so costs less than a long copy.
+        let max_shared = if is_neighbour { 0 } else { (max_message / 2).min(MAX_SHARED) };
         Box::new(Self {
             outbox: Outbox::new(max_message),
+            max_shared,
             is_ready: false,
             is_blocked: false,
             epoch: 0,
@@ -82,7 +89,7 @@ impl Peer {
 
     pub fn expect_data(&mut self, run: Run, done: &mut Event) {
         // The peer holds packed data in memory, but bulk data only by reference.
-        let cost = 64 + if run.len() <= MAX_PACKED { run.len() } else { 1024 };
+        let cost = 64 + if run.len() <= MAX_SHARED { run.len() } else { 1024 };
         self.expect(Destination::Run(run), cost, done);
     }
 

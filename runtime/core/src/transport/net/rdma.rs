@@ -3,7 +3,6 @@
 use gasline_conduit::{Atomic, Posted, Rdma, Remote, Result, Ticket};
 
 use super::Target;
-use super::limits::MAX_PACKED;
 use super::streams::{RemoteCompletion, Streams};
 use crate::Rank;
 use crate::event::{Event, Pending};
@@ -36,7 +35,7 @@ impl Streams {
         let is_in_burst = || target.packed || peer().is_some_and(|it| it.epoch == self.epoch);
         target.key.is_some()
             && !(packed && run.len() <= MAX_PACKED_ELEMENT)
-            && !(run.len() <= MAX_PACKED && self.is_rdma_emulated && is_in_burst())
+            && !(self.is_rdma_emulated && self.is_small(target, run.len()) && is_in_burst())
     }
 
     /// # Safety

@@ -226,7 +226,9 @@ impl Streams {
                 let run = Run::contiguous(readable(self.regions, at, len)?, 0, len as usize);
                 let has_room = self.pool.queued < self.limits.all_queued;
                 let (peer, pool) = self.peer(source);
-                if run.len() <= MAX_PACKED.min(peer.outbox.max_data()) && has_room {
+                // An answer that finds another waiting is part of a burst.
+                let most = if peer.outbox.is_empty() { 0 } else { peer.max_shared };
+                if run.len() <= most.max(MAX_PACKED).min(peer.outbox.max_data()) && has_room {
                     // SAFETY: the range lies in a region.
                     unsafe { peer.pack_run(pool, Op::Data, false, run) };
                 } else {

@@ -60,6 +60,7 @@ pub struct Streams {
     /// Made on first use.
     pub peers: Box<[Option<Box<Peer>>]>,
     max_messages: Box<[u32]>,
+    pub neighbours: &'static [Rank],
     /// The peers for which something has been queued since the last flush.
     pub ready: Vec<Rank>,
     /// The peers for which the conduit had no room, in the order in which they are tried again.
@@ -107,6 +108,7 @@ impl Streams {
             receipts: vec![Receipts::default(); max_messages.len()].into(),
             outstanding: Arc::default(),
             max_messages,
+            neighbours: &[],
             ready: Vec::new(),
             blocked: VecDeque::new(),
             epoch: 1,
@@ -127,7 +129,10 @@ impl Streams {
     pub fn peer(&mut self, rank: Rank) -> (&mut Peer, &mut Pool) {
         let peer = match &mut self.peers[rank as usize] {
             Some(peer) => peer,
-            none => none.insert(Peer::new(self.max_messages[rank as usize] as usize)),
+            none => {
+                let max_message = self.max_messages[rank as usize] as usize;
+                none.insert(Peer::new(max_message, self.neighbours, rank))
+            }
         };
         if !std::mem::replace(&mut peer.is_ready, true) {
             self.ready.push(rank);
@@ -141,6 +146,15 @@ impl Streams {
         let (peer, pool) = self.peer(rank);
         peer.needs_fence = true;
         (peer, pool)
+    }
+
+    /// Whether a transfer of `len` bytes is best packed with others, if it goes in messages.
+    #[inline]
+    pub fn is_small(&self, target: &Target, len: usize) -> bool {
+        let shares = |peer: &Peer| peer.epoch == self.epoch && len <= peer.max_shared;
+        len <= MAX_PACKED
+            || ((target.key.is_none() || self.is_rdma_emulated)
+                && self.peers[target.rank as usize].as_deref().is_some_and(shares))
     }
 
     #[inline(always)]
@@ -261,6 +275,7 @@ impl Streams {
     pub unsafe fn put(&mut self, target: &Target, run: Run, tracking: &mut Tracking<'_>) -> bool {
         self.counts.emulated += 1;
         let epoch = self.epoch;
+        let is_small = self.is_small(target, run.len());
         let (peer, pool) = self.peer_to_fence(target.rank);
         let acknowledge = peer.expect_acknowledgement(tracking.done.as_deref_mut());
         let most = peer.outbox.max_data();
@@ -269,7 +284,7 @@ impl Streams {
             left -= run.len();
             left == 0
         };
-        if run.len() <= MAX_PACKED || tracking.copy {
+        if is_small || tracking.copy {
             let mut start = 0;
             while start < run.len() {
                 let len = peer.outbox.next_piece(Queue::Transfers, run.len() - start);

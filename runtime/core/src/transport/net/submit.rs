@@ -4,7 +4,7 @@ use gasline_conduit::{Atomic, Ticket};
 use gasline_pshm::{Class, Reasons};
 
 use super::channel::Locked;
-use super::limits::{MAX_PACKED, Need};
+use super::limits::Need;
 use super::rdma::Verb;
 use super::streams::{RemoteCompletion, Streams, Tracking};
 use super::stripe::Stripes;
@@ -235,17 +235,18 @@ impl Net {
     #[inline(always)]
     pub(super) fn queue_runs<R: Iterator<Item = Run>>(
         &self,
-        &Target { rank, channel, .. }: &Target,
+        target: &Target,
         mut runs: R,
         need: Need,
         when_full: WhenFull<'_>,
         mut queue: impl FnMut(&mut Streams, Run, &mut R) -> Option<Run>,
     ) -> Result<(Locked<'_>, bool)> {
+        let Target { rank, channel, .. } = *target;
         let mut link = self.admit(rank, channel, need, when_full)?;
         let mut is_small = true;
         let mut next = runs.next();
         while let Some(run) = next {
-            is_small &= run.len() <= MAX_PACKED;
+            is_small &= link.streams.is_small(target, run.len());
             next = queue(&mut link.streams, run, &mut runs);
             let may_wait = next.is_some() && matches!(when_full, WhenFull::Wait(_));
             if may_wait && !link.streams.has_room(rank, TRANSFER) {
