@@ -236,3 +236,20 @@ fn rdma_that_is_emulated_is_given_only_a_few_large_puts_at_once() {
         });
     }
 }
+
+#[test]
+fn a_stream_of_large_requests_takes_its_replies_before_they_fill_their_ring() {
+    Job { pshm_size: 2, ..Job::new(2, Progress::Runtime) }.run(|node| {
+        let replies = node.register_counter(REPLY);
+        let echo = move |token: &mut Token, _: &[u32], payload: &[u8]| {
+            node.runtime.reply(token, medium(REPLY, payload), Mode::Wait).unwrap();
+        };
+        node.register(REQUEST, echo);
+        for sent in (1..=20).filter(|_| node.rank == 0) {
+            node.runtime.request(1, medium(REQUEST, &LARGEST[..32 << 10]), Mode::Wait).unwrap();
+            node.compute(MS / 10);
+            assert!(sent - replies.load(SeqCst) < 6);
+        }
+        node.barrier();
+    });
+}

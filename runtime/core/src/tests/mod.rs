@@ -51,6 +51,8 @@ struct Job {
     is_rdma_emulated: bool,
     /// A rank that can send only shorter messages than the others.
     narrow_rank: Option<Rank>,
+    /// The longest message of any other.
+    max_message: usize,
     small_buffers: bool,
     /// The processors of the host, if fewer or more than the ranks.
     processors: Option<usize>,
@@ -72,6 +74,7 @@ impl Job {
             rdma: false,
             is_rdma_emulated: false,
             narrow_rank: None,
+            max_message: 8 << 10,
             small_buffers: false,
             processors: None,
             is_rationed: false,

@@ -60,7 +60,7 @@ impl MemoryConduit {
     pub fn new(scheduler: &'static Scheduler, rank: Rank, channel: usize, job: super::Job) -> Self {
         let has_rdma = job.rdma;
         let is_emulated = job.is_rdma_emulated;
-        let max_message = if job.narrow_rank == Some(rank) { 2 << 10 } else { 8 << 10 };
+        let max_message = if job.narrow_rank == Some(rank) { 2 << 10 } else { job.max_message };
         Self { scheduler, rank, channel, has_rdma, is_emulated, max_message, copies: 0 }
     }
 

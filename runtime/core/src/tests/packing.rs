@@ -222,3 +222,85 @@ fn in_a_burst_of_large_puts_the_short_ends_share_a_message() {
         }
     });
 }
+
+#[test]
+fn a_burst_of_broadcasts_is_packed_only_if_a_thread_can_send_its_end() {
+    for (progress, is_packed) in [(Progress::Runtime, true), (Progress::Off, false)] {
+        Job::new(2, progress).run(move |node| {
+            let runtime = node.runtime;
+            let burst = || {
+                for number in 0..20u64 {
+                    let mut word = if node.rank == 0 { number } else { u64::MAX };
+                    let buffer = (&raw mut word).cast::<u8>();
+                    let mut done = Event::new();
+                    // SAFETY: the word outlasts the wait.
+                    unsafe {
+                        runtime.broadcast(runtime.world(), 0, (buffer, buffer), 8, &mut done)
+                    }
+                    .unwrap();
+                    runtime.wait(&done).unwrap();
+                    assert_eq!(word, number);
+                }
+            };
+            for _ in 0..3 {
+                burst();
+                node.barrier();
+            }
+            let sent = messages(node, burst);
+            assert!(node.rank == 1 || (sent < 5) == is_packed, "{sent} messages");
+            // The root makes no further call until the other has had them all.
+            let start = node.now();
+            node.compute(if node.rank == 0 { 50 * MS } else { 0 });
+            let mut arrivals = [start; 1];
+            let buffer = arrivals.as_mut_ptr().cast::<u8>();
+            let mut done = Event::new();
+            // SAFETY: the buffer outlasts the wait.
+            unsafe { runtime.broadcast(runtime.world(), 1, (buffer, buffer), 8, &mut done) }
+                .unwrap();
+            runtime.wait(&done).unwrap();
+            assert!(arrivals[0] < start + 10 * MS);
+        });
+    }
+}
+
+#[test]
+fn transfers_of_which_two_fit_a_message_share_them_in_a_burst() {
+    const LEN: usize = 9000;
+    for rdma in [false, true] {
+        let job = Job { rdma, is_rdma_emulated: rdma, ..Job::new(2, Progress::Runtime) };
+        Job { max_message: 64 << 10, ..job }.run(|node| {
+            let runtime = node.runtime;
+            let data = pattern(3, 21 * LEN);
+            let window = |is_put: bool| {
+                let mut buffer = if is_put { data.clone() } else { vec![0; data.len()] };
+                let count = || {
+                    ["messages", "received_messages", "rdma_ops"]
+                        .map(|it| node.counted(it).unwrap())
+                };
+                let before: u64 = count().iter().sum();
+                let mut done = Event::new();
+                for (nth, piece) in buffer.chunks_mut(LEN).enumerate() {
+                    let local = piece.as_mut_ptr();
+                    let remote = node.address(1, nth * LEN);
+                    let completion = Completion::new(&mut done);
+                    // SAFETY: the buffer outlasts the wait, and only this rank uses the range.
+                    let started = unsafe {
+                        match is_put {
+                            true => runtime.put(1.into(), remote, local, LEN, completion),
+                            false => runtime.get(local, 1.into(), remote, LEN, completion),
+                        }
+                    };
+                    started.unwrap();
+                }
+                runtime.wait(&done).unwrap();
+                assert!(buffer == data);
+                count().iter().sum::<u64>() - before
+            };
+            if node.rank == 0 {
+                let [.., puts, gets] = [true, true, true, true, false].map(window);
+                assert!(puts < 15 && gets < 15, "{puts} and {gets} messages");
+            }
+            node.barrier();
+        });
+    }
+}
