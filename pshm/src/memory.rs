@@ -206,13 +206,13 @@ impl Drop for Shareable {
     }
 }
 
-/// Maps all the pages of `shared` now, which costs much less than a fault for each.
+/// Maps all the pages of `shared` now. Reading maps many at a time, and leaves them writable.
 pub(crate) fn populate<T>(shared: &T) {
     let start = std::ptr::from_ref(shared).addr();
     let first = start - start % page_size();
     let len = start + size_of::<T>() - first;
     // SAFETY: it changes no contents. Before Linux 5.14 it is refused, which costs only speed.
-    unsafe { libc::madvise(first as *mut c_void, len, libc::MADV_POPULATE_WRITE) };
+    unsafe { libc::madvise(first as *mut c_void, len, libc::MADV_POPULATE_READ) };
 }
 
 /// Has the pages of `shared` come from a NUMA node, whichever process touches them first.

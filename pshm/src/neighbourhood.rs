@@ -27,7 +27,7 @@ use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, ReplyWatch};
 use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
 use crate::line::{Record, prefetch_for_write};
 use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, Mailbox, PauseBit, Workspace};
-use crate::memory::{Mapping, nameless_file, prefer_node};
+use crate::memory::{Mapping, nameless_file, populate, prefer_node};
 use crate::reader::{Mark, Reader};
 
 /// A random number that names a rank's sockets on its host.
@@ -192,6 +192,14 @@ impl Neighbourhood {
     pub fn keep_on_node(&self, node: usize) {
         prefer_node(self.own, node);
         prefer_node(&self.workspaces[self.index], node);
+    }
+
+    /// Allocates the memory that this rank's long requests and replies come through. Their senders
+    /// would otherwise wait for that.
+    pub fn allocate_inboxes(&self) {
+        for class in [Class::Request, Class::Reply] {
+            populate(&self.own.queue(class).inbox);
+        }
     }
 
     /// The barriers of the groups whose first member is `neighbour`.

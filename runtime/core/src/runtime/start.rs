@@ -152,6 +152,10 @@ fn connect(
     let cpus = job.cpus();
     let node = NumaNode::holding(&thread_cpus(), &cpus);
     node.iter().for_each(|node| pshm.keep_on_node(node.number));
+    // Ranks that outnumber the processors wait far longer for each other, and may lack the memory.
+    if pshm.size() > 1 && topology.host_ranks.len() <= cpus.len() {
+        pshm.allocate_inboxes();
+    }
 
     let network = conduits::open(driver, job, &settings, &topology)?;
     let mode = settings.progress.unwrap_or(config.progress);
