@@ -3,7 +3,7 @@
 use std::sync::{LazyLock, Mutex};
 
 use super::block::{Axis, Landing, Side};
-use super::limits::{Limits, MAX_MESSAGE};
+use super::limits::{Limits, MAX_OWED, MAX_SHARED};
 use super::peer::Destination;
 use super::streams::Streams;
 use crate::event::Event;
@@ -60,8 +60,8 @@ pub fn stream(messages: &[&[u8]]) {
         let outcome = streams.receive(0, message);
         segment.check();
         landing.check();
-        // The shortest operation that asks for data has 8 bytes, and none asks for over 4 MiB.
-        assert!(streams.pool.queued - queued <= message.len() / 8 * 5 * MAX_MESSAGE + 64);
+        // A plain get has 24 bytes, and copies no more than can share a message.
+        assert!(streams.pool.queued - queued <= message.len() * MAX_SHARED / 16 + 3 * MAX_OWED);
         if outcome.is_err() {
             break;
         }

@@ -18,7 +18,7 @@ pub const MAX_SHARED: usize = 32 << 10;
 pub const MAX_COPIED: usize = 64 << 10;
 
 /// The longest message on any conduit.
-pub const MAX_MESSAGE: usize = 1 << 20;
+const MAX_MESSAGE: usize = 1 << 20;
 
 /// The bytes of transfers that may be queued for a peer, and of data that may be asked of it.
 const MAX_QUEUED: usize = 512 << 10;
