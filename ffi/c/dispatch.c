@@ -6,8 +6,10 @@ __thread gex_Rank_t gaslinei_in_handler;
 
 /* Here too, since a program may have its own copy of a variable of the shared library. */
 struct gaslinei_window gaslinei_windows[GASLINEI_FIXED_WINDOWS];
+uintptr_t gaslinei_shifts[GASLINEI_FIXED_WINDOWS];
 
 struct gaslinei_window *gaslinei_fixed_windows(void) { return gaslinei_windows; }
+uintptr_t *gaslinei_fixed_shifts(void) { return gaslinei_shifts; }
 
 #define TYPE(i) , gex_AM_Arg_t
 #define VALUE(i) , args[i]

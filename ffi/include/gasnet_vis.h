@@ -39,7 +39,8 @@ gex_Event_t gaslinei_strided(int direction, gex_TM_t, gex_Rank_t, GASLINEI_STRID
 /* The segment of `rank` if it is mapped here, or NULL. An empty transfer need not name a team. */
 GASLINEI_INLINE const struct gaslinei_window *gaslinei_near(gex_TM_t tm, gex_Rank_t rank) {
   const struct gaslinei_window *window;
-  return tm && gaslinei_find_window(tm, rank, &window) && window->limit ? window : NULL;
+  uintptr_t shift;
+  return tm && gaslinei_find_window(tm, rank, &window, &shift) && window->limit ? window : NULL;
 }
 
 #define GASLINEI_DO(kind, direction, tm, flags, mode, ...)                          \

@@ -27,6 +27,7 @@ layout!(Window = 24, limit @ 8, local @ 16);
 
 unsafe extern "C" {
     safe fn gaslinei_fixed_windows() -> &'static [Window; c::GASLINEI_FIXED_WINDOWS as usize];
+    safe fn gaslinei_fixed_shifts() -> &'static [AtomicUsize; c::GASLINEI_FIXED_WINDOWS as usize];
 }
 
 impl Window {
@@ -64,6 +65,9 @@ impl Window {
 
     /// Enters the segments that have just been attached.
     pub fn open_all(windows: &[Self], runtime: &Runtime) {
+        for (shift, view) in gaslinei_fixed_shifts().iter().zip(runtime.attached_segments()) {
+            shift.store(view.local.wrapping_sub(view.base), Relaxed);
+        }
         for (window, view) in windows.iter().zip(runtime.attached_segments()) {
             window.base.store(view.base, Relaxed);
             window.local.store(view.local, Relaxed);

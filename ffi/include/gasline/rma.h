@@ -26,16 +26,23 @@ extern __thread gex_Rank_t gaslinei_in_handler;
 #define GASLINEI_FIXED_WINDOWS 4096
 extern struct gaslinei_window gaslinei_windows[GASLINEI_FIXED_WINDOWS];
 
-/* Whether a call that names `rank` may be done here, and if so, with which window. */
+/* For each of those, `local` less `base`. The checks are branches, which a processor predicts, but
+ * later loads may wait until a store's address is known. From here that takes one load. */
+extern uintptr_t gaslinei_shifts[GASLINEI_FIXED_WINDOWS];
+
+/* Whether a call that names `rank` may be done here, and if so, with which window and shift. */
 GASLINEI_INLINE int gaslinei_find_window(const void *object, gex_Rank_t rank,
-                                         const struct gaslinei_window **window_p) {
+                                         const struct gaslinei_window **window_p,
+                                         uintptr_t *shift_p) {
   const struct gaslinei_reach *reach = (const struct gaslinei_reach *)object;
   const gex_Rank_t checked = rank | gaslinei_in_handler;
   if (GASNETT_PREDICT_FALSE(checked >= reach->plain_ranks)) {
     if (checked >= reach->ranks) return 0;
     *window_p = &reach->windows[reach->job_ranks[rank]];
+    *shift_p = (uintptr_t)(*window_p)->local - (*window_p)->base;
   } else {
     *window_p = &gaslinei_windows[rank];
+    *shift_p = gaslinei_shifts[rank];
   }
   return 1;
 }
@@ -45,8 +52,9 @@ GASLINEI_INLINE int gaslinei_find_window(const void *object, gex_Rank_t rank,
 GASLINEI_INLINE int gaslinei_mapped(const void *object, gex_Rank_t rank, const void *address,
                                     size_t nbytes, char **local_p) {
   const struct gaslinei_window *window;
+  uintptr_t shift;
   size_t offset;
-  if (GASNETT_PREDICT_FALSE(!gaslinei_find_window(object, rank, &window))) return 0;
+  if (GASNETT_PREDICT_FALSE(!gaslinei_find_window(object, rank, &window, &shift))) return 0;
   offset = (uintptr_t)address - window->base;
   /* Or the compiler works the room after it out afresh, in more steps. */
   __asm__("" : "+r"(offset));
@@ -54,7 +62,7 @@ GASLINEI_INLINE int gaslinei_mapped(const void *object, gex_Rank_t rank, const v
   if (!(__builtin_constant_p(nbytes) && nbytes <= 8) &&
       GASNETT_PREDICT_FALSE(nbytes > window->limit - offset + 7))
     return 0;
-  *local_p = window->local + offset;
+  *local_p = (char *)((uintptr_t)address + shift);
   return 1;
 }
 
