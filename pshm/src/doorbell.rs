@@ -70,6 +70,7 @@ impl Armed {
     pub(crate) fn take(&self, reason: Reasons) -> bool {
         compiler_fence(SeqCst);
         if self.sentinel() != 0 {
+            std::hint::cold_path();
             self.sentinel.store(0, Release);
         }
         self.reasons.load(Relaxed) & reason.0 != 0 && self.reasons.swap(0, Relaxed) != 0

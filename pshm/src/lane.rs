@@ -253,8 +253,9 @@ impl Lane {
     fn room_in_ring(&self, lines: u64) -> Option<NonNull<u8>> {
         let next = self.next();
         let end = next + lines;
-        let record = NonNull::new(body(&self.lines, (next % LINES) as usize));
-        record.filter(|_| end < self.writing.limit.get() || end < self.update_limit())
+        // SAFETY: it points into the lane.
+        let record = unsafe { NonNull::new_unchecked(body(&self.lines, (next % LINES) as usize)) };
+        (end < self.writing.limit.get() || end < self.update_limit()).then_some(record)
     }
 
     #[inline]

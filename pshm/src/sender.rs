@@ -58,12 +58,16 @@ pub struct Sender {
 /// Room for one record. Dropping it sends nothing.
 pub struct Slot<'a> {
     sender: &'a mut Sender,
-    ring: Ring,
-    record: *mut u8,
+    room: Room,
     len: usize,
-    mailbox: &'static Mailbox,
     neighbour: usize,
     class: Class,
+}
+
+struct Room {
+    mailbox: &'static Mailbox,
+    ring: Ring,
+    record: *mut u8,
 }
 
 enum Ring {
@@ -137,10 +141,15 @@ impl Sender {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
-        let in_inbox = |sender: &mut Self| sender.claim_in_inbox(neighbour, class, len);
-        let Some(slot) = self.slot(neighbour, class, len, in_inbox) else { return false };
-        fill(slot.record);
-        slot.commit(len);
+        // With a branch for each ring, the way to a lane tests nothing twice.
+        if let Some(room) = self.room_in_lane(neighbour, class, len) {
+            self.slot(room, neighbour, class, len).send(fill);
+            return true;
+        }
+        std::hint::cold_path();
+        let Some(claim) = self.claim_in_inbox(neighbour, class, len) else { return false };
+        let room = self.room_in_inbox(neighbour, claim);
+        self.slot(room, neighbour, class, len).send(fill);
         true
     }
 
@@ -148,40 +157,43 @@ impl Sender {
     /// only if no lane would take such a record.
     #[inline(always)]
     pub fn reserve(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'_>> {
-        self.slot(neighbour, class, len, |sender| {
-            (len > lane::MAX_RECORD).then(|| sender.inbox(neighbour, class, len).lend(len))?
-        })
+        let room = match self.room_in_lane(neighbour, class, len) {
+            Some(room) => room,
+            None if len <= lane::MAX_RECORD => return None,
+            None => {
+                let claim = self.inbox(neighbour, class, len).lend(len)?;
+                self.room_in_inbox(neighbour, claim)
+            }
+        };
+        Some(self.slot(room, neighbour, class, len))
     }
 
     /// Whether [`try_send`](Self::try_send) would find room now.
     pub fn has_room(&mut self, neighbour: usize, class: Class, len: usize) -> bool {
-        let fits_lane = self.slot(neighbour, class, len, |_| None).is_some();
+        let fits_lane = self.room_in_lane(neighbour, class, len).is_some();
         fits_lane
             || (self.may_use_inbox(neighbour, class, len)
                 && self.neighbourhood.has_room_in_order(neighbour, class, len))
     }
 
     #[inline(always)]
-    fn slot(
-        &mut self,
-        neighbour: usize,
-        class: Class,
-        len: usize,
-        in_inbox: impl FnOnce(&mut Self) -> Option<Claim<'static>>,
-    ) -> Option<Slot<'_>> {
+    fn room_in_lane(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Room> {
         let is_streaming = self.is_streaming(class);
         let route = &mut self.routes[neighbour][class as usize];
-        let mailbox = route.mailbox;
-        let (record, ring) = if let Some(mut writer) = route.writer(self.lane_flag)
-            && let Some(record) = writer.reserve(len, is_streaming)
-        {
-            (record, Ring::Lane(writer))
-        } else {
-            std::hint::cold_path();
-            let claim = in_inbox(self)?;
-            (claim.record(), Ring::Inbox(claim))
-        };
-        Some(Slot { sender: self, ring, record, len, mailbox, neighbour, class })
+        let mut writer = route.writer(self.lane_flag)?;
+        let record = writer.reserve(len, is_streaming)?;
+        Some(Room { mailbox: route.mailbox, record, ring: Ring::Lane(writer) })
+    }
+
+    #[inline]
+    fn room_in_inbox(&self, neighbour: usize, claim: Claim<'static>) -> Room {
+        let mailbox = self.neighbourhood.mailbox(neighbour);
+        Room { mailbox, record: claim.record(), ring: Ring::Inbox(claim) }
+    }
+
+    #[inline]
+    fn slot(&mut self, room: Room, neighbour: usize, class: Class, len: usize) -> Slot<'_> {
+        Slot { sender: self, room, len, neighbour, class }
     }
 
     #[inline(never)]
@@ -294,14 +306,21 @@ impl Slot<'_> {
     /// Where the record goes, 8 bytes past the start of a cache line.
     #[inline]
     pub fn record(&self) -> *mut u8 {
-        self.record
+        self.room.record
+    }
+
+    #[inline(always)]
+    fn send(self, fill: impl FnOnce(*mut u8)) {
+        fill(self.record());
+        let len = self.len;
+        self.commit(len);
     }
 
     /// Sends the first `len` bytes.
     #[inline(always)]
     pub fn commit(self, len: usize) {
         assert!(len <= self.len, "a record is longer than its slot");
-        let Self { sender, ring, mailbox, neighbour, class, .. } = self;
+        let Self { sender, room: Room { ring, mailbox, .. }, neighbour, class, .. } = self;
         match ring {
             Ring::Lane(mut writer) => {
                 let may_open = class == Class::Request && self.len <= MAX_IN_PLACE_REPLY;

@@ -123,8 +123,20 @@ impl Transport {
         message: Encoded<'_>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
+        self.send_to(self.places.of(to.rank), to, message, when_full)
+    }
+
+    /// The same, given the target's `place` among the neighbours.
+    #[inline(always)]
+    pub fn send_to(
+        &'static self,
+        place: Option<usize>,
+        to: Destination,
+        message: Encoded<'_>,
+        when_full: WhenFull<'_>,
+    ) -> Result<()> {
         // A call that is not inlined borrows copies, so that the values themselves can stay in registers.
-        let Some(place) = self.places.of(to.rank) else {
+        let Some(place) = place else {
             return self.send_far(to.rank, to.channel, to.class, &{ message }, &{ when_full });
         };
         if !self.shm.try_send_message(place, to.class, message) {
