@@ -84,9 +84,16 @@ pub struct Buffers<R: Registration> {
 impl<R: Registration> Buffers<R> {
     /// Maps and registers the quota's shared number of buffers, of `size` bytes each.
     pub fn new(quota: Quota, size: usize, registrar: &Registrar<R>) -> Result<Self> {
-        let (registrations, pools, buffers, free) = Default::default();
         let registrar = registrar.clone();
-        let mut this = Self { registrations, pools, buffers, free, size, quota, registrar };
+        let mut this = Self {
+            registrations: Default::default(),
+            pools: Default::default(),
+            buffers: Default::default(),
+            free: Default::default(),
+            size,
+            quota,
+            registrar,
+        };
         this.add(this.quota.shared())?;
         Ok(this)
     }
@@ -94,7 +101,8 @@ impl<R: Registration> Buffers<R> {
     fn add(&mut self, count: u32) -> Result<()> {
         let pool = Pool::new(count, self.size)?;
         let registration = (self.registrar)(&pool)?;
-        let (first, handle) = (self.buffers.len() as u32, registration.handle());
+        let first = self.buffers.len() as u32;
+        let handle = registration.handle();
         let buffer = |index| Buffer { start: pool.buffer(index), handle, peer: 0 };
         self.buffers.extend((0..count).map(buffer));
         self.free.extend((first..first + count).rev());

@@ -43,8 +43,8 @@ impl Pool {
     }
 
     /// The whole mapping, to register: its start and its length.
-    pub fn range(&self) -> (*mut u8, usize) {
-        (self.base.as_ptr(), self.stride * self.count as usize)
+    pub fn range(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.base.as_ptr(), self.stride * self.count as usize)
     }
 
     /// The size of each buffer.
@@ -83,7 +83,7 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `new` made, and nothing may use it after the pool.
-        let _ = unsafe { munmap(self.base.cast(), self.range().1) };
+        let _ = unsafe { munmap(self.base.cast(), self.range().len()) };
     }
 }
 
@@ -95,9 +95,9 @@ mod tests {
     fn buffers_are_apart_aligned_and_reused() {
         let mut pool = Pool::new(3, 100).unwrap();
         let taken: Vec<_> = std::iter::from_fn(|| pool.take()).collect();
-        let offsets = taken.iter().map(|index| pool.buffer(*index).addr() - pool.range().0.addr());
+        let offsets = taken.iter().map(|index| pool.buffer(*index).addr() - pool.range().addr());
         assert_eq!(offsets.collect::<Vec<_>>(), [0, 128, 256]);
-        assert_eq!((pool.range().1, pool.available()), (384, 0));
+        assert_eq!((pool.range().len(), pool.available()), (384, 0));
         pool.give(taken[1]);
         assert_eq!(pool.take(), Some(taken[1]));
         assert!(Pool::new(0, 100).is_err());

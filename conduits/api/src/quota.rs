@@ -43,9 +43,11 @@ pub struct Quota {
 impl Quota {
     /// Shares `shared` units among `ranks` peers.
     pub fn new(ranks: usize, shared: u16, floor: u16) -> Self {
-        let (shared, floor) = (u32::from(shared.max(1)), u32::from(floor));
+        let shared = u32::from(shared.max(1));
+        let floor = u32::from(floor);
         let most = shared.saturating_add(floor.saturating_mul(ranks as u32));
-        let (shares, review_at) = (vec![Share::default(); ranks], Instant::now());
+        let shares = vec![Share::default(); ranks];
+        let review_at = Instant::now();
         Self { shares, shared, floor, most, used: 0, stalled: 0, review_at }
     }
 
@@ -176,7 +178,9 @@ mod tests {
     fn any_number_of_stopped_peers_leave_a_floor_for_a_live_one_within_the_bound() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (ranks, shared, floor) = (random.u32(2..200), random.u16(2..64), random.u16(1..3));
+            let ranks = random.u32(2..200);
+            let shared = random.u16(2..64);
+            let floor = random.u16(1..3);
             let mut quota = timeless(ranks as usize, shared, floor);
             for _ in 0..500 {
                 let peer = random.u32(1..ranks);

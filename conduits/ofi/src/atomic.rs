@@ -55,7 +55,8 @@ fn operand(atomic: Atomic) -> u64 {
 /// Asks about one operation, since the capability bit alone promises nothing.
 pub fn is_supported(domain: &Domain, ty: AtomicType, op: AtomicOp) -> bool {
     let class = if op == AtomicOp::CompareSwap { FI_COMPARE_ATOMIC } else { FI_FETCH_ATOMIC };
-    let (raw, mut limits) = (domain.domain.get(), fi_atomic_attr::default());
+    let raw = domain.domain.get();
+    let mut limits = fi_atomic_attr::default();
     // libfabric's minimum and maximum are a plain comparison, which loses a NaN and the sign of zero.
     let is_float = matches!(ty, AtomicType::F32 | AtomicType::F64);
     domain.info.has(FI_ATOMIC)
@@ -73,13 +74,17 @@ pub fn is_supported(domain: &Domain, ty: AtomicType, op: AtomicOp) -> bool {
 /// `context` until the operation completes.
 pub unsafe fn post(
     endpoint: &Endpoint,
-    (peer, at): (Rank, fi_rma_iov),
+    peer: Rank,
+    at: fi_rma_iov,
     atomic: Atomic,
-    (stage, descriptor): (*mut u8, *mut c_void),
+    stage: *mut u8,
+    descriptor: *mut c_void,
     context: *mut c_void,
 ) -> isize {
-    let (ep, peer) = (endpoint.ep.get(), endpoint.address(peer));
-    let (ty, op) = (datatype(atomic.ty), operation(atomic.op));
+    let ep = endpoint.ep.get();
+    let peer = endpoint.address(peer);
+    let ty = datatype(atomic.ty);
+    let op = operation(atomic.op);
     let [value, compare, result] = [0, 8, RESULT].map(|at| stage.wrapping_add(at).cast::<c_void>());
     // SAFETY: the caller's promise.
     unsafe {
@@ -89,7 +94,9 @@ pub unsafe fn post(
                 _ => place.cast::<u64>().write(bits),
             }
         }
-        let (addr, key, mr) = (at.addr, at.key, descriptor);
+        let addr = at.addr;
+        let key = at.key;
+        let mr = descriptor;
         match atomic.op {
             AtomicOp::CompareSwap => call!(
                 ep,

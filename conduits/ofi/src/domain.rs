@@ -122,7 +122,7 @@ impl Domain {
     pub unsafe fn register(
         &self,
         what: &str,
-        (base, len): (*mut u8, usize),
+        range: *mut [u8],
         access: u64,
         endpoint: &Fid<fid_ep>,
     ) -> Result<Region> {
@@ -130,7 +130,9 @@ impl Domain {
         // One bit is spare, because all ones means "no key".
         let key =
             self.key.get() & u64::MAX >> (65 - 8 * self.info.domain().mr_key_size.clamp(1, 8));
-        let (domain, start) = (self.domain.get(), base.cast_const().cast());
+        let domain = self.domain.get();
+        let start = range.cast_const().cast();
+        let len = range.len();
         // SAFETY: the caller's promise; the call stores an object or fails.
         let mr = unsafe {
             Fid::new(|out| {
@@ -145,7 +147,7 @@ impl Domain {
         }
         // SAFETY: the region is open, and enabled, so it has its key.
         let fid_mr { mem_desc, key, .. } = unsafe { *mr.get() };
-        let address = if self.info.demands(FI_MR_VIRT_ADDR) { base.addr() as u64 } else { 0 };
+        let address = if self.info.demands(FI_MR_VIRT_ADDR) { range.addr() as u64 } else { 0 };
         Ok(Region { _mr: mr, descriptor: mem_desc, key, address })
     }
 }
@@ -164,7 +166,9 @@ fn failure(info: &Info, action: &str, status: isize) -> Error {
         ),
         _ => info.rules.advice.to_owned(),
     };
-    let (provider, device, cause) = (info.provider(), info.device(), info.library.describe(status));
+    let provider = info.provider();
+    let device = info.device();
+    let cause = info.library.describe(status);
     Error::Local(format!("libfabric ({provider} on {device}) cannot {action}: {cause}; {remedy}"))
 }
 

@@ -46,7 +46,9 @@ struct Queue {
 
 impl Queue {
     fn open(domain: &Domain, size: usize) -> Result<Self> {
-        let (fabric, parent, rules) = (domain.fabric.get(), domain.domain.get(), domain.info.rules);
+        let fabric = domain.fabric.get();
+        let parent = domain.domain.get();
+        let rules = domain.info.rules;
         let size = if rules.sizes_queue.0 { 0 } else { size };
         let open_cq = |wait_obj, wait_set| {
             let format = FI_CQ_FORMAT_TAGGED;
@@ -161,7 +163,8 @@ impl Endpoint {
     fn create(domain: &Rc<Domain>, info: &Rc<Info>, depth: u32, ranks: usize) -> Result<Self> {
         let parent = domain.domain.get();
         let Queue { cq, wait_set, wait } = Queue::open(domain, 2 * depth as usize)?;
-        let (type_, count) = (info.domain().av_type, ranks);
+        let type_ = info.domain().av_type;
+        let count = ranks;
         let mut attributes = fi_av_attr { type_, count, ..Default::default() };
         // SAFETY: the domain is open, and the call stores an object or fails.
         let av = unsafe {
@@ -313,7 +316,8 @@ impl Endpoint {
     pub fn pinner(self: &Rc<Self>) -> Pinner<Region> {
         let endpoint = Rc::downgrade(self);
         Box::new(move |range, _, is_put| {
-            let (it, access) = (endpoint.upgrade()?, if is_put { FI_WRITE } else { FI_READ });
+            let it = endpoint.upgrade()?;
+            let access = if is_put { FI_WRITE } else { FI_READ };
             // SAFETY: a pinner's caller drops the registration before the range can be unmapped.
             unsafe { it.domain.register("a buffer", range, access, &it.ep) }.ok()
         })
@@ -371,7 +375,8 @@ impl Endpoint {
     ) -> Result<fi_cq_tagged_entry> {
         // Later releases have a longer entry, and not every provider checks which one it is given.
         let mut entries = [fi_cq_err_entry::default(); 2];
-        let (cq, mut buffer) = (self.cq.get(), [0; 256]);
+        let cq = self.cq.get();
+        let mut buffer = [0; 256];
         // SAFETY: the entry is zeroed, so the provider lends its own error data, which lasts until
         // the next read. `strerror` returns a C string, in the buffer or static.
         let detail = unsafe {
@@ -406,7 +411,8 @@ impl Endpoint {
         match peer {
             _ if is_own_fault(status) => self.domain.failure("start a transfer", status),
             Some(rank) => {
-                let (provider, device) = (info.provider(), info.device());
+                let provider = info.provider();
+                let device = info.device();
                 Error::Peer { rank, cause: format!("{provider} on {device} reports: {cause}") }
             }
             None => Error::Local(format!(
@@ -428,7 +434,8 @@ impl Endpoint {
     /// Prepares the queue's descriptor for a wait.
     pub fn arm(&self) -> Armed {
         let Some(fd) = self.wait else { return Armed::Blind };
-        let (fabric, mut queue) = (self.domain.fabric.get(), self.cq.fid());
+        let fabric = self.domain.fabric.get();
+        let mut queue = self.cq.fid();
         // SAFETY: the queue is open and belongs to the fabric.
         match unsafe { call!(fabric, ops.trywait(fabric, &mut queue, 1)) } {
             0 => Armed::Wait(fd),

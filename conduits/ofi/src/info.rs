@@ -80,7 +80,8 @@ impl Info {
     /// # Safety
     /// `hints` is null or valid.
     unsafe fn get(library: &'static Libfabric, flags: u64, hints: *const fi_info) -> Vec<Self> {
-        let (mut offers, mut next) = (Vec::new(), null_mut());
+        let mut offers = Vec::new();
+        let mut next = null_mut();
         // SAFETY: the caller's promise. Each entry of the list may be cut off and freed by itself.
         unsafe {
             let version = library.interface();
@@ -201,11 +202,13 @@ impl Info {
     pub fn set_key(&mut self, key: &[u8]) {
         // SAFETY: an offer has all its attributes, and libfabric frees the key with `free`.
         unsafe {
-            let (attributes, copy) = (&mut *(*self.raw).ep_attr, libc::malloc(key.len()));
+            let attributes = &mut *(*self.raw).ep_attr;
+            let copy = libc::malloc(key.len());
             if !copy.is_null() {
                 copy.cast::<u8>().copy_from(key.as_ptr(), key.len());
                 libc::free(attributes.auth_key.cast());
-                (attributes.auth_key, attributes.auth_key_size) = (copy.cast(), key.len());
+                attributes.auth_key = copy.cast();
+                attributes.auth_key_size = key.len();
             }
         }
     }
@@ -219,7 +222,8 @@ impl Info {
 
     /// The local address, if the provider's addresses are IP ones.
     pub fn ip(&self) -> Option<IpAddr> {
-        let (address, format) = (self.whole().src_addr, self.whole().addr_format);
+        let address = self.whole().src_addr;
+        let format = self.whole().addr_format;
         // SAFETY: the format says which structure the address is.
         unsafe {
             match format {

@@ -16,7 +16,9 @@ use crate::rules::{Atomics, Cost, JobId};
 
 /// Collective.
 pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control, Data)> {
-    let (rules, job, ranks) = (offer.rules, job_id(setup.secret), setup.hosts.len());
+    let rules = offer.rules;
+    let job = job_id(setup.secret);
+    let ranks = setup.hosts.len();
     if let JobId::Variable(name) = rules.job_id.0 {
         suggest([(name, format!("{:032x}", u128::from_le_bytes(job)))]);
     }

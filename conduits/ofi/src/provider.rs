@@ -85,7 +85,8 @@ fn no_provider(library: &'static Libfabric) -> Error {
 pub fn probe() -> Result<Probe> {
     let mut offers = offers()?;
     let all = distinct(offers.iter().map(Info::provider)).join(", ");
-    let (release, rules) = (offers[0].library.release(), offers[0].rules);
+    let release = offers[0].library.release();
+    let rules = offers[0].rules;
     keep_best(&mut offers);
     // A job on one host ignores the setting, so a bad one is left for `choose` to report.
     let _ = keep_named(&mut offers);

@@ -54,7 +54,8 @@ impl ConnectedSockets {
         slot.lead = slot.lead.saturating_add(1);
         let earned = if slot.has_opened { EARNED } else { FIRST_EARNED };
         if slot.lead == earned && slot.socket.is_none() {
-            (slot.socket, slot.has_opened) = (open(), true);
+            slot.socket = open();
+            slot.has_opened = true;
         }
         slot.socket.as_ref().map(AsFd::as_fd)
     }
@@ -62,7 +63,8 @@ impl ConnectedSockets {
 
 #[test]
 fn routes_that_take_turns_at_a_slot_open_one_socket_until_one_leads_for_long() {
-    let (mut sockets, mut opened) = (ConnectedSockets::default(), Vec::new());
+    let mut sockets = ConnectedSockets::default();
+    let mut opened = Vec::new();
     for (nth, sends) in [10, 30, 30, 30, 200].into_iter().enumerate() {
         let to = ([127, 0, 0, 1], (nth % 2 * SLOTS) as u16).into();
         for _ in 0..sends {

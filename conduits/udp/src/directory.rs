@@ -29,7 +29,8 @@ impl EndpointAddress {
     /// The endpoint, and its IP addresses still encoded.
     fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (endpoint, rest) = bytes.split_at_checked(size_of::<Self>())?;
-        let (count, odd) = (rest.len() / size_of::<Address>(), rest.len() % size_of::<Address>());
+        let count = rest.len() / size_of::<Address>();
+        let odd = rest.len() % size_of::<Address>();
         (odd == 0 && count <= MAX_ADDRESSES).then(|| (bytemuck::pod_read_unaligned(endpoint), rest))
     }
 }
@@ -105,7 +106,8 @@ impl Directory {
     pub fn new(rank: Rank, hosts: &[u32], published: &[Vec<u8>], local: Local) -> Result<Self> {
         let here = Group { addresses: Vec::new(), max_message: 0 };
         let mut directory = Self { entries: Vec::new(), groups: vec![here], local, turn: 0 };
-        let (mut turns, mut groups) = (HashMap::new(), HashMap::new());
+        let mut turns = HashMap::new();
+        let mut groups = HashMap::new();
         let mut firsts = vec![rank];
         for (peer, host) in (0..).zip(hosts) {
             let decoded =
@@ -161,7 +163,8 @@ impl Directory {
 
     /// The route to a rank on this host.
     pub fn loopback(&self, peer: Rank) -> Option<Route> {
-        let (entry, loopback) = (&self.entries[peer as usize], &self.local.loopback);
+        let entry = &self.entries[peer as usize];
+        let loopback = &self.local.loopback;
         let to = SocketAddr::new(loopback.ip(), entry.endpoint.udp_port);
         (entry.group == 0).then_some(Route { to, from: None, mtu: loopback.mtu })
     }

@@ -81,7 +81,8 @@ pub fn list() -> std::io::Result<Vec<Nic>> {
         };
         // An alias such as `eth0:1` is no interface of its own.
         let device = entry.interface_name.split(':').next()?;
-        let (mtu, speed) = (sys::mtu(&socket, device)?, sys::speed(&socket, device).unwrap_or(0));
+        let mtu = sys::mtu(&socket, device)?;
+        let speed = sys::speed(&socket, device).unwrap_or(0);
         let address = Address::new(ip, prefix, if_nametoindex(device).ok()?, mtu, speed);
         let running = entry.flags.contains(InterfaceFlags::IFF_RUNNING);
         Some(Nic { name: entry.interface_name, address, running })

@@ -183,7 +183,8 @@ impl<'a> Survey<'a> {
     pub fn rails(&self) -> Vec<usize> {
         let mut rails = Vec::new();
         for group in &self.groups {
-            let (names, mut mine) = (self.common_names(group), group[self.rank].clone());
+            let names = self.common_names(group);
+            let mut mine = group[self.rank].clone();
             let place =
                 |at: &usize| names.iter().position(|it| *it == self.nics[self.rank][*at].name);
             mine.sort_by_key(|at| place(at).unwrap_or(usize::MAX));
@@ -230,7 +231,8 @@ impl<'a> Survey<'a> {
             |rank: usize, left: &[usize]| left.iter().map(|at| self.nics[rank][*at].distance).min();
         ranks.sort_by_key(|(rank, left, _)| nearest(*rank, left));
         let count = ranks.iter().map(|(_, left, _)| left.len()).max().unwrap_or(1);
-        let (most, mut loads) = (ranks.len().div_ceil(count), HashMap::<u64, usize>::new());
+        let most = ranks.len().div_ceil(count);
+        let mut loads = HashMap::<u64, usize>::new();
         for _ in 0..count.div_ceil(ranks.len()) {
             for (rank, left, dealt) in &mut ranks {
                 let cost = |at: &usize| {

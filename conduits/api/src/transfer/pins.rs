@@ -11,7 +11,7 @@ use crate::{Quota, Rank, Registration};
 
 /// Registers a range on one rail, for reading alone if the flag is set. The registration is dropped
 /// before the range can be unmapped. `None` leaves the range to the bounce buffers.
-pub type Pinner<R> = Box<dyn Fn((*mut u8, usize), usize, bool) -> Option<R>>;
+pub type Pinner<R> = Box<dyn Fn(*mut [u8], usize, bool) -> Option<R>>;
 
 struct Pin<R> {
     /// The start, the length, the rail, and whether it is a put's.
@@ -47,7 +47,8 @@ impl<R: Registration> Pins<R> {
         let index = match self.live.iter().find(|(_, pin)| pin.identity == identity) {
             Some((index, _)) => index,
             None => {
-                let registration = (self.pinner)((piece.local, piece.len), rail, piece.is_put)?;
+                let range = std::ptr::slice_from_raw_parts_mut(piece.local, piece.len);
+                let registration = (self.pinner)(range, rail, piece.is_put)?;
                 self.made += 1;
                 self.live.insert(Pin { identity, registration, pieces: 0 })
             }

@@ -100,13 +100,14 @@ impl Simulated {
         let lockable = Rc::new(Cell::new(usize::MAX));
         let left = lockable.clone();
         let registrar: Registrar<Registered> = Rc::new(move |pool: &Pool| {
-            let (base, len) = pool.range();
+            let len = pool.range().len();
             left.set(left.get().checked_sub(len).ok_or(Error::Local("locked".into()))?);
-            Ok(Registered(base.addr(), len))
+            Ok(Registered(pool.range().addr(), len))
         });
         let class = |size| Buffers::new(Quota::new(ranks, 4, 1), size, &registrar).unwrap();
         let bounces = [64, BOUNCE].into_iter().filter(|_| bounces).map(class).collect();
-        let (piece, rails) = (random.usize(500..20_000), random.usize(1..4));
+        let piece = random.usize(500..20_000);
+        let rails = random.usize(1..4);
         Self {
             transfers: Transfers::new(ranks, Limits { piece, rails, stripe: 16_000 }, bounces),
             segments: vec![vec![0; SEGMENT]; ranks],
@@ -181,7 +182,8 @@ impl Simulated {
         let mut buffers = data.clone();
         for buffer in &mut buffers {
             // A region that is one byte short must not be used.
-            let (base, len) = (buffer.as_mut_ptr(), buffer.len() - self.random.usize(..2));
+            let base = buffer.as_mut_ptr();
+            let len = buffer.len() - self.random.usize(..2);
             let registered = Registered(base.addr(), len);
             self.transfers.regions.insert(base, len, RegionKey::default(), registered);
         }
@@ -250,9 +252,9 @@ fn where_no_more_can_be_locked_a_transfer_waits_for_the_buffers_that_there_are()
 /// Gives `network` pins, of which only the first `granted` can be made.
 fn allow_pins(network: &mut Simulated, granted: usize) {
     let left = Cell::new(granted);
-    let pinner = move |(start, len): (*mut u8, usize), _, _| {
+    let pinner = move |range: *mut [u8], _, _| {
         left.set(left.get().checked_sub(1)?);
-        Some(Registered(start.addr(), len))
+        Some(Registered(range.addr(), range.len()))
     };
     network.transfers.pins = Some(Pins::new(network.segments.len(), 4, Box::new(pinner)));
     network.segments.iter_mut().for_each(|segment| segment.resize(1 << 20, 0));

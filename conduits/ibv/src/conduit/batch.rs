@@ -3,8 +3,9 @@
 use std::io;
 use std::ptr::null_mut;
 
-use gasline_conduit::{Body, Rank};
+use gasline_conduit::Body;
 
+use super::link::LinkId;
 use super::verbs::{QueuePair, sys};
 
 /// The most inline bytes asked of a device. With its headers, a request then fills 256 bytes.
@@ -58,7 +59,7 @@ pub struct Batch {
     slots: Box<[Slot; CAPACITY]>,
     len: usize,
     /// The peer and rail that they are for.
-    link: (Rank, usize),
+    link: LinkId,
 }
 
 impl Batch {
@@ -66,18 +67,18 @@ impl Batch {
     pub fn new() -> Self {
         let slot =
             Slot { request: Default::default(), part: Default::default(), bytes: [0; MAX_INLINE] };
-        Self { slots: Box::new([slot; CAPACITY]), len: 0, link: (0, 0) }
+        Self { slots: Box::new([slot; CAPACITY]), len: 0, link: LinkId { peer: 0, rail: 0 } }
     }
 
     /// The peer and rail that it holds requests for, if it holds any.
     #[inline]
-    pub fn link(&self) -> Option<(Rank, usize)> {
+    pub fn link(&self) -> Option<LinkId> {
         (self.len > 0).then_some(self.link)
     }
 
     /// Whether a request for `link` can join it.
     #[inline]
-    pub fn accepts(&self, link: (Rank, usize)) -> bool {
+    pub fn accepts(&self, link: LinkId) -> bool {
         self.len == 0 || self.len < CAPACITY && self.link == link
     }
 
@@ -87,7 +88,7 @@ impl Batch {
     /// Inline bytes are readable now, and at most [`MAX_INLINE`]. The adapter may use registered
     /// memory until the request completes.
     #[inline]
-    pub unsafe fn push(&mut self, link: (Rank, usize), request: sys::ibv_send_wr, local: Local) {
+    pub unsafe fn push(&mut self, link: LinkId, request: sys::ibv_send_wr, local: Local) {
         let slot = &mut self.slots[self.len];
         // Some adapters read a length of zero as 2 GiB, so an empty request has no part at all.
         slot.request = sys::ibv_send_wr { num_sge: (local.len() > 0).into(), ..request };

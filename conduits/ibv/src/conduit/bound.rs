@@ -59,9 +59,19 @@ pub struct Connections {
 impl Connections {
     /// No connections, and room for `bound`.
     pub fn new(bound: usize) -> Self {
-        let (peak, attempts, outgoing, open, closing, wishes, queues, turn) = Default::default();
         let timers_due = Instant::now();
-        Self { bound, peak, attempts, outgoing, open, closing, wishes, queues, turn, timers_due }
+        Self {
+            bound,
+            peak: Default::default(),
+            attempts: Default::default(),
+            outgoing: Default::default(),
+            open: Default::default(),
+            closing: Default::default(),
+            wishes: Default::default(),
+            queues: Default::default(),
+            turn: Default::default(),
+            timers_due,
+        }
     }
 
     /// The places that are taken.
@@ -190,7 +200,7 @@ impl Ibv {
     fn least_used(&mut self) -> Option<LinkId> {
         let open = &mut self.connections.open;
         for _ in 0..open.len() {
-            let link = self.peers[open[0].0 as usize].link(open[0].1);
+            let link = self.peers[open[0].peer as usize].link(open[0].rail);
             match link.last_use {
                 Use::Old if link.pending.is_empty() => break,
                 Use::Recent => link.last_use = Use::Old,
@@ -201,7 +211,11 @@ impl Ibv {
         open.front().copied()
     }
 
-    fn advance_closing(&mut self, id @ (peer, rail): LinkId, is_overdue: bool) -> Result<()> {
+    fn advance_closing(
+        &mut self,
+        id @ LinkId { peer, rail }: LinkId,
+        is_overdue: bool,
+    ) -> Result<()> {
         let link = self.peers[peer as usize].link(rail);
         if matches!(link.state, State::Ready) && (link.last_use != Use::Awaited || is_overdue) {
             link.state = State::Draining;
@@ -220,7 +234,7 @@ impl Ibv {
 
     /// Acts on the news that the peer has destroyed its end, which may have taken with it the
     /// acknowledgement of this rank's last message.
-    pub(super) fn note_peer_end_gone(&mut self, id @ (peer, rail): LinkId) -> Result<()> {
+    pub(super) fn note_peer_end_gone(&mut self, id @ LinkId { peer, rail }: LinkId) -> Result<()> {
         let link = self.peers[peer as usize].links[rail].as_deref();
         match link.is_some_and(|link| link.is_finished()) {
             true => self.destroy(id),
@@ -229,7 +243,7 @@ impl Ibv {
     }
 
     /// Destroys a link that [is finished](super::link::Link::is_finished).
-    pub(super) fn destroy(&mut self, id @ (rank, rail): LinkId) -> Result<()> {
+    pub(super) fn destroy(&mut self, id @ LinkId { peer: rank, rail }: LinkId) -> Result<()> {
         self.send_handshake(id, Kind::Closed)?;
         let peer = &mut self.peers[rank as usize];
         let unacknowledged = peer.links[rail].take().map_or(0, |link| link.pending.len());
@@ -237,7 +251,8 @@ impl Ibv {
         peer.generations[rail] = peer.generations[rail].wrapping_add(1);
         if rail == peer.primary() {
             // Every message has been read in both directions, and the peer does the same.
-            (peer.credits, peer.owed) = (self.sizes.window as u8, 0);
+            peer.credits = self.sizes.window as u8;
+            peer.owed = 0;
         }
         self.connections.forget(id);
         self.counts.closed_connections += 1;
@@ -248,6 +263,10 @@ impl Ibv {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn id(peer: u32) -> LinkId {
+        LinkId { peer, rail: 0 }
+    }
 
     #[test]
     fn the_default_bound_depends_on_the_host_and_not_on_the_job() {
@@ -261,11 +280,11 @@ mod tests {
     fn own_wishes_take_half_of_the_places_and_turns_with_those_of_peers() {
         let mut connections = Connections::new(4);
         for peer in 0..4 {
-            assert!(connections.wish((peer, 0), None) && !connections.wish((peer, 0), None));
+            assert!(connections.wish(id(peer), None) && !connections.wish(id(peer), None));
         }
-        assert!(connections.wish((9, 0), Some(1)) && connections.wish((3, 0), Some(1)));
+        assert!(connections.wish(id(9), Some(1)) && connections.wish(id(3), Some(1)));
         let order = std::iter::from_fn(|| {
-            let ((peer, _), wish) = connections.next_wish()?;
+            let (LinkId { peer, .. }, wish) = connections.next_wish()?;
             connections.outgoing += usize::from(wish.theirs.is_none());
             Some(peer)
         });
@@ -275,7 +294,8 @@ mod tests {
 
     #[test]
     fn a_wish_that_was_shared_leaves_no_way_past_the_limit_on_own_wishes() {
-        let (mut connections, id) = (Connections::new(2), (1, 0));
+        let mut connections = Connections::new(2);
+        let id = id(1);
         assert!(connections.wish(id, None) && connections.wish(id, Some(7)));
         assert!(connections.next_wish().is_some());
         // That connection is closed and wanted again, while another waits for its answer.

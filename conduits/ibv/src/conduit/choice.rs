@@ -38,7 +38,8 @@ impl Choice {
             }
         };
         let survey = Survey::take(setup, &Vec::from_iter(ports.iter().enumerate().map(nic)), true)?;
-        let (rails, share) = (survey.rails(), survey.own_share());
+        let rails = survey.rails();
+        let share = survey.own_share();
         let sets = rails.len().div_ceil(MAX_RAILS);
         // Names follow the PCI bus, so each set has ports near each socket.
         let mine = Vec::from_iter(rails.iter().copied().skip(channel.index % sets).step_by(sets));

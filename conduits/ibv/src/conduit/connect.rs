@@ -77,7 +77,7 @@ impl Ibv {
     /// Starts on a connection that has been given a place.
     pub(super) fn begin(&mut self, id: LinkId, wish: Wish) {
         let is_outgoing = wish.theirs.is_none();
-        let is_answered = id.0 == self.rank;
+        let is_answered = id.peer == self.rank;
         let stage = Stage::Working;
         let due = Instant::now();
         let wait = FIRST_WAIT;
@@ -88,7 +88,12 @@ impl Ibv {
         self.start_task(id, None, wish.theirs);
     }
 
-    fn start_task(&self, id @ (peer, rail): LinkId, end: Option<End>, theirs: Option<u32>) {
+    fn start_task(
+        &self,
+        id @ LinkId { peer, rail }: LinkId,
+        end: Option<End>,
+        theirs: Option<u32>,
+    ) {
         let [here, there] =
             [self.rank, peer].map(|at| &self.plan.ranks[at as usize].addresses[rail]);
         let maker = self.rails[rail].maker.clone();
@@ -140,7 +145,7 @@ impl Ibv {
             (true, _) => attempt.stage = Stage::Joined,
         }
         let is_answered = attempt.is_answered;
-        let (peer, rail) = id;
+        let LinkId { peer, rail } = id;
         let pending = VecDeque::with_capacity(self.sizes.link_depth as usize);
         self.peers[peer as usize].links[rail] = Some(Box::new(Link::new(end, pending)));
         self.counts.connections += 1;
@@ -164,7 +169,7 @@ impl Ibv {
             self.counts.drops += 1;
             return Ok(());
         };
-        let id = (handshake.rank, rail);
+        let id = LinkId { peer: handshake.rank, rail };
         let peer = handshake.rank as usize;
         let ahead = handshake.generation.wrapping_sub(self.peers[peer].generations[rail]);
         if (ahead, kind) == (0, Kind::Closed) || ahead == 1 {
@@ -194,7 +199,7 @@ impl Ibv {
 
     /// Notes that the peer's end of a link is joined.
     #[inline]
-    pub(super) fn confirm(&mut self, id @ (peer, rail): LinkId) {
+    pub(super) fn confirm(&mut self, id @ LinkId { peer, rail }: LinkId) {
         let link = self.peers[peer as usize].link(rail);
         if matches!(link.state, State::Opening) {
             link.state = State::Ready;
@@ -212,7 +217,7 @@ impl Ibv {
         if now >= self.watchdog.due() {
             let awaited =
                 self.connections.attempts.iter().filter(|(_, it)| it.wish.is_ours && is_sent(it));
-            let awaited = awaited.map(|(id, _)| id.0);
+            let awaited = awaited.map(|(id, _)| id.peer);
             let probe = |peer| self.directory.probe(peer);
             let verdict = self.watchdog.tick(now, awaited, is_idle, |_| Transit::NONE, probe);
             verdict.map_err(|error| self.give_up(error))?;
@@ -232,8 +237,8 @@ impl Ibv {
     /// Drops an attempt on the peer that the watchdog's `error` names.
     fn give_up(&mut self, error: Error) -> Error {
         let Error::Peer { rank, cause } = error else { return error };
-        let id = self.connections.attempts.keys().find(|id| id.0 == rank);
-        let id @ (_, rail) = *id.expect("only awaited peers are given up");
+        let id = self.connections.attempts.keys().find(|id| id.peer == rank);
+        let id @ LinkId { rail, .. } = *id.expect("only awaited peers are given up");
         self.connections.abandon(id);
         let port = &self.rails[rail].port;
         let cause = format!("a request to connect on {port} (see GASLINE_IBV_PORTS) had {cause}");
@@ -245,7 +250,11 @@ impl Ibv {
     }
 
     /// Tells the peer about this rank's end, which is in a link or has been made.
-    pub(super) fn send_handshake(&mut self, id @ (peer, rail): LinkId, kind: Kind) -> Result<()> {
+    pub(super) fn send_handshake(
+        &mut self,
+        id @ LinkId { peer, rail }: LinkId,
+        kind: Kind,
+    ) -> Result<()> {
         let to = &self.peers[peer as usize];
         let end = match (&to.links[rail], self.connections.attempts.get(&id)) {
             _ if peer == self.rank => return Ok(()),
@@ -267,16 +276,18 @@ impl Ibv {
 
     /// What this rank awaits in order to connect to `peer`, for a hang report.
     pub(super) fn describe_connecting(&self, peer: Rank) -> Option<String> {
-        (0..self.rails.len()).find_map(|rail| match self.connections.attempts.get(&(peer, rail)) {
-            Some(Attempt { stage: Stage::Working, .. }) => {
-                Some("the kernel to find a route".into())
+        (0..self.rails.len()).find_map(|rail| {
+            match self.connections.attempts.get(&LinkId { peer, rail }) {
+                Some(Attempt { stage: Stage::Working, .. }) => {
+                    Some("the kernel to find a route".into())
+                }
+                Some(_) => Some(format!(
+                    "an answer to a request to connect ({})",
+                    self.watchdog.describe(peer)
+                )),
+                None => (self.connections.is_waiting(LinkId { peer, rail }))
+                    .then(|| "another connection to close (GASLINE_IBV_MAX_CONNECTIONS)".into()),
             }
-            Some(_) => Some(format!(
-                "an answer to a request to connect ({})",
-                self.watchdog.describe(peer)
-            )),
-            None => (self.connections.is_waiting((peer, rail)))
-                .then(|| "another connection to close (GASLINE_IBV_MAX_CONNECTIONS)".into()),
         })
     }
 }

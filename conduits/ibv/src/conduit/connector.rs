@@ -94,8 +94,13 @@ impl Connector {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let bell =
             bell.map_err(|cause| Error::Local(format!("cannot make an eventfd: {cause}")))?;
-        let (state, has_outcomes, is_closed) = Default::default();
-        Ok(Self(Arc::new(Shared { state, has_outcomes, bell, is_closed, patience })))
+        Ok(Self(Arc::new(Shared {
+            state: Default::default(),
+            has_outcomes: Default::default(),
+            bell,
+            is_closed: Default::default(),
+            patience,
+        })))
     }
 
     /// Starts a task. A process that can have no more threads does it here.
@@ -152,7 +157,8 @@ impl Shared {
         let mut state = self.lock();
         while let Some(task) = state.tasks.pop_front() {
             drop(state);
-            let (id, mut retries) = (task.id, 0);
+            let id = task.id;
+            let mut retries = 0;
             let end = self.run(task, &mut retries);
             state = self.lock();
             if !self.is_closed.load(Relaxed) {
@@ -165,13 +171,14 @@ impl Shared {
     }
 
     fn run(&self, task: Task, retries: &mut u64) -> Result<End> {
-        let Task { id: (peer, _), maker, end, partner, mut attributes } = task;
+        let Task { id: LinkId { peer, .. }, maker, end, partner, mut attributes } = task;
         let no_route = |cause| maker.port.unreachable(peer, &format!("no route to it ({cause})"));
         let mut end = match end {
             Some(end) => end,
             None => {
                 let address = self.persist(retries, || maker.adapter.address(attributes.ah_attr));
-                let (address, queue_pair) = (Arc::new(address.map_err(no_route)?), maker.make()?.0);
+                let address = Arc::new(address.map_err(no_route)?);
+                let queue_pair = maker.make()?.0;
                 let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
                 let ready = queue_pair.advance(sys::IBV_QPS_INIT, attributes, mask);
                 ready.map_err(|cause| maker.port.failure("prepare a queue pair", cause))?;
@@ -205,7 +212,8 @@ impl Shared {
     /// Repeats `call` for as long as it fails in the way that a look-up under load does.
     fn persist<T>(&self, retries: &mut u64, call: impl Fn() -> io::Result<T>) -> io::Result<T> {
         use ErrorKind::{HostUnreachable, Interrupted, TimedOut, WouldBlock};
-        let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
+        let start = Instant::now();
+        let mut pause = Duration::from_millis(1);
         loop {
             match call() {
                 Err(error)

@@ -42,7 +42,7 @@ impl Ibv {
             });
             let is_used = || {
                 self.peers.iter().any(|peer| peer.links[index].is_some())
-                    || self.connections.attempts.keys().any(|(_, rail)| *rail == index)
+                    || self.connections.attempts.keys().any(|id| id.rail == index)
             };
             if since.elapsed() >= MOST_DOWN.min(self.settings.peer_timeout) && is_used() {
                 return Err(Error::Local(fault));

@@ -13,7 +13,11 @@ use super::rail::Tag;
 use super::verbs::{status_text, sys};
 
 /// A peer and a rail.
-pub type LinkId = (Rank, usize);
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct LinkId {
+    pub peer: Rank,
+    pub rail: usize,
+}
 
 /// Whether work may be posted.
 pub enum State {
@@ -60,7 +64,8 @@ pub struct Link {
 impl Link {
     /// One whose peer may not be able to receive yet.
     pub fn new(end: End, pending: VecDeque<Option<Pending>>) -> Self {
-        let (last_use, state) = (Use::Recent, State::Opening);
+        let last_use = Use::Recent;
+        let state = State::Opening;
         Self { end, last_use, has_last_message: false, state, pending, oldest: 0 }
     }
 
@@ -80,7 +85,7 @@ impl Ibv {
                 && self.rails[rail].requests.admits(peer)),
             Some(Link { state: State::Failed(error), .. }) => Err(error.clone()),
             Some(Link { state: State::Draining | State::Closing, .. }) => Ok(false),
-            _ => self.connect((peer, rail)).map(|()| false),
+            _ => self.connect(LinkId { peer, rail }).map(|()| false),
         }
     }
 
@@ -91,12 +96,12 @@ impl Ibv {
     #[inline]
     pub(super) unsafe fn start(
         &mut self,
-        (peer, rail): LinkId,
+        LinkId { peer, rail }: LinkId,
         request: sys::ibv_send_wr,
         local: Local,
         pending: Option<Pending>,
     ) -> Result<()> {
-        if !self.batch.accepts((peer, rail)) {
+        if !self.batch.accepts(LinkId { peer, rail }) {
             self.post_batch()?;
         }
         let generation = self.peers[peer as usize].generations[rail];
@@ -107,7 +112,7 @@ impl Ibv {
         let wr_id = Tag::Work { peer, generation, sequence }.id();
         let request = sys::ibv_send_wr { wr_id, ..request };
         // SAFETY: the caller's promise.
-        unsafe { self.batch.push((peer, rail), request, local) };
+        unsafe { self.batch.push(LinkId { peer, rail }, request, local) };
         self.rails[rail].requests.take(peer);
         self.rails[rail].bytes += local.len() as u64;
         self.unfinished += usize::from(pending.is_some());
@@ -119,7 +124,7 @@ impl Ibv {
     /// Hands the batch to the adapter.
     #[inline]
     pub(super) fn post_batch(&mut self) -> Result<()> {
-        let Some((peer, rail)) = self.batch.link() else { return Ok(()) };
+        let Some(LinkId { peer, rail }) = self.batch.link() else { return Ok(()) };
         self.counts.signalled += 1;
         let posted = self.batch.post(&self.peers[peer as usize].link(rail).end.queue_pair);
         posted.map_err(|cause| self.rails[rail].port.failure("post a work request", cause))
@@ -128,7 +133,7 @@ impl Ibv {
     /// Finishes request `sequence` of a connection and all before it, or reports its failure.
     pub(super) fn retire(
         &mut self,
-        (peer, rail): LinkId,
+        LinkId { peer, rail }: LinkId,
         sequence: u16,
         status: sys::ibv_wc_status,
         sink: &mut dyn Sink,
@@ -153,10 +158,11 @@ impl Ibv {
     fn fail(&mut self, peer: Rank, rail: usize, status: sys::ibv_wc_status) -> Result<()> {
         if self.peers[peer as usize].link(rail).is_finished() {
             // The peer destroyed its end before the acknowledgement got through.
-            return self.destroy((peer, rail));
+            return self.destroy(LinkId { peer, rail });
         }
-        self.connections.forget((peer, rail));
-        let (seen, port) = (status_text(status)?, &self.rails[rail].port);
+        self.connections.forget(LinkId { peer, rail });
+        let seen = status_text(status)?;
+        let port = &self.rails[rail].port;
         let error = match status {
             sys::IBV_WC_RETRY_EXC_ERR => port.unreachable(peer, "it stopped answering"),
             // A process that is ending loses its regions and its queue pairs in either order.

@@ -80,8 +80,9 @@ impl Listener {
             max_inline_data: 0,
         };
         let (pair, _) = rail.adapter.queue_pair(sys::IBV_QPT_UD, cap, None)?;
-        let (port_num, pkey_index, qkey) =
-            (rail.port.number, rail.port.site.pkey_index, queue_key(job));
+        let port_num = rail.port.number;
+        let pkey_index = rail.port.site.pkey_index;
+        let qkey = queue_key(job);
         let attributes = sys::ibv_qp_attr { port_num, pkey_index, qkey, ..Default::default() };
         let identity = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_QKEY;
         pair.advance(sys::IBV_QPS_INIT, attributes, identity)?;

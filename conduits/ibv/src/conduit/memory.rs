@@ -28,7 +28,7 @@ impl Region {
     /// The adapters may read and write the range for as long as the region lives.
     pub unsafe fn new(
         adapters: &[(Arc<Adapter>, String)],
-        range: (*mut u8, usize),
+        range: *mut [u8],
         access: u32,
         what: &str,
     ) -> Result<Self> {
@@ -37,7 +37,7 @@ impl Region {
             // SAFETY: the caller's promise.
             let region = unsafe { adapter.register(range, access) }.map_err(|cause| {
                 // The kernel counts each rail's registration against the limit.
-                let need = range.1 * (adapters.len() - on_rail.len());
+                let need = range.len() * (adapters.len() - on_rail.len());
                 memlock::explain(&format!("register {what} with {port}"), need, cause)
             })?;
             on_rail.push(region);
@@ -68,7 +68,8 @@ impl Registration for Region {
 
 /// Registers pools of buffers on `rails`.
 pub fn registrar(rails: &[Rail]) -> Registrar<Region> {
-    let (adapters, access) = (adapters(rails), sys::IBV_ACCESS_LOCAL_WRITE);
+    let adapters = adapters(rails);
+    let access = sys::IBV_ACCESS_LOCAL_WRITE;
     // SAFETY: a pool outlives its registration, and is reached only through pointers.
     Rc::new(move |pool| unsafe { Region::new(&adapters, pool.range(), access, "network buffers") })
 }

@@ -73,7 +73,7 @@ impl Ibv {
         let request = Header { source: self.rank, credits, only_credits: false }.request();
         self.counts.sends += 1;
         // SAFETY: inline bytes are readable and within the limit; a buffer is kept until completion.
-        unsafe { self.start((peer, rail), request, local, Some(pending)) }?;
+        unsafe { self.start(LinkId { peer, rail }, request, local, Some(pending)) }?;
         Ok(true)
     }
 
@@ -97,8 +97,8 @@ impl Ibv {
         };
         if credits == LAST_MESSAGE {
             from.link(rail).has_last_message = true;
-            self.confirm((source, rail));
-            self.connections.close((source, rail));
+            self.confirm(LinkId { peer: source, rail });
+            self.connections.close(LinkId { peer: source, rail });
             return self.rails[rail].repost(index);
         }
         from.credits += credits;
@@ -111,7 +111,7 @@ impl Ibv {
                 self.creditors.push(source);
             }
         }
-        self.confirm((source, rail));
+        self.confirm(LinkId { peer: source, rail });
         self.rails[rail].repost(index)
     }
 
@@ -143,7 +143,7 @@ impl Ibv {
                 }
                 self.peers[peer as usize].owed = 0;
                 self.counts.credit_messages += 1;
-                self.send_empty((peer, rail), credits)?;
+                self.send_empty(LinkId { peer, rail }, credits)?;
             }
             self.peers[peer as usize].is_creditor = false;
             self.creditors.swap_remove(at);

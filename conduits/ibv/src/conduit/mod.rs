@@ -29,7 +29,7 @@ use batch::Batch;
 use bound::Connections;
 use connector::Connector;
 use counts::Counts;
-use link::Link;
+use link::{Link, LinkId};
 use listener::Listener;
 use memory::{RailPool, Region};
 pub use open::{channels_for_nics, open, probe};
@@ -133,7 +133,7 @@ impl Ibv {
         match (Tag::from_id(done.wr_id), done.status) {
             (Tag::Work { peer, generation, sequence }, status) => {
                 match generation == self.peers[peer as usize].generations[rail] {
-                    true => self.retire((peer, rail), sequence, status, sink),
+                    true => self.retire(LinkId { peer, rail }, sequence, status, sink),
                     // The last message of a connection that has been destroyed since.
                     false => Ok(()),
                 }

@@ -63,7 +63,7 @@ impl Port {
             None => format!("{name} has no GID (give its network interface an IP address)"),
         })?;
         let is_roce_v2 = gid_type == sys::IBV_GID_TYPE_ROCE_V2;
-        let site = Site::new(device, (number, state.pkey_tbl_len), is_roce_v2, settings);
+        let site = Site::new(device, number, state.pkey_tbl_len, is_roce_v2, settings);
         let site = site.map_err(|fault| format!("{name} {fault}"))?;
         Ok(Self { device: device.clone(), number, state, gid_index, gid, gid_type, site })
     }
@@ -192,7 +192,8 @@ pub struct Usable {
 
 /// Finds them.
 pub fn usable(settings: &Settings) -> Result<Usable> {
-    let (mut ports, mut faults) = (Vec::new(), Vec::new());
+    let mut ports = Vec::new();
+    let mut faults = Vec::new();
     for device in Device::open_all()? {
         let Ok(device) = device.map(Arc::new).map_err(|fault| faults.push(fault)) else { continue };
         for number in 1..=device.limits.phys_port_cnt {

@@ -134,7 +134,8 @@ impl Rail {
         let mut maker =
             Maker { shared, adapter: adapter.clone(), port: port.clone(), inline: 0, depth };
         maker.find_inline_limit();
-        let (inline, maker) = (maker.inline, Arc::new(maker));
+        let inline = maker.inline;
+        let maker = Arc::new(maker);
         Ok(Self {
             maker,
             receives: None,

@@ -7,11 +7,12 @@ use gasline_conduit::{
 
 use super::Ibv;
 use super::batch::Local;
+use super::link::LinkId;
 use super::memory::{Keys, Region, adapters, part, resolve};
 use super::rail::Rail;
 use super::verbs::sys;
 
-fn rdma_request(opcode: sys::ibv_wr_opcode, (address, key): (u64, u32)) -> sys::ibv_send_wr {
+fn rdma_request(opcode: sys::ibv_wr_opcode, address: u64, key: u32) -> sys::ibv_send_wr {
     let mut request = sys::ibv_send_wr { opcode, ..Default::default() };
     request.wr.rdma.remote_addr = address;
     request.wr.rdma.rkey = key;
@@ -64,13 +65,14 @@ impl transfer::Network for Ibv {
             false => (sys::IBV_WR_RDMA_READ, &mut self.counts.reads),
         };
         *count += 1;
-        let (link, (address, key)) = ((remote.rank, rail), resolve(&remote, rail));
-        let request = rdma_request(opcode, (address, key));
+        let link = LinkId { peer: remote.rank, rail };
+        let (address, key) = resolve(&remote, rail);
+        let request = rdma_request(opcode, address, key);
         if !(is_put && self.fenced_puts) {
             // SAFETY: the caller's promise.
             return unsafe { self.start(link, request, local, Some(pending)) };
         }
-        let last_byte = rdma_request(sys::IBV_WR_RDMA_READ, (address + len as u64 - 1, key));
+        let last_byte = rdma_request(sys::IBV_WR_RDMA_READ, address + len as u64 - 1, key);
         let nowhere = Local::Registered(self.discards[rail].part(0, 1));
         self.counts.fences += 1;
         // SAFETY: the caller's promise. Nothing reads the byte, whose place outlives the link.
@@ -107,9 +109,9 @@ impl Rdma for Ibv {
             return Ok(RegionKey::default());
         }
         let access = sys::IBV_ACCESS_LOCAL_WRITE | Rail::remote_access(self.plan.atomics);
+        let range = std::ptr::slice_from_raw_parts_mut(base, len);
         // SAFETY: the caller keeps the range mapped until `deregister` drops the region.
-        let region =
-            unsafe { Region::new(&adapters(&self.rails), (base, len), access, "the segment") }?;
+        let region = unsafe { Region::new(&adapters(&self.rails), range, access, "the segment") }?;
         let key = region.key(base);
         self.transfers.regions.insert(base, len, key, region);
         self.counts.registrations += 1;
@@ -118,7 +120,8 @@ impl Rdma for Ibv {
 
     fn room_to_register(&self) -> Option<usize> {
         // Connections that are made later lock their queues too, on every channel.
-        let (available, rails) = (memlock::available()? as usize, self.rails.len());
+        let available = memlock::available()? as usize;
+        let rails = self.rails.len();
         let connections = self.connections.bound.min(self.peers.len() * rails);
         let for_queues = connections * self.channels * self.rails[0].maker.bytes();
         Some((available - for_queues.min(available / 2)) / rails)
@@ -188,10 +191,11 @@ impl Rdma for Ibv {
         });
         let mut request = sys::ibv_send_wr { opcode, ..Default::default() };
         (request.wr.atomic.remote_addr, request.wr.atomic.rkey) = resolve(&at, rail);
-        (request.wr.atomic.compare_add, request.wr.atomic.swap) = (compare_add, swap);
+        request.wr.atomic.compare_add = compare_add;
+        request.wr.atomic.swap = swap;
         self.counts.atomics += 1;
         // SAFETY: the buffer is kept until completion.
-        unsafe { self.start((at.rank, rail), request, local, Some(pending)) }?;
+        unsafe { self.start(LinkId { peer: at.rank, rail }, request, local, Some(pending)) }?;
         Ok(Posted::Borrowed)
     }
 }

@@ -27,7 +27,8 @@ impl Site {
     /// For a port with `pkeys` entries in its table. The error follows the port's name.
     pub fn new(
         device: &Device,
-        (port, pkeys): (u8, u16),
+        port: u8,
+        pkeys: u16,
         is_roce_v2: bool,
         settings: &Settings,
     ) -> Result<Self, String> {

@@ -168,7 +168,8 @@ impl Data {
     /// Makes an op that the peer [may have](Self::has_op). `work` is given its stage.
     fn new_op(
         &mut self,
-        (at, len): (Remote, usize),
+        at: Remote,
+        len: usize,
         pending: Pending,
         work: impl FnOnce(Local) -> Work,
     ) -> u32 {
@@ -253,11 +254,19 @@ impl Data {
                 (self.rma(index, false, (to, len), &[], &op.targets), &mut self.counts.reads)
             }
             Work::Atomic { atomic, .. } => {
-                let stage = self.stage(index);
+                let (stage, descriptor) = self.stage(index);
                 let context = self.contexts.get(index);
                 // SAFETY: the stage and the context are the op's own.
                 let status = unsafe {
-                    atomic::post(&self.endpoint, (peer, op.targets[0]), atomic, stage, context)
+                    atomic::post(
+                        &self.endpoint,
+                        peer,
+                        op.targets[0],
+                        atomic,
+                        stage,
+                        descriptor,
+                        context,
+                    )
                 };
                 (status, &mut self.counts.atomics)
             }

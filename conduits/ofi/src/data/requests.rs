@@ -43,7 +43,7 @@ impl transfer::Network for Data {
         }
         let work =
             if is_put { Work::Write { from: local, len } } else { Work::Read { to: local, len } };
-        let index = self.new_op((remote, len), pending, |_| work);
+        let index = self.new_op(remote, len, pending, |_| work);
         let due = if may_merge { self.open.replace(index) } else { Some(index) };
         due.map_or(Ok(()), |index| self.start(index))
     }
@@ -53,8 +53,9 @@ impl Rdma for Data {
     unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey> {
         let access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
         let Endpoint { domain, ep, .. } = &*self.endpoint;
+        let range = std::ptr::slice_from_raw_parts_mut(base, len);
         // SAFETY: the caller keeps the range mapped until `deregister` drops the region.
-        let region = unsafe { domain.register("the segment", (base, len), access, ep) }?;
+        let region = unsafe { domain.register("the segment", range, access, ep) }?;
         let key = RegionKey([region.key, region.address, 0, 0]);
         self.transfers.regions.insert(base, len, key, region);
         Ok(key)
@@ -80,8 +81,7 @@ impl Rdma for Data {
         let mut place = self.join_open(to, len, Pending::of(ticket));
         if place.is_none() && self.has_op(to.rank)? {
             self.flush()?;
-            let index =
-                self.new_op((to, len), Pending::of(ticket), |from| Work::Write { from, len });
+            let index = self.new_op(to, len, Pending::of(ticket), |from| Work::Write { from, len });
             (self.open, place) = (Some(index), Some(self.stage(index).0));
         }
         let Some(place) = place else { return Ok(Posted::Retry) };
@@ -135,7 +135,7 @@ impl Rdma for Data {
             return Ok(Posted::Retry);
         }
         let work = |_| Work::Atomic { atomic, fetched };
-        let index = self.new_op((at, atomic.ty.size()), Pending::of(ticket), work);
+        let index = self.new_op(at, atomic.ty.size(), Pending::of(ticket), work);
         self.start(index).map(|()| Posted::Borrowed)
     }
 }

@@ -33,7 +33,9 @@ impl RoundTrip {
         // grow by steps. A timeout that is too short costs one small datagram.
         let time = time.clamp(1, 4 * self.timeout(0));
         if self.mean == 0 {
-            (self.mean, self.variation, self.least) = (time, time / 2, time);
+            self.mean = time;
+            self.variation = time / 2;
+            self.least = time;
         } else {
             self.least = self.least.min(time);
             self.variation = (3 * self.variation + self.mean.abs_diff(time)) / 4;
@@ -91,24 +93,22 @@ impl Window {
     pub fn new(frame: usize, limit: usize) -> Self {
         let step = frame.max(8 << 10);
         let size = (2 * step).max(64 << 10).min(limit);
-        let (cut_at, shortest, latest, round_at, delivered, lost, carried, paced_until) =
-            Default::default();
         let threshold = usize::MAX;
         Self {
             size,
             threshold,
             step,
             limit,
-            cut_at,
-            shortest,
-            latest,
-            round_at,
-            delivered,
-            lost,
-            carried,
+            cut_at: Default::default(),
+            shortest: Default::default(),
+            latest: Default::default(),
+            round_at: Default::default(),
+            delivered: Default::default(),
+            lost: Default::default(),
+            carried: Default::default(),
             rounds: 0,
             is_probing: false,
-            paced_until,
+            paced_until: Default::default(),
         }
     }
 

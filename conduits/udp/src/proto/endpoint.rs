@@ -144,17 +144,18 @@ impl<N: Network> Endpoint<N> {
             self.network.reply(source, &self.codec.seal(source, Header::new(kind, number), &[]));
             self.counters.datagrams += 1;
         };
-        peer.take_deferred_ack((&mut self.outgoing, &mut self.ping_budget));
+        peer.take_deferred_ack(&mut self.outgoing, &mut self.ping_budget);
         let header = &frame.header;
-        let shared = (&mut self.outgoing, &mut self.ping_budget);
+        let pool = &mut self.outgoing;
+        let pings = &mut self.ping_budget;
         match frame.kind {
             Kind::Data => {
                 let deliver = |message: &[u8]| deliver(source, message);
                 return (peer.try_defer_ack(header, now)
-                    || peer.acknowledge(header, None, now, shared))
+                    || peer.acknowledge(header, None, now, pool, pings))
                     && peer.receiver.data(frame, now, &mut self.incoming, deliver);
             }
-            Kind::Ack => return peer.acknowledge(header, Some(frame.body), now, shared),
+            Kind::Ack => return peer.acknowledge(header, Some(frame.body), now, pool, pings),
             Kind::Ping => peer.receiver.ping(frame.header.serial),
             Kind::Connect => reply(Kind::Accept),
             Kind::Accept if peer.path.is_improved_by(number as usize) => {
@@ -243,7 +244,7 @@ impl<N: Network> Endpoint<N> {
     fn serve(&mut self, rank: Rank, now: Time, ack_by: Time) {
         let Self { codec, network, counters, ping_budget, peers, outgoing, .. } = self;
         let Some(peer) = &mut peers[rank as usize] else { return };
-        peer.take_deferred_ack((outgoing, ping_budget));
+        peer.take_deferred_ack(outgoing, ping_budget);
         peer.serve(ack_by, &mut Output { peer: rank, now, codec, network, counters, ping_budget });
         let deadline = peer.deadline();
         if deadline < peer.scheduled {

@@ -92,7 +92,8 @@ impl<R: Copy> Path<R> {
     /// Large datagrams vanish while small ones pass: falls back to what every path carries.
     pub fn shrink(&mut self) {
         self.size = SMALLEST_DATAGRAM.min(self.ceiling);
-        (self.measure_rounds, self.measure_at) = (0, 0);
+        self.measure_rounds = 0;
+        self.measure_at = 0;
     }
 
     /// After [`shrink`](Self::shrink), tries larger sizes, less and less often.

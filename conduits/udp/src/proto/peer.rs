@@ -4,7 +4,7 @@ use super::congestion::PingBudget;
 use super::path::Path;
 use super::pool::Pool;
 use super::receiver::Receiver;
-use super::sender::Sender;
+use super::sender::{Sender, Way};
 use super::wire::Header;
 use super::{NEVER, Network, Output, SECOND, Time};
 
@@ -91,9 +91,15 @@ impl<R: Copy> Peer<R> {
 
     /// Comes before the next acknowledgement, and before [`serve`](Self::serve).
     #[inline]
-    pub fn take_deferred_ack(&mut self, shared: (&mut Pool, &mut PingBudget)) {
+    pub fn take_deferred_ack(&mut self, pool: &mut Pool, ping_budget: &mut PingBudget) {
         if let Some((ack, came_at)) = self.deferred_ack.take() {
-            self.acknowledge(&Header { ack, ..Header::default() }, None, came_at, shared);
+            self.acknowledge(
+                &Header { ack, ..Header::default() },
+                None,
+                came_at,
+                pool,
+                ping_budget,
+            );
         }
     }
 
@@ -103,13 +109,15 @@ impl<R: Copy> Peer<R> {
         header: &Header,
         bitmap: Option<&[u8]>,
         now: Time,
-        (pool, ping_budget): (&mut Pool, &mut PingBudget),
+        pool: &mut Pool,
+        ping_budget: &mut PingBudget,
     ) -> bool {
         let Some(news) = self.sender.acknowledge(header, bitmap, now, pool) else {
             return false;
         };
         if news.progress || self.sender.backlog() == 0 {
-            (self.ping_at, self.unanswered) = (NEVER, 0);
+            self.ping_at = NEVER;
+            self.unanswered = 0;
         }
         if news.progress {
             ping_budget.earn(news.loss);
@@ -135,7 +143,8 @@ impl<R: Copy> Peer<R> {
         let Some(route) = self.path.route().filter(|_| !self.path.has_shrunk()) else {
             return false;
         };
-        let (way, ack) = ((&route, self.path.size()), self.receiver.expected());
+        let way = Way { route: &route, size: self.path.size() };
+        let ack = self.receiver.expected();
         let has_sent =
             self.sender.transmit_lone(self.deferred_ack.is_some().into(), way, ack, out, clock);
         if has_sent {
@@ -154,7 +163,7 @@ impl<R: Copy> Peer<R> {
         self.retry_at = NEVER;
         if self.sender.has_work() {
             self.path.measure(&route, out);
-            let way = (&route, self.path.size());
+            let way = Way { route: &route, size: self.path.size() };
             let sent;
             (sent, self.retry_at) = self.sender.transmit(way, self.receiver.expected(), out);
             if sent {
@@ -181,7 +190,8 @@ impl<R: Copy> Peer<R> {
             self.ping_at = NEVER;
         } else if self.ping_at == NEVER {
             if self.unanswered == 0 {
-                (self.waiting_since, self.force_ping_at) = (out.now, out.now + FORCED_PING_GAPS.0);
+                self.waiting_since = out.now;
+                self.force_ping_at = out.now + FORCED_PING_GAPS.0;
             }
             let is_lone = !is_due && self.early_pings > 0 && self.sender.backlog() == 1;
             let early = is_lone.then(|| self.sender.round_trip.early_timeout()).flatten();
@@ -194,7 +204,9 @@ impl<R: Copy> Peer<R> {
 
     /// Has the next [`serve`](Self::serve) ask for a sign of life, whatever the budget says.
     pub fn ping_now(&mut self) {
-        (self.reply_wanted, self.ping_at, self.force_ping_at) = (true, 0, 0);
+        self.reply_wanted = true;
+        self.ping_at = 0;
+        self.force_ping_at = 0;
         self.is_ping_early = false;
         self.path.retry_now();
     }

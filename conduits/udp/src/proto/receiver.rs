@@ -38,7 +38,8 @@ pub struct Receiver {
 
 impl Receiver {
     pub fn new() -> Self {
-        let (expected, newest_serial) = (FIRST_NUMBER, FIRST_NUMBER);
+        let expected = FIRST_NUMBER;
+        let newest_serial = FIRST_NUMBER;
         Self { expected, held: VecDeque::new(), newest_serial, ack_at: NEVER }
     }
 

@@ -118,6 +118,12 @@ pub struct Sender {
     pub round_trip: RoundTrip,
 }
 
+/// A route, and the longest datagram that it carries.
+pub struct Way<'a, R> {
+    pub route: &'a R,
+    pub size: usize,
+}
+
 impl Sender {
     pub fn new(max_message: usize, window: usize) -> Self {
         Self {
@@ -211,12 +217,12 @@ impl Sender {
         Header { serial: self.serial, ..Header::new(Kind::Ping, 0) }
     }
 
-    /// Transmits what the window allows, lost messages first, in datagrams of up to `size` bytes
+    /// Transmits what the window allows, lost messages first, in datagrams
     /// that acknowledge `ack`. Returns whether any left, and when to try again if not for an
     /// acknowledgement.
     pub fn transmit<N: Network>(
         &mut self,
-        (route, size): (&N::Route, usize),
+        way: Way<'_, N::Route>,
         ack: u32,
         out: &mut Output<'_, N>,
     ) -> (bool, Time) {
@@ -228,11 +234,11 @@ impl Sender {
                 Ok(bytes) => self.flying.saturating_add(bytes).min(self.window.size()),
                 Err(time) => return (any, time),
             };
-            let count = self.pick(from, (size, most), &mut places);
+            let count = self.pick(from, way.size, most, &mut places);
             let before = self.flying;
             let places = &places[..count];
             let Some(&last) = places.last() else { return (any, NEVER) };
-            let Some(unasked) = self.emit(places, (route, size), ack, out) else {
+            let Some(unasked) = self.emit(places, Way { ..way }, ack, out) else {
                 return (any, out.now + SOCKET_RETRY);
             };
             self.unasked = unasked;
@@ -261,14 +267,14 @@ impl Sender {
     pub fn transmit_lone<N: Network>(
         &mut self,
         arrived: u16,
-        way: (&N::Route, usize),
+        way: Way<'_, N::Route>,
         ack: u32,
         out: &mut Output<'_, N>,
         clock: impl FnOnce() -> Time,
     ) -> bool {
         let place = usize::from(arrived);
         if (self.queue.len(), self.sent) == (place + 1, place)
-            && self.queue[place].len() <= way.1
+            && self.queue[place].len() <= way.size
             && self.window.is_short()
             && let Some(unasked) = self.emit(&[arrived], way, ack, out)
         {
@@ -286,7 +292,8 @@ impl Sender {
     fn pick(
         &self,
         from: usize,
-        (size, most): (usize, usize),
+        size: usize,
+        most: usize,
         places: &mut [u16; MAX_SEGMENTS],
     ) -> usize {
         let mut count = 0;
@@ -319,7 +326,7 @@ impl Sender {
     fn emit<N: Network>(
         &mut self,
         places: &[u16],
-        (route, size): (&N::Route, usize),
+        Way { route, size }: Way<'_, N::Route>,
         ack: u32,
         out: &mut Output<'_, N>,
     ) -> Option<usize> {

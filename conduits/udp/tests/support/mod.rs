@@ -68,7 +68,8 @@ pub fn open_channel(channel: Channel, ranks: usize, small_buffers: bool) -> Vec<
             until(|| !published.lock().unwrap().contains(&Vec::new()));
             Ok(published.lock().unwrap().clone())
         };
-        let (rank, hosts) = (rank as Rank, &vec![0; ranks]);
+        let rank = rank as Rank;
+        let hosts = &vec![0; ranks];
         let setup = Setup { channel, rank, hosts, secret: [1; 16], small_buffers, allgather };
         End { conduit: (DRIVER.open)(setup).unwrap(), inbox: Inbox::default() }
     };

@@ -202,7 +202,7 @@ impl Messenger {
 
     #[inline]
     fn tell(&self, notice: Option<Notice>) {
-        if let Some((rank, flow, amount)) = notice {
+        if let Some(Notice { rank, flow, amount }) = notice {
             self.control.send(rank, Credit { flow: flow as u32, amount }, &[]);
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::*;
 use crate::Error;
 use crate::raw::{Completion, Event, Local, MAX_MEDIUM, Mode};
-use crate::transport::net::credit::{Bounds, Credits, Flow};
+use crate::transport::net::credit::{Bounds, Credits, Flow, Notice};
 
 const REQUEST: u8 = 1;
 const REPLY: u8 = 2;
@@ -160,15 +160,14 @@ fn credit_follows_use_within_its_bound() {
                         in_flight[rank] += 1;
                         wire.push_back((rank as Rank, false, None));
                         let notice = senders[rank].spend(0, COST);
-                        wire.extend(
-                            notice.map(|(_, flow, amount)| {
-                                (rank as Rank, false, Some((flow, amount)))
-                            }),
-                        );
+                        wire.extend(notice.map(|Notice { flow, amount, .. }| {
+                            (rank as Rank, false, Some((flow, amount)))
+                        }));
                     }
                 }
                 while !wire.is_empty() || !unhandled.is_empty() {
-                    let to_sender = |(rank, flow, amount)| (rank, true, Some((flow, amount)));
+                    let to_sender =
+                        |Notice { rank, flow, amount }| (rank, true, Some((flow, amount)));
                     match wire.pop_front_if(|_| unhandled.is_empty() || random.u8(..50) > 0) {
                         Some((rank, _, None)) => unhandled.push_back(rank),
                         Some((rank, false, Some((flow, amount)))) => {
@@ -185,10 +184,9 @@ fn credit_follows_use_within_its_bound() {
                                 .receive(0, flow, amount)
                                 .into_iter()
                                 .flatten();
-                            wire.extend(
-                                notices
-                                    .map(|(_, flow, amount)| (rank, false, Some((flow, amount)))),
-                            );
+                            wire.extend(notices.map(|Notice { flow, amount, .. }| {
+                                (rank, false, Some((flow, amount)))
+                            }));
                         }
                         None => wire.extend(
                             receiver

@@ -59,7 +59,8 @@ pub type AddressHandle = Child<sys::ibv_ah>;
 impl Adapter {
     /// Makes a domain, and a queue with room for `entries` completions.
     pub fn new(device: Arc<Device>, entries: u32) -> io::Result<Arc<Self>> {
-        let (library, context) = (device.library, device.context.raw());
+        let library = device.library;
+        let context = device.context.raw();
         let calls = DataPath::new(&device.context.ops).ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the context is open, and the order of the fields keeps each object's parents
         // alive. The channel owns its descriptor.
@@ -77,7 +78,8 @@ impl Adapter {
     /// Fills the start of `batch` with completions, and returns their number.
     #[inline]
     pub fn poll(&self, batch: &mut [sys::ibv_wc]) -> io::Result<usize> {
-        let (queue, room) = (self.completions.raw(), batch.len() as c_int);
+        let queue = self.completions.raw();
+        let room = batch.len() as c_int;
         // SAFETY: `batch` has room for that many.
         let count = unsafe { (self.calls.poll_cq)(queue, room, batch.as_mut_ptr()) };
         count.try_into().map_err(|_| io::Error::other("the completion queue has failed"))
@@ -87,7 +89,8 @@ impl Adapter {
     /// Completions that are in the queue already raise no event.
     pub fn arm(&self) -> io::Result<RawFd> {
         let library = self.device.library;
-        let (mut queue, mut context) = (null_mut(), null_mut());
+        let mut queue = null_mut();
+        let mut context = null_mut();
         // SAFETY: the objects are alive, and the channel does not block.
         unsafe {
             while library.ibv_get_cq_event(self.channel.raw(), &mut queue, &mut context) == 0 {
@@ -115,13 +118,14 @@ impl Adapter {
     /// The adapter may read and write the range for as long as the region lives.
     pub unsafe fn register(
         self: &Arc<Self>,
-        (base, len): (*mut u8, usize),
+        range: *mut [u8],
         access: u32,
     ) -> io::Result<MemoryRegion> {
         let library = self.device.library;
         // SAFETY: the caller's promise.
         unsafe {
-            let region = library.ibv_reg_mr(self.domain.raw(), base.cast(), len, access as _);
+            let region =
+                library.ibv_reg_mr(self.domain.raw(), range.cast(), range.len(), access as _);
             self.adopt(region, library.ibv_dereg_mr)
         }
     }
@@ -217,7 +221,8 @@ impl QueuePair {
         mask: sys::ibv_qp_attr_mask,
     ) -> io::Result<()> {
         let mut attributes = sys::ibv_qp_attr { qp_state, ..attributes };
-        let (library, mask) = (self.adapter.device.library, mask | sys::IBV_QP_STATE);
+        let library = self.adapter.device.library;
+        let mask = mask | sys::IBV_QP_STATE;
         // SAFETY: the queue pair is alive.
         check(unsafe { library.ibv_modify_qp(self.object.raw(), &mut attributes, mask as _) })
     }

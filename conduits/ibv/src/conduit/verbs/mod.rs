@@ -238,7 +238,8 @@ impl Device {
     /// An entry of a port's address table: its `ibv_gid_type` and the GID, unless it is empty.
     pub fn gid(&self, port: u8, index: u8) -> Option<(sys::ibv_gid_type, [u8; 16])> {
         let mut entry = sys::ibv_gid_entry::default();
-        let (context, size) = (self.context.raw(), size_of_val(&entry));
+        let context = self.context.raw();
+        let size = size_of_val(&entry);
         // SAFETY: `entry` is writable for `size` bytes, and any bytes are a GID.
         unsafe {
             let query = self.library._ibv_query_gid_ex;

@@ -74,7 +74,12 @@ impl Flow {
 }
 
 /// Something to tell a rank.
-pub type Notice = (Rank, Flow, u32);
+#[derive(Clone, Copy)]
+pub struct Notice {
+    pub rank: Rank,
+    pub flow: Flow,
+    pub amount: u32,
+}
 
 #[derive(Clone, Copy, Zeroable)]
 struct Account {
@@ -143,7 +148,11 @@ impl Credits {
     pub fn spend(&mut self, rank: Rank, cost: usize) -> Option<Notice> {
         let is_last = (1..=cost as i64).contains(&self.available(rank));
         self.accounts[rank].spent += cost as i64;
-        (is_last && self.bounds.base < self.bounds.most).then_some((rank, Flow::Starved, 0))
+        (is_last && self.bounds.base < self.bounds.most).then_some(Notice {
+            rank,
+            flow: Flow::Starved,
+            amount: 0,
+        })
     }
 
     /// Notes that messages of `rank` have been handled. Credit goes back a quarter window at a time.
@@ -163,7 +172,7 @@ impl Credits {
         account.loan -= kept;
         self.spare += kept as usize;
         self.shortfall -= kept as usize;
-        (owed > kept).then_some((rank, Flow::Grant, owed - kept))
+        (owed > kept).then_some(Notice { rank, flow: Flow::Grant, amount: owed - kept })
     }
 
     /// A fair loan when the pool is empty.
@@ -180,7 +189,14 @@ impl Credits {
             Flow::Starved => return self.lend(rank),
             Flow::Recall => {
                 account.spent += unused;
-                return [(unused > 0).then_some((rank, Flow::Return, unused as u32)), None];
+                return [
+                    (unused > 0).then_some(Notice {
+                        rank,
+                        flow: Flow::Return,
+                        amount: unused as u32,
+                    }),
+                    None,
+                ];
             }
             Flow::Return => {
                 // The loan may have shrunk since the recall, and the rest is then owed again.
@@ -210,7 +226,7 @@ impl Credits {
         self.shortfall =
             if lacking > 0 { self.bounds.pool.min(self.shortfall + lacking) } else { 0 };
         let recall = (lent < wanted).then(|| self.recall(rank, lacking > 0)).flatten();
-        [(lent > 0).then_some((rank, Flow::Grant, lent as u32)), recall]
+        [(lent > 0).then_some(Notice { rank, flow: Flow::Grant, amount: lent as u32 }), recall]
     }
 
     /// Asks the next idle borrower for its loan, or any next one if `needy` lacks its share.
@@ -222,7 +238,7 @@ impl Credits {
             account.is_borrower = account.loan > 0 || was_busy;
             self.borrowers.extend(account.is_borrower.then_some(rank));
             if account.loan > 0 && rank != needy && (lacks_share || !was_busy) {
-                return Some((rank, Flow::Recall, account.loan));
+                return Some(Notice { rank, flow: Flow::Recall, amount: account.loan });
             }
         }
         None

@@ -163,7 +163,7 @@ impl Streams {
     }
 
     #[inline(never)]
-    fn send_credit(&mut self, class: Class, (rank, flow, amount): Notice) {
+    fn send_credit(&mut self, class: Class, Notice { rank, flow, amount }: Notice) {
         let (peer, pool) = self.peer(rank);
         peer.outbox.pack(pool, Queue::Control, Op::Credit(class, flow, amount), false, &[]);
     }
