@@ -246,19 +246,14 @@ fn a_burst_of_broadcasts_is_packed_only_if_a_thread_can_send_its_end() {
                 burst();
                 node.barrier();
             }
-            let sent = messages(node, burst);
-            assert!(node.rank == 1 || (sent < 5) == is_packed, "{sent} messages");
-            // The root makes no further call until the other has had them all.
             let start = node.now();
-            node.compute(if node.rank == 0 { 50 * MS } else { 0 });
-            let mut arrivals = [start; 1];
-            let buffer = arrivals.as_mut_ptr().cast::<u8>();
-            let mut done = Event::new();
-            // SAFETY: the buffer outlasts the wait.
-            unsafe { runtime.broadcast(runtime.world(), 1, (buffer, buffer), 8, &mut done) }
-                .unwrap();
-            runtime.wait(&done).unwrap();
-            assert!(arrivals[0] < start + 10 * MS);
+            let sent = messages(node, burst);
+            if node.rank == 0 {
+                assert_eq!(sent < 5, is_packed, "{sent} messages");
+                node.compute(50 * MS);
+            } else if is_packed {
+                assert!(node.now() < start + 10 * MS, "the end waited for the root's next call");
+            }
         });
     }
 }
