@@ -33,6 +33,7 @@ mod neighbourhood;
 mod process;
 mod reader;
 mod sender;
+mod streaming;
 
 pub use barrier::{Barriers, Entry, Member, OPEN_ROUNDS, SharedBarrier, Value};
 pub use copy::{Spaced, copy, copy_strided};
@@ -47,6 +48,7 @@ pub use neighbourhood::{Address, Invitation, Neighbourhood};
 pub use process::Process;
 pub use reader::Mark;
 pub use sender::{Sender, Slot};
+pub use streaming::copy_past_cache;
 
 /// The unit tests are loom models, so there the atomics are loom's.
 mod sync {

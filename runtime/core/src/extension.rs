@@ -8,7 +8,10 @@ use gasline_boot::Settings;
 
 use crate::Result;
 pub use crate::am::reserve_handlers;
-pub use crate::collective::{Call, Collectives, Label, Name, Signature, Turn, Varying};
+pub use crate::collective::{
+    Call, Collectives, Joined, Label, Landing, Name, Scan, Signature, Turn, Varying, combine_each,
+    make_room,
+};
 pub use crate::control::{Calls, Response};
 pub use crate::error::{Locate, panic_text, placed, placed_at};
 pub use crate::event::{Awaited, Pending, Waiter};

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::user_reduction;
+use super::reductions::user_reduction;
 use crate::job::team::Team;
 use crate::memory::atomic::Number;
 use crate::memory::transfer::Transfer;
@@ -17,11 +17,16 @@ use crate::{Rank, Result};
 ///
 /// ```
 /// gasline::run(|world| {
-///     let (total, largest) = (world.sum_async(1)?, world.max_async(world.rank())?);
+///     let total = world.sum_async(1)?;
+///     let largest = world.max_async(world.rank())?;
 ///     assert_eq!(largest.wait()? + 1, total.wait()?);
 ///     Ok(())
 /// });
 /// ```
+///
+/// ## Errors
+///
+/// Each fails at once where its blocking form would. A thread is in one only while it starts it.
 impl Team {
     /// Starts a [`barrier`](Self::barrier).
     #[track_caller]

@@ -1,6 +1,6 @@
 //! Teams and their collectives.
 
-use gasline::{MainResult, Team};
+use gasline::{Error, MainResult, Team};
 
 use crate::{everywhere, network};
 
@@ -10,13 +10,18 @@ fn join(left: [u32; 2], right: [u32; 2]) -> [u32; 2] {
 }
 
 fn check(team: &Team) -> MainResult {
-    let (me, size) = (team.rank(), team.size());
-    let (root, ranks) = (size - 1, || 0..size);
+    let me = team.rank();
+    let size = team.size();
+    let root = size - 1;
+    let ranks = || 0..size;
+    assert_eq!([team.any(me == root)?, team.any(false)?], [true, false]);
+    assert_eq!([team.all(me != root)?, team.all(true)?], [false, true]);
+    assert_eq!(team.exclusive_scan([me, me + 1], [0, 0], join)?, [0, me]);
     assert_eq!([team.sum(me + 1)?, team.min(me)?, team.max(me)?], [size * (size + 1) / 2, 0, root]);
     assert_eq!(team.allreduce([me, me + 1], join)?, [0, size]);
     assert_eq!(team.reduce(root, [me, me + 1], join)?, (me == root).then_some([0, size]));
     assert_eq!(team.scan([me, me + 1], join)?, [0, me + 1]);
-    for len in [0, 3, 20_000] {
+    for len in [0, 3, 12, 20_000] {
         let block = |rank: u32| vec![rank; len];
         let all: Vec<u32> = ranks().flat_map(block).collect();
         let mut values = block(me);
@@ -27,6 +32,24 @@ fn check(team: &Team) -> MainResult {
         assert!(team.allgather(&values)? == all);
         assert!(team.gather(root, &values)? == (me == root).then(|| all.clone()));
         assert!(team.all_to_all(&values.repeat(size as usize))? == all);
+
+        let mut received = vec![u32::MAX; all.len()];
+        team.gather_into(root, &values, if me == root { &mut received } else { &mut [] })?;
+        assert!(me != root || received == all);
+        team.all_to_all_into(&all, &mut received)?;
+        assert!(received == values.repeat(size as usize));
+        team.allgather_into(&values, &mut received)?;
+        assert!(received == all);
+
+        // Each block has its own offset, so one that reaches the wrong member shows.
+        let shares = Vec::from_iter(all.iter().map(|to| [to + me, to + me + 1]));
+        assert!(team.reduce_scatter(&shares, join)? == vec![[me, me + size]; len]);
+        let mut before = vec![[9, 9]; len];
+        team.reduce_scatter_into(&shares, &mut before, join)?;
+        assert!(before == vec![[me, me + size]; len]);
+        before.fill([me, me + 1]);
+        team.exclusive_scan_slice(&mut before, [0, 0], join)?;
+        assert!(before == vec![[0, me]; len]);
 
         let [mut reduced, mut everywhere, mut scanned] = [(); 3].map(|()| vec![[me, me + 1]; len]);
         team.reduce_slice(root, &mut reduced, join)?;
@@ -41,9 +64,26 @@ fn check(team: &Team) -> MainResult {
         assert!(team.all_to_all_varying(&outgoing)? == incoming);
         assert!(team.scatter_varying(root, &outgoing)? == parcel(root, me));
         let gathered = team.gather_varying(root, &parcel(me, root))?;
-        assert!(gathered == (me == root).then_some(incoming));
+        assert!(gathered == (me == root).then(|| incoming.clone()));
         let firsts = Vec::from_iter(ranks().map(|from| parcel(from, 0)));
         assert!(team.allgather_varying(&parcel(me, 0))? == firsts);
+
+        let lengths = |blocks: &[Vec<_>]| Vec::from_iter(blocks.iter().map(Vec::len));
+        let mut joined = vec![[7, 7]; 5];
+        assert_eq!(team.all_to_all_varying_into(&outgoing, &mut joined)?, lengths(&incoming));
+        assert!(joined == incoming.concat());
+        assert_eq!(team.allgather_varying_into(&parcel(me, 0), &mut joined)?, lengths(&firsts));
+        assert!(joined == firsts.concat());
+        let gathered = team.gather_varying_into(root, &parcel(me, root), &mut joined)?;
+        assert_eq!(gathered, (me == root).then(|| lengths(&incoming)));
+        assert!(joined == if me == root { incoming.concat() } else { firsts.concat() });
+
+        let letter = |from: u32, to: u32| (from, format!("to {to}").repeat(len));
+        let letters = Vec::from_iter(ranks().map(|to| letter(me, to)));
+        let expected = Vec::from_iter(ranks().map(|from| letter(from, me)));
+        assert!(team.all_to_all_values(&letters)? == expected);
+        assert!(team.scatter_values(root, &letters)? == letter(root, me));
+        assert!(team.broadcast_value(root, Some(&letters[0]))? == letter(root, 0));
     }
     Ok(())
 }
@@ -61,6 +101,44 @@ fn collectives_give_the_serial_answer() {
 fn a_team_of_several_levels_gives_the_serial_answer() {
     let job = network(11, "udp").env("GASLINE_NO_PSHM", "0").env("GASLINE_PSHM_SIZE", "3");
     job.run(|world| check(world));
+}
+
+#[test]
+fn blocks_too_large_for_the_cache_arrive_whole() {
+    const LEN: usize = (5 << 20) + 3;
+    let body = |world: &gasline::World| {
+        let me = world.rank() as usize;
+        let block = |from: usize, to: usize| (0..LEN).map(move |at| (at / 7 + 3 * from + to) as u8);
+        let values = Vec::from_iter((0..3).flat_map(|to| block(me, to)));
+        let received = world.all_to_all(&values)?;
+        assert!(received.into_iter().eq((0..3).flat_map(|from| block(from, me))));
+        Ok(())
+    };
+    network(3, "udp").env("GASLINE_NO_PSHM", "0").env("GASLINE_PSHM_SIZE", "2").run(body);
+}
+
+#[test]
+fn a_buffer_of_the_wrong_length_is_refused_before_anything_is_sent() {
+    gasline::test(2, |world| {
+        let add = |left: u8, right| left + right;
+        for result in [
+            world.gather_into(world.rank(), &[0; 2], &mut [0; 3]),
+            world.allgather_into(&[0; 2], &mut [0; 5]),
+            world.all_to_all_into(&[0; 2], &mut [0; 4]),
+            world.reduce_scatter_into(&[0; 4], &mut [0; 3], add),
+            world.all_to_all_values(&[0]).map(drop),
+            world.scatter_values(world.rank(), &[0; 3]).map(drop),
+            world.all_to_all_varying_into(&[[0]], &mut Vec::new()).map(drop),
+        ] {
+            let error = result.unwrap_err();
+            assert!(matches!(error, Error::WrongLength { .. }), "{error}");
+            assert_eq!(error.location().map(|place| place.file()), Some(file!()));
+        }
+        assert!(matches!(world.reduce_scatter(&[0; 3], add), Err(Error::Invalid(_))));
+        assert!(matches!(world.all_to_all_into(&[0; 3], &mut [0; 3]), Err(Error::Invalid(_))));
+        assert_eq!(world.sum(1)?, 2);
+        Ok(())
+    });
 }
 
 #[test]

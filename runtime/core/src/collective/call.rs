@@ -17,25 +17,29 @@ pub enum Name {
     Allreduce,
     Allgather,
     AllToAll,
+    ReduceScatter,
     /// An allgather that only the safe layer can start, so that its votes cannot be forged.
     Agreement,
     /// Takes the place of the first collective that a rank will never call, since it has returned.
     Return,
     Scan,
+    ExclusiveScan,
     Broadcast,
     Reduce,
     Gather,
     Scatter,
 }
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 13] = [
     "barrier",
     "allreduce",
     "allgather",
     "all-to-all",
+    "reduce-scatter",
     "an allocation, free, registration or change of mode",
     "its return",
     "scan",
+    "exclusive scan",
     "broadcast",
     "reduce",
     "gather",

@@ -85,6 +85,15 @@ impl Head for Credit {
     const TOPIC: Topic = Topic::CollectiveCredit;
 }
 
+/// Bytes to send.
+#[derive(Clone, Copy)]
+pub struct Outgoing {
+    pub from: *const u8,
+    pub len: usize,
+    /// Whether a copy of them should bypass the cache.
+    pub is_streamed: bool,
+}
+
 /// A rendezvous that this rank has begun, with the copy that it offers, if it made one.
 pub struct Unread {
     pub offer: Offer,
@@ -126,10 +135,10 @@ impl Messenger {
         &mut self,
         peer: Rank,
         header: Header,
-        from: *const u8,
-        len: usize,
+        data: Outgoing,
         staged: &mut Option<Arc<Staged>>,
     ) -> Option<Unread> {
+        let Outgoing { from, len, is_streamed } = data;
         let bytes = || match len {
             0 => &[],
             // SAFETY: the caller's promise.
@@ -153,7 +162,7 @@ impl Messenger {
             staged.take_if(|last| !last.is_copy_of(&original));
             if staged.is_none() {
                 // SAFETY: the caller's promise.
-                *staged = unsafe { self.control.staging.stage(original, purpose) };
+                *staged = unsafe { self.control.staging.stage(original, purpose, is_streamed) };
             }
             if let Some(copy) = staged {
                 let (offer, ready) = self.control.offer_staged(peer, copy, len);

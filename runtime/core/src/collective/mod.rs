@@ -6,6 +6,7 @@
 
 mod call;
 mod engine;
+mod landing;
 mod messages;
 mod mismatch;
 mod operation;
@@ -28,10 +29,12 @@ use bytemuck::Pod;
 
 pub use self::call::{Call, Name};
 pub use self::engine::Collectives;
+pub use self::landing::{Joined, Landing, make_room};
 pub(crate) use self::order::Requests;
 pub(crate) use self::plan::Blocks;
 use self::plan::Plan;
-pub use self::reduction::{Reduction, UserOperator};
+pub use self::plan::Scan;
+pub use self::reduction::{Reduction, UserOperator, combine_each};
 use self::shm_barrier::{MAX_SHARED, Round};
 pub use self::team::Team;
 pub use self::turn::{Label, Signature, Turn};

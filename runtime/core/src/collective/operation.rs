@@ -6,12 +6,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::{Wake, Waker};
 
-use gasline_pshm::copy;
+use gasline_pshm::{copy, copy_past_cache};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::call::Call;
-use super::messages::{Header, Key, Messenger, PROBE, Unread};
+use super::messages::{Header, Key, Messenger, Outgoing, PROBE, Unread};
 use super::mismatch::{History, Mismatch, Outcome};
 use super::plan::{PIECE, Plan, Step, With};
 use super::reduction::Reduction;
@@ -28,6 +28,9 @@ use crate::transport::{Doorbell, Place};
 
 /// A buffer that a large collective has grown past this is given back.
 const KEPT_BYTES: usize = 2 << 20;
+
+/// A collective that moves this much on one rank would only flush the cache by going through it.
+const PAST_CACHE_FROM: usize = 16 << 20;
 
 /// What a message brings.
 #[derive(Clone, Copy)]
@@ -118,6 +121,8 @@ pub struct Operation {
     /// What the plan needs, and from when it is active the buffer.
     scratch_len: usize,
     scratch: Vec<u128>,
+    /// The bytes that its steps move.
+    volume: usize,
     /// For one that follows requests: it starts once the event is done, and ends once this rank has
     /// handled those of the members.
     pub order: Option<(Event, Members)>,
@@ -146,6 +151,13 @@ impl Operation {
         let mut plan = Plan::new(place, &mut self.steps);
         build(&mut plan);
         self.scratch_len = plan.scratch_len;
+        self.volume = plan.volume;
+    }
+
+    /// Whether its copies bypass the cache. A reduction or a relay soon reads what it has written.
+    #[inline]
+    fn is_streamed(&self) -> bool {
+        self.volume >= PAST_CACHE_FROM && self.reduction.is_none() && self.scratch_len == 0
     }
 
     /// What it takes of its team's window.
@@ -282,6 +294,7 @@ impl Operation {
             match (with, &self.reduction) {
                 (With::Left(left), Some(reduction)) => reduction.combine(to, left, from, len),
                 (With::Right(right), Some(reduction)) => reduction.combine(to, from, right, len),
+                _ if self.is_streamed() => copy_past_cache(to, from, len),
                 _ => copy(to, from, len),
             }
         }
@@ -310,8 +323,9 @@ impl Operation {
             match step {
                 Step::Send { peer, tag, from, len } => {
                     let header = Header { tag, ..self.header };
+                    let data = Outgoing { from, len, is_streamed: self.is_streamed() };
                     // SAFETY: a plan keeps within its caller's buffers, and fences what it reuses.
-                    let unread = unsafe { messenger.send(peer, header, from, len, &mut staged) };
+                    let unread = unsafe { messenger.send(peer, header, data, &mut staged) };
                     self.unread.extend(unread.map(|unread| (self.next, unread)));
                 }
                 Step::Take { from, to, len, with } => self.combine(from, to, len, with),

@@ -18,9 +18,13 @@ pub type UserOperator = unsafe extern "C" fn(
 /// Takes the output, the two inputs and a count.
 type Kernel = unsafe fn(*mut u8, *const u8, *const u8, usize);
 
+/// The same, and then a closure of a Rust program's.
+type ClosureKernel = unsafe fn(*mut u8, *const u8, *const u8, usize, *const ());
+
 #[derive(Debug, Clone, Copy)]
 enum Operator {
     BuiltIn(Kernel),
+    Closure(ClosureKernel, usize),
     User(UserOperator, usize),
 }
 
@@ -40,10 +44,17 @@ const BLOCK: usize = 8;
 /// A block of a user operator's work, which stays in the first-level cache.
 const USER_BLOCK: usize = 8 << 10;
 
-/// Runs a built-in operator with the widest vectors that are known to help. They keep more reads
+/// Elements up to this size may share a vector. Blocks of larger ones would only fill the stack.
+const LARGEST_IN_BLOCKS: usize = 32;
+
+/// Runs an operator with the widest vectors that are known to help. They keep more reads
 /// under way at once, which counts most when an operand is in another core's cache.
+///
+/// # Safety
+/// Each has `count` elements, at any alignment. `out` is one of the inputs or apart from both.
 #[inline]
-unsafe fn each<T: Copy>(
+#[doc(hidden)]
+pub unsafe fn combine_each<T: Copy>(
     out: *mut T,
     left: *const T,
     right: *const T,
@@ -51,7 +62,7 @@ unsafe fn each<T: Copy>(
     op: impl Fn(T, T) -> T,
 ) {
     #[cfg(target_arch = "x86_64")]
-    if count >= BLOCK && is_x86_feature_detected!("avx2") {
+    if count >= BLOCK && size_of::<T>() <= LARGEST_IN_BLOCKS && is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
         unsafe fn with_avx2(work: impl FnOnce()) {
             work();
@@ -78,14 +89,11 @@ unsafe fn in_blocks<T: Copy>(
     count: usize,
     op: impl Fn(T, T) -> T,
 ) {
-    let whole = count - count % BLOCK;
+    let whole = if size_of::<T>() <= LARGEST_IN_BLOCKS { count - count % BLOCK } else { 0 };
     // SAFETY: every index is below `count`, and the caller vouches for that many elements.
     unsafe {
         for at in (0..whole).step_by(BLOCK) {
-            let [left, right] =
-                [left, right].map(|side| side.add(at).cast::<[T; BLOCK]>().read_unaligned());
-            let block: [T; BLOCK] = std::array::from_fn(|index| op(left[index], right[index]));
-            out.add(at).cast::<[T; BLOCK]>().write_unaligned(block);
+            one_block(out.add(at), left.add(at), right.add(at), &op);
         }
         for at in whole..count {
             out.add(at)
@@ -94,11 +102,23 @@ unsafe fn in_blocks<T: Copy>(
     }
 }
 
+/// It is a function of its own so that, where it is not called, its arrays take no stack.
+#[inline]
+unsafe fn one_block<T: Copy>(out: *mut T, left: *const T, right: *const T, op: impl Fn(T, T) -> T) {
+    // SAFETY: the caller vouches for a block of each.
+    unsafe {
+        let left = left.cast::<[T; BLOCK]>().read_unaligned();
+        let right = right.cast::<[T; BLOCK]>().read_unaligned();
+        let block: [T; BLOCK] = std::array::from_fn(|index| op(left[index], right[index]));
+        out.cast::<[T; BLOCK]>().write_unaligned(block);
+    }
+}
+
 macro_rules! kernel {
     ($ty:ty, $op:expr) => {
         // SAFETY: `Reduction::combine` passes on its caller's promise.
         Some(|out, left, right, count| unsafe {
-            each::<$ty>(out.cast(), left.cast(), right.cast(), count, $op)
+            combine_each::<$ty>(out.cast(), left.cast(), right.cast(), count, $op)
         })
     };
 }
@@ -155,10 +175,25 @@ impl Reduction {
     /// Until each reduction that uses it is done, any thread may call `operator` with `data`, on
     /// the caller's buffers or on copies that are aligned to 16 bytes.
     pub unsafe fn user(size: usize, operator: UserOperator, data: *const c_void) -> Result<Self> {
+        Self::custom(size, Operator::User(operator, data as usize))
+    }
+
+    /// One that writes its result anywhere, and so needs no copy of an operand.
+    ///
+    /// # Safety
+    /// Until each reduction that uses it is done, any thread may call `kernel` with `closure`.
+    #[doc(hidden)]
+    #[inline]
+    pub unsafe fn closure(size: usize, kernel: ClosureKernel, closure: *const ()) -> Result<Self> {
+        Self::custom(size, Operator::Closure(kernel, closure as usize))
+    }
+
+    #[inline]
+    fn custom(size: usize, operator: Operator) -> Result<Self> {
         if size == 0 {
             return Err(Error::invalid("the elements of a reduction need at least one byte"));
         }
-        Ok(Self { operator: Operator::User(operator, data as usize), size, code: USER })
+        Ok(Self { operator, size, code: USER })
     }
 
     #[inline]
@@ -198,6 +233,10 @@ impl Reduction {
             Operator::BuiltIn(kernel) => {
                 // SAFETY: the caller's promise. A built-in element is 4 or 8 bytes.
                 return unsafe { kernel(out, left, right, len >> self.size.ilog2()) };
+            }
+            Operator::Closure(kernel, closure) => {
+                // SAFETY: the caller's promise, and `closure`'s caller's.
+                return unsafe { kernel(out, left, right, len / self.size, closure as *const ()) };
             }
             Operator::User(operator, data) => (operator, data as *const c_void),
         };

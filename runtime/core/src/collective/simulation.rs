@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::plan::{Blocks, Plan, Step};
+use super::plan::{Blocks, Plan, Scan, Step};
 use super::tree::Tree;
 use crate::Rank;
 use crate::layout::Piece;
@@ -22,7 +22,7 @@ const ALGORITHMS: [(&str, Algorithm); 8] = [
     ("gather", |plan, root| plan.gather(root, (TO, FROM), Blocks::Equal(8), false)),
     ("scatter", |plan, root| plan.scatter(root, (TO, FROM), Blocks::Equal(8), false)),
     ("allgather", |plan, _| plan.allgather((TO, FROM), Blocks::Equal(8))),
-    ("scan", |plan, _| plan.scan(TO, FROM, 8, 1)),
+    ("scan", |plan, _| plan.scan(TO, FROM, 8, 1, Scan::Inclusive)),
 ];
 
 const ALL_TO_ALL: Algorithm = |plan, _| {
@@ -103,12 +103,14 @@ fn simulate(neighbourhoods: &[u32], root: Rank, algorithm: Algorithm) -> Cost {
 
 #[test]
 fn every_plan_finishes_on_every_small_team() {
-    let in_pieces: [Algorithm; 12] = [
+    let in_pieces: [Algorithm; 14] = [
         |plan, root| plan.broadcast(root, TO, FROM, 3 << 20),
         |plan, root| plan.reduce(root, TO, TO, 24, 100_000),
         |plan, _| plan.allreduce(TO, TO, 24, 87_400),
         |plan, _| plan.allreduce(TO, FROM, 5000, 3),
-        |plan, _| plan.scan(TO, FROM, 8, 300_000),
+        |plan, _| plan.scan(TO, FROM, 8, 300_000, Scan::Inclusive),
+        |plan, _| plan.scan(TO, TO, 8, 300_000, Scan::Exclusive),
+        |plan, _| plan.reduce_scatter(TO, FROM, 24, 30_000),
         |plan, root| plan.gather(root, (TO, FROM), Blocks::Equal(1 << 20), false),
         |plan, root| plan.scatter(root, (TO, FROM), Blocks::Equal(700_000), false),
         |plan, root| plan.gather(root, (TO, FROM), Blocks::Equal(3_500_000), false),

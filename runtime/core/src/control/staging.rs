@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
-use gasline_pshm::{Neighbourhood, STAGING_BYTES, copy};
+use gasline_pshm::{Neighbourhood, STAGING_BYTES, copy, copy_past_cache};
 
 use crate::memory::Heap;
 use crate::sync::lock;
@@ -64,7 +64,7 @@ impl Staging {
         }
     }
 
-    /// Copies `original`, if there is room for `purpose`.
+    /// Copies `original`, if there is room for `purpose`. A copy that `is_streamed` bypasses the cache.
     ///
     /// # Safety
     /// `original` is readable.
@@ -72,6 +72,7 @@ impl Staging {
         &'static self,
         original: Range<usize>,
         purpose: Purpose,
+        is_streamed: bool,
     ) -> Option<Arc<Staged>> {
         let lent_len = COUNT + original.len().next_multiple_of(COUNT);
         let mut blocks = lock(&self.blocks);
@@ -96,6 +97,7 @@ impl Staging {
             self.readers(own, offset).store(0, Relaxed);
         }
         drop(blocks);
+        let copy = if is_streamed { copy_past_cache } else { copy };
         // SAFETY: the caller's promise, and the destination has just been allocated.
         unsafe { copy(self.pshm.staging(own).add(offset), original.start as _, original.len()) };
         Some(Arc::new(Staged { staging: self, block, offset, original, is_lent }))

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::Runtime;
-use crate::collective::{Blocks, Call, Name, Reduction, Requests, Team};
+use crate::collective::{Blocks, Call, Name, Reduction, Requests, Scan, Team};
 use crate::event::Event;
 use crate::layout::Piece;
 use crate::{Error, Rank, Result};
@@ -135,7 +135,7 @@ impl Runtime {
         // SAFETY: the plan keeps within the buffers.
         unsafe {
             self.collectives.start(team, call, Some(reduction), done, |plan| {
-                plan.scan(destination, source, reduction.size(), count)
+                plan.scan(destination, source, reduction.size(), count, Scan::Inclusive)
             })
         }
     }

@@ -112,15 +112,23 @@ fn the_varying_forms_send_few_more_messages_than_the_plain_ones() {
             team: runtime.world(),
             waiter: runtime.progress,
         };
-        let parcel = |from: Rank, to: Rank| vec![[from, to]; ((from + to) % 3) as usize];
+        let parcel = |from: Rank, to: Rank| vec![[from, to]; 10 * ((from + to) % 3) as usize];
         let outgoing = Vec::from_iter((0..RANKS).map(|to| parcel(me, to)));
         let outgoing = Vec::from_iter(outgoing.iter().map(Vec::as_slice));
         let to = |rank| Vec::from_iter((0..RANKS).map(|from| parcel(from, rank)));
+        type Parcels = Vec<Vec<[Rank; 2]>>;
+        let landed = |call: &dyn Fn(&mut Parcels) -> crate::Result<()>| {
+            let mut all = Vec::new();
+            call(&mut all).map(|()| all).unwrap()
+        };
         let calls: [&dyn Fn() -> bool; 4] = [
-            &|| varying.gather(root, &parcel(me, root)).unwrap() == (me == root).then(|| to(root)),
+            &|| {
+                let all = landed(&|all| varying.gather(root, &parcel(me, root), all));
+                all == if me == root { to(root) } else { Vec::new() }
+            },
             &|| varying.scatter(root, &outgoing).unwrap() == parcel(root, me),
-            &|| varying.allgather(&parcel(me, 0)).unwrap() == to(0),
-            &|| varying.all_to_all(&outgoing).unwrap() == to(me),
+            &|| landed(&|all| varying.allgather(&parcel(me, 0), all)) == to(0),
+            &|| landed(&|all| varying.all_to_all(&outgoing, all)) == to(me),
         ];
         for (call, sent) in calls.into_iter().zip(sent) {
             let before = node.counted("messages").unwrap();

@@ -19,21 +19,25 @@ pub enum Blocks<'a> {
     /// Each one's offset, and then the end. A member needs only those of the ranks that it stands
     /// for, unless it is to hold every block.
     At(&'a [usize]),
+    /// Each one by itself, whatever the buffer. That is only for a team that is all top.
+    Apart(&'a [Piece]),
 }
 
 impl Blocks<'_> {
-    fn start(self, rank: Rank) -> usize {
-        match self {
-            Self::Equal(block) => rank as usize * block,
-            Self::At(offsets) => offsets[rank as usize],
-        }
-    }
-
     /// The blocks of `span`, in a buffer that begins with the block of `origin`.
     fn of(self, span: &Span, buffer: *const u8, origin: Rank) -> Piece {
-        let start = self.start(span.start);
-        let end = self.start(span.end);
-        Piece { address: buffer.expose_provenance() + start - self.start(origin), len: end - start }
+        let ranks = [origin, span.start, span.end].map(|rank| rank as usize);
+        let [origin, start, end] = match self {
+            Self::Equal(block) => ranks.map(|rank| rank * block),
+            Self::At(offsets) => ranks.map(|rank| offsets[rank]),
+            Self::Apart(pieces) => return pieces[span.start as usize],
+        };
+        Piece { address: buffer.expose_provenance() + start - origin, len: end - start }
+    }
+
+    /// Where the block of `rank` is in a buffer of them all.
+    fn start_of(self, rank: Rank, buffer: *const u8) -> *mut u8 {
+        self.of(&(rank..rank + 1), buffer, 0).address as *mut u8
     }
 }
 
@@ -152,7 +156,7 @@ impl Plan<'_> {
         let is_root = place.rank == root;
         let above = place.parent.unwrap_or(root);
         let span = match () {
-            () if is_root || keeps => destination.wrapping_add(blocks.start(place.rank)),
+            () if is_root || keeps => blocks.start_of(place.rank, destination),
             () if place.children.is_empty() => source.cast_mut(),
             () => return self.relay_up(&self.shares(source, blocks), above),
         };
@@ -169,7 +173,7 @@ impl Plan<'_> {
     pub fn allgather(&mut self, (destination, source): (*mut u8, *const u8), blocks: Blocks<'_>) {
         let place = self.place;
         let of = |span: &Span| blocks.of(span, destination, 0);
-        let span = destination.wrapping_add(blocks.start(place.rank));
+        let span = blocks.start_of(place.rank, destination);
         let span = self.gather_children(span, source, blocks);
         let all = of(&(0..place.size));
         if let Some(parent) = place.parent {
@@ -210,7 +214,7 @@ impl Plan<'_> {
             if let Some(parent) = place.parent {
                 self.discard(parent, blocks.of(&own, source, 0));
             }
-            source.wrapping_add(blocks.start(root))
+            blocks.start_of(root, source).cast_const()
         } else if keeps || own.len() == 1 {
             self.receive_each([(above, blocks.of(&own, destination, own.start))]);
             destination

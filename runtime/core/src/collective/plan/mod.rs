@@ -3,15 +3,17 @@
 //! Steps run in order, but a send may still be reading its buffer until a [`Step::Fence`] or until
 //! its receiver has sent something that depends on it. A message is matched by its sender and its tag.
 //!
-//! The algorithms here follow the tree. See also [`slices`] and [`blocks`].
+//! The algorithms here follow the tree. See also [`slices`], [`blocks`] and [`partial`].
 
 mod blocks;
+mod partial;
 mod relay;
 mod slices;
 
 use std::ops::RangeInclusive;
 
 pub use self::blocks::{Blocks, MAX_BUNDLED};
+pub use self::partial::Scan;
 use super::tree::{NEAR, Place, Span};
 use crate::Rank;
 
@@ -97,6 +99,8 @@ pub struct Plan<'a> {
     steps: &'a mut Vec<Step>,
     /// The bytes of scratch buffer that the steps need.
     pub scratch_len: usize,
+    /// The bytes that the steps send, receive and take.
+    pub volume: usize,
     tag: u32,
     /// The first step of the latest sends that [`limit_unread`](Self::limit_unread) counts together.
     batch: usize,
@@ -114,21 +118,24 @@ fn pieces(most: usize, size: usize, count: usize) -> impl Iterator<Item = (usize
 impl<'a> Plan<'a> {
     #[inline]
     pub fn new(place: &'a Place, steps: &'a mut Vec<Step>) -> Self {
-        Self { place, steps, scratch_len: 0, tag: 0, batch: 0, batch_bytes: 0 }
+        Self { place, steps, scratch_len: 0, volume: 0, tag: 0, batch: 0, batch_bytes: 0 }
     }
 
     #[inline]
     fn send(&mut self, peer: Rank, from: *const u8, len: usize) {
+        self.volume += len;
         self.steps.push(Step::Send { peer, tag: self.tag, from, len });
     }
 
     #[inline]
     fn receive(&mut self, peer: Rank, to: *mut u8, len: usize, with: With) {
+        self.volume += len;
         self.steps.push(Step::Receive { peer, tag: self.tag, to, len, with });
     }
 
     fn take(&mut self, to: *mut u8, from: *const u8, len: usize, with: With) {
         if to.cast_const() != from || !matches!(with, With::Nothing) {
+            self.volume += len;
             self.steps.push(Step::Take { from, to, len, with });
         }
     }
@@ -251,15 +258,15 @@ impl<'a> Plan<'a> {
         })
     }
 
-    /// Combines in `out` what the top sends, with `own` in this member's turn if it has one.
+    /// Combines in `out` what `members` send, with `own` in this member's turn if it has one.
     /// `spare` is used in place of `out` until then.
     #[inline]
-    fn fold_top(&mut self, out: *mut u8, spare: *mut u8, own: *const u8, len: usize) {
+    fn fold(&mut self, members: &[Span], out: *mut u8, spare: *mut u8, own: *const u8, len: usize) {
         let place = self.place;
-        let turn = place.top.iter().position(|span| span.start == place.rank);
+        let turn = members.iter().position(|span| span.start == place.rank);
         let (before, after) = match turn {
-            Some(turn) => (&place.top[..turn], &place.top[turn + 1..]),
-            None => (&place.top[..], &[][..]),
+            Some(turn) => (&members[..turn], &members[turn + 1..]),
+            None => (members, &[][..]),
         };
         match before {
             [] if after.is_empty() => self.copy(out, own, len),
@@ -308,7 +315,7 @@ impl<'a> Plan<'a> {
             if is_root {
                 let out = destination.wrapping_add(at);
                 let is_in_the_way = place.parent.is_none() && own == out.cast_const();
-                self.fold_top(out, if is_in_the_way { work } else { out }, own, len);
+                self.fold(&place.top, out, if is_in_the_way { work } else { out }, own, len);
             }
             self.tag += 1;
         }
@@ -336,56 +343,8 @@ impl<'a> Plan<'a> {
             let is_late = place.top.iter().skip(2).any(|span| span.start == place.rank);
             let spare = (is_late && own == destination.cast_const()).then(|| self.scratch(len));
             self.top_peers().for_each(|peer| self.send(peer.start, own, len));
-            self.fold_top(destination, spare.unwrap_or(destination), own, len);
+            self.fold(&place.top, destination, spare.unwrap_or(destination), own, len);
         }
         self.send_down(destination, len);
-    }
-
-    pub fn scan(&mut self, destination: *mut u8, source: *const u8, size: usize, count: usize) {
-        for (at, len) in pieces(PIECE, size, count) {
-            if at > 0 {
-                self.fence_before(self.steps.len());
-            }
-            self.scan_piece(destination.wrapping_add(at), source.wrapping_add(at), len);
-            self.tag += 1;
-        }
-    }
-
-    /// Totals go up the tree, and each member is then sent the total of the ranks before it.
-    fn scan_piece(&mut self, destination: *mut u8, source: *const u8, len: usize) {
-        let place = self.place;
-        let stride = len.next_multiple_of(16);
-        let children = place.children.len();
-        let scratch = self.scratch((children + 1) * stride);
-        // Slot `n` holds the total of this member and its first `n` children.
-        let slot = |index: usize| scratch.wrapping_add(index * stride);
-        self.copy(slot(0), source, len);
-        for (index, child) in place.children.iter().enumerate() {
-            self.receive(child.start, slot(index + 1), len, With::Left(slot(index)));
-        }
-
-        // Until the end, the destination holds the total of the ranks before this one.
-        if let Some(parent) = place.parent {
-            self.send(parent, slot(children), len);
-            self.receive(parent, destination, len, With::Nothing);
-        } else {
-            let is_later = |span: &&Span| span.start > place.rank;
-            self.top_peers()
-                .filter(is_later)
-                .for_each(|peer| self.send(peer.start, slot(children), len));
-            for peer in self.top_peers().filter(|peer| !is_later(peer)) {
-                let with = if peer.start == 0 { With::Nothing } else { With::Left(destination) };
-                self.receive(peer.start, destination, len, with);
-            }
-        }
-        for (index, child) in place.children.iter().enumerate() {
-            if place.rank > 0 {
-                self.take(slot(index), slot(index), len, With::Left(destination));
-            }
-            self.send(child.start, slot(index), len);
-        }
-        let with =
-            if place.rank > 0 && children == 0 { With::Left(destination) } else { With::Nothing };
-        self.take(destination, slot(0), len, with);
     }
 }
