@@ -76,6 +76,8 @@ fn every_setup_is_measured_and_written_in_every_format() {
                 "gather",
                 "lone_am_neighbours",
                 "put_safe",
+                "serde_plain",
+                "array_gather",
                 "gups",
                 "sort",
             ]);

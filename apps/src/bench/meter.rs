@@ -177,7 +177,7 @@ impl<'a> Meter<'a> {
         }
     }
 
-    /// Samples in rounds until the time is up. The first rounds find the size of a batch.
+    /// Samples in rounds until the time is up. The first rounds find the size of each way's batch.
     fn sample<const N: usize>(
         &self,
         first_batch: u64,
@@ -203,17 +203,20 @@ impl<'a> Meter<'a> {
             let taken = all[0].nanoseconds.len();
             let left = self.end.saturating_duration_since(now).as_nanos() as u64;
             let each = ((now - begun).as_nanos() as u64 / count).max(1);
-            let mut batch = all[0].better_batch(&least);
+            let mut batches = all.each_mut().map(|samples| samples.better_batch(&least));
             count = match taken {
                 _ if left == 0 || taken >= MAX_SAMPLES => 0,
                 _ if taken <= TRIAL || !self.case.collective => 1,
                 _ => (left / each / 2).clamp(1, MAX_ROUND.min(2 * count)),
             };
             if self.case.collective {
-                [batch, count] = leaders(self.runtime, [batch, count])?;
+                [count] = leaders(self.runtime, [count])?;
+                if taken == TRIAL {
+                    batches = leaders(self.runtime, batches)?;
+                }
             }
-            if count > 0 && batch != all[0].batch {
-                all = [(); N].map(|()| Samples::new(batch));
+            if count > 0 && batches != all.each_ref().map(|samples| samples.batch) {
+                all = batches.map(Samples::new);
             }
         }
         Ok(all)

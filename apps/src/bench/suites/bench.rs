@@ -8,7 +8,7 @@ use gasline::raw::{Handler, Message, Mode, Runtime, Token};
 use gasline::{Rank, Shared, World};
 
 use super::cuda::{self, Gpu};
-use super::{Case, Result, expect, pattern};
+use super::{Case, Result, expect, pairs, pattern};
 
 /// The least size of a buffer, over which a stream of small transfers spreads.
 pub const WINDOW: usize = 64 << 10;
@@ -85,7 +85,9 @@ impl Bench {
     }
 
     pub fn segment_size(cases: &[Case]) -> usize {
-        Self::capacity(cases) + SPARE
+        let of_pairs = cases.iter().filter(|case| case.suite == pairs::SUITE.name);
+        let largest_pair = of_pairs.map(|case| case.bytes).max().unwrap_or(0);
+        Self::capacity(cases) + SPARE + pairs::COPIES * largest_pair
     }
 
     /// Collective.

@@ -8,6 +8,7 @@ mod collectives;
 mod cuda;
 mod messages;
 mod neighbours;
+mod pairs;
 mod pattern;
 mod safe;
 mod sizes;
@@ -35,6 +36,7 @@ pub const SUITES: &[Suite] = &[
     neighbours::SUITE,
     safe::SUITE,
     tasks::SUITE,
+    pairs::SUITE,
     cuda::SUITE,
     applications::SUITE,
 ];
