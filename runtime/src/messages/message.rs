@@ -6,7 +6,9 @@
 mod compound;
 mod deserialize;
 mod error;
+mod format;
 mod serialize;
+mod shapes;
 
 use std::any::{Any, type_name};
 use std::cell::Cell;

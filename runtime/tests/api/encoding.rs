@@ -67,10 +67,12 @@ struct Flat {
     rest: BTreeMap<String, Untagged>,
 }
 
-fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug + 'static>(
+/// Alone, a short value has its names in it. Among others, it refers to a table of them.
+fn survives<T: Serialize + DeserializeOwned + Clone + PartialEq + Debug + 'static>(
     world: &World,
     value: T,
 ) {
+    arrives(world, Serde(vec![value.clone(); 3]));
     arrives(world, Serde(value));
 }
 
@@ -167,6 +169,94 @@ fn every_attribute_and_shape_arrives_unchanged() {
         survives(world, vec![-1.5f64; 3]);
         let odd = f64::from_bits(0x7ff8_0000_dead_beef);
         assert_eq!(world.broadcast_value(0, Some(&Serde([odd])))?.0[0].to_bits(), odd.to_bits());
+        Ok(())
+    });
+}
+
+/// Each subset of its options is a shape of its own.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Sparse {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    a: Option<u8>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    b: Option<u8>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    c: Option<u8>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    d: Option<u8>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    e: Option<u8>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    f: Option<u8>,
+}
+
+/// It writes as many fields as it reads, but not the same ones.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Lopsided {
+    #[serde(skip_deserializing)]
+    written: u8,
+    #[serde(serialize_with = "without_a_count")]
+    both: Vec<u16>,
+    #[serde(default, skip_serializing)]
+    read: u8,
+}
+
+fn without_a_count<S: serde::Serializer>(items: &[u16], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(items.iter().filter(|_| true))
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Empty {}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Aliased {
+    #[serde(alias = "old")]
+    new: Empty,
+    last: u8,
+}
+
+/// Its visitor is written by hand, and takes only a map.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+struct ByName {
+    only: u8,
+}
+
+impl<'de> Deserialize<'de> for ByName {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_struct("ByName", &["only"], Self { only: 0 })
+    }
+}
+
+impl<'de> serde::de::Visitor<'de> for ByName {
+    type Value = Self;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("struct ByName")
+    }
+
+    fn visit_map<A: serde::de::MapAccess<'de>>(self, mut map: A) -> Result<Self, A::Error> {
+        Ok(Self { only: map.next_entry::<String, u8>()?.expect("it has a field").1 })
+    }
+}
+
+#[test]
+fn fields_are_matched_by_name_wherever_their_order_would_mislead() {
+    gasline::test(1, |world| {
+        let sparse = (0..128u8).map(|subset| {
+            let [a, b, c, d, e, f] = std::array::from_fn(|at| Some(at as u8 + subset))
+                .map(|it| it.filter(|it| subset >> (it - subset) & 1 == 1));
+            Sparse { a, b, c, d, e, f }
+        });
+        survives(world, Vec::from_iter(sparse));
+        for len in [0, 30, 31, 200, 20_000] {
+            survives(world, Lopsided { written: 0, both: (0..len).collect(), read: 0 });
+        }
+        survives(world, (Aliased { new: Empty {}, last: 1 }, ByName { only: 2 }));
+        for bit in 0..64 {
+            let word = 1u64 << bit;
+            survives(world, (word, word - 1, word as i64, !word as i64, word as i32, word as i16));
+            survives(world, (Untagged::Number(word as i64), word as u32, word as u16));
+        }
         Ok(())
     });
 }
