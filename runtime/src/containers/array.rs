@@ -17,12 +17,9 @@ use crate::checks::{check_index, check_length};
 use crate::collectives::agreement::{Motion, digest};
 use crate::job::team::Team;
 use crate::memory::atomic::Number;
-use crate::memory::pointer::{GlobalPtr, GlobalSlice};
+use crate::memory::pointer::GlobalPtr;
 use crate::memory::shared::{Element, Shared};
 use crate::{Rank, Result};
-
-/// How many elements local iteration copies at a time.
-const CHUNK: usize = 512;
 
 /// An array whose elements are spread over the members of a team. Any member reads and writes any
 /// of them by a global index, under the rules of [`Shared`].
@@ -133,12 +130,8 @@ impl<T: Pod> DistArray<T> {
 
     /// Copies of the elements that this rank owns, with their indices.
     pub fn iter_local(&self) -> impl Iterator<Item = (usize, T)> {
-        let mine = self.shared.local();
-        let chunks = (0..mine.len()).step_by(CHUNK).flat_map(move |start| {
-            let chunk = mine.slice(start..mine.len().min(start + CHUNK));
-            chunk.and_then(GlobalSlice::to_vec).expect("a rank can always read its own part")
-        });
-        self.local_indices().zip(chunks)
+        let mut indices = self.layout.indices(self.shared.team().rank());
+        fold::Elements::new(self.shared.local()).map(move |value| (indices.step(), value))
     }
 
     /// Reads the elements from `start` on into `buffer`.
@@ -167,9 +160,12 @@ impl<T: Pod> DistArray<T> {
     /// Reads the elements at `indices`, with few messages.
     #[track_caller]
     pub fn gather(&self, indices: &[usize]) -> Result<Vec<T>> {
-        let mut values = zeroed_vec(indices.len());
-        // SAFETY: there is a writable value for each index.
-        unsafe { self.copy_indexed("gather", Direction::Get, indices, values.as_mut_ptr()) }?;
+        let mut values = Vec::with_capacity(indices.len());
+        // SAFETY: there is room for a value for each index, and a get that succeeds writes them all.
+        unsafe {
+            self.copy_indexed("gather", Direction::Get, indices, values.as_mut_ptr())?;
+            values.set_len(indices.len());
+        }
         Ok(values)
     }
 

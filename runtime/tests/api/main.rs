@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod arrays;
+mod bulk;
 mod collectives;
 mod encoding;
 mod endings;

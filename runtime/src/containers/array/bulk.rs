@@ -5,12 +5,13 @@ use std::sync::atomic::fence;
 
 use bytemuck::Pod;
 use gasline_core::extension::{Awaited, Direction, Extension, placed};
-use gasline_pshm::{Spaced, copy, copy_strided};
+use gasline_pshm::copy;
+use smallvec::SmallVec;
 
 use super::DistArray;
-use super::layout::Layout;
+use super::layout::{Layout, Run};
 use crate::checks::check_index;
-use crate::job::activity::{client, is_client, is_open};
+use crate::job::activity::client;
 use crate::job::team::Team;
 use crate::memory::allocation::Part;
 use crate::raw::{Completion, Piece, Runtime, Strided};
@@ -22,8 +23,14 @@ const WINDOW: usize = 1 << 14;
 /// How many such windows are in flight.
 const WINDOWS_AHEAD: usize = 8;
 
+/// How many elements of mapped parts are on their way to the cache while one is copied.
+const AHEAD: usize = 32;
+
+/// The bytes of a buffer that are dealt to all members before the next, so that they stay in cache.
+const DEALT_AT_ONCE: usize = 16 << 10;
+
 /// Returns the destination and the source.
-#[inline(always)]
+#[inline]
 fn ends<P>(direction: Direction, local: P, remote: P) -> (P, P) {
     match direction {
         Direction::Get => (local, remote),
@@ -33,6 +40,7 @@ fn ends<P>(direction: Direction, local: P, remote: P) -> (P, P) {
 
 impl<T: Pod> DistArray<T> {
     /// A thread that may not communicate may still reach the elements of this rank.
+    #[inline]
     #[track_caller]
     fn check_reach(
         &self,
@@ -40,11 +48,15 @@ impl<T: Pod> DistArray<T> {
         mut indices: impl Iterator<Item = usize>,
     ) -> Result<()> {
         let is_own = |index| self.layout.locate(index).0 == self.shared.team().rank();
-        client(call).or_else(|refusal| if indices.all(is_own) { Ok(()) } else { Err(refusal) })
+        match client(call) {
+            Err(refusal) if !indices.all(is_own) => Err(refusal),
+            _ => Ok(()),
+        }
     }
 
     /// # Safety
     /// `buffer` is readable, and for a get writable.
+    #[inline]
     #[track_caller]
     pub(super) unsafe fn copy_range(
         &self,
@@ -53,54 +65,72 @@ impl<T: Pod> DistArray<T> {
         start: usize,
         buffer: *mut [T],
     ) -> Result<()> {
+        let layout = self.layout;
         let end = start.saturating_add(buffer.len());
-        let len = self.len();
-        if end > len {
-            return Err(Error::BadRange { call: placed(call), start, end, len });
+        if end > layout.len {
+            return Err(Error::BadRange { call: placed(call), start, end, len: layout.len });
         }
-        let runs = self.layout.runs(start..end);
+        self.check_reach(call, layout.runs(start..end).map(|run| run.first))?;
+        let parts = self.shared.allocation.parts(call)?;
         let runtime = self.shared.team().runtime;
-        self.check_reach(call, runs.iter().map(|(first, _)| *first))?;
+        let stride = layout.stride();
+        let local = |run: Run| buffer.cast::<T>().wrapping_add(run.first - start);
+        let place = |run: Run| {
+            let (rank, offset) = layout.locate(run.first);
+            (&parts[rank as usize], offset * size_of::<T>())
+        };
+
         let mut done = Awaited::new(runtime.waiter());
-        let element = size_of::<T>();
-        for (first, count) in runs {
-            let (rank, offset) = self.layout.locate(first);
-            let remote = self.shared.on(rank)?.slice(offset..offset + count)?.start;
-            let local = buffer.cast::<T>().wrapping_add(first - start).cast();
-            let strides = [element * self.layout.stride(), element].map(|bytes| bytes as isize);
-            let block = Strided {
-                local,
-                local_strides: &strides[..1],
-                address: remote.address,
-                remote_strides: &strides[1..],
-                element,
-                counts: &[count],
-            };
-            let at = remote.owner.into();
-            let completion = Completion::new(&mut done.0);
+        let mut has_mapped = false;
+        for run in layout.runs(start..end) {
+            let (part, offset) = place(run);
             // SAFETY: the run lies in the buffer and in the part, and `done` waits when dropped.
             unsafe {
-                match direction {
-                    _ if remote.is_this_ranks() => {
-                        let here = Spaced { start: local, stride: strides[0] };
-                        let there = Spaced { start: remote.address as _, stride: strides[1] };
-                        let (to, from) = ends(direction, here, there);
-                        let is_whole = strides[0] == strides[1];
-                        let (len, count) =
-                            if is_whole { (element * count, 1) } else { (element, count) };
-                        copy_strided(to, from, len, count);
+                if part.mapped == 0 {
+                    let block = Strided {
+                        local: local(run).cast(),
+                        local_strides: &[(stride * size_of::<T>()) as isize],
+                        address: part.address + offset,
+                        remote_strides: &[size_of::<T>() as isize],
+                        element: size_of::<T>(),
+                        counts: &[run.count],
+                    };
+                    let at = part.owner.into();
+                    let completion = Completion::new(&mut done.0);
+                    match direction {
+                        Direction::Get => runtime.get_strided(at, &block, completion)?,
+                        Direction::Put => runtime.put_strided(at, &block, None, completion)?,
                     }
-                    Direction::Get => runtime.get_strided(at, &block, completion)?,
-                    Direction::Put => runtime.put_strided(at, &block, None, completion)?,
+                } else if stride == 1 {
+                    let (to, from) =
+                        ends(direction, local(run).cast(), (part.mapped + offset) as _);
+                    copy(to, from, run.count * size_of::<T>());
+                } else {
+                    has_mapped = true;
                 }
             }
         }
+        if has_mapped {
+            let step = (DEALT_AT_ONCE / size_of::<T>()).max(64 * stride);
+            let pieces = (start..end).step_by(step).map(|from| from..end.min(from + step));
+            for run in pieces.flat_map(|piece| layout.runs(piece)) {
+                let (part, offset) = place(run);
+                if part.mapped != 0 {
+                    let mapped = (part.mapped + offset) as *mut T;
+                    // SAFETY: the run lies in the buffer and in the part.
+                    unsafe { deal(direction, local(run), stride, mapped, run.count) };
+                }
+            }
+        }
+        drop(done);
         fence(AcqRel);
         Ok(())
     }
 
+    /// The loops are compiled for one direction only if this is inlined.
+    ///
     /// # Safety
-    /// `values` has an element for each index, readable and for a get writable.
+    /// `values` has room for an element for each index. For a put they are readable.
     #[inline(always)]
     #[track_caller]
     pub(super) unsafe fn copy_indexed(
@@ -110,43 +140,141 @@ impl<T: Pod> DistArray<T> {
         indices: &[usize],
         values: *mut T,
     ) -> Result<()> {
-        let team = self.shared.team();
-        let allocation = &self.shared.allocation;
-        let is_plain_get = direction == Direction::Get && is_client() && is_open();
-        if !is_plain_get {
+        let parts = self.shared.allocation.parts(call)?;
+        let is_confined = client(call).is_err();
+        if direction == Direction::Put || is_confined {
             // A call that is refused must have written nothing.
-            check_index(call, indices.iter().copied().max().unwrap_or(0), self.len().max(1))?;
+            check_indices(call, indices, self.len())?;
             self.check_reach(call, indices.iter().copied())?;
         }
-        let parts = allocation.parts(call)?;
-        let only_own = !is_plain_get && client(call).is_err();
-        if only_own || parts.iter().all(|part| part.mapped != 0) {
-            for (position, index) in indices.iter().enumerate() {
-                check_index(call, *index, self.len())?;
-                let (rank, offset) = self.layout.locate(*index);
-                let mapped = (parts[rank as usize].mapped as *mut T).wrapping_add(offset);
-                // SAFETY: the element is in the array, and its part is this rank's or is mapped.
-                unsafe { copy_one(direction, values.add(position), mapped) };
-            }
-        } else {
-            let count = indices.len().div_ceil(WINDOW).min(WINDOWS_AHEAD);
-            let mut windows = Vec::from_iter((0..count).map(|_| Window::new(team)));
-            for (indices, number) in indices.chunks(WINDOW).zip(0..) {
-                let window = &mut windows[number % WINDOWS_AHEAD];
-                // SAFETY: the caller's promise.
-                unsafe { window.finish(direction) }?;
-                window.sort(call, &self.layout, indices)?;
-                // SAFETY: the caller's promise, and the offsets are those of the array's elements.
-                unsafe { window.start(direction, parts, values.add(number * WINDOW)) }?;
-            }
-            for window in &mut windows {
-                // SAFETY: the caller's promise.
-                unsafe { window.finish(direction) }?;
+        // SAFETY: the caller's promise. A thread that is confined has only this rank's indices.
+        unsafe {
+            if is_confined || parts.iter().all(|part| part.mapped != 0 || part.bytes == 0) {
+                let copied = self.layout.specialise(
+                    #[inline(always)]
+                    |layout| copy_mapped(direction, layout, parts, indices, values),
+                );
+                if copied.is_none() {
+                    return check_indices(call, indices, self.len());
+                }
+            } else {
+                self.copy_by_windows(call, direction, indices, values)?;
             }
         }
         fence(AcqRel);
         Ok(())
     }
+
+    /// # Safety
+    /// As for [`copy_indexed`](Self::copy_indexed).
+    #[track_caller]
+    unsafe fn copy_by_windows(
+        &self,
+        call: &'static str,
+        direction: Direction,
+        indices: &[usize],
+        values: *mut T,
+    ) -> Result<()> {
+        let parts = self.shared.allocation.parts(call)?;
+        let count = indices.len().div_ceil(WINDOW).min(WINDOWS_AHEAD);
+        let mut windows = Vec::from_iter((0..count).map(|_| Window::new(self.shared.team())));
+        for (indices, number) in indices.chunks(WINDOW).zip(0..) {
+            let window = &mut windows[number % WINDOWS_AHEAD];
+            // SAFETY: the caller's promise.
+            unsafe { window.finish(direction) }?;
+            window.sort(call, &self.layout, indices)?;
+            // SAFETY: the caller's promise, and the offsets are those of the array's elements.
+            unsafe { window.start(direction, parts, values.add(number * WINDOW)) }?;
+        }
+        // SAFETY: the caller's promise.
+        windows.iter_mut().try_for_each(|window| unsafe { window.finish(direction) })
+    }
+}
+
+#[inline]
+#[track_caller]
+fn check_indices(call: &'static str, indices: &[usize], len: usize) -> Result<()> {
+    // An index that is too large sets the top bit. Unlike a comparison, this can be vectorised.
+    let last = len.wrapping_sub(1);
+    let bits = indices.iter().fold(0, |bits, index| bits | index | last.wrapping_sub(*index));
+    if bits > isize::MAX as usize {
+        for index in indices {
+            check_index(call, *index, len)?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns `None` if it has stopped at an index that is out of bounds.
+///
+/// # Safety
+/// `parts` are those of the layout, and the owners of `indices` are mapped. `values` is as for
+/// [`DistArray::copy_indexed`].
+#[inline(always)]
+unsafe fn copy_mapped<T>(
+    direction: Direction,
+    layout: Layout,
+    parts: &[Part],
+    indices: &[usize],
+    values: *mut T,
+) -> Option<()> {
+    let base = |(rank, part): (usize, &Part)| (part.mapped as *mut T).wrapping_sub(layout.bias(rank));
+    let bases = SmallVec::<[_; 16]>::from_iter(parts.iter().enumerate().map(base));
+    let bases = &bases[..];
+    let find = |index: usize| {
+        let (rank, offset) = layout.locate_biased(Some(index).filter(|it| *it < layout.len)?);
+        // SAFETY: the element is in the array, so its owner has a part.
+        let element = unsafe { bases.get_unchecked(rank) }.wrapping_add(offset);
+        prefetch(element);
+        Some(element)
+    };
+    // SAFETY: the caller's promise, for an element that `find` gave.
+    let copy = |position: usize, element| unsafe { copy_one(direction, values.add(position), element) };
+
+    let mut found = [std::ptr::null_mut(); AHEAD];
+    let (first, rest) = indices.split_at(indices.len().min(AHEAD));
+    for (element, index) in found.iter_mut().zip(first) {
+        *element = find(*index)?;
+    }
+    for (position, index) in rest.iter().enumerate() {
+        let element = &mut found[position % AHEAD];
+        copy(position, *element);
+        *element = find(*index)?;
+    }
+    (rest.len()..indices.len()).for_each(|position| copy(position, found[position % AHEAD]));
+    Some(())
+}
+
+#[inline]
+fn prefetch<T>(element: *const T) {
+    // SAFETY: a prefetch has no effect but on the caches, whatever its address.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(element.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = element;
+}
+
+/// Copies between every `stride`th element from `local`, and consecutive ones from `mapped`.
+///
+/// # Safety
+/// Each side has `count` elements.
+#[inline(always)]
+unsafe fn deal<T>(
+    direction: Direction,
+    local: *mut T,
+    stride: usize,
+    mapped: *mut T,
+    count: usize,
+) {
+    // SAFETY: the caller's promise.
+    let copy = |at: usize| unsafe { copy_one(direction, local.add(at * stride), mapped.add(at)) };
+    // The compiler does not unroll a loop of assembly by itself.
+    for four in 0..count / 4 {
+        (0..4).for_each(|at| copy(4 * four + at));
+    }
+    (count / 4 * 4..count).for_each(copy);
 }
 
 /// # Safety
@@ -180,7 +308,6 @@ impl<T: Pod> Window<T> {
         Self { done: Awaited::new(runtime.waiter()), runtime, places, far: Vec::new(), values }
     }
 
-    #[inline(always)]
     #[track_caller]
     fn sort(&mut self, call: &'static str, layout: &Layout, indices: &[usize]) -> Result<()> {
         let layout = *layout;
@@ -195,7 +322,6 @@ impl<T: Pod> Window<T> {
 
     /// # Safety
     /// The places are in `parts`, and `values` has an element for each until this is finished.
-    #[inline(always)]
     unsafe fn start(&mut self, direction: Direction, parts: &[Part], values: *mut T) -> Result<()> {
         let far_ones = self.places.iter().zip(parts).filter(|(_, part)| part.mapped == 0);
         self.far.resize(far_ones.map(|(places, _)| places.len()).sum(), T::zeroed());
@@ -235,7 +361,6 @@ impl<T: Pod> Window<T> {
 
     /// # Safety
     /// As for [`start`](Self::start), if it has been started.
-    #[inline(always)]
     unsafe fn finish(&mut self, direction: Direction) -> Result<()> {
         self.runtime.wait(&self.done.0)?;
         let mut far = self.far.iter();

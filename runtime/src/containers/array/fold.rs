@@ -1,68 +1,109 @@
-//! Combining a rank's own elements at the speed of a loop over a slice, although others may write them.
+//! Going through a rank's own elements as fast as through a slice, although others may write them.
 
-use bytemuck::{Pod, bytes_of, pod_read_unaligned, zeroed_vec};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
+
+use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
 use crate::Result;
 use crate::memory::pointer::GlobalSlice;
 
-/// How many bytes are copied at a time, to where the compiler may assume that nothing races.
-const CHUNK: usize = 1024;
-
-/// How many go straight to registers.
+/// How many bytes are read at a time, into registers, where the compiler may assume that nothing races.
 const LINE: usize = 64;
 
-/// `op` is associative and commutative.
-#[inline]
-pub fn fold<T: Pod>(mine: GlobalSlice<'_, T>, op: impl Fn(T, T) -> T) -> Result<Option<T>> {
-    let (mut total, done) = match mine.start.direct() {
-        // SAFETY: the slice is mapped there.
-        Some(start) => unsafe { fold_lines(start, mine.len(), &op) },
-        None => (None, 0),
-    };
-    let mut chunk = zeroed_vec::<T>((CHUNK / size_of::<T>()).max(1));
-    let step = chunk.len();
-    for start in (done..mine.len()).step_by(step) {
-        let chunk = &mut chunk[..step.min(mine.len() - start)];
-        mine.slice(start..start + chunk.len())?.get(chunk)?;
-        let (first, rest) = total.map_or((chunk[0], &chunk[1..]), |total| (total, chunk));
-        total = Some(rest.iter().copied().fold(first, &op));
-    }
-    Ok(total)
+/// Copies of the elements of a slice of this rank's.
+pub struct Elements<'a, T> {
+    /// Its address in this process.
+    start: usize,
+    left: Range<usize>,
+    borrow: PhantomData<&'a [T]>,
 }
 
-/// Combines whole lines, lane by lane, if elements divide one. Also returns how many elements it took.
-///
-/// # Safety
-/// `start` has `len` readable elements.
-#[inline(always)]
-unsafe fn fold_lines<T: Pod>(
-    start: *const u8,
-    len: usize,
-    op: &impl Fn(T, T) -> T,
-) -> (Option<T>, usize) {
-    let (size, count) = (size_of::<T>(), len * size_of::<T>() / LINE);
-    if !cfg!(target_arch = "x86_64") || !LINE.is_multiple_of(size) || count == 0 {
-        return (None, 0);
+impl<'a, T: Pod> Elements<'a, T> {
+    #[inline]
+    pub fn new(mine: GlobalSlice<'a, T>) -> Self {
+        assert!(mine.start.is_this_ranks());
+        fence(Acquire);
+        Self { start: mine.start.address, left: 0..mine.len(), borrow: PhantomData }
     }
-    let lane = |line: &[u8; LINE], at: usize| pod_read_unaligned::<T>(&line[at * size..][..size]);
-    // SAFETY: each line is among the elements.
-    let line = |index: usize| unsafe { load(start.add(index * LINE)) };
-    let mut totals = line(0);
-    for index in 1..count {
-        let next = line(index);
-        for at in 0..LINE / size {
-            let total = op(lane(&totals, at), lane(&next, at));
-            totals[at * size..][..size].copy_from_slice(bytes_of(&total));
+
+    /// Takes the next line's worth of elements, if they divide one and there are so many.
+    #[inline]
+    fn next_line(&mut self) -> Option<[u8; LINE]> {
+        let count = LINE / size_of::<T>();
+        if !LINE.is_multiple_of(size_of::<T>()) || self.left.len() < count {
+            return None;
         }
+        // SAFETY: the line is among the elements, which are borrowed.
+        let line = unsafe { load((self.start as *const T).add(self.left.start).cast()) };
+        self.left.start += count;
+        Some(line)
     }
-    ((0..LINE / size).map(|at| lane(&totals, at)).reduce(op), count * LINE / size)
+}
+
+impl<T: Pod> Iterator for Elements<'_, T> {
+    type Item = T;
+
+    #[inline]
+    fn next(&mut self) -> Option<T> {
+        let offset = self.left.next()?;
+        let mut value = T::zeroed();
+        // SAFETY: the element is in the slice, which is borrowed, and any bytes are a valid `T`.
+        unsafe {
+            let source = (self.start as *const T).add(offset);
+            gasline_pshm::copy((&raw mut value).cast(), source.cast(), size_of::<T>());
+        }
+        Some(value)
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.left.size_hint()
+    }
+
+    #[inline]
+    fn fold<B, F: FnMut(B, T) -> B>(mut self, mut total: B, mut op: F) -> B {
+        while let Some(line) = self.next_line() {
+            for at in 0..LINE / size_of::<T>() {
+                total = op(total, lane(&line, at));
+            }
+        }
+        for element in self.by_ref() {
+            total = op(total, element);
+        }
+        total
+    }
+}
+
+#[inline]
+fn lane<T: Pod>(line: &[u8; LINE], at: usize) -> T {
+    pod_read_unaligned(&line[at * size_of::<T>()..][..size_of::<T>()])
+}
+
+/// `op` is associative and commutative, so whole lines are combined lane by lane.
+#[inline]
+pub fn fold<T: Pod>(mine: GlobalSlice<'_, T>, op: impl Fn(T, T) -> T) -> Result<Option<T>> {
+    let size = size_of::<T>();
+    let mut elements = Elements::new(mine);
+    let of_lines = elements.next_line().and_then(|mut totals| {
+        while let Some(line) = elements.next_line() {
+            for at in 0..LINE / size {
+                let total = op(lane(&totals, at), lane(&line, at));
+                totals[at * size..][..size].copy_from_slice(bytes_of(&total));
+            }
+        }
+        (0..LINE / size).map(|at| lane(&totals, at)).reduce(&op)
+    });
+    Ok(of_lines.into_iter().chain(elements).reduce(op))
 }
 
 /// Like [`gasline_pshm::copy`], it tolerates races.
 ///
 /// # Safety
 /// `source` is readable for a line.
-#[inline(always)]
+#[inline]
 unsafe fn load(source: *const u8) -> [u8; LINE] {
     #[cfg(target_arch = "x86_64")]
     {
