@@ -46,7 +46,7 @@ pub use gasline_core::{Device, DeviceClass, Error, Placed, Progress, Rank, Resul
 
 pub use self::containers::aggregate::{Aggregator, Batch};
 pub use self::containers::array::{DistArray, Distribution, ReadOnly, Updater};
-pub use self::containers::grid::{Boundary, Grid, Tile};
+pub use self::containers::grid::{Boundary, Grid, GridLayout, Tile};
 pub use self::containers::map::DistMap;
 pub use self::containers::object::Object;
 pub use self::job::team::Team;
@@ -72,3 +72,7 @@ struct Guide;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/tasks.md")]
 struct Tasks;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/grids.md")]
+struct Grids;

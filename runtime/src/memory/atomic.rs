@@ -27,15 +27,35 @@ use crate::{Error, Result};
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// Another rank's cell is refused in a handler, and once [`run`](crate::run) has returned. A signal is
+/// refused unless it is on the rank to which its data goes.
 #[repr(transparent)]
 #[derive(Debug)]
 pub struct Atomic<T>(T);
 
 /// A type that has atomics and built-in reductions: `i32`, `u32`, `i64`, `u64`, `isize`, `usize`,
 /// `f32` or `f64`. In a minimum or maximum, a NaN wins and -0 is less than +0.
+///
+/// ```
+/// fn spread<T: gasline::Number>(team: &gasline::Team, mine: T) -> gasline::Result<[T; 2]> {
+///     Ok([team.min(mine)?, team.max(mine)?])
+/// }
+/// gasline::run(|world| Ok(assert_eq!(spread(world, 0.5)?, [0.5; 2])));
+/// ```
 pub trait Number: Pod + Send + Sync + PartialOrd + sealed::Word {}
 
 /// A [`Number`] that has bitwise atomics too.
+///
+/// ```
+/// gasline::run(|world| {
+///     let flags = world.alloc::<gasline::Atomic<u32>>(1)?;
+///     flags.at(0, 0)?.fetch_or(0b100)?;
+///     assert_eq!(flags.at(0, 0)?.load()?, 0b100);
+///     Ok(())
+/// });
+/// ```
 pub trait Integer: Number {}
 
 pub mod sealed {

@@ -29,6 +29,10 @@ use crate::{Error, Result};
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// A copy is refused if its ends differ in length or in the width of their runs, or if neither is on
+/// this rank. A handler may copy only within its own rank's host memory.
 #[derive(Debug, Clone, Copy)]
 pub struct Block<'a, T> {
     runtime: &'static Runtime,

@@ -16,7 +16,7 @@ const OPS: [AtomicOp; 4] = [AtomicOp::Get, AtomicOp::Add, AtomicOp::Sub, AtomicO
 ///
 /// Where the adapters have atomics and the team spans neighbourhoods, they do every operation, the
 /// owner's too. That is faster than an [`Atomic`](crate::Atomic) from afar, and slower from nearby.
-/// A handler cannot use a counter, and a put cannot signal one.
+/// A put cannot signal one.
 ///
 /// ```
 /// gasline::run(|world| {
@@ -25,6 +25,9 @@ const OPS: [AtomicOp; 4] = [AtomicOp::Get, AtomicOp::Add, AtomicOp::Sub, AtomicO
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// Every operation is refused in a handler, and once [`run`](crate::run) has returned.
 #[repr(transparent)]
 #[derive(Debug)]
 pub struct Counter(u64);

@@ -40,6 +40,10 @@ static SPARE_ENDPOINTS: Mutex<Vec<Endpoint>> = Mutex::new(Vec::new());
 ///     Ok(field.free()?)
 /// });
 /// ```
+///
+/// # Errors
+/// If any member's device lacks the room, the allocation fails on all. A rank that is not in the team
+/// is refused.
 #[derive(Debug)]
 pub struct DeviceSegment<T> {
     team: Team,
@@ -54,6 +58,20 @@ pub struct DeviceSegment<T> {
 
 /// Consecutive elements of a [`DeviceSegment`] on one rank. To copy between it and other shared
 /// memory, with strides or with a signal, see [`Block`].
+///
+/// ```no_run
+/// use gasline::{Device, DeviceClass};
+///
+/// gasline::run(|world| {
+///     let field = world.alloc_device::<u8>(Device::open(DeviceClass::Cuda, 0)?, 4)?;
+///     field.local().slice(1..3)?.put(&[7, 8])?;
+///     assert_eq!(field.local().to_vec()?, [0, 7, 8, 0]);
+///     Ok(())
+/// });
+/// ```
+///
+/// # Errors
+/// A range outside it is refused, and so are a buffer of another length and any transfer in a handler.
 #[derive(Debug, Clone, Copy)]
 pub struct DeviceSlice<'a, T> {
     segment: &'a DeviceSegment<T>,

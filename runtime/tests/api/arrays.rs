@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use gasline::Distribution::{Block, Cyclic};
-use gasline::{Boundary, MainResult, World};
+use gasline::{MainResult, World};
 
 use crate::everywhere;
 
@@ -81,56 +81,6 @@ fn an_array_behaves_as_one_vector() {
             array.free()?;
         }
         Ok(())
-    });
-}
-
-/// Checks every cell of every halo, twice, so that both places for faces are used.
-fn check_halos<const N: usize>(
-    world: &World,
-    shape: [usize; N],
-    halo: usize,
-    boundary: Boundary,
-) -> MainResult {
-    let mut grid = world.grid::<isize, N>(shape, halo, boundary)?;
-    let number = |index: [isize; N], round: isize| {
-        let is_inside = (0..N).all(|axis| (0..shape[axis] as isize).contains(&index[axis]));
-        let wrap = |cell, axis: usize| {
-            cell * shape[axis] as isize + index[axis].rem_euclid(shape[axis] as isize)
-        };
-        if is_inside || boundary == Boundary::Periodic { (0..N).fold(0, wrap) + round } else { 0 }
-    };
-    grid.with_local(|tile| {
-        for round in [3, 2, 1] {
-            tile.indices().for_each(|index| tile[index] = number(index, round));
-            tile.exchange_halos()?;
-            for (mut rest, cell) in tile.as_slice().iter().enumerate() {
-                let mut index = tile.ranges().map(|range| range.start - halo as isize);
-                for (at, extent) in index.iter_mut().zip(tile.extents()).rev() {
-                    (*at, rest) = (*at + (rest % extent) as isize, rest / extent);
-                }
-                assert_eq!(*cell, number(index, round), "at {index:?} of {shape:?}");
-            }
-        }
-        gasline::Result::Ok(())
-    })??;
-    let cells = shape.iter().product::<usize>() as isize;
-    assert_eq!(grid.to_vec()?, Vec::from_iter(1..=cells));
-    assert_eq!(grid.at(shape.map(|len| len - 1))?.get()?, cells);
-    assert!(grid.at(shape).is_err());
-    Ok(grid.free()?)
-}
-
-#[test]
-fn halos_hold_the_cells_of_the_next_tiles() {
-    everywhere(|world| {
-        for boundary in [Boundary::Fixed, Boundary::Periodic] {
-            check_halos(world, [11, 9], 2, boundary)?;
-            check_halos(world, [5, 4, 7], 1, boundary)?;
-            check_halos(world, [1, 2], 1, boundary)?;
-        }
-        assert!(world.grid::<u8, 2>([9, 1], 2, Boundary::Fixed).is_err());
-        assert!(world.grid::<u8, 2>([usize::MAX; 2], 0, Boundary::Fixed).is_err());
-        check_halos(world, [9], 0, Boundary::Periodic)
     });
 }
 

@@ -8,6 +8,7 @@ mod collectives;
 mod encoding;
 mod endings;
 mod futures;
+mod grids;
 mod maps;
 mod memory;
 mod messages;

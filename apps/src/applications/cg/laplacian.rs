@@ -31,32 +31,24 @@ impl Serial for Laplacian {
     }
 }
 
-/// Where each row of a tile's own cells starts, and their length.
-fn rows(tile: &Tile<'_, f64, 3>) -> (impl Iterator<Item = usize> + use<>, usize) {
-    let ([depth, height, width], [_, lines, line]) =
-        (tile.ranges().map(|range| range.len()), tile.extents());
-    let starts =
-        (1..=depth).flat_map(move |z| (1..=height).map(move |y| (z * lines + y) * line + 1));
-    (starts, width.max(1))
-}
-
-fn store(tile: &mut Tile<'_, f64, 3>, values: &[f64]) {
-    let (starts, width) = rows(tile);
-    for (start, row) in starts.zip(values.chunks(width)) {
-        tile.as_mut_slice()[start..][..width].copy_from_slice(row);
+/// `values` has the cells that this rank owns, in row-major order.
+fn store(tile: &mut Tile<'_, f64, 3>, mut values: &[f64]) {
+    for start in tile.row_starts() {
+        let row = tile.row_mut(start);
+        row.copy_from_slice(values.split_off(..row.len()).expect("there is one for each cell"));
     }
 }
 
 fn multiply(tile: &mut Tile<'_, f64, 3>, x: &[f64], product: &mut [f64]) -> gasline::Result<()> {
     store(tile, x);
     tile.exchange_halos()?;
-    let ((starts, width), [_, lines, line]) = (rows(tile), tile.extents());
-    for (start, product) in starts.zip(product.chunks_mut(width)) {
-        let row = |start: usize| &tile.as_slice()[start..][..product.len()];
-        let (here, steps) = (row(start), [1, line, lines * line]);
-        let [[left, right], [up, down], [front, back]] =
-            steps.map(|step| [row(start - step), row(start + step)]);
-        for (at, cell) in product.iter_mut().enumerate() {
+    let width = tile.ranges()[2].len().max(1);
+    for ([z, y, x], product) in tile.row_starts().zip(product.chunks_mut(width)) {
+        let here = tile.row([z, y, x]);
+        let [left, right] = [tile.row([z, y, x - 1]), tile.row([z, y, x + 1])];
+        let [up, down] = [tile.row([z, y - 1, x]), tile.row([z, y + 1, x])];
+        let [front, back] = [tile.row([z - 1, y, x]), tile.row([z + 1, y, x])];
+        for (at, cell) in product[..here.len()].iter_mut().enumerate() {
             let around = left[at] + right[at] + up[at] + down[at] + front[at] + back[at];
             *cell = DIAGONAL * here[at] - around;
         }
@@ -82,6 +74,7 @@ pub fn solve(world: &World, side: usize, limit: u32) -> MainResult<Solved<Laplac
     })??;
     let x = (world.rank() == 0).then(|| grid.to_vec()).transpose()?;
     grid.free()?;
-    let (whole, entries) = (x.map(|x| (Laplacian { side }, x)), 7 * rows - 6 * side * side);
+    let whole = x.map(|x| (Laplacian { side }, x));
+    let entries = 7 * rows - 6 * side * side;
     Ok(Solved { whole, iterations, seconds, rows, entries })
 }

@@ -3,6 +3,7 @@
 //! To add a pair, write a function that ends in [`compare`], and list it in its module's `PAIRS`.
 
 mod arrays;
+mod grids;
 mod maps;
 mod memory;
 mod messages;
@@ -10,7 +11,8 @@ mod messages;
 use super::{Case, Choice, Measure, Meter, Result, Row, Suite};
 use crate::bench::results::Kind;
 
-const GROUPS: &[&[Pair]] = &[memory::PAIRS, messages::PAIRS, arrays::PAIRS, maps::PAIRS];
+const GROUPS: &[&[Pair]] =
+    &[memory::PAIRS, messages::PAIRS, arrays::PAIRS, maps::PAIRS, grids::PAIRS];
 
 const WORD: usize = size_of::<u64>();
 

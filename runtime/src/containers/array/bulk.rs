@@ -218,7 +218,8 @@ unsafe fn copy_mapped<T>(
     indices: &[usize],
     values: *mut T,
 ) -> Option<()> {
-    let base = |(rank, part): (usize, &Part)| (part.mapped as *mut T).wrapping_sub(layout.bias(rank));
+    let base =
+        |(rank, part): (usize, &Part)| (part.mapped as *mut T).wrapping_sub(layout.bias(rank));
     let bases = SmallVec::<[_; 16]>::from_iter(parts.iter().enumerate().map(base));
     let bases = &bases[..];
     let find = |index: usize| {
@@ -229,7 +230,8 @@ unsafe fn copy_mapped<T>(
         Some(element)
     };
     // SAFETY: the caller's promise, for an element that `find` gave.
-    let copy = |position: usize, element| unsafe { copy_one(direction, values.add(position), element) };
+    let copy =
+        |position: usize, element| unsafe { copy_one(direction, values.add(position), element) };
 
     let mut found = [std::ptr::null_mut(); AHEAD];
     let (first, rest) = indices.split_at(indices.len().min(AHEAD));
