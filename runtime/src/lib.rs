@@ -16,9 +16,9 @@
 //! | read and write it | [`GlobalPtr`], [`GlobalSlice`]; without blocking, [`scope`] and [`Transfer`] |
 //! | compute on it in place | [`Shared::with_local`], [`Local`] |
 //! | run code on another rank | [`Team::handler`], [`Handler`], [`Message`] |
-//! | run code there that communicates | [`Team::task`], [`Task`], [`Team::task_scope`] |
+//! | run code there that communicates | [`Team::task`], [`Task`], [`Team::task_scope`]; with shared memory, [`Proxy`] |
 //! | keep a value on each rank, or a table over all | [`Object`], [`DistMap`] |
-//! | send many small messages | [`Batch`], [`Aggregator`], [`Updater`], [`World::quiesce`] |
+//! | send many small messages | [`Batch`], [`Aggregator`], [`Updater`], [`Team::quiesce`] |
 //! | synchronise and reduce | [`Team`]; without blocking, [`Reply`] |
 //! | spread an array over the ranks | [`Team::array`], [`DistArray`]; with halos, [`Grid`] |
 //! | share the memory of GPUs | [`Team::alloc_device`], [`DeviceSegment`], [`Block`] |
@@ -34,6 +34,7 @@ mod checks;
 mod collectives;
 mod containers;
 mod job;
+mod lendable;
 mod lock_free;
 mod memory;
 mod messages;
@@ -44,10 +45,10 @@ mod tasks;
 pub use gasline_core::raw;
 pub use gasline_core::{Device, DeviceClass, Error, Placed, Progress, Rank, Result, WaitMode};
 
-pub use self::containers::aggregate::{Aggregator, Batch};
+pub use self::containers::aggregate::Aggregator;
 pub use self::containers::array::{DistArray, Distribution, ReadOnly, Updater};
 pub use self::containers::grid::{Boundary, Grid, GridLayout, Tile};
-pub use self::containers::map::DistMap;
+pub use self::containers::map::{DistMap, Key};
 pub use self::containers::object::Object;
 pub use self::job::team::Team;
 pub use self::job::testing::{Test, test};
@@ -58,8 +59,10 @@ pub use self::memory::counter::Counter;
 pub use self::memory::device::{DeviceSegment, DeviceSlice};
 pub use self::memory::global_box::GlobalBox;
 pub use self::memory::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
+pub use self::memory::proxy::{Access, Proxy};
 pub use self::memory::shared::{Element, Local, Shared};
 pub use self::memory::transfer::{Scope, Transfer, scope, try_scope};
+pub use self::messages::batch::Batch;
 pub use self::messages::handler::Handler;
 pub use self::messages::message::{Message, Serde};
 pub use self::reply::Reply;

@@ -227,7 +227,7 @@ impl Errand {
 }
 
 /// How many tasks have ever been started and finished on a rank.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct TaskCounts {
     started: AtomicU64,
     finished: AtomicU64,
@@ -262,6 +262,11 @@ pub struct Removable<T>(AtomicPtr<T>);
 impl<T: Send + Sync> Removable<T> {
     pub fn new(value: T) -> Self {
         Self(AtomicPtr::new(Box::into_raw(Box::new(value))))
+    }
+
+    /// Fills the place of a value that has been removed.
+    pub fn put(&self, value: T) {
+        self.0.store(Box::into_raw(Box::new(value)), Release);
     }
 
     /// # Safety

@@ -1,5 +1,6 @@
 //! Typed messages to closures on other ranks, one at a time or in batches.
 
+pub mod batch;
 pub mod handler;
 pub mod message;
 pub mod messenger;

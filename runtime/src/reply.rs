@@ -18,6 +18,20 @@ use crate::{Rank, Result};
 
 /// The result of a call, a collective or an atomic that is under way. Wait for it, or await it on
 /// any executor. A drop never blocks: the operation goes on, and its result is discarded.
+///
+/// ```
+/// gasline::run(|world| {
+///     let double = world.handler(|_, number: u32| 2 * number)?;
+///     let reply = double.call_async(0, &21)?;
+///     // Work here overlaps the call.
+///     assert_eq!(reply.wait()?, 42);
+///     Ok(())
+/// });
+/// ```
+///
+/// # Errors
+/// A handler cannot wait for one that is not here, and a result that cannot be decoded gives
+/// [`Error::Encoding`](crate::Error::Encoding).
 #[must_use = "the result is discarded unless it is waited for"]
 pub struct Reply<R> {
     runtime: &'static Runtime,

@@ -3,7 +3,6 @@
 mod executor;
 mod scope;
 
-use std::any::type_name_of_val;
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
@@ -17,11 +16,12 @@ use self::scope::Engagement;
 pub use self::scope::Scopes;
 use crate::job::activity::IS_WORKER;
 use crate::job::activity::{Place, Sending, has_left, is_client};
+use crate::job::lifecycle::{Birth, Hold, Life, Revival, Use, with_uses};
 use crate::job::team::{Common, Team};
 use crate::job::world::{MainResult, with_causes};
 use crate::messages::message::{Message, with_scratch};
 use crate::messages::messenger::{NO_REPLY, Request, SCOPED, Service, stray};
-use crate::messages::route::{Route, sender};
+use crate::messages::route::{Route, Signature, sender};
 use crate::reply::Reply;
 use crate::{Error, Rank, Result};
 
@@ -39,7 +39,7 @@ type Trailer = [u64; 2];
 /// though it calls no collective. It runs on a thread that the rank keeps for tasks, beside the main
 /// thread. If it fails or panics, the job ends with a line that names its rank and the sender.
 ///
-/// [`Team::task_scope`] and [`World::quiesce`](crate::World::quiesce) wait for whole trees of tasks,
+/// [`Team::task_scope`] and [`quiesce`](crate::Team::quiesce) wait for whole trees of tasks,
 /// and so does the end of the job.
 ///
 /// ```
@@ -57,6 +57,10 @@ type Trailer = [u64; 2];
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// A spawn or a call is refused if its rank is out of range, its argument cannot be encoded, or the
+/// closure has been freed. A handler may spawn, but not call.
 pub struct Task<A, R = ()> {
     route: Arc<Route>,
     /// In the handle that a task is given, that task's scope.
@@ -80,8 +84,42 @@ impl<A, R> std::fmt::Debug for Task<A, R> {
 struct Body<F> {
     closure: F,
     place: Place,
-    /// Another member may start a task just before this one has the route.
-    route: OnceLock<Arc<Route>>,
+    life: Arc<Life>,
+    /// Another member may start a task just before this one has them.
+    routes: OnceLock<Routes>,
+}
+
+/// Neither keeps the closure alive, or it would keep itself.
+struct Routes {
+    /// The one that the program's handles share.
+    held: Weak<Route>,
+    bare: Route,
+}
+
+/// What keeps the closure alive while a task of it is queued or runs.
+enum Tether {
+    Route(Arc<Route>),
+    /// The program has no handle on this rank.
+    Hold(Hold),
+}
+
+impl<F> Body<F> {
+    /// Counts a task that has arrived.
+    #[inline]
+    fn tether(&self) -> Tether {
+        let held = self.routes.get().and_then(|routes| routes.held.upgrade());
+        let tether = held.map_or_else(|| Tether::Hold(self.life.hold()), Tether::Route);
+        self.life.uses.start();
+        tether
+    }
+
+    #[inline]
+    fn route(&self, tether: Tether) -> Arc<Route> {
+        match tether {
+            Tether::Route(route) => route,
+            Tether::Hold(hold) => Arc::new(self.routes.wait().bare.held_by(Some(hold))),
+        }
+    }
 }
 
 /// Who has started a task.
@@ -141,8 +179,8 @@ impl Origin {
 }
 
 impl Team {
-    /// Collective: registers `body` as a task on this rank, and keeps it until it is
-    /// [released](Task::release). Members that are not all at the same call in the source get
+    /// Collective: registers `body` as a task on this rank, and keeps it for as long as any member
+    /// has a handle or a task of it. Members that are not all at the same call in the source get
     /// [`Error::Mismatch`].
     #[track_caller]
     pub fn task<A, R, F, X, Y>(
@@ -154,20 +192,27 @@ impl Team {
         R: Message<Y>,
         F: Future<Output = MainResult<R>> + Send + 'static,
     {
-        let name = type_name_of_val(&body);
-        let place = Location::caller();
-        let body = Arc::new(Body { closure: body, place, route: OnceLock::new() });
-        let team = self.clone();
+        let signature = Signature::of::<Task<A, R>, _>(&body);
+        let birth = Birth::new(self, Revival::ByMessage);
+        let body = Arc::new(Body {
+            closure: body,
+            place: Location::caller(),
+            life: Arc::clone(birth.life()),
+            routes: OnceLock::new(),
+        });
         let registered = Arc::clone(&body);
         let common = self.shared;
-        let index = common.messenger.add_lasting(move |request: &mut Request<'_>, bytes: &[u8]| {
-            let (origin, bytes) = Origin::of(&team, request, bytes)?;
-            let argument = A::decode(bytes)?;
+        let receiver = move |request: &mut Request<'_>, bytes: &[u8]| {
+            let (origin, bytes) = Origin::of(&body.life.team, request, bytes)?;
+            let (argument, objects) = with_uses(|| A::decode(bytes));
+            let argument = argument?;
+            let tether = body.tether();
             let body = Arc::clone(&body);
             common.executor.spawn(origin.ticket != NO_REPLY, async move {
                 let Origin { ranks: (from, source), ticket, ref scope } = origin;
                 let scope = scope.as_ref().map_or_else(Weak::new, Arc::downgrade);
-                let this = Task { route: body.route.wait().clone(), scope, types: PhantomData };
+                let route = body.route(tether);
+                let this = Task { route: Arc::clone(&route), scope, types: PhantomData };
                 let task = async {
                     let result = (body.closure)(this, from, argument).await?;
                     if ticket != NO_REPLY {
@@ -175,12 +220,17 @@ impl Team {
                     }
                     Ok(())
                 };
-                origin.supervise(common, body.place, task).await
+                origin.supervise(common, body.place, task).await;
+                // Whoever frees the closure or an object expects to have the last reference to it.
+                drop(body);
+                drop(objects);
+                route.life.uses.finish();
             });
             Ok(())
-        });
-        let route = Route::agree::<Task<A, R>>(self, name, 0, index)?;
-        registered.route.get_or_init(|| Arc::clone(&route));
+        };
+        let route = Route::register(birth, "task", signature, receiver)?;
+        let routes = || Routes { held: Arc::downgrade(&route), bare: route.held_by(None) };
+        registered.routes.get_or_init(routes);
         Ok(Task { route, scope: Weak::new(), types: PhantomData })
     }
 }
@@ -196,7 +246,8 @@ impl<A, R> Task<A, R> {
         let route = &self.route;
         let target = self.route.target("spawn", rank)?;
         if !is_client() {
-            return self.spawn_later(target, argument.encode(|bytes| Ok(bytes.to_vec())).here()?);
+            let (bytes, objects) = with_uses(|| argument.encode(|bytes| Ok(bytes.to_vec())));
+            return self.spawn_later(target, bytes.here()?, objects);
         }
         let sending = route.admit("spawn")?;
         let send = |bytes: &[u8]| start(route, &sending, self.scope(), (target, NO_REPLY), bytes);
@@ -214,12 +265,13 @@ impl<A, R> Task<A, R> {
         A: Message<X>,
         R: Message<Y>,
     {
-        if rayon_core::current_thread_index().is_some() || self.scope().is_some() {
+        if self.scope().is_some() {
             return self.call_async(rank, argument)?.wait();
         }
         let route = &*self.route;
         let target = route.target("call", rank)?;
         let sending = route.admit("call")?;
+        route.team.shared.executor.expect_wait();
         route.team.shared.executor.stand_aside();
         argument.encode(|bytes| route.messenger.call(sending, target, bytes, R::decode)).here()
     }
@@ -234,6 +286,7 @@ impl<A, R> Task<A, R> {
         let route = &*self.route;
         let target = route.target("call", rank)?;
         let sending = route.admit("call")?;
+        route.team.shared.executor.expect_wait();
         let send = |bytes: &[u8]| {
             let (reply, ticket) = Reply::expect(route.messenger, target.0, R::decode);
             start(route, &sending, self.scope(), (target, ticket), bytes)?;
@@ -242,29 +295,47 @@ impl<A, R> Task<A, R> {
         argument.encode(send).here()
     }
 
-    /// Collective: waits as [`World::quiesce`](crate::World::quiesce) does, and then drops the closure
-    /// with all that it captured. Clones that remain get [`Error::Released`].
+    /// Collective: waits until every task of this closure has ended, and for no others. It then drops
+    /// the closure with all that it captured. Clones that remain get [`Error::Released`].
+    #[track_caller]
+    pub fn free(self) -> Result<()> {
+        self.route.free("free")
+    }
+
+    /// Collective: a [`quiesce`](Team::quiesce) and then a [`free`](Self::free), for when other tasks may still start this one.
     #[track_caller]
     pub fn release(self) -> Result<()> {
         self.route.release()
     }
 
+    /// What a new task belongs to: the scope of this thread, and that of this handle.
     #[inline]
     fn scope(&self) -> Option<Arc<Engagement>> {
-        Engagement::current().or_else(|| self.scope.upgrade())
+        match (Engagement::current(), self.scope.upgrade()) {
+            (Some(threads), Some(handles)) => Some(threads.and(handles)),
+            (threads, handles) => threads.or(handles),
+        }
     }
 
     /// For a thread that may not send.
     #[track_caller]
-    fn spawn_later(&self, target: (Rank, u32), argument: Vec<u8>) -> Result<()> {
-        self.route.check_open("spawn")?;
+    fn spawn_later(
+        &self,
+        target: (Rank, u32),
+        argument: Vec<u8>,
+        mut uses: Vec<Use>,
+    ) -> Result<()> {
+        uses.push(self.route.life.begin_use());
+        self.route.life.check_open("spawn")?;
         if has_left() {
             return Err(Error::Ended { call: placed("spawn") });
         }
         let route = Arc::clone(&self.route);
         let scope = self.scope();
         self.route.team.shared.executor.defer(async move {
-            start(&route, &Sending::begin("spawn")?, scope, (target, NO_REPLY), &argument)
+            start(&route, &Sending::begin("spawn")?, scope, (target, NO_REPLY), &argument)?;
+            drop(uses);
+            Ok(())
         });
         Ok(())
     }
@@ -282,7 +353,10 @@ impl<A, R> Task<A, R> {
             let sent = messenger.send(&sending, rank, [Service::TaskQueue.index(), ticket], &[]);
             drop(sending);
             // It fails only as the job closes, which then waits for the queue.
-            let _ = sent.and_then(|()| reply.of_task(executor).wait());
+            let _ = sent.and_then(|()| {
+                executor.stand_aside();
+                reply.wait()
+            });
         }
     }
 }

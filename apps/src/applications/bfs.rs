@@ -103,12 +103,10 @@ fn search(world: &World, graph: &Adjacency, root: u32) -> MainResult<Vec<[u32; 2
         visits.send(root % size, &[root / size, root])?;
     }
     loop {
-        visits.quiesce()?;
-        let frontier = visits.with_state(|visits| {
+        let frontier = visits.between_rounds(|visits, _| {
             visits.depth += 1;
             std::mem::take(&mut visits.frontier)
-        });
-        // This also holds the next level back until every rank has taken its frontier.
+        })?;
         if world.sum(frontier.len() as u64)? == 0 {
             return Ok(visits.finish()?.found);
         }

@@ -157,8 +157,8 @@ pub fn run(world: &World, options: &Options) -> MainResult<Outcome> {
         Ok(world.quiesce()?)
     })?;
 
-    work.release()?;
-    steal.release()?;
+    work.free()?;
+    steal.free()?;
     let State { census, thefts, .. } = pool.free()?.ok_or("a handle is left")?.into_inner()?;
     let all = world.allreduce(census, Census::plus)?;
     check(world, world.rank() != 0 || all == tree.explore(&mut vec![tree.root()], usize::MAX))?;

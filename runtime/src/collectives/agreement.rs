@@ -13,31 +13,25 @@ use crate::{Error, Rank, Result};
 #[derive(Debug, Clone, Copy)]
 pub enum Motion {
     Allocate,
-    Reclaim,
     Place,
     Free,
     IntoLocal,
     IntoShared,
     Distribute,
     Register,
-    Finish,
-    Release,
     Object,
     IntoReadOnly,
 }
 
 /// For each motion, the call and its subject.
-const NAMES: [(&str, &str); 12] = [
+const NAMES: [(&str, &str); 9] = [
     ("alloc", "element type"),
     ("alloc", "element type"),
-    ("alloc", "element type"),
-    ("free", "allocation"),
+    ("free", "handle"),
     ("the change to local mode", "allocation"),
     ("the change to shared mode", "allocation"),
     ("array", "length, shape or distribution"),
     ("the registration of a handler", "closure, message type or array"),
-    ("finish", "aggregator or updater"),
-    ("the release of a handler, task or object", "one"),
     ("object", "type"),
     ("the change to read-only mode", "array"),
 ];

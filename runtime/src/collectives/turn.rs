@@ -8,7 +8,9 @@ use gasline_core::extension::{Label, Signature};
 
 use crate::Result;
 use crate::job::activity::{Place, client};
+use crate::job::phase::pay_debts;
 use crate::job::team::Team;
+use crate::memory::transfer::complete_dropped_puts;
 
 impl Team {
     /// Begins the collective that the program knows as `call`. Those that this thread makes on the
@@ -46,6 +48,10 @@ impl Team {
     #[track_caller]
     fn begin_turn(&self, label: Label, signature: Signature) -> Result<Turn<'_>> {
         client(label.call)?;
+        if !Turn::is_open(self.raw()) {
+            pay_debts()?;
+            complete_dropped_puts(self.runtime)?;
+        }
         Turn::begin(self.raw(), label, signature)
     }
 }

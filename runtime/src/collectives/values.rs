@@ -3,6 +3,7 @@
 use gasline_core::extension::Locate;
 
 use crate::checks::check_length;
+use crate::job::lifecycle::for_many;
 use crate::job::team::Team;
 use crate::messages::message::Message;
 use crate::{Error, Rank, Result};
@@ -45,7 +46,7 @@ impl Team {
         let Some(value) = value.filter(|_| self.rank() == root) else {
             return broadcast(None).here();
         };
-        let sent = value.encode(|bytes| Ok(broadcast(Some(bytes))));
+        let sent = for_many(|| value.encode(|bytes| Ok(broadcast(Some(bytes)))));
         // The others are told if the value cannot be encoded.
         sent.inspect_err(|_| drop(broadcast(None))).flatten().here()
     }
@@ -62,7 +63,7 @@ impl Team {
     #[track_caller]
     pub fn allgather_values<M: Message<K>, K>(&self, value: &M) -> Result<Vec<M>> {
         let _turn = self.turn_of::<M>("allgather_values")?;
-        value.encode(|bytes| self.allgather_varying(bytes)).and_then(decode_all).here()
+        for_many(|| value.encode(|bytes| self.allgather_varying(bytes))).and_then(decode_all).here()
     }
 
     /// Gives member `i` the root's `values[i]`. The others' `values` are ignored.

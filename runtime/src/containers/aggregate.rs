@@ -1,86 +1,15 @@
-//! Packing many small messages into few.
+//! State on each rank, which batches of small messages change.
 
-use std::any::type_name_of_val;
-use std::marker::PhantomData;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use gasline_core::extension::{Locate, Thread, lock};
-
+use crate::job::lifecycle::{Birth, Revival};
 use crate::job::team::Team;
-use crate::messages::message::{Message, append, for_each, with_scratch};
-use crate::messages::messenger::{Request, stray};
-use crate::messages::outbox::Writer;
-use crate::messages::route::{Route, sender};
+use crate::lendable::Lendable;
+use crate::messages::batch::Batch;
+use crate::messages::message::{Message, for_each};
+use crate::messages::messenger::Request;
+use crate::messages::route::{Route, Signature, sender};
 use crate::{Rank, Result};
-
-/// A sender to a [`Handler`](crate::Handler) or an [`Aggregator`], which holds messages back until
-/// there are enough for a rank. A flush or a drop sends the rest, and so do
-/// [`World::quiesce`](crate::World::quiesce) and the end of the job, on whatever thread they are.
-///
-/// A clone is another sender, with buffers of its own: give one to each thread.
-///
-/// ```
-/// use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-///
-/// static TOTAL: AtomicU64 = AtomicU64::new(0);
-///
-/// gasline::run(|world| {
-///     let mut batch = world.handler(|_, amount| TOTAL.fetch_add(amount, Relaxed))?.batch();
-///     (1..=100).try_for_each(|amount| batch.send(world.rank(), &amount))?;
-///     world.quiesce()?;
-///     assert_eq!(TOTAL.load(Relaxed), 5050);
-///     Ok(())
-/// });
-/// ```
-#[derive(Debug)]
-pub struct Batch<M: ?Sized> {
-    writer: Writer,
-    message: PhantomData<fn(Box<M>)>,
-}
-
-impl<M: ?Sized> Clone for Batch<M> {
-    fn clone(&self) -> Self {
-        Self::new(self.writer.route())
-    }
-}
-
-impl<M: ?Sized> Batch<M> {
-    pub(crate) fn new(route: &Arc<Route>) -> Self {
-        Self { writer: Writer::new(route, false), message: PhantomData }
-    }
-
-    /// Adds a message for `rank`, even from a handler. The result of handling it is discarded.
-    #[inline(always)]
-    #[track_caller]
-    pub fn send<K>(&mut self, rank: Rank, message: &M) -> Result<()>
-    where
-        M: Message<K>,
-    {
-        match M::SIZE {
-            0 => with_scratch(|bytes| {
-                append(message, bytes)?;
-                self.writer.push(rank, bytes)
-            }),
-            _ => message.encode(
-                #[inline(always)]
-                |bytes| self.writer.push(rank, bytes),
-            ),
-        }
-        .here()
-    }
-
-    /// Sends what has been held back.
-    #[track_caller]
-    pub fn flush(&mut self) -> Result<()> {
-        self.writer.flush()
-    }
-
-    /// Flushes, and waits until every message from this sender has been handled.
-    #[track_caller]
-    pub fn wait(&mut self) -> Result<()> {
-        self.writer.wait()
-    }
-}
 
 /// State `S` on each member, which all members change by sending small messages `M` in batches.
 ///
@@ -95,11 +24,13 @@ impl<M: ?Sized> Batch<M> {
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// Messages are refused as a [`Batch`]'s are.
 #[derive(Debug)]
 pub struct Aggregator<M, S> {
     batch: Batch<M>,
-    /// Present until `finish`.
-    state: Arc<Mutex<Option<S>>>,
+    state: Arc<Lendable<S>>,
 }
 
 impl Team {
@@ -111,20 +42,22 @@ impl Team {
         state: S,
         body: impl Fn(&mut S, Rank, M) + Send + Sync + 'static,
     ) -> Result<Aggregator<M, S>> {
-        let name = type_name_of_val(&body);
-        let state = Arc::new(Mutex::new(Some(state)));
+        let signature = Signature::of::<M, _>(&body);
+        let body = Arc::new(body);
+        let state = Arc::new(Lendable::new(state));
         let team = self.clone();
-        let shared = state.clone();
-        let index =
-            self.shared.messenger.add_temporary(move |request: &mut Request<'_>, batch: &[u8]| {
-                let from = sender(&team, request)?;
-                let mut guard = lock(&shared);
-                let state = guard.as_mut().ok_or_else(stray)?;
-                for_each(batch, |message| body(state, from, message))?;
-                drop(guard);
-                request.reply(&[])
-            });
-        Ok(Aggregator { batch: Batch::new(&Route::agree::<M>(self, name, 0, index)?), state })
+        let shared = Arc::clone(&state);
+        let receiver = move |request: &mut Request<'_>, batch: &[u8]| {
+            let from = sender(&team, request)?;
+            let body = Arc::clone(&body);
+            shared.change(batch, move |state, batch| {
+                for_each(batch, |message| body(state, from, message))
+            })?;
+            request.reply(&[])
+        };
+        let birth = Birth::new(self, Revival::Never);
+        let route = Route::register(birth, "aggregator", signature, receiver)?;
+        Ok(Aggregator { batch: Batch::new(&route), state })
     }
 }
 
@@ -157,26 +90,56 @@ impl<M, S> Aggregator<M, S> {
         self.batch.writer.quiesce()
     }
 
-    /// Runs `body` on this rank's state. Messages wait meanwhile, so it may not communicate.
-    pub fn with_state<R>(&mut self, body: impl FnOnce(&mut S) -> R) -> R {
-        let mut state = lock(&self.state);
-        let state = state.as_mut().expect("only `finish` takes the state");
-        without_communication(|| body(state))
+    /// Collective: gives `body` this rank's state with all that any member has sent before this call,
+    /// and with nothing that any sends later. So it marks the end of a round. `body` also gets a
+    /// sender, whose messages belong to the next one.
+    ///
+    /// ```
+    /// gasline::run(|world| {
+    ///     let next = (world.rank() + 1) % world.size();
+    ///     let mut relay = world.aggregator(0, |total, _, amount: u32| *total += amount)?;
+    ///     relay.send(next, &1)?;
+    ///     for round in 1..10 {
+    ///         relay.between_rounds(|total, sender| {
+    ///             assert_eq!(*total, round);
+    ///             sender.send(next, &1)
+    ///         })??;
+    ///     }
+    ///     Ok(())
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn between_rounds<R>(
+        &mut self,
+        body: impl FnOnce(&mut S, &mut Batch<M>) -> R,
+    ) -> Result<R> {
+        let team = &self.batch.writer.route().team;
+        let turn = team.turn("between_rounds")?;
+        self.batch.writer.quiesce()?;
+        let mut loan = self.state.lend();
+        // No member begins the next round before all have their states.
+        team.barrier()?;
+        drop(turn);
+        Ok(body(loan.state(), &mut self.batch))
     }
 
-    /// Collective: waits as [`quiesce`](Self::quiesce) does, and gives back this rank's state.
+    /// Runs `body` on this rank's state as it is now, which after a [`quiesce`](Self::quiesce) may have
+    /// messages from a rank that has gone on. Those that come meanwhile take effect when it returns.
+    pub fn with_state<R>(&mut self, body: impl FnOnce(&mut S) -> R) -> R {
+        body(self.state.lend().state())
+    }
+
+    /// Collective: waits as [`quiesce`](Self::quiesce) does, and drops the state and the closure.
+    /// Senders that remain get [`Error::Released`](crate::Error::Released).
+    #[track_caller]
+    pub fn free(self) -> Result<()> {
+        self.batch.writer.route().free("free")
+    }
+
+    /// Collective: a [`free`](Self::free) that gives back this rank's state.
     #[track_caller]
     pub fn finish(self) -> Result<S> {
-        self.batch.writer.finish()?;
-        Ok(lock(&self.state).take().expect("only this takes the state"))
+        self.batch.writer.route().free("finish")?;
+        Ok(self.state.take().expect("no loan outlasts its call"))
     }
-}
-
-/// Runs the client's code under a lock that handlers take. It is refused what they are, and so none
-/// can run on this thread meanwhile.
-pub(crate) fn without_communication<R>(body: impl FnOnce() -> R) -> R {
-    let run = std::panic::AssertUnwindSafe(body);
-    // The thread must get its context back even from a panic.
-    let result = Thread::current().as_handler(|| std::panic::catch_unwind(run));
-    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -18,6 +18,7 @@ use crate::collectives::agreement::{Motion, digest};
 use crate::job::team::Team;
 use crate::memory::atomic::Number;
 use crate::memory::pointer::GlobalPtr;
+use crate::memory::proxy::Proxy;
 use crate::memory::shared::{Element, Shared};
 use crate::{Rank, Result};
 
@@ -35,6 +36,12 @@ use crate::{Rank, Result};
 ///     Ok(())
 /// });
 /// ```
+///
+/// A collective on it first completes its transfers, and applies the updates that its
+/// [`Updater`]s have accepted.
+///
+/// # Errors
+/// An index or a range outside it is refused, and nothing is written.
 #[derive(Debug)]
 pub struct DistArray<T> {
     shared: Shared<T>,
@@ -49,9 +56,10 @@ impl Team {
         len: usize,
         distribution: Distribution,
     ) -> Result<DistArray<T>> {
+        let _turn = self.turn("array")?;
         self.confirm(Motion::Distribute, digest((len, distribution)))?;
         let layout = Layout::new(len, distribution, self.size());
-        Ok(DistArray { shared: self.continued().alloc(layout.local_len(self.rank()))?, layout })
+        Ok(DistArray { shared: self.alloc(layout.local_len(self.rank()))?, layout })
     }
 }
 
@@ -88,6 +96,15 @@ impl<T: Element> DistArray<T> {
         &self.shared
     }
 
+    /// A handle that a task or a handler can own.
+    pub fn proxy(&self) -> Proxy<Self> {
+        Proxy::new(self.alias(), &self.shared.allocation)
+    }
+
+    fn alias(&self) -> Self {
+        Self { shared: self.shared.alias(), layout: self.layout }
+    }
+
     /// The indices of the elements that this rank owns, in order.
     pub fn local_indices(&self) -> impl ExactSizeIterator<Item = usize> + use<T> {
         self.layout.indices(self.shared.team().rank())
@@ -103,7 +120,9 @@ impl<T: Element> DistArray<T> {
     #[track_caller]
     pub fn for_each_local(&mut self, mut visit: impl FnMut(usize, &mut T::Value)) -> Result<()> {
         let indices = self.local_indices();
-        self.with_local(|mine| indices.zip(mine).for_each(|(index, value)| visit(index, value)))
+        self.shared.with_local_as("for_each_local", |mine| {
+            indices.zip(mine).for_each(|(index, value)| visit(index, value))
+        })
     }
 
     /// Collective: gives the memory back. See [`Shared::free`].
@@ -177,20 +196,27 @@ impl<T: Pod> DistArray<T> {
         unsafe { self.copy_indexed("scatter", Direction::Put, indices, values.as_ptr().cast_mut()) }
     }
 
-    /// Collective: combines all elements, as they are once every member has made the call, by an
-    /// associative and commutative operator. An empty array gives `None`.
+    /// Collective: combines all elements, as they are once every member has made the call and its
+    /// updates are done, by an associative and commutative operator. An empty array gives `None`.
     #[track_caller]
     pub fn reduce(&self, op: impl Fn(T, T) -> T + Sync) -> Result<Option<T>> {
+        self.reduce_as("reduce", op)
+    }
+
+    #[track_caller]
+    fn reduce_as(&self, call: &'static str, op: impl Fn(T, T) -> T + Sync) -> Result<Option<T>> {
         /// A member's result, if it has elements.
         #[repr(C, packed)]
         #[derive(Clone, Copy, Pod, Zeroable)]
         struct Partial<T>(T, u8);
 
         let team = self.shared.team();
+        let _turn = team.turn(call)?;
+        self.shared.allocation.complete_changes()?;
         team.barrier()?;
         let mine = fold::fold(self.shared.local(), &op)?;
         let mine = mine.map_or(Partial::zeroed(), |value| Partial(value, 1));
-        let all = team.continued().allreduce(mine, |left, right| match (left.1, right.1) {
+        let all = team.allreduce(mine, |left, right| match (left.1, right.1) {
             (0, _) => right,
             (_, 0) => left,
             _ => Partial(op(left.0, right.0), 1),
@@ -203,18 +229,18 @@ impl<T: Number> DistArray<T> {
     /// Collective: the sum of all elements. Integers wrap.
     #[track_caller]
     pub fn sum(&self) -> Result<T> {
-        Ok(self.reduce(T::plus)?.unwrap_or(T::zeroed()))
+        Ok(self.reduce_as("sum", T::plus)?.unwrap_or(T::zeroed()))
     }
 
     /// Collective: the least element, or NaN if any is.
     #[track_caller]
     pub fn min(&self) -> Result<Option<T>> {
-        self.reduce(T::lesser)
+        self.reduce_as("min", T::lesser)
     }
 
     /// Collective: the greatest element, or NaN if any is.
     #[track_caller]
     pub fn max(&self) -> Result<Option<T>> {
-        self.reduce(T::greater)
+        self.reduce_as("max", T::greater)
     }
 }

@@ -22,6 +22,7 @@ use crate::checks::check_index;
 use crate::collectives::agreement::{Motion, digest};
 use crate::job::team::Team;
 use crate::memory::pointer::{GlobalPtr, GlobalSlice};
+use crate::memory::proxy::Proxy;
 use crate::memory::shared::Shared;
 use crate::{Rank, Result};
 
@@ -151,6 +152,11 @@ impl<T: Pod, const N: usize> Grid<T, N> {
             exchanger.leave();
             result
         })
+    }
+
+    /// A handle that a task or a handler can own.
+    pub fn proxy(&self) -> Proxy<Self> {
+        Proxy::new(Self { memory: self.memory.alias(), ..*self }, &self.memory.allocation)
     }
 
     /// Collective: gives the memory back. See [`Shared::free`].

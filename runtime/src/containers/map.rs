@@ -1,24 +1,60 @@
 //! A distributed hash map.
 
-use std::any::type_name_of_val;
-use std::collections::hash_map::Entry;
-use std::hash::{BuildHasher, Hash};
-use std::sync::{Arc, Mutex};
+mod table;
 
-use gasline_core::extension::{Locate, lock};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use std::borrow::Borrow;
+use std::hash::Hash;
+use std::sync::Arc;
 
-use crate::containers::aggregate::without_communication;
+use gasline_core::extension::Locate;
+
+use self::table::{
+    FETCH_UPDATE, GET, INSERT, REMOVE, Table, UPDATE, holding_back, is_holding_back, read_found,
+    spread,
+};
+use crate::job::lifecycle::{Birth, Revival};
+use crate::job::phase::pay_own_debts;
 use crate::job::team::Team;
-use crate::messages::message::{Message, append, take, with_scratch};
-use crate::messages::messenger::{RESULTS, Request, stray};
-use crate::messages::outbox::Writer;
-use crate::messages::route::{Codec, Route};
-use crate::{Rank, Result};
+use crate::messages::message::{Message, append, with_scratch};
+use crate::messages::messenger::Request;
+use crate::messages::outbox::{Order, Writer};
+use crate::messages::route::{Route, Signature};
+use crate::reply::Reply;
+use crate::{Error, Rank, Result};
 
-const INSERT: u8 = 0;
-const UPDATE: u8 = 1;
-const REMOVE: u8 = 2;
+/// What the calls of a [`DistMap`] borrow as a key: any sized type, or `str`.
+///
+/// ```
+/// gasline::run(|world| {
+///     let mut ages: gasline::DistMap<str, u8> = world.hash_map(|age, new| *age = new)?;
+///     ages.insert("oak", &200)?;
+///     assert_eq!(ages.get_many(&["oak", "elm"])?, [Some(200), None]);
+///     assert!(ages.finish()?.all(|(name, _): (String, u8)| name == "oak"));
+///     Ok(())
+/// });
+/// ```
+pub trait Key: sealed::Sealed {
+    /// What the map stores: the type itself, or `String`.
+    type Owned: Borrow<Self>;
+    /// What a list of keys has: the type itself, or `&str`.
+    type Listed<'a>: Borrow<Self>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<K> Sealed for K {}
+    impl Sealed for str {}
+}
+
+impl<K> Key for K {
+    type Owned = K;
+    type Listed<'a> = K;
+}
+
+impl Key for str {
+    type Owned = String;
+    type Listed<'a> = &'a str;
+}
 
 /// A hash map whose entries are spread over the members of a team by their keys.
 ///
@@ -32,24 +68,29 @@ const REMOVE: u8 = 2;
 /// gasline::run(|world| {
 ///     let mut counts = world.hash_map(|count: &mut u32, more| *count += more)?;
 ///     for word in "to be or not to be".split(' ') {
-///         counts.update(&word.to_string(), &1)?;
+///         counts.update(word, &1)?;
 ///     }
 ///     assert_eq!(counts.len()?, 4);
-///     let found = counts.get_many(&["be".into(), "question".into()])?;
-///     assert_eq!(found, [Some(2 * world.size()), None]);
+///     assert_eq!(counts.get_many(&["be", "question"])?, [Some(2 * world.size()), None]);
 ///     counts.for_each_local(|word, count| println!("{word}: {count}"));
 ///     Ok(())
 /// });
 /// ```
-pub struct DistMap<K, V> {
+///
+/// # Errors
+/// A call is refused if its key or value cannot be encoded, or the map has been freed. A handler may
+/// make changes, but no look-up.
+pub struct DistMap<K: Key + ?Sized, V> {
     writer: Writer,
-    table: Arc<Table<K, V>>,
+    table: Arc<Table<K::Owned, V>>,
+    codec: Codec<K, V>,
 }
 
-struct Table<K, V> {
-    entries: Mutex<FxHashMap<K, V>>,
-    key: Codec<K>,
-    value: Codec<V>,
+/// How keys and values are encoded, which the map's own type cannot name.
+struct Codec<K: ?Sized, V> {
+    write_item: fn(u8, &K, Option<&V>, &mut Vec<u8>) -> Result<()>,
+    read_found: fn(&mut &[u8]) -> Result<Option<V>>,
+    read_one: fn(&[u8]) -> Result<Option<V>>,
 }
 
 impl Team {
@@ -62,70 +103,39 @@ impl Team {
         merge: impl Fn(&mut V, V) + Send + Sync + 'static,
     ) -> Result<DistMap<K, V>>
     where
-        K: Message<X> + Hash + Eq + Send,
+        K: Key + Message<X> + ?Sized,
+        K::Owned: Message<X> + Hash + Eq + Send,
         V: Message<Y> + Send,
     {
-        let entries = Mutex::default();
-        let name = type_name_of_val(&merge);
-        let table = Arc::new(Table { entries, key: Codec::<K>::new(), value: Codec::<V>::new() });
+        let signature = Signature::of::<(K::Owned, V), _>(&merge);
+        let table = Arc::new(Table::new(merge));
         let own = Arc::clone(&table);
-        let receiver = move |request: &mut Request<'_>, batch: &[u8]| {
-            with_scratch(|found| {
-                match request.has(RESULTS) {
-                    true => look_up(&lock(&own.entries), batch, found)?,
-                    false => change(&mut lock(&own.entries), batch, &merge)?,
-                }
-                request.reply(found)
-            })
-        };
-        let index = self.shared.messenger.add_temporary(receiver);
-        let route = Route::agree::<(K, V)>(self, name, 0, index)?;
-        Ok(DistMap { writer: Writer::new(&route, true), table })
-    }
-}
-
-/// For each key of a batch, adds whether it is there, and then its value if it is.
-fn look_up<K: Message<X> + Hash + Eq, V: Message<Y>, X, Y>(
-    entries: &FxHashMap<K, V>,
-    mut keys: &[u8],
-    found: &mut Vec<u8>,
-) -> Result<()> {
-    while !keys.is_empty() {
-        let value = entries.get(&take::<K, X>(&mut keys)?);
-        append(&value.is_some(), found)?;
-        value.into_iter().try_for_each(|value| append(value, found))?;
-    }
-    Ok(())
-}
-
-fn change<K: Message<X> + Hash + Eq, V: Message<Y>, X, Y>(
-    entries: &mut FxHashMap<K, V>,
-    mut batch: &[u8],
-    merge: impl Fn(&mut V, V),
-) -> Result<()> {
-    while let Some(&verb) = batch.split_off_first() {
-        let key = take(&mut batch)?;
-        match verb {
-            INSERT => drop(entries.insert(key, take(&mut batch)?)),
-            UPDATE => match (entries.entry(key), take(&mut batch)?) {
-                (Entry::Occupied(entry), value) => merge(entry.into_mut(), value),
-                (Entry::Vacant(entry), value) => drop(entry.insert(value)),
+        let receiver = move |request: &mut Request<'_>, batch: &[u8]| own.serve(request, batch);
+        let birth = Birth::new(self, Revival::Never);
+        let route = Route::register(birth, "hash_map", signature, receiver)?;
+        let codec = Codec::<K, V> {
+            write_item: |verb, key, value, batch| {
+                batch.push(verb);
+                append(key, batch)?;
+                value.map_or(Ok(()), |value| append(value, batch))
             },
-            REMOVE => drop(entries.remove(&key)),
-            _ => return Err(stray()),
-        }
+            read_found: read_found::<V, Y>,
+            read_one: |mut found| read_found(&mut found),
+        };
+        Ok(DistMap { writer: Writer::new(&route, Order::Kept, None), table, codec })
     }
-    Ok(())
 }
 
-impl<K: Hash, V> DistMap<K, V> {
+impl<K: Key + Hash + ?Sized, V> DistMap<K, V> {
+    /// The team that made it.
+    pub fn team(&self) -> &Team {
+        &self.writer.route().team
+    }
+
     /// The member that holds the entry for `key`.
     #[inline]
     pub fn owner(&self, key: &K) -> Rank {
-        // Mixed again, or a member's keys would share bits of the hash that its own table uses.
-        let hash = FxBuildHasher.hash_one(key);
-        let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        ((hash * u64::from(self.writer.route().team.size())) >> 32) as Rank
+        (((spread(key) >> 32) * u64::from(self.team().size())) >> 32) as Rank
     }
 
     /// Sets the value for `key`.
@@ -153,11 +163,9 @@ impl<K: Hash, V> DistMap<K, V> {
     #[track_caller]
     fn push(&mut self, verb: u8, key: &K, value: Option<&V>) -> Result<()> {
         let owner = self.owner(key);
-        let write = |bytes: &mut Vec<u8>| {
-            bytes.push(verb);
-            (self.table.key.append)(key, bytes)?;
-            value.into_iter().try_for_each(|value| (self.table.value.append)(value, bytes))?;
-            self.writer.push(owner, bytes)
+        let write = |item: &mut Vec<u8>| {
+            (self.codec.write_item)(verb, key, value, item)?;
+            self.writer.push(owner, item)
         };
         with_scratch(write).here()
     }
@@ -165,18 +173,78 @@ impl<K: Hash, V> DistMap<K, V> {
     /// The value for `key`, for a round trip to its owner.
     #[track_caller]
     pub fn get(&self, key: &K) -> Result<Option<V>> {
-        Ok(self.get_many(std::slice::from_ref(key))?.pop().flatten())
+        let route = self.writer.route();
+        let read = self.codec.read_one;
+        self.ask(key, |owner, item| {
+            route.messenger.call(route.admit("get")?, route.target("get", owner)?, item, read)
+        })
+    }
+
+    /// Starts a [`get`](Self::get), once this handle's changes for the same owner have taken effect.
+    #[track_caller]
+    pub fn get_async(&self, key: &K) -> Result<Reply<Option<V>>> {
+        let route = self.writer.route();
+        self.ask(key, |owner, item| route.call_async("get", owner, item, self.codec.read_one))
+    }
+
+    #[inline]
+    #[track_caller]
+    fn ask<R>(&self, key: &K, send: impl FnOnce(Rank, &[u8]) -> Result<R>) -> Result<R> {
+        let owner = self.owner(key);
+        pay_own_debts()?;
+        self.writer.wait_for(owner)?;
+        let ask = |item: &mut Vec<u8>| {
+            (self.codec.write_item)(GET, key, None, item)?;
+            send(owner, item)
+        };
+        with_scratch(ask).here()
     }
 
     /// The value for each of `keys`, with few messages.
     #[track_caller]
-    pub fn get_many(&self, keys: &[K]) -> Result<Vec<Option<V>>> {
-        let Table { key: keys_codec, value, .. } = &*self.table;
+    pub fn get_many(&self, keys: &[K::Listed<'_>]) -> Result<Vec<Option<V>>> {
+        self.ask_many(GET, keys.iter().map(|key| (key.borrow(), None)))
+    }
+
+    /// Makes an [`update`](Self::update) for each key and value, with few messages and in no order.
+    /// Returns each key's value as it was just before, so `None` tells who was first.
+    ///
+    /// ```
+    /// gasline::run(|world| {
+    ///     let finders = world.hash_map::<u64, u32, _, _>(|_first, _later| ())?;
+    ///     let before = finders.fetch_update(&[(42, world.rank())])?;
+    ///     assert_eq!(world.sum(u32::from(before == [None]))?, 1);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
+    /// # Errors
+    /// It waits while the owner is in [`for_each_local`](Self::for_each_local) or
+    /// [`between_rounds`](Self::between_rounds), and so is refused inside either.
+    #[track_caller]
+    pub fn fetch_update(&self, updates: &[(impl Borrow<K>, V)]) -> Result<Vec<Option<V>>> {
+        if is_holding_back() {
+            return Err(Error::invalid(
+                "fetch_update: not allowed inside for_each_local or between_rounds, which hold changes \
+                 back; collect the updates, and make them afterwards",
+            ));
+        }
+        self.ask_many(FETCH_UPDATE, updates.iter().map(|(key, value)| (key.borrow(), Some(value))))
+    }
+
+    #[track_caller]
+    fn ask_many<'a>(
+        &'a self,
+        verb: u8,
+        items: impl Iterator<Item = (&'a K, Option<&'a V>)>,
+    ) -> Result<Vec<Option<V>>> {
+        let Codec { write_item, read_found, .. } = self.codec;
+        pay_own_debts()?;
         self.writer.wait()?;
         self.writer.route().call_many(
-            keys,
-            |key, batches| (keys_codec.append)(key, batches.next(self.owner(key))),
-            |found| take::<bool, _>(found)?.then(|| (value.take)(found)).transpose(),
+            items,
+            |(key, value), batches| write_item(verb, key, value, batches.next(self.owner(key))),
+            read_found,
         )
     }
 
@@ -192,38 +260,102 @@ impl<K: Hash, V> DistMap<K, V> {
         self.writer.quiesce()
     }
 
+    /// Collective: runs `body` while the map has every change that any member has made before this
+    /// call, and no later one. So it marks the end of a round. `body` gets this handle, to visit,
+    /// look up and change entries; those changes belong to the next round.
+    ///
+    /// This returns when every member's `body` has. One that fails is treated as in
+    /// [`Shared::with_local`](crate::Shared::with_local).
+    ///
+    /// ```
+    /// gasline::run(|world| {
+    ///     let mut visits = world.hash_map(|count: &mut u32, more| *count += more)?;
+    ///     for round in 1..10 {
+    ///         visits.update("home", &1)?;
+    ///         let seen = visits.between_rounds(|visits| visits.get("home"))??;
+    ///         assert_eq!(seen, Some(round * world.size()));
+    ///     }
+    ///     Ok(())
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn between_rounds<R>(&mut self, body: impl FnOnce(&mut Self) -> R) -> Result<R>
+    where
+        K::Owned: Send + 'static,
+        V: Send + 'static,
+    {
+        let team = self.team().clone();
+        let turn = team.turn("between_rounds")?;
+        self.quiesce()?;
+        self.table.freeze();
+        team.barrier()?;
+        let table = Arc::clone(&self.table);
+        // First no member is left looking up, and then none is left holding changes back.
+        let close = move |team: &Team| {
+            team.barrier()?;
+            table.thaw();
+            team.barrier()
+        };
+        team.phase(turn, || holding_back(|| body(self)), close)
+    }
+
     /// Collective: waits as [`quiesce`](Self::quiesce) does, and counts the entries of all members.
     #[track_caller]
     #[expect(clippy::len_without_is_empty, reason = "it is a collective, not a field")]
     pub fn len(&self) -> Result<usize> {
+        let _turn = self.team().turn("len")?;
         self.quiesce()?;
-        let mine = lock(&self.table.entries).len();
-        self.writer.route().team.continued().sum(mine)
+        self.team().sum(self.table.len()?)
     }
 
-    /// Gives `visit` each entry that this rank holds, in no order. Changes and look-ups wait
-    /// meanwhile, so it may communicate no more than a handler.
+    /// Gives `visit` each entry that this rank holds, in no order. It may communicate, and use this
+    /// map too. Until this returns, a look-up or a visit inside it may still see a value that it has
+    /// changed as it was.
+    ///
+    /// Other ranks' changes go on meanwhile. To keep them out, use [`between_rounds`](Self::between_rounds).
     pub fn for_each_local(&self, mut visit: impl FnMut(&K, &mut V)) {
-        let mut entries = lock(&self.table.entries);
-        without_communication(|| entries.iter_mut().for_each(|(key, value)| visit(key, value)));
+        // A mismatch is reported by the next call that can.
+        let _ = pay_own_debts();
+        let is_nested = is_holding_back();
+        holding_back(|| self.table.visit(is_nested, |key, value| visit(key.borrow(), value)));
     }
 
-    /// Collective: waits as [`quiesce`](Self::quiesce) does, and gives up the entries that this rank
-    /// holds. Handles that remain get [`Error::Released`](crate::Error::Released).
+    /// Collective: waits as [`quiesce`](Self::quiesce) does, and drops the entries. Handles that
+    /// remain get [`Error::Released`].
     #[track_caller]
-    pub fn finish(self) -> Result<impl ExactSizeIterator<Item = (K, V)>> {
-        self.writer.finish()?;
-        Ok(std::mem::take(&mut *lock(&self.table.entries)).into_iter())
+    pub fn free(self) -> Result<()> {
+        self.end("free").map(drop)
+    }
+
+    /// Collective: a [`free`](Self::free) that gives up the entries that this rank holds.
+    #[track_caller]
+    pub fn finish(self) -> Result<impl ExactSizeIterator<Item = (K::Owned, V)>> {
+        let shards = self.end("finish")?;
+        let len = shards.iter().map(|entries| entries.len()).sum();
+        let mut entries = shards.into_iter().flatten();
+        Ok((0..len).map(move |_| entries.next().expect("they have been counted")))
+    }
+
+    #[track_caller]
+    fn end(&self, call: &'static str) -> Result<Vec<table::Entries<K::Owned, V>>> {
+        if is_holding_back() && self.table.is_busy() {
+            return Err(Error::invalid(format!(
+                "{call}: the map's for_each_local or between_rounds has not returned; call this afterwards"
+            )));
+        }
+        self.writer.route().free(call)?;
+        self.table.drain()
     }
 }
 
-impl<K, V> Clone for DistMap<K, V> {
+impl<K: Key + ?Sized, V> Clone for DistMap<K, V> {
     fn clone(&self) -> Self {
-        Self { writer: self.writer.clone(), table: Arc::clone(&self.table) }
+        let codec = Codec { ..self.codec };
+        Self { writer: self.writer.clone(), table: Arc::clone(&self.table), codec }
     }
 }
 
-impl<K, V> std::fmt::Debug for DistMap<K, V> {
+impl<K: Key + ?Sized, V> std::fmt::Debug for DistMap<K, V> {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.debug_tuple("DistMap").field(&self.writer).finish()
     }

@@ -70,6 +70,17 @@ pub fn client(call: &'static str) -> Result<()> {
     if is_client() && is_open() { Ok(()) } else { check(call) }
 }
 
+/// Refuses a task, for a call that waits for tasks to end.
+#[track_caller]
+pub fn refuse_task(call: &'static str) -> Result<()> {
+    if IS_WORKER.get() {
+        return Err(Error::invalid(format!(
+            "{call}: a task cannot wait for all tasks to end; use task_scope"
+        )));
+    }
+    Ok(())
+}
+
 /// Waits until the sends that other threads have begun are with the transport.
 pub fn await_senders(runtime: &'static Runtime) -> Result<()> {
     let own = Activity::current();

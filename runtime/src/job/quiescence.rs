@@ -2,44 +2,46 @@
 
 use std::time::Duration;
 
-use gasline_core::extension::{Extension, TeamExtension, spawn_own};
+use gasline_core::extension::{Extension, spawn_own};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::containers::object::unused_objects;
-use crate::job::activity::IS_WORKER;
-use crate::job::activity::{self, Activity, Phase, client};
+use crate::Result;
+use crate::job::activity::{self, Activity, Phase, refuse_task};
+use crate::job::lifecycle::Reach;
+use crate::job::phase::pay_debts;
 use crate::job::team::{Common, Team};
 use crate::raw::Runtime;
-use crate::{Error, Result};
 
 /// How long an order from the launcher may go unread before a handler is taken to be stuck.
 const UNREAD_ORDER: Duration = Duration::from_millis(50);
 
 impl Team {
-    /// Collective: returns when every task has ended and all that was sent has been handled.
+    /// Collective: flushes the batches of all threads, and returns when every transfer, message and
+    /// task that any member started before its own call is complete, with all that they led to among
+    /// the members. What all have dropped has then been reclaimed.
     ///
-    /// Only a task can send on behalf of a message, since what handlers send is left to one. So if
-    /// every member was idle, and the messages then in flight have started no task, nothing is left.
+    /// # Errors
+    /// A task or a handler may not call it.
     #[track_caller]
-    pub(crate) fn settle(&self) -> Result<()> {
-        client("quiesce")?;
-        if IS_WORKER.get() {
-            let cause = "quiesce: a task cannot wait for all tasks to end; use task_scope";
-            return Err(Error::invalid(cause));
-        }
-        let Common { executor, outboxes, .. } = self.shared;
+    pub fn quiesce(&self) -> Result<()> {
+        refuse_task("quiesce")?;
+        let _turn = self.turn("quiesce")?;
+        let Common { executor, outboxes, census, .. } = self.shared;
+        // Only a task can send on behalf of a message, since what handlers send is left to one. So if
+        // every member was idle, and the messages then in flight have started no task, nothing is left.
         loop {
             // Tasks may be waiting for what batches hold, and may leave more there.
-            outboxes.flush()?;
+            outboxes.flush(None)?;
             let started = executor.wait_until_idle()?;
-            let unused = unused_objects();
-            outboxes.flush()?;
+            outboxes.flush(None)?;
             self.runtime.drain(self.raw())?;
-            let mine = [executor.started() != started, !unused.is_empty()].map(u8::from);
-            match self.allreduce(mine, |left, right| [left[0] | right[0], left[1] | right[1]])? {
+            let mine = [executor.started() != started, census.has_work(Reach::Quiet(self))];
+            let either = |left: [u8; 2], right: [u8; 2]| [left[0] | right[0], left[1] | right[1]];
+            match self.allreduce(mine.map(u8::from), either)? {
                 [0, 0] => return Ok(()),
-                [0, _] => return self.continued().reclaim_objects(unused),
-                _ => self.raw().continue_call(),
+                // Destructors may send, so another round follows.
+                [0, _] => census.pass(Reach::Quiet(self))?,
+                _ => {}
             }
         }
     }
@@ -48,14 +50,16 @@ impl Team {
     pub(crate) fn end(&self) -> Result<()> {
         let runtime = self.runtime;
         let ending = self.for_ending();
+        pay_debts()?;
         runtime.collectives().announce_return();
         runtime.wait_until(|| runtime.collectives().is_idle())?;
-        ending.settle()?;
+        ending.quiesce()?;
         // Other threads may still be sending. From now on they are refused.
         Activity::current().finishes_work.store(true, std::sync::atomic::Ordering::Relaxed);
         activity::set_phase(Phase::Closing);
         self.shared.outboxes.close(None)?;
-        ending.settle()?;
+        ending.quiesce()?;
+        self.shared.census.exclude_steps(self)?;
         activity::set_phase(Phase::Left);
         self.shared.executor.wait_until_asleep()?;
         runtime.leave()

@@ -1,14 +1,16 @@
 //! Teams.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use gasline_core::extension::{Extension, TeamExtension, leak, placed};
+use gasline_core::extension::{Extension, placed};
 
 use crate::collectives::agreement::digest;
 use crate::job::activity::client;
-use crate::memory::allocation::Memory;
-use crate::memory::global_box::{Boxes, serve_boxes};
+use crate::job::keeper::Keeper;
+use crate::job::lifecycle::Census;
+use crate::memory::global_box::Boxes;
+use crate::memory::segment::Memory;
 use crate::messages::messenger::{Messenger, Request, Service};
 use crate::messages::outbox::Outboxes;
 use crate::raw::Runtime;
@@ -23,7 +25,11 @@ pub struct Common {
     pub executor: Executor,
     pub scopes: Scopes,
     pub boxes: Boxes,
+    pub census: Census,
+    pub keeper: Keeper,
 }
+
+static COMMON: OnceLock<Common> = OnceLock::new();
 
 impl Common {
     /// After this, the rank takes messages.
@@ -32,17 +38,19 @@ impl Common {
         segment: Range<usize>,
         is_pinned: bool,
     ) -> Result<&'static Self> {
-        let common = leak(Self {
+        let common = COMMON.get_or_init(|| Self {
             memory: Memory::new(segment, is_pinned),
             messenger: Messenger::new(runtime),
             outboxes: Outboxes::new(runtime),
             executor: Executor::new(runtime),
             scopes: Scopes::default(),
             boxes: Boxes::default(),
+            census: Census::default(),
+            keeper: Keeper::new(),
         });
         let messenger = &common.messenger;
         messenger.add_service(Service::Boxes, |request: &mut Request<'_>, bytes: &[u8]| {
-            serve_boxes(common, request, bytes)
+            Boxes::serve(common, request, bytes)
         });
         messenger.add_service(Service::KeepPages, |request: &mut Request<'_>, _: &[u8]| {
             common.memory.keep_pages();
@@ -51,8 +59,26 @@ impl Common {
         messenger.add_service(Service::TaskQueue, |request: &mut Request<'_>, _: &[u8]| {
             serve_queue(common, request)
         });
+        messenger.add_service(Service::Census, |request: &mut Request<'_>, notices: &[u8]| {
+            Census::serve(common, request, notices)
+        });
         runtime.add_to_hang_report(|| common.waiting_for());
         messenger.open().map(|()| common)
+    }
+
+    /// For code that runs only once the job has started, and has no handle at hand.
+    #[inline]
+    pub fn get() -> &'static Self {
+        COMMON.get().expect("the job has started")
+    }
+
+    /// The same, for code that a program may call at any time.
+    pub fn if_started() -> Option<&'static Self> {
+        COMMON.get()
+    }
+
+    pub fn world(&'static self) -> Team {
+        Team { runtime: self.messenger.runtime, shared: self, raw: None, members: 0 }
     }
 }
 
@@ -81,20 +107,10 @@ pub struct Team {
 }
 
 impl Team {
-    pub(crate) fn world(runtime: &'static Runtime, shared: &'static Common) -> Self {
-        Self { runtime, shared, raw: None, members: 0 }
-    }
-
     /// All ranks, as they meet once they have returned.
     pub(crate) fn for_ending(&self) -> Self {
         let ending = self.runtime.ending_team();
-        Self { raw: Some(Arc::new(ending)), ..Self::world(self.runtime, self.shared) }
-    }
-
-    /// For the next collective, which errors are to count as part of the program's last call.
-    pub(crate) fn continued(&self) -> &Self {
-        self.raw().continue_call();
-        self
+        Self { raw: Some(Arc::new(ending)), ..self.shared.world() }
     }
 
     /// The members from the next one on, so that not all send to one at once.
@@ -136,6 +152,13 @@ impl Team {
 
     pub(crate) fn job_ranks(&self) -> impl Iterator<Item = Rank> {
         (0..self.size()).filter_map(|rank| self.job_rank(rank))
+    }
+
+    /// Whether every member of `other` is one of this.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        self.size() == self.runtime.size()
+            || self.members == other.members
+            || other.job_ranks().all(|rank| self.rank_of(rank).is_some())
     }
 
     #[track_caller]

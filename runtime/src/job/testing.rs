@@ -18,12 +18,15 @@ const JOB_VARIABLE: &str = "GASLINE_TEST_JOB";
 /// What a rank prints when it reaches the body, so that a job which runs no test cannot pass.
 const STARTED: &str = "gasline: a rank of the test has started";
 
+/// What it prints when the body has returned, so that one which exits early with 0 cannot pass.
+const FINISHED: &str = "gasline: a rank of the test has finished";
+
 thread_local! {
     static JOBS: Cell<u32> = const { Cell::new(0) };
 }
 
-/// Inside a `#[test]`, runs `body` on `ranks` ranks, and fails the test if any of them fails.
-/// It needs nothing but `cargo test`. [`Test`] has options.
+/// Inside a `#[test]`, runs `body` on `ranks` ranks, and fails the test if any of them fails, or
+/// exits before the body has returned. It needs nothing but `cargo test`. [`Test`] has options.
 ///
 /// Each rank is a process that runs the test function from its start, up to the end of this call.
 ///
@@ -54,6 +57,14 @@ pub struct Test {
     env: Vec<(OsString, OsString)>,
 }
 
+/// How a job ended.
+struct Outcome {
+    status: i32,
+    /// How many ranks returned from the body.
+    finished: usize,
+    output: String,
+}
+
 impl Test {
     /// A job of `ranks` ranks, which may take two minutes unless `GASLINE_TIMEOUT` says otherwise.
     pub fn new(ranks: u32) -> Self {
@@ -75,11 +86,16 @@ impl Test {
         self.env("GASLINE_TIMEOUT", limit.as_secs_f64().to_string())
     }
 
-    /// Runs `body` on every rank, and fails the test if any of them fails.
+    /// Runs `body` on every rank, and fails the test if any of them fails or exits early.
     #[track_caller]
     pub fn run(&self, body: impl FnOnce(&World) -> MainResult) {
-        if let Some((status, output)) = self.launch_or_join(body) {
+        if let Some(Outcome { status, finished, output }) = self.launch_or_join(body) {
             assert!(status == 0, "{self:?} ended with status {status}:\n{output}");
+            assert!(
+                finished == self.ranks as usize,
+                "{self:?} ended with status 0, but only {finished} of its ranks got to the end of \
+                 the body; the others exited early:\n{output}"
+            );
             print!("{output}");
         }
     }
@@ -87,7 +103,7 @@ impl Test {
     /// Runs `body` on every rank, and fails the test unless the job fails and prints `text`.
     #[track_caller]
     pub fn fails_with(&self, text: &str, body: impl FnOnce(&World) -> MainResult) {
-        if let Some((status, output)) = self.launch_or_join(body) {
+        if let Some(Outcome { status, output, .. }) = self.launch_or_join(body) {
             assert!(
                 status != 0 && output.contains(text),
                 "{self:?} should fail with {text:?}, but ended with status {status}:\n{output}"
@@ -95,15 +111,15 @@ impl Test {
         }
     }
 
-    /// Returns the job's status and output, or nothing in a rank of one of the test's later jobs.
+    /// Returns nothing in a rank of one of the test's later jobs.
     #[track_caller]
-    fn launch_or_join(&self, body: impl FnOnce(&World) -> MainResult) -> Option<(i32, String)> {
+    fn launch_or_join(&self, body: impl FnOnce(&World) -> MainResult) -> Option<Outcome> {
         let number = JOBS.replace(JOBS.get() + 1).to_string();
         match std::env::var(JOB_VARIABLE) {
             Ok(wanted) if wanted != number => return None,
             Ok(_) => {
                 println!("{STARTED}");
-                run(body);
+                run(|world| body(world).inspect(|()| println!("\n{FINISHED}")));
                 std::process::exit(0)
             }
             Err(_) => {}
@@ -116,8 +132,13 @@ impl Test {
             output.contains(STARTED),
             "no rank reached the test's body; call this on the test's own thread:\n{output}"
         );
-        let is_noise = |line: &str| ["", "running 1 test", STARTED].contains(&line.trim_end());
-        Some((status, output.split_inclusive('\n').filter(|line| !is_noise(line)).collect()))
+        let is_noise =
+            |line: &str| ["", "running 1 test", STARTED, FINISHED].contains(&line.trim_end());
+        Some(Outcome {
+            status,
+            finished: output.matches(FINISHED).count(),
+            output: output.split_inclusive('\n').filter(|line| !is_noise(line)).collect(),
+        })
     }
 
     fn launch(&self, number: String) -> MainResult<(i32, String)> {

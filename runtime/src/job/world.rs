@@ -11,6 +11,7 @@ use crate::Result;
 use crate::WaitMode;
 use crate::job::activity::IS_WORKER;
 use crate::job::activity::client;
+use crate::job::phase::pay_own_debts;
 use crate::job::quiescence::watch_handlers;
 use crate::job::team::{Common, Team};
 use crate::messages::messenger::REQUEST;
@@ -99,7 +100,7 @@ impl Builder {
         runtime.barrier_blocking(runtime.world())?;
         runtime.world().restart_count();
         watch_handlers(runtime);
-        Ok(World(Team::world(runtime, common)))
+        Ok(World(common.world()))
     }
 
     /// Halves a default size that the limits on address space or locked memory refuse.
@@ -140,7 +141,16 @@ fn fail(reason: &str) -> ! {
     std::process::exit(1)
 }
 
-/// The job, as one rank sees it. It is also the [`Team`] of all ranks. Any thread may use it.
+/// The job, as one rank sees it. It dereferences to the [`Team`] of all ranks, which has every call.
+/// Any thread may use it.
+///
+/// ```
+/// fn count(team: &gasline::Team) -> gasline::Result<u32> {
+///     team.sum(1)
+/// }
+///
+/// gasline::run(|world| Ok(assert_eq!(count(world)?, world.size())));
+/// ```
 #[derive(Debug, Clone)]
 pub struct World(Team);
 
@@ -159,14 +169,12 @@ impl World {
         static ENDED: Once = Once::new();
         ENDED.call_once(|| self.end().unwrap_or_else(|error| fail(&error.to_string())));
     }
+}
 
-    /// Collective: flushes the batches of all threads, and returns when every transfer, message and
-    /// task that any rank started before its own call is complete, with all that they led to.
-    #[track_caller]
-    pub fn quiesce(&self) -> Result<()> {
-        self.settle()
-    }
-
+/// # The rank and the job
+///
+/// These are the same through any team.
+impl Team {
     /// Runs the handlers of what has arrived, and returns whether there was anything to do. With the
     /// default progress thread, no program needs to.
     #[inline]
@@ -177,12 +185,23 @@ impl World {
     }
 
     /// Makes progress until `condition` holds, as when a handler has set a flag.
+    ///
+    /// # Errors
+    /// [`Error::InHandler`](crate::Error::InHandler) in a handler, as for every call that waits.
     #[inline]
     #[track_caller]
     pub fn wait_until(&self, condition: impl FnMut() -> bool) -> Result<()> {
+        self.prepare_to_wait()?;
+        self.runtime.wait_until(condition)
+    }
+
+    /// For a wait on something that only the program's own code on other ranks, or its tasks, can do.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn prepare_to_wait(&self) -> Result<()> {
         client("wait")?;
         self.shared.executor.stand_aside();
-        self.runtime.wait_until(condition)
+        pay_own_debts()
     }
 
     /// Sets how long this rank's threads spin in a wait before they sleep.
@@ -197,7 +216,7 @@ impl World {
 
     /// The name of this rank's host.
     pub fn host_name(&self) -> &'static str {
-        self.runtime.host_name(self.rank()).unwrap_or_default()
+        self.runtime.host_name(self.runtime.rank()).unwrap_or_default()
     }
 
     /// Ends the whole job with `status`, from any rank, thread or handler. The other ranks have a
@@ -206,7 +225,8 @@ impl World {
         self.runtime.exit(status)
     }
 
-    /// The layer underneath. The attached segment, and raw handlers 253 to 255, are in use.
+    /// The layer underneath. The attached segment is in use, and so are raw handlers 253 to 255, to
+    /// which it refuses to send.
     pub fn raw_runtime(&self) -> &'static Runtime {
         self.runtime
     }

@@ -1,40 +1,27 @@
-//! A block of the segment on each member of a team, and the rules for its reuse.
+//! A block of the segment on each member of a team, and the changes of its mode.
 //!
 //! A block is reused, or lent out as a slice, only when every member has said that it has no
 //! pointer to it and no transfer in flight. When that cannot be shown, the block is left alone.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use gasline_core::extension::{Locate, lock, placed};
+use gasline_core::extension::{Locate, placed};
 
-use crate::collectives::agreement::{Motion, Remark};
+use crate::collectives::agreement::Motion;
+use crate::job::lifecycle::{Birth, Hold, Revival};
+use crate::job::phase::pay_debts;
 use crate::job::team::Team;
-use crate::memory::pages::Pages;
+use crate::memory::gate::Gate;
+use crate::memory::in_flight::InFlight;
+use crate::memory::segment::Memory;
 use crate::raw::{Event, Runtime};
 use crate::{Error, Rank, Result};
 
-/// This rank's segment.
-pub struct Memory {
-    pages: Mutex<Pages>,
-    /// The blocks whose handles are gone from this rank, by identity, with their teams' sizes.
-    dropped: Mutex<BTreeMap<u64, (Block, Rank)>>,
-    serial: AtomicU64,
-}
-
-/// Whether handlers may update a block. They hold the lock while they do.
-pub type Gate = Arc<Mutex<bool>>;
-
-#[derive(Debug, Default)]
-struct Block {
-    addresses: Range<usize>,
-    gate: Gate,
-    /// Transfers from this rank that no borrow accounts for.
-    in_flight: Mutex<Vec<Event>>,
-}
+/// How long a member waits for its proxies' users before it has all open their gates again. One of
+/// those users may be waiting for a task that stands at another member's gate.
+const GATE_PATIENCE: Duration = Duration::from_millis(5);
 
 /// One member's share.
 #[derive(Debug, Clone, Copy)]
@@ -48,61 +35,6 @@ pub struct Part {
     pub bytes: usize,
 }
 
-#[derive(Debug)]
-pub struct Allocation {
-    pub team: Team,
-    /// The same on all members, never 0 and never used again.
-    pub id: u64,
-    parts: Box<[Part]>,
-    /// Whether some member may hold a slice of its part.
-    is_local: bool,
-    block: Block,
-}
-
-impl Memory {
-    pub fn new(segment: Range<usize>, is_pinned: bool) -> Self {
-        Self {
-            pages: Pages::new(segment, !is_pinned).into(),
-            dropped: Mutex::default(),
-            serial: 1.into(),
-        }
-    }
-
-    /// A number that no other rank or call gets.
-    pub fn new_id(&self, rank: Rank) -> u64 {
-        self.serial.fetch_add(1, Relaxed) << 20 | u64::from(rank)
-    }
-
-    /// Takes a zeroed block, or else returns the size of the largest that is free.
-    pub fn take(&self, bytes: usize, align: usize) -> std::result::Result<Range<usize>, usize> {
-        let mut pages = lock(&self.pages);
-        let (block, used) = pages.take(bytes, align).ok_or_else(|| pages.heap.largest_hole())?;
-        drop(pages);
-        // SAFETY: the block is in this rank's segment, and nobody else knows of it yet.
-        unsafe { (block.start as *mut u8).write_bytes(0, used) };
-        Ok(block)
-    }
-
-    /// # Safety
-    /// The block came from [`take`](Self::take), and no rank will use it again.
-    pub unsafe fn give_back(&self, block: Range<usize>) {
-        // SAFETY: the caller's promise.
-        unsafe { lock(&self.pages).give_back(block) }
-    }
-
-    /// Stops giving pages back to the system, before a GPU may pin them.
-    pub fn keep_pages(&self) {
-        lock(&self.pages).are_returned = false;
-    }
-
-    /// For a block that every member has given up.
-    fn release(&self, block: Block) {
-        *lock(&block.gate) = false;
-        // SAFETY: no member has a pointer or a transfer left, and no handler passes the gate.
-        unsafe { self.give_back(block.addresses) };
-    }
-}
-
 impl Part {
     pub fn new(runtime: &Runtime, owner: Rank, address: usize, bytes: usize) -> Self {
         let mapped = runtime.mapped(owner.into(), address, bytes).map_or(0, |at| at as usize);
@@ -110,28 +42,40 @@ impl Part {
     }
 }
 
-impl Team {
-    /// Frees the allocations that all their members have dropped, if those are all in this team.
-    #[track_caller]
-    fn reclaim(&self, element: u64) -> Result<()> {
-        let memory = &self.shared.memory;
-        let is_idle = |block: &Block| lock(&block.in_flight).iter().all(Event::is_done);
-        let mut mine: Vec<Remark> = (lock(&memory.dropped).iter())
-            .filter_map(|(id, (block, _))| is_idle(block).then_some([*id, 0, 0]))
-            .collect();
-        let counts = self.agree(Motion::Allocate, element, &[[mine.len() as u64, 0, 0]])?;
-        mine.resize(counts.iter().map(|[count, ..]| *count as usize).max().unwrap_or(0), [0; 3]);
-        if mine.is_empty() {
-            return Ok(());
-        }
-        let mut droppers = BTreeMap::<u64, Rank>::new();
-        for [id, ..] in self.continued().agree(Motion::Reclaim, element, &mine)? {
-            *droppers.entry(id).or_default() += 1;
-        }
-        let by_all = |id: &u64, (_, size): &mut (Block, Rank)| droppers.get(id) == Some(size);
-        let free: Vec<_> = lock(&memory.dropped).extract_if(.., by_all).collect();
-        free.into_iter().for_each(|(_, (block, _))| memory.release(block));
-        Ok(())
+#[derive(Debug)]
+pub struct Allocation {
+    pub team: Team,
+    /// The same on all members, never 0 and never used again.
+    pub id: u64,
+    parts: Arc<[Part]>,
+    /// Whether some member may hold a slice of its part. If so, the gate knows for sure.
+    may_be_local: bool,
+    /// Whether any member had used its gate when the mode last changed.
+    has_proxies: bool,
+    in_flight: Arc<InFlight>,
+    /// None for a box, whose owner counts its handles.
+    block: Option<Block>,
+}
+
+#[derive(Debug, Clone)]
+struct Block {
+    gate: Arc<Gate>,
+    hold: Hold,
+}
+
+/// This rank's block, which goes back to the segment when this is dropped.
+struct Owned {
+    memory: &'static Memory,
+    addresses: Range<usize>,
+    gate: Arc<Gate>,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        self.gate.updates.take();
+        // SAFETY: either the vote on it failed for all, or its life has ended on all; and no update
+        // passes the gate.
+        unsafe { self.memory.give_back(self.addresses.clone()) };
     }
 }
 
@@ -139,55 +83,85 @@ impl Allocation {
     /// Collective: takes zeroed memory. `element` stands for the type, on which members agree.
     #[track_caller]
     pub fn new(team: &Team, element: u64, bytes: usize, align: usize) -> Result<Self> {
-        team.reclaim(element)?;
-        let runtime = team.runtime;
+        /// Marks the size of the largest free block, which stands in place of an address.
+        const FULL: u64 = 1 << 63;
+
         let memory = &team.shared.memory;
-        let taken = memory.take(bytes, align);
-        let remark = match &taken {
-            Ok(block) => [block.start as u64, bytes as u64, memory.new_id(runtime.rank())],
-            Err(largest) => [0, bytes as u64, *largest as u64],
-        };
-        let remarks = team.continued().agree(Motion::Place, element, &[remark])?;
-        let addresses = taken.ok();
-        if let Some(rank) = remarks.iter().position(|[address, ..]| *address == 0) {
-            // SAFETY: every member fails here, and so none uses its block.
-            addresses.into_iter().for_each(|block| unsafe { memory.give_back(block) });
-            let [_, bytes, largest] = remarks[rank].map(|number| number as usize);
+        let gate = Arc::new(Gate::new());
+        let mut birth = Birth::new(team, Revival::Never);
+        let (owned, remarks) =
+            birth.agree(Motion::Allocate, element, || match memory.take(bytes, align) {
+                Ok(addresses) => {
+                    let remark = [addresses.start as u64, bytes as u64];
+                    (Some(Owned { memory, addresses, gate: Arc::clone(&gate) }), remark)
+                }
+                Err(largest) => (None, [FULL | largest as u64, bytes as u64]),
+            })?;
+        if let Some(rank) = remarks.iter().position(|[address, _]| address & FULL != 0) {
+            let [largest, bytes] = remarks[rank];
+            let largest = (largest & !FULL) as usize;
+            let bytes = bytes as usize;
             return Err(Error::SegmentFull { rank: rank as Rank, bytes, largest, at: placed(()) });
         }
-        let part = |(&[address, bytes, _], owner): (&Remark, Rank)| {
-            Part::new(runtime, owner, address as usize, bytes as usize)
+        let part = |(&[address, bytes], owner): (&[u64; 2], Rank)| {
+            Part::new(team.runtime, owner, address as usize, bytes as usize)
         };
+        let hold = birth.enrol(Arc::new(owned));
         Ok(Self {
             team: team.clone(),
-            id: remarks[0][2],
+            id: hold.id(),
             parts: remarks.iter().zip(team.job_ranks()).map(part).collect(),
-            is_local: false,
-            block: Block {
-                addresses: addresses.expect("no member failed"),
-                gate: Arc::new(Mutex::new(true)),
-                in_flight: Mutex::default(),
-            },
+            may_be_local: false,
+            has_proxies: false,
+            in_flight: Arc::default(),
+            block: Some(Block { gate, hold }),
         })
     }
 
-    /// Stands for memory that is managed elsewhere.
-    pub fn of_one_part(team: &Team, id: u64, part: Part) -> Self {
+    /// Stands for a box.
+    pub fn of_one_part(team: Team, id: u64, part: Part) -> Self {
         Self {
-            team: team.clone(),
+            team,
             id,
             parts: [part].into(),
-            is_local: false,
-            block: Block::default(),
+            may_be_local: false,
+            has_proxies: false,
+            in_flight: Arc::default(),
+            block: None,
         }
+    }
+
+    /// Another handle, which may be used only with a pass of the gate.
+    pub fn alias(&self) -> Self {
+        Self {
+            team: self.team.clone(),
+            parts: Arc::clone(&self.parts),
+            may_be_local: false,
+            in_flight: Arc::clone(&self.in_flight),
+            block: self.block.clone(),
+            ..*self
+        }
+    }
+
+    pub fn is_box(&self) -> bool {
+        self.block.is_none()
+    }
+
+    fn block(&self) -> &Block {
+        self.block.as_ref().expect("a box has no collectives")
+    }
+
+    pub fn gate(&self) -> &Arc<Gate> {
+        &self.block().gate
+    }
+
+    pub fn hold(&self) -> &Hold {
+        &self.block().hold
     }
 
     /// The owner's own address of the start of a part.
     pub fn start_of(&self, rank: Rank) -> usize {
-        match &*self.parts {
-            [only] => only.address,
-            parts => parts[rank as usize].address,
-        }
+        self.parts[if self.is_box() { 0 } else { rank as usize }].address
     }
 
     #[inline]
@@ -199,15 +173,22 @@ impl Allocation {
     #[inline(always)]
     #[track_caller]
     pub fn part(&self, call: &'static str, rank: Rank) -> Result<Part> {
-        match self.parts.get(rank as usize) {
-            Some(part) if !self.is_local => Ok(*part),
-            Some(_) => Err(Error::StillLocal { call: placed(call) }),
-            None => Err(Error::RankOutOfRange {
-                call: placed(call),
-                rank,
-                size: self.parts.len() as Rank,
-            }),
+        if self.may_be_local && !self.has_left_local_mode() {
+            return Err(Error::StillLocal { call: placed(call) });
         }
+        match self.parts.get(rank as usize) {
+            Some(part) => Ok(*part),
+            None => {
+                let size = self.parts.len() as Rank;
+                Err(Error::RankOutOfRange { call: placed(call), rank, size })
+            }
+        }
+    }
+
+    /// After a kernel has failed here, and the program has carried on.
+    #[cold]
+    fn has_left_local_mode(&self) -> bool {
+        self.gate().is_open() || (pay_debts().is_ok() && self.gate().is_open())
     }
 
     /// Every member's part, if they may be read and written.
@@ -216,82 +197,106 @@ impl Allocation {
         self.part(call, 0).map(|_| &*self.parts)
     }
 
-    pub fn gate(&self) -> Gate {
-        self.block.gate.clone()
-    }
-
     /// Makes a free or a change of mode wait for `event`.
     #[inline]
     pub fn track(&self, event: &Event) {
-        if !event.is_done() {
-            let mut in_flight = lock(&self.block.in_flight);
-            if in_flight.len() == in_flight.capacity() {
-                in_flight.retain(|event| !event.is_done());
-                // Room for as many again, so that the scan is paid for.
-                let left = in_flight.len();
-                in_flight.reserve(left);
+        self.in_flight.track(event);
+    }
+
+    pub fn in_flight(&self) -> &InFlight {
+        &self.in_flight
+    }
+
+    /// Waits until the updates that this rank has accepted, and its transfers, are done.
+    #[track_caller]
+    pub fn complete_changes(&self) -> Result<()> {
+        self.team.shared.outboxes.wait(self.id)?;
+        self.in_flight.wait(self.team.runtime)
+    }
+
+    /// Collective: returns once no member has a pointer, a transfer in flight or a pass, and then no
+    /// update changes this rank's part. That there is no other pointer is shown by `&mut`.
+    #[track_caller]
+    pub fn stop(&mut self, call: &'static str, motion: Motion) -> Result<()> {
+        let _turn = self.team.turn(call)?;
+        let gate = self.gate();
+        if gate.is_used() && gate.has_passed() {
+            return Err(Error::invalid(format!(
+                "{call}: this thread still has an `Access` to the memory; drop that first"
+            )));
+        }
+        let was_open = gate.is_open();
+        // At first a gate that is in use stays open: another member may need a task of this one's
+        // to get here at all.
+        let mut is_closed = !gate.is_used() && gate.try_close();
+        let mut has_proxies = false;
+        loop {
+            let vote = [is_closed.into(), 0, 0];
+            let votes =
+                self.complete_changes().and_then(|()| self.team.agree(motion, self.id, &[vote]));
+            if votes.as_ref().is_ok_and(|votes| votes.iter().all(|[is_closed, ..]| *is_closed == 1))
+            {
+                break;
             }
-            in_flight.push(event.clone());
+            if was_open {
+                gate.open();
+            }
+            votes.here()?;
+            // Those who were waiting at the gate get time to pass.
+            let opened = Instant::now();
+            self.team.runtime.wait_until(|| !has_proxies || opened.elapsed() > GATE_PATIENCE)?;
+            has_proxies = true;
+            self.team.runtime.wait_until(|| {
+                is_closed = gate.try_close();
+                is_closed || opened.elapsed() > 2 * GATE_PATIENCE
+            })?;
+        }
+        gate.updates.take();
+        // A kernel may send updates, which no member must apply yet.
+        if has_proxies {
+            self.team.barrier()?;
+        }
+        self.has_proxies = has_proxies;
+        Ok(())
+    }
+
+    /// The collective that undoes [`stop`](Self::stop), for when this rank's slices are gone.
+    pub fn restarter(&self) -> impl FnOnce(&Team) -> Result<()> + Send + use<> {
+        let Block { gate, hold } = self.block().clone();
+        let has_proxies = self.has_proxies;
+        move |team| {
+            // Updates that were sent meanwhile must not be seen by a member that is still reading.
+            if has_proxies {
+                team.confirm(Motion::IntoShared, hold.id())?;
+            }
+            gate.updates.restore(());
+            team.confirm(Motion::IntoShared, hold.id())?;
+            gate.open();
+            Ok(())
         }
     }
 
-    /// The transfers that it tracks, and that are not complete.
-    pub fn in_flight(&self) -> Vec<Event> {
-        lock(&self.block.in_flight).iter().filter(|event| !event.is_done()).cloned().collect()
-    }
-
-    /// Returns once no member has a pointer, which `&mut` shows, or a transfer in flight.
-    #[track_caller]
-    fn settle(&mut self, motion: Motion) -> Result<()> {
-        self.in_flight().iter().try_for_each(|event| self.team.runtime.wait(event)).here()?;
-        lock(&self.block.in_flight).clear();
-        self.team.confirm(motion, self.id)
-    }
-
-    /// Collective: afterwards nothing but this rank's slices reaches its part.
-    #[track_caller]
-    pub fn enter_local_mode(&mut self) -> Result<()> {
-        self.settle(Motion::IntoLocal)?;
-        self.is_local = true;
-        *lock(&self.block.gate) = false;
-        Ok(())
-    }
-
-    /// Collective: afterwards no handler changes this rank's part. The caller sees to the rest.
-    #[track_caller]
-    pub fn enter_read_only_mode(&mut self) -> Result<()> {
-        self.settle(Motion::IntoReadOnly)?;
-        *lock(&self.block.gate) = false;
-        Ok(())
-    }
-
-    /// Until the mode has been left.
-    pub fn forbid_transfers(&mut self) {
-        self.is_local = true;
-    }
-
-    /// Collective. The caller's slices are gone.
-    #[track_caller]
-    pub fn leave_local_mode(&mut self) -> Result<()> {
-        *lock(&self.block.gate) = true;
-        self.team.confirm(Motion::IntoShared, self.id)?;
-        self.is_local = false;
-        Ok(())
+    /// Has this handle refuse transfers for as long as the gate is closed.
+    pub fn follow_gate(&mut self) {
+        self.may_be_local = !self.gate().is_open();
     }
 
     #[track_caller]
     pub fn free(mut self) -> Result<()> {
-        self.settle(Motion::Free)?;
-        self.team.shared.memory.release(std::mem::take(&mut self.block));
+        let team = self.team.clone();
+        let _turn = team.turn("free")?;
+        self.stop("free", Motion::Free)?;
+        if self.has_proxies {
+            self.hold().refuse_handles()?;
+            team.barrier()?;
+        }
+        self.hold().reclaim();
         Ok(())
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if !self.block.addresses.is_empty() {
-            let entry = (std::mem::take(&mut self.block), self.team.size());
-            lock(&self.team.shared.memory.dropped).insert(self.id, entry);
-        }
+        self.block.iter().for_each(|block| self.in_flight.outlive(&block.hold));
     }
 }

@@ -186,8 +186,7 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
     #[inline]
     #[track_caller]
     pub fn wait_until(self, mut condition: impl FnMut(T) -> bool) -> Result<T> {
-        client("wait")?;
-        self.allocation.team.shared.executor.stand_aside();
+        self.allocation.team.prepare_to_wait()?;
         let mut latest = Ok(T::zeroed());
         self.runtime().wait_until(|| {
             latest = self.load();

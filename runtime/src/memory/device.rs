@@ -3,19 +3,21 @@
 use std::any::type_name;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
-use gasline_core::extension::{Locate, TeamExtension, lock, placed};
+use gasline_core::extension::{Locate, lock, placed};
 
 use crate::checks::{check_length, check_range};
 use crate::collectives::agreement::{Motion, digest};
 use crate::job::activity::{Sending, client};
+use crate::job::lifecycle::{Birth, Hold, Revival};
 use crate::job::team::Team;
 use crate::memory::block::Block;
+use crate::memory::in_flight::InFlight;
 use crate::memory::transfer::{Transfer, complete};
 use crate::messages::messenger::Service;
-use crate::raw::{Completion, Endpoint, Event, Location, Segment};
+use crate::raw::{Completion, Endpoint, Event, Location, Runtime, Segment};
 use crate::{Device, Error, Rank, Result};
 
 /// The endpoints of segments that have been freed.
@@ -26,7 +28,8 @@ static SPARE_ENDPOINTS: Mutex<Vec<Endpoint>> = Mutex::new(Vec::new());
 /// Transfers are not ordered against any CUDA stream of the program's. Synchronise a kernel before
 /// a transfer of what it writes or reads, and launch one on a transfer's data after its completion.
 ///
-/// Only [`free`](Self::free) gives the memory back before the process ends.
+/// The memory is reclaimed when every member has dropped its handle, or at once by
+/// [`free`](Self::free). Keep the handle for as long as a kernel uses it.
 ///
 /// ```no_run
 /// use gasline::{Device, DeviceClass};
@@ -47,12 +50,10 @@ static SPARE_ENDPOINTS: Mutex<Vec<Endpoint>> = Mutex::new(Vec::new());
 #[derive(Debug)]
 pub struct DeviceSegment<T> {
     team: Team,
-    id: u64,
+    hold: Hold,
     /// For each member, its endpoint, its first address and its number of elements.
     parts: Box<[(Location, usize, usize)]>,
-    own: Option<(Endpoint, Segment)>,
-    /// Transfers from this rank that no borrow accounts for.
-    in_flight: Mutex<Vec<Event>>,
+    in_flight: InFlight,
     element: PhantomData<T>,
 }
 
@@ -93,41 +94,35 @@ impl Team {
         let runtime = self.runtime;
         let device = device.into();
         let element = digest((type_name::<DeviceSegment<T>>(), size_of::<T>()));
-        let id = self.agree(
-            Motion::Allocate,
-            element,
-            &[[self.shared.memory.new_id(runtime.rank()), 0, 0]],
-        )?[0][0];
+        let _turn = self.turn("alloc_device")?;
+        let mut birth = Birth::new(self, Revival::Never);
+        birth.agree(Motion::Allocate, element, || ((), [0; 2]))?;
         self.keep_neighbours_pages(device.is_some())?;
         let own = device
             .map(|device| self.bind_device(device, len.saturating_mul(size_of::<T>())))
             .transpose();
         let remark = match &own {
-            Ok(Some((endpoint, made))) => [(*endpoint).into(), made.base() as u64, len as u64],
+            Ok(Some(own)) => [own.endpoint.into(), own.base as u64, len as u64],
             Ok(None) => [0; 3],
             Err(_) => [u64::MAX; 3],
         };
-        let remarks = self.continued().agree(Motion::Place, element, &[remark])?;
+        let remarks = self.agree(Motion::Place, element, &[remark])?;
         let own = own.here()?;
         if let Some(rank) = remarks.iter().position(|[endpoint, ..]| *endpoint == u64::MAX) {
-            // SAFETY: no other rank has heard of it.
-            unsafe { self.release_device(own) };
             return Err(Error::resource(format!(
                 "alloc_device: rank {rank} could not allocate its part; ask for less there"
             )))
             .here();
         }
-        self.raw().continue_call();
-        runtime.publish(self.raw(), own.as_ref().map(|own| own.0).as_slice())?;
+        runtime.publish(self.raw(), own.as_ref().map(|own| own.endpoint).as_slice())?;
         let part = |(&[endpoint, address, len], rank): (&[u64; 3], Rank)| {
             (Location { rank, endpoint: endpoint as Endpoint }, address as usize, len as usize)
         };
         Ok(DeviceSegment {
             team: self.clone(),
-            id,
+            hold: birth.enrol(Arc::new(own)),
             parts: remarks.iter().zip(self.job_ranks()).map(part).collect(),
-            own,
-            in_flight: Mutex::default(),
+            in_flight: InFlight::default(),
             element: PhantomData,
         })
     }
@@ -144,23 +139,43 @@ impl Team {
         })
     }
 
-    fn bind_device(&self, device: Device, bytes: usize) -> Result<(Endpoint, Segment)> {
+    fn bind_device(&self, device: Device, bytes: usize) -> Result<Owned> {
         let spare = lock(&SPARE_ENDPOINTS).pop();
         let endpoint = spare.map_or_else(|| self.runtime.create_endpoint(), Ok)?;
         let segment = (self.runtime.create_device_segment(device, bytes))
             .inspect_err(|_| lock(&SPARE_ENDPOINTS).push(endpoint))?;
         self.runtime.bind_segment(endpoint, &segment)?;
-        Ok((endpoint, segment))
+        Ok(Owned {
+            runtime: self.runtime,
+            endpoint,
+            base: segment.base().addr(),
+            segment: Some(segment),
+        })
     }
+}
 
-    /// # Safety
-    /// No rank is using the segment, and none will.
-    unsafe fn release_device(&self, own: Option<(Endpoint, Segment)>) {
-        if let Some((endpoint, segment)) = own {
-            // SAFETY: the caller's promise.
+/// This rank's part, which goes back to the device when this is dropped.
+struct Owned {
+    runtime: &'static Runtime,
+    endpoint: Endpoint,
+    base: usize,
+    segment: Option<Segment>,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // After a panic in the middle of the allocation, the others may have the address.
+        if let Some(segment) = self.segment.take().filter(|_| !std::thread::panicking()) {
+            // SAFETY: either the allocation has failed on all members, or its life has ended on all.
             unsafe { self.runtime.destroy_segment(segment) };
-            lock(&SPARE_ENDPOINTS).push(endpoint);
+            lock(&SPARE_ENDPOINTS).push(self.endpoint);
         }
+    }
+}
+
+impl<T> Drop for DeviceSegment<T> {
+    fn drop(&mut self) {
+        self.in_flight.outlive(&self.hold);
     }
 }
 
@@ -188,18 +203,12 @@ impl<T: Pod> DeviceSegment<T> {
     /// Collective: gives the memory back, once every member's transfers are complete.
     #[track_caller]
     pub fn free(self) -> Result<()> {
-        lock(&self.in_flight).iter().try_for_each(|event| self.team.runtime.wait(event))?;
-        self.team.confirm(Motion::Free, self.id)?;
-        // SAFETY: every member has given up its handle, and with it every slice.
-        unsafe { self.team.release_device(self.own) };
+        let _turn = self.team.turn("free")?;
+        self.in_flight.wait(self.team.runtime)?;
+        self.team.confirm(Motion::Free, self.hold.id())?;
+        self.hold.reclaim();
         // Each member needs its neighbours to poll until they have unmapped its part.
-        self.team.continued().barrier()
-    }
-
-    fn track(&self, done: &Event) {
-        let mut in_flight = lock(&self.in_flight);
-        in_flight.retain(|event| !event.is_done());
-        in_flight.push(done.clone());
+        self.team.barrier()
     }
 }
 
@@ -245,11 +254,12 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     #[track_caller]
     pub fn put_owned(self, values: Vec<T>) -> Result<Transfer<Vec<T>>> {
         // SAFETY: the transfer keeps the vector, or leaks it, and the segment tracks the event.
-        unsafe {
+        let transfer = unsafe {
             Transfer::start(self.segment.team.runtime, values, |values, done| {
-                self.start_put(values, done).map(|()| self.segment.track(done))
+                self.start_put(values, done).map(|()| self.segment.in_flight.track(done))
             })
-        }
+        };
+        transfer.map(Transfer::of_put)
     }
 
     /// Starts to read the elements into `buffer`, which has the same length.
@@ -258,7 +268,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
         // SAFETY: as for `put_owned`.
         unsafe {
             Transfer::start(self.segment.team.runtime, buffer, |buffer, done| {
-                self.start_get(buffer, done).map(|()| self.segment.track(done))
+                self.start_get(buffer, done).map(|()| self.segment.in_flight.track(done))
             })
         }
     }

@@ -1,121 +1,67 @@
 //! Memory that one rank allocates by itself, and that any rank can reach.
-//!
-//! The owner keeps a list of the handles to each block, on all ranks. A free makes the address stale
-//! at once, but the memory is reused only when the last handle is gone. So a transfer, which needs
-//! nothing of the owner, can never land in another allocation.
+
+mod owner;
 
 use std::any::type_name;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::marker::PhantomData;
-use std::ops::Range;
-use std::sync::Mutex;
 
-use bytemuck::{Pod, Zeroable};
-use gasline_core::extension::{Locate, lock};
-use rustc_hash::{FxHashMap, FxHashSet};
+use bytemuck::{Pod, bytes_of, pod_read_unaligned};
+use gasline_core::extension::{Locate, placed};
+use gasline_pshm::copy;
+use rustc_hash::FxBuildHasher;
 
-use crate::collectives::agreement::digest;
-use crate::job::activity::{Sending, has_left, is_client};
+pub use self::owner::Boxes;
+use self::owner::{CLOSE, CLOSE_AND_FREE, Header, OPEN, Order, READ};
+use crate::job::activity::{Sending, client, has_left, is_client};
 use crate::job::team::{Common, Team};
-use crate::job::world::World;
 use crate::memory::allocation::{Allocation, Part};
 use crate::memory::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
+use crate::memory::segment::Memory;
 use crate::memory::shared::Element;
-use crate::messages::message::Wire;
-use crate::messages::messenger::{NO_REPLY, Request, Service};
+use crate::messages::messenger::{NO_REPLY, Service, stray};
+use crate::raw::MAX_MEDIUM;
 use crate::{Error, Rank, Result};
 
-/// The blocks that this rank owns, by identity.
-#[derive(Default)]
-pub struct Boxes {
-    blocks: Mutex<FxHashMap<u64, Block>>,
-    /// Makes the names of handles, which no other message may guess.
-    secret: RandomState,
-}
-
-struct Block {
-    addresses: Range<usize>,
-    bytes: usize,
-    element: u64,
-    handles: FxHashSet<u64>,
-    is_freed: bool,
-}
-
-const OPEN: u64 = 0;
-const CLOSE: u64 = 1;
-const CLOSE_AND_FREE: u64 = 2;
-
-/// What a rank asks of a block's owner.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Order {
-    verb: u64,
-    block: u64,
-    handle: u64,
-    element: u64,
-}
-
-/// The order's handle, and the block's address and size. All zero if it is stale.
-type Answer = [u64; 3];
-
 impl Order {
-    fn obey(self, common: &Common) -> Answer {
-        let mut blocks = lock(&common.boxes.blocks);
-        let Some(block) = blocks.get_mut(&self.block) else { return Answer::default() };
-        let is_valid = !block.is_freed && block.element == self.element;
-        let answer = [self.handle, block.addresses.start as u64, block.bytes as u64];
-        if self.verb == OPEN {
-            block.handles.extend(is_valid.then_some(self.handle));
-        } else if block.handles.remove(&self.handle) {
-            block.is_freed |= self.verb == CLOSE_AND_FREE;
-        }
-        if block.is_freed && block.handles.is_empty() {
-            // SAFETY: no handle is left, and each waited for its transfers.
-            unsafe { common.memory.give_back(block.addresses.clone()) };
-            blocks.remove(&self.block);
-        }
-        if is_valid { answer } else { Answer::default() }
-    }
-
-    /// Returns the block's address and size.
+    /// Returns the header, after filling `read` if the owner has read anything.
     #[track_caller]
-    fn ask(self, call: &'static str, team: &Team, owner: Rank) -> Result<[usize; 2]> {
-        let [handle, address, bytes] = if owner == team.rank() {
-            self.obey(team.shared)
+    fn ask(self, call: &'static str, common: &Common, read: &mut [u8]) -> Result<Header> {
+        let owner = Memory::maker_of(self.id);
+        let header = if owner == common.messenger.runtime.rank() && self.verb != READ {
+            self.obey(common, &mut Vec::new())
         } else {
-            let sending = Sending::begin(call)?;
+            let take_reply = |reply: &[u8]| {
+                let (bytes, header) =
+                    reply.split_last_chunk::<{ size_of::<Header>() }>().ok_or_else(stray)?;
+                if bytes.len() == read.len() {
+                    read.copy_from_slice(bytes);
+                }
+                Ok(pod_read_unaligned(header))
+            };
             let target = (owner, Service::Boxes.index());
-            team.shared.messenger.call(
-                sending,
-                target,
-                bytemuck::bytes_of(&self),
-                Answer::decode,
-            )?
+            common.messenger.call(Sending::begin(call)?, target, bytes_of(&self), take_reply)?
         };
-        let is_valid = handle == self.handle && address != 0;
-        is_valid.then_some([address as usize, bytes as usize]).ok_or(Error::StaleAddress).here()
+        if header.id == 0 { Err(Error::StaleAddress).here() } else { Ok(header) }
     }
 
-    fn tell(self, common: &Common, owner: Rank) -> Result<()> {
+    fn tell(self, common: &Common) -> Result<()> {
+        let owner = Memory::maker_of(self.id);
         if owner == common.messenger.runtime.rank() {
-            self.obey(common);
+            self.obey(common, &mut Vec::new());
             return Ok(());
         }
         let head = [Service::Boxes.index(), NO_REPLY];
-        common.messenger.send(&Sending::begin("drop")?, owner, head, bytemuck::bytes_of(&self))
+        common.messenger.send(&Sending::begin("drop")?, owner, head, bytes_of(&self))
     }
-}
-
-pub fn serve_boxes(common: &Common, request: &mut Request<'_>, bytes: &[u8]) -> Result<()> {
-    let answer = Order::decode(bytes)?.obey(common);
-    if request.wants_reply() { request.reply(bytemuck::bytes_of(&answer)) } else { Ok(()) }
 }
 
 /// A handle to elements that one rank has allocated, with no collective.
 ///
 /// Send its [`address`](Self::address), or store it in shared memory. Any rank turns that into a
-/// handle of its own with [`World::open`], and then reads and writes the elements under the rules
-/// of [`Shared`](crate::Shared).
+/// handle of its own with [`Team::open`], and then reads and writes the elements under the rules
+/// of [`Shared`](crate::Shared). To read just once, [`Team::get_at`] needs no handle. A box belongs
+/// to no team, so the ranks of its pointers are those of the job.
 ///
 /// The elements are freed when the first handle is dropped, unless it is [leaked](Self::leak), or
 /// when any handle calls [`free`](Self::free). Opening the address then gives
@@ -134,6 +80,10 @@ pub fn serve_boxes(common: &Common, request: &mut Request<'_>, bytes: &[u8]) -> 
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// An allocation that does not fit gives [`Error::SegmentFull`]. A handler can open and free only its
+/// own rank's boxes.
 #[derive(Debug)]
 pub struct GlobalBox<T> {
     allocation: Allocation,
@@ -144,54 +94,146 @@ pub struct GlobalBox<T> {
     element: PhantomData<T>,
 }
 
+#[inline]
 fn element<T>() -> u64 {
-    digest((type_name::<T>(), size_of::<T>()))
+    FxBuildHasher.hash_one((type_name::<T>(), size_of::<T>()))
 }
 
-impl World {
+/// # Boxes
+impl Team {
     /// Allocates `len` zeroed elements on this rank alone. A handler or a task may call this too.
     #[track_caller]
     pub fn alloc_box<T: Element>(&self, len: usize) -> Result<GlobalBox<T>> {
         const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
-        let Common { memory, boxes, .. } = self.shared;
-        let rank = self.rank();
         let bytes = len.saturating_mul(size_of::<T>());
-        let full = |largest| Error::SegmentFull { rank, bytes, largest, at: ().into() };
-        let addresses = memory.take(bytes, align_of::<T>()).map_err(full).here()?;
-        let id = memory.new_id(rank);
-        let handle = self.new_handle();
-        let address = addresses.start;
-        let element = element::<T>();
-        let handles = FxHashSet::from_iter([handle]);
-        lock(&boxes.blocks)
-            .insert(id, Block { addresses, bytes, element, handles, is_freed: false });
-        Ok(self.handle_to(
-            id,
-            Part::new(self.runtime, rank, address, bytes),
-            handle,
-            CLOSE_AND_FREE,
-        ))
+        match Boxes::allocate(self.shared, element::<T>(), bytes, align_of::<T>()) {
+            Ok(header) => Ok(self.handle_to(header, header.id, CLOSE_AND_FREE)),
+            Err(largest) => Err(Error::SegmentFull {
+                rank: self.runtime.rank(),
+                bytes,
+                largest,
+                at: placed(()),
+            }),
+        }
     }
 
     /// A handle to the [`GlobalBox`] that holds `address`, for a round trip to its owner. An address
     /// that is null, freed or of another type gives [`Error::StaleAddress`].
     #[track_caller]
     pub fn open<T: Element>(&self, address: GlobalAddress) -> Result<GlobalBox<T>> {
-        let block = address.allocation();
-        let handle = self.new_handle();
-        let place = address.within(block).filter(|(owner, _)| *owner < self.size());
-        let (owner, _) = place.filter(|_| !address.is_null()).ok_or(Error::StaleAddress).here()?;
-        let order = Order { verb: OPEN, block, handle, element: element::<T>() };
-        let [start, bytes] = order.ask("open", self, owner)?;
-        Ok(self.handle_to(block, Part::new(self.runtime, owner, start, bytes), handle, CLOSE))
+        self.owner_of(address)?;
+        let handle = self.shared.memory.new_id(self.runtime.rank());
+        let id = address.allocation();
+        let order = Order { verb: OPEN, id, element: element::<T>(), handle, ..Order::default() };
+        Ok(self.handle_to(order.ask("open", self.shared, &mut [])?, handle, CLOSE))
     }
 
-    fn new_handle(&self) -> u64 {
-        self.shared.boxes.secret.hash_one(self.shared.memory.new_id(self.rank()))
+    /// Reads the element of a [`GlobalBox`] at `address`, without opening the box. That takes one
+    /// round trip, or none to a neighbour. It fails as [`open`](Self::open) does.
+    ///
+    /// ```
+    /// use gasline::GlobalAddress;
+    ///
+    /// gasline::run(|world| {
+    ///     // A list with one link on each rank, which leads to the rank before.
+    ///     let link = world.alloc_box::<GlobalAddress>(1)?;
+    ///     let all = world.allgather(&[link.address()])?;
+    ///     if world.rank() > 0 {
+    ///         link.at(0)?.put(all[world.rank() as usize - 1])?;
+    ///     }
+    ///     world.barrier()?;
+    ///     let mut address = link.address();
+    ///     for _ in 0..=world.rank() {
+    ///         address = world.get_at(address)?;
+    ///     }
+    ///     assert!(address.is_null());
+    ///     Ok(world.barrier()?)
+    /// });
+    /// ```
+    #[inline]
+    #[track_caller]
+    pub fn get_at<T: Pod>(&self, address: GlobalAddress) -> Result<T> {
+        let mut value = T::zeroed();
+        self.read_at(address, std::slice::from_mut(&mut value)).map(|()| value)
     }
 
-    fn handle_to<T>(&self, id: u64, part: Part, handle: u64, on_drop: u64) -> GlobalBox<T> {
-        let allocation = Allocation::of_one_part(self, id, part);
+    /// The same for the elements from `address` on. After an error, `buffer` may hold anything.
+    #[inline]
+    #[track_caller]
+    pub fn read_at<T: Pod>(&self, address: GlobalAddress, buffer: &mut [T]) -> Result<()> {
+        const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
+        let owner = self.owner_of(address)?;
+        if owner != self.runtime.rank() {
+            client("get")?;
+        }
+        let start = address.index();
+        let end = start.saturating_add(buffer.len());
+        let order = Order {
+            verb: READ,
+            id: address.allocation(),
+            element: element::<T>(),
+            handle: 0,
+            offset: start.saturating_mul(size_of::<T>()),
+            len: size_of_val(buffer),
+        };
+        let header = if self.runtime.neighbours().binary_search(&owner).is_ok() {
+            let header = self.read_mapped(order, address.part(), bytemuck::cast_slice_mut(buffer));
+            header.ok_or(Error::StaleAddress).here()?
+        } else if order.len <= MAX_MEDIUM - size_of::<Header>() {
+            order.ask("get", self.shared, bytemuck::cast_slice_mut(buffer))?
+        } else {
+            // Beside so many bytes, another round trip costs less than copying them into a reply.
+            return self.open::<T>(address)?.slice().slice(start..end)?.get(buffer);
+        };
+        let len = header.bytes / size_of::<T>();
+        if end <= len {
+            Ok(())
+        } else {
+            Err(Error::BadRange { call: placed("get"), start, end, len })
+        }
+    }
+
+    /// Carries out an order to read a neighbour's box, whose elements begin at `start` there.
+    /// Returns the header, unless the box is gone. An identity is never used again, so if the header is
+    /// there before and after, the bytes were the box's.
+    #[inline]
+    fn read_mapped(&self, order: Order, start: usize, buffer: &mut [u8]) -> Option<Header> {
+        let owner = Memory::maker_of(order.id).into();
+        let with_header = |len: usize| {
+            let first = start.checked_sub(size_of::<Header>())?;
+            let mapped =
+                self.runtime.mapped(owner, first, len.checked_add(size_of::<Header>())?)?;
+            Some(mapped.wrapping_add(size_of::<Header>()))
+        };
+        // SAFETY: that much is mapped.
+        let header = unsafe { Header::before(with_header(0)?) };
+        if (header.id, header.element, header.start) != (order.id, order.element, start) {
+            return None;
+        }
+        let end = order.offset.saturating_add(order.len);
+        if end > header.bytes {
+            return Some(header);
+        }
+        let mapped = with_header(end)?;
+        // SAFETY: that much is mapped, and `copy` tolerates races.
+        unsafe { copy(buffer.as_mut_ptr(), mapped.add(order.offset), buffer.len()) };
+        // SAFETY: as before.
+        (unsafe { Header::before(mapped) } == header).then_some(header)
+    }
+
+    /// The rank in the job that owns the box at `address`, if that can be one.
+    #[inline]
+    #[track_caller]
+    fn owner_of(&self, address: GlobalAddress) -> Result<Rank> {
+        let owner = Memory::maker_of(address.allocation());
+        let is_possible = !address.is_null() && owner < self.runtime.size();
+        if is_possible { Ok(owner) } else { Err(Error::StaleAddress).here() }
+    }
+
+    fn handle_to<T>(&self, header: Header, handle: u64, on_drop: u64) -> GlobalBox<T> {
+        let Header { id, start, bytes, .. } = header;
+        let part = Part::new(self.runtime, Memory::maker_of(id), start, bytes);
+        let allocation = Allocation::of_one_part(self.shared.world(), id, part);
         GlobalBox { allocation, part, handle, on_drop: Some(on_drop), element: PhantomData }
     }
 }
@@ -212,13 +254,16 @@ impl<T: Element> GlobalBox<T> {
 
     /// The address of its start.
     pub fn address(&self) -> GlobalAddress {
-        GlobalAddress::new(self.allocation.id, self.part.owner, 0)
+        GlobalAddress::new(self.allocation.id, self.part.address, 0)
     }
 
     /// The pointer that the address of one of its elements stands for.
     #[track_caller]
     pub fn resolve(&self, address: GlobalAddress) -> Result<GlobalPtr<'_, T>> {
-        self.at(address.within(self.allocation.id).ok_or(Error::StaleAddress).here()?.1)
+        if address.allocation() != self.allocation.id {
+            return Err(Error::StaleAddress).here();
+        }
+        self.at(address.index())
     }
 
     /// Gives up the handle, and leaves the elements allocated until some other calls `free`.
@@ -232,8 +277,8 @@ impl<T: Element> GlobalBox<T> {
     #[track_caller]
     pub fn free(mut self) -> Result<()> {
         let team = &self.allocation.team;
-        self.allocation.in_flight().iter().try_for_each(|it| team.runtime.wait(it)).here()?;
-        let freed = self.order(CLOSE_AND_FREE).ask("free", team, self.part.owner);
+        self.allocation.in_flight().wait(team.runtime)?;
+        let freed = self.order(CLOSE_AND_FREE).ask("free", team.shared, &mut []);
         if matches!(freed, Ok(_) | Err(Error::StaleAddress { .. })) {
             self.on_drop = None;
         }
@@ -243,7 +288,8 @@ impl<T: Element> GlobalBox<T> {
 
 impl<T> GlobalBox<T> {
     fn order(&self, verb: u64) -> Order {
-        Order { verb, block: self.allocation.id, handle: self.handle, element: element::<T>() }
+        let id = self.allocation.id;
+        Order { verb, id, element: element::<T>(), handle: self.handle, ..Order::default() }
     }
 }
 
@@ -253,17 +299,17 @@ impl<T> Drop for GlobalBox<T> {
         let common = self.allocation.team.shared;
         let owner = self.part.owner;
         let order = self.order(verb);
-        let in_flight = self.allocation.in_flight();
+        let in_flight = self.allocation.in_flight().events();
         if in_flight.is_empty() && (is_client() || owner == self.allocation.team.rank()) {
             // It fails only as the job closes, when the memory no longer matters.
-            let _ = order.tell(common, owner);
+            let _ = order.tell(common);
             return;
         }
         common.executor.defer(async move {
             for transfer in in_flight {
                 transfer.await;
             }
-            order.tell(common, owner)
+            order.tell(common)
         });
     }
 }

@@ -27,6 +27,9 @@ use crate::{Rank, Result};
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// Another rank's memory is refused in a handler, and once [`run`](crate::run) has returned.
 #[derive(Debug)]
 pub struct GlobalPtr<'a, T> {
     pub(crate) allocation: &'a Allocation,
@@ -49,6 +52,9 @@ pub struct GlobalPtr<'a, T> {
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// An index or a range outside it is refused, and so is a buffer of another length.
 #[derive(Debug)]
 pub struct GlobalSlice<'a, T> {
     pub(crate) start: GlobalPtr<'a, T>,
@@ -57,6 +63,19 @@ pub struct GlobalSlice<'a, T> {
 
 /// A [`GlobalPtr`] as plain data, to store in shared memory or send in a message. Any member turns
 /// it back with [`Shared::resolve`](crate::Shared::resolve). The default is all zero, and null.
+///
+/// ```
+/// gasline::run(|world| {
+///     let cells = world.alloc::<u8>(4)?;
+///     let address = cells.at(0, 3)?.address()?;
+///     assert_eq!(cells.resolve(address)?.rank(), 0);
+///     Ok(())
+/// });
+/// ```
+///
+/// # Errors
+/// One that is null, or whose memory has been freed, is refused with
+/// [`Error::StaleAddress`](crate::Error::StaleAddress).
 #[repr(C)]
 #[derive(
     Debug,
@@ -73,7 +92,8 @@ pub struct GlobalSlice<'a, T> {
 )]
 pub struct GlobalAddress {
     allocation: u64,
-    rank: u64,
+    /// Which part of the allocation: the rank of its owner, or for a box its address there.
+    part: u64,
     index: u64,
 }
 
@@ -83,17 +103,20 @@ impl GlobalAddress {
         self.allocation == 0
     }
 
-    pub(crate) fn new(allocation: u64, rank: Rank, index: usize) -> Self {
-        Self { allocation, rank: rank.into(), index: index as u64 }
+    pub(crate) fn new(allocation: u64, part: usize, index: usize) -> Self {
+        Self { allocation, part: part as u64, index: index as u64 }
     }
 
     pub(crate) fn allocation(&self) -> u64 {
         self.allocation
     }
 
-    pub(crate) fn within(&self, allocation: u64) -> Option<(Rank, usize)> {
-        let place = (self.rank.try_into().ok()?, self.index.try_into().ok()?);
-        (self.allocation == allocation).then_some(place)
+    pub(crate) fn part(&self) -> usize {
+        self.part as usize
+    }
+
+    pub(crate) fn index(&self) -> usize {
+        self.index as usize
     }
 }
 
@@ -122,8 +145,9 @@ impl<T> GlobalPtr<'_, T> {
     /// The pointer in a form that can be stored or sent.
     #[track_caller]
     pub fn address(self) -> Result<GlobalAddress> {
-        let index = (self.address - self.allocation.start_of(self.rank)) / size_of::<T>();
-        Ok(GlobalAddress::new(self.allocation.id, self.rank, index))
+        let start = self.allocation.start_of(self.rank);
+        let part = if self.allocation.is_box() { start } else { self.rank as usize };
+        Ok(GlobalAddress::new(self.allocation.id, part, (self.address - start) / size_of::<T>()))
     }
 
     /// The owner's rank in the job and its own address, as the [`raw`](crate::raw) layer takes them.

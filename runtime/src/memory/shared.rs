@@ -5,13 +5,14 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
-use gasline_core::extension::{Locate, TeamExtension};
+use gasline_core::extension::Locate;
 
-use crate::collectives::agreement::digest;
+use crate::collectives::agreement::{Motion, digest};
 use crate::job::team::Team;
 use crate::memory::allocation::Allocation;
 use crate::memory::atomic::{Atomic, Number};
 use crate::memory::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
+use crate::memory::proxy::Proxy;
 use crate::{Error, Rank, Result};
 
 /// What can be shared: plain data ([`Pod`]), or an [`Atomic`] cell.
@@ -47,9 +48,11 @@ impl Element for crate::Counter {
 /// Values are copied in and out through [`GlobalPtr`] and [`GlobalSlice`]. A race gives stale or
 /// mixed values and does no other harm.
 ///
-/// [`free`](Self::free) gives the memory back at once, and its pages to the system. A drop needs no
-/// other rank: the memory comes back at the first allocation after every member has dropped its
-/// handle.
+/// The memory is reclaimed when every member has dropped its handles, or at once by
+/// [`free`](Self::free).
+///
+/// # Errors
+/// A rank or an index that is out of range is refused, and so is a buffer of the wrong length.
 ///
 /// ```
 /// gasline::run(|world| {
@@ -68,6 +71,19 @@ pub struct Shared<T> {
 }
 
 /// This rank's part of a [`Shared`] as an ordinary slice, while no other rank can reach it.
+///
+/// ```
+/// gasline::run(|world| {
+///     let mut mine = world.alloc::<u32>(3)?.into_local()?;
+///     mine.fill(world.rank());
+///     let all = mine.into_shared()?;
+///     assert_eq!(all.on(0)?.to_vec()?, [0; 3]);
+///     Ok(())
+/// });
+/// ```
+///
+/// # Errors
+/// Its collectives give [`Error::Mismatch`] if another member makes another call.
 #[derive(Debug)]
 pub struct Local<T>(Shared<T>);
 
@@ -77,6 +93,7 @@ impl Team {
     #[track_caller]
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Shared<T>> {
         const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
+        let _turn = self.turn("alloc")?;
         let element = digest((type_name::<T>(), size_of::<T>()));
         let bytes = len.saturating_mul(size_of::<T>());
         let allocation = Allocation::new(self, element, bytes, align_of::<T>())?;
@@ -114,26 +131,55 @@ impl<T: Element> Shared<T> {
     /// that has been freed, gives [`Error::StaleAddress`].
     #[track_caller]
     pub fn resolve(&self, address: GlobalAddress) -> Result<GlobalPtr<'_, T>> {
-        let (rank, index) = address.within(self.allocation.id).ok_or(Error::StaleAddress).here()?;
-        self.at(rank, index)
+        let rank =
+            address.part().try_into().ok().filter(|_| address.allocation() == self.allocation.id);
+        self.at(rank.ok_or(Error::StaleAddress).here()?, address.index())
+    }
+
+    /// A handle that a task or a handler can own.
+    pub fn proxy(&self) -> Proxy<Self> {
+        Proxy::new(self.alias(), &self.allocation)
+    }
+
+    /// For a [`Proxy`].
+    pub(crate) fn alias(&self) -> Self {
+        Self { allocation: self.allocation.alias(), element: PhantomData }
     }
 
     /// Collective: runs `kernel` on this rank's part as an ordinary slice. It starts when every
     /// member's transfers are complete, and this returns when every member's kernel has.
+    ///
+    /// If `kernel` panics, the job ends. If it returns an `Err`, that is returned at once, since the
+    /// others may be waiting for this rank. Pass it on with a second `?`, and the job ends with it.
+    /// A rank that carries on instead waits for the others when it next needs them.
     #[track_caller]
     pub fn with_local<R>(&mut self, kernel: impl FnOnce(&mut [T::Value]) -> R) -> Result<R> {
-        self.allocation.enter_local_mode()?;
+        self.with_local_as("with_local", kernel)
+    }
+
+    /// The same, for a call that the program knows by another name.
+    #[track_caller]
+    pub(crate) fn with_local_as<R>(
+        &mut self,
+        call: &'static str,
+        kernel: impl FnOnce(&mut [T::Value]) -> R,
+    ) -> Result<R> {
+        let team = self.team().clone();
+        let turn = team.turn(call)?;
+        self.allocation.stop(call, Motion::IntoLocal)?;
+        self.allocation.follow_gate();
         // SAFETY: the mode is local, and `self` is borrowed for as long as the slice.
-        let result = kernel(unsafe { &mut *self.own_elements() });
-        self.team().raw().continue_call();
-        self.allocation.leave_local_mode()?;
-        Ok(result)
+        let mine = unsafe { &mut *self.own_elements() };
+        let result = team.phase(turn, || kernel(mine), self.allocation.restarter());
+        self.allocation.follow_gate();
+        result
     }
 
     /// Collective: changes to local mode, once every member's transfers are complete.
     #[track_caller]
     pub fn into_local(mut self) -> Result<Local<T>> {
-        self.allocation.enter_local_mode()?;
+        self.allocation.stop("into_local", Motion::IntoLocal)?;
+        self.allocation.follow_gate();
         Ok(Local(self))
     }
 
@@ -154,7 +200,10 @@ impl<T: Element> Local<T> {
     /// Collective: lets the members reach each other's parts again.
     #[track_caller]
     pub fn into_shared(mut self) -> Result<Shared<T>> {
-        self.0.allocation.leave_local_mode()?;
+        let team = self.0.team().clone();
+        let _turn = team.turn("into_shared")?;
+        self.0.allocation.restarter()(&team)?;
+        self.0.allocation.follow_gate();
         Ok(self.0)
     }
 

@@ -2,15 +2,17 @@
 //! either owns its buffer or happens inside a scope.
 
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 use std::pin::Pin;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
-use gasline_core::extension::{Awaited, EventExtension, Extension, Locate, Waiter};
+use gasline_core::extension::{Awaited, EventExtension, Extension, Locate, Waiter, lock};
 
 use crate::Result;
-use crate::job::activity::{client, is_client};
+use crate::job::activity::client;
 use crate::memory::atomic::{Atomic, Number};
 use crate::memory::pointer::{GlobalPtr, GlobalSlice};
 use crate::raw::{AtomicOp, Event, Mode, Runtime};
@@ -45,8 +47,11 @@ impl Waiter for ThisRank {
 /// An operation under way, which gives back its buffer `B` when it is complete. Wait for it, or
 /// await it on any executor.
 ///
-/// Once it has been polled as a future, a drop does not block: the operation goes on and keeps its
-/// buffer, so a time-out may cancel the wait. Until then, a drop waits as [`wait`](Self::wait) does.
+/// A drop never blocks, so a time-out may cancel the wait. The operation goes on and keeps its buffer.
+/// A put that is dropped is complete before the rank's next collective begins.
+///
+/// # Errors
+/// A handler cannot wait for one that is not complete.
 ///
 /// ```
 /// gasline::run(|world| {
@@ -57,16 +62,23 @@ impl Waiter for ThisRank {
 ///     Ok(())
 /// });
 /// ```
-#[must_use = "dropping it unpolled waits at once"]
+#[must_use = "it may not be complete until it is waited for"]
 pub struct Transfer<B> {
     done: Event,
     /// Present until it is given back.
     buffer: Option<B>,
     runtime: &'static Runtime,
-    is_polled: bool,
     /// Drops a buffer once an event is done.
     keep: fn(&Event, B),
 }
+
+/// The buffer of a transfer that has been dropped.
+struct Buffer<B>(B);
+
+// SAFETY: the caller of `Transfer::start` has promised it.
+unsafe impl<B> Send for Buffer<B> {}
+// SAFETY: nothing can be done with a reference to it.
+unsafe impl<B> Sync for Buffer<B> {}
 
 impl<B: 'static> Transfer<B> {
     /// # Safety
@@ -78,18 +90,44 @@ impl<B: 'static> Transfer<B> {
         buffer: B,
         start: impl FnOnce(&mut B, &mut Event) -> Result<()>,
     ) -> Result<Self> {
-        struct Buffer<B>(B);
-        // SAFETY: the caller's promise.
-        unsafe impl<B> Send for Buffer<B> {}
-        // SAFETY: nothing can be done with a reference to it.
-        unsafe impl<B> Sync for Buffer<B> {}
-
         let keep = |done: &Event, buffer| done.keep(Buffer(buffer));
-        let mut transfer =
-            Self { done: Event::new(), buffer: None, runtime, is_polled: false, keep };
+        let mut transfer = Self { done: Event::new(), buffer: None, runtime, keep };
         start(transfer.buffer.insert(buffer), &mut transfer.done).here()?;
         Ok(transfer)
     }
+}
+
+/// Done when the puts whose transfers were dropped are.
+static DROPPED_PUTS: Mutex<Event> = Mutex::new(Event::new());
+static HAS_DROPPED_PUTS: AtomicBool = AtomicBool::new(false);
+
+impl<T: Pod> Transfer<Vec<T>> {
+    /// Has a drop leave it for the next collective to complete. A program that puts, drops and
+    /// enters a barrier expects the others to see the data.
+    pub(crate) fn of_put(mut self) -> Self {
+        self.keep = |done, buffer| {
+            let mut dropped = lock(&DROPPED_PUTS);
+            HAS_DROPPED_PUTS.store(true, Relaxed);
+            let pending = dropped.hold();
+            drop(dropped);
+            done.keep((Buffer(buffer), pending));
+        };
+        self
+    }
+}
+
+/// Waits for the puts whose transfers have been dropped. It costs one load if there are none.
+#[inline]
+pub fn complete_dropped_puts(runtime: &'static Runtime) -> Result<()> {
+    #[cold]
+    fn wait(runtime: &'static Runtime) -> Result<()> {
+        let dropped = lock(&DROPPED_PUTS).clone();
+        runtime.wait(&dropped)?;
+        let dropped = lock(&DROPPED_PUTS);
+        HAS_DROPPED_PUTS.store(!dropped.is_done(), Relaxed);
+        Ok(())
+    }
+    if HAS_DROPPED_PUTS.load(Relaxed) { wait(runtime) } else { Ok(()) }
 }
 
 impl<B> Transfer<B> {
@@ -110,18 +148,9 @@ impl<B> Transfer<B> {
 impl<B> Drop for Transfer<B> {
     #[inline]
     fn drop(&mut self) {
-        if self.done.is_done() {
-            return;
+        if let Some(buffer) = self.buffer.take_if(|_| !self.done.is_done()) {
+            (self.keep)(&self.done, buffer);
         }
-        // Leaked if what follows unwinds.
-        let buffer = ManuallyDrop::new(self.buffer.take());
-        if !self.is_polled {
-            // A barrier, which has no buffer, ends by running handlers, and some threads may run none.
-            let may_stop_early = size_of::<B>() == 0 && !is_client();
-            let is_stuck = || may_stop_early && self.runtime.barrier_awaits_handlers();
-            self.runtime.waiter().wait_for(&mut || self.done.is_done() || is_stuck());
-        }
-        ManuallyDrop::into_inner(buffer).into_iter().for_each(|it| (self.keep)(&self.done, it));
     }
 }
 
@@ -136,7 +165,6 @@ impl<B: Default + Unpin> Future for Transfer<B> {
     type Output = B;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<B> {
-        self.is_polled = true;
         ready!(poll_event(&mut self.done, context));
         Poll::Ready(self.buffer.as_mut().map(std::mem::take).unwrap_or_default())
     }
@@ -147,11 +175,12 @@ impl<T: Pod> GlobalSlice<'_, T> {
     #[track_caller]
     pub fn put_owned(self, values: Vec<T>) -> Result<Transfer<Vec<T>>> {
         // SAFETY: the transfer keeps the vector, or leaks it, and the allocation tracks the event.
-        unsafe {
+        let transfer = unsafe {
             Transfer::start(self.start.runtime(), values, |values, done| {
                 self.start_put(values, done).map(|()| self.start.allocation.track(done))
             })
-        }
+        };
+        transfer.map(Transfer::of_put)
     }
 
     /// Starts to read the elements into `buffer`, which has the same length.
@@ -167,6 +196,19 @@ impl<T: Pod> GlobalSlice<'_, T> {
 }
 
 /// Starts transfers on borrowed buffers, in no order. See [`scope`].
+///
+/// ```
+/// gasline::run(|world| {
+///     let shared = world.alloc::<u8>(2)?;
+///     let mut copy = [1; 2];
+///     gasline::scope(|scope| scope.get(shared.on(0)?, &mut copy))?;
+///     assert_eq!(copy, [0; 2]);
+///     Ok(())
+/// });
+/// ```
+///
+/// # Errors
+/// A buffer of the wrong length is refused, and so is another rank's memory in a handler.
 pub struct Scope<'env> {
     pub(crate) done: Awaited<'static>,
     /// Invariant, and not `Send`.

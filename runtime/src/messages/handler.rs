@@ -1,19 +1,19 @@
 //! Typed active messages and remote calls.
 
-use std::any::type_name_of_val;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use gasline_core::extension::Locate;
 
-use crate::containers::aggregate::Batch;
+use crate::job::lifecycle::{Birth, Revival};
 use crate::job::team::Team;
+use crate::messages::batch::Batch;
 use crate::messages::message::{
     Argument, InPlace, Message, append, take, take_bytes, with_scratch,
 };
 use crate::messages::messenger::{BATCH, NO_REPLY, RESULTS, Receiver, Request};
-use crate::messages::route::{Route, sender};
+use crate::messages::route::{Route, Signature, sender};
 use crate::reply::Reply;
 use crate::{Rank, Result};
 
@@ -32,9 +32,13 @@ use crate::{Rank, Result};
 ///     let next = (world.rank() + 1) % world.size();
 ///     assert_eq!(square.call(next, &12)?, 144);
 ///     assert_eq!(square.call_many(&[(0, 2), (next, 3)])?, [4, 9]);
-///     Ok(square.release()?)
+///     Ok(square.free()?)
 /// });
 /// ```
+///
+/// # Errors
+/// A send or a call is refused if its rank is out of range, its argument cannot be encoded, it is made
+/// in a handler, or the closure has been freed.
 #[derive(Debug)]
 pub struct Handler<A: ?Sized, R = ()> {
     route: Arc<Route>,
@@ -70,8 +74,8 @@ fn serve_batch<R>(
 }
 
 impl Team {
-    /// Collective: registers `body` on this rank, and keeps it until it is
-    /// [released](Handler::release). `A` and `R` are [messages](Message). Members that are not all
+    /// Collective: registers `body` on this rank, and keeps it for as long as any member has a
+    /// handle. `A` and `R` are [messages](Message). Members that are not all
     /// at the same call in the source get [`Error::Mismatch`](crate::Error::Mismatch).
     #[track_caller]
     pub fn handler<A: Argument<R, K>, R, K>(
@@ -79,7 +83,8 @@ impl Team {
         body: impl Fn(Rank, A) -> R + Send + Sync + 'static,
     ) -> Result<Handler<A, R>> {
         let team = self.clone();
-        self.register(type_name_of_val(&body), move |request: &mut Request<'_>, bytes: &[u8]| {
+        let signature = Signature::of::<Handler<A, R>, _>(&body);
+        self.register("handler", signature, move |request: &mut Request<'_>, bytes: &[u8]| {
             let from = sender(&team, request)?;
             if request.has(BATCH) {
                 let run = |batch: &mut &[u8]| Ok(body(from, A::take_argument(batch)?));
@@ -108,7 +113,7 @@ impl Team {
         &self,
         body: impl Fn(Rank, &[T]) -> R + Send + Sync + 'static,
     ) -> Result<Handler<[T], R>> {
-        self.in_place_handler(body)
+        self.in_place_handler("slice_handler", body)
     }
 
     /// Collective: like [`slice_handler`](Self::slice_handler), for text.
@@ -125,16 +130,18 @@ impl Team {
         &self,
         body: impl Fn(Rank, &str) -> R + Send + Sync + 'static,
     ) -> Result<Handler<str, R>> {
-        self.in_place_handler(body)
+        self.in_place_handler("str_handler", body)
     }
 
     #[track_caller]
     fn in_place_handler<A: InPlace + ?Sized, R: Message<K>, K>(
         &self,
+        call: &'static str,
         body: impl Fn(Rank, &A) -> R + Send + Sync + 'static,
     ) -> Result<Handler<A, R>> {
         let team = self.clone();
-        self.register(type_name_of_val(&body), move |request: &mut Request<'_>, bytes: &[u8]| {
+        let signature = Signature::of::<Handler<A, R>, _>(&body);
+        self.register(call, signature, move |request: &mut Request<'_>, bytes: &[u8]| {
             let from = sender(&team, request)?;
             let run = |bytes: &[u8]| A::read(bytes, |argument| body(from, argument));
             if request.has(BATCH) {
@@ -150,16 +157,20 @@ impl Team {
     }
 
     #[track_caller]
-    fn register<A: ?Sized, R>(&self, name: &str, receiver: impl Receiver) -> Result<Handler<A, R>> {
-        let index = self.shared.messenger.add_lasting(receiver);
-        let route = Route::agree::<Handler<A, R>>(self, name, 0, index)?;
+    fn register<A: ?Sized, R>(
+        &self,
+        call: &'static str,
+        signature: Signature,
+        receiver: impl Receiver,
+    ) -> Result<Handler<A, R>> {
+        let route = Route::register(Birth::new(self, Revival::Never), call, signature, receiver)?;
         Ok(Handler { route, types: PhantomData })
     }
 }
 
 impl<A: ?Sized, R> Handler<A, R> {
     /// Has `rank` run the closure, and does not wait for that or for its result.
-    /// [`World::quiesce`](crate::World::quiesce) does.
+    /// [`quiesce`](crate::Team::quiesce) does.
     #[inline]
     #[track_caller]
     pub fn send<K>(&self, rank: Rank, argument: &A) -> Result<()>
@@ -195,14 +206,7 @@ impl<A: ?Sized, R> Handler<A, R> {
         A: Message<X>,
         R: Message<Y>,
     {
-        let Route { messenger, .. } = *self.route;
-        let (rank, index) = self.route.target("call", rank)?;
-        let sending = self.route.admit("call")?;
-        let send = |bytes: &[u8]| {
-            let (reply, ticket) = Reply::expect(messenger, rank, R::decode);
-            messenger.send(&sending, rank, [index, ticket], bytes).map(|()| reply)
-        };
-        argument.encode(send).here()
+        argument.encode(|bytes| self.route.call_async("call", rank, bytes, R::decode)).here()
     }
 
     /// Makes a [`call`](Self::call) for each rank and argument, packed into few messages, and
@@ -228,9 +232,15 @@ impl<A: ?Sized, R> Handler<A, R> {
         Batch::new(&self.route)
     }
 
-    /// Collective: waits as [`World::quiesce`](crate::World::quiesce) does, and then drops the closure
-    /// with all that it captured. Clones and batches that remain get
-    /// [`Error::Released`](crate::Error::Released). A handler that is merely dropped goes on answering.
+    /// Collective: waits until the messages that were sent to it have been handled, and then drops the
+    /// closure with all that it captured. Clones and batches that remain get
+    /// [`Error::Released`](crate::Error::Released).
+    #[track_caller]
+    pub fn free(self) -> Result<()> {
+        self.route.free("free")
+    }
+
+    /// Collective: a [`quiesce`](Team::quiesce) and then a [`free`](Self::free), for when tasks may still send to it.
     #[track_caller]
     pub fn release(self) -> Result<()> {
         self.route.release()

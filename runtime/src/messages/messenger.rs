@@ -3,14 +3,14 @@
 //! A request has two arguments: the index of its receiver on the target, and a ticket that says who
 //! waits for the reply. Both are looked up in tables, so a stray one is reported and does no harm.
 
+use std::mem::ManuallyDrop;
 use std::panic::Location;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 
 use gasline_core::extension::{Calls, Extension, Pending, Response, lock};
 use rustc_hash::FxHashMap;
-use slab::Slab;
 
 use crate::job::activity::HAS_TAKEN_RESULT;
 use crate::job::activity::{Activity, Place, Sending};
@@ -25,8 +25,6 @@ const PIECE: u8 = 255;
 
 /// In an index: the payload is several messages, and the reply is empty.
 pub const BATCH: u32 = 1 << 31;
-/// In an index: the receiver is in the table whose places are used again.
-const TEMPORARY: u32 = 1 << 30;
 /// With [`BATCH`]: the reply is a batch of the results.
 pub const RESULTS: u32 = 1 << 29;
 /// In the index of a task: it belongs to a scope.
@@ -52,25 +50,51 @@ pub enum Service {
     Boxes,
     KeepPages,
     TaskQueue,
+    Census,
 }
 
 impl Service {
     pub fn index(self) -> u32 {
-        self as u32 | TEMPORARY
+        self as u32
     }
 }
 
 pub struct Messenger {
     pub runtime: &'static Runtime,
     /// Entries are emptied and never removed, so that finding one takes no lock.
-    lasting: boxcar::Vec<(Removable<Box<dyn Receiver>>, Place)>,
-    temporary: Mutex<Slab<(Arc<dyn Receiver>, Place)>>,
+    receivers: boxcar::Vec<Removable<Entry>>,
+    /// The positions of the empty ones.
+    vacancies: Mutex<Vec<u32>>,
     calls: Calls,
     /// Numbers the messages that go in pieces.
     serial: AtomicU32,
     /// By sender and number: the messages whose pieces are arriving.
     partial: Mutex<FxHashMap<(Rank, u32), Partial>>,
     spare: Mutex<Vec<u8>>,
+}
+
+struct Entry {
+    receiver: Box<dyn Receiver>,
+    /// Where the program registered it.
+    place: Place,
+}
+
+/// Keeps a receiver in the table. It must be dropped only when no message for that is left.
+pub struct Registration {
+    messenger: &'static Messenger,
+    pub index: u32,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let Messenger { runtime, receivers, vacancies, .. } = self.messenger;
+        // The receiver may still be returning from its last message. Where that cannot be waited
+        // for, it is left unreachable, but not dropped.
+        let wait = || runtime.await_handlers(runtime.world());
+        if receivers[self.index as usize].remove(wait).is_ok() {
+            lock(vacancies).push(self.index);
+        }
+    }
 }
 
 /// The bytes of a message so far, and how many are missing.
@@ -119,8 +143,8 @@ impl Messenger {
     pub fn new(runtime: &'static Runtime) -> Self {
         Self {
             runtime,
-            lasting: Default::default(),
-            temporary: Default::default(),
+            receivers: Default::default(),
+            vacancies: Default::default(),
             calls: Default::default(),
             serial: Default::default(),
             partial: Default::default(),
@@ -156,34 +180,23 @@ impl Messenger {
         handlers.into_iter().try_for_each(register)
     }
 
-    /// Adds a receiver that is quick to find, and returns its index.
     #[track_caller]
-    pub fn add_lasting(&self, receiver: impl Receiver) -> u32 {
-        self.lasting.push((Removable::new(Box::new(receiver)), Location::caller())) as u32
+    pub fn add(&'static self, receiver: impl Receiver) -> Registration {
+        let entry = Entry { receiver: Box::new(receiver), place: Location::caller() };
+        let vacancy = lock(&self.vacancies).pop();
+        let index = match vacancy {
+            Some(index) => {
+                self.receivers[index as usize].put(entry);
+                index
+            }
+            None => self.receivers.push(Removable::new(entry)) as u32,
+        };
+        Registration { messenger: self, index }
     }
 
-    /// Adds one that is quick to remove.
     #[track_caller]
-    pub fn add_temporary(&self, receiver: impl Receiver) -> u32 {
-        lock(&self.temporary).insert((Arc::new(receiver), Location::caller())) as u32 | TEMPORARY
-    }
-
-    #[track_caller]
-    pub fn add_service(&self, service: Service, receiver: impl Receiver) {
-        assert_eq!(self.add_temporary(receiver), service.index());
-    }
-
-    pub fn remove(&self, index: u32) -> Result<()> {
-        let position = (index & POSITION) as usize;
-        if index & TEMPORARY != 0 {
-            // Its destructor is the client's code, which must not run under the lock.
-            let removed = lock(&self.temporary).try_remove(position);
-            drop(removed);
-            return Ok(());
-        }
-        // This rank's requests to itself were waited for when the caller closed the route.
-        let wait = || self.runtime.await_handlers(self.runtime.world());
-        self.lasting[position].0.remove(wait)
+    pub fn add_service(&'static self, service: Service, receiver: impl Receiver) {
+        assert_eq!(ManuallyDrop::new(self.add(receiver)).index, service.index());
     }
 
     #[inline(always)]
@@ -245,19 +258,9 @@ impl Messenger {
     fn take_request(&self, token: &mut Token, args: &[u32], bytes: &[u8]) -> Result<()> {
         let (&[index, ticket], true) = (args, token.is_request()) else { return Err(stray()) };
         let request = &mut Request { messenger: self, token, index, ticket };
-        if index & TEMPORARY != 0 {
-            return self.take_temporary(request, bytes);
-        }
-        let (receiver, place) = self.lasting.get((index & POSITION) as usize).ok_or_else(stray)?;
-        // SAFETY: `remove` frees it only after this request has been handled.
-        let receiver = unsafe { receiver.get() }.ok_or_else(stray)?;
-        Activity::current().in_handler(place, || receiver(request, bytes))
-    }
-
-    #[inline(never)]
-    fn take_temporary(&self, request: &mut Request<'_>, bytes: &[u8]) -> Result<()> {
-        let found = lock(&self.temporary).get((request.index & POSITION) as usize).cloned();
-        let (receiver, place) = found.ok_or_else(stray)?;
+        let entry = self.receivers.get((index & POSITION) as usize).ok_or_else(stray)?;
+        // SAFETY: a `Registration` frees it only after this request has been handled.
+        let Entry { receiver, place } = unsafe { entry.get() }.ok_or_else(stray)?;
         Activity::current().in_handler(place, || receiver(request, bytes))
     }
 

@@ -5,14 +5,15 @@
 //! an outbox is delivered even if that thread never makes another call.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use gasline_core::extension::{EventExtension, Locate, lock, placed};
 
-use crate::collectives::agreement::Motion;
-use crate::job::activity::{Sending, await_senders, client, has_left, is_client, is_open};
+use crate::job::activity::{Sending, await_senders, has_left, is_client, is_open};
+use crate::job::lifecycle::Hold;
 use crate::lock_free::{Buffer, Cursor, Errand, fence_all_threads};
 use crate::messages::messenger::BATCH;
 use crate::messages::route::Route;
@@ -38,12 +39,22 @@ struct State {
     is_sealed: bool,
 }
 
+/// Whether the batches for one member must be handled in the order in which they were filled.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    Any,
+    /// A batch waits until the last one has been handled.
+    Kept,
+}
+
 struct Outbox {
-    route: Arc<Route>,
+    /// It has no hold, since the outbox may outlast its writer by the wait for an acknowledgement.
+    route: Route,
+    /// Where the rank's table has it: under its route's identity, and under its array's if it has one.
+    keys: Vec<Key>,
     cursors: Box<[Cursor]>,
     full: usize,
-    /// Whether a batch waits until the last one for that member has been handled.
-    is_ordered: bool,
+    order: Order,
     is_closed: AtomicBool,
     /// A flush by a task, for threads that may not send.
     later_flush: Errand,
@@ -60,11 +71,11 @@ impl Outbox {
     /// With `is_writer`, the caller is the writer, so that the bytes stay in place and need no copy.
     #[track_caller]
     unsafe fn ship(&self, rank: Rank, is_writer: bool) -> Result<()> {
-        let Route { messenger, .. } = *self.route;
+        let Route { messenger, .. } = self.route;
         let sending = Sending::begin("flush")?;
         let (target, index) = self.route.target("flush", rank)?;
         let mut state = lock(&self.state);
-        while self.is_ordered && !state.members[rank as usize].handled.is_done() {
+        while self.order == Order::Kept && !state.members[rank as usize].handled.is_done() {
             let last = state.members[rank as usize].handled.clone();
             drop(state);
             messenger.runtime.wait(&last)?;
@@ -118,51 +129,64 @@ impl Outbox {
         self.unhandled().iter().try_for_each(|event| self.route.team.runtime.wait(event)).here()
     }
 
-    fn is_idle(&self) -> bool {
+    fn is_empty(&self) -> bool {
         let state = lock(&self.state);
-        (0..)
-            .zip(&state.members)
-            .all(|(rank, member)| member.handled.is_done() && self.held(&state, rank).is_empty())
+        (0..self.route.team.size()).all(|rank| self.held(&state, rank).is_empty())
+    }
+
+    /// For one whose writer is gone: keeps it in the table until its messages have been handled.
+    fn linger(self: &Arc<Self>) {
+        self.unhandled().iter().for_each(|event| event.keep(Arc::clone(self)));
+    }
+}
+
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        let mut table = lock(&self.route.team.shared.outboxes.table);
+        self.keys.iter().for_each(|key| _ = table.outboxes.remove(key));
     }
 }
 
 /// The one writer of an outbox. A clone has another.
-pub struct Writer(Arc<Outbox>);
+pub struct Writer {
+    outbox: Arc<Outbox>,
+    route: Arc<Route>,
+    /// The array that its messages change, if any.
+    array: Option<Hold>,
+}
 
 impl Writer {
-    pub fn new(route: &Arc<Route>, is_ordered: bool) -> Self {
+    pub fn new(route: &Arc<Route>, order: Order, array: Option<Hold>) -> Self {
         let size = route.team.size() as usize;
-        let mut all = lock(&route.team.shared.outboxes.all);
-        if all.len() == all.capacity() {
-            Outboxes::prune(&mut all);
-            // Room for as many again, so that the scan is paid for.
-            let left = all.len();
-            all.reserve(left);
-        }
-        let is_closed = route.is_released() || !is_open();
         let members = (0..size).map(|_| Member::default()).collect();
+        let cursors = (0..size).map(|_| Cursor::default()).collect();
+        let lives = std::iter::once(&route.life).chain(array.as_deref());
+        let mut table = lock(&route.team.shared.outboxes.table);
+        table.serial += 1;
+        let is_closed = lives.clone().any(|life| life.is_freed()) || !is_open();
         let outbox = Arc::new(Outbox {
-            route: Arc::clone(route),
-            cursors: (0..size).map(|_| Cursor::default()).collect(),
+            route: route.held_by(None),
+            keys: lives.map(|life| (life.id(), table.serial)).collect(),
+            cursors,
             full: (ALL_BUFFERS / size).clamp(SMALLEST_BUFFER, LARGEST_BUFFER),
-            is_ordered,
+            order,
             is_closed: is_closed.into(),
             later_flush: Errand::default(),
             state: Mutex::new(State { members, is_sealed: is_closed }),
         });
-        all.push(Arc::clone(&outbox));
-        Self(outbox)
+        table.outboxes.extend(outbox.keys.iter().map(|key| (*key, Arc::downgrade(&outbox))));
+        Self { outbox, route: Arc::clone(route), array }
     }
 
     pub fn route(&self) -> &Arc<Route> {
-        &self.0.route
+        &self.route
     }
 
     /// Adds a message, which is not empty. It is delivered if and only if this succeeds.
     #[inline(always)]
     #[track_caller]
     pub fn push(&mut self, rank: Rank, message: &[u8]) -> Result<()> {
-        let outbox = &*self.0;
+        let outbox = &*self.outbox;
         let Some(cursor) = outbox.cursors.get(rank as usize) else {
             let size = outbox.cursors.len() as Rank;
             return Err(Error::RankOutOfRange { call: placed("send"), rank, size });
@@ -183,7 +207,7 @@ impl Writer {
     #[cold]
     #[track_caller]
     fn make_room(&self, rank: Rank, wanted: usize) -> Result<usize> {
-        let outbox = &*self.0;
+        let outbox = &*self.outbox;
         if is_client() {
             // SAFETY: `push` has the writer to itself.
             unsafe { outbox.ship(rank, true) }?;
@@ -196,80 +220,73 @@ impl Writer {
     #[cold]
     #[track_caller]
     fn finish_push(&self, rank: Rank, at: usize) -> Result<()> {
-        if !self.0.is_closed.load(Relaxed) {
-            self.0.flush_soon();
+        if !self.outbox.is_closed.load(Relaxed) {
+            self.outbox.flush_soon();
             return Ok(());
         }
-        let buffer = &mut lock(&self.0.state).members[rank as usize].buffer;
-        if !self.0.cursors[rank as usize].withdraw(buffer, at) {
+        let buffer = &mut lock(&self.outbox.state).members[rank as usize].buffer;
+        if !self.outbox.cursors[rank as usize].withdraw(buffer, at) {
             return Ok(());
         }
-        self.0.route.check_open("send")?;
+        self.route.life.check_open("send")?;
+        if let Some(array) = &self.array {
+            array.check_open("send")?;
+        }
         Err(Error::Ended { call: placed("send") })
     }
 
     #[track_caller]
     pub fn flush(&self) -> Result<()> {
-        self.0.flush()
+        self.outbox.flush()
     }
 
     /// Flushes, and waits until every message from this writer has been handled.
     #[track_caller]
     pub fn wait(&self) -> Result<()> {
-        self.0.flush()?;
-        self.0.wait()
+        self.outbox.flush()?;
+        self.outbox.wait()
     }
 
-    /// Flushes for a drop. Returns what is done when its messages have been handled.
-    pub fn flush_quietly(&self) -> Vec<Event> {
-        // Whatever is left stays in the rank's list, and is sent by the next quiesce.
-        if !is_client() {
-            self.0.flush_soon();
-        } else if !std::thread::panicking() {
-            let _ = self.0.flush();
-        }
-        self.0.unhandled()
-    }
-
-    /// Waits until every message from this rank's writers on the route has been handled.
+    /// The same for its messages to one member.
     #[track_caller]
-    fn wait_for_all(&self, call: &'static str) -> Result<()> {
-        client(call)?;
-        let route = self.route();
-        let all = route.team.shared.outboxes.of(Some(route.id));
-        all.iter().try_for_each(|outbox| outbox.flush()).here()?;
-        all.iter().try_for_each(|outbox| outbox.wait()).here()
+    pub fn wait_for(&self, rank: Rank) -> Result<()> {
+        let outbox = &self.outbox;
+        // SAFETY: it claims nothing.
+        unsafe { outbox.ship(rank, false) }?;
+        let handled = lock(&outbox.state).members[rank as usize].handled.clone();
+        self.route.team.runtime.wait(&handled).here()
     }
 
     /// Collective: returns when every message from any writer on the route has been handled.
     #[track_caller]
     pub fn quiesce(&self) -> Result<()> {
-        self.wait_for_all("quiesce")?;
-        self.route().team.barrier()
-    }
-
-    /// Collective: the same, and then removes the receiver.
-    #[track_caller]
-    pub fn finish(&self) -> Result<()> {
-        let route = self.route();
-        client("finish")?;
-        route.check_open("finish")?;
-        route.close()?;
-        self.wait_for_all("finish")?;
-        route.team.confirm(Motion::Finish, route.id)?;
-        route.remove_receiver()
+        let Route { team, life, .. } = &*self.route;
+        let _turn = team.turn("quiesce")?;
+        team.shared.outboxes.wait(life.id())?;
+        team.barrier()
     }
 }
 
 impl Clone for Writer {
     fn clone(&self) -> Self {
-        Self::new(self.route(), self.0.is_ordered)
+        Self::new(&self.route, self.outbox.order, self.array.clone())
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.flush_quietly();
+        let may_send = is_client() && !std::thread::panicking();
+        if self.outbox.is_empty() || (may_send && self.outbox.flush().is_ok()) || has_left() {
+            return self.outbox.linger();
+        }
+        let outbox = Arc::clone(&self.outbox);
+        let holds = (Arc::clone(&self.route), self.array.take());
+        self.route.team.shared.executor.defer(async move {
+            outbox.flush()?;
+            outbox.linger();
+            drop(holds);
+            Ok(())
+        });
     }
 }
 
@@ -279,39 +296,50 @@ impl std::fmt::Debug for Writer {
     }
 }
 
-/// The outboxes of a rank that have a writer, or messages that have not been handled.
+/// The identity of a shared thing, and a serial number.
+type Key = (u64, u64);
+
+#[derive(Default)]
+struct Table {
+    outboxes: BTreeMap<Key, Weak<Outbox>>,
+    serial: u64,
+}
+
+/// The outboxes of a rank that have a writer, or messages that have not been handled. Its calls take
+/// the identity of a closure or an array, to concern those alone whose messages go to that.
 pub struct Outboxes {
     runtime: &'static Runtime,
-    all: Mutex<Vec<Arc<Outbox>>>,
+    table: Mutex<Table>,
 }
 
 impl Outboxes {
     pub fn new(runtime: &'static Runtime) -> Self {
-        Self { runtime, all: Mutex::default() }
+        Self { runtime, table: Mutex::default() }
     }
 
-    fn prune(all: &mut Vec<Arc<Outbox>>) {
-        all.retain(|outbox| Arc::strong_count(outbox) > 1 || !outbox.is_idle());
-    }
-
-    /// Those on one route, or on all.
-    fn of(&self, route: Option<u64>) -> Vec<Arc<Outbox>> {
-        let mut all = lock(&self.all);
-        Self::prune(&mut all);
-        let is_wanted = |outbox: &&Arc<Outbox>| route.is_none_or(|id| outbox.route.id == id);
-        all.iter().filter(is_wanted).cloned().collect()
+    fn of(&self, id: Option<u64>) -> Vec<Arc<Outbox>> {
+        let keys = (id.unwrap_or(0), 0)..=(id.unwrap_or(u64::MAX), u64::MAX);
+        lock(&self.table).outboxes.range(keys).filter_map(|(_, it)| it.upgrade()).collect()
     }
 
     /// Returns when all that they held is with the transport.
-    pub fn flush(&self) -> Result<()> {
-        self.of(None).iter().try_for_each(|outbox| outbox.flush())?;
+    pub fn flush(&self, id: Option<u64>) -> Result<()> {
+        self.of(id).iter().try_for_each(|outbox| outbox.flush())?;
         await_senders(self.runtime)
     }
 
-    /// The same for those on a route that is released, or for all as the job closes. They then
-    /// refuse further messages.
-    pub fn close(&self, route: Option<u64>) -> Result<()> {
-        let all = self.of(route);
+    /// Returns when all that they held has been handled.
+    #[track_caller]
+    pub fn wait(&self, id: u64) -> Result<()> {
+        let all = self.of(Some(id));
+        all.iter().try_for_each(|outbox| outbox.flush()).here()?;
+        all.iter().try_for_each(|outbox| outbox.wait()).here()
+    }
+
+    /// A flush for those of a thing that is freed, or for all as the job closes. They then refuse
+    /// further messages.
+    pub fn close(&self, id: Option<u64>) -> Result<()> {
+        let all = self.of(id);
         all.iter().for_each(|outbox| outbox.is_closed.store(true, SeqCst));
         fence_all_threads()?;
         for outbox in all {

@@ -1,18 +1,16 @@
-//! The way to one closure on every member of a team, from its registration to its release.
+//! The way to one closure on every member of a team, from its registration on.
 
 use std::any::type_name;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use gasline_core::extension::{Locate, placed};
 
 use crate::collectives::agreement::{Motion, digest};
 use crate::job::activity::Sending;
+use crate::job::lifecycle::{Birth, Hold, Life};
 use crate::job::team::Team;
-use crate::messages::message::{Message, append, take};
-use crate::messages::messenger::{BATCH, Messenger, RESULTS, Request};
+use crate::messages::messenger::{BATCH, Messenger, RESULTS, Receiver, Request};
 use crate::reply::Reply;
 use crate::{Error, Rank, Result};
 
@@ -22,41 +20,62 @@ const CALLS_AT_ONCE: usize = 16 << 10;
 pub struct Route {
     pub team: Team,
     pub messenger: &'static Messenger,
-    /// The same on all members.
-    pub id: u64,
     /// For each member, its rank in the job and the closure's index there.
-    targets: Box<[(Rank, u32)]>,
-    is_released: AtomicBool,
+    targets: Arc<[(Rank, u32)]>,
+    pub life: Arc<Life>,
+    /// Present in the routes of handles.
+    _hold: Option<Hold>,
+}
+
+/// What the members must agree on when they register a closure, beside its place in the source.
+pub struct Signature {
+    /// The names of the closure's type, and of the messages'.
+    pub closure: &'static str,
+    pub messages: &'static str,
+    /// The identity of the array that it changes, or 0.
+    pub array: u64,
+}
+
+impl Signature {
+    pub fn of<M: ?Sized, F>(_closure: &F) -> Self {
+        Self { closure: type_name::<F>(), messages: type_name::<M>(), array: 0 }
+    }
 }
 
 impl Route {
-    /// Collective: checks that all members are registering a `closure` of one type, with messages of
-    /// type `M`, at one place in the source and for one `object`. Here it has `index`, and it is
-    /// removed if they are not.
+    /// Collective: registers `receiver` on this rank, for as long as the life that is being born.
     #[track_caller]
-    pub fn agree<M: ?Sized>(
-        team: &Team,
-        closure: &str,
-        object: u64,
-        index: u32,
+    pub fn register(
+        mut birth: Birth,
+        call: &'static str,
+        signature: Signature,
+        receiver: impl Receiver,
     ) -> Result<Arc<Self>> {
+        let life = Arc::clone(birth.life());
+        let team = life.team.clone();
+        let _turn = life.team.turn(call)?;
         let place = Location::caller();
+        let Signature { closure, messages, array } = signature;
+        let subject = digest((closure, messages, array, place.line(), place.column()));
         let messenger = &team.shared.messenger;
-        let subject = digest((closure, type_name::<M>(), object, place.line(), place.column()));
-        let mine = [index.into(), team.shared.memory.new_id(team.runtime.rank()), 0];
-        let remarks = team.agree(Motion::Register, subject, &[mine]).inspect_err(|_| {
-            // A thread that may not wait leaves the closure unreachable, but not dropped.
-            let _ = messenger.remove(index);
-        })?;
-        let targets = team.job_ranks().zip(remarks.iter().map(|[index, ..]| *index as u32));
-        let team = team.clone();
-        let id = remarks[0][1];
-        let targets = targets.collect();
-        Ok(Arc::new(Self { team, messenger, id, targets, is_released: false.into() }))
+        let registration = messenger.add(receiver);
+        let remark = [registration.index.into(), 0];
+        let ((), remarks) = birth.agree(Motion::Register, subject, || ((), remark))?;
+        let targets =
+            team.job_ranks().zip(remarks.iter().map(|[index, _]| *index as u32)).collect();
+        let hold = birth.enrol(Arc::new(registration));
+        Ok(Arc::new(Self { team, messenger, targets, life: Arc::clone(&life), _hold: Some(hold) }))
     }
 
-    pub fn is_released(&self) -> bool {
-        self.is_released.load(Relaxed)
+    /// The same way, with another hold or with none.
+    pub fn held_by(&self, hold: Option<Hold>) -> Self {
+        Self {
+            team: self.team.clone(),
+            messenger: self.messenger,
+            targets: Arc::clone(&self.targets),
+            life: Arc::clone(&self.life),
+            _hold: hold,
+        }
     }
 
     #[inline(always)]
@@ -71,19 +90,29 @@ impl Route {
         }
     }
 
-    #[inline(always)]
-    #[track_caller]
-    pub fn check_open(&self, call: &'static str) -> Result<()> {
-        if self.is_released() { Err(Error::Released { call: placed(call) }) } else { Ok(()) }
-    }
-
     /// Lets this thread send, until the result is dropped.
     #[inline(always)]
     #[track_caller]
     pub fn admit(&self, call: &'static str) -> Result<Sending> {
         let sending = Sending::begin(call)?;
-        self.check_open(call)?;
+        self.life.check_open(call)?;
         Ok(sending)
+    }
+
+    /// Sends a member a request, whose reply `decode` will read.
+    #[inline]
+    #[track_caller]
+    pub fn call_async<R>(
+        &self,
+        call: &'static str,
+        rank: Rank,
+        bytes: &[u8],
+        decode: fn(&[u8]) -> Result<R>,
+    ) -> Result<Reply<R>> {
+        let (rank, index) = self.target(call, rank)?;
+        let sending = self.admit(call)?;
+        let (reply, ticket) = Reply::expect(self.messenger, rank, decode);
+        self.messenger.send(&sending, rank, [index, ticket], bytes).map(|()| reply)
     }
 
     /// Makes many calls with few messages. `write` adds the argument for an item to a batch.
@@ -122,26 +151,22 @@ impl Route {
         Ok(all)
     }
 
-    /// Refuses further messages from this rank, and sends those that its batches hold.
-    pub fn close(&self) -> Result<()> {
-        self.is_released.store(true, SeqCst);
-        self.team.shared.outboxes.close(Some(self.id))
-    }
-
-    pub fn remove_receiver(&self) -> Result<()> {
-        self.messenger.remove(self.targets[self.team.rank() as usize].1)
-    }
-
     /// Collective: drops the closure once nothing more can reach it.
     #[track_caller]
+    pub fn free(&self, call: &'static str) -> Result<()> {
+        let _turn = self.team.turn(call)?;
+        self.life.close(call)?;
+        self.life.reclaim();
+        Ok(())
+    }
+
+    /// Collective: the same, after all other work has ended too.
+    #[track_caller]
     pub fn release(&self) -> Result<()> {
-        self.check_open("release")?;
-        self.team.confirm(Motion::Release, self.id)?;
-        // Tasks that are under way may still send to it.
-        self.team.continued().settle()?;
-        self.close()?;
-        self.team.continued().settle()?;
-        self.remove_receiver()
+        let _turn = self.team.turn("release")?;
+        self.life.check_open("release")?;
+        self.team.quiesce()?;
+        self.free("release")
     }
 }
 
@@ -169,21 +194,6 @@ impl Batches {
             batches.push(Vec::with_capacity(batches.last().map_or(0, |_| CALLS_AT_ONCE + 64)));
         }
         batches.last_mut().expect("there is one")
-    }
-}
-
-/// How one type is added to a batch and taken from one, for a type that cannot name its encoding.
-pub struct Codec<M> {
-    pub append: fn(&M, &mut Vec<u8>) -> Result<()>,
-    pub take: fn(&mut &[u8]) -> Result<M>,
-}
-
-impl<M> Codec<M> {
-    pub fn new<K>() -> Self
-    where
-        M: Message<K>,
-    {
-        Self { append: append::<M, K>, take: take::<M, K> }
     }
 }
 

@@ -11,13 +11,14 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_task::Runnable;
 use gasline_boot::{Progress, allowed_cpus};
-use gasline_core::extension::{Extension, ask_for_short_slices, brief_spin, lock, spawn_own};
+use gasline_core::extension::{Extension, ask_for_short_slices, lock, spawn_own};
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use crate::Result;
 use crate::job::activity::Activity;
@@ -61,6 +62,8 @@ pub struct Executor {
     state: Mutex<State>,
     /// A hint for a worker that searches, which then takes the lock.
     has_work: AtomicBool,
+    /// See [`expect_wait`](Self::expect_wait).
+    is_rayon_waiting: AtomicBool,
     worker_bell: Condvar,
     supervisor_bell: Condvar,
     counts: TaskCounts,
@@ -94,6 +97,7 @@ impl Executor {
             runtime,
             state: Mutex::default(),
             has_work: AtomicBool::new(false),
+            is_rayon_waiting: AtomicBool::new(false),
             worker_bell: Condvar::new(),
             supervisor_bell: Condvar::new(),
             counts: TaskCounts::default(),
@@ -165,21 +169,33 @@ impl Executor {
         }
     }
 
-    /// Waits for an event that tasks complete. They may need the rayon pool of which this thread is
-    /// part, here or on a rank that in turn waits for this one.
-    pub fn wait_for_tasks(&'static self, done: &Event) -> Result<()> {
-        self.stand_aside();
-        if rayon_core::current_thread_index().is_none() {
-            return self.runtime.wait(done);
+    /// For a thread that is about to start tasks and wait for them.
+    ///
+    /// If it belongs to a rayon pool, all that pool's threads may come to wait so. A task that needs
+    /// the pool, here or on a rank that waits for this one, would then never end. Nor can a waiting
+    /// thread run the pool's jobs, since it may hold a lock that they take. So from then on, each
+    /// worker has a pool of its own.
+    #[inline]
+    pub fn expect_wait(&self) {
+        if !self.is_rayon_waiting.load(Relaxed) && rayon_core::current_thread_index().is_some() {
+            self.is_rayon_waiting.store(true, SeqCst);
         }
-        let platform = self.runtime.platform();
-        let started = platform.now();
-        self.runtime.wait_until(|| {
-            if !done.is_done() && platform.now() - started > brief_spin() {
-                rayon_core::yield_now();
-            }
-            done.is_done()
-        })
+    }
+
+    /// Waits for an event that tasks complete.
+    pub fn wait_for_tasks(&'static self, done: &Event) -> Result<()> {
+        self.expect_wait();
+        self.stand_aside();
+        self.runtime.wait(done)
+    }
+
+    /// Makes this worker one of the threads of a new rayon pool, which its tasks then use.
+    #[cold]
+    fn own_pool(&self, workers: usize) -> ThreadPool {
+        // A second thread runs what a task spawns there and then waits for.
+        let threads = (self.width / workers).max(2);
+        let pool = ThreadPoolBuilder::new().num_threads(threads).use_current_thread().build();
+        pool.unwrap_or_else(|error| self.fail_to_start(&error))
     }
 
     fn push(&'static self, task: Runnable, is_first: bool) {
@@ -229,11 +245,15 @@ impl Executor {
     #[cold]
     fn start_thread(&'static self, name: &str, body: fn(&'static Self)) {
         if let Err(error) = spawn_own(name, &self.cpus, move |_| body(self)) {
-            self.runtime.fatal(&format!(
-                "cannot start a thread for tasks: {error}; raise `ulimit -u`, or have tasks await \
-                 what they now block on"
-            ));
+            self.fail_to_start(&error);
         }
+    }
+
+    fn fail_to_start(&self, error: &dyn std::error::Error) -> ! {
+        self.runtime.fatal(&format!(
+            "cannot start a thread for tasks: {error}; raise `ulimit -u`, or have tasks await what \
+             they now block on"
+        ))
     }
 
     fn work(&'static self) {
@@ -242,10 +262,14 @@ impl Executor {
         ask_for_short_slices();
         let mut state = lock(&self.state);
         let mut has_searched = false;
+        let mut pool = None;
         loop {
             if state.busy < self.width
                 && let Some(task) = state.queue.pop_front()
             {
+                if self.is_rayon_waiting.load(Relaxed) && pool.is_none() {
+                    pool = Some(self.own_pool(state.workers));
+                }
                 state = self.run(state, task);
                 has_searched = false;
             } else if !has_searched && state.searching == 1 && state.busy < self.width {

@@ -33,13 +33,36 @@ pub struct Engagement {
 }
 
 enum Parent {
-    /// This rank has opened the scope.
-    Opener { _open: Pending },
+    /// This rank has opened the scope, inside these others.
+    Opener { outer: [Option<Arc<Engagement>>; 2], _open: Option<Pending> },
     /// The rank that waits for an acknowledgement, and its ticket.
     Sender(Rank, u32),
 }
 
 impl Engagement {
+    fn open(common: &'static Common, parent: Parent) -> Arc<Self> {
+        let id = common.memory.new_id(common.messenger.runtime.rank());
+        let root = Arc::new(Self { id, common, parent });
+        lock(&common.scopes.0).insert(id, Arc::downgrade(&root));
+        root
+    }
+
+    /// One whose tasks belong both to this and to `other`.
+    pub fn and(self: Arc<Self>, other: Arc<Self>) -> Arc<Self> {
+        if self.is_within(&other) {
+            return self;
+        }
+        Self::open(self.common, Parent::Opener { outer: [Some(self), Some(other)], _open: None })
+    }
+
+    fn is_within(&self, other: &Self) -> bool {
+        let outer = match &self.parent {
+            Parent::Opener { outer, .. } => &outer[..],
+            Parent::Sender(..) => &[],
+        };
+        self.id == other.id || outer.iter().flatten().any(|outer| outer.is_within(other))
+    }
+
     /// For a request that brings a task of scope `id`.
     pub fn join(common: &'static Common, id: u64, request: &mut Request<'_>) -> Result<Arc<Self>> {
         let mut scopes = lock(&common.scopes.0);
@@ -106,7 +129,10 @@ impl Team {
     ///
     /// It covers what this thread starts, what the tasks' own threads start, and what any thread
     /// starts through the handle that a task is given. It does not wait for messages to handlers;
-    /// [`World::quiesce`](crate::World::quiesce) waits for everything.
+    /// [`quiesce`](crate::Team::quiesce) waits for everything.
+    ///
+    /// # Errors
+    /// An error of `body` is returned at once, since the tasks may be waiting for what it left undone.
     #[track_caller]
     pub fn task_scope<R, E: From<Error>>(
         &self,
@@ -115,13 +141,12 @@ impl Team {
         client("task_scope")?;
         let common = self.shared;
         let mut ended = Event::new();
-        let id = common.memory.new_id(self.runtime.rank());
-        let parent = Parent::Opener { _open: ended.hold() };
-        let root = Arc::new(Engagement { id, common, parent });
-        lock(&common.scopes.0).insert(id, Arc::downgrade(&root));
-        let result = root.enter(body);
+        let outer = [Engagement::current(), None];
+        let root = Engagement::open(common, Parent::Opener { outer, _open: Some(ended.hold()) });
+        common.executor.expect_wait();
+        let result = root.enter(body)?;
         drop(root);
         common.executor.wait_for_tasks(&ended).here()?;
-        result
+        Ok(result)
     }
 }

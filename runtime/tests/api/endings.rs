@@ -118,7 +118,7 @@ fn batches_are_delivered_from_any_thread_and_from_handlers() {
         let send = move || {
             BATCH.with_borrow_mut(|it| it.get_or_insert_with(|| add.batch()).send(next, &1))
         };
-        let (in_thread, in_state) = (send.clone(), send.clone());
+        let (in_thread, in_handler) = (send.clone(), send.clone());
         let forward = world.handler(move |_, ()| send().unwrap())?;
         (0..100).try_for_each(|_| forward.send(next, &()))?;
 
@@ -130,8 +130,8 @@ fn batches_are_delivered_from_any_thread_and_from_handlers() {
         has_sent.recv()??;
 
         // More than a buffer holds, where nothing may be sent.
-        let mut state = world.aggregator((), |(), _, ()| ())?;
-        state.with_state(|()| (0..5000).try_for_each(|_| in_state()))?;
+        let many = world.handler(move |_, ()| (0..5000).try_for_each(|_| in_handler()).unwrap())?;
+        many.send(next, &())?;
         world.quiesce()?;
         assert_eq!(total.load(SeqCst), 5200);
         Ok(())

@@ -95,6 +95,7 @@ fn dropping_a_future_does_not_wait_for_the_others() {
             // They start only when rank 0 has dropped its futures.
             go.local().at(0)?.wait_until(|value| value == 1)?;
             world.barrier()?;
+            world.barrier()?;
             assert!(
                 world.allreduce_vec_async(vec![1u64; 4000], |a, b| a + b)?.wait()?
                     == [u64::from(world.size()); 4000]
@@ -102,6 +103,7 @@ fn dropping_a_future_does_not_wait_for_the_others() {
             world.broadcast(1, &mut [9u64; 4000])?;
             return Ok(world.quiesce()?);
         }
+        drop(world.barrier_async()?);
         let mut barrier = world.barrier_async()?;
         assert!(Pin::new(&mut barrier).poll(&mut Context::from_waker(Waker::noop())).is_pending());
         drop(barrier);
@@ -111,6 +113,18 @@ fn dropping_a_future_does_not_wait_for_the_others() {
         (1..world.size()).try_for_each(|rank| go.at(rank, 0)?.store(1))?;
         world.quiesce()?;
         assert!(std::hint::black_box(innocent).concat() == [7; 8000]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_put_that_is_dropped_is_complete_by_the_next_barrier() {
+    everywhere(|world| {
+        const LEN: usize = 1 << 20;
+        let shared = world.alloc::<u32>(LEN)?;
+        drop(shared.on(ring(world).1)?.put_owned(vec![7; LEN])?);
+        world.barrier()?;
+        assert_eq!(shared.local().at(LEN - 1)?.get()?, 7);
         Ok(())
     });
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gasline::{Error, Serde};
 
-use crate::everywhere;
+use crate::{block_on, everywhere};
 
 #[test]
 fn a_map_behaves_as_one_table() {
@@ -43,6 +43,83 @@ fn a_map_behaves_as_one_table() {
         index.quiesce()?;
         let found = index.get_many(&[("x".repeat(70_000), true), (String::new(), true)])?;
         assert!(found[0].as_ref().unwrap().0.keys().copied().eq(0..size) && found[1].is_none());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_visit_may_communicate_and_use_its_own_map() {
+    everywhere(|world| {
+        const KEYS: u32 = 300;
+        let size = world.size();
+        let mut map = world.hash_map(|count: &mut u32, more| *count += more)?;
+        (0..KEYS).try_for_each(|key| map.update(&key, &1))?;
+        map.quiesce()?;
+
+        let mut other = map.clone();
+        let mut visited = 0;
+        map.for_each_local(|key, count| {
+            visited += 1;
+            *count += 1000;
+            // Its own entry, and one that another rank may be visiting.
+            assert!(map.get(key).unwrap().is_some_and(|seen| seen % 1000 >= size));
+            other.update(&(key ^ 1), &1).unwrap();
+            assert!(other.get(&(key ^ 1)).unwrap().is_some_and(|seen| seen % 1000 == size + 1));
+            assert!(map.fetch_update(&[(*key, 1)]).is_err());
+        });
+        assert_eq!(world.sum(visited)?, KEYS);
+        map.quiesce()?;
+        assert_eq!(map.get_many(&Vec::from_iter(0..KEYS))?, [Some(1001 + size); KEYS as usize]);
+        world.barrier()?;
+
+        let mut pairs = 0;
+        map.for_each_local(|_, _| {
+            map.for_each_local(|_, count| {
+                pairs += 1;
+                *count += 1;
+            });
+        });
+        assert_eq!(pairs, visited * visited);
+        assert!(map.finish()?.all(|(_, count)| count == 1001 + size + visited));
+        Ok(())
+    });
+}
+
+#[test]
+fn between_rounds_a_map_has_just_the_changes_of_the_last() {
+    everywhere(|world| {
+        let words = Vec::from_iter((0..2000).map(|number| format!("word {number}")));
+        let words = Vec::from_iter(words.iter().map(String::as_str));
+        let mut counts = world.hash_map(|count: &mut u32, more| *count += more)?;
+        words.iter().try_for_each(|word| counts.update(*word, &1))?;
+        for round in 1..=4 {
+            let expected = round * world.size();
+            counts.between_rounds(|counts| {
+                words.iter().try_for_each(|word| counts.update(word, &1))?;
+                assert!(counts.get_many(&words)? == [Some(expected); 2000]);
+                counts.for_each_local(|_, count| assert_eq!(*count, expected));
+                gasline::Result::Ok(())
+            })??;
+            assert!(block_on(counts.get_async("word 7")?)? > Some(expected));
+        }
+        assert_eq!(counts.get_async("word")?.wait()?, None);
+        Ok(())
+    });
+}
+
+#[test]
+fn fetching_updates_of_a_map_are_atomic_even_during_visits() {
+    everywhere(|world| {
+        let map = world.hash_map(|count: &mut u32, more| *count += more)?;
+        let mut tickets = Vec::new();
+        for _ in 0..20 {
+            let updates = Vec::from_iter((0..50u8).map(|key| (key, 1)));
+            tickets.push(map.fetch_update(&updates)?[9].unwrap_or(0));
+            map.for_each_local(|_, _| _ = world.poll().unwrap());
+        }
+        let mut all = world.allgather(&tickets)?;
+        all.sort_unstable();
+        assert!(all.into_iter().eq(0..20 * world.size()));
         Ok(())
     });
 }

@@ -183,24 +183,74 @@ fn freed_memory_goes_back_to_the_system() {
         line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() >> 10
     }
 
-    gasline::test(1, |world| {
-        let (before, mut large) = (resident_mib(), world.alloc::<u8>((48 << 20) + 77)?);
-        large.with_local(|mine| mine.fill(1))?;
-        assert!(resident_mib() >= before + 48);
-        large.free()?;
-        let mut again = world.alloc::<u8>(64 << 20)?;
-        assert!(resident_mib() <= before + 8);
-        again.with_local(|mine| {
-            assert!(mine[(48 << 20) - 9000..49 << 20].iter().all(|it| *it == 0))
-        })?;
-        again.free()?;
+    fn await_return(to: usize) {
+        while resident_mib() > to {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+    }
 
-        let small =
-            (0..12_000).map(|_| world.alloc_box::<u8>(4000)).collect::<Result<Vec<_>, _>>()?;
+    Test::new(1).env("GASLINE_MAX_SEGSIZE", "1GB/P").run(|world| {
+        let before = resident_mib();
+        let mut large = world.alloc::<u8>((48 << 20) + 77)?;
+        large.with_local(|mine| mine[..24 << 20].fill(1))?;
+        large.free()?;
+        // The pages that it had are used again, and those that it never touched are not made.
+        let mut again = world.alloc::<u8>(56 << 20)?;
+        assert!(resident_mib() <= before + 28);
+        again.with_local(|mine| assert!(*mine == vec![0; 56 << 20]))?;
+        again.free()?;
+        await_return(before + 4);
+
+        // So much is not kept even for a moment.
+        let mut huge = world.alloc::<u8>(80 << 20)?;
+        huge.with_local(|mine| mine.fill(1))?;
+        huge.free()?;
+        assert!(resident_mib() <= before + 4);
+
+        let small = (0..12_000).map(|_| world.alloc_box::<u8>(4000));
+        let mut small = small.collect::<Result<Vec<_>, _>>()?;
         small.iter().try_for_each(|it| it.slice().put(&[1; 4000]))?;
+        let kept = small.swap_remove(100);
         drop(small);
-        assert!(resident_mib() <= before + 12);
-        assert!(world.alloc_box::<u8>(1 << 20)?.slice().to_vec()? == vec![0; 1 << 20]);
+        await_return(before + 4);
+        assert!(kept.slice().to_vec()? == [1; 4000]);
+        assert!(world.alloc_box::<u8>(300_000)?.slice().to_vec()? == vec![0; 300_000]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_box_is_read_through_its_address_until_it_is_freed() {
+    everywhere(|world| {
+        const LEN: usize = 40_000;
+        let (_, next) = ring(world);
+        let mine = world.alloc_box::<u32>(LEN)?;
+        mine.slice().put(&Vec::from_iter(world.rank()..world.rank() + LEN as u32))?;
+        let theirs = world.allgather(&[mine.at(3)?.address()?])?[next as usize];
+        assert_eq!(world.get_at::<u32>(theirs)?, next + 3);
+        assert_eq!(world.get_at::<u32>(mine.address())?, world.rank());
+        for len in [0, 100, LEN - 3] {
+            let mut buffer = vec![0; len];
+            world.read_at(theirs, &mut buffer)?;
+            assert!(buffer.into_iter().eq((next + 3..).take(len)));
+        }
+        let last = world.allgather(&[mine.at(LEN - 1)?.address()?])?[next as usize];
+        for len in [2, LEN] {
+            let refusal = world.read_at(last, &mut vec![0u32; len]);
+            assert!(matches!(refusal, Err(Error::BadRange { len: LEN, .. })), "{refusal:?}");
+        }
+        let of_a_team = world.alloc::<u32>(1)?.at(next, 0)?.address()?;
+        let wild = bytemuck::cast([99u64 << 20, u64::MAX - 7, 0]);
+        for address in [Default::default(), of_a_team, wild] {
+            assert_eq!(world.get_at::<u32>(address), Err(Error::StaleAddress));
+        }
+        assert_eq!(world.get_at::<f32>(theirs), Err(Error::StaleAddress));
+        world.barrier()?;
+
+        drop(mine);
+        let _successor = world.alloc_box::<u32>(LEN)?;
+        world.barrier()?;
+        assert_eq!(world.get_at::<u32>(theirs), Err(Error::StaleAddress));
         Ok(())
     });
 }

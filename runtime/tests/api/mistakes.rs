@@ -1,7 +1,6 @@
 //! Misuse fails to compile, returns a typed error, or ends the job and says why.
 
 use std::fmt::Debug;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use gasline::raw::{Message, Mode};
@@ -65,8 +64,6 @@ fn a_handler_reaches_its_own_memory_alone() {
             assert_refused!(inner.barrier(), Error::InHandler { .. });
         })?;
         probe.call(1 - world.rank(), &())?;
-        let mut aggregator = world.aggregator((), |(), _, ()| ())?;
-        assert_refused!(aggregator.with_state(|()| world.poll()), Error::InHandler { .. });
         Ok(())
     };
     gasline::test(2, body);
@@ -116,28 +113,16 @@ fn no_other_collective_can_stand_in_for_a_change_of_mode() {
 }
 
 #[test]
-fn a_kernel_that_panics_leaves_the_others_parts_out_of_reach() {
-    gasline::test(2, |world| {
-        let mut shared = world.alloc::<u8>(1)?;
-        if world.rank() == 0 {
-            let kernel = AssertUnwindSafe(|| shared.with_local(|_| panic!("as planned")));
-            assert!(catch_unwind(kernel).is_err());
-            assert_refused!(shared.at(1, 0), Error::StillLocal { .. });
-        } else {
-            std::mem::forget(shared.into_local()?);
-        }
-        Ok(())
-    });
-}
-
-#[test]
 fn a_forgotten_updater_cannot_write_to_a_slice() {
-    Test::new(2).fails_with("freed or in local mode", |world| {
+    gasline::test(2, |world| {
         let mut array = world.array::<u8>(2, Distribution::Block)?;
         let mut set = array.updater(|value, ()| *value = 1)?;
         set.update(1 - world.rank() as usize, ())?;
         std::mem::forget(set);
-        array.with_local(|_| world.quiesce())??;
+        array.with_local(|mine| {
+            assert_eq!(std::mem::take(&mut mine[0]), 1);
+            world.quiesce().map(|()| assert_eq!(mine, [0]))
+        })??;
         Ok(())
     });
 }
@@ -193,18 +178,6 @@ fn a_handler_copies_its_own_elements_in_bulk() {
 }
 
 #[test]
-fn a_kernel_that_panics_cannot_write_while_the_others_only_read() {
-    gasline::test(1, |world| {
-        let mut array = world.array::<u8>(1, Distribution::Block)?;
-        assert!(
-            catch_unwind(AssertUnwindSafe(|| array.read_only(|_| panic!("as planned")))).is_err()
-        );
-        assert_refused!(array.put(0, 1), Error::StillLocal { .. });
-        Ok(())
-    });
-}
-
-#[test]
 fn an_error_knows_where_the_call_was() {
     macro_rules! assert_here {
         ($call:expr) => {
@@ -242,6 +215,20 @@ fn an_error_knows_where_the_call_was() {
             array.owner(4),
             Err(Error::OutOfBounds { call: "owner".into(), index: 4, len: 4 })
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn an_error_keeps_its_place_whatever_errors_follow() {
+    gasline::test(1, |world| {
+        let cells = world.alloc::<u8>(1)?;
+        let line = line!() + 1;
+        let first = cells.resolve(Default::default()).unwrap_err();
+        let second = cells.resolve(Default::default()).unwrap_err();
+        (2..99).for_each(|width| drop(gasline::Block::from(cells.local()).runs(width, 1)));
+        assert_eq!([&first, &second].map(|it| it.location().unwrap().line()), [line, line + 1]);
+        assert!(first == second && first == Error::StaleAddress);
         Ok(())
     });
 }

@@ -3,7 +3,8 @@
 use std::future::pending;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Barrier, Mutex, mpsc};
+use std::time::Duration;
 
 use gasline::{Error, Object, Serde, Task, Test, World};
 
@@ -121,11 +122,13 @@ fn tasks_that_block_hold_up_nothing() {
 }
 
 #[test]
-fn tasks_use_the_rayon_pool_whose_threads_wait_for_tasks() {
+fn tasks_use_rayon_while_all_its_threads_wait_for_tasks() {
     Test::new(2).env("RAYON_NUM_THREADS", "2").run(|world| {
         let add = world.task(|_, _, n: u64| async move {
-            let (left, right) = rayon_core::join(|| n, || 2 * n);
-            Ok(left + right)
+            let (left, right) = rayon_core::join(|| n, || n);
+            let (give, take) = mpsc::channel();
+            rayon_core::spawn(move || give.send(n).unwrap());
+            Ok(left + right + take.recv()?)
         })?;
         let (add, other) = (&add, 1 - world.rank());
         rayon_core::scope(|pool| {
@@ -190,6 +193,53 @@ fn an_object_is_reached_by_its_handle_and_then_dropped() {
         }
         world.quiesce()?;
         assert_eq!(Arc::strong_count(&witness), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rayon_thread_that_waits_for_a_task_runs_no_other_job() {
+    network(2, "udp").env("RAYON_NUM_THREADS", "1").run(|world| {
+        let slow = world.task(|_, _, n: u8| async move {
+            std::thread::sleep(Duration::from_millis(2));
+            Ok(n)
+        })?;
+        let log = Mutex::new(Vec::new());
+        let call = |n| {
+            let mut log = log.try_lock().expect("another job runs under this thread's lock");
+            log.push(world.task_scope(|| slow.call(1 - world.rank(), &n)).unwrap());
+        };
+        rayon_core::scope(|pool| (0..20).for_each(|n| pool.spawn(move |_| call(n))));
+        assert_eq!(log.into_inner()?.len(), 20);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_child_belongs_to_the_scope_of_its_handle_and_to_that_of_its_thread() {
+    static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+    gasline::test(1, |world| {
+        let (give, take) = mpsc::channel();
+        let task: Task<bool> = world.task(move |this, _, is_child: bool| {
+            if is_child {
+                std::thread::sleep(Duration::from_millis(200));
+                HAS_ENDED.store(true, SeqCst);
+            } else {
+                let (spawned, has_spawned) = mpsc::channel::<()>();
+                give.send((this, spawned)).unwrap();
+                let _ = has_spawned.recv();
+            }
+            async { Ok(()) }
+        })?;
+        std::thread::scope(|threads| {
+            threads.spawn(move || {
+                let (this, spawned) = take.recv().unwrap();
+                world.task_scope(|| this.spawn(0, &true).map(|()| drop(spawned))).unwrap();
+                assert!(HAS_ENDED.load(SeqCst));
+            });
+            world.task_scope(|| task.spawn(0, &false)).unwrap();
+            assert!(HAS_ENDED.load(SeqCst));
+        });
         Ok(())
     });
 }

@@ -87,8 +87,7 @@ impl Staging {
         if purpose == Purpose::Lend && !is_lent {
             return None;
         }
-        let (block, _) =
-            blocks.free.take(if is_lent { lent_len } else { original.len() }, COUNT)?;
+        let block = blocks.free.take(if is_lent { lent_len } else { original.len() }, COUNT)?;
         let own = self.pshm.index();
         let mut offset = block.start;
         if is_lent {

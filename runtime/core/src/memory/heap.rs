@@ -12,17 +12,11 @@ pub struct Heap {
     holes: BTreeMap<usize, usize>,
     /// The length and start of each.
     by_length: BTreeSet<(usize, usize)>,
-    /// Nothing from here on has ever been given out, so it is zero and may have no pages yet.
-    untouched: usize,
 }
 
 impl Heap {
     pub fn new(addresses: Range<usize>) -> Self {
-        let mut heap = Self {
-            holes: Default::default(),
-            by_length: Default::default(),
-            untouched: addresses.start,
-        };
+        let mut heap = Self { holes: Default::default(), by_length: Default::default() };
         heap.add_hole(addresses);
         heap
     }
@@ -39,9 +33,8 @@ impl Heap {
         self.holes.remove(&start).inspect(|end| _ = self.by_length.remove(&(end - start, start)))
     }
 
-    /// Takes a block from the smallest hole that it fits. Also returns how many of its first bytes
-    /// have been given out before.
-    pub fn take(&mut self, bytes: usize, align: usize) -> Option<(Range<usize>, usize)> {
+    /// Takes a block from the smallest hole that it fits.
+    pub fn take(&mut self, bytes: usize, align: usize) -> Option<Range<usize>> {
         let bytes = bytes.max(1).checked_next_multiple_of(GRAIN)?;
         let (hole, block) = self.holes_of(bytes).find_map(|hole| {
             let first = hole.start.checked_next_multiple_of(align.max(GRAIN))?;
@@ -50,9 +43,7 @@ impl Heap {
         self.remove_hole(hole.start);
         self.add_hole(hole.start..block.start);
         self.add_hole(block.end..hole.end);
-        let used = self.untouched.clamp(block.start, block.end) - block.start;
-        self.untouched = self.untouched.max(block.end);
-        Some((block, used))
+        Some(block)
     }
 
     pub fn give_back(&mut self, block: Range<usize>) {
@@ -64,7 +55,7 @@ impl Heap {
     }
 
     /// The holes of at least `bytes`, from the smallest up.
-    pub fn holes_of(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    fn holes_of(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> {
         self.by_length.range((bytes, 0)..).map(|&(len, start)| start..start + len)
     }
 
@@ -87,16 +78,13 @@ proptest::proptest! {
     ) {
         let mut heap = Heap::new(4096..20480);
         let mut live = Vec::<Range<usize>>::new();
-        let mut ever_used = [false; 20480];
         for (bytes, shift, victim) in steps {
             if victim < live.len() {
                 heap.give_back(live.swap_remove(victim));
             }
-            if let Some((block, used)) = heap.take(bytes, 1 << shift) {
+            if let Some(block) = heap.take(bytes, 1 << shift) {
                 assert!(block.len() >= bytes && block.start % (1 << shift) == 0);
                 assert!(live.iter().all(|old| old.end <= block.start || block.end <= old.start));
-                assert!(!ever_used[block.start + used..block.end].contains(&true));
-                ever_used[block.clone()].fill(true);
                 live.push(block);
             }
         }

@@ -1,22 +1,31 @@
 //! The phase in which no member writes to an array.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
 use bytemuck::Pod;
-
-use gasline_core::extension::TeamExtension;
 
 use super::DistArray;
 use crate::Result;
+use crate::collectives::agreement::Motion;
 
 /// A [`DistArray`] that no member can change. See [`DistArray::read_only`].
+///
+/// ```
+/// gasline::run(|world| {
+///     let mut array = world.array::<u8>(4, gasline::Distribution::Cyclic)?;
+///     assert_eq!(array.read_only(|all| all.gather(&[3, 0]))??, [0, 0]);
+///     Ok(())
+/// });
+/// ```
+///
+/// # Errors
+/// An index or a range that is outside the array is refused.
 #[derive(Debug, Clone, Copy)]
 pub struct ReadOnly<'a, T>(&'a DistArray<T>);
 
 impl<T: Pod> DistArray<T> {
     /// Collective: runs `kernel` while no member can write to the array. It has this rank's elements
     /// as an ordinary slice, and may read any other's. It starts when every member's transfers are
-    /// complete, and this returns when every member's kernel has.
+    /// complete, and this returns when every member's kernel has. A kernel that fails is treated as in
+    /// [`Shared::with_local`](crate::Shared::with_local).
     ///
     /// ```
     /// gasline::run(|world| {
@@ -31,13 +40,16 @@ impl<T: Pod> DistArray<T> {
     /// ```
     #[track_caller]
     pub fn read_only<R>(&mut self, kernel: impl FnOnce(ReadOnly<'_, T>) -> R) -> Result<R> {
-        self.shared.allocation.enter_read_only_mode()?;
-        let outcome = catch_unwind(AssertUnwindSafe(|| kernel(ReadOnly(self))));
-        // Even after a panic, this rank may not write while the others may have their slices.
-        self.shared.allocation.forbid_transfers();
-        let result = outcome.unwrap_or_else(|panic| resume_unwind(panic));
-        self.shared.allocation.team.raw().continue_call();
-        self.shared.allocation.leave_local_mode().map(|()| result)
+        let team = self.shared.team().clone();
+        let turn = team.turn("read_only")?;
+        self.shared.allocation.stop("read_only", Motion::IntoReadOnly)?;
+        // Even while the gate is closed, this handle still reads.
+        let reader = self.alias();
+        self.shared.allocation.follow_gate();
+        let close = self.shared.allocation.restarter();
+        let result = team.phase(turn, || kernel(ReadOnly(&reader)), close);
+        self.shared.allocation.follow_gate();
+        result
     }
 }
 

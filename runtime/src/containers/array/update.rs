@@ -1,19 +1,22 @@
 //! Aggregated updates of a distributed array, which each element's owner applies.
 
-use std::any::type_name_of_val;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
-use gasline_core::extension::lock;
+use bytemuck::{Pod, Zeroable, bytes_of};
 use gasline_pshm::copy;
 
 use super::DistArray;
+use super::layout::Layout;
+use crate::Result;
 use crate::checks::check_index;
-use crate::messages::message::for_each;
-use crate::messages::messenger::Request;
-use crate::messages::outbox::Writer;
-use crate::messages::route::Route;
-use crate::{Error, Result};
+use crate::job::lifecycle::{Birth, Hold, Revival};
+use crate::memory::allocation::Part;
+use crate::memory::gate::Gate;
+use crate::messages::message::{for_each, take, with_scratch};
+use crate::messages::messenger::{RESULTS, Request, stray};
+use crate::messages::outbox::{Order, Writer};
+use crate::messages::route::{Route, Signature};
 
 /// An element's offset on its owner, and the operand.
 #[repr(C, packed)]
@@ -37,11 +40,44 @@ struct Update<U>(u64, U);
 ///     Ok(())
 /// });
 /// ```
+///
+/// # Errors
+/// An index outside the array is refused, and so is any once the updater or the array has been freed.
 #[derive(Debug)]
 pub struct Updater<'a, T, U> {
-    array: &'a DistArray<T>,
     writer: Writer,
-    operand: PhantomData<fn(U)>,
+    layout: Layout,
+    gate: Arc<Gate>,
+    array: Hold,
+    borrow: PhantomData<&'a ()>,
+    types: PhantomData<fn(U) -> T>,
+}
+
+/// Applies a batch to this rank's part, and gives `before` each element as it was.
+///
+/// # Safety
+/// The caller has the gate's right to update.
+#[inline(always)]
+unsafe fn apply_batch<T: Pod, U: Pod>(
+    part: Part,
+    batch: &[u8],
+    apply: &impl Fn(&mut T, U),
+    mut before: impl FnMut(&T),
+) -> Result<()> {
+    let first = part.address as *mut T;
+    let len = part.bytes / size_of::<T>();
+    for_each(batch, |Update(offset, operand): Update<U>| {
+        assert!(offset < len as u64, "an update is outside this rank's part of the array");
+        let mut value = T::zeroed();
+        // SAFETY: the element is in the part, of which no slice exists while updates are allowed.
+        unsafe {
+            let element = first.add(offset as usize).cast();
+            copy((&raw mut value).cast(), element, size_of::<T>());
+            before(&value);
+            apply(&mut value, operand);
+            copy(element, (&raw const value).cast(), size_of::<T>());
+        }
+    })
 }
 
 impl<T: Pod> DistArray<T> {
@@ -55,34 +91,37 @@ impl<T: Pod> DistArray<T> {
     {
         let allocation = &self.shared.allocation;
         let part = allocation.own_part();
-        let gate = allocation.gate();
-        let name = type_name_of_val(&apply);
+        let gate = Arc::clone(allocation.gate());
+        let signature = Signature { array: allocation.id, ..Signature::of::<(T, U), _>(&apply) };
+        let apply = Arc::new(apply);
         let receiver = move |request: &mut Request<'_>, batch: &[u8]| {
-            let is_open = lock(&gate);
-            if !*is_open {
-                return Err(Error::invalid(
-                    "it updates an array that is freed or in local mode; finish updaters first",
-                ));
+            if request.has(RESULTS) {
+                return with_scratch(|old| {
+                    let keep = |value: &T| old.extend_from_slice(bytes_of(value));
+                    // SAFETY: the right is present.
+                    let fetch = |(): &mut ()| unsafe { apply_batch(part, batch, &*apply, keep) };
+                    // The sender has a pass of its own gate, so no member's is closed.
+                    gate.updates.if_present(fetch).ok_or_else(stray)??;
+                    request.reply(old)
+                });
             }
-            let first = part.address as *mut T;
-            let len = part.bytes / size_of::<T>();
-            for_each(batch, |Update(offset, operand): Update<U>| {
-                assert!(offset < len as u64, "an update is outside this rank's part of the array");
-                let mut value = T::zeroed();
-                // SAFETY: the element is in the part, of which no slice exists while the gate is open.
-                unsafe {
-                    let element = first.add(offset as usize).cast();
-                    copy((&raw mut value).cast(), element, size_of::<T>());
-                    apply(&mut value, operand);
-                    copy(element, (&raw const value).cast(), size_of::<T>());
-                }
+            let apply = Arc::clone(&apply);
+            // SAFETY: a change is given the right.
+            gate.updates.change(batch, move |(), batch| unsafe {
+                apply_batch(part, batch, &*apply, |_| ())
             })?;
-            drop(is_open);
             request.reply(&[])
         };
-        let index = allocation.team.shared.messenger.add_temporary(receiver);
-        let route = Route::agree::<(T, U)>(&allocation.team, name, allocation.id, index)?;
-        Ok(Updater { array: self, writer: Writer::new(&route, false), operand: PhantomData })
+        let birth = Birth::new(&allocation.team, Revival::Never);
+        let route = Route::register(birth, "updater", signature, receiver)?;
+        Ok(Updater {
+            writer: Writer::new(&route, Order::Any, Some(allocation.hold().clone())),
+            layout: self.layout,
+            gate: Arc::clone(allocation.gate()),
+            array: allocation.hold().clone(),
+            borrow: PhantomData,
+            types: PhantomData,
+        })
     }
 }
 
@@ -91,10 +130,48 @@ impl<T, U: Pod> Updater<'_, T, U> {
     #[inline(always)]
     #[track_caller]
     pub fn update(&mut self, index: usize, operand: U) -> Result<()> {
-        check_index("update", index, self.array.layout.len)?;
-        let (rank, offset) = self.array.layout.locate(index);
-        let update = Update(offset as u64, operand);
-        self.writer.push(rank, bytemuck::bytes_of(&update))
+        check_index("update", index, self.layout.len)?;
+        let (rank, offset) = self.layout.locate(index);
+        self.writer.push(rank, bytes_of(&Update(offset as u64, operand)))
+    }
+
+    /// Applies each operand at its index, with few messages and after this updater's earlier updates.
+    /// Returns each element as it was just before. If an index is refused, none is applied.
+    ///
+    /// ```
+    /// gasline::run(|world| {
+    ///     let parents = world.array::<u32>(8, gasline::Distribution::Cyclic)?;
+    ///     let claim = parents.updater(|parent, by: u32| *parent = by.max(*parent))?;
+    ///     let before = claim.fetch_update(&[(5, world.rank() + 1)])?;
+    ///     assert_eq!(world.sum(u32::from(before == [0]))?, 1);
+    ///     Ok(())
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn fetch_update(&self, updates: &[(usize, U)]) -> Result<Vec<T>>
+    where
+        T: Pod,
+    {
+        let _pass = self.gate.pass("fetch_update", &self.array)?;
+        self.writer.wait()?;
+        self.writer.route().call_many(
+            updates,
+            |&(index, operand), batches| {
+                check_index("fetch_update", index, self.layout.len)?;
+                let (rank, offset) = self.layout.locate(index);
+                batches.next(rank).extend_from_slice(bytes_of(&Update(offset as u64, operand)));
+                Ok(())
+            },
+            take,
+        )
+    }
+
+    /// Ends its borrow of the array, so that a task can own it or a clone. Updates that come while
+    /// the members are in `with_local` or `read_only` then take effect when that returns.
+    pub fn detach(self) -> Updater<'static, T, U> {
+        let Self { writer, layout, gate, array, types, .. } = self;
+        gate.note_use();
+        Updater { writer, layout, gate, array, borrow: PhantomData, types }
     }
 
     /// Sends what has been held back.
@@ -112,18 +189,17 @@ impl<T, U: Pod> Updater<'_, T, U> {
     /// Collective: waits as [`quiesce`](Self::quiesce) does, and drops the closure.
     #[track_caller]
     pub fn finish(self) -> Result<()> {
-        self.writer.finish()
+        self.writer.route().free("finish")
     }
 }
 
 impl<T, U> Clone for Updater<'_, T, U> {
     fn clone(&self) -> Self {
-        Self { array: self.array, writer: self.writer.clone(), operand: PhantomData }
-    }
-}
-
-impl<T, U> Drop for Updater<'_, T, U> {
-    fn drop(&mut self) {
-        self.writer.flush_quietly().iter().for_each(|it| self.array.shared.allocation.track(it));
+        Self {
+            writer: self.writer.clone(),
+            gate: Arc::clone(&self.gate),
+            array: self.array.clone(),
+            ..*self
+        }
     }
 }
