@@ -79,3 +79,7 @@ struct Tasks;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/grids.md")]
 struct Grids;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/collectives.md")]
+struct Collectives;

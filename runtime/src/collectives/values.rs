@@ -1,5 +1,7 @@
 //! Collectives on messages, whose sizes only their senders know.
 
+use std::borrow::Cow;
+
 use gasline_core::extension::Locate;
 
 use crate::checks::check_length;
@@ -7,6 +9,8 @@ use crate::job::lifecycle::for_many;
 use crate::job::team::Team;
 use crate::messages::message::Message;
 use crate::{Error, Rank, Result};
+
+type Block<'a> = Cow<'a, [u8]>;
 
 /// # Collectives on any [`Message`]
 ///
@@ -69,34 +73,54 @@ impl Team {
     /// Gives member `i` the root's `values[i]`. The others' `values` are ignored.
     #[track_caller]
     pub fn scatter_values<M: Message<K>, K>(&self, root: Rank, values: &[M]) -> Result<M> {
-        let call = "scatter_values";
-        let _turn = self.turn_of::<M>(call)?;
-        let blocks = if self.rank() == root { self.encode_each(call, values)? } else { Vec::new() };
-        M::decode(&self.scatter_varying(root, &blocks)?).here()
+        let _turn = self.turn_of::<M>("scatter_values")?;
+        let is_root = self.rank() == root;
+        if is_root {
+            check_length("scatter_values", values.len(), self.size() as usize)?;
+        }
+        let values = if is_root { values } else { &[] };
+        let mine = encode_each(values, Vec::new(), 0, &|blocks| self.scatter_varying(root, blocks));
+        mine.and_then(|bytes| M::decode(&bytes)).here()
     }
 
     /// Sends `values[i]` to member `i`. Returns the value from each member.
     #[track_caller]
     pub fn all_to_all_values<M: Message<K>, K>(&self, values: &[M]) -> Result<Vec<M>> {
-        let call = "all_to_all_values";
-        let _turn = self.turn_of::<M>(call)?;
-        let received = self.all_to_all_varying(&self.encode_each(call, values)?)?;
-        decode_all(received).here()
+        let _turn = self.turn_of::<M>("all_to_all_values")?;
+        check_length("all_to_all_values", values.len(), self.size() as usize)?;
+        let received =
+            encode_each(values, Vec::new(), 0, &|blocks| self.all_to_all_varying(blocks));
+        received.and_then(decode_all).here()
     }
+}
 
-    #[track_caller]
-    fn encode_each<M: Message<K>, K>(
-        &self,
-        call: &'static str,
-        values: &[M],
-    ) -> Result<Vec<Vec<u8>>> {
-        check_length(call, values.len(), self.size() as usize)?;
-        let encode = |value: &M| {
-            let mut bytes = Vec::new();
-            value.write(&mut bytes).map(|()| bytes)
-        };
-        values.iter().map(encode).collect::<Result<_>>().here()
+/// Gives `send` the `blocks`, and then the bytes of each of the `values`.
+///
+/// Bytes are only lent, for the length of a call. So to send long ones with no copy, the rest of the
+/// work is done within that call, to a `depth` that any stack has room for.
+fn encode_each<M: Message<K>, K, R>(
+    values: &[M],
+    mut blocks: Vec<Block<'_>>,
+    depth: usize,
+    send: &dyn Fn(&[Block<'_>]) -> Result<R>,
+) -> Result<R> {
+    const LEAST_LOAN: usize = 16 << 10;
+    const MOST_LOANS: usize = 64;
+    for (index, value) in values.iter().enumerate() {
+        let sent = value.encode(|bytes| {
+            if bytes.len() < LEAST_LOAN || depth == MOST_LOANS {
+                blocks.push(bytes.to_vec().into());
+                return Ok(None);
+            }
+            let mut blocks = std::mem::take(&mut blocks);
+            blocks.push(bytes.into());
+            encode_each(&values[index + 1..], blocks, depth + 1, send).map(Some)
+        })?;
+        if let Some(result) = sent {
+            return Ok(result);
+        }
     }
+    send(&blocks)
 }
 
 /// Frees each block once it is decoded, so that the next can have its memory.

@@ -1,5 +1,7 @@
 //! Collectives that move a block for each member, and combine nothing.
 
+use smallvec::SmallVec;
+
 use super::relay::Share;
 use super::{PIECE, Plan, Span, With};
 use crate::Rank;
@@ -48,6 +50,9 @@ pub(super) fn cut(whole: Piece, index: usize) -> Option<(*mut u8, usize)> {
     Some(((whole.address + index * PIECE) as *mut u8, left.min(PIECE)))
 }
 
+/// One for each member, which in a small team needs no allocation.
+type Few<T> = SmallVec<[T; MAX_DIRECT_TEAM as usize]>;
+
 /// A buffer to send or receive, with its other end.
 type Transfer = Option<(Rank, Piece)>;
 
@@ -55,12 +60,12 @@ impl Plan<'_> {
     /// Does each round's send and receive, piece by piece, with a few pieces unread at a time. Two
     /// members that send to each other do so in rounds with the same number.
     fn exchange(&mut self, rounds: impl IntoIterator<Item = [Transfer; 2]>) {
-        let mut rounds = Vec::from_iter(rounds);
-        let mut receives = Vec::new();
+        let mut rounds = Few::from_iter(rounds);
+        let mut receives = Few::new();
         let mut batch = self.steps.len();
         let mut unread = 0;
         let mut last = std::ptr::null_mut();
-        let receive_all = |plan: &mut Self, receives: &mut Vec<_>| {
+        let receive_all = |plan: &mut Self, receives: &mut Few<_>| {
             for (peer, index, (to, len)) in receives.drain(..) {
                 plan.tag = index as u32;
                 plan.receive(peer, to, len, With::Deferred);
@@ -249,7 +254,7 @@ impl Plan<'_> {
         let size = self.place.size as usize;
         if block > MAX_BUNDLED || self.place.size <= MAX_DIRECT_TEAM {
             let piece = |buffer, rank| Blocks::Equal(block).of(&(rank..rank + 1), buffer, 0);
-            let cut = |buffer| Vec::from_iter((0..size as Rank).map(|rank| piece(buffer, rank)));
+            let cut = |buffer| Few::from_iter((0..size as Rank).map(|rank| piece(buffer, rank)));
             return self.all_to_all(&cut(destination), &cut(source));
         }
         // The blocks in transit, by distance; and room for a round's bundle each way.

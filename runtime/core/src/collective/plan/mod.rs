@@ -232,10 +232,13 @@ impl<'a> Plan<'a> {
         let is_below = (place.rank..place.end).contains(&root);
         let upstream =
             if is_below { holder(&place.children) } else { place.parent.or(holder(&place.top)) };
+        // A member that passes nothing on can have several pieces on their way.
+        let is_last = !is_below && place.children.is_empty() && len > PIECE;
+        let with = if is_last { With::Deferred } else { With::Nothing };
         for (at, len) in pieces(self.rooted_piece(len), 1, len) {
             let to = destination.wrapping_add(at);
             let from = if upstream.is_some() { to.cast_const() } else { source.wrapping_add(at) };
-            upstream.into_iter().for_each(|peer| self.receive(peer, to, len, With::Nothing));
+            upstream.into_iter().for_each(|peer| self.receive(peer, to, len, with));
             self.limit_unread(len);
             match place.parent {
                 _ if !is_below => {}
@@ -246,6 +249,9 @@ impl<'a> Plan<'a> {
                 place.children.iter().rev().filter(|child| Some(child.start) != upstream);
             children.for_each(|child| self.send(child.start, from, len));
             self.tag += 1;
+        }
+        if is_last {
+            self.join();
         }
     }
 
