@@ -32,6 +32,11 @@ pub enum Posted {
 }
 
 /// The type of a word that atomics act on.
+///
+/// ```
+/// # use gasline_conduit::*;
+/// assert_eq!(AtomicType::F32.size(), size_of::<f32>());
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 #[expect(missing_docs, reason = "the names are Rust's own")]
@@ -59,6 +64,13 @@ impl AtomicType {
 }
 
 /// What an atomic does to its word. Each can also fetch the old value.
+///
+/// ```
+/// # use gasline_conduit::*;
+/// let set = Atomic { ty: AtomicType::U32, op: AtomicOp::Set, operand: 1, comparand: 0 };
+/// let set_if_zero = Atomic { op: AtomicOp::CompareSwap, ..set };
+/// assert_ne!(set, set_if_zero);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum AtomicOp {
@@ -104,6 +116,13 @@ impl AtomicOp {
 }
 
 /// One atomic operation. Values are bit patterns; a 32-bit one is in the low half.
+///
+/// ```
+/// # use gasline_conduit::*;
+/// let operand = 1.5f32.to_bits().into();
+/// let add = Atomic { ty: AtomicType::F32, op: AtomicOp::Add, operand, comparand: 0 };
+/// assert_eq!(f32::from_bits(add.operand as u32), 1.5);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Atomic {
     /// The word's type.

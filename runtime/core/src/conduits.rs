@@ -25,6 +25,16 @@ const OFI_PORTS: usize = 3;
 static IN_USE: OnceLock<(&Driver, Vec<String>)> = OnceLock::new();
 
 /// Whether a conduit can be used on this host.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// for conduit in conduits() {
+///     match conduit.usable {
+///         Ok(found) => println!("{}: {found}", conduit.name),
+///         Err(reason) => println!("{} is unusable: {reason}", conduit.name),
+///     }
+/// }
+/// ```
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct ConduitStatus {

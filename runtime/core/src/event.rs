@@ -58,6 +58,23 @@ thread_local! {
 
 /// Done when every operation that was given it is complete. It costs nothing until an operation
 /// outlasts its call. Dropping it cancels nothing. It can be awaited on any executor.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let mut done = Event::new();
+/// runtime.barrier(runtime.world(), &mut done)?;
+/// runtime.barrier(runtime.world(), &mut done)?;
+/// runtime.wait(&done)?;
+/// assert!(done.is_done());
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Waiting for one gives [`InHandler`](crate::Error::InHandler) in a handler. An operation that has
+/// started cannot fail.
 #[derive(Debug, Default, Clone)]
 pub struct Event(Option<Arc<Counter>>);
 
@@ -286,6 +303,34 @@ impl<'a> WhenFull<'a> {
 }
 
 /// What a call does when there is no room to send.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # use gasline_core::Error;
+/// # use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+/// # static RECEIVED: AtomicUsize = AtomicUsize::new(0);
+/// # fn count(_: *const (), _: &mut Token, _: &[u32], _: *mut u8, len: usize) {
+/// #     RECEIVED.fetch_add(len, SeqCst);
+/// # }
+/// # let runtime = Runtime::init(&Config::default())?;
+/// # unsafe { runtime.register(128, Handler { run: count, context: std::ptr::null() }) }?;
+/// // Handler 128 adds the length of each payload to `RECEIVED`.
+/// let message = Message { handler: 128, args: &[], payload: Some(b"hello") };
+/// loop {
+///     match runtime.request(runtime.rank(), message, Mode::Immediate) {
+///         Err(Error::WouldBlock) => runtime.poll()?,
+///         sent => break sent?,
+///     };
+/// }
+/// assert_eq!(RECEIVED.load(SeqCst), 5);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// With `Immediate`, a call that would have to wait gives [`WouldBlock`](crate::Error::WouldBlock),
+/// and has sent nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     /// It makes progress until there is.
@@ -295,6 +340,24 @@ pub enum Mode {
 }
 
 /// When the source of a transfer may be used again.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let segment = runtime.attach(4096)?;
+/// let mut done = Event::new();
+/// let mut source = [0u8; 8];
+/// for index in 0..4 {
+///     source.fill(index as u8);
+///     let completion = Completion { done: &mut done, local: Local::Now, mode: Mode::Wait };
+///     let address = segment.base + 8 * index;
+///     // SAFETY: the source is free when the call returns, and nothing else uses the segment.
+///     unsafe { runtime.put(runtime.rank().into(), address, source.as_ptr(), 8, completion) }?;
+/// }
+/// runtime.wait(&done)?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Local<'a> {
@@ -324,6 +387,19 @@ impl Local<'_> {
 }
 
 /// How a transfer reports its completion.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let segment = runtime.attach(4096)?;
+/// let mut done = Event::new();
+/// let to = runtime.rank().into();
+/// // SAFETY: the source is static, and nothing else uses the segment.
+/// unsafe { runtime.put(to, segment.base, b"hello".as_ptr(), 5, Completion::new(&mut done)) }?;
+/// runtime.wait(&done)?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Completion<'a> {
     /// Done when the data has arrived.

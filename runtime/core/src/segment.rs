@@ -23,6 +23,27 @@ use crate::transport::Transport;
 use crate::{Error, Rank, Result, diagnostics};
 
 /// Memory of this rank that can be bound to endpoints.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let segment = runtime.create_segment(4096)?;
+/// let endpoint = runtime.create_endpoint()?;
+/// runtime.bind_segment(endpoint, &segment)?;
+/// runtime.publish(runtime.world(), &[endpoint])?;
+/// let seen = runtime.segment(Location { rank: runtime.rank(), endpoint });
+/// assert_eq!(seen.map(|view| view.len), Some(segment.size()));
+/// // SAFETY: no rank has started an operation on it.
+/// unsafe { runtime.destroy_segment(segment) };
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Creating one gives [`Resource`](crate::Error::Resource) if the memory cannot be had or registered.
+/// Binding gives [`Invalid`](crate::Error::Invalid) if the endpoint has a segment, or is endpoint 0
+/// and the memory a device's.
 pub struct Segment {
     region: Arc<Region>,
     /// Leaked unless the segment is destroyed, since peers may still write to it.

@@ -13,10 +13,47 @@ use crate::transport::record::{Endpoints, Header, Kind, PEER_COMPLETION};
 use crate::{Error, Rank, Result, diagnostics};
 
 /// Handles one message. For a Short, `payload` is not to be read.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// let print: HandlerFn = |_, token, args, _, len| {
+///     println!("rank {} sent {args:?} and {len} bytes", token.source());
+/// };
+/// # let runtime = Runtime::init(&Config::default())?;
+/// // SAFETY: it reads neither its context nor its payload.
+/// unsafe { runtime.register(128, Handler { run: print, context: std::ptr::null() }) }?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
 pub type HandlerFn =
     unsafe fn(context: *const (), token: &mut Token, args: &[u32], payload: *mut u8, len: usize);
 
 /// A function, and the first argument that it is given.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+///
+/// unsafe fn add(total: *const (), _: &mut Token, args: &[u32], _: *mut u8, _: usize) {
+///     // SAFETY: it was registered with a static of this type.
+///     unsafe { &*total.cast::<AtomicU32>() }.fetch_add(args[0], SeqCst);
+/// }
+///
+/// static TOTAL: AtomicU32 = AtomicU32::new(0);
+/// # let runtime = Runtime::init(&Config::default())?;
+/// // SAFETY: any thread may use `TOTAL`, and every sender gives an argument.
+/// unsafe { runtime.register(128, Handler { run: add, context: (&raw const TOTAL).cast() }) }?;
+/// runtime.barrier_blocking(runtime.world())?;
+/// runtime.request(runtime.rank(), Message { handler: 128, args: &[7], payload: None }, Mode::Wait)?;
+/// assert_eq!(TOTAL.load(SeqCst), 7);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Registering one gives [`Invalid`](crate::Error::Invalid) if its index is taken. A message for an
+/// index that has none ends the job.
 #[derive(Debug, Clone, Copy)]
 pub struct Handler {
     /// The function. If it panics, the job ends.
@@ -52,6 +89,27 @@ impl Handler {
 }
 
 /// The message that a handler is handling.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// fn echo(_: *const (), token: &mut Token, args: &[u32], _: *mut u8, _: usize) {
+///     let runtime = Runtime::current().expect("it is running a handler");
+///     if token.is_request() {
+///         let answer = Message { handler: token.handler(), args, payload: None };
+///         runtime.reply(token, answer, Mode::Wait).expect("a request takes one reply");
+///     }
+/// }
+/// # let runtime = Runtime::init(&Config::default())?;
+/// # unsafe { runtime.register(128, Handler { run: echo, context: std::ptr::null() }) }?;
+/// # runtime.request(0, Message { handler: 128, args: &[7], payload: None }, Mode::Wait)?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A reply gives [`SecondReply`](crate::Error::SecondReply) if the request has had one, and
+/// [`ReplyToReply`](crate::Error::ReplyToReply) if the message is no request.
 #[derive(Debug)]
 pub struct Token {
     header: Header,

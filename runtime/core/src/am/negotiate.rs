@@ -23,6 +23,20 @@ use crate::{Error, Rank, Result};
 const MAX_IN_LANE: usize = MAX_LANE_RECORD / 1024 * 1024;
 
 /// Who a negotiated message is for.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let nobody = Recipient::Rank(runtime.size());
+/// assert!(runtime.negotiate(nobody, Negotiation::new(Kind::Medium, 0, 8..=8)).is_err());
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A rank that does not exist gives [`RankOutOfRange`](crate::Error::RankOutOfRange), and a requester
+/// fails as a reply to its token would.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Recipient<'a> {
@@ -35,6 +49,22 @@ pub enum Recipient<'a> {
 }
 
 /// What a sender asks for.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let wanted = Negotiation::new(Kind::Medium, 2, 100..=usize::MAX);
+/// let message = runtime.negotiate(Recipient::Rank(0), wanted)?;
+/// assert!((100..=MAX_MEDIUM).contains(&message.buffer().len()));
+/// # drop(message);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// It is refused with [`PayloadTooLarge`](crate::Error::PayloadTooLarge) if its least size is over
+/// the limit, and with [`TooManyArguments`](crate::Error::TooManyArguments) if its arguments are.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Negotiation {
@@ -60,6 +90,35 @@ impl Negotiation {
 
 /// A message whose size has been settled. Until it is committed, or cancelled by a drop, its thread
 /// makes no other call that communicates.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+/// # static RECEIVED: AtomicUsize = AtomicUsize::new(0);
+/// # fn count(_: *const (), _: &mut Token, _: &[u32], _: *mut u8, len: usize) {
+/// #     RECEIVED.fetch_add(len, SeqCst);
+/// # }
+/// # let runtime = Runtime::init(&Config::default())?;
+/// # unsafe { runtime.register(128, Handler { run: count, context: std::ptr::null() }) }?;
+/// // Handler 128 adds the length of each payload to `RECEIVED`.
+/// let wanted = Negotiation::new(Kind::Medium, 0, 5..=1000);
+/// let mut message = runtime.negotiate(Recipient::Rank(runtime.rank()), wanted)?;
+/// // SAFETY: the buffer is the runtime's, and has the least size that was asked for.
+/// unsafe {
+///     message.buffer().cast::<u8>().copy_from(b"hello".as_ptr(), 5);
+///     message.commit(128, &[], 5, 0, Local::Now, Mode::Wait)?;
+/// }
+/// assert_eq!(RECEIVED.load(SeqCst), 5);
+/// # drop(message);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A commit fails if the length or the arguments are not as negotiated, or if a Long would land
+/// outside its segment. With [`Mode::Immediate`] it may give
+/// [`WouldBlock`](crate::Error::WouldBlock).
 pub struct Negotiated<'a> {
     am: &'static ActiveMessages,
     waiter: &'static dyn Waiter,
@@ -275,6 +334,30 @@ impl Negotiated<'_> {
 
 /// A Medium that waits for its payload. Until it is committed, or cancelled by a drop, its thread
 /// makes no other call that communicates.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+/// # static RECEIVED: AtomicUsize = AtomicUsize::new(0);
+/// # fn count(_: *const (), _: &mut Token, _: &[u32], _: *mut u8, len: usize) {
+/// #     RECEIVED.fetch_add(len, SeqCst);
+/// # }
+/// # let runtime = Runtime::init(&Config::default())?;
+/// # unsafe { runtime.register(128, Handler { run: count, context: std::ptr::null() }) }?;
+/// // Handler 128 adds the length of each payload to `RECEIVED`.
+/// let mut message = runtime.prepare_request(runtime.rank(), 0, (5, 1000), Mode::Wait)?;
+/// message.payload()[..5].copy_from_slice(b"hello");
+/// message.commit(128, &[], 5)?;
+/// assert_eq!(RECEIVED.load(SeqCst), 5);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Preparing one fails if its least size is over the limit, and a commit if the length or the
+/// arguments are not as prepared. With [`Mode::Immediate`], either may give
+/// [`WouldBlock`](crate::Error::WouldBlock).
 pub struct Prepared<'a>(pub(crate) Negotiated<'a>);
 
 impl Prepared<'_> {

@@ -8,6 +8,20 @@ use crate::float::Extremes;
 use crate::{Error, Result};
 
 /// Sets each of the `count` elements of `right` to the one of `left` combined with it.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// use std::ffi::c_void;
+///
+/// /// Keeps the value of the lowest rank.
+/// unsafe extern "C" fn first(left: *const c_void, right: *mut c_void, n: usize, _: *const c_void) {
+///     // SAFETY: each side has `n` elements, of one byte.
+///     unsafe { right.cast::<u8>().copy_from(left.cast(), n) };
+/// }
+///
+/// // SAFETY: it touches only its operands.
+/// assert!(unsafe { Reduction::user(1, first, std::ptr::null()) }.is_ok());
+/// ```
 pub type UserOperator = unsafe extern "C" fn(
     left: *const c_void,
     right: *mut c_void,
@@ -29,6 +43,26 @@ enum Operator {
 }
 
 /// An associative operator, which need not commute, on elements of one size.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let sum = Reduction::built_in(AtomicType::U32, AtomicOp::Add)?;
+/// let mut counts = [1u32, 2];
+/// let at = counts.as_mut_ptr().cast();
+/// let mut done = Event::new();
+/// // SAFETY: the buffer has two elements, and outlasts the wait.
+/// unsafe { runtime.allreduce(runtime.world(), (at, at), 2, sum, &mut done) }?;
+/// runtime.wait(&done)?;
+/// assert_eq!(counts, [runtime.size(), 2 * runtime.size()]);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// [`Invalid`](crate::Error::Invalid) for an operation that is no reduction on its type, or for
+/// elements of no size.
 #[derive(Debug, Clone, Copy)]
 pub struct Reduction {
     operator: Operator,

@@ -59,6 +59,24 @@ impl Members {
 
 /// An ordered set of ranks, this one among them. Members start its collectives in one order.
 /// Dropping it needs no communication, and collectives in flight carry on.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let colour = i64::from(runtime.rank() % 2);
+/// let half = runtime.split_team(runtime.world(), Some(colour), 0)?.expect("it gave a colour");
+/// assert_eq!(half.job_rank(half.rank()), Some(runtime.rank()));
+/// runtime.barrier_blocking(&half)?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Creating one gives [`RankOutOfRange`](crate::Error::RankOutOfRange) or
+/// [`Invalid`](crate::Error::Invalid) for a list that has a stranger, has a rank twice or lacks the
+/// caller. A collective gives [`RankOutOfRange`](crate::Error::RankOutOfRange) for a root that is no
+/// member, and [`Invalid`](crate::Error::Invalid) for a buffer that cannot exist.
 #[derive(Debug)]
 pub struct Team {
     /// The same on every member, and 0 for the world.

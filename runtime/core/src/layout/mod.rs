@@ -12,6 +12,27 @@ pub(crate) use self::strided::{Block, Dimension, Position};
 pub(crate) use self::vector::{Cursor, Pieces, Vector};
 
 /// Contiguous bytes, here or in a remote segment.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let segment = runtime.attach(4096)?;
+/// let text = b"scatter!";
+/// let local = [Piece { address: text.as_ptr() as usize, len: 8 }].into_iter();
+/// let remote = [0, 100].map(|at| Piece { address: segment.base + at, len: 4 }).into_iter();
+/// let mut done = Event::new();
+/// let to = runtime.rank().into();
+/// // SAFETY: the source is static, and nothing else uses the segment.
+/// unsafe { runtime.put_vector(to, remote, local, None, Completion::new(&mut done)) }?;
+/// runtime.wait(&done)?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A transfer gives [`OutsideSegment`](crate::Error::OutsideSegment) for a remote piece that is, and
+/// [`Invalid`](crate::Error::Invalid) if its two lists differ in bytes.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
 pub struct Piece {

@@ -7,6 +7,35 @@ use super::{Direction, MAX_PACKED_ELEMENT, Piece, Run};
 use crate::{Error, Result};
 
 /// A block of elements in any number of dimensions. Strides are in bytes, of any sign and order.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let segment = runtime.attach(4096)?;
+/// // The first column of a matrix of four rows, each of 64 bytes.
+/// let mut column = [1u64; 4];
+/// let block = Strided {
+///     local: column.as_mut_ptr().cast(),
+///     local_strides: &[8],
+///     address: segment.base,
+///     remote_strides: &[64],
+///     element: 8,
+///     counts: &[4],
+/// };
+/// let mut done = Event::new();
+/// // SAFETY: `column` has the four elements, and outlasts the wait.
+/// unsafe { runtime.get_strided(runtime.rank().into(), &block, Completion::new(&mut done)) }?;
+/// runtime.wait(&done)?;
+/// assert_eq!(column, [0; 4]);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A transfer gives [`OutsideSegment`](crate::Error::OutsideSegment) or
+/// [`Invalid`](crate::Error::Invalid) if an element is outside the segment, and
+/// [`Invalid`](crate::Error::Invalid) unless each side has a stride for each count.
 #[derive(Debug, Clone, Copy)]
 pub struct Strided<'a> {
     /// The first element here.

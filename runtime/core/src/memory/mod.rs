@@ -30,6 +30,19 @@ use crate::layout::{Piece, Span};
 use crate::{Error, Rank, Result};
 
 /// One of a rank's endpoints. Every rank has endpoint 0. They share the rank's handlers.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let endpoint: Endpoint = runtime.create_endpoint()?;
+/// assert_ne!(endpoint, 0);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Creating one gives [`Resource`](crate::Error::Resource) when the rank has them all.
 pub type Endpoint = u16;
 
 /// 0 for an attached segment. A bound one has its endpoint's number in the low half, and above that
@@ -47,6 +60,22 @@ const ENDPOINT: RegionId = Endpoint::MAX as RegionId;
 pub(crate) const ALL_MEMORY: Piece = Piece { address: 4096, len: isize::MAX as usize - 4095 };
 
 /// An endpoint of some rank.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let segment = runtime.attach(4096)?;
+/// let here = Location { rank: runtime.rank(), endpoint: 0 };
+/// assert_eq!(here, runtime.rank().into());
+/// assert_eq!(runtime.segment(here), Some(segment));
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A transfer gives [`RankOutOfRange`](crate::Error::RankOutOfRange) if there is no such rank, and
+/// [`NoSegment`](crate::Error::NoSegment) if this rank knows of no segment there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Location {
     /// The rank.
@@ -64,6 +93,23 @@ impl From<Rank> for Location {
 
 /// The two ends of a request. A Long's payload goes to the segment of the `remote` endpoint, and that
 /// of its Long reply to the segment of the `local` one. A rank stands for endpoint 0 at both ends.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// let check: HandlerFn = |_, token, _, _, _| assert_eq!(token.endpoint(), 1);
+/// # let runtime = Runtime::init(&Config::default())?;
+/// # unsafe { runtime.register(128, Handler { run: check, context: std::ptr::null() }) }?;
+/// let remote = Location { rank: runtime.rank(), endpoint: runtime.create_endpoint()? };
+/// let message = Message { handler: 128, args: &[], payload: None };
+/// runtime.request(EndpointPair { local: 0, remote }, message, Mode::Wait)?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A request gives [`RankOutOfRange`](crate::Error::RankOutOfRange) if there is no such rank, and a
+/// Long gives [`NoSegment`](crate::Error::NoSegment) if its endpoint has none.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct EndpointPair {
     /// An endpoint of this rank.
@@ -87,6 +133,16 @@ impl From<Rank> for EndpointPair {
 }
 
 /// A segment as this rank sees it.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let own = runtime.attach(100)?;
+/// assert!(own.len >= 100);
+/// assert_eq!(runtime.attached_segments()[runtime.rank() as usize], own);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
 #[repr(C)]
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]

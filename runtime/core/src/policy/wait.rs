@@ -47,6 +47,23 @@ pub enum Idle {
 }
 
 /// The state of one wait. All zero is the start.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let mut done = Event::new();
+/// runtime.barrier(runtime.world(), &mut done)?;
+/// let mut wait = Wait::default();
+/// while !done.is_done() {
+///     runtime.wait_step(&mut wait)?;
+/// }
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A step gives [`InHandler`](crate::Error::InHandler) in a handler.
 #[repr(C)]
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Wait {

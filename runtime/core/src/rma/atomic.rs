@@ -13,6 +13,28 @@ use crate::{Error, Result};
 
 /// A type and a set of operations, for which one mechanism is chosen: the adapter's atomics or the
 /// processor's, which need not be atomic with each other. Every rank chooses alike.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let segment = runtime.attach(4096)?;
+/// let domain = runtime.atomic_domain(AtomicType::U64, &[AtomicOp::Add])?;
+/// let add = Atomic { ty: AtomicType::U64, op: AtomicOp::Add, operand: 5, comparand: 0 };
+/// let word = (runtime.rank().into(), segment.base);
+/// let mut old = u64::MAX;
+/// let mut done = Event::new();
+/// // SAFETY: `old` outlasts the wait, and nothing else uses the word.
+/// unsafe { runtime.atomic(domain, word, add, (&raw mut old).cast(), Completion::new(&mut done)) }?;
+/// runtime.wait(&done)?;
+/// assert_eq!(old, 0);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// [`Invalid`](crate::Error::Invalid) for a bitwise operation on floats, for an atomic that the
+/// domain does not have, or for a word that is not aligned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct AtomicDomain {
     ty: AtomicType,

@@ -25,6 +25,26 @@ use crate::transport::net::{MAX_SHARED, RemoteCompletion, Target, Tracking};
 use crate::transport::{Place, Transport};
 
 /// A change to an aligned 64-bit flag in the target's segment, made after a put's data is there.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # let runtime = Runtime::init(&Config::default())?;
+/// let segment = runtime.attach(4096)?;
+/// let flag = Signal { address: segment.base, op: AtomicOp::Add, value: 1 };
+/// let source = (b"hello".as_ptr(), 5);
+/// let to = runtime.rank().into();
+/// let mut done = Event::new();
+/// // SAFETY: the source is static, and nothing else uses the segment.
+/// unsafe { runtime.put_signal(to, segment.base + 8, source, flag, Completion::new(&mut done)) }?;
+/// runtime.wait(&done)?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A put gives [`OutsideSegment`](crate::Error::OutsideSegment) if its flag is, and
+/// [`Invalid`](crate::Error::Invalid) if that is not aligned.
 #[derive(Debug, Clone, Copy)]
 pub struct Signal {
     /// The flag's address. The target reads it with an acquire load. The flag of a put to a device

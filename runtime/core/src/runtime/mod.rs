@@ -44,6 +44,22 @@ struct Finisher {
 static FINISHER: OnceLock<Finisher> = OnceLock::new();
 
 /// A program's own defaults. The user's flags and variables override them.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # use gasline_core::Progress;
+/// let mut config = Config::default();
+/// config.progress = Progress::Off;
+/// let runtime = Runtime::init(&config)?;
+/// println!("the progress thread's mode is {:?}", runtime.progress_mode());
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// [`Runtime::init`] fails if the conduit is unknown or unusable, or if the process has joined a job
+/// already.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Config {
@@ -62,6 +78,33 @@ impl Default for Config {
 }
 
 /// This process's part in the job.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// let runtime = Runtime::init(&Config::default())?;
+/// runtime.attach(4096)?;
+/// let next = (runtime.rank() + 1) % runtime.size();
+/// let address = runtime.attached_segments()[next as usize].base;
+/// let mut copy = [0; 5];
+/// // SAFETY: both buffers have five bytes, and no other rank uses that range.
+/// unsafe {
+///     runtime.put_blocking(next.into(), address, b"hello".as_ptr(), 5)?;
+///     runtime.get_blocking(copy.as_mut_ptr(), next.into(), address, 5)?;
+/// }
+/// assert_eq!(&copy, b"hello");
+/// runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// A call that fails has done nothing. Any that communicates or waits gives
+/// [`InHandler`](crate::Error::InHandler) in a handler, and
+/// [`WhilePrepared`](crate::Error::WhilePrepared) while its thread holds a prepared message. A bad
+/// target gives [`RankOutOfRange`](crate::Error::RankOutOfRange),
+/// [`NoSegment`](crate::Error::NoSegment) or [`OutsideSegment`](crate::Error::OutsideSegment); a want
+/// of memory or of a network gives [`Resource`](crate::Error::Resource); and other misuse gives
+/// [`Invalid`](crate::Error::Invalid). A lost peer or a mismatch of collectives ends the job.
 pub struct Runtime {
     rank: Rank,
     world: Team,

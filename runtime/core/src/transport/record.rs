@@ -43,6 +43,16 @@ impl Endpoints {
 }
 
 /// What a message carries besides its arguments.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// let check: HandlerFn = |_, token, _, _, _| assert_eq!(token.kind(), Kind::Short);
+/// # let runtime = Runtime::init(&Config::default())?;
+/// # unsafe { runtime.register(128, Handler { run: check, context: std::ptr::null() }) }?;
+/// runtime.request(0, Message { handler: 128, args: &[], payload: None }, Mode::Wait)?;
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Kind {
@@ -55,6 +65,29 @@ pub enum Kind {
 }
 
 /// An active message.
+///
+/// ```
+/// # use gasline_core::raw::*;
+/// # use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+/// # static RECEIVED: AtomicUsize = AtomicUsize::new(0);
+/// # fn count(_: *const (), _: &mut Token, _: &[u32], _: *mut u8, len: usize) {
+/// #     RECEIVED.fetch_add(len, SeqCst);
+/// # }
+/// # let runtime = Runtime::init(&Config::default())?;
+/// # unsafe { runtime.register(128, Handler { run: count, context: std::ptr::null() }) }?;
+/// // Handler 128 adds the length of each payload to `RECEIVED`.
+/// let message = Message { handler: 128, args: &[1, 2], payload: Some(b"hello") };
+/// runtime.request(runtime.rank(), message, Mode::Wait)?;
+/// assert_eq!(RECEIVED.load(SeqCst), 5);
+/// # runtime.finish()?;
+/// # Ok::<(), gasline_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Sending one gives [`TooManyArguments`](crate::Error::TooManyArguments) past [`MAX_ARGS`], and
+/// [`PayloadTooLarge`](crate::Error::PayloadTooLarge) past [`MAX_MEDIUM`] or, for a Long,
+/// [`MAX_LONG`].
 #[derive(Debug, Clone, Copy)]
 pub struct Message<'a> {
     /// The index of the handler on the target.
