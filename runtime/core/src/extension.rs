@@ -211,17 +211,11 @@ impl EventExtension for Event {
 
 /// More methods of a [`Team`], by which a mismatch is reported in the program's own count of calls.
 pub trait TeamExtension {
-    /// Makes the next collective count as part of the same call of the program's as the last.
-    fn continue_call(&self);
     /// Makes the next collective count as the program's first.
     fn restart_count(&self);
 }
 
 impl TeamExtension for Team {
-    fn continue_call(&self) {
-        Self::continue_call(self);
-    }
-
     fn restart_count(&self) {
         Self::restart_count(self);
     }

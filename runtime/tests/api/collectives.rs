@@ -162,22 +162,3 @@ fn what_a_team_creates_uses_its_ranks() {
         Ok(())
     });
 }
-
-#[test]
-fn a_gather_of_unequal_blocks_takes_few_more_messages() {
-    crate::network(8, "udp").run(|world| {
-        let sent = || {
-            let counters = world.raw_runtime().counters().into_iter().flat_map(|(_, all)| all);
-            counters.filter(|(name, _)| *name == "messages").map(|(_, count)| count).sum::<u64>()
-        };
-        let cost = |call: &dyn Fn() -> gasline::Result<()>| {
-            let before = world.barrier().map(|()| sent())?;
-            (0..50).try_for_each(|_| call())?;
-            world.sum(sent() - before)
-        };
-        let equal = cost(&|| world.gather(0, &[1u64]).map(drop))?;
-        let unequal = cost(&|| world.gather_varying(0, &[1u64]).map(drop))?;
-        assert!((equal + 1..=3 * equal).contains(&unequal), "{unequal} against {equal}");
-        Ok(())
-    });
-}

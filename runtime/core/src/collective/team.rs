@@ -114,6 +114,7 @@ impl Team {
     }
 
     /// Makes the next collective count as part of the same call of the program's as the last.
+    /// Within a turn, it does anyway.
     pub(crate) fn continue_call(&self) {
         if self.turns.open().is_none_or(|open| open.number.is_none()) {
             self.tally.calls.fetch_sub(1, Relaxed);
