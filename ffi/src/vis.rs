@@ -77,7 +77,8 @@ fn block<'a>(
     counts: &'a Array<usize>,
     levels: usize,
 ) -> Option<Strided<'a>> {
-    if element == 0 || counts.get(levels).contains(&0) {
+    #[expect(clippy::manual_contains, reason = "that is tuned for long slices")]
+    if element == 0 || counts.get(levels).iter().any(|count| *count == 0) {
         return None;
     }
     let (local, remote) = sides(direction, destination, source);

@@ -91,7 +91,7 @@ impl Shape for Block {
         self.len
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn copy(&mut self, direction: Direction, start: *mut u8) {
         // SAFETY: the caller's promise.
         unsafe { Block::copy(self, direction, start) }
