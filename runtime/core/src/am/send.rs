@@ -119,11 +119,11 @@ impl ActiveMessages {
             // The call borrows copies, so that the values themselves can stay in registers.
             return self.send_naming_endpoints(&{ to }, &{ message }, &{ when_full });
         }
-        let place = self.places.of(to.rank);
         if to.rank == self.rank && self.send_to_self(to.class, message) {
             return Ok(());
         }
-        self.transport.send_to(place, to, message, when_full)
+        // This copy of the places has been checked, so the lookup needs no second test.
+        self.transport.send_to(self.places.of(to.rank), to, message, when_full)
     }
 
     #[cold]
