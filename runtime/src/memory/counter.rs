@@ -1,6 +1,6 @@
 //! Cells that a network adapter may change without their owner's processor.
 
-use gasline_core::extension::processor_atomics;
+use gasline_core::extension::{apply_atomic, processor_atomics};
 
 use crate::Result;
 use crate::job::activity::client;
@@ -92,14 +92,34 @@ impl GlobalPtr<'_, Counter> {
         }
     }
 
+    #[inline]
     #[track_caller]
     fn fetch(self, op: AtomicOp, operands: [u64; 2]) -> Result<u64> {
+        let [operand, comparand] = operands;
+        if let Some(cell) = self.direct().filter(|_| self.is_all_near()) {
+            client("atomic")?;
+            let atomic = Atomic { ty: AtomicType::U64, op, operand, comparand };
+            // SAFETY: the cell is aligned, and every member uses the processor's atomics on it.
+            return Ok(unsafe { apply_atomic(cell, atomic) });
+        }
         let mut old = 0;
         // SAFETY: `old` outlasts the wait.
         complete("atomic", self.runtime(), |done| unsafe {
             self.start(op, operands, &raw mut old, done)
         })?;
         Ok(old)
+    }
+
+    /// Whether the team is within one neighbourhood. Every member gets the same answer, so no cell
+    /// gets both kinds of atomics.
+    #[inline]
+    fn is_all_near(self) -> bool {
+        let team = &self.allocation.team;
+        let neighbours = team.runtime.neighbours().len();
+        let neighbourhoods = team.runtime.neighbourhoods();
+        let is_near = |rank| neighbourhoods[rank as usize] == neighbourhoods[self.owner as usize];
+        neighbours == neighbourhoods.len()
+            || (team.size() as usize <= neighbours && team.job_ranks().all(is_near))
     }
 
     /// # Safety
@@ -113,12 +133,7 @@ impl GlobalPtr<'_, Counter> {
     ) -> Result<()> {
         let team = &self.allocation.team;
         let ty = AtomicType::U64;
-        let neighbourhoods = team.runtime.neighbourhoods();
-        let is_near = |rank| neighbourhoods[rank as usize] == neighbourhoods[self.owner as usize];
-        // Every member gets the same answer, so no cell gets both kinds of atomics.
-        let is_local = team.size() as usize <= team.runtime.neighbours().len()
-            && team.job_ranks().all(is_near);
-        let domain = match is_local {
+        let domain = match self.is_all_near() {
             true => processor_atomics(ty),
             false => team.runtime.atomic_domain(ty, &OPS)?,
         };

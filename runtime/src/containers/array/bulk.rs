@@ -150,9 +150,13 @@ impl<T: Pod> DistArray<T> {
         // SAFETY: the caller's promise. A thread that is confined has only this rank's indices.
         unsafe {
             if is_confined || parts.iter().all(|part| part.mapped != 0 || part.bytes == 0) {
+                let mut bases = SmallVec::<[*mut T; 16]>::new();
+                for (rank, part) in parts.iter().enumerate() {
+                    bases.push((part.mapped as *mut T).wrapping_sub(self.layout.bias(rank)));
+                }
                 let copied = self.layout.specialise(
                     #[inline(always)]
-                    |layout| copy_mapped(direction, layout, parts, indices, values),
+                    |layout| copy_mapped(direction, layout, &bases, indices, values),
                 );
                 if copied.is_none() {
                     return check_indices(call, indices, self.len());
@@ -208,21 +212,17 @@ fn check_indices(call: &'static str, indices: &[usize], len: usize) -> Result<()
 /// Returns `None` if it has stopped at an index that is out of bounds.
 ///
 /// # Safety
-/// `parts` are those of the layout, and the owners of `indices` are mapped. `values` is as for
-/// [`DistArray::copy_indexed`].
+/// `bases` has the address of each part less its bias, and the owners of `indices` are mapped. `values`
+/// is as for [`DistArray::copy_indexed`].
 #[inline(always)]
 unsafe fn copy_mapped<T>(
     direction: Direction,
     layout: Layout,
-    parts: &[Part],
+    bases: &[*mut T],
     indices: &[usize],
     values: *mut T,
 ) -> Option<()> {
-    let base =
-        |(rank, part): (usize, &Part)| (part.mapped as *mut T).wrapping_sub(layout.bias(rank));
-    let bases = SmallVec::<[_; 16]>::from_iter(parts.iter().enumerate().map(base));
-    let bases = &bases[..];
-    let find = |index: usize| {
+    let find = move |index: usize| {
         let (rank, offset) = layout.locate_biased(Some(index).filter(|it| *it < layout.len)?);
         // SAFETY: the element is in the array, so its owner has a part.
         let element = unsafe { bases.get_unchecked(rank) }.wrapping_add(offset);
@@ -230,8 +230,9 @@ unsafe fn copy_mapped<T>(
         Some(element)
     };
     // SAFETY: the caller's promise, for an element that `find` gave.
-    let copy =
-        |position: usize, element| unsafe { copy_one(direction, values.add(position), element) };
+    let copy = move |position: usize, element| unsafe {
+        copy_one(direction, values.add(position), element)
+    };
 
     let mut found = [std::ptr::null_mut(); AHEAD];
     let (first, rest) = indices.split_at(indices.len().min(AHEAD));
@@ -243,7 +244,9 @@ unsafe fn copy_mapped<T>(
         copy(position, *element);
         *element = find(*index)?;
     }
-    (rest.len()..indices.len()).for_each(|position| copy(position, found[position % AHEAD]));
+    for position in rest.len()..indices.len() {
+        copy(position, found[position % AHEAD]);
+    }
     Some(())
 }
 

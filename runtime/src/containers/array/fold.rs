@@ -29,17 +29,17 @@ impl<'a, T: Pod> Elements<'a, T> {
         Self { start: mine.start.address, left: 0..mine.len(), borrow: PhantomData }
     }
 
-    /// Takes the next line's worth of elements, if they divide one and there are so many.
+    /// Takes the next `COUNT` lines of elements, if they divide a line and there are so many.
     #[inline]
-    fn next_line(&mut self) -> Option<[u8; LINE]> {
-        let count = LINE / size_of::<T>();
+    fn next_lines<const COUNT: usize>(&mut self) -> Option<[[u8; LINE]; COUNT]> {
+        let count = COUNT * LINE / size_of::<T>();
         if !LINE.is_multiple_of(size_of::<T>()) || self.left.len() < count {
             return None;
         }
-        // SAFETY: the line is among the elements, which are borrowed.
-        let line = unsafe { load((self.start as *const T).add(self.left.start).cast()) };
+        let first = (self.start + self.left.start * size_of::<T>()) as *const u8;
         self.left.start += count;
-        Some(line)
+        // SAFETY: each line is among the elements, which are borrowed.
+        Some(std::array::from_fn(|line| unsafe { load(first.add(line * LINE)) }))
     }
 }
 
@@ -65,9 +65,10 @@ impl<T: Pod> Iterator for Elements<'_, T> {
 
     #[inline]
     fn fold<B, F: FnMut(B, T) -> B>(mut self, mut total: B, mut op: F) -> B {
-        while let Some(line) = self.next_line() {
-            for at in 0..LINE / size_of::<T>() {
-                total = op(total, lane(&line, at));
+        // A loop over one line would be unrolled, and then not vectorised.
+        while let Some(lines) = self.next_lines::<16>() {
+            for bytes in lines.as_flattened().chunks_exact(size_of::<T>()) {
+                total = op(total, pod_read_unaligned(bytes));
             }
         }
         for element in self.by_ref() {
@@ -87,8 +88,8 @@ fn lane<T: Pod>(line: &[u8; LINE], at: usize) -> T {
 pub fn fold<T: Pod>(mine: GlobalSlice<'_, T>, op: impl Fn(T, T) -> T) -> Result<Option<T>> {
     let size = size_of::<T>();
     let mut elements = Elements::new(mine);
-    let of_lines = elements.next_line().and_then(|mut totals| {
-        while let Some(line) = elements.next_line() {
+    let of_lines = elements.next_lines().and_then(|[mut totals]| {
+        while let Some([line]) = elements.next_lines() {
             for at in 0..LINE / size {
                 let total = op(lane(&totals, at), lane(&line, at));
                 totals[at * size..][..size].copy_from_slice(bytes_of(&total));

@@ -8,7 +8,7 @@ use gasline_core::extension::Locate;
 
 use super::halo::Exchanger;
 use super::indices::Indices;
-use super::tiling::{Boundary, Tiling, offset};
+use super::tiling::{Boundary, Tiling};
 use crate::{Rank, Result};
 
 /// This rank's block of a [`Grid`](crate::Grid) and the halo round it, as ordinary memory.
@@ -47,6 +47,8 @@ pub struct Tile<'a, T, const N: usize> {
     /// The index of its first cell, which is in the halo.
     origin: [isize; N],
     extents: [usize; N],
+    /// The distance between neighbouring cells along each axis.
+    strides: [usize; N],
     /// The number of cells that it owns in each row.
     width: usize,
     tiling: &'a Tiling<N>,
@@ -104,6 +106,7 @@ impl<T: Pod, const N: usize> Tile<'_, T, N> {
             cells: Cells::OfGrid(cells),
             origin: from_fn(|axis| ranges[axis].start as isize - tiling.halo as isize),
             extents,
+            strides: from_fn(|axis| extents[axis + 1..].iter().product()),
             width: ranges[N - 1].len(),
             tiling,
             exchanger,
@@ -125,7 +128,8 @@ impl<T: Pod, const N: usize> Tile<'_, T, N> {
         })
     }
 
-    /// The indices of the cells that this rank owns, in row-major order.
+    /// The indices of the cells that this rank owns, in row-major order. With `for_each`, unlike `for`,
+    /// the compiler sees a loop along each row and can vectorise it.
     #[inline]
     pub fn indices(&self) -> impl ExactSizeIterator<Item = [isize; N]> + Clone + use<T, N> {
         Indices::new(self.ranges())
@@ -143,18 +147,18 @@ impl<T: Pod, const N: usize> Tile<'_, T, N> {
     #[inline]
     #[track_caller]
     pub fn row(&self, start: [isize; N]) -> &[T] {
-        let offset = self.offset(start, self.width);
-        // SAFETY: `offset` has checked that the row is within the extents.
-        unsafe { self.cells.get_unchecked(offset..offset + self.width) }
+        let row = self.find(self.cells.as_ptr().cast_mut(), start, self.width);
+        // SAFETY: `find` has checked that the row is within the extents.
+        unsafe { std::slice::from_raw_parts(row, self.width) }
     }
 
     /// The same, to change.
     #[inline]
     #[track_caller]
     pub fn row_mut(&mut self, start: [isize; N]) -> &mut [T] {
-        let offset = self.offset(start, self.width);
+        let cells = self.cells.as_mut_ptr();
         // SAFETY: as for `row`.
-        unsafe { self.cells.get_unchecked_mut(offset..offset + self.width) }
+        unsafe { std::slice::from_raw_parts_mut(self.find(cells, start, self.width), self.width) }
     }
 
     /// The member that owns a cell. An index wraps round a periodic axis, and beyond a fixed one
@@ -226,30 +230,33 @@ impl<T: Pod, const N: usize> Tile<'_, T, N> {
         self.exchanger.accumulate(&mut self.cells, combine).here()
     }
 
-    /// Where a row of `len` cells starts, if all of it is within the extents.
+    /// The address of a row of `len` cells, if all of it is within the extents. With strides, the
+    /// cells of a stencil share most of their arithmetic.
     #[inline]
     #[track_caller]
-    fn offset(&self, start: [isize; N], len: usize) -> usize {
-        let mut inside = [0; N];
-        for axis in 0..N {
-            inside[axis] = start[axis].wrapping_sub(self.origin[axis]) as usize;
+    fn find(&self, mut cells: *mut T, start: [isize; N], len: usize) -> *mut T {
+        for (axis, &index) in start.iter().enumerate() {
+            let inside = index.wrapping_sub(self.origin[axis]) as usize;
+            let is_last = axis == N - 1;
             // No row is longer than the last extent, unless that is 0 and the row is one cell.
-            let places = self.extents[axis] + 1 - if axis == N - 1 { len } else { 1 };
-            if inside[axis] >= places {
-                outside(axis, start[axis], len);
+            if inside >= self.extents[axis] + 1 - if is_last { len } else { 1 } {
+                self.outside(axis);
             }
+            cells = cells.wrapping_add(if is_last { inside } else { inside * self.strides[axis] });
         }
-        offset(self.extents, inside)
+        cells
     }
-}
 
-/// It takes no array, which the caller would have to keep in memory.
-#[cold]
-#[inline(never)]
-#[track_caller]
-fn outside(axis: usize, index: isize, len: usize) -> ! {
-    let what = if len == 1 { "cell" } else { "row" };
-    panic!("a {what} at {index} on axis {axis} is outside this rank's tile and its halo")
+    /// It does not take the index, for which a stencil has no register to spare.
+    #[cold]
+    #[inline(never)]
+    #[track_caller]
+    fn outside(&self, axis: usize) -> ! {
+        let range = self.origin[axis]..self.origin[axis] + self.extents[axis] as isize;
+        panic!(
+            "a cell is outside this rank's tile and its halo, which have {range:?} on axis {axis}"
+        )
+    }
 }
 
 #[cfg(feature = "ndarray")]
@@ -288,17 +295,16 @@ impl<T: Pod, const N: usize> Index<[isize; N]> for Tile<'_, T, N> {
 
     #[inline]
     fn index(&self, index: [isize; N]) -> &T {
-        let offset = self.offset(index, 1);
-        // SAFETY: `offset` has checked that the cell is within the extents.
-        unsafe { self.cells.get_unchecked(offset) }
+        // SAFETY: `find` checks that the cell is within the extents.
+        unsafe { &*self.find(self.cells.as_ptr().cast_mut(), index, 1) }
     }
 }
 
 impl<T: Pod, const N: usize> IndexMut<[isize; N]> for Tile<'_, T, N> {
     #[inline]
     fn index_mut(&mut self, index: [isize; N]) -> &mut T {
-        let offset = self.offset(index, 1);
+        let cells = self.cells.as_mut_ptr();
         // SAFETY: as for `index`.
-        unsafe { self.cells.get_unchecked_mut(offset) }
+        unsafe { &mut *self.find(cells, index, 1) }
     }
 }
