@@ -3,6 +3,7 @@
 //! To add a pair, write a function that ends in [`compare`], and list it in its module's `PAIRS`.
 
 mod arrays;
+mod collectives;
 mod grids;
 mod maps;
 mod memory;
@@ -12,7 +13,7 @@ use super::{Case, Choice, Measure, Meter, Result, Row, Suite};
 use crate::bench::results::Kind;
 
 const GROUPS: &[&[Pair]] =
-    &[memory::PAIRS, messages::PAIRS, arrays::PAIRS, maps::PAIRS, grids::PAIRS];
+    &[memory::PAIRS, messages::PAIRS, arrays::PAIRS, maps::PAIRS, grids::PAIRS, collectives::PAIRS];
 
 const WORD: usize = size_of::<u64>();
 
