@@ -158,16 +158,19 @@ impl Cursor {
         (at + len <= self.capacity.load(Relaxed)).then_some(at)
     }
 
-    /// Adds a message. The writer then looks whether its batch has been closed.
+    /// Adds a message that is in `parts`. The writer then looks whether its batch has been closed.
     ///
     /// # Safety
     /// The caller is the writer, and has just found or made room at `at`.
-    #[inline]
-    pub unsafe fn append(&self, at: usize, message: &[u8]) {
+    #[inline(always)]
+    pub unsafe fn append<const N: usize>(&self, mut at: usize, parts: [&[u8]; N]) {
         let start = self.start.load(Relaxed);
-        // SAFETY: there is room, and others read only the bytes that are published.
-        unsafe { start.add(at).copy_from_nonoverlapping(message.as_ptr(), message.len()) };
-        self.len.store(at + message.len(), Release);
+        for part in parts {
+            // SAFETY: there is room, and others read only the bytes that are published.
+            unsafe { start.add(at).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+            at += part.len();
+        }
+        self.len.store(at, Release);
         fence::light();
     }
 

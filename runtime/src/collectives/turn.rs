@@ -8,13 +8,12 @@ use gasline_core::extension::{Label, Signature};
 
 use crate::Result;
 use crate::job::activity::{Place, client};
-use crate::job::phase::pay_debts;
 use crate::job::team::Team;
 use crate::memory::transfer::complete_dropped_puts;
 
 impl Team {
     /// Begins the collective that the program knows as `call`. Those that this thread makes on the
-    /// team until the result is dropped are part of it, except within [`Turn::aside`].
+    /// team until the result is dropped are part of it, except while it is [suspended](Turn::suspend).
     #[inline]
     #[track_caller]
     pub(crate) fn turn(&self, call: &'static str) -> Result<Turn<'_>> {
@@ -49,7 +48,7 @@ impl Team {
     fn begin_turn(&self, label: Label, signature: Signature) -> Result<Turn<'_>> {
         client(label.call)?;
         if !Turn::is_open(self.raw()) {
-            pay_debts()?;
+            self.pay_debts()?;
             complete_dropped_puts(self.runtime)?;
         }
         Turn::begin(self.raw(), label, signature)

@@ -15,7 +15,7 @@ use self::table::{
 use crate::job::lifecycle::{Birth, Revival};
 use crate::job::phase::pay_own_debts;
 use crate::job::team::Team;
-use crate::messages::message::{Message, append, with_scratch};
+use crate::messages::message::{Message, append, encode_item, with_scratch};
 use crate::messages::messenger::Request;
 use crate::messages::outbox::{Order, Writer};
 use crate::messages::route::{Route, Signature};
@@ -88,9 +88,26 @@ pub struct DistMap<K: Key + ?Sized, V> {
 
 /// How keys and values are encoded, which the map's own type cannot name.
 struct Codec<K: ?Sized, V> {
+    push_item: fn(&mut Writer, Rank, u8, &K, Option<&V>) -> Result<()>,
     write_item: fn(u8, &K, Option<&V>, &mut Vec<u8>) -> Result<()>,
     read_found: fn(&mut &[u8]) -> Result<Option<V>>,
     read_one: fn(&[u8]) -> Result<Option<V>>,
+}
+
+/// Adds a change to the batch for its key's owner.
+fn push_item<K: Message<X> + ?Sized, V: Message<Y>, X, Y>(
+    writer: &mut Writer,
+    owner: Rank,
+    verb: u8,
+    key: &K,
+    value: Option<&V>,
+) -> Result<()> {
+    encode_item(key, |[key_len, key]| match value {
+        Some(value) => encode_item(value, |[len, value]| {
+            writer.push(owner, [&[verb], key_len, key, len, value])
+        }),
+        None => writer.push(owner, [&[verb], key_len, key]),
+    })
 }
 
 impl Team {
@@ -114,6 +131,7 @@ impl Team {
         let birth = Birth::new(self, Revival::Never);
         let route = Route::register(birth, "hash_map", signature, receiver)?;
         let codec = Codec::<K, V> {
+            push_item: push_item::<K, V, X, Y>,
             write_item: |verb, key, value, batch| {
                 batch.push(verb);
                 append(key, batch)?;
@@ -163,11 +181,7 @@ impl<K: Key + Hash + ?Sized, V> DistMap<K, V> {
     #[track_caller]
     fn push(&mut self, verb: u8, key: &K, value: Option<&V>) -> Result<()> {
         let owner = self.owner(key);
-        let write = |item: &mut Vec<u8>| {
-            (self.codec.write_item)(verb, key, value, item)?;
-            self.writer.push(owner, item)
-        };
-        with_scratch(write).here()
+        (self.codec.push_item)(&mut self.writer, owner, verb, key, value).here()
     }
 
     /// The value for `key`, for a round trip to its owner.
@@ -310,14 +324,14 @@ impl<K: Key + Hash + ?Sized, V> DistMap<K, V> {
 
     /// Gives `visit` each entry that this rank holds, in no order. It may communicate, and use this
     /// map too. Until this returns, a look-up or a visit inside it may still see a value that it has
-    /// changed as it was.
+    /// changed as it was. If a visit inside it changes an entry that something else has changed
+    /// meanwhile, one change would be lost, so the job ends with a message.
     ///
     /// Other ranks' changes go on meanwhile. To keep them out, use [`between_rounds`](Self::between_rounds).
     pub fn for_each_local(&self, mut visit: impl FnMut(&K, &mut V)) {
         // A mismatch is reported by the next call that can.
         let _ = pay_own_debts();
-        let is_nested = is_holding_back();
-        holding_back(|| self.table.visit(is_nested, |key, value| visit(key.borrow(), value)));
+        holding_back(|| self.table.visit(|key, value| visit(key.borrow(), value)));
     }
 
     /// Collective: waits as [`quiesce`](Self::quiesce) does, and drops the entries. Handles that

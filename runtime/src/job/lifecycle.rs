@@ -304,7 +304,11 @@ impl Birth {
                 self.hold.id.store(remarks[0][0], SeqCst);
                 return Ok((prepared, remarks.iter().map(|[_, said @ ..]| *said).collect()));
             }
-            census.pass(Reach::Within(team))?;
+            // No notice can be for this thing yet, so it is no reason to keep those for unknown ones.
+            census.births.fetch_sub(1, SeqCst);
+            let passed = census.pass(Reach::Within(team));
+            census.births.fetch_add(1, SeqCst);
+            passed?;
             self.passes += 1;
         }
     }

@@ -7,38 +7,58 @@
 //! and `run` ends the job with it. If it carries on instead, the rank pays before it next needs the others.
 
 use std::any::type_name;
-use std::cell::Cell;
-use std::collections::VecDeque;
 use std::mem::discriminant;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use gasline_core::extension::{Extension, Label, Turn, lock, panic_text, spawn_own};
 
 use crate::Result;
 use crate::collectives::agreement::digest;
-use crate::job::activity::{IS_WORKER, is_client};
+use crate::job::activity::{IS_WORKER, client, is_client};
 use crate::job::team::{Common, Team};
 
 /// A rank that has not paid by then is taken to have handled its error, and another thread pays for
 /// it. It may be waiting for the others in a way that the library cannot see.
 const GRACE: Duration = Duration::from_secs(5);
 
+type Close = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// It comes before the later collectives of its team and of its thread, and holds up no others.
 struct Debt {
-    pay: Box<dyn FnOnce() -> Result<()> + Send>,
+    team: Team,
+    debtor: ThreadId,
     due: Instant,
+    state: State,
 }
 
-static DEBTS: Mutex<VecDeque<Debt>> = Mutex::new(VecDeque::new());
-/// With the one that is being paid.
-static UNPAID: AtomicUsize = AtomicUsize::new(0);
-static IS_ANY_PAYING: AtomicBool = AtomicBool::new(false);
+enum State {
+    Owed(Close),
+    BeingPaid(ThreadId),
+}
 
-thread_local! {
-    static IS_PAYING: Cell<bool> = const { Cell::new(false) };
+/// Oldest first.
+static DEBTS: Mutex<Vec<Debt>> = Mutex::new(Vec::new());
+/// Changed under that lock.
+static IS_ANY_OWED: AtomicBool = AtomicBool::new(false);
+
+impl Debt {
+    fn is_own(&self) -> bool {
+        self.debtor == thread::current().id()
+    }
+
+    /// Whether it must be paid before this thread makes a collective of `team`.
+    fn precedes(&self, team: &Team) -> bool {
+        std::ptr::eq(self.team.raw(), team.raw()) || self.is_own()
+    }
+
+    fn is_being_paid_here(&self) -> bool {
+        matches!(self.state, State::BeingPaid(payer) if payer == thread::current().id())
+    }
 }
 
 impl Team {
@@ -51,26 +71,40 @@ impl Team {
         close: impl FnOnce(&Team) -> Result<()> + Send + 'static,
     ) -> Result<R> {
         let Label { call, place, .. } = turn.label();
-        let result =
-            turn.aside(|| catch_unwind(AssertUnwindSafe(kernel)))?.unwrap_or_else(|panic| {
-                self.runtime.fatal(&format!("{call} at {place} panicked: {}", panic_text(&*panic)))
-            });
-        // A debt may be from a phase inside this one, whose error is somewhere in the result.
-        if !is_err(&result) && UNPAID.load(Acquire) == 0 {
+        let resume = turn.suspend();
+        let result = catch_unwind(AssertUnwindSafe(kernel)).unwrap_or_else(|panic| {
+            self.runtime.fatal(&format!("{call} at {place} panicked: {}", panic_text(&*panic)))
+        });
+        // A debt would be from a phase inside this one, whose error is somewhere in the result.
+        let has_debt =
+            IS_ANY_OWED.load(Acquire) && lock(&DEBTS).iter().any(|debt| debt.precedes(self));
+        if !is_err(&result) && !has_debt {
+            resume()?;
             return close(self).map(|()| result);
         }
         drop(turn);
         let team = self.clone();
-        let pay = Box::new(move || {
+        let close = Box::new(move || {
             let _turn = team.turn_at(call, place)?;
             close(&team)
         });
         let mut debts = lock(&DEBTS);
-        UNPAID.fetch_add(1, SeqCst);
-        debts.push_back(Debt { pay, due: Instant::now() + GRACE });
+        debts.push(Debt {
+            team: self.clone(),
+            debtor: thread::current().id(),
+            due: Instant::now() + GRACE,
+            state: State::Owed(close),
+        });
+        IS_ANY_OWED.store(true, Release);
         drop(debts);
         self.shared.keeper.wake();
         Ok(result)
+    }
+
+    /// Makes the collectives that this rank owes to the team, and those that this thread owes to any.
+    #[inline]
+    pub(crate) fn pay_debts(&self) -> Result<()> {
+        pay(|debt| debt.precedes(self))
     }
 }
 
@@ -82,45 +116,68 @@ fn is_err<R>(value: &R) -> bool {
         && digest(discriminant(value)) == digest(discriminant(&Err::<(), ()>(())))
 }
 
-/// Makes the collectives that this rank owes. It costs one load if there are none.
-#[inline]
-pub fn pay_debts() -> Result<()> {
-    #[cold]
-    fn pay() -> Result<()> {
-        if IS_PAYING.get() {
-            return Ok(());
-        }
-        Common::get().messenger.runtime.wait_until(|| !IS_ANY_PAYING.swap(true, SeqCst))?;
-        IS_PAYING.set(true);
-        let paid = std::iter::from_fn(|| lock(&DEBTS).pop_front()).try_for_each(|debt| {
-            let paid = (debt.pay)();
-            UNPAID.fetch_sub(1, SeqCst);
-            paid
-        });
-        IS_PAYING.set(false);
-        IS_ANY_PAYING.store(false, SeqCst);
-        paid
-    }
-    if UNPAID.load(Acquire) == 0 { Ok(()) } else { pay() }
-}
-
-/// The same, unless the caller is a task or a handler. One of those would only race with the thread
-/// that is about to print the error.
+/// Makes the collectives that this thread owes, unless it is in a task or a handler. One of those
+/// would only race with the code that is about to print the error.
 #[inline]
 pub fn pay_own_debts() -> Result<()> {
-    if UNPAID.load(Acquire) == 0 || IS_WORKER.get() || !is_client() { Ok(()) } else { pay_debts() }
+    pay(|debt| debt.is_own() && !IS_WORKER.get() && is_client())
+}
+
+/// Makes every collective that this rank owes.
+pub fn pay_all_debts() -> Result<()> {
+    pay(|_| true)
+}
+
+/// Returns when the debts that are `wanted` have been paid. It costs one load if there are none.
+#[inline]
+fn pay(wanted: impl Fn(&Debt) -> bool) -> Result<()> {
+    #[cold]
+    fn pay_in_order(wanted: &dyn Fn(&Debt) -> bool) -> Result<()> {
+        let runtime = Common::get().messenger.runtime;
+        let is_paid_elsewhere = |debt: &Debt| matches!(debt.state, State::BeingPaid(_));
+        loop {
+            let mut debts = lock(&DEBTS);
+            // A payment takes a turn, and so comes here again for the debts before it.
+            let first = debts.iter_mut().find(|debt| wanted(debt));
+            let Some(debt) = first.filter(|debt| !debt.is_being_paid_here()) else { return Ok(()) };
+            client("wait")?;
+            if is_paid_elsewhere(debt) {
+                drop(debts);
+                let is_held_up =
+                    || lock(&DEBTS).iter().find(|it| wanted(it)).is_some_and(is_paid_elsewhere);
+                runtime.wait_until(|| !is_held_up())?;
+                continue;
+            }
+            let state =
+                std::mem::replace(&mut debt.state, State::BeingPaid(thread::current().id()));
+            drop(debts);
+            let State::Owed(close) = state else { unreachable!("nobody was paying it") };
+            let paid = close();
+            let mut debts = lock(&DEBTS);
+            // Any other that this thread is paying is later, and is waiting for this one.
+            let place = debts.iter().position(Debt::is_being_paid_here);
+            debts.remove(place.expect("only its payer removes a debt"));
+            IS_ANY_OWED.store(!debts.is_empty(), Release);
+            paid?;
+        }
+    }
+    if IS_ANY_OWED.load(Acquire) { pay_in_order(&wanted) } else { Ok(()) }
 }
 
 /// For the keeper: has what is overdue paid. Returns whether anything is owed.
 pub fn tick() -> bool {
-    let Some(due) = lock(&DEBTS).front().map(|debt| debt.due) else { return false };
-    if due < Instant::now() && !IS_ANY_PAYING.load(Relaxed) {
-        let runtime = Common::get().messenger.runtime;
-        let pay = |_| pay_debts().unwrap_or_else(|error| runtime.fatal(&error.to_string()));
+    let mut debts = lock(&DEBTS);
+    let now = Instant::now();
+    for debt in debts.iter_mut().filter(|it| it.due < now && matches!(it.state, State::Owed(_))) {
+        debt.due = now + GRACE;
+        let team = debt.team.clone();
+        let runtime = team.runtime;
+        let pay =
+            move |_| team.pay_debts().unwrap_or_else(|error| runtime.fatal(&error.to_string()));
         // A collective may take any time, and the keeper has other work.
         let _ = spawn_own("gasline-phase", runtime.spare_cpus(), pay);
     }
-    true
+    !debts.is_empty()
 }
 
 #[test]

@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use crate::Result;
 use crate::job::activity::{self, Activity, Phase, refuse_task};
 use crate::job::lifecycle::Reach;
-use crate::job::phase::pay_debts;
+use crate::job::phase::pay_all_debts;
 use crate::job::team::{Common, Team};
 use crate::raw::Runtime;
 
@@ -50,7 +50,7 @@ impl Team {
     pub(crate) fn end(&self) -> Result<()> {
         let runtime = self.runtime;
         let ending = self.for_ending();
-        pay_debts()?;
+        pay_all_debts()?;
         runtime.collectives().announce_return();
         runtime.wait_until(|| runtime.collectives().is_idle())?;
         ending.quiesce()?;

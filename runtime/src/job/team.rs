@@ -6,7 +6,6 @@ use std::sync::{Arc, OnceLock};
 use gasline_core::extension::{Extension, placed};
 
 use crate::collectives::agreement::digest;
-use crate::job::activity::client;
 use crate::job::keeper::Keeper;
 use crate::job::lifecycle::Census;
 use crate::memory::global_box::Boxes;
@@ -175,7 +174,7 @@ impl Team {
     /// then by their ranks here.
     #[track_caller]
     pub fn split(&self, colour: u32, key: u32) -> Result<Self> {
-        client("split")?;
+        let _turn = self.turn("split")?;
         let team = self.runtime.split_team(self.raw(), Some(colour.into()), key.into())?;
         team.iter().for_each(|team| self.runtime.collectives().enrol(team));
         let team = Self { raw: team.map(Arc::new), ..self.clone() };
@@ -185,6 +184,7 @@ impl Team {
     /// Collective: makes a team of the members that share memory with this one.
     #[track_caller]
     pub fn neighbourhood(&self) -> Result<Self> {
+        let _turn = self.turn("neighbourhood")?;
         self.split(self.runtime.neighbourhoods()[self.runtime.rank() as usize], 0)
     }
 }

@@ -181,6 +181,7 @@ impl Team {
     #[track_caller]
     pub fn poll(&self) -> Result<bool> {
         client("poll")?;
+        pay_own_debts()?;
         self.runtime.poll()
     }
 

@@ -118,7 +118,7 @@ impl Batch {
         let at = self.cursor.room_for(1).unwrap_or_else(make_room);
         self.bytes[message as usize].set(1);
         // SAFETY: each model has one writer.
-        unsafe { self.cursor.append(at, &[message]) };
+        unsafe { self.cursor.append(at, [&[message]]) };
         at
     }
 

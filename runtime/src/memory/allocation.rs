@@ -11,7 +11,6 @@ use gasline_core::extension::{Locate, placed};
 
 use crate::collectives::agreement::Motion;
 use crate::job::lifecycle::{Birth, Hold, Revival};
-use crate::job::phase::pay_debts;
 use crate::job::team::Team;
 use crate::memory::gate::Gate;
 use crate::memory::in_flight::InFlight;
@@ -87,13 +86,12 @@ impl Allocation {
         const FULL: u64 = 1 << 63;
 
         let memory = &team.shared.memory;
-        let gate = Arc::new(Gate::new());
         let mut birth = Birth::new(team, Revival::Never);
         let (owned, remarks) =
             birth.agree(Motion::Allocate, element, || match memory.take(bytes, align) {
                 Ok(addresses) => {
                     let remark = [addresses.start as u64, bytes as u64];
-                    (Some(Owned { memory, addresses, gate: Arc::clone(&gate) }), remark)
+                    (Some(Owned { memory, addresses, gate: Arc::new(Gate::new()) }), remark)
                 }
                 Err(largest) => (None, [FULL | largest as u64, bytes as u64]),
             })?;
@@ -106,6 +104,8 @@ impl Allocation {
         let part = |(&[address, bytes], owner): (&[u64; 2], Rank)| {
             Part::new(team.runtime, owner, address as usize, bytes as usize)
         };
+        let owned = owned.expect("no member was full");
+        let gate = Arc::clone(&owned.gate);
         let hold = birth.enrol(Arc::new(owned));
         Ok(Self {
             team: team.clone(),
@@ -169,6 +169,16 @@ impl Allocation {
         self.parts[self.team.rank() as usize]
     }
 
+    /// The same, once the members have left a phase whose kernel has failed here. If they cannot be
+    /// waited for, the part is still safe to copy.
+    #[inline]
+    pub fn own_part_in_shared_mode(&self) -> Part {
+        if self.may_be_local {
+            self.has_left_local_mode();
+        }
+        self.own_part()
+    }
+
     /// The part of a member, if it may be read and written.
     #[inline(always)]
     #[track_caller]
@@ -188,7 +198,7 @@ impl Allocation {
     /// After a kernel has failed here, and the program has carried on.
     #[cold]
     fn has_left_local_mode(&self) -> bool {
-        self.gate().is_open() || (pay_debts().is_ok() && self.gate().is_open())
+        self.gate().is_open() || (self.team.pay_debts().is_ok() && self.gate().is_open())
     }
 
     /// Every member's part, if they may be read and written.

@@ -3,9 +3,9 @@
 //! The compiler keeps such borrowers out of `with_local` and `free`. A [`Proxy`](crate::Proxy) and a
 //! detached [`Updater`](crate::Updater) borrow nothing, so they pass through this gate instead.
 
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex};
 
 use gasline_core::extension::{lock, placed};
 use slab::Slab;
@@ -24,6 +24,8 @@ pub struct Gate {
     is_used: AtomicBool,
     /// Changed under the lock.
     is_open: AtomicBool,
+    /// Whether it is closed, and nothing is left that could open it.
+    is_abandoned: AtomicBool,
     threads: Mutex<Threads>,
 }
 
@@ -43,12 +45,29 @@ pub struct Pass<'a> {
     key: usize,
 }
 
+/// Goes with the handle that alone can open a closed gate, so that nobody waits there once it is gone.
+#[derive(Debug)]
+pub struct Keyholder(Arc<Gate>);
+
+impl Keyholder {
+    pub fn new(gate: &Arc<Gate>) -> Self {
+        Self(Arc::clone(gate))
+    }
+}
+
+impl Drop for Keyholder {
+    fn drop(&mut self) {
+        self.0.is_abandoned.store(!self.0.is_open(), Relaxed);
+    }
+}
+
 impl Gate {
     pub fn new() -> Self {
         Self {
             updates: Lendable::new(()),
             is_used: AtomicBool::new(false),
             is_open: AtomicBool::new(true),
+            is_abandoned: AtomicBool::new(false),
             threads: Mutex::default(),
         }
     }
@@ -71,6 +90,9 @@ impl Gate {
         let thread = Activity::current().ticket;
         loop {
             life.check_open(call)?;
+            if self.is_abandoned.load(Relaxed) {
+                return Err(Error::Released { call: placed(call) });
+            }
             let mut threads = lock(&self.threads);
             if self.is_open() {
                 return Ok(Pass { gate: self, key: threads.inside.insert(thread) });
@@ -82,7 +104,9 @@ impl Gate {
                 return Err(Error::StillLocal { call: placed(call) });
             }
             life.team.shared.executor.stand_aside();
-            life.team.runtime.wait_until(|| self.is_open() || life.is_freed())?;
+            life.team.runtime.wait_until(|| {
+                self.is_open() || life.is_freed() || self.is_abandoned.load(Relaxed)
+            })?;
         }
     }
 

@@ -67,7 +67,8 @@ impl<C> Proxy<C> {
     /// until they have left.
     ///
     /// # Errors
-    /// [`Error::Released`](crate::Error::Released) if the memory has been freed, and
+    /// [`Error::Released`](crate::Error::Released) if the memory has been freed or its
+    /// [`Local`](crate::Local) dropped, and
     /// [`Error::StillLocal`](crate::Error::StillLocal) if it would have to wait in a handler, or on
     /// the thread that runs the kernel.
     #[track_caller]

@@ -11,6 +11,7 @@ use crate::collectives::agreement::{Motion, digest};
 use crate::job::team::Team;
 use crate::memory::allocation::Allocation;
 use crate::memory::atomic::{Atomic, Number};
+use crate::memory::gate::Keyholder;
 use crate::memory::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
 use crate::memory::proxy::Proxy;
 use crate::{Error, Rank, Result};
@@ -85,7 +86,7 @@ pub struct Shared<T> {
 /// # Errors
 /// Its collectives give [`Error::Mismatch`] if another member makes another call.
 #[derive(Debug)]
-pub struct Local<T>(Shared<T>);
+pub struct Local<T>(Shared<T>, Keyholder);
 
 impl Team {
     /// Collective: allocates `len` zeroed elements on this rank. Lengths may differ between members.
@@ -117,7 +118,11 @@ impl<T: Element> Shared<T> {
     /// The part that this rank owns, which handlers may use too.
     #[inline]
     pub fn local(&self) -> GlobalSlice<'_, T> {
-        GlobalSlice::new(&self.allocation, self.team().rank(), self.allocation.own_part())
+        GlobalSlice::new(
+            &self.allocation,
+            self.team().rank(),
+            self.allocation.own_part_in_shared_mode(),
+        )
     }
 
     /// Element `index` of the part that `rank` owns.
@@ -180,7 +185,8 @@ impl<T: Element> Shared<T> {
     pub fn into_local(mut self) -> Result<Local<T>> {
         self.allocation.stop("into_local", Motion::IntoLocal)?;
         self.allocation.follow_gate();
-        Ok(Local(self))
+        let keyholder = Keyholder::new(self.allocation.gate());
+        Ok(Local(self, keyholder))
     }
 
     /// Collective: gives the memory back, once every member's transfers are complete.
@@ -199,12 +205,13 @@ impl<T: Element> Shared<T> {
 impl<T: Element> Local<T> {
     /// Collective: lets the members reach each other's parts again.
     #[track_caller]
-    pub fn into_shared(mut self) -> Result<Shared<T>> {
-        let team = self.0.team().clone();
+    pub fn into_shared(self) -> Result<Shared<T>> {
+        let Self(mut shared, _keyholder) = self;
+        let team = shared.team().clone();
         let _turn = team.turn("into_shared")?;
-        self.0.allocation.restarter()(&team)?;
-        self.0.allocation.follow_gate();
-        Ok(self.0)
+        shared.allocation.restarter()(&team)?;
+        shared.allocation.follow_gate();
+        Ok(shared)
     }
 
     /// Collective: gives the memory back.

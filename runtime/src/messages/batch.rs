@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gasline_core::extension::Locate;
 
-use crate::messages::message::{Message, append, with_scratch};
+use crate::messages::message::{Message, encode_item};
 use crate::messages::outbox::{Order, Writer};
 use crate::messages::route::Route;
 use crate::{Rank, Result};
@@ -57,16 +57,11 @@ impl<M: ?Sized> Batch<M> {
     where
         M: Message<K>,
     {
-        match M::SIZE {
-            0 => with_scratch(|bytes| {
-                append(message, bytes)?;
-                self.writer.push(rank, bytes)
-            }),
-            _ => message.encode(
-                #[inline(always)]
-                |bytes| self.writer.push(rank, bytes),
-            ),
-        }
+        encode_item(
+            message,
+            #[inline(always)]
+            |parts| self.writer.push(rank, parts),
+        )
         .here()
     }
 

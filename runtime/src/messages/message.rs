@@ -312,6 +312,21 @@ pub fn append<M: Message<K> + ?Sized, K>(message: &M, batch: &mut Vec<u8>) -> Re
     Ok(())
 }
 
+/// Gives `push` what [`append`] would add to a batch, in two parts and with no copy.
+#[inline(always)]
+pub fn encode_item<M: Message<K> + ?Sized, K>(
+    message: &M,
+    push: impl FnOnce([&[u8]; 2]) -> Result<()>,
+) -> Result<()> {
+    message.encode(
+        #[inline(always)]
+        |body| {
+            let len = body.len().to_ne_bytes();
+            push([if M::SIZE == 0 { &len } else { &[] }, body])
+        },
+    )
+}
+
 /// Takes the bytes of the next message from a batch.
 #[inline(always)]
 pub fn take_bytes<'a, M: Message<K> + ?Sized, K>(batch: &mut &'a [u8]) -> Result<&'a [u8]> {

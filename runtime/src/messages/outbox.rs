@@ -182,21 +182,22 @@ impl Writer {
         &self.route
     }
 
-    /// Adds a message, which is not empty. It is delivered if and only if this succeeds.
+    /// Adds the message that is in `parts`, and is not empty. It is delivered if and only if this succeeds.
     #[inline(always)]
     #[track_caller]
-    pub fn push(&mut self, rank: Rank, message: &[u8]) -> Result<()> {
+    pub fn push<const N: usize>(&mut self, rank: Rank, parts: [&[u8]; N]) -> Result<()> {
         let outbox = &*self.outbox;
         let Some(cursor) = outbox.cursors.get(rank as usize) else {
             let size = outbox.cursors.len() as Rank;
             return Err(Error::RankOutOfRange { call: placed("send"), rank, size });
         };
-        let at = match cursor.room_for(message.len()) {
+        let len = parts.iter().map(|part| part.len()).sum();
+        let at = match cursor.room_for(len) {
             Some(at) => at,
-            None => self.make_room(rank, message.len())?,
+            None => self.make_room(rank, len)?,
         };
         // SAFETY: there is room, and this is the only writer.
-        unsafe { cursor.append(at, message) };
+        unsafe { cursor.append(at, parts) };
         if outbox.is_closed.load(Relaxed) || !is_client() {
             return self.finish_push(rank, at);
         }

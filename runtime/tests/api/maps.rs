@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gasline::{Error, Serde};
+use gasline::{Error, Serde, Test};
 
 use crate::{block_on, everywhere};
 
@@ -120,6 +120,36 @@ fn fetching_updates_of_a_map_are_atomic_even_during_visits() {
         let mut all = world.allgather(&tickets)?;
         all.sort_unstable();
         assert!(all.into_iter().eq(0..20 * world.size()));
+        Ok(())
+    });
+}
+
+#[test]
+fn visits_never_lose_each_others_changes() {
+    gasline::test(1, |world| {
+        let mut map = world.hash_map(|count: &mut u32, more| *count += more)?;
+        (0..500u32).try_for_each(|key| map.insert(&key, &0))?;
+        let add_one = |_: &u32, count: &mut u32| {
+            *count += 1;
+            std::thread::yield_now();
+        };
+        map.between_rounds(|map| {
+            std::thread::scope(|threads| {
+                threads.spawn(|| (0..20).for_each(|_| map.for_each_local(add_one)));
+                (0..20).for_each(|_| map.for_each_local(add_one));
+            });
+        })?;
+        assert!(map.finish()?.all(|(_, count)| count == 40));
+        Ok(())
+    });
+    Test::new(1).fails_with("one change would be lost", |world| {
+        let mut map = world.hash_map(|count: &mut u32, more| *count += more)?;
+        map.insert(&1u8, &0)?;
+        map.quiesce()?;
+        map.for_each_local(|_, outer| {
+            *outer += 1;
+            map.for_each_local(|_, inner| *inner += 10);
+        });
         Ok(())
     });
 }

@@ -76,7 +76,7 @@ fn a_rank_that_handles_its_kernels_error_carries_on_in_step() {
         let (before, next) = ring(world);
         let mut shared = world.alloc::<u32>(1)?;
         let signals = world.alloc::<Atomic<u32>>(1)?;
-        for round in 1..=3 {
+        for round in 1..=4 {
             let outcome = shared.with_local(|mine| {
                 if world.rank() != 0 {
                     std::thread::sleep(Duration::from_millis(20));
@@ -89,6 +89,7 @@ fn a_rank_that_handles_its_kernels_error_carries_on_in_step() {
             match round {
                 1 => assert_eq!(shared.at(next, 0)?.get()?, 1),
                 2 => assert_eq!(world.sum(1)?, world.size()),
+                3 => assert_eq!(world.split(0, 0)?.size(), world.size()),
                 _ => {
                     signals.at(before, 0)?.store(1)?;
                     signals.local().at(0)?.wait_until(|signal| signal == 1)?;
@@ -232,6 +233,61 @@ fn between_rounds_an_aggregator_has_just_the_messages_of_the_last() {
         }
         assert_eq!(inbox.with_state(|_| world.sum(1))?, size);
         assert_eq!(inbox.finish()?.len(), (each * size) as usize);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_that_handles_the_error_finds_its_updates_in_its_own_part() {
+    gasline::test(2, |world| {
+        let mut array = world.array::<u32>(2, Distribution::Block)?;
+        let mut add = array.updater(|total, amount: u32| *total += amount)?.detach();
+        let outcome = array.with_local(|_| {
+            add.update(world.rank() as usize, 7).and_then(|()| add.flush()).unwrap();
+            Err::<(), _>("no luck")
+        })?;
+        assert!(outcome.is_err() && array.iter_local().all(|(_, total)| total == 7));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failed_phase_holds_up_no_other_threads_team() {
+    gasline::test(2, |world| {
+        let other = world.split(0, 0)?;
+        let mut shared = world.alloc::<u8>(1)?;
+        let sum_on_a_thread = || std::thread::scope(|it| it.spawn(|| other.sum(1)).join().unwrap());
+        // Rank 1 leaves its kernel only after a sum that rank 0 makes once its own has failed.
+        let outcome = shared.with_local(|_| match world.rank() {
+            0 => Err(Error::invalid("no luck")),
+            _ => sum_on_a_thread(),
+        })?;
+        assert_eq!(outcome.or_else(|_| sum_on_a_thread())?, 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn nobody_waits_for_a_local_that_has_been_dropped() {
+    gasline::test(2, |world| {
+        let shared = world.alloc::<u8>(1)?;
+        let proxy = shared.proxy();
+        let local = shared.into_local()?;
+        let waiter = std::thread::spawn(move || proxy.access().map(drop));
+        drop(local);
+        assert!(matches!(waiter.join().unwrap(), Err(Error::Released { .. })));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_array_that_is_made_while_one_rank_has_something_to_reclaim_takes_updates() {
+    Test::new(3).env("GASLINE_PROGRESS", "runtime").run(|world| {
+        let _kept = Some(world.alloc::<u8>(1)?).filter(|_| world.rank() != 0);
+        let array = world.array::<u32>(30, Distribution::Cyclic)?;
+        let mut add = array.updater(|total, amount: u32| *total += amount)?;
+        (0..30).try_for_each(|index| add.update(index, 1))?;
+        assert_eq!(array.sum()?, 90);
         Ok(())
     });
 }

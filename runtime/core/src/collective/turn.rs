@@ -183,21 +183,21 @@ impl<'a> Turn<'a> {
         if self.turns.has_clashed.load(Relaxed) { Err(clash(self.label())) } else { Ok(()) }
     }
 
-    /// Runs code of the program's in the middle of the call. Its collectives are calls of their own,
-    /// and may be on any thread. After an error, this turn may only be dropped.
-    pub fn aside<R>(&self, body: impl FnOnce() -> R) -> Result<R> {
+    /// Gives the turn up, for code of the program's in the middle of the call. That code's collectives
+    /// are calls of their own, and may be on any thread. Until the function that this returns has taken
+    /// the turn back, the turn may only be dropped.
+    pub fn suspend(&self) -> impl FnOnce() -> Result<()> + use<'a> {
+        let turns = self.turns;
         let open = self.open();
-        self.turns.holder.store(0, Release);
-        let result = body();
-        self.turns.take(open)?;
-        Ok(result)
+        turns.holder.store(0, Release);
+        move || turns.take(open)
     }
 }
 
 impl Drop for Turn<'_> {
     #[inline]
     fn drop(&mut self) {
-        // The thread has lost the turn if what it ran aside has panicked.
+        // It may have been suspended and never taken back.
         let Some(open) = self.turns.open() else { return };
         match self.outer {
             Some(signature) => self.turns.open.set(Some(Open { signature, ..open })),

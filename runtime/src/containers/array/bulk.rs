@@ -24,7 +24,7 @@ const WINDOW: usize = 1 << 14;
 const WINDOWS_AHEAD: usize = 8;
 
 /// How many elements of mapped parts are on their way to the cache while one is copied.
-const AHEAD: usize = 32;
+pub const AHEAD: usize = 32;
 
 /// The bytes of a buffer that are dealt to all members before the next, so that they stay in cache.
 const DEALT_AT_ONCE: usize = 16 << 10;
@@ -251,7 +251,7 @@ unsafe fn copy_mapped<T>(
 }
 
 #[inline]
-fn prefetch<T>(element: *const T) {
+pub fn prefetch<T>(element: *const T) {
     // SAFETY: a prefetch has no effect but on the caches, whatever its address.
     #[cfg(target_arch = "x86_64")]
     unsafe {

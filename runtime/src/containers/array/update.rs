@@ -7,13 +7,14 @@ use bytemuck::{Pod, Zeroable, bytes_of};
 use gasline_pshm::copy;
 
 use super::DistArray;
+use super::bulk::{AHEAD, prefetch};
 use super::layout::Layout;
 use crate::Result;
 use crate::checks::check_index;
 use crate::job::lifecycle::{Birth, Hold, Revival};
 use crate::memory::allocation::Part;
 use crate::memory::gate::Gate;
-use crate::messages::message::{for_each, take, with_scratch};
+use crate::messages::message::{take, with_scratch};
 use crate::messages::messenger::{RESULTS, Request, stray};
 use crate::messages::outbox::{Order, Writer};
 use crate::messages::route::{Route, Signature};
@@ -66,7 +67,11 @@ unsafe fn apply_batch<T: Pod, U: Pod>(
 ) -> Result<()> {
     let first = part.address as *mut T;
     let len = part.bytes / size_of::<T>();
-    for_each(batch, |Update(offset, operand): Update<U>| {
+    let updates: &[Update<U>] = bytemuck::try_cast_slice(batch).map_err(|_| stray())?;
+    for (position, &Update(offset, operand)) in updates.iter().enumerate() {
+        if let Some(&Update(later, _)) = updates.get(position + AHEAD) {
+            prefetch(first.wrapping_add(later as usize));
+        }
         assert!(offset < len as u64, "an update is outside this rank's part of the array");
         let mut value = T::zeroed();
         // SAFETY: the element is in the part, of which no slice exists while updates are allowed.
@@ -77,7 +82,8 @@ unsafe fn apply_batch<T: Pod, U: Pod>(
             apply(&mut value, operand);
             copy(element, (&raw const value).cast(), size_of::<T>());
         }
-    })
+    }
+    Ok(())
 }
 
 impl<T: Pod> DistArray<T> {
@@ -132,7 +138,7 @@ impl<T, U: Pod> Updater<'_, T, U> {
     pub fn update(&mut self, index: usize, operand: U) -> Result<()> {
         check_index("update", index, self.layout.len)?;
         let (rank, offset) = self.layout.locate(index);
-        self.writer.push(rank, bytes_of(&Update(offset as u64, operand)))
+        self.writer.push(rank, [bytes_of(&Update(offset as u64, operand))])
     }
 
     /// Applies each operand at its index, with few messages and after this updater's earlier updates.

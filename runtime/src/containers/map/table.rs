@@ -7,7 +7,6 @@
 //! until it is back.
 
 use std::cell::Cell;
-use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
 use std::slice::from_mut;
 use std::sync::Mutex;
@@ -22,12 +21,14 @@ use crate::messages::message::{Message, append, take, take_bytes, with_scratch};
 use crate::messages::messenger::{Request, stray};
 use crate::{Error, Rank, Result};
 
-/// Each item of a batch is one of these, a key, and for the first three a value.
+/// Each item of a batch is one of these, a key, and for the first four a value.
 pub const INSERT: u8 = 0;
 pub const UPDATE: u8 = 1;
 pub const FETCH_UPDATE: u8 = 2;
-pub const REMOVE: u8 = 3;
-pub const GET: u8 = 4;
+/// Fails unless the key has this value.
+const EXPECT: u8 = 3;
+pub const REMOVE: u8 = 4;
+pub const GET: u8 = 5;
 
 /// With more, an image is smaller and an empty map larger.
 const SHARDS: usize = 64;
@@ -35,6 +36,8 @@ const SHARDS: usize = 64;
 thread_local! {
     /// How many visits and rounds, of any map, this thread is inside.
     static DEPTH: Cell<u32> = const { Cell::new(0) };
+    /// How many shards, of any map, it has borrowed.
+    static LOANS: Cell<u32> = const { Cell::new(0) };
 }
 
 /// Runs `body` as part of a visit or a round.
@@ -133,6 +136,17 @@ pub fn read_found<V: Message<Y>, Y>(found: &mut &[u8]) -> Result<Option<V>> {
     take::<bool, _>(found)?.then(|| take(found)).transpose()
 }
 
+#[cold]
+fn expect<V: Message<Y>, Y>(value: Option<&V>, expected: &[u8]) -> Result<()> {
+    if value.map_or(Ok(false), |value| value.encode(|bytes| Ok(bytes == expected)))? {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        "a for_each_local inside another has changed an entry that was also changed meanwhile, and one \
+         change would be lost; make the inner one's changes with `update`",
+    ))
+}
+
 fn apply<K: Message<X> + Hash + Eq, V: Message<Y>, X, Y>(
     shards: &mut [Shard<K, V>],
     mut batch: &[u8],
@@ -160,14 +174,16 @@ fn apply<K: Message<X> + Hash + Eq, V: Message<Y>, X, Y>(
             INSERT => drop(entries.insert(key, take(&mut batch)?)),
             UPDATE | FETCH_UPDATE => {
                 let value = take(&mut batch)?;
+                let entry = entries.get_mut(&key);
                 if *verb == FETCH_UPDATE {
-                    write_found(entries.get(&key), found)?;
+                    write_found(entry.as_deref(), found)?;
                 }
-                match entries.entry(key) {
-                    Entry::Occupied(entry) => merge(entry.into_mut(), value),
-                    Entry::Vacant(entry) => drop(entry.insert(value)),
+                match entry {
+                    Some(entry) => merge(entry, value),
+                    None => drop(entries.insert(key, value)),
                 }
             }
+            EXPECT => expect(entries.get(&key), take_bytes::<V, Y>(&mut batch)?)?,
             REMOVE => drop(entries.remove(&key)),
             GET => write_found(entries.get(&key), found)?,
             _ => return Err(stray()),
@@ -210,6 +226,7 @@ struct Loan<'a, K, V> {
 
 impl<K, V> Drop for Loan<'_, K, V> {
     fn drop(&mut self) {
+        LOANS.set(LOANS.get() - 1);
         let state = &mut *lock(&self.table.state);
         let here = Shard::Here(std::mem::take(&mut self.entries));
         if let Shard::Lent(lent) = std::mem::replace(&mut state.shards[self.index], here) {
@@ -296,11 +313,11 @@ impl<K, V> Table<K, V> {
     }
 
     /// Gives `visit` every entry, with no lock held.
-    pub fn visit(&self, is_nested: bool, mut visit: impl FnMut(&K, &mut V)) {
+    pub fn visit(&self, mut visit: impl FnMut(&K, &mut V)) {
         for index in 0..SHARDS {
             let mut loan = self.lend(index);
             // Another thread's visit is waited for, by a thread that it cannot be waiting for in turn.
-            if loan.is_none() && !is_nested && is_client() {
+            if loan.is_none() && LOANS.get() == 0 && is_client() {
                 let _ = Common::get().messenger.runtime.wait_until(|| {
                     loan = self.lend(index);
                     loan.is_some()
@@ -322,6 +339,7 @@ impl<K, V> Table<K, V> {
         let lent = Lent { image, changes: Vec::new(), stand_in: None };
         state.shards[index] = Shard::Lent(Box::new(lent));
         state.loans += 1;
+        LOANS.set(LOANS.get() + 1);
         Some(Loan { table: self, index, entries })
     }
 
@@ -333,7 +351,8 @@ impl<K, V> Table<K, V> {
         }))
     }
 
-    /// Visits a copy of a shard that is lent. The values that `visit` changes become inserts.
+    /// Visits a copy of a shard that is lent. The values that `visit` changes become inserts, each
+    /// on the condition that the entry is still as it was copied.
     #[cold]
     fn visit_copy(&self, index: usize, visit: &mut dyn FnMut(&K, &mut V)) {
         let mut copy = Shard::Here(Entries::default());
@@ -347,7 +366,10 @@ impl<K, V> Table<K, V> {
             visit(key, value);
             let after = insert(key, value);
             if after != before {
-                as_late_handler(|| self.replay(&mut lock(&self.state).shards, &after?));
+                as_late_handler(|| {
+                    let change = [&[EXPECT][..], &before?[1..], &after?].concat();
+                    self.replay(&mut lock(&self.state).shards, &change)
+                });
             }
         }
     }

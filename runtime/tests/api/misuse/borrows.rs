@@ -36,8 +36,9 @@ fn handler_outlives_its_data(world: &World) -> Result<()> {
 
 fn updates_in_local_mode(world: &World) -> Result<()> {
     let mut array = world.array::<u8>(1, Distribution::Block)?;
-    let _set = array.updater(|value, ()| *value = 1)?;
-    array.with_local(|_| ())
+    let mut set = array.updater(|value, ()| *value = 1)?;
+    array.with_local(|_| ())?;
+    set.update(0, ())
 }
 
 fn main() {}
