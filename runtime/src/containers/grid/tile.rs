@@ -129,7 +129,7 @@ impl<T: Pod, const N: usize> Tile<'_, T, N> {
     }
 
     /// The indices of the cells that this rank owns, in row-major order. With `for_each`, unlike `for`,
-    /// the compiler sees a loop along each row and can vectorise it.
+    /// the compiler sees a loop along each row. [`row`](Self::row) is quicker still.
     #[inline]
     pub fn indices(&self) -> impl ExactSizeIterator<Item = [isize; N]> + Clone + use<T, N> {
         Indices::new(self.ranges())
