@@ -20,11 +20,13 @@ pub struct Remote {
     pub offset: usize,
 }
 
-/// How an operation was taken. Unless it is `Retry`, its ticket comes back exactly once.
+/// How an operation was taken. If it was started, its ticket comes back exactly once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Posted {
     /// No room: nothing was done. Poll and try again.
     Retry,
+    /// Nothing was done, since messages would move it at less cost. Never said of an atomic.
+    Declined,
     /// Started, and the local buffer is in use until the ticket comes back.
     Borrowed,
     /// Started, and the source may be reused now.

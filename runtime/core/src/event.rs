@@ -82,6 +82,13 @@ pub struct Event(Option<Arc<Counter>>);
 #[derive(Debug)]
 pub struct Pending(Arc<Counter>);
 
+impl Pending {
+    /// The event that it holds.
+    pub fn event(&self) -> Event {
+        Event(Some(Arc::clone(&self.0)))
+    }
+}
+
 impl Event {
     /// An event with no operations, and so done.
     #[inline]

@@ -3,7 +3,7 @@
 use gasline_conduit::{Atomic, Posted, Rdma, Remote, Result, Ticket};
 
 use super::Target;
-use super::streams::{RemoteCompletion, Streams};
+use super::streams::{RemoteCompletion, Streams, Tracking};
 use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::layout::{MAX_PACKED_ELEMENT, Run};
@@ -21,7 +21,7 @@ pub struct RdmaOp {
     target: Target,
     run: Run,
     local: Option<Pending>,
-    _done: Option<Pending>,
+    done: Option<Pending>,
     /// To be sent once it cannot overtake the data, with the event that it must hold open.
     pub then: Option<(RemoteCompletion, Option<Event>)>,
 }
@@ -50,8 +50,8 @@ impl Streams {
     ) -> Ticket {
         self.counts.rdma += 1;
         let local = local.map(Event::hold);
-        let _done = done.map(Event::hold);
-        let op = RdmaOp { verb, target, run, local, _done, then: None };
+        let done = done.map(Event::hold);
+        let op = RdmaOp { verb, target, run, local, done, then: None };
         let ticket = self.tickets.insert(op) as Ticket;
         let (peer, pool) = self.peer(target.rank);
         peer.outbox.push_rdma(pool, ticket);
@@ -93,6 +93,11 @@ impl Streams {
             }?;
             match posted {
                 Posted::Retry => break,
+                Posted::Declined => {
+                    self.move_to_stream(rank, ticket);
+                    moved = true;
+                    continue;
+                }
                 Posted::Copied => op.local = None,
                 Posted::Borrowed => {}
             }
@@ -107,6 +112,32 @@ impl Streams {
             moved = true;
         }
         Ok(moved)
+    }
+
+    /// Has the put or get at the head of a peer's queue go in messages instead.
+    #[inline(never)]
+    fn move_to_stream(&mut self, rank: Rank, ticket: Ticket) {
+        let (peer, pool) = self.peer(rank);
+        peer.outbox.pop_rdma(pool);
+        self.counts.rdma -= 1;
+        // Its holds last until the stream has taken its own.
+        let op = self.tickets.remove(ticket as usize);
+        let mut local = op.local.as_ref().map(Pending::event);
+        let mut done = op.done.as_ref().map(Pending::event);
+        match op.verb {
+            Verb::Put => {
+                let mut tracking =
+                    Tracking { done: done.as_mut(), local: local.as_mut(), copy: false };
+                // SAFETY: `start_rdma`'s caller vouched for the local side.
+                unsafe { self.put(&op.target, op.run, &mut tracking) };
+            }
+            // SAFETY: as above.
+            Verb::Get => unsafe { self.get(&op.target, op.run, done.get_or_insert_default()) },
+            Verb::Atomic(_) => unreachable!("no word gets the adapter's atomics and a processor's"),
+        }
+        if let Some((then, mut done)) = op.then {
+            self.complete_remotely(&op.target, then, done.as_mut());
+        }
     }
 
     pub fn complete(&mut self, ticket: Ticket) {
