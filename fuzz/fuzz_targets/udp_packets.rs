@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|packets: Vec<&[u8]>| gasline_conduit_udp::fuzz::packets(&packets));
+libfuzzer_sys::fuzz_target!(|packets: Vec<&[u8]>| gasline_conduit::reliable::fuzz::packets(&packets));

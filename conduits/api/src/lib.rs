@@ -13,7 +13,7 @@
 //! poll, whatever that found.
 //!
 //! The RDMA conduits also share their working parts here: [`transfer`], [`nics`], [`Regions`],
-//! [`Buffers`], [`Quota`] and [`Watchdog`].
+//! [`Buffers`], [`Quota`] and [`Watchdog`]. Those that send datagrams share [`reliable`].
 
 mod body;
 pub mod liveness;
@@ -24,6 +24,7 @@ mod pool;
 mod queues;
 mod quota;
 mod rdma;
+pub mod reliable;
 pub mod settings;
 pub mod transfer;
 pub mod trial;

@@ -7,7 +7,7 @@ use gasline_conduit::{Body, Conduit, Error, Rank, Result, Sink, Sleep};
 
 use crate::link::Link;
 use crate::lookout::Lookout;
-use crate::proto::{Endpoint, MILLISECOND, Message, NEVER, Time};
+use gasline_conduit::reliable::{Endpoint, MILLISECOND, Message, NEVER, Time};
 
 /// Holds any datagram, and any run of them that the kernel merges.
 const BUFFER: usize = 64 << 10;

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use gasline_conduit::{Error, MIN_MESSAGE, Rank, Result};
 
 use crate::nic::{Address, MAX_ADDRESSES};
-use crate::proto::{HEADER, SMALLEST_DATAGRAM};
+use gasline_conduit::reliable::{HEADER, SMALLEST_DATAGRAM};
 use crate::sys;
 
 /// The start of what a rank publishes. Its IP addresses follow.

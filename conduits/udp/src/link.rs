@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use gasline_conduit::{Body, MIN_MESSAGE, Rank};
 
 use crate::directory::{Directory, Route};
-use crate::proto::{Network, Profile};
+use gasline_conduit::reliable::{Network, Profile};
 use crate::socket::Socket;
 
 /// The socket, and the routes to peers.

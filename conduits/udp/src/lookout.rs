@@ -13,7 +13,7 @@ use gasline_conduit::liveness::{Listener, PeerState, Signatures, TcpProbe};
 use gasline_conduit::{Error, Rank, Result, TICK, Transit, Watchdog};
 
 use crate::link::Link;
-use crate::proto::{Endpoint, MILLISECOND, NEVER, Network, SECOND, Time};
+use gasline_conduit::reliable::{Endpoint, MILLISECOND, NEVER, Network, SECOND, Time};
 
 const ANSWER_PROBES_EVERY: Time = 10 * MILLISECOND;
 const PING_SUCCESSOR_EVERY: Time = 3 * SECOND;

@@ -19,7 +19,7 @@ use crate::directory::{Directory, EndpointAddress, Local};
 use crate::link::Link;
 use crate::lookout::Lookout;
 use crate::nic::{self, Nic};
-use crate::proto::Endpoint;
+use gasline_conduit::reliable::Endpoint;
 use crate::socket::Socket;
 use crate::trial;
 

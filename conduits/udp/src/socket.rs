@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use gasline_conduit::Body;
+use gasline_conduit::reliable::datagrams;
 use gasline_env::with_free_port;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use nix::errno::Errno;
@@ -152,7 +153,7 @@ impl Socket {
         }
     }
 
-    /// As [`Network::transmit`](crate::proto::Network::transmit). Any failure but a full buffer
+    /// As [`Network::transmit`](gasline_conduit::reliable::Network::transmit). Any failure but a full buffer
     /// counts as loss: routes and filters come and go, and lasting silence is noticed anyway.
     pub fn send(&mut self, route: &Route, parts: &[Body<'_>], segment: Option<usize>) -> bool {
         let connected =
@@ -188,18 +189,6 @@ impl Socket {
         }
         true
     }
-}
-
-/// Groups `parts` into datagrams of `size` bytes.
-pub fn datagrams<'a, 'b>(
-    parts: &'a [Body<'b>],
-    size: usize,
-) -> impl Iterator<Item = &'a [Body<'b>]> {
-    let mut bytes = 0;
-    parts.split_inclusive(move |part| {
-        bytes += part.len();
-        bytes % size == 0
-    })
 }
 
 /// One `sendmsg`. A connected socket needs no `route`.

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use gasline_conduit::Body;
+use crate::Body;
 
 use super::congestion::{RoundTrip, Window};
 use super::pool::Pool;
@@ -125,7 +125,7 @@ pub struct Way<'a, R> {
 }
 
 impl Sender {
-    pub fn new(max_message: usize, window: usize) -> Self {
+    pub fn new(max_message: usize, window: usize, ack_delay: Time) -> Self {
         Self {
             queue: VecDeque::new(),
             base: FIRST_NUMBER,
@@ -139,7 +139,7 @@ impl Sender {
             serial: FIRST_NUMBER,
             reordering: 3,
             window: Window::new(HEADER + max_message + OVERHEAD, window),
-            round_trip: RoundTrip::default(),
+            round_trip: RoundTrip::new(ack_delay),
         }
     }
 

@@ -5,13 +5,13 @@ use std::collections::BinaryHeap;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use gasline_conduit::{Body, Rank};
+use crate::{Body, Rank};
 
-use crate::proto::{
+use crate::reliable::{
     Counters, Endpoint, HEADER, MAX_BURST, MAX_SEGMENTS, MICROSECOND, Message, NEVER, Network,
     Profile, SECOND, Time,
 };
-use crate::socket::datagrams;
+use crate::reliable::datagrams;
 
 pub const SECRET: [u8; 16] = *b"a simulated job.";
 

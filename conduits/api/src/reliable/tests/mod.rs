@@ -325,7 +325,8 @@ fn a_replayed_datagram_is_dropped_and_counted() {
 #[test]
 fn an_idle_peer_is_small() {
     // The rest of the kibibyte allows for an emptied queue and the directory's entry.
-    assert!(size_of::<Peer<crate::directory::Route>>() <= 512);
+    // A route of the udp conduit has two addresses.
+    assert!(size_of::<Peer<[std::net::SocketAddr; 2]>>() <= 520);
 }
 
 proptest! {

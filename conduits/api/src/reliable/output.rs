@@ -1,6 +1,6 @@
 //! Turns frames into calls on the [`Network`], and counts them.
 
-use gasline_conduit::{Body, Rank};
+use crate::{Body, Rank};
 
 use super::congestion::PingBudget;
 use super::wire::{Codec, HEADER, Header};

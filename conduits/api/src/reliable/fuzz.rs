@@ -1,6 +1,6 @@
 //! Gives an endpoint arbitrary packets, for `cargo fuzz` and for a property test.
 
-use gasline_conduit::{Body, Rank};
+use crate::{Body, Rank};
 
 use super::wire::{Codec, HEADER, Header};
 use super::{Endpoint, FIRST_NUMBER, MILLISECOND, Message, Network, Profile};

@@ -1,4 +1,4 @@
-//! The protocol: a reliable, ordered stream of messages to each peer.
+//! A reliable, ordered stream of messages to each peer, over datagrams that may be lost.
 //!
 //! Nothing here touches a socket or a clock. Datagrams and the time come in as arguments, and
 //! datagrams leave through a [`Network`], so a simulator can stand in for both.
@@ -18,21 +18,23 @@ mod tests;
 mod wire;
 
 pub use endpoint::Endpoint;
-use gasline_conduit::{Body, Rank};
+use crate::{Body, Rank};
 use output::Output;
 pub use wire::HEADER;
 
 /// Nanoseconds, since some moment or between two.
 pub type Time = u64;
+/// One microsecond.
 pub const MICROSECOND: Time = 1000;
+/// One millisecond.
 pub const MILLISECOND: Time = 1000 * MICROSECOND;
+/// One second.
 pub const SECOND: Time = 1000 * MILLISECOND;
+/// The time of a timer that is not set.
 pub const NEVER: Time = Time::MAX;
 
 /// The UDP payload that every IPv4 path carries.
 pub const SMALLEST_DATAGRAM: usize = 548;
-/// How long an acknowledgement waits for a message that could carry it.
-const ACK_DELAY: Time = 100 * MICROSECOND;
 /// The most messages outstanding to a peer. Their bitmap fits the smallest datagram.
 const MAX_QUEUE: usize = 4096;
 /// The most bytes and datagrams that every kernel takes in one segmented send.
@@ -51,6 +53,8 @@ pub enum Message<'a> {
 }
 
 impl Message<'_> {
+    /// Its bytes.
+    #[expect(clippy::len_without_is_empty, reason = "an empty message is like any other")]
     pub fn len(&self) -> usize {
         match self {
             Self::Parts(head, body, loan) => head.len() + body.len() + loan.len(),
@@ -61,6 +65,7 @@ impl Message<'_> {
 
 /// What is known of a peer before any contact.
 pub struct Profile<R> {
+    /// The largest message to it.
     pub max_message: usize,
     /// The bytes that may be in flight to it.
     pub window: usize,
@@ -73,6 +78,11 @@ pub trait Network {
     /// One way that may lead to a peer.
     type Route: Copy;
 
+    /// How long an acknowledgement waits for a message that could carry it. A longer wait saves
+    /// datagrams, but the loss of a last message is noticed later.
+    const ACK_DELAY: Time = 100 * MICROSECOND;
+
+    /// Asked once for each peer, at the first contact.
     fn profile(&self, peer: Rank) -> Profile<Self::Route>;
 
     /// The routes to try, best first and always the same.
@@ -87,6 +97,18 @@ pub trait Network {
 
     /// Sends `datagram` to `peer`, at the address that the one being received came from.
     fn reply(&mut self, peer: Rank, datagram: &[u8]);
+}
+
+/// Groups `parts` into datagrams of `size` bytes.
+pub fn datagrams<'a, 'b>(
+    parts: &'a [Body<'b>],
+    size: usize,
+) -> impl Iterator<Item = &'a [Body<'b>]> {
+    let mut bytes = 0;
+    parts.split_inclusive(move |part| {
+        bytes += part.len();
+        bytes % size == 0
+    })
 }
 
 /// Events since the start.

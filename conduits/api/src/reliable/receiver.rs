@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::pool::Pool;
 use super::wire::{Frame, Header, Kind, ahead};
-use super::{ACK_DELAY, FIRST_NUMBER, MAX_QUEUE, NEVER, Time};
+use super::{FIRST_NUMBER, MAX_QUEUE, NEVER, Time};
 
 /// A message that came early, or of which pieces have come.
 struct Held {
@@ -51,11 +51,12 @@ impl Receiver {
         self.ack_at
     }
 
-    /// Takes a `Data` frame and delivers what it completes. False if it was of no use.
+    /// Takes a `Data` frame and delivers what it completes. It is acknowledged by `ack_by`. False if
+    /// it was of no use.
     pub fn data(
         &mut self,
         frame: &Frame<'_>,
-        now: Time,
+        ack_by: Time,
         pool: &mut Pool,
         mut deliver: impl FnMut(&[u8]),
     ) -> bool {
@@ -70,7 +71,7 @@ impl Receiver {
         let gap = place > 0 || self.held.len() > 1;
         let last_piece = usize::from(header.offset) + body.len() == header.total.into();
         let urgent = last_piece && (header.urgent != 0 || gap);
-        self.ack_at = self.ack_at.min(if urgent { 0 } else { now + ACK_DELAY });
+        self.ack_at = self.ack_at.min(if urgent { 0 } else { ack_by });
 
         if place == 0 && whole {
             deliver(body);

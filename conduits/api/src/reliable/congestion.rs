@@ -1,7 +1,7 @@
 //! How long to wait for an acknowledgement, and how much to have in flight.
 
 use super::wire::ahead;
-use super::{ACK_DELAY, MICROSECOND, MILLISECOND, Time};
+use super::{MICROSECOND, MILLISECOND, Time};
 
 /// The wait before any round trip has been measured.
 const FIRST_TIMEOUT: Time = 20 * MILLISECOND;
@@ -20,14 +20,19 @@ const PACING_BURST: Time = 500 * MICROSECOND;
 const PROBE_EVERY: u32 = 8;
 
 /// A smoothed round-trip time and its variation.
-#[derive(Default)]
 pub struct RoundTrip {
     mean: Time,
     variation: Time,
     least: Time,
+    /// How long the peer may keep an acknowledgement back.
+    ack_delay: Time,
 }
 
 impl RoundTrip {
+    pub fn new(ack_delay: Time) -> Self {
+        Self { mean: 0, variation: 0, least: 0, ack_delay }
+    }
+
     pub fn sample(&mut self, time: Time) {
         // A peer that was busy for a while says little about the path, so the estimate may only
         // grow by steps. A timeout that is too short costs one small datagram.
@@ -52,8 +57,8 @@ impl RoundTrip {
     /// The wait for an acknowledgement after `unanswered` pings.
     pub fn timeout(&self, unanswered: u8) -> Time {
         let first = match self.mean {
-            0 => FIRST_TIMEOUT,
-            mean => mean + (4 * self.variation).max(LEAST_MARGIN) + ACK_DELAY,
+            0 => FIRST_TIMEOUT.max(2 * self.ack_delay),
+            mean => mean + (4 * self.variation).max(LEAST_MARGIN) + self.ack_delay,
         };
         (first << unanswered.min(16)).min(LONGEST_TIMEOUT)
     }

@@ -5,7 +5,7 @@
 use std::hash::Hasher;
 
 use bytemuck::{Pod, Zeroable};
-use gasline_conduit::Rank;
+use crate::Rank;
 use siphasher::sip::SipHasher13;
 
 /// The bytes before a frame's body.

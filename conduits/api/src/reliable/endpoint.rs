@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use gasline_conduit::Rank;
+use crate::Rank;
 
 use super::congestion::PingBudget;
 use super::peer::Peer;
@@ -18,7 +18,9 @@ const SUSPICION: Time = 2 * SECOND;
 
 /// The protocol's state on one rank. No call costs more for having more idle peers.
 pub struct Endpoint<N: Network> {
+    /// What carries its datagrams.
     pub network: N,
+    /// What it has done.
     pub counters: Counters,
     codec: Codec,
     /// Made on first contact.
@@ -153,7 +155,7 @@ impl<N: Network> Endpoint<N> {
                 let deliver = |message: &[u8]| deliver(source, message);
                 return (peer.try_defer_ack(header, now)
                     || peer.acknowledge(header, None, now, pool, pings))
-                    && peer.receiver.data(frame, now, &mut self.incoming, deliver);
+                    && peer.receiver.data(frame, now + N::ACK_DELAY, &mut self.incoming, deliver);
             }
             Kind::Ack => return peer.acknowledge(header, Some(frame.body), now, pool, pings),
             Kind::Ping => peer.receiver.ping(frame.header.serial),
@@ -209,11 +211,12 @@ impl<N: Network> Endpoint<N> {
     /// more, and returns when [`expire`](Self::expire) next has work.
     pub fn settle(&mut self, now: Time) -> Time {
         self.flush(now);
-        self.run_timers(now, now + super::ACK_DELAY);
+        self.run_timers(now, now + N::ACK_DELAY);
         self.next_timer()
     }
 
-    pub(super) fn next_timer(&self) -> Time {
+    /// When [`expire`](Self::expire) may next have work.
+    pub fn next_timer(&self) -> Time {
         self.timers.peek().map_or(NEVER, |Reverse((at, _))| *at)
     }
 
@@ -261,6 +264,7 @@ impl<N: Network> Endpoint<N> {
         std::mem::take(&mut self.suspects)
     }
 
+    /// Whether [`take_suspects`](Self::take_suspects) would return any.
     pub fn has_suspects(&self) -> bool {
         !self.suspects.is_empty()
     }
@@ -289,7 +293,8 @@ impl<N: Network> Endpoint<N> {
 #[cold]
 fn new_peer<N: Network>(network: &mut N, rank: Rank) -> Box<Peer<N::Route>> {
     let profile = network.profile(rank);
-    let mut peer = Box::new(Peer::new(Sender::new(profile.max_message, profile.window)));
+    let sender = Sender::new(profile.max_message, profile.window, N::ACK_DELAY);
+    let mut peer = Box::new(Peer::new(sender));
     if let Some(route) = profile.certain {
         peer.path.adopt(0, route, network.datagram_size(&route));
     }
