@@ -208,6 +208,18 @@ impl Tester {
         Ok(())
     }
 
+    /// One of each small operation, none of which changes the peer's memory.
+    pub fn glance(&self, peer: Rank) -> MainResult {
+        let mut found = [0; 8];
+        let from = self.address(peer, PATTERN);
+        // SAFETY: `found` has that many bytes.
+        unsafe { self.runtime.get_blocking(found.as_mut_ptr(), peer.into(), from, found.len()) }?;
+        ensure(found[..] == pattern(peer, 8), || "a get came back wrong".into())?;
+        self.fetch((peer, 0, 0), (AtomicOp::Get, 0, 0), |done| self.runtime.wait(done))?;
+        self.start_request(peer, [peer, 4096], Some(&pattern(peer, 4096)))?;
+        ensure(self.is_answer_right()?, || "a Medium was wrong".into())
+    }
+
     /// Adds 1 to the words of `peer` that many ranks change at once.
     pub fn count_at(&self, peer: Rank) -> MainResult {
         let add =

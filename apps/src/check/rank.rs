@@ -15,6 +15,9 @@ const SEGMENT: usize = 4 << 20;
 /// No round starts later than this, so that the check ends within a minute.
 const LAST_ROUND: Duration = Duration::from_secs(30);
 
+/// The ranks, evenly spaced, that every rank tries small operations on.
+const GLANCES: u32 = 8;
+
 /// `is_first` says whether this process is to be rank 0.
 pub fn main(is_first: bool) -> Outcome {
     let start = Instant::now();
@@ -120,6 +123,12 @@ impl Run<'_> {
         self.barrier()?;
         self.test(Step::Messages, Some(peer), || tester.medium(peer, world.rank()));
         self.test(Step::Get, Some(peer), || tester.get(peer));
+        // In a large job on ibv, a first contact goes with no connection.
+        for step in 1..world.size().min(GLANCES + 1) {
+            let distance = step * (world.size() / (GLANCES + 1)).max(1);
+            let peer = (world.rank() + distance) % world.size();
+            self.test(Step::Messages, Some(peer), || tester.glance(peer));
+        }
         // Near and far ranks change the same words.
         for peer in [own[0], next[0]] {
             self.test(Step::Atomics, Some(peer), || tester.count_at(peer));

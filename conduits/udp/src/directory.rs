@@ -8,8 +8,8 @@ use bytemuck::{Pod, Zeroable};
 use gasline_conduit::{Error, MIN_MESSAGE, Rank, Result};
 
 use crate::nic::{Address, MAX_ADDRESSES};
-use gasline_conduit::reliable::{HEADER, SMALLEST_DATAGRAM};
 use crate::sys;
+use gasline_conduit::reliable::{HEADER, SMALLEST_DATAGRAM};
 
 /// The start of what a rank publishes. Its IP addresses follow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]

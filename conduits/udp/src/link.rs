@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use gasline_conduit::{Body, MIN_MESSAGE, Rank};
 
 use crate::directory::{Directory, Route};
-use gasline_conduit::reliable::{Network, Profile};
 use crate::socket::Socket;
+use gasline_conduit::reliable::{Network, Profile};
 
 /// The socket, and the routes to peers.
 pub struct Link {

@@ -19,9 +19,9 @@ use crate::directory::{Directory, EndpointAddress, Local};
 use crate::link::Link;
 use crate::lookout::Lookout;
 use crate::nic::{self, Nic};
-use gasline_conduit::reliable::Endpoint;
 use crate::socket::Socket;
 use crate::trial;
+use gasline_conduit::reliable::Endpoint;
 
 /// Seconds for which a peer may be cut off.
 const DEFAULT_TIMEOUT: f64 = 15.0;

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gasline::Result;
 use gasline::raw::{
@@ -18,6 +18,7 @@ const SEGMENT: usize = 4 << 20;
 const ECHO: Message = Message { handler: 200, args: &[], payload: None };
 
 static HANDLED: AtomicU32 = AtomicU32::new(0);
+static REPLIES: AtomicU32 = AtomicU32::new(0);
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
@@ -29,6 +30,7 @@ fn main() {
         Some("idle") => idle,
         Some("costs") => costs,
         Some("flood") => flood,
+        Some("scatter") => scatter,
         other => panic!("unknown argument {other:?}"),
     };
     if let Err(error) = run(action, argument.as_deref() == Some("largest")) {
@@ -50,6 +52,8 @@ fn run(action: fn(&'static Runtime) -> Result<()>, largest: bool) -> Result<()> 
 fn echo(_: *const (), token: &mut Token, _: &[u32], _: *mut u8, _: usize) {
     if token.is_request() {
         Runtime::current().unwrap().reply(token, ECHO, Mode::Wait).unwrap();
+    } else {
+        REPLIES.fetch_add(1, SeqCst);
     }
     HANDLED.fetch_add(1, SeqCst);
 }
@@ -151,4 +155,73 @@ fn flood(runtime: &'static Runtime) -> Result<()> {
     loop {
         put()?;
     }
+}
+
+/// Each rank does blocking 8-byte operations on random peers, and then keeps to one partner. For
+/// each phase it prints what it added to its counters. The second argument is their length.
+fn scatter(runtime: &'static Runtime) -> Result<()> {
+    let count: u64 = std::env::args().nth(2).unwrap().parse().unwrap();
+    let rank = runtime.rank();
+    let size = runtime.size();
+    let base = |of: u32| runtime.attached_segments()[of as usize].base;
+    // The first word counts atomics, and each rank has one after that.
+    let own_word = |at: u32| base(at) + 8 * (1 + rank as usize);
+    let domain = runtime.atomic_domain(AtomicType::U64, &[AtomicOp::Add])?;
+    let add = Atomic { ty: AtomicType::U64, op: AtomicOp::Add, operand: 1, comparand: 0 };
+    let mut stored = vec![0u64; size as usize];
+    let mut fetched = vec![0u64; size as usize];
+    let mut operate = |kind: &str, peer: u32| {
+        let done = &mut Event::new();
+        let then = Completion { done, local: Local::WithRemote, mode: Mode::Wait };
+        let stored = &mut stored[peer as usize];
+        let mut word = 0u64;
+        let bytes = (&raw mut word).cast();
+        let replies = REPLIES.load(SeqCst);
+        // SAFETY: the local words outlive the wait below, and the remote ones are in the segment.
+        unsafe {
+            match kind {
+                "put" => {
+                    *stored += 1;
+                    runtime.put(peer.into(), own_word(peer), (&raw const *stored).cast(), 8, then)
+                }
+                "get" => runtime.get(bytes, peer.into(), own_word(peer), 8, then),
+                "add" => runtime.atomic(domain, (peer.into(), base(peer)), add, bytes, then),
+                _ => runtime.request(peer, ECHO, Mode::Wait),
+            }
+        }?;
+        runtime.wait(done)?;
+        match kind {
+            "get" => assert_eq!(word, *stored),
+            "add" => assert!(std::mem::replace(&mut fetched[peer as usize], word + 1) <= word),
+            "request" => runtime.wait_until(|| REPLIES.load(SeqCst) > replies)?,
+            _ => {}
+        }
+        Result::Ok(())
+    };
+    let mut random = fastrand::Rng::with_seed(rank.into());
+    let mut phase = |name: &str, kind: &str, count: u64, partner: Option<u32>| {
+        let counters = || runtime.counters().pop().unwrap().1;
+        let before = counters();
+        let start = Instant::now();
+        for _ in 0..count {
+            operate(kind, partner.unwrap_or_else(|| (rank + random.u32(1..size)) % size))?;
+        }
+        runtime.barrier_blocking(runtime.world())?;
+        let time = start.elapsed().as_micros() / u128::from(count);
+        let changes = before.iter().zip(counters());
+        let changes = changes.map(|((_, old), (counter, new))| format!(" {counter}={}", new - old));
+        println!("{name}: microseconds={time}{}", changes.collect::<String>());
+        Result::Ok(())
+    };
+    for kind in ["add", "put"] {
+        phase("warm", kind, count, None)?;
+    }
+    for kind in ["put", "get", "request", "add"] {
+        phase(kind, kind, count, None)?;
+    }
+    phase("shift", "put", 400, Some(rank ^ 1))?;
+    phase("busy", "put", count, Some(rank ^ 1))?;
+    // SAFETY: the barriers have followed every atomic.
+    println!("added {}", unsafe { (base(rank) as *const u64).read_volatile() });
+    Ok(())
 }

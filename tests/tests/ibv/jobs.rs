@@ -88,3 +88,26 @@ fn a_program_starts_without_libibverbs_until_it_asks_for_it() {
         run("ibv").exited(1).said_only(&["cannot load libibverbs.so.1", "install rdma-core"]);
     });
 }
+
+#[test]
+fn random_traffic_past_the_bound_connects_no_more_and_a_busy_peer_gets_a_connection() {
+    guest(|| {
+        const RANKS: u64 = 6;
+        const EACH: u64 = 100;
+        let job = ranks(RANKS as u32, "scatter").arg(EACH.to_string()).flags(["--no-pshm"]);
+        let ended = job.env("GASLINE_IBV_MAX_CONNECTIONS", "2").run();
+        ended.succeeded();
+        let total = |phase: &str, counter: &str| -> u64 {
+            let lines = ended.stdout.lines().filter_map(|line| line.strip_prefix(phase));
+            let counts = lines.flat_map(str::split_whitespace);
+            counts.filter_map(|it| it.strip_prefix(counter)?.parse::<u64>().ok()).sum()
+        };
+        for phase in ["put:", "get:", "request:", "add:"] {
+            ended.check(total(phase, "connections=") == 0, &format!("connected in {phase}"));
+            ended.check(total(phase, "datagrams=") > EACH, &format!("no datagrams in {phase}"));
+        }
+        ended.check(total("add:", "relayed_atomics=") > EACH, "relayed no atomics");
+        assert_eq!(total("added", ""), 2 * RANKS * EACH);
+        ended.check(total("busy:", "writes=") == RANKS * EACH, "a busy peer had no connection");
+    });
+}

@@ -17,8 +17,8 @@ mod sender;
 mod tests;
 mod wire;
 
-pub use endpoint::Endpoint;
 use crate::{Body, Rank};
+pub use endpoint::Endpoint;
 use output::Output;
 pub use wire::HEADER;
 

@@ -4,8 +4,8 @@
 
 use std::hash::Hasher;
 
-use bytemuck::{Pod, Zeroable};
 use crate::Rank;
+use bytemuck::{Pod, Zeroable};
 use siphasher::sip::SipHasher13;
 
 /// The bytes before a frame's body.

@@ -158,7 +158,7 @@ impl Simulated {
         for (peer, buffer) in peers.clone().zip(buffers) {
             loop {
                 match self.try_move(is_put, peer, buffer) {
-                    Posted::Retry => poll(self),
+                    Posted::Retry | Posted::Declined => poll(self),
                     Posted::Copied => break buffer.fill(0xee),
                     Posted::Borrowed => break,
                 }

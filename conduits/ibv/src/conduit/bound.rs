@@ -1,4 +1,5 @@
-//! Keeps a channel's connections under a bound, by closing the least used when another is wanted.
+//! Keeps a channel's connections under a bound, by closing the least used when another is needed.
+//! Most traffic needs none (see [`unconnected`](super::unconnected)).
 //!
 //! Closing takes both ranks, since either may have work under way that the other cannot see. Each
 //! stops posting, lets its work complete, and sends a last message. It destroys its end once that
@@ -77,6 +78,16 @@ impl Connections {
     /// The places that are taken.
     pub fn count(&self) -> usize {
         self.attempts.len() + self.open.len() + self.closing.len()
+    }
+
+    /// The places that are neither taken nor wished for.
+    pub fn free(&self) -> usize {
+        self.bound.saturating_sub(self.count() + self.wishes.len())
+    }
+
+    /// Those in use.
+    pub fn open(&self) -> impl Iterator<Item = LinkId> {
+        self.open.iter().copied()
     }
 
     /// Whether any connection is being waited for, made or closed.
@@ -166,7 +177,6 @@ impl Ibv {
     /// whether that found nothing.
     #[cold]
     pub(super) fn tend_connections(&mut self, is_idle: bool) -> Result<()> {
-        self.connector.outcomes().into_iter().try_for_each(|outcome| self.resume(outcome))?;
         let now = Instant::now();
         if now >= self.connections.timers_due {
             self.connections.timers_due = now + FIRST_WAIT / 2;
@@ -253,6 +263,9 @@ impl Ibv {
             // Every message has been read in both directions, and the peer does the same.
             peer.credits = self.sizes.window as u8;
             peer.owed = 0;
+            if let Some(unconnected) = &mut self.unconnected {
+                unconnected.note_closed(rank, peer.generations[rail]);
+            }
         }
         self.connections.forget(id);
         self.counts.closed_connections += 1;

@@ -15,10 +15,11 @@ use gasline_conduit::nics::digest;
 use gasline_conduit::{Error, Rank, Result, TICK, Transit};
 
 use super::Ibv;
-use super::connector::{End, Outcome, Partner, Task};
+use super::connector::{End, Goal, Outcome, Partner, Product, Task};
 use super::link::{Link, LinkId, State, Use};
 use super::listener::{Handshake, Kind};
 use super::rail::Rail;
+use super::socket::Destination;
 use super::verbs::sys;
 
 /// The wait before a request is first repeated, and between two looks at the timers.
@@ -88,12 +89,22 @@ impl Ibv {
         self.start_task(id, None, wish.theirs);
     }
 
-    fn start_task(
-        &self,
-        id @ LinkId { peer, rail }: LinkId,
-        end: Option<End>,
-        theirs: Option<u32>,
-    ) {
+    fn start_task(&self, id: LinkId, end: Option<End>, theirs: Option<u32>) {
+        let partner = match theirs {
+            _ if id.peer == self.rank => Partner::Itself,
+            Some(number) => Partner::Number(number),
+            None => Partner::Unknown,
+        };
+        self.start_connector(id, Goal::End { end, partner });
+    }
+
+    /// Starts to find the way for datagrams to a peer.
+    #[cold]
+    pub(super) fn look_up(&self, id: LinkId) {
+        self.start_connector(id, Goal::Address);
+    }
+
+    fn start_connector(&self, id @ LinkId { peer, rail }: LinkId, goal: Goal) {
         let [here, there] =
             [self.rank, peer].map(|at| &self.plan.ranks[at as usize].addresses[rail]);
         let maker = self.rails[rail].maker.clone();
@@ -119,18 +130,28 @@ impl Ibv {
             retry_cnt: self.settings.retries,
             ..Default::default()
         };
-        let partner = match theirs {
-            _ if peer == self.rank => Partner::Itself,
-            Some(number) => Partner::Number(number),
-            None => Partner::Unknown,
-        };
-        self.connector.start(Task { id, maker, end, partner, attributes });
+        self.connector.start(Task { id, maker, goal, attributes });
+    }
+
+    /// Goes on with what the connector has made.
+    #[cold]
+    pub(super) fn take_outcomes(&mut self) -> Result<()> {
+        for Outcome { id, product, retries } in self.connector.outcomes() {
+            self.counts.connect_retries += retries;
+            match product.inspect_err(|_| _ = self.connections.abandon(id))? {
+                Product::End(end) => self.resume(id, end)?,
+                Product::Address(address) => {
+                    if let Some(unconnected) = &mut self.unconnected {
+                        unconnected.learn_address(id.peer, address);
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Goes on with an attempt whose end the connector has given back.
-    pub(super) fn resume(&mut self, Outcome { id, end, retries }: Outcome) -> Result<()> {
-        self.counts.connect_retries += retries;
-        let end = end.inspect_err(|_| _ = self.connections.abandon(id))?;
+    fn resume(&mut self, id: LinkId, end: End) -> Result<()> {
         let Some(attempt) = self.connections.attempts.get_mut(&id) else { return Ok(()) };
         attempt.due = Instant::now() + attempt.wait;
         match (end.is_joined, attempt.wish.theirs) {
@@ -269,8 +290,9 @@ impl Ibv {
             generation: to.generations[rail],
             kind: kind as u8,
         };
-        let listener = self.plan.ranks[peer as usize].addresses[rail].listener;
-        let sent = self.listeners[rail].send(&end.address, listener, handshake);
+        let number = self.plan.ranks[peer as usize].addresses[rail].listener;
+        let sent =
+            self.listeners[rail].send(Destination { address: &end.address, number }, handshake);
         sent.map_err(|cause| self.rails[rail].port.failure("send a datagram", cause))
     }
 

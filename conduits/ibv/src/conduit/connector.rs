@@ -1,4 +1,4 @@
-//! Makes and joins queue pairs on other threads, so that the channel's lock is not held meanwhile.
+//! Finds routes, and makes and joins queue pairs, on other threads than that with the channel's lock.
 //!
 //! On RoCE the kernel looks up the next hop's MAC address in these calls. That can take seconds,
 //! and in a large job it often times out and succeeds when tried again.
@@ -45,16 +45,28 @@ pub enum Partner {
     Itself,
 }
 
+/// How far a task goes.
+pub enum Goal {
+    /// It only finds the way to the peer.
+    Address,
+    /// It takes an end, which it makes if there is none, as far as `partner` allows.
+    End { end: Option<End>, partner: Partner },
+}
+
+/// What a task has made.
+pub enum Product {
+    Address(Arc<AddressHandle>),
+    End(End),
+}
+
 /// Work for a thread.
 pub struct Task {
     /// The connection.
     pub id: LinkId,
     /// Its rail's.
     pub maker: Arc<Maker>,
-    /// Made if there is none.
-    pub end: Option<End>,
-    /// What to join it to.
-    pub partner: Partner,
+    /// What to make.
+    pub goal: Goal,
     /// For every change of state.
     pub attributes: sys::ibv_qp_attr,
 }
@@ -63,8 +75,8 @@ pub struct Task {
 pub struct Outcome {
     /// The connection.
     pub id: LinkId,
-    /// The end, taken as far as the task allowed.
-    pub end: Result<End>,
+    /// What was made.
+    pub product: Result<Product>,
     /// The calls that were tried again.
     pub retries: u64,
 }
@@ -123,11 +135,14 @@ impl Connector {
         }
     }
 
+    /// Whether any task has finished.
+    #[inline]
+    pub fn has_outcomes(&self) -> bool {
+        self.0.has_outcomes.load(Relaxed)
+    }
+
     /// Takes the outcomes that there are.
     pub fn outcomes(&self) -> Vec<Outcome> {
-        if !self.0.has_outcomes.load(Relaxed) {
-            return Vec::new();
-        }
         let mut state = self.0.lock();
         self.0.has_outcomes.store(false, Relaxed);
         let _ = self.0.bell.read();
@@ -159,10 +174,10 @@ impl Shared {
             drop(state);
             let id = task.id;
             let mut retries = 0;
-            let end = self.run(task, &mut retries);
+            let product = self.run(task, &mut retries);
             state = self.lock();
             if !self.is_closed.load(Relaxed) {
-                state.outcomes.push(Outcome { id, end, retries });
+                state.outcomes.push(Outcome { id, product, retries });
                 self.has_outcomes.store(true, Relaxed);
                 let _ = self.bell.write(1);
             }
@@ -170,14 +185,18 @@ impl Shared {
         state.threads -= 1;
     }
 
-    fn run(&self, task: Task, retries: &mut u64) -> Result<End> {
-        let Task { id: LinkId { peer, .. }, maker, end, partner, mut attributes } = task;
+    fn run(&self, task: Task, retries: &mut u64) -> Result<Product> {
+        let Task { id: LinkId { peer, .. }, maker, goal, mut attributes } = task;
         let no_route = |cause| maker.port.unreachable(peer, &format!("no route to it ({cause})"));
+        let mut look_up = || {
+            let address = self.persist(retries, || maker.adapter.address(attributes.ah_attr));
+            address.map(Arc::new).map_err(no_route)
+        };
+        let Goal::End { end, partner } = goal else { return look_up().map(Product::Address) };
         let mut end = match end {
             Some(end) => end,
             None => {
-                let address = self.persist(retries, || maker.adapter.address(attributes.ah_attr));
-                let address = Arc::new(address.map_err(no_route)?);
+                let address = look_up()?;
                 let queue_pair = maker.make()?.0;
                 let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
                 let ready = queue_pair.advance(sys::IBV_QPS_INIT, attributes, mask);
@@ -186,7 +205,7 @@ impl Shared {
             }
         };
         attributes.dest_qp_num = match partner {
-            Partner::Unknown => return Ok(end),
+            Partner::Unknown => return Ok(Product::End(end)),
             Partner::Number(number) => number,
             Partner::Itself => end.queue_pair.number(),
         };
@@ -206,7 +225,7 @@ impl Shared {
         let sending = end.queue_pair.advance(sys::IBV_QPS_RTS, attributes, to_send);
         sending.map_err(|cause| maker.port.failure("connect a queue pair", cause))?;
         end.is_joined = true;
-        Ok(end)
+        Ok(Product::End(end))
     }
 
     /// Repeats `call` for as long as it fails in the way that a look-up under load does.

@@ -3,7 +3,7 @@
 macro_rules! counts {
     ($($(#[$doc:meta])* $name:ident,)*) => {
         /// The counters that are not kept by rail.
-        #[derive(Default)]
+        #[derive(Clone, Copy, Default)]
         pub struct Counts {
             $($(#[$doc])* pub $name: u64,)*
         }
@@ -32,12 +32,16 @@ counts! {
     signalled,
     /// Messages.
     sends,
+    /// Messages that went in datagrams, for want of a connection.
+    unconnected_sends,
     /// Pieces of puts.
     writes,
     /// Pieces of gets.
     reads,
     /// Atomics.
     atomics,
+    /// Those that their target was asked to post, for want of a connection.
+    relayed_atomics,
     /// Reads that confirmed a write.
     fences,
     /// Regions registered for the runtime.
@@ -46,8 +50,8 @@ counts! {
     credit_messages,
     /// Sends refused for want of a credit.
     credit_stalls,
-    /// Requests to connect that were sent again.
+    /// Requests to connect, and messages in datagrams, that were sent again.
     retransmits,
-    /// Datagrams and messages that were not of this job.
+    /// Datagrams and messages that were not of this job, or of no use.
     drops,
 }

@@ -69,6 +69,12 @@ impl Link {
         Self { end, last_use, has_last_message: false, state, pending, oldest: 0 }
     }
 
+    /// The sequence number of the next work request.
+    #[inline]
+    pub fn next_sequence(&self) -> u16 {
+        self.oldest.wrapping_add(self.pending.len() as u16)
+    }
+
     /// Whether both ends have posted their last message.
     pub fn is_finished(&self) -> bool {
         matches!(self.state, State::Closing) && self.has_last_message
@@ -106,9 +112,12 @@ impl Ibv {
         }
         let generation = self.peers[peer as usize].generations[rail];
         let link = self.peers[peer as usize].link(rail);
-        let sequence = link.oldest.wrapping_add(link.pending.len() as u16);
+        let sequence = link.next_sequence();
         link.pending.push_back(pending);
         link.last_use = Use::Recent;
+        if let Some(unconnected) = &mut self.unconnected {
+            unconnected.note_use(LinkId { peer, rail }, request.opcode, local.len());
+        }
         let wr_id = Tag::Work { peer, generation, sequence }.id();
         let request = sys::ibv_send_wr { wr_id, ..request };
         // SAFETY: the caller's promise.
@@ -144,12 +153,16 @@ impl Ibv {
         }
         let succeeded = status == sys::IBV_WC_SUCCESS;
         let count = sequence.wrapping_sub(link.oldest) + u16::from(succeeded);
-        link.oldest = link.oldest.wrapping_add(count);
+        let first = link.oldest;
+        link.oldest = first.wrapping_add(count);
         self.rails[rail].requests.give(peer, count.into());
         for pending in link.pending.drain(..count as usize).flatten() {
             self.unfinished -= 1;
             // SAFETY: the adapter has completed the request, which has left the queue.
             unsafe { self.transfers.complete(pending, sink) };
+        }
+        if peer == self.rank {
+            self.answer_relayed(rail, first, count);
         }
         if succeeded { Ok(()) } else { self.fail(peer, rail, status) }
     }

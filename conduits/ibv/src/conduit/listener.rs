@@ -1,17 +1,12 @@
-//! A rail's datagram queue pair, on which ranks exchange what they need in order to connect.
+//! The socket of a rail on which ranks exchange what they need in order to connect.
 
 use std::io;
-use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use gasline_conduit::{Rank, Result, memlock};
+use gasline_conduit::{Rank, Result};
 
-use super::memory::RailPool;
-use super::rail::{Rail, Tag};
-use super::verbs::{AddressHandle, QueuePair, sys};
-
-/// A received datagram follows this much room for a global routing header.
-const HEADER: usize = 40;
+use super::rail::{Purpose, Rail};
+use super::socket::{Capacity, Destination, Socket};
 
 /// What a handshake says of the sender's end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,109 +37,31 @@ pub struct Handshake {
 
 /// Sends and receives handshakes, which may be lost.
 pub struct Listener {
-    queue_pair: QueuePair,
-    incoming: RailPool,
-    outgoing: RailPool,
-    /// The destination of each outgoing buffer that is in use.
-    destinations: Vec<Option<Arc<AddressHandle>>>,
+    /// What they travel on.
+    pub socket: Socket,
     job: u64,
-}
-
-/// The key that a datagram must carry. Those with the top bit set are privileged.
-fn queue_key(job: u64) -> u32 {
-    job as u32 >> 1
 }
 
 impl Listener {
     /// Makes a listener with `depth` buffers each way.
     pub fn new(rail: &Rail, depth: u32, job: u64) -> Result<Self> {
-        let incoming = RailPool::new(rail, depth, HEADER + size_of::<Handshake>())?;
-        let outgoing = RailPool::new(rail, depth, size_of::<Handshake>())?;
-        let queue_pair = Self::queue_pair(rail, depth, job).map_err(|cause| {
-            let action = format!("make a datagram queue pair on {}", rail.port);
-            memlock::explain(&action, depth as usize * 128, cause)
-        })?;
-        let destinations = vec![None; depth as usize];
-        let listener = Self { queue_pair, incoming, outgoing, destinations, job };
-        let posted = (0..depth).try_for_each(|index| listener.repost(index));
-        posted.map_err(|cause| rail.port.failure("post a receive", cause))?;
-        Ok(listener)
+        let capacity = Capacity { sends: depth, receives: depth, size: size_of::<Handshake>() };
+        Ok(Self { socket: Socket::new(rail, Purpose::Handshakes, capacity, job)?, job })
     }
 
-    fn queue_pair(rail: &Rail, depth: u32, job: u64) -> io::Result<QueuePair> {
-        let cap = sys::ibv_qp_cap {
-            max_send_wr: depth,
-            max_recv_wr: depth,
-            max_send_sge: 1,
-            max_recv_sge: 1,
-            max_inline_data: 0,
-        };
-        let (pair, _) = rail.adapter.queue_pair(sys::IBV_QPT_UD, cap, None)?;
-        let port_num = rail.port.number;
-        let pkey_index = rail.port.site.pkey_index;
-        let qkey = queue_key(job);
-        let attributes = sys::ibv_qp_attr { port_num, pkey_index, qkey, ..Default::default() };
-        let identity = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_QKEY;
-        pair.advance(sys::IBV_QPS_INIT, attributes, identity)?;
-        pair.advance(sys::IBV_QPS_RTR, attributes, 0)?;
-        pair.advance(sys::IBV_QPS_RTS, attributes, sys::IBV_QP_SQ_PSN)?;
-        Ok(pair)
-    }
-
-    /// The number by which peers name it.
-    pub fn number(&self) -> u32 {
-        self.queue_pair.number()
-    }
-
-    /// Sends to listener `number` at `address`. With no buffer free, the handshake is lost.
-    pub fn send(
-        &mut self,
-        address: &Arc<AddressHandle>,
-        number: u32,
-        handshake: Handshake,
-    ) -> io::Result<()> {
-        let Some(index) = self.outgoing.pool.take() else { return Ok(()) };
-        let mut part = self.outgoing.part(index, size_of::<Handshake>());
-        let mut request = sys::ibv_send_wr {
-            wr_id: Tag::DatagramOut(index).id(),
-            sg_list: &mut part,
-            num_sge: 1,
-            opcode: sys::IBV_WR_SEND,
-            // The completion also wakes a sleeping thread, which then learns of the new timer.
-            send_flags: sys::IBV_SEND_SIGNALED,
-            ..Default::default()
-        };
-        request.wr.ud.ah = address.raw();
-        request.wr.ud.remote_qpn = number;
-        request.wr.ud.remote_qkey = queue_key(self.job);
-        self.destinations[index as usize] = Some(address.clone());
-        // SAFETY: the buffer holds a handshake, and it and the address are kept until `sent`.
-        unsafe {
-            self.outgoing.pool.buffer(index).cast::<Handshake>().write(handshake);
-            self.queue_pair.post_send(&mut request)
-        }
-    }
-
-    /// Frees the buffer of a handshake that has left.
-    pub fn sent(&mut self, index: u32) {
-        self.destinations[index as usize] = None;
-        self.outgoing.pool.give(index);
+    /// Sends to a peer's listener. With no buffer free, the handshake is lost.
+    pub fn send(&mut self, to: Destination<'_>, handshake: Handshake) -> io::Result<()> {
+        self.socket.send(to, 0, &[bytemuck::bytes_of(&handshake).into()])
     }
 
     /// Takes the datagram that a completion reported, if it is a handshake of this job.
     pub fn receive(&mut self, index: u32, len: u32) -> io::Result<Option<(Handshake, Kind)>> {
-        // SAFETY: the buffer is large enough, the adapter has done with it, and any bytes will do.
-        let handshake =
-            unsafe { self.incoming.pool.buffer(index).add(HEADER).cast::<Handshake>().read() };
-        self.repost(index)?;
-        let whole = len as usize == HEADER + size_of::<Handshake>();
+        // SAFETY: the completion was for this buffer, which is copied before it is reposted.
+        let bytes = unsafe { self.socket.datagram(index, len) };
+        let handshake = bytemuck::try_pod_read_unaligned::<Handshake>(bytes).ok();
+        self.socket.repost(index)?;
+        let Some(handshake) = handshake.filter(|it| it.job == self.job) else { return Ok(None) };
         let kind = [Kind::Request, Kind::Answer, Kind::Closed].get(usize::from(handshake.kind));
-        Ok((whole && handshake.job == self.job).then_some(handshake).zip(kind.copied()))
-    }
-
-    fn repost(&self, index: u32) -> io::Result<()> {
-        let id = Tag::DatagramIn(index).id();
-        // SAFETY: the buffer is read only after its completion, and outlives the queue pair.
-        unsafe { self.queue_pair.post_receive(id, self.incoming.whole(index)) }
+        Ok(kind.map(|kind| (handshake, *kind)))
     }
 }

@@ -10,7 +10,7 @@ use super::Ibv;
 use super::batch::{Local, gather};
 use super::link::{LinkId, State};
 use super::memory::part;
-use super::verbs::sys;
+use super::verbs::{immediate_send, immediate_word, sys};
 
 /// In place of the credits of an empty message: the sender will post nothing more on this connection.
 const LAST_MESSAGE: u8 = 127;
@@ -26,17 +26,14 @@ struct Header {
 impl Header {
     #[inline]
     fn request(self) -> sys::ibv_send_wr {
-        let word = self.source << 8 | u32::from(self.credits) << 1 | u32::from(self.only_credits);
-        let mut request =
-            sys::ibv_send_wr { opcode: sys::IBV_WR_SEND_WITH_IMM, ..Default::default() };
-        request.__bindgen_anon_1.imm_data = word.to_be();
-        request
+        immediate_send(
+            self.source << 8 | u32::from(self.credits) << 1 | u32::from(self.only_credits),
+        )
     }
 
     #[inline]
     fn of(completion: &sys::ibv_wc) -> Self {
-        // SAFETY: both members of the union are plain words.
-        let word = u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data });
+        let word = immediate_word(completion);
         Self { source: word >> 8, credits: word as u8 >> 1, only_credits: word & 1 != 0 }
     }
 }
@@ -48,6 +45,11 @@ impl Ibv {
         let len = head.len() + body.len();
         assert!(len <= self.sizes.message, "a message of {len} bytes is too large");
         let rail = self.peers[peer as usize].primary();
+        if self.unconnected.is_some()
+            && let Some(is_taken) = self.send_unconnected(LinkId { peer, rail }, head, body)
+        {
+            return Ok(is_taken);
+        }
         // A message may not overtake the rest of a put that it is to announce.
         if !self.can_start(peer, rail, 1)? || self.transfers.is_starting_unstriped_put(peer) {
             return Ok(false);

@@ -18,6 +18,8 @@ mod rail;
 mod rdma;
 mod settings;
 mod site;
+mod socket;
+mod unconnected;
 mod verbs;
 
 use gasline_conduit::transfer::{self, Transfers};
@@ -34,8 +36,9 @@ use listener::Listener;
 use memory::{RailPool, Region};
 pub use open::{channels_for_nics, open, probe};
 use plan::{Plan, Sizes};
-use rail::{Rail, Tag};
+use rail::{Purpose, Rail, Tag};
 use settings::Settings;
+use unconnected::Unconnected;
 use verbs::{status_text, sys};
 
 /// The most ports that a channel uses.
@@ -86,6 +89,8 @@ impl Peer {
 struct Ibv {
     listeners: Vec<Listener>,
     peers: Vec<Peer>,
+    /// Only in a job that may want more connections than the bound.
+    unconnected: Option<Box<Unconnected>>,
     connections: Connections,
     connector: Connector,
     /// Its bounce buffers also hold the messages that are not inline.
@@ -141,11 +146,17 @@ impl Ibv {
             (Tag::Message(index), sys::IBV_WC_SUCCESS) => self.receive(rail, index, done, sink),
             // A connection broke in the middle of a message. Its send queue reports why.
             (Tag::Message(index), sys::IBV_WC_WR_FLUSH_ERR) => self.rails[rail].repost(index),
-            (Tag::DatagramIn(index), sys::IBV_WC_SUCCESS) => {
-                self.receive_handshake(rail, index, done.byte_len)
-            }
-            (Tag::DatagramOut(index), sys::IBV_WC_SUCCESS) => {
-                self.listeners[rail].sent(index);
+            (Tag::DatagramIn(purpose, index), sys::IBV_WC_SUCCESS) => match purpose {
+                Purpose::Handshakes => self.receive_handshake(rail, index, done.byte_len),
+                Purpose::Traffic => self.receive_datagram(rail, index, done, sink),
+            },
+            (Tag::DatagramOut(purpose, index), sys::IBV_WC_SUCCESS) => {
+                match purpose {
+                    Purpose::Handshakes => self.listeners[rail].socket.sent(index),
+                    Purpose::Traffic => {
+                        self.unconnected.iter_mut().for_each(|it| it.sent(rail, index))
+                    }
+                }
                 Ok(())
             }
             (_, status) => {
@@ -174,7 +185,8 @@ impl Conduit for Ibv {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.post_batch()
+        self.post_batch()?;
+        if self.unconnected.is_some() { self.flush_unconnected() } else { Ok(()) }
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool> {
@@ -192,6 +204,12 @@ impl Conduit for Ibv {
             }
         }
         self.return_credits()?;
+        if self.connector.has_outcomes() {
+            self.take_outcomes()?;
+        }
+        if self.unconnected.is_some() {
+            self.tend_unconnected(!found, sink)?;
+        }
         if self.connections.is_changing() {
             self.tend_connections(!found)?;
         }
@@ -214,6 +232,8 @@ impl Conduit for Ibv {
         if self.held.is_some() {
             return Ok(Sleep::Busy);
         }
+        // What this sends completes before the queues are looked at, or else raises an event.
+        let timer = if self.unconnected.is_some() { self.settle_unconnected()? } else { None };
         let mut readable = vec![self.connector.fd()];
         for (index, rail) in self.rails.iter().enumerate() {
             readable.push(rail.adapter.arm().map_err(self.poll_failure(index))?);
@@ -232,12 +252,14 @@ impl Conduit for Ibv {
         let due = self.connections.is_changing().then_some(connect::FIRST_WAIT);
         let due = due.or(is_down.then_some(TICK));
         let reviews = self.rails.iter_mut().filter_map(|rail| rail.requests.review());
-        let timeout = reviews.chain(self.transfers.review()).chain(due).min();
+        let timeout = reviews.chain(self.transfers.review()).chain(due).chain(timer).min();
         Ok(Sleep::Until { readable, timeout })
     }
 
     fn is_drained(&self) -> bool {
-        self.unfinished == 0 && self.transfers.is_empty()
+        self.unfinished == 0
+            && self.transfers.is_empty()
+            && self.unconnected.as_ref().is_none_or(|it| it.is_drained())
     }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
@@ -251,7 +273,12 @@ impl Conduit for Ibv {
     fn counters(&self) -> Vec<(&'static str, u64)> {
         const NAMES: [&str; MAX_RAILS] =
             ["rail0_bytes", "rail1_bytes", "rail2_bytes", "rail3_bytes"];
-        let mut list = self.counts.list();
+        let datagrams = self.unconnected.as_ref().map(|it| it.counters()).unwrap_or_default();
+        let mut counts = self.counts;
+        counts.retransmits += datagrams.retransmits;
+        counts.drops += datagrams.drops;
+        let mut list = counts.list();
+        list.extend([("datagrams", datagrams.datagrams)]);
         let transfer::Counts { bounced, striped, pinned_bytes, .. } = self.transfers.counts;
         list.extend([("bounced", bounced), ("striped", striped), ("pinned_bytes", pinned_bytes)]);
         list.extend([("pins", self.transfers.pins_made())]);
@@ -265,6 +292,7 @@ impl Conduit for Ibv {
             let pending: usize = peer.links.iter().flatten().map(|link| link.pending.len()).sum();
             let waits = [
                 self.describe_connecting(rank as Rank),
+                self.unconnected.as_ref().and_then(|it| it.describe(rank as Rank)),
                 (peer.credits == 0).then(|| "receive credits".to_owned()),
                 (pending > 0).then(|| format!("{pending} work requests")),
             ];
@@ -279,6 +307,7 @@ impl Conduit for Ibv {
         self.connector.close();
         self.connections.attempts.clear();
         self.listeners.clear();
+        self.unconnected.iter_mut().for_each(|it| it.close());
         self.peers.clear();
         self.transfers.deregister();
     }

@@ -19,6 +19,7 @@ use super::plan::{Address, Plan, RankAddress, Sizes};
 use super::ports::{self, Port};
 use super::rail::Rail;
 use super::settings::{Ports, Settings};
+use super::unconnected::Unconnected;
 use super::{Ibv, MAX_RAILS, POLL_BATCH, Peer, verbs};
 
 /// The descriptors that a channel needs for its devices and for probes.
@@ -65,17 +66,20 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     let job = setup.mark("handshakes");
 
     let Choice { ports, home, active, placement, .. } = Choice::new(&settings, &mut setup)?;
+    let on_host = hosts.iter().filter(|host| **host == hosts[rank as usize]).count();
+    let bound = settings.max_connections.unwrap_or(default_bound(on_host * channel.count));
     let mut mine = RankAddress::zeroed();
     let mut rails = Vec::new();
     let mut listeners = Vec::new();
     mine.rails = ports.len() as u16;
     mine.home = home as u16;
     mine.active_ports = active as u32;
+    mine.bound = bound as u32;
     for (port, address) in ports.into_iter().zip(&mut mine.addresses) {
         tracing::debug!(port = port.describe(), "opening");
         let rail = Rail::new(port, &sizes, hosts.len())?;
         let listener = Listener::new(&rail, sizes.handshakes, job)?;
-        *address = Address::new(&rail.port, listener.number());
+        *address = Address::new(&rail.port, listener.socket.number());
         rails.push(rail);
         listeners.push(listener);
     }
@@ -96,9 +100,7 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     // through the same adapter stays behind it, but what comes through another may not, be it one
     // that the job leaves to an MPI.
     let can_overtake = plan.has_several_ports && rails.iter().any(|rail| rail.port.is_hardware());
-    let on_host = hosts.iter().filter(|host| **host == hosts[rank as usize]).count();
-    let bound = settings.max_connections.unwrap_or(default_bound(on_host * channel.count));
-    Ok(Box::new(Ibv {
+    let mut ibv = Box::new(Ibv {
         transfers: transfers(&rails, &sizes, &plan)?,
         discards: rails.iter().map(|rail| RailPool::new(rail, 1, 8)).collect::<Result<_>>()?,
         creditors: Vec::with_capacity(peers.len().min(sizes.receives as usize)),
@@ -106,6 +108,7 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         connections: Connections::new(bound),
         listeners,
         peers,
+        unconnected: None,
         rails,
         batch: Batch::new(),
         completions: Box::new([Default::default(); POLL_BATCH]),
@@ -125,7 +128,11 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         channels: channel.count,
         placement,
         settings,
-    }))
+    });
+    if ibv.plan.is_past_bound {
+        ibv.unconnected = Some(Box::new(Unconnected::open(&ibv, &mut setup)?));
+    }
+    Ok(ibv)
 }
 
 fn transfers(rails: &[Rail], sizes: &Sizes, plan: &Plan) -> Result<Transfers<Region>> {

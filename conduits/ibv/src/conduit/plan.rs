@@ -5,6 +5,7 @@ use gasline_conduit::{Error, MIN_MESSAGE, Rank, Result};
 
 use super::MAX_RAILS;
 use super::ports::Port;
+use super::socket::Capacity;
 use super::verbs::sys;
 
 /// The most ranks that a message's immediate word can name.
@@ -12,6 +13,9 @@ const MAX_RANKS: usize = 1 << 24;
 
 /// Credits go back half a window at a time, so a peer has at most two such messages under way.
 const CREDIT_MESSAGES: u32 = 2;
+
+/// No less than the reliable protocol sends at once.
+const DATAGRAM_SENDS: u32 = 64;
 
 /// `IBV_QPF_GRH_REQUIRED`, a macro that the bindings lack.
 const GRH_REQUIRED: u8 = 1;
@@ -66,6 +70,11 @@ impl Address {
         }
     }
 
+    /// The bytes in the port's largest packet.
+    pub fn mtu_bytes(&self) -> usize {
+        128 << self.mtu.clamp(1, 5)
+    }
+
     /// Whether packets between two ports carry GIDs. Both ends get the same answer.
     pub fn needs_gid(&self, other: &Self) -> bool {
         self.global != 0 || other.global != 0 || self.gid[..8] != other.gid[..8]
@@ -84,6 +93,8 @@ pub struct RankAddress {
     pub home: u16,
     /// How many ports its host has up.
     pub active_ports: u32,
+    /// The most connections that it keeps.
+    pub bound: u32,
 }
 
 /// The sizes of queues and buffers. They depend only on what every rank knows.
@@ -101,6 +112,13 @@ pub struct Sizes {
     pub rail_depth: u16,
     /// Buffers for requests to connect, in each direction.
     pub handshakes: u32,
+    /// Buffers for peers that have no connection. Their size is the port's to say.
+    pub datagrams: Capacity,
+    /// The bytes that may be in flight to such a peer.
+    pub datagram_window: usize,
+    /// The least transfer that is worth a connection by itself, since copying it into messages and
+    /// out of them would take about as long as connecting.
+    pub worth_connecting: usize,
     /// The count and size of the outgoing and bounce buffers, smallest first.
     pub pools: [(u16, usize); 3],
     /// The pieces that may have registrations of their own at once.
@@ -125,6 +143,9 @@ impl Sizes {
                 link_depth: 4,
                 rail_depth: 8,
                 handshakes: 2,
+                datagrams: Capacity { sends: DATAGRAM_SENDS, receives: 8, size: 0 },
+                datagram_window: 4 << 10,
+                worth_connecting: 32 << 10,
                 pools: [(2, 64), (2, MIN_MESSAGE), (2, 8 << 10)],
                 pins: 2,
                 stripe: 32 << 10,
@@ -144,6 +165,13 @@ impl Sizes {
             link_depth: 128,
             rail_depth: 2048 / parts,
             handshakes: (2 * peers).clamp(8, 256),
+            datagrams: Capacity {
+                sends: DATAGRAM_SENDS,
+                receives: (64 * peers).min(512 / u32::from(parts)),
+                size: 0,
+            },
+            datagram_window: 32 << 10,
+            worth_connecting: 1 << 20,
             pools: [(256, 256), (64 / parts, 8 << 10), (16 / parts, 64 << 10)],
             pins: 32 / parts,
             stripe: 128 << 10,
@@ -164,6 +192,13 @@ pub struct Plan {
     pub atomics: bool,
     /// Whether any host has more than one port up.
     pub has_several_ports: bool,
+    /// Whether any rank may want more connections than its bound.
+    pub is_past_bound: bool,
+}
+
+/// The error for a rank whose part of an exchange cannot be read.
+pub fn other_build(rank: usize) -> Error {
+    Error::Local(format!("rank {rank} runs another build of the ibv conduit"))
 }
 
 impl Plan {
@@ -171,9 +206,8 @@ impl Plan {
     pub fn new(gathered: &[Vec<u8>]) -> Result<Self> {
         let read = |(rank, bytes): (usize, &Vec<u8>)| {
             let theirs = bytemuck::try_pod_read_unaligned::<RankAddress>(bytes).ok();
-            theirs.filter(|theirs| (1..=MAX_RAILS).contains(&theirs.rails.into())).ok_or_else(
-                || Error::Local(format!("rank {rank} runs another build of the ibv conduit")),
-            )
+            let theirs = theirs.filter(|theirs| (1..=MAX_RAILS).contains(&theirs.rails.into()));
+            theirs.ok_or_else(|| other_build(rank))
         };
         let ranks = gathered.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
         let rails = ranks.iter().map(|theirs| theirs.rails.into()).min().unwrap_or(1);
@@ -205,7 +239,8 @@ impl Plan {
         let max_piece = addresses().map(|address| address.max_piece as usize).min().unwrap_or(0);
         let atomics = addresses().all(|address| address.atomics != 0);
         let has_several_ports = ranks.iter().any(|theirs| theirs.active_ports > 1);
-        Ok(Self { ranks, rails, max_piece, atomics, has_several_ports })
+        let is_past_bound = ranks.iter().any(|theirs| ranks.len() * rails > theirs.bound as usize);
+        Ok(Self { ranks, rails, max_piece, atomics, has_several_ports, is_past_bound })
     }
 
     /// The rail for the messages of two ranks. Both use one, so that they need one connection.
@@ -229,7 +264,7 @@ mod tests {
         change(&mut address);
         let addresses = [address; MAX_RAILS];
         let active_ports = rails.into();
-        bytemuck::bytes_of(&RankAddress { addresses, rails, home, active_ports }).to_vec()
+        bytemuck::bytes_of(&RankAddress { addresses, rails, home, active_ports, bound: 2 }).to_vec()
     }
 
     #[test]

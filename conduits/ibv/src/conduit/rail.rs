@@ -11,6 +11,15 @@ use super::plan::Sizes;
 use super::ports::Port;
 use super::verbs::{Adapter, QueuePair, SharedQueue, sys};
 
+/// Which of a rail's sockets.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// The listener's.
+    Handshakes,
+    /// The one for peers that have no connection.
+    Traffic,
+}
+
 /// What a completion is for. It travels as the work request's 64-bit identifier.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Tag {
@@ -18,10 +27,10 @@ pub enum Tag {
     Work { peer: Rank, generation: u16, sequence: u16 },
     /// A message came into this buffer of the shared queue.
     Message(u32),
-    /// A handshake came into this buffer of the listener.
-    DatagramIn(u32),
-    /// A handshake left this buffer of the listener.
-    DatagramOut(u32),
+    /// A datagram came into this buffer of a socket.
+    DatagramIn(Purpose, u32),
+    /// A datagram left this buffer of a socket.
+    DatagramOut(Purpose, u32),
 }
 
 impl Tag {
@@ -30,11 +39,11 @@ impl Tag {
     pub fn id(self) -> u64 {
         let (high, low) = match self {
             Self::Work { peer, generation, sequence } => {
-                (peer + 3, u32::from(generation) << 16 | u32::from(sequence))
+                (peer + 5, u32::from(generation) << 16 | u32::from(sequence))
             }
             Self::Message(index) => (0, index),
-            Self::DatagramIn(index) => (1, index),
-            Self::DatagramOut(index) => (2, index),
+            Self::DatagramIn(purpose, index) => (1 + purpose as u32, index),
+            Self::DatagramOut(purpose, index) => (3 + purpose as u32, index),
         };
         u64::from(high) << 32 | u64::from(low)
     }
@@ -44,10 +53,12 @@ impl Tag {
     pub fn from_id(id: u64) -> Self {
         match ((id >> 32) as u32, id as u32) {
             (0, index) => Self::Message(index),
-            (1, index) => Self::DatagramIn(index),
-            (2, index) => Self::DatagramOut(index),
+            (1, index) => Self::DatagramIn(Purpose::Handshakes, index),
+            (2, index) => Self::DatagramIn(Purpose::Traffic, index),
+            (3, index) => Self::DatagramOut(Purpose::Handshakes, index),
+            (4, index) => Self::DatagramOut(Purpose::Traffic, index),
             (high, low) => {
-                Self::Work { peer: high - 3, generation: (low >> 16) as u16, sequence: low as u16 }
+                Self::Work { peer: high - 5, generation: (low >> 16) as u16, sequence: low as u16 }
             }
         }
     }
@@ -123,8 +134,9 @@ impl Rail {
     pub fn new(port: Port, sizes: &Sizes, ranks: usize) -> Result<Self> {
         let mut requests = Quota::new(ranks, sizes.rail_depth, 2);
         requests.limit(2 * usize::from(sizes.rail_depth));
+        let datagrams = 2 * sizes.handshakes + sizes.datagrams.sends + sizes.datagrams.receives;
         // A fenced write is admitted as one request and starts two.
-        let entries = requests.most() + 1 + sizes.receives + 2 * sizes.handshakes;
+        let entries = requests.most() + 1 + sizes.receives + datagrams;
         // Hardware queues are pinned memory, at about this many bytes an entry.
         let need = entries as usize * 64;
         let fail = |cause| memlock::explain(&format!("make the queues of {port}"), need, cause);

@@ -138,6 +138,9 @@ impl Rdma for Ibv {
         len: usize,
         ticket: Ticket,
     ) -> Result<Posted> {
+        if self.declines(to.rank, len) {
+            return Ok(Posted::Declined);
+        }
         let span = Span { is_put: true, remote: to, local: source.cast_mut(), len };
         // SAFETY: the caller's promise; a put only reads.
         unsafe { transfer::start(self, span, ticket) }
@@ -150,6 +153,9 @@ impl Rdma for Ibv {
         len: usize,
         ticket: Ticket,
     ) -> Result<Posted> {
+        if self.declines(from.rank, len) {
+            return Ok(Posted::Declined);
+        }
         let span = Span { is_put: false, remote: from, local: destination, len };
         // SAFETY: the caller's promise.
         unsafe { transfer::start(self, span, ticket) }
@@ -177,25 +183,36 @@ impl Rdma for Ibv {
         let (opcode, compare_add, swap) = native(atomic).expect("`has_atomic` was not asked");
         // Atomics are atomic only among those of one device, so all go through the owner's home.
         let rail = self.plan.home(at.rank);
-        if !self.can_start(at.rank, rail, 1)? {
+        let link = LinkId { peer: at.rank, rail };
+        let is_relayed = self.lacks(link);
+        let has_room = match is_relayed {
+            true => self.rails[rail].requests.admits(at.rank),
+            false => self.can_start(at.rank, rail, 1)?,
+        };
+        if !has_room {
             return Ok(Posted::Retry);
         }
         let mut pending = Pending::of(ticket);
-        let local = Local::Registered(if fetched.is_null() {
+        let local = if fetched.is_null() {
             self.discards[rail].part(0, 8)
         } else {
             // SAFETY: the caller's promise.
             let buffer = unsafe { self.transfers.buffer_for(at.rank, fetched, 8, &mut pending) };
             let Some(buffer) = buffer else { return Ok(Posted::Retry) };
             part(buffer.start, 8, buffer.handle[rail])
-        });
+        };
         let mut request = sys::ibv_send_wr { opcode, ..Default::default() };
         (request.wr.atomic.remote_addr, request.wr.atomic.rkey) = resolve(&at, rail);
         request.wr.atomic.compare_add = compare_add;
         request.wr.atomic.swap = swap;
         self.counts.atomics += 1;
         // SAFETY: the buffer is kept until completion.
-        unsafe { self.start(LinkId { peer: at.rank, rail }, request, local, Some(pending)) }?;
+        unsafe {
+            match is_relayed {
+                true => self.relay(link, request, local, pending),
+                false => self.start(link, request, Local::Registered(local), Some(pending))?,
+            }
+        }
         Ok(Posted::Borrowed)
     }
 }

@@ -49,6 +49,8 @@ struct Job {
     progress: Progress,
     rdma: bool,
     is_rdma_emulated: bool,
+    /// Whether the conduit declines one put or get in three.
+    declines_rdma: bool,
     /// A rank that can send only shorter messages than the others.
     narrow_rank: Option<Rank>,
     /// The longest message of any other.
@@ -73,6 +75,7 @@ impl Job {
             progress,
             rdma: false,
             is_rdma_emulated: false,
+            declines_rdma: false,
             narrow_rank: None,
             max_message: 8 << 10,
             small_buffers: false,
@@ -91,6 +94,7 @@ impl Job {
             channels: random.usize(1..=3),
             rdma: random.bool(),
             is_rdma_emulated: seed % 4 == 3,
+            declines_rdma: seed % 3 == 1,
             small_buffers: random.bool(),
             credit_as_for: [4, 100_000][random.usize(..2)],
             ..Self::new(random.u32(2..=5), MODES[seed as usize % 3])

@@ -52,6 +52,7 @@ pub struct MemoryConduit {
     channel: usize,
     has_rdma: bool,
     is_emulated: bool,
+    declines: bool,
     max_message: usize,
     copies: u64,
 }
@@ -61,7 +62,8 @@ impl MemoryConduit {
         let has_rdma = job.rdma;
         let is_emulated = job.is_rdma_emulated;
         let max_message = if job.narrow_rank == Some(rank) { 2 << 10 } else { job.max_message };
-        Self { scheduler, rank, channel, has_rdma, is_emulated, max_message, copies: 0 }
+        let declines = job.declines_rdma;
+        Self { scheduler, rank, channel, has_rdma, is_emulated, declines, max_message, copies: 0 }
     }
 
     /// An item takes a few microseconds, and a nanosecond for each byte.
@@ -76,6 +78,9 @@ impl MemoryConduit {
     }
 
     fn try_copy(&mut self, peer: Rank, copy: [usize; 3], ticket: Ticket) -> Result<Posted> {
+        if self.declines && self.scheduler.state().random.u8(..3) == 0 {
+            return Ok(Posted::Declined);
+        }
         let taken = self
             .try_push((self.rank, self.channel, peer, true), copy[2], || Item::Rdma(ticket, copy));
         self.copies += u64::from(taken);

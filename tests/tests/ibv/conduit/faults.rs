@@ -135,6 +135,24 @@ fn a_dead_peer_is_named_unless_it_was_only_owed_credits() {
 }
 
 #[test]
+fn past_the_bound_a_dead_peer_is_named_and_a_stopped_one_is_waited_for() {
+    guest(|| {
+        set("GASLINE_PEER_TIMEOUT", "0.5");
+        set("GASLINE_IBV_MAX_CONNECTIONS", "2");
+        let mut job = Job::open(3, true);
+        drop(job.nodes.pop());
+        let _stopped = job.nodes.pop();
+        for peer in [1, 2] {
+            job.send(0, peer, b"anyone?");
+        }
+        let talker = &mut job.nodes[0];
+        assert_says(poll_until_error(talker), &["rank 2 is unreachable", "datagrams on rxe"]);
+        let waits = talker.conduit.waiting_for().concat();
+        assert!(waits.contains("messages in datagrams (stopped, busy or"), "{waits}");
+    });
+}
+
+#[test]
 fn an_ordinary_user_gets_the_hard_limit_and_is_told_what_it_lacks() {
     guest(|| {
         setrlimit(Resource::RLIMIT_MEMLOCK, 64 << 10, 16 << 20).unwrap();

@@ -48,7 +48,7 @@ pub struct Node {
 }
 
 impl Node {
-    fn poll(&mut self) -> Result<bool> {
+    pub fn poll(&mut self) -> Result<bool> {
         self.conduit.poll(&mut self.inbox)
     }
 

@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 
-use gasline_conduit::{Atomic, AtomicOp, AtomicType, Body, Channel, Posted, Rank, Setup};
+use gasline_conduit::{Atomic, AtomicOp, AtomicType, Body, Channel, Posted, Rank, Remote, Setup};
 use gasline_conduit_ibv::DRIVER;
 use gasline_tests::{Job, Scratch, launcher};
 
@@ -31,9 +31,11 @@ fn talk() -> conduit::Job {
 fn check_passes_with_no_inline_data_and_with_routes_that_time_out() {
     guest(|| {
         let job = Job::bare(launcher()).args(["check", "--conduit", "ibv", "--stats"]);
+        let job = job.env("GASLINE_IBV_MAX_CONNECTIONS", "2");
         let ended = job.env("GASLINE_TEST_NO_INLINE", "1").env("GASLINE_TEST_TIMEOUTS", "1").run();
         ended.succeeded().printed(": rxe0:1, rxe1:1\n", 2).printed("by the network", 1);
         assert!(ended.counted("ibv", "inline") == 0 && ended.counted("ibv", "connect_retries") > 0);
+        assert!(ended.counted("ibv", "unconnected_sends") > 0);
     });
 }
 
@@ -141,6 +143,41 @@ fn an_all_to_all_keeps_to_two_connections_and_loses_nothing_though_handshakes_ar
 }
 
 #[test]
+fn messages_keep_their_order_as_connections_follow_the_busy_peer_and_datagrams_are_lost() {
+    guest(|| {
+        const RANKS: usize = 5;
+        set("GASLINE_IBV_MAX_CONNECTIONS", "2");
+        set("GASLINE_TEST_MOST", "2");
+        set("GASLINE_TEST_LOSS", "20");
+        let mut job = conduit::Job::open(RANKS, false);
+        // Some take several datagrams.
+        let message = |number: usize| pattern(number, if number % 50 == 7 { 8192 } else { 8 });
+        let mut sent = [0; RANKS];
+        let mut send = |job: &mut conduit::Job, to: usize| {
+            job.send(0, to as Rank, &message(sent[to]));
+            sent[to] += 1;
+        };
+        for busy in [1, 2, 3, 4, 1] {
+            let connected = job.nodes[0].count("sends");
+            for step in 0.. {
+                send(&mut job, if step % 16 == 0 { 1 + step / 16 % 4 } else { busy });
+                job.nodes.iter_mut().for_each(|node| _ = node.poll().unwrap());
+                if job.nodes[0].count("sends") - connected > 100 + step as u64 / 16 {
+                    break;
+                }
+                assert!(step < 20_000, "rank {busy} got no connection");
+            }
+        }
+        for (rank, count) in sent.into_iter().enumerate() {
+            (0..count).for_each(|number| assert!(job.receive(rank) == (0, message(number))));
+        }
+        for counter in ["unconnected_sends", "closed_connections", "retransmits"] {
+            assert!(job.nodes[0].count(counter) >= 2, "{counter}");
+        }
+    });
+}
+
+#[test]
 fn a_rank_among_1000_hosts_of_128_keeps_to_its_share_of_queue_pairs() {
     guest(|| {
         const RANKS: Rank = 128_000;
@@ -157,8 +194,14 @@ fn a_rank_among_1000_hosts_of_128_keeps_to_its_share_of_queue_pairs() {
             allgather: &mut |mine| Ok(vec![mine.to_vec(); RANKS as usize]),
         })
         .unwrap();
+        let large = vec![0; 1 << 20];
         for peer in (128..RANKS).step_by(16) {
-            assert!(!conduit.try_send(peer, b"hello", Body::EMPTY).unwrap());
+            let to = Remote { rank: peer, key: Default::default(), offset: 0 };
+            // SAFETY: the conduit is closed before the source is dropped.
+            let mut put =
+                |len| unsafe { conduit.rdma().unwrap().try_put(to, large.as_ptr(), len, 0) };
+            assert_eq!(put(8).unwrap(), Posted::Declined);
+            assert_eq!(put(large.len()).unwrap(), Posted::Retry);
         }
         // The other half of its 256 places is kept for peers that ask to connect.
         assert!(conduit.counters().contains(&("most_connections", 128)));

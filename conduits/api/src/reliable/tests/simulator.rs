@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::LazyLock;
 
-use fastrand::Rng;
 use crate::{Body, Rank};
+use fastrand::Rng;
 
+use crate::reliable::datagrams;
 use crate::reliable::{
     Counters, Endpoint, HEADER, MAX_BURST, MAX_SEGMENTS, MICROSECOND, Message, NEVER, Network,
     Profile, SECOND, Time,
 };
-use crate::reliable::datagrams;
 
 pub const SECRET: [u8; 16] = *b"a simulated job.";
 

@@ -91,6 +91,21 @@ pub fn status_text(status: sys::ibv_wc_status) -> Result<String> {
     Ok(unsafe { CStr::from_ptr(library()?.ibv_wc_status_str(status)) }.to_string_lossy().into())
 }
 
+/// A request to send, with a word that comes out in the receiver's completion.
+#[inline]
+pub fn immediate_send(word: u32) -> sys::ibv_send_wr {
+    let mut request = sys::ibv_send_wr { opcode: sys::IBV_WR_SEND_WITH_IMM, ..Default::default() };
+    request.__bindgen_anon_1.imm_data = word.to_be();
+    request
+}
+
+/// The word that came with an [`immediate_send`].
+#[inline]
+pub fn immediate_word(completion: &sys::ibv_wc) -> u32 {
+    // SAFETY: both members of the union are plain words.
+    u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data })
+}
+
 /// An object of the library's.
 struct Owned<T> {
     object: NonNull<T>,
