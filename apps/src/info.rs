@@ -7,8 +7,11 @@ use gasline::DeviceClass;
 use gasline::raw::{MAX_ARGS, MAX_LONG, MAX_MEDIUM, conduits};
 use gasline_boot::launch::{MAX_RANKS, descriptors_for};
 use gasline_boot::{
-    Settings, VARIABLES, cpu_quota, gasnet_variables, max_segment_bytes, memory_bytes,
+    Settings, VARIABLES, cpu_quota, gasnet_variables, max_pinned_bytes, max_segment_bytes,
+    memory_bytes,
 };
+use gasline_conduit::memlock;
+use gasline_core::extension::why_unmaps_are_unseen;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
@@ -22,6 +25,7 @@ pub fn main() -> Outcome {
     let cpus = gasline_boot::allowed_cpus().len();
     let mut text = format!("Gasline {}\n\nConduits\n", env!("CARGO_PKG_VERSION"));
     let conduits = conduits();
+    memlock::raise_limit();
     for conduit in &conduits {
         match &conduit.usable {
             Ok(detail) => {
@@ -44,6 +48,8 @@ pub fn main() -> Outcome {
         ("CPUs", cpus.to_string()),
         ("memory", size(memory_bytes())),
         ("largest segment", format!("{} a rank, with one rank on each CPU", size(segments))),
+        ("pinned memory", pinning(&settings.clone().unwrap_or_default())),
+        ("heap buffers", keeping(&settings.clone().unwrap_or_default())),
         ("Medium payload", size(MAX_MEDIUM as u64)),
         ("Long payload", size(MAX_LONG as u64)),
         ("AM arguments", MAX_ARGS.to_string()),
@@ -80,6 +86,28 @@ pub fn main() -> Outcome {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => Err(cause.into()),
         _ => Ok(0),
+    }
+}
+
+/// How much an adapter may be given to pin.
+fn pinning(settings: &Settings) -> String {
+    let of_rank = memlock::available().map(|bytes| format!("{} a rank (ulimit -l)", size(bytes)));
+    let of_host =
+        max_pinned_bytes(settings, 1).map(|bytes| format!("{} a host", size(bytes as u64)));
+    let limits = Vec::from_iter(of_rank.into_iter().chain(of_host));
+    match limits.is_empty() {
+        true => "no limit".into(),
+        false => format!("{}; what does not fit is copied", limits.join(", and ")),
+    }
+}
+
+/// How long memory outside a segment stays registered.
+fn keeping(settings: &Settings) -> String {
+    let is_off = (settings.keeps_registrations == Some(false))
+        .then(|| "GASLINE_KEEP_REGISTRATIONS=0".into());
+    match is_off.or_else(why_unmaps_are_unseen) {
+        Some(cause) => format!("registered for each transfer, or copied: {cause}"),
+        None => "stay registered until they are unmapped".into(),
     }
 }
 

@@ -68,19 +68,19 @@ impl Client {
         self.endpoints[0].get().expect("a client is made with its first endpoint")
     }
 
-    fn start(
-        name: Text,
-        flags: Flags,
-        conduit: Text,
-        has_everything: bool,
-    ) -> gasline_core::Result<Self> {
+    fn start(name: Text, flags: Flags, conduit: Text, segment: Text) -> gasline_core::Result<Self> {
         let _quiet = QuietFloats::begin();
         let mut config = Config::default();
         config.progress = Progress::Runtime;
         config.conduit = Some(conduit.to_string().to_lowercase()).filter(|name| name != "auto");
         let is_deferred = flags & c::GEX_FLAG_DEFER_THREADS != 0;
         config.defer_progress_thread = is_deferred || sanitizer::is_present();
-        let interface = if has_everything { Interface::CWithEverything } else { Interface::C };
+        let interface = match segment.get().to_bytes() {
+            b"EVERYTHING" => Interface::CWithEverything,
+            b"LARGE" => Interface::CWithLargeSegment,
+            _ => Interface::C,
+        };
+        let has_everything = interface == Interface::CWithEverything;
         let runtime = init_through(interface, &config)?;
         if sanitizer::is_present() && !is_deferred && runtime.progress_mode() != Progress::Off {
             let _unpinned = Unpinned::begin();
@@ -185,7 +185,7 @@ extern "C" fn gaslinei_start(
         if Claim::is_taken() {
             return Err(Refusal(c::GASNET_ERR_NOT_INIT, Claim::refusal().to_string()));
         }
-        let client = Client::start(name, flags, conduit, segment.get() == c"EVERYTHING")?;
+        let client = Client::start(name, flags, conduit, segment)?;
         let client = CLIENT.get_or_init(|| client);
         WORLD.store(std::ptr::from_ref(&client.world).cast_mut(), Release);
         client_out.set(client);

@@ -136,26 +136,29 @@ pub fn attach(client: &'static Client, size: usize) -> Result<Option<&'static Se
         return Err(Refusal(c::GASNET_ERR_NOT_INIT, cause.into()));
     }
     let runtime = client.runtime;
-    let own = {
-        let _quiet = QuietFloats::begin();
-        runtime.attach(size.max(1))?
-    };
-    Window::open_all(client.windows, runtime);
-    let segment = Box::leak(Box::new(Segment {
-        base: own.base,
-        size: own.len,
-        attached: true,
-        bindable: OnceLock::new(),
-        data: ClientData::new(),
-    }));
-    client.endpoint().set_segment(segment);
-    // SAFETY: C declares the variable as a pointer to such a function, or null.
-    let hook: Option<AttachHook> = unsafe { std::mem::transmute(ATTACH_HOOK.load(Acquire)) };
-    if let Some(hook) = hook {
-        hook(own.base, own.len);
-    }
+    let mut attached = None;
+    let mut quiet = Some(QuietFloats::begin());
+    runtime.attach_and_prepare(size.max(1), |own| {
+        Window::open_all(client.windows, runtime);
+        let segment: &Segment = Box::leak(Box::new(Segment {
+            base: own.base,
+            size: own.len,
+            attached: true,
+            bindable: OnceLock::new(),
+            data: ClientData::new(),
+        }));
+        client.endpoint().set_segment(segment);
+        attached = Some(segment);
+        // SAFETY: C declares the variable as a pointer to such a function, or null.
+        let hook: Option<AttachHook> = unsafe { std::mem::transmute(ATTACH_HOOK.load(Acquire)) };
+        if let Some(hook) = hook {
+            drop(quiet.take());
+            hook(own.base, own.len);
+            quiet = Some(QuietFloats::begin());
+        }
+    })?;
     runtime.barrier_blocking(runtime.world())?;
-    Ok(Some(segment))
+    Ok(attached)
 }
 
 #[unsafe(no_mangle)]

@@ -17,7 +17,7 @@ fn across(cluster: &Cluster, hosts: &str) -> Job {
 
 #[track_caller]
 fn passed(ended: &Ended, ranks: usize) -> &Ended {
-    ended.succeeded().printed(" ok", 6).printed("\n  rank ", ranks).printed("All tests passed", 1)
+    ended.succeeded().printed(" ok", 7).printed("\n  rank ", ranks).printed("All tests passed", 1)
 }
 
 #[test]

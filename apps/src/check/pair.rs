@@ -1,5 +1,7 @@
 //! The tests that one rank makes of another. All data is checked.
 
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
@@ -9,6 +11,7 @@ use gasline::raw::{
     Message, Mode, Runtime, Token,
 };
 use gasline::{MainResult, Progress, Rank, Shared, World};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 
 /// The largest transfer, which is large enough to be registered and striped.
 const LARGE: usize = 1 << 20;
@@ -170,6 +173,42 @@ impl Tester {
         Ok(())
     }
 
+    /// Puts from one buffer while it keeps its pages, and after it has been given others in two ways.
+    pub fn remapped(&self, peer: Rank, seed: u32) -> MainResult {
+        let len = const { NonZeroUsize::new(LARGE).unwrap() };
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let send = |buffer: NonNull<u8>, seed, when: &str| {
+            // SAFETY: the buffer is this function's own.
+            unsafe {
+                buffer.as_ptr().copy_from(pattern(seed, LARGE).as_ptr(), LARGE);
+                self.runtime.put_blocking(
+                    peer.into(),
+                    self.address(peer, INBOX),
+                    buffer.as_ptr(),
+                    LARGE,
+                )?;
+            }
+            self.start_request(peer, [seed, LARGE as u32], None)?;
+            ensure(self.is_answer_right()?, || format!("a buffer's old bytes were sent {when}"))
+        };
+        // SAFETY: only the buffer is changed, between transfers.
+        unsafe {
+            let buffer = mmap_anonymous(None, len, access, MapFlags::MAP_PRIVATE)?;
+            send(buffer.cast(), seed, "at first")?;
+            send(buffer.cast(), seed + 1, "a second time")?;
+            madvise(buffer, LARGE, MmapAdvise::MADV_DONTNEED)?;
+            send(buffer.cast(), seed + 2, "after madvise")?;
+            mmap_anonymous(
+                Some(buffer.addr()),
+                len,
+                access,
+                MapFlags::MAP_PRIVATE | MapFlags::MAP_FIXED,
+            )?;
+            send(buffer.cast(), seed + 3, "after mmap")?;
+            Ok(munmap(buffer, LARGE)?)
+        }
+    }
+
     /// Applies an atomic of domain `kind` to one of its two words, and has `wait` wait for it.
     fn fetch(
         &self,
@@ -319,6 +358,38 @@ impl Tester {
 /// Each size, outside the segment and in it.
 fn cases() -> impl Iterator<Item = (usize, bool)> {
     SIZES.into_iter().flat_map(|len| [(len, false), (len, true)])
+}
+
+/// Collective: reads memory of `peer` before and after that has freed it, and so has called for its keys
+/// and given its pages back.
+pub fn freed_memory(world: &World, peer: Rank) -> MainResult {
+    /// It has whole parts of the segment wherever it lies, and one of them has its middle.
+    const LEN: usize = 5 * LARGE;
+    const READ: usize = 4096;
+    /// Pages that peers have used go back at the second look.
+    const TWO_LOOKS: Duration = Duration::from_millis(250);
+    let mut is_right = true;
+    for seed in 0..2 {
+        std::thread::sleep(TWO_LOOKS * seed);
+        let memory = world.alloc::<u8>(LEN)?;
+        let middle = |rank| memory.at(rank, LEN / 2).map(|it| it.to_raw().1);
+        let expected = pattern(seed, READ);
+        let mut found = vec![0; READ];
+        // SAFETY: both ranges are in the allocation, and a barrier parts the write from the reads.
+        unsafe {
+            (middle(world.rank())? as *mut u8).copy_from(expected.as_ptr(), READ);
+            world.barrier()?;
+            world.raw_runtime().get_blocking(
+                found.as_mut_ptr(),
+                peer.into(),
+                middle(peer)?,
+                READ,
+            )?;
+        }
+        is_right &= found == expected;
+        memory.free()?;
+    }
+    ensure(is_right, || format!("memory that rank {peer} had freed and allocated again was wrong"))
 }
 
 /// Collective: a broadcast, reductions and a gather, each small and large where that differs.

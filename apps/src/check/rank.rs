@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use gasline::raw::nics_in_use;
 use gasline::{Builder, MainResult, Progress, Rank, World};
 
-use super::pair::{Tester, collectives};
+use super::pair::{Tester, collectives, freed_memory};
 use super::report::{self, Failure, Findings, Link};
 use super::schedule::Schedule;
 use super::watchdog::{self, Step};
 use crate::Outcome;
 
-const SEGMENT: usize = 4 << 20;
+const SEGMENT: usize = 10 << 20;
 /// No round starts later than this, so that the check ends within a minute.
 const LAST_ROUND: Duration = Duration::from_secs(30);
 
@@ -94,6 +94,7 @@ impl Run<'_> {
             });
             self.test(Step::Put, target, || tester.put(peer, seed + 1));
             self.test(Step::Get, target, || tester.get(peer));
+            self.test(Step::Registration, target, || tester.remapped(peer, seed));
             self.test(Step::Atomics, target, || tester.atomics(peer));
         }
         // No target is then busy with checking data while it is timed.
@@ -136,6 +137,7 @@ impl Run<'_> {
         self.barrier()?;
         let additions = if place == 0 { previous.len() + own.len() } else { 0 };
         self.test(Step::Atomics, None, || tester.check_counts(additions as u64));
+        self.test(Step::Registration, None, || freed_memory(world, peer));
         self.test(Step::Collectives, None, || collectives(world));
         Ok(())
     }

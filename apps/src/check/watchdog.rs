@@ -24,11 +24,19 @@ pub enum Step {
     Messages,
     Collectives,
     Progress,
+    Registration,
 }
 
 impl Step {
-    pub const TESTS: [Self; 6] =
-        [Self::Put, Self::Get, Self::Atomics, Self::Messages, Self::Collectives, Self::Progress];
+    pub const TESTS: [Self; 7] = [
+        Self::Put,
+        Self::Get,
+        Self::Atomics,
+        Self::Messages,
+        Self::Collectives,
+        Self::Progress,
+        Self::Registration,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -39,6 +47,7 @@ impl Step {
             Self::Messages => "active messages",
             Self::Collectives => "collectives",
             Self::Progress => "progress without polling",
+            Self::Registration => "memory registration",
         }
     }
 
@@ -47,6 +56,9 @@ impl Step {
         let of_step = match self {
             Self::Progress => {
                 "leave a CPU free for the progress thread, or give it one with --progress-core; "
+            }
+            Self::Registration => {
+                "set GASLINE_KEEP_REGISTRATIONS=0, and on ibv GASLINE_IBV_ODP=0; "
             }
             Self::Put if conduit == "ibv" => "set GASLINE_IBV_FENCED_PUTS=1; ",
             _ => "",

@@ -12,10 +12,11 @@
 //! Room can come with no sign from the network, so what was refused is offered again after each
 //! poll, whatever that found.
 //!
-//! The RDMA conduits also share their working parts here: [`transfer`], [`nics`], [`Regions`],
+//! The RDMA conduits also share their working parts here: [`transfer`], [`nics`],
 //! [`Buffers`], [`Quota`] and [`Watchdog`]. Those that send datagrams share [`reliable`].
 
 mod body;
+mod domain;
 pub mod liveness;
 pub mod memlock;
 mod memory;
@@ -35,8 +36,9 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 pub use body::Body;
+pub use domain::{Access, Domain, LocalKey, Outside, Registered, Terms};
 pub use gasline_env::{ports, reserve_descriptors};
-pub use memory::{Buffer, Buffers, Regions, Registrar, Registration};
+pub use memory::{Buffer, Buffers, Registrar, Registration};
 pub use pool::Pool;
 pub use queues::Queues;
 pub use quota::Quota;

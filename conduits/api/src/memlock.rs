@@ -49,7 +49,7 @@ fn describe(action: &str, len: u64, cause: &dyn Display, held: u64, limit: Optio
 }
 
 /// The bytes that the kernel already counts against the limit for registrations.
-fn pinned() -> u64 {
+pub fn pinned() -> u64 {
     status("VmPin:").and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) * 1024
 }
 

@@ -1,8 +1,8 @@
-//! Memory that is registered with a network: the client's regions, and buffers lent to peers.
+//! A conduit's own registered buffers, which are lent to peers.
 
 use std::rc::Rc;
 
-use crate::{Pool, Quota, Rank, RegionKey, Result};
+use crate::{Pool, Quota, Rank, Result};
 
 /// A network's registration of a range, which ends when it is dropped.
 pub trait Registration {
@@ -15,45 +15,6 @@ pub trait Registration {
 
 /// Registers a new pool of buffers, which outlives the registration.
 pub type Registrar<R> = Rc<dyn Fn(&Pool) -> Result<R>>;
-
-struct Region<R> {
-    base: usize,
-    len: usize,
-    key: RegionKey,
-    registration: R,
-}
-
-/// The regions that the runtime has registered.
-pub struct Regions<R>(Vec<Region<R>>);
-
-impl<R> Default for Regions<R> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<R: Registration> Regions<R> {
-    /// Keeps the registration of `len` bytes at `base`, which peers know as `key`.
-    pub fn insert(&mut self, base: *mut u8, len: usize, key: RegionKey, registration: R) {
-        self.0.push(Region { base: base.addr(), len, key, registration });
-    }
-
-    /// Ends the registration that has `key`.
-    pub fn remove(&mut self, key: RegionKey) {
-        if let Some(place) = self.0.iter().position(|region| region.key == key) {
-            self.0.swap_remove(place);
-        }
-    }
-
-    /// The handle of a region that holds all `len` bytes at `start`.
-    #[inline]
-    pub fn find(&self, start: *const u8, len: usize) -> Option<R::Handle> {
-        let holds = |region: &&Region<R>| {
-            len <= region.len && start.addr().wrapping_sub(region.base) <= region.len - len
-        };
-        self.0.iter().find(holds).map(|region| region.registration.handle())
-    }
-}
 
 /// A registered buffer.
 #[derive(Clone, Copy)]

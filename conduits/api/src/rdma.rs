@@ -1,6 +1,8 @@
 //! One-sided operations that a network performs itself.
 
-use crate::{Rank, Result};
+use std::sync::Arc;
+
+use crate::{Domain, LocalKey, Rank, Result};
 
 /// What a peer needs in order to reach a registered region. Only the conduit reads it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -14,7 +16,7 @@ pub type Ticket = u64;
 pub struct Remote {
     /// The region's owner, which for an atomic may be this rank.
     pub rank: Rank,
-    /// What the owner's [`Rdma::register`] returned.
+    /// What the owner's [`Domain`] on this channel gave.
     pub key: RegionKey,
     /// Bytes from the start of the region.
     pub offset: usize,
@@ -140,22 +142,12 @@ pub struct Atomic {
 /// Put, get and atomics by the network. Any of them may wait for `Conduit::flush`.
 ///
 /// Transfers have any non-zero length. A local buffer may be anywhere, and a source may be
-/// read-only: the conduit copies, bounces or registers it. Completion means that the data is
-/// visible to any reader by any path.
+/// read-only. Its `key`, if it has one, is of a registration that holds all of it and outlasts the
+/// operation; with none the conduit copies it if it must. Completion means that the data is visible
+/// to any reader by any path.
 pub trait Rdma {
-    /// Opens memory to peers, and to local use without a bounce.
-    ///
-    /// # Safety
-    /// The range stays mapped and writable until [`deregister`](Self::deregister).
-    unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey>;
-
-    /// The most bytes that [`register`](Self::register) can take now, if that is limited.
-    fn room_to_register(&self) -> Option<usize> {
-        None
-    }
-
-    /// Closes a region that no operation is using.
-    fn deregister(&mut self, key: RegionKey);
+    /// Registers memory for this channel.
+    fn domain(&self) -> Arc<dyn Domain>;
 
     /// Writes `len` bytes at `to`.
     ///
@@ -166,6 +158,7 @@ pub trait Rdma {
         to: Remote,
         source: *const u8,
         len: usize,
+        key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted>;
 
@@ -178,8 +171,14 @@ pub trait Rdma {
         from: Remote,
         destination: *mut u8,
         len: usize,
+        key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted>;
+
+    /// Whether a put or get would now be [declined](Posted::Declined), so that it needs no key.
+    fn would_decline(&self, _peer: Rank, _len: usize) -> bool {
+        false
+    }
 
     /// Whether each operation is a message in software, so that several are faster packed in one.
     fn is_emulated(&self) -> bool {

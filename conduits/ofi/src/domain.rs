@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use gasline_conduit::{Error, Registration, Result, memlock};
 use gasline_libfabric_sys::*;
@@ -50,7 +52,7 @@ impl<T> Fid<T> {
         }
     }
 
-    /// `fi_ep_bind` or `fi_mr_bind`.
+    /// `fi_ep_bind`.
     pub fn bind<U>(&self, other: &Fid<U>, flags: u64) -> isize {
         // SAFETY: both objects are open.
         unsafe { call!(self.fid(), ops.bind(self.fid(), other.fid(), flags)) }
@@ -86,8 +88,14 @@ pub struct Domain {
     pub fabric: Fid<fid_fabric>,
     pub info: Info,
     /// The last key asked for. It starts from a digest of the job's secret, so no other job has it.
-    key: Cell<u64>,
+    key: AtomicU64,
 }
+
+// SAFETY: nothing changes its offer or closes its objects before it is dropped. The calls on them are
+// of libfabric's control interface, which any thread may use; see `Info::threading`.
+unsafe impl Send for Domain {}
+// SAFETY: as above.
+unsafe impl Sync for Domain {}
 
 impl Domain {
     pub fn open(info: Info, first_key: u64) -> Result<Self> {
@@ -101,7 +109,7 @@ impl Domain {
             let domain =
                 Fid::new(|out| call!(parent, ops.domain(parent, info.as_ptr(), out, null_mut())))
                     .map_err(|status| failure(&info, "open the device", status))?;
-            Ok(Self { domain, fabric, info, key: Cell::new(first_key) })
+            Ok(Self { domain, fabric, info, key: first_key.into() })
         }
     }
 
@@ -118,18 +126,18 @@ impl Domain {
     /// Registers `what`, for use through `endpoint`.
     ///
     /// # Safety
-    /// The range stays mapped until the region is dropped.
+    /// The range stays mapped until the region is dropped. The endpoint is open, if the provider
+    /// binds regions to one.
     pub unsafe fn register(
         &self,
         what: &str,
         range: *mut [u8],
         access: u64,
-        endpoint: &Fid<fid_ep>,
+        endpoint: *mut fid,
     ) -> Result<Region> {
-        self.key.set(self.key.get().wrapping_add(1));
+        let key = self.key.fetch_add(1, Relaxed);
         // One bit is spare, because all ones means "no key".
-        let key =
-            self.key.get() & u64::MAX >> (65 - 8 * self.info.domain().mr_key_size.clamp(1, 8));
+        let key = key & u64::MAX >> (65 - 8 * self.info.domain().mr_key_size.clamp(1, 8));
         let domain = self.domain.get();
         let start = range.cast_const().cast();
         let len = range.len();
@@ -142,7 +150,8 @@ impl Domain {
         let action = format!("register {what}");
         let mr = mr.map_err(|it| memlock::explain(&action, len, self.info.library.describe(it)))?;
         if self.info.demands(FI_MR_ENDPOINT) {
-            self.check(&action, mr.bind(endpoint, 0))?;
+            // SAFETY: both objects are open.
+            self.check(&action, unsafe { call!(mr.fid(), ops.bind(mr.fid(), endpoint, 0)) })?;
             self.check(&action, mr.enable())?;
         }
         // SAFETY: the region is open, and enabled, so it has its key.

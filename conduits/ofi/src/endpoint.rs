@@ -7,9 +7,9 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use gasline_conduit::transfer::Pinner;
 use gasline_conduit::{Error, Pool, Rank, Registrar, Result, Setup};
 use gasline_libfabric_sys::*;
 
@@ -128,7 +128,7 @@ pub struct Endpoint {
     /// The last error that concerned no operation of this rank's.
     last_fault: RefCell<Option<String>>,
     pub info: Rc<Info>,
-    pub domain: Rc<Domain>,
+    pub domain: Arc<Domain>,
 }
 
 fn is_own_fault(status: isize) -> bool {
@@ -140,7 +140,7 @@ type Name = [u64; 64];
 
 impl Endpoint {
     /// Opens an endpoint for up to `depth` operations at once, within `GASLINE_PORTS`.
-    pub fn open(domain: &Rc<Domain>, info: Info, depth: u32, ranks: usize) -> Result<Self> {
+    pub fn open(domain: &Arc<Domain>, info: Info, depth: u32, ranks: usize) -> Result<Self> {
         let mut info = Rc::new(info);
         let Some(ip) = info.ip().filter(|_| info.rules.uses_sockets()) else {
             return Self::create(domain, &info, depth, ranks);
@@ -160,7 +160,7 @@ impl Endpoint {
         opened.map_err(|cause| Error::Local(format!("cannot open an endpoint on {ip}: {cause}")))?
     }
 
-    fn create(domain: &Rc<Domain>, info: &Rc<Info>, depth: u32, ranks: usize) -> Result<Self> {
+    fn create(domain: &Arc<Domain>, info: &Rc<Info>, depth: u32, ranks: usize) -> Result<Self> {
         let parent = domain.domain.get();
         let Queue { cq, wait_set, wait } = Queue::open(domain, 2 * depth as usize)?;
         let type_ = info.domain().av_type;
@@ -308,18 +308,7 @@ impl Endpoint {
             let it =
                 endpoint.upgrade().expect("buffers are added only while their endpoint is open");
             // SAFETY: a registrar's caller keeps the pool for longer than the registration.
-            unsafe { it.domain.register(what, pool.range(), access, &it.ep) }
-        })
-    }
-
-    /// Registers the local side of a put or get.
-    pub fn pinner(self: &Rc<Self>) -> Pinner<Region> {
-        let endpoint = Rc::downgrade(self);
-        Box::new(move |range, _, is_put| {
-            let it = endpoint.upgrade()?;
-            let access = if is_put { FI_WRITE } else { FI_READ };
-            // SAFETY: a pinner's caller drops the registration before the range can be unmapped.
-            unsafe { it.domain.register("a buffer", range, access, &it.ep) }.ok()
+            unsafe { it.domain.register(what, pool.range(), access, it.ep.fid()) }
         })
     }
 

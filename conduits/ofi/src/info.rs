@@ -28,23 +28,48 @@ pub struct Info {
 impl Info {
     /// Every offer with the capabilities `caps`, in libfabric's order of preference.
     pub fn list(library: &'static Libfabric, caps: u64) -> Vec<Self> {
-        Self::query(library, caps, 0, None)
+        Self::query(library, caps, 0, FI_THREAD_SAFE, None)
     }
 
     /// The offer on the same provider, device and address that has `caps` and can inject
     /// `inject` bytes.
     pub fn variant(&self, caps: u64, inject: usize) -> Option<Self> {
-        let offers = Self::query(self.library, caps, inject, CString::new(self.provider()).ok());
+        let provider = CString::new(self.provider()).ok();
+        let offers = Self::query(self.library, caps, inject, self.threading(), provider);
         // SAFETY: libfabric's names are C strings.
         let fabric = |info: &Self| unsafe { text(info.fabric().name) };
         let place = |info: &Self| (info.provider(), info.device(), fabric(info), info.ip());
         offers.into_iter().find(|offer| place(offer) == place(self))
     }
 
+    /// Whether the channels on a device have one domain, and so register memory once. Over sockets
+    /// nothing is pinned, and they would only queue for the domain's one progress engine. `tcp` has
+    /// had such an engine since 1.18 (`xnet_domain.c`).
+    pub fn shares_domain(&self) -> bool {
+        let has_no_engine = self.rules.name == "tcp" && self.library.interface() < (1 << 16 | 18);
+        !self.rules.uses_sockets() || has_no_engine
+    }
+
+    /// Memory is registered while another thread may be in an endpoint. fi_domain(3) allows that in
+    /// any model, but some adapters' providers leave out every lock unless they are asked for this one.
+    fn threading(&self) -> fi_threading {
+        match (self.rules.uses_sockets(), self.shares_domain()) {
+            (false, _) => FI_THREAD_SAFE,
+            (true, true) => FI_THREAD_COMPLETION,
+            (true, false) => FI_THREAD_DOMAIN,
+        }
+    }
+
+    /// Whether the local side of a transfer must be registered.
+    pub fn needs_local_keys(&self) -> bool {
+        self.demands(FI_MR_LOCAL) || self.rules.registers_local.0
+    }
+
     fn query(
         library: &'static Libfabric,
         caps: u64,
         inject: usize,
+        threading: fi_threading,
         provider: Option<CString>,
     ) -> Vec<Self> {
         let calls = &library.calls;
@@ -59,7 +84,7 @@ impl Info {
             (*hints.tx_attr).inject_size = inject;
             let domain = &mut *hints.domain_attr;
             domain.mr_mode = MR_MODES as i32;
-            domain.threading = FI_THREAD_DOMAIN;
+            domain.threading = threading;
             domain.resource_mgmt = FI_RM_ENABLED;
             if let Some(provider) = provider {
                 (*hints.fabric_attr).prov_name = libc::strdup(provider.as_ptr());

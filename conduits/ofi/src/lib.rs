@@ -11,6 +11,7 @@ mod domain;
 mod endpoint;
 mod info;
 mod library;
+mod memory;
 mod nameplate;
 mod network;
 mod order;

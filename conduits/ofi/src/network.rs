@@ -80,8 +80,8 @@ pub struct Network {
     streak: u8,
 }
 
-// SAFETY: libfabric's objects may move between threads if calls on one domain never overlap, which
-// `&mut self` ensures. Every clone of the `Rc` is inside this value.
+// SAFETY: libfabric's objects may move between threads if calls on one endpoint and its queue never
+// overlap, which `&mut self` ensures. Every clone of the `Rc` is inside this value.
 unsafe impl Send for Network {}
 
 /// What may be keeping `peer` from answering. Over TCP the kernel knows whether bytes still move.

@@ -1,6 +1,6 @@
 //! Opens a channel's two endpoints, or one that serves as both where contexts are scarce.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use gasline_conduit::nics::{Sysfs, digest};
 use gasline_conduit::{Result, Setup};
@@ -26,9 +26,12 @@ pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control
     let with_atomics =
         wants_atomics.then(|| offer.variant(MESSAGES | RMA | FI_ATOMIC, 0)).flatten();
     let data_caps = if with_atomics.is_some() { RMA | FI_ATOMIC } else { RMA };
-    let info = with_atomics.unwrap_or(offer);
+    let info = with_atomics.or_else(|| offer.variant(MESSAGES | RMA, 0)).unwrap_or(offer);
     tracing::info!(provider = info.provider(), device = info.device(), "opening libfabric");
-    let domain = Rc::new(Domain::open(info, setup.mark(("keys", setup.rank)))?);
+    let channel = (!info.shares_domain()).then_some(setup.channel.index);
+    let name = format!("{} {} {:?} {channel:?}", info.device(), info.network(), info.ip());
+    let first_key = setup.mark(("keys", setup.rank));
+    let domain = setup.share(&name, || Domain::open(info, first_key).map(Arc::new))?;
 
     let may_share = rules.endpoint.0 == Cost::Context;
     let prepare = |info: Option<Info>, action| {

@@ -219,7 +219,7 @@ fn prefer(offers: &mut Vec<Info>, test: impl Fn(&Info) -> bool) {
 /// Collective: the channels that it takes for this rank to use its share of the NICs.
 pub fn channels_for_nics(mut setup: Setup<'_>) -> Result<usize> {
     let Usable { offers, survey, .. } = survey(&mut setup)?;
-    // Each channel registers the segment again.
+    // Each channel's queues and buffers count against the limit.
     let is_short_of_memory = !offers[0].rules.uses_sockets() && memlock::available().is_some();
     Ok(if is_short_of_memory { 1 } else { survey.spread().channels })
 }

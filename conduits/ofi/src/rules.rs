@@ -94,6 +94,8 @@ pub struct Rules {
     /// Whether local buffers must be registered, even where `FI_MR_LOCAL` is not demanded.
     pub registers_local: Fact<bool>,
     pub cache: Fact<Cache>,
+    /// The most bytes in a region that peers may write.
+    pub largest_region: Fact<usize>,
     /// Whether a completion queue keeps the provider's default size.
     pub sizes_queue: Fact<bool>,
     /// Whether an endpoint can be closed while messages arrive.
@@ -117,6 +119,7 @@ const STANDARD: Rules = Rules {
     early: Fact(Early::Nothing, "fi_cq(3), FI_DELIVERY_COMPLETE"),
     registers_local: Fact(false, "fi_mr(3)"),
     cache: Fact(Cache::Default, "fi_mr(3)"),
+    largest_region: Fact(usize::MAX, "fi_mr(3)"),
     sizes_queue: Fact(false, "fi_cq(3)"),
     closes: Fact(true, "fi_endpoint(3)"),
     job_id: Fact(JobId::Unneeded, ""),
@@ -183,6 +186,8 @@ pub const TABLE: &[Rules] = &[
         carrier: Carrier::OwnAdapter("efa"),
         wakes: Fact(false, "fi_efa(7): old releases have no descriptor, nor new ones with shm"),
         atomics: Fact(Atomics::Emulated, "efa_rdm_atomic.c: they are packets of its own"),
+        cache: Fact(Cache::Default, "efa_rdm_domain.c: it opens none for a caller that registers"),
+        largest_region: Fact((4 << 30) - (2 << 20), "test_unexpected_msg.py: under 2^20 pages"),
         variables: Fact(&[("FI_EFA_ENABLE_SHM_TRANSFER", "0")], "neighbours share memory anyway"),
         advice: "check that the security group lets all traffic pass within itself, and the \
                  locked-memory limit (ulimit -l); FI_LOG_LEVEL=warn says more",
@@ -300,11 +305,15 @@ impl Rules {
         };
         line(early, self.early.1);
         let cache = match self.cache.0 {
-            Cache::Off => "no registration cache",
-            Cache::Default => "its registration cache is on",
+            Cache::Off => "Gasline keeps registrations, and its own cache is off",
+            Cache::Default => "Gasline keeps registrations",
             Cache::Unlimited => "its registration cache is on, with no limit",
         };
         line(cache, self.cache.1);
+        if self.largest_region.0 < usize::MAX {
+            let what = format!("a region has at most {} MiB", self.largest_region.0 >> 20);
+            line(&what, self.largest_region.1);
+        }
         if self.registers_local.0 {
             line("local buffers are registered or copied", self.registers_local.1);
         }

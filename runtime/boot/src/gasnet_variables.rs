@@ -27,7 +27,7 @@ use Effect::*;
 const SIZES_ITSELF: &str = "flow control and buffers size themselves";
 const CHOOSES_ITSELF: &str = "Gasline chooses its own algorithms";
 const ONE_THREAD: &str = "there is one progress thread; see GASLINE_PROGRESS";
-const REGISTERS_ITSELF: &str = "segments are registered whole, and other memory as it is used";
+const REGISTERS_ITSELF: &str = "memory is registered as it is used, within GASNET_PHYSMEM_MAX";
 const NOT_PREFERRED: &str = "each rank takes the NICs nearest to it, of those that are listed";
 const NO_SUCH_FEATURE: &str = "Gasline does not have that feature";
 
@@ -51,7 +51,7 @@ const TABLE: &[(&str, Effect)] = &[
     ("HOST_DETECT USE_GETHOSTID", Ignored("ranks are on one host if they share a kernel and its network")),
     ("NODEMAP_EXACT", IgnoredUnless(is_on, "neighbours are always found exactly")),
     // Memory and threads.
-    ("MAX_SEGSIZE SUPERNODE_MAXSIZE USE_HUGEPAGES RCV_THREAD", Obeyed),
+    ("MAX_SEGSIZE PHYSMEM_MAX SUPERNODE_MAXSIZE USE_HUGEPAGES RCV_THREAD", Obeyed),
     // Chapel sets these on every run. The progress thread sends only while the client does not poll.
     ("SND_THREAD", Obeyed),
     ("SND_THREAD_POLL_MODE", IgnoredUnless(|mode| mode == "exclusive", ONE_THREAD)),
@@ -59,7 +59,7 @@ const TABLE: &[(&str, Effect)] = &[
     ("THREAD_STACK_MIN THREAD_STACK_PAD", IgnoredUnless(is_off, "Gasline's threads have stacks of 8 MiB")),
     ("MAX_THREADS", Ignored("any number of threads may call Gasline")),
     ("USE_PSHM_SINGLETON", IgnoredUnless(is_on, "an attached segment is always shared memory")),
-    ("DISABLE_MUNMAP", IgnoredUnless(is_off, "no registration outlives its transfer, so freeing memory is safe")),
+    ("DISABLE_MUNMAP", IgnoredUnless(is_off, "no registration outlives its pages, so freeing memory is safe")),
     ("TMPDIR", Ignored("Gasline makes no temporary files")),
     // Endings and debugging.
     ("QUIET EXITTIMEOUT EXITTIMEOUT_MAX EXITTIMEOUT_MIN EXITTIMEOUT_FACTOR", Obeyed),
@@ -79,7 +79,7 @@ const TABLE: &[(&str, Effect)] = &[
     ("PSHM_NETWORK_DEPTH NETWORKDEPTH NETWORKDEPTH_* RECVDEPTH SENDDEPTH", Ignored(SIZES_ITSELF)),
     // Networks.
     ("WORKERIP REQUESTTIMEOUT_MAX OFI_DEVICE", Obeyed),
-    ("IBV_PORTS IBV_PKEY USE_FENCED_PUTS QP_TIMEOUT QP_RETRY_COUNT", Obeyed),
+    ("IBV_PORTS IBV_PKEY USE_FENCED_PUTS QP_TIMEOUT QP_RETRY_COUNT USE_ODP", Obeyed),
     ("REQUESTTIMEOUT_INITIAL REQUESTTIMEOUT_BACKOFF", Ignored("udp measures each peer's round trip")),
     ("IBV_PORTS_VERBOSE IBV_LIST_PORTS OFI_LIST_DEVICES", IgnoredUnless(is_off, "`gasline info` lists the devices")),
     ("IBV_LIST_PORTS_NODES OFI_LIST_DEVICES_NODES", Ignored("`gasline info` lists the devices")),
@@ -89,7 +89,7 @@ const TABLE: &[(&str, Effect)] = &[
     ("CONNECT_* CONNECTFILE_*", Ignored("ibv connects to a peer on first use")),
     ("MAX_MTU", Ignored("ibv uses the largest that both ports have")),
     ("USE_SRQ", IgnoredUnless(is_on, "ibv always shares its receive queues")),
-    ("USE_XRC USE_ODP ODP_VERBOSE USE_FIREHOSE", IgnoredUnless(is_off, NO_SUCH_FEATURE)),
+    ("USE_XRC ODP_VERBOSE USE_FIREHOSE", IgnoredUnless(is_off, NO_SUCH_FEATURE)),
     // Chapel sets this value on every run, to lift a limit that Gasline does not have.
     ("PINNED_REGIONS_MAX", IgnoredUnless(|share| share == "0.95", REGISTERS_ITSELF)),
     ("FIREHOSE_* PHYSMEM_* MAXIMIZE_MEMLOCK", Ignored(REGISTERS_ITSELF)),

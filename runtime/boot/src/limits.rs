@@ -31,6 +31,11 @@ pub fn max_segment_bytes(settings: &Settings, ranks_on_host: usize) -> usize {
     (wanted.min(share) / page_bytes()).max(1) as usize * page_bytes() as usize
 }
 
+/// A rank's share of the memory that its host may pin, if the user has limited that.
+pub fn max_pinned_bytes(settings: &Settings, ranks_on_host: usize) -> Option<usize> {
+    Some(settings.max_pinned?.bytes_per_rank(memory_bytes(), ranks_on_host.max(1) as u64) as usize)
+}
+
 /// What segments may take of an address space of `limit` bytes: half of what was free when this
 /// was first asked. Measuring once keeps the answer the same between a query and the attach.
 fn mappable_bytes(limit: u64) -> u64 {

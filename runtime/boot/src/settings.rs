@@ -58,6 +58,11 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_PSHM_SIZE", "the most ranks in a neighbourhood (--pshm-size)"),
     variable("GASLINE_CHANNELS", "the independent network channels of each rank, from 1 to 64"),
     variable("GASLINE_MAX_SEGSIZE", "the largest segment, as in 128MB/P or 0.5/H"),
+    variable("GASLINE_PHYSMEM_MAX", "the most memory that a host's ranks pin, as in 64G or 2/3"),
+    variable(
+        "GASLINE_KEEP_REGISTRATIONS",
+        "0 registers memory outside a segment for each transfer",
+    ),
     variable("GASLINE_HUGE_PAGES", "1 insists on huge pages for segments, and 0 asks for none"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
     variable("GASLINE_PORTS", "the range of ports to use, as in 50000-50100"),
@@ -65,6 +70,7 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_IBV_PORTS", "the verbs ports to use, as in mlx5_0,mlx5_2:1"),
     variable("GASLINE_IBV_GID_INDEX", "the GID to use on each verbs port"),
     variable("GASLINE_IBV_FENCED_PUTS", "1 reads each verbs put back before it completes"),
+    variable("GASLINE_IBV_ODP", "0 pins segments even where the adapter can page on demand"),
     variable("GASLINE_IBV_PKEY", "the partition key on InfiniBand"),
     variable("GASLINE_IBV_SERVICE_LEVEL", "the service level, from 0 to 15"),
     variable("GASLINE_IBV_TRAFFIC_CLASS", "the traffic class on RoCE, from 0 to 255"),
@@ -116,6 +122,10 @@ pub struct Settings {
     pub small_buffers: bool,
     /// A cap on the size of segments.
     pub max_segment: Option<SegmentLimit>,
+    /// A cap on the memory that is registered with adapters.
+    pub max_pinned: Option<SegmentLimit>,
+    /// Whether memory outside a segment stays registered between transfers.
+    pub keeps_registrations: Option<bool>,
     /// Whether segments must have huge pages, or are not to ask for them.
     pub huge_pages: Option<bool>,
     /// The filter for log lines.
@@ -153,6 +163,11 @@ impl Settings {
                 None => source.get("GASNET_MAX_SEGSIZE", str::parse)?,
                 limit => limit,
             },
+            max_pinned: match source.get("GASLINE_PHYSMEM_MAX", SegmentLimit::of_host)? {
+                None => source.get("GASNET_PHYSMEM_MAX", SegmentLimit::of_host)?,
+                limit => limit,
+            },
+            keeps_registrations: source.get("GASLINE_KEEP_REGISTRATIONS", switch)?,
             huge_pages: match source.get("GASLINE_HUGE_PAGES", switch)? {
                 // GASNet's 1 only asks for them, as the default does.
                 None => source.get("GASNET_USE_HUGEPAGES", switch)?.filter(|is_on| !is_on),

@@ -38,6 +38,22 @@ enum Amount {
 }
 
 impl SegmentLimit {
+    /// Reads what a host's ranks share: a size, or a part of its memory as in `0.5` or `2/3`.
+    pub(crate) fn of_host(text: &str) -> Result<Self> {
+        let number = |text: &str| text.trim().parse::<f64>().ok();
+        let share = match text.split_once('/') {
+            Some((above, below)) => number(above).zip(number(below)).map(|(it, whole)| it / whole),
+            None => number(text),
+        };
+        let amount = match share.filter(|share| *share > 0.0 && *share <= 1.0) {
+            Some(share) => Amount::Share(share),
+            None => Amount::Bytes(parse_size(text).map_err(|_| {
+                error!("{} is neither a size such as 64G nor a share such as 2/3", quoted(text))
+            })?),
+        };
+        Ok(Self { amount, per_host: true })
+    }
+
     pub(crate) fn bytes_per_rank(self, memory: u64, ranks_on_host: u64) -> u64 {
         let bytes = match self.amount {
             Amount::Bytes(bytes) => bytes,
@@ -81,6 +97,13 @@ mod tests {
         for text in ["", "-1", "1e9", "K", "1.2.3", "12 parsecs", "99999999999T", "inf"] {
             assert!(parse_size(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_host_shares_a_size_or_a_fraction() {
+        let of = |text| SegmentLimit::of_host(text).map(|it| it.bytes_per_rank(1 << 30, 4) >> 20);
+        assert_eq!(["5/8", "0.25", "512M", "1 GB"].map(of), [Ok(160), Ok(64), Ok(128), Ok(256)]);
+        assert!(["1/0", "3/2", "-1", "2G/H", "much"].map(of).iter().all(Result::is_err));
     }
 
     #[test]

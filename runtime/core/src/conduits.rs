@@ -6,7 +6,7 @@ use gasline_boot::{Job, Settings};
 use gasline_conduit::{AtomicOp, AtomicType, Channel, Conduit, Driver, Setup};
 
 use crate::topology::Topology;
-use crate::transport::net::{Limits, Network, atomic_bit};
+use crate::transport::net::{Limits, Network, Pinning, atomic_bit};
 use crate::{Error, Rank, Result};
 
 const SMP: &Driver = &gasline_conduit_smp::DRIVER;
@@ -218,6 +218,7 @@ pub fn open(
     job: &Job,
     settings: &Settings,
     topology: &Topology,
+    registers_in_advance: bool,
 ) -> Result<Network> {
     gasline_conduit_ofi::expect_ranks(topology.hosts.len());
     if let Some(driver) = wanted {
@@ -269,6 +270,11 @@ pub fn open(
             Limits::SMALL
         } else {
             Limits::new(topology.hosts.len(), count)
+        },
+        pinning: Pinning {
+            is_in_advance: registers_in_advance,
+            keeps_buffers: settings.keeps_registrations != Some(false),
+            most: gasline_boot::max_pinned_bytes(settings, topology.host_ranks.len()),
         },
         conduits,
     })

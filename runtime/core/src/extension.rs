@@ -4,6 +4,8 @@
 
 use std::task::Waker;
 
+use std::ops::Range;
+
 use gasline_boot::Settings;
 
 use crate::Result;
@@ -17,16 +19,17 @@ pub use crate::error::{Locate, panic_text, placed, placed_at};
 pub use crate::event::{Awaited, Pending, Waiter};
 pub use crate::float::Extremes;
 pub use crate::layout::Direction;
+pub use crate::memory::why_unmaps_are_unseen;
 pub use crate::memory::{Heap, apply_atomic};
 pub use crate::platform::{Nanos, Platform};
 pub use crate::policy::brief_spin;
-pub use crate::progress::{ProgressEngine, ask_for_short_slices, spawn_own};
+pub use crate::progress::{ProgressEngine, ask_for_short_slices};
 use crate::raw::{
     AtomicDomain, AtomicType, EndpointPair, Event, Message, Mode, Runtime, Team, Token,
 };
 pub use crate::stand_in::StandIn;
 pub use crate::sync::{leak, lock};
-pub use crate::thread::{Context, Thread, at_thread_end};
+pub use crate::thread::{Context, Thread, at_thread_end, spawn_own};
 use crate::transport::Handling;
 
 /// More methods of a [`Runtime`].
@@ -39,8 +42,16 @@ pub trait Extension {
     fn platform(&self) -> &'static dyn Platform;
     /// The user's flags and variables.
     fn settings(&self) -> &Settings;
-    /// Whether the network reads and writes segments itself.
-    fn has_rdma(&self) -> bool;
+    /// Has the network let go of `pages` of the segment, which lie in more pages that are `unused`.
+    /// `release` gets those that may now go back to the system, and `keep` those that an adapter still
+    /// has. Returns false, having called neither, if it is to be tried again later.
+    fn unpin(
+        &self,
+        pages: &Range<usize>,
+        unused: &Range<usize>,
+        release: impl FnMut(Range<usize>),
+        keep: impl FnMut(Range<usize>),
+    ) -> bool;
     /// The processors that the job has on this host.
     fn job_cpus(&self) -> &[usize];
     /// Those on which the runtime's own threads may run.
@@ -105,8 +116,14 @@ impl Extension for Runtime {
         &self.segments.settings
     }
 
-    fn has_rdma(&self) -> bool {
-        self.transport.net.has_rdma
+    fn unpin(
+        &self,
+        pages: &Range<usize>,
+        unused: &Range<usize>,
+        release: impl FnMut(Range<usize>),
+        keep: impl FnMut(Range<usize>),
+    ) -> bool {
+        self.transport.net.unpin(pages, unused, release, keep)
     }
 
     fn job_cpus(&self) -> &[usize] {

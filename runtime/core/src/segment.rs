@@ -41,7 +41,7 @@ use crate::{Error, Rank, Result, diagnostics};
 ///
 /// # Errors
 ///
-/// Creating one gives [`Resource`](crate::Error::Resource) if the memory cannot be had or registered.
+/// Creating one gives [`Resource`](crate::Error::Resource) if the memory cannot be had.
 /// Binding gives [`Invalid`](crate::Error::Invalid) if the endpoint has a segment, or is endpoint 0
 /// and the memory a device's.
 pub struct Segment {
@@ -87,7 +87,9 @@ struct Descriptor {
     endpoint: Endpoint,
     exists: u8,
     is_on_device: u8,
-    id: u64,
+    id: RegionId,
+    /// Whether it is registered whole, and so has keys.
+    has_keys: u32,
     base: usize,
     len: usize,
     /// All zero if neighbours cannot map it.
@@ -103,7 +105,8 @@ impl Descriptor {
             endpoint,
             exists: 1,
             is_on_device: is_on_device.into(),
-            id: id.into(),
+            id,
+            has_keys: u32::from(!region.keys.is_empty()),
             base,
             len,
             handle: region.handle.unwrap_or_default(),
@@ -126,7 +129,9 @@ pub(crate) struct Segments {
 
 impl Segments {
     pub fn max_size(&self) -> usize {
-        let lockable = self.transport.net.largest_region.unwrap_or(usize::MAX) / page_size();
+        let net = &self.transport.net;
+        let lockable =
+            if net.pinning.is_in_advance { net.capacity } else { usize::MAX } / page_size();
         self.memory_for_segment().min(lockable.max(1) * page_size())
     }
 
@@ -142,7 +147,7 @@ impl Segments {
     fn allgather_keys(
         &self,
         team: &Team,
-        mine: &[&Region],
+        mine: &[&[RegionKey]],
         count: usize,
     ) -> Result<Vec<RegionKey>> {
         if !self.transport.net.has_rdma {
@@ -150,16 +155,47 @@ impl Segments {
         }
         let channels = self.transport.net.all().count();
         let mut keys = vec![[0; 4]; count * channels];
-        for (slots, region) in keys.chunks_mut(channels).zip(mine) {
-            slots.iter_mut().zip(&region.keys).for_each(|(slot, key)| *slot = key.0);
+        for (slots, own) in keys.chunks_mut(channels).zip(mine) {
+            slots.iter_mut().zip(*own).for_each(|(slot, key)| *slot = key.0);
         }
         Ok(self.allgather(team, &keys)?.into_iter().map(RegionKey).collect())
     }
 
-    /// Collective over `world`.
-    pub fn attach(&self, world: &Team, len: usize) -> Result<SegmentView> {
+    /// Collective over `world`. `prepare` is given the segment before any of its pages is placed.
+    pub fn attach(
+        &self,
+        world: &Team,
+        len: usize,
+        prepare: impl FnOnce(SegmentView),
+    ) -> Result<SegmentView> {
         let _scope = diagnostics::scope(|| tracing::trace_span!("attach", len));
-        self.once(|| self.attach_all(world, &self.agree_on_sizes(world, len)?))
+        let own = self.once(|| self.attach_all(world, &self.agree_on_sizes(world, len)?))?;
+        prepare(own);
+        self.register_attached(world, own)?;
+        Ok(own)
+    }
+
+    /// Collective over `world`. No rank leaves before all have come.
+    fn register_attached(&self, world: &Team, own: SegmentView) -> Result<()> {
+        const WHOLE: u8 = 1;
+        const TOO_LARGE: u8 = 2;
+        let net = &self.transport.net;
+        let keys = net.register_segment(own.range());
+        let mine = match keys.is_empty() {
+            false => WHOLE,
+            true if own.len > net.capacity => TOO_LARGE,
+            true => 0,
+        };
+        let all = self.allgather(world, &[mine])?;
+        net.is_short_of_memory.store(all.contains(&TOO_LARGE), Relaxed);
+        if all.contains(&WHOLE) {
+            let keys = self.allgather_keys(world, &[&keys], 1)?;
+            let channels = net.all().count();
+            net.learn_attached_keys(|rank, channel| {
+                (all[rank as usize] == WHOLE).then(|| keys[rank as usize * channels + channel])
+            });
+        }
+        Ok(())
     }
 
     /// Collective over `world`.
@@ -229,18 +265,15 @@ impl Segments {
             .and_then(|mapping| {
                 self.use_huge_pages(&mapping, offsets[shm.pshm.index()], len)?;
                 let address = mapping.base() as usize + offsets[shm.pshm.index()];
-                // SAFETY: the mapping is kept for good, or else released below.
-                let keys = unsafe { net.register(Piece { address, len }) }?;
-                Ok((mapping, Region::local(address, len, keys, Backing::Host)))
+                Ok((mapping, Region::local(address, len, [].into(), Backing::Host)))
             });
         let descriptor = mine.as_ref().map(|(_, region)| Descriptor::new(rank.into(), 0, region));
         let all = self.allgather(world, &[descriptor.unwrap_or_default()])?;
         let (mapping, own) = mine.map_err(|error| Error::resource(format!("attach: {error}")))?;
         if let Some(rank) = all.iter().position(|descriptor| descriptor.exists == 0) {
-            net.release(own.view.range(), &own.keys);
             return Err(Error::resource(format!(
-                "attach: rank {rank} could not map or register its segment of {} bytes; ask for \
-                 less, or raise its limits on address space and locked memory",
+                "attach: rank {rank} could not map its segment of {} bytes; ask for \
+                 less, or raise its limit on address space",
                 sizes[rank]
             )));
         }
@@ -250,7 +283,9 @@ impl Segments {
         crash::dump_used_pages();
         let local = |rank| topology.neighbour(rank).map_or(0, |place| shared + offsets[place]);
         let views = all.iter().map(|descriptor| descriptor.view(local(descriptor.rank))).collect();
-        regions.attach(views, self.allgather_keys(world, &[&own], 1)?.into());
+        // SAFETY: the mapping is kept for good.
+        unsafe { net.add_segment(own.view.range()) };
+        regions.attach(views);
         for &SegmentView { local, len, .. } in regions.attached().iter().filter(|it| it.local != 0)
         {
             // SAFETY: the mapping is kept for good.
@@ -310,9 +345,11 @@ impl Segments {
             check_mapped("create segment", Piece { address, len })?;
         }
         // SAFETY: the caller keeps the range until `destroy` releases it.
-        let (keys, pinnable) = unsafe {
-            (self.transport.net.register(Piece { address, len })?, Pinnable::new(address, len))
+        let pinnable = unsafe {
+            self.transport.net.add_segment(Piece { address, len });
+            Pinnable::new(address, len)
         };
+        let keys = self.transport.net.register_segment(Piece { address, len });
         let view = SegmentView { base: address, len, local: address };
         Ok(self.add(Arc::new(Region { view, keys, backing: Backing::Mapped(pinnable), handle })))
     }
@@ -355,7 +392,7 @@ impl Segments {
         let all = self.allgather(team, &mine)?;
         let keys = self.allgather_keys(
             team,
-            &Vec::from_iter(bound.iter().map(|(_, it)| &*it.region)),
+            &Vec::from_iter(bound.iter().map(|(_, it)| &*it.region.keys)),
             most,
         )?;
         let mut exports = Vec::new();
@@ -368,7 +405,8 @@ impl Segments {
         for (index, descriptor) in all.iter().enumerate() {
             if descriptor.exists != 0 && descriptor.rank != rank {
                 let export = (descriptor.is_on_device != 0).then(|| exports[index]);
-                self.learn(descriptor, &keys[index * channels..][..channels], export);
+                let count = if descriptor.has_keys != 0 { channels } else { 0 };
+                self.learn(descriptor, &keys[index * channels..][..count], export);
             }
         }
         self.collectives.barrier_blocking(team, self.waiter)
@@ -391,7 +429,7 @@ impl Segments {
         let is_near = topology.neighbour(at.rank).is_some();
         let handle = Some(descriptor.handle).filter(|handle| is_near && *handle != [0; _]);
         // Memory that is published again may be mapped here, and in use.
-        let id = descriptor.id as RegionId;
+        let id = descriptor.id;
         let is_same = |Named { id: known_id, region: known }| {
             let names = (known.handle, known.device().map(|it| it.export));
             SegmentView { local: 0, ..known.view } == view
@@ -401,6 +439,7 @@ impl Segments {
         if (handle.is_some() || export.is_some()) && regions.bound(at).is_some_and(is_same) {
             return;
         }
+        regions.bound(at).inspect(|old| self.transport.net.forget_keys(at.rank, old.id));
         let backing = match (export, handle.map(|handle| Shareable::open(handle, view.len))) {
             (Some(export), _) => Backing::Device(DeviceMemory::remote(export, is_near)),
             (None, Some(Ok(shared))) => {
@@ -419,7 +458,7 @@ impl Segments {
     /// No operation of any rank is using it, and none will.
     pub unsafe fn destroy(&self, Segment { region, mapping }: Segment, is_in_job: bool) {
         self.transport.regions.remove_local(&region);
-        self.transport.net.release(region.view.range(), &region.keys);
+        self.transport.net.release(region.view.range());
         // The driver forbids freeing memory that a neighbour has mapped.
         if let Some(memory) = region.device().filter(|_| is_in_job) {
             let importers = std::mem::take(&mut *lock(&memory.importers));

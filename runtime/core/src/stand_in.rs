@@ -82,7 +82,13 @@ impl StandIn<'_> {
             Ok(Parts {
                 topology,
                 pshm,
-                network: Network { name: "stand-in", conduits, native_atomics: 0, limits },
+                network: Network {
+                    name: "stand-in",
+                    conduits,
+                    native_atomics: 0,
+                    limits,
+                    pinning: Default::default(),
+                },
                 platform: leak(Host(real)),
                 arrangement: Arrangement { mode, cpus, thread_cpus, core: None },
                 is_rationed: false,

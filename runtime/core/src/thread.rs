@@ -9,6 +9,11 @@ use std::sync::LazyLock;
 
 use gasline_pshm::{Armed, Sender};
 
+use gasline_boot::threads::{as_library, as_own_thread};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::unistd::Pid;
+
 use crate::policy::Client;
 use crate::{Error, Result};
 
@@ -135,4 +140,30 @@ pub fn at_thread_end(hook: impl FnOnce() + 'static) {
         }
         (*hooks).push(Box::new(hook));
     }
+}
+
+/// The name of the only threads of the runtime's own whose work is the client's.
+const TASK_THREAD: &str = "gasline-task";
+
+/// Starts a thread of the runtime's own. `body` is told whether it could be put on `cpus`.
+pub fn spawn_own(
+    name: &str,
+    cpus: &[usize],
+    body: impl FnOnce(nix::Result<()>) + Send + 'static,
+) -> std::io::Result<()> {
+    let mut set = CpuSet::new();
+    // A number that is too large leaves the set empty, which the kernel refuses.
+    cpus.iter().for_each(|cpu| _ = set.set(*cpu));
+    // Signals meant for the program must go to its own threads. A fault goes where it happens.
+    let mut blocked = SigSet::all();
+    let faults = [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL, Signal::SIGABRT];
+    faults.into_iter().for_each(|signal| blocked.remove(signal));
+    let mask = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    // The client's code may expect as much stack as a main thread has.
+    let builder = std::thread::Builder::new().name(name.into()).stack_size(8 << 20);
+    let run = move || as_library(|| body(sched_setaffinity(Pid::from_raw(0), &set)));
+    let runs_tasks = name == TASK_THREAD;
+    let spawned = builder.spawn(move || if runs_tasks { run() } else { as_own_thread(run) });
+    let _ = mask.and_then(|mask| mask.thread_set_mask());
+    spawned.map(drop)
 }

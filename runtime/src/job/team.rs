@@ -38,7 +38,7 @@ impl Common {
         is_pinned: bool,
     ) -> Result<&'static Self> {
         let common = COMMON.get_or_init(|| Self {
-            memory: Memory::new(segment, is_pinned),
+            memory: Memory::new(runtime, segment, is_pinned),
             messenger: Messenger::new(runtime),
             outboxes: Outboxes::new(runtime),
             executor: Executor::new(runtime),

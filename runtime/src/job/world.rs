@@ -17,8 +17,8 @@ use crate::job::team::{Common, Team};
 use crate::messages::messenger::REQUEST;
 use crate::raw::{Config, Runtime, SegmentView};
 
-/// The default segment where the conduit registers memory, which may pin all of it at start-up.
-const REGISTERED_SEGMENT: usize = 1 << 30;
+/// The default segment where all its pages are placed at start-up.
+const PLACED_SEGMENT: usize = 1 << 30;
 const SMALLEST_SEGMENT: usize = 1 << 20;
 
 /// What a program's body returns. Any error converts to it with `?`.
@@ -64,8 +64,8 @@ impl Builder {
 
     /// Sets the bytes that this rank has for all its allocations.
     ///
-    /// The default is its share of the host's memory, which costs nothing until it is used. On a
-    /// conduit that registers memory, or with `GASLINE_HUGE_PAGES=1`, it is at most 1 GiB, unless `GASLINE_MAX_SEGSIZE` is set.
+    /// The default is its share of the host's memory, which costs nothing until it is used. With
+    /// `GASLINE_HUGE_PAGES=1`, it is at most 1 GiB, unless `GASLINE_MAX_SEGSIZE` is set.
     pub fn segment_size(self, bytes: usize) -> Self {
         Self { segment_size: Some(bytes), ..self }
     }
@@ -103,11 +103,11 @@ impl Builder {
         Ok(World(common.world()))
     }
 
-    /// Halves a default size that the limits on address space or locked memory refuse.
+    /// Halves a default size that the limit on address space refuses.
     fn attach(&self, runtime: &'static Runtime) -> Result<SegmentView> {
         let mut default = runtime.max_segment_size();
         if is_pinned(runtime) && runtime.settings().max_segment.is_none() {
-            default = (default / 4).min(REGISTERED_SEGMENT);
+            default = (default / 4).min(PLACED_SEGMENT);
         }
         loop {
             let error = match runtime.attach(self.segment_size.unwrap_or(default).max(1)) {
@@ -125,7 +125,7 @@ impl Builder {
 
 /// Whether the segment's pages must stay as they are from the start.
 fn is_pinned(runtime: &Runtime) -> bool {
-    runtime.has_rdma() || runtime.settings().huge_pages == Some(true)
+    runtime.settings().huge_pages == Some(true)
 }
 
 pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {

@@ -5,9 +5,11 @@
 
 use std::ops::Range;
 
-use gasline_core::extension::Heap;
+use gasline_core::extension::{Extension, Heap};
 use gasline_pshm::page_size;
 use rangemap::RangeMap;
+
+use crate::raw::Runtime;
 
 /// Pages go back when they have been free for this many of the keeper's ticks.
 const KEPT_TICKS: u32 = 5;
@@ -21,8 +23,9 @@ const KEPT_PART: usize = 16;
 const PIECE: usize = 256 << 10;
 
 pub struct Pages {
+    runtime: &'static Runtime,
     pub heap: Heap,
-    /// Not where an adapter or a GPU may have pinned the pages, since that would go on using the old ones.
+    /// Not where a GPU may have pinned the pages, since that would go on using the old ones.
     pub are_returned: bool,
     /// The free memory that may not be zero, with the tick in which it was freed.
     used: RangeMap<usize, u32>,
@@ -32,8 +35,9 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub fn new(segment: Range<usize>, are_returned: bool) -> Self {
+    pub fn new(runtime: &'static Runtime, segment: Range<usize>, are_returned: bool) -> Self {
         Self {
+            runtime,
             most_kept: segment.len() / KEPT_PART,
             heap: Heap::new(segment),
             are_returned,
@@ -58,7 +62,8 @@ impl Pages {
             let mut start = used.start;
             // A page that is absent may have been swapped out, and so is not known to be zero.
             // SAFETY: nobody knows of the block yet.
-            for pages in absent.into_iter().filter(|pages| unsafe { discard(pages) }) {
+            let is_cleared = |pages: &_| unsafe { clear(self.runtime, pages, pages) } == Some(true);
+            for pages in absent.into_iter().filter(is_cleared) {
                 to_zero.push(start..pages.start);
                 start = pages.end;
             }
@@ -101,12 +106,17 @@ impl Pages {
             unsafe {
                 if pages.is_empty() {
                     zero(&used);
-                } else if discard(&pages) {
+                } else {
+                    match clear(self.runtime, &pages, &hole) {
+                        Some(true) => {}
+                        Some(false) => return self.are_returned = false,
+                        None => {
+                            self.used.insert(used, self.now.wrapping_sub(KEPT_TICKS));
+                            continue;
+                        }
+                    }
                     zero(&(used.start..pages.start));
                     zero(&(pages.end..used.end));
-                } else {
-                    self.are_returned = false;
-                    return;
                 }
             }
             self.used_bytes -= used.len();
@@ -148,11 +158,18 @@ pub unsafe fn zero(range: &Range<usize>) {
     unsafe { (range.start as *mut u8).write_bytes(0, range.len()) }
 }
 
-/// Returns whether the system has taken the pages, which then read as zeros.
+/// Gives `pages` back to the system, and zeroes those that an adapter has pinned with memory that is in
+/// use. Returns whether they then read as zeros, or `None` if peers have yet to give their keys back.
 ///
 /// # Safety
-/// They are in the segment, and nobody uses them.
-unsafe fn discard(pages: &Range<usize>) -> bool {
-    // SAFETY: the caller's promise.
-    unsafe { libc::madvise(pages.start as _, pages.len(), libc::MADV_REMOVE) == 0 }
+/// They lie in `unused`, which is whole pages of the segment that nobody uses.
+unsafe fn clear(runtime: &Runtime, pages: &Range<usize>, unused: &Range<usize>) -> Option<bool> {
+    let mut is_taken = true;
+    let release = |pages: Range<usize>| {
+        // SAFETY: the caller's promise.
+        is_taken &= unsafe { libc::madvise(pages.start as _, pages.len(), libc::MADV_REMOVE) } == 0;
+    };
+    // SAFETY: as above.
+    let is_done = runtime.unpin(pages, unused, release, |pages| unsafe { zero(&pages) });
+    is_done.then_some(is_taken)
 }

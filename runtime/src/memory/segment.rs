@@ -10,6 +10,7 @@ use gasline_core::extension::lock;
 use crate::Rank;
 use crate::job::team::Common;
 use crate::memory::pages::{Pages, zero};
+use crate::raw::Runtime;
 
 /// The low bits of an identity, which name the rank that made it.
 const RANK_BITS: u32 = 20;
@@ -20,8 +21,8 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(segment: Range<usize>, is_pinned: bool) -> Self {
-        Self { pages: Pages::new(segment, !is_pinned).into(), serial: 1.into() }
+    pub fn new(runtime: &'static Runtime, segment: Range<usize>, is_pinned: bool) -> Self {
+        Self { pages: Pages::new(runtime, segment, !is_pinned).into(), serial: 1.into() }
     }
 
     /// A number that no other rank or call gets. It is not 0.

@@ -26,24 +26,24 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 fn main() {
     let argument = std::env::args().nth(1);
     let action = match argument.as_deref() {
-        Some("nothing" | "largest") => |_| Ok(()),
+        Some("nothing") => |_| Ok(()),
         Some("idle") => idle,
         Some("costs") => costs,
         Some("flood") => flood,
         Some("scatter") => scatter,
         other => panic!("unknown argument {other:?}"),
     };
-    if let Err(error) = run(action, argument.as_deref() == Some("largest")) {
+    if let Err(error) = run(action) {
         eprintln!("{error}");
         std::process::exit(1);
     }
 }
 
-fn run(action: fn(&'static Runtime) -> Result<()>, largest: bool) -> Result<()> {
+fn run(action: fn(&'static Runtime) -> Result<()>) -> Result<()> {
     let runtime = Runtime::init(&Config::default())?;
     // SAFETY: the handler takes any message on any thread.
     unsafe { runtime.register(ECHO.handler, Handler { run: echo, context: std::ptr::null() }) }?;
-    runtime.attach(if largest { runtime.max_segment_size() } else { SEGMENT })?;
+    runtime.attach(SEGMENT)?;
     runtime.barrier_blocking(runtime.world())?;
     action(runtime)?;
     runtime.finish()

@@ -48,30 +48,24 @@ fn a_killed_peer_ends_the_job() {
 }
 
 #[test]
-fn the_locked_memory_limit_bounds_the_largest_segment_and_explains_a_refusal() {
+fn an_ordinary_user_moves_far_more_than_the_locked_memory_limit() {
     guest(|| {
         // That user may not be able to enter the build's directory.
         let scratch = Scratch::default();
-        let [gasline, ranks] = [launcher(), program("ibv-ranks")].map(|program| {
+        let [gasline, ranks] = [launcher(), program("conformance")].map(|program| {
             let copy = scratch.path().join(program.file_name().unwrap());
             std::fs::copy(program, &copy).unwrap();
             copy
         });
-        let run = |action| {
-            Job::bare(&gasline)
-                .args(["run", "-n", "2", "--conduit", "ibv", "--no-pshm"])
-                .arg(&ranks)
-                .arg(action)
-                .under(["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"])
-                .under(["prlimit", "--memlock=65536:8388608"])
-                .directory(scratch.path())
-                .run()
-        };
-        run("largest").succeeded();
-        let refused = run("nothing");
-        let parts = ["register the segment", "limit is 8192 KiB", "needs at least", "ulimit -l"];
-        let says_all = parts.iter().all(|part| refused.stderr.contains(part));
-        refused.exited(1).check(says_all, "did not give the limit, the need and the remedy");
+        let ended = Job::bare(&gasline)
+            .args(["run", "-n", "2", "--conduit", "ibv", "--no-pshm", "--stats"])
+            .arg(&ranks)
+            .args(["kept-buffers", "overflow"])
+            .under(["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"])
+            .under(["prlimit", "--memlock=65536:16777216"])
+            .directory(scratch.path())
+            .run();
+        assert!(ended.conformed().counted("ibv", "refused_registrations") > 0);
     });
 }
 

@@ -6,5 +6,6 @@ mod c_library;
 mod conduit;
 mod conformance;
 mod jobs;
+mod registration;
 mod shim;
 mod vm;

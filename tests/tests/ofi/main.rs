@@ -9,6 +9,7 @@ mod conformance;
 mod jobs;
 mod nics;
 mod other_jobs;
+mod registration;
 mod slow_links;
 mod stand_in;
 mod starts;

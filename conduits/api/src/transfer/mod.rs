@@ -1,13 +1,9 @@
 //! Cuts puts and gets into pieces that a network can take, spreads them over rails, and
-//! registers or bounces memory that is outside the regions.
+//! copies memory that is not registered through bounce buffers.
 //!
 //! Most transfers are one piece, which starts at once or not at all. The rest of a longer one
 //! starts from [`resume`] as room comes. A peer has at most one such transfer waiting.
-//!
-//! Such memory is registered a piece at a time if the transfer is large (see [`Pins`]). It is copied
-//! through bounce buffers if the transfer is small, or the network refuses to register it.
 
-mod pins;
 #[cfg(test)]
 mod tests;
 
@@ -15,10 +11,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
-pub use self::pins::{Pinner, Pins};
-use crate::{
-    Body, Buffer, Buffers, Posted, Quota, Rank, Regions, Registration, Remote, Result, Sink, Ticket,
-};
+use crate::{Body, Buffer, Buffers, Posted, Rank, Registration, Remote, Result, Sink, Ticket};
 
 /// Stripes are whole pages, so that no packet but the last is short.
 const STRIPE_UNIT: usize = 4096;
@@ -111,8 +104,6 @@ enum Outcome {
     Complete(Ticket),
     /// A piece of the transfer with this key is complete.
     Piece(usize),
-    /// The same, for a piece that holds the pin with this index.
-    Pinned(usize, u32),
 }
 
 /// What to do when an operation of the network completes. The default is nothing.
@@ -139,8 +130,6 @@ struct Transfer<Handle> {
     /// What has not been started.
     rest: Span,
     handle: Option<Handle>,
-    /// Whether each piece is registered for itself.
-    pins: bool,
     piece_len: usize,
     striped: bool,
     /// The rail of the next piece.
@@ -157,22 +146,16 @@ pub struct Counts {
     pub bounced: u64,
     /// Their bytes.
     pub bounced_bytes: u64,
-    /// Bytes that were moved under a registration of their own.
-    pub pinned_bytes: u64,
     /// Transfers that were spread over the rails.
     pub striped: u64,
 }
 
-/// A conduit's registered memory, and its transfers of several pieces.
+/// A conduit's bounce buffers, and its transfers of several pieces.
 pub struct Transfers<R: Registration> {
-    /// The memory that needs no bounce.
-    pub regions: Regions<R>,
     /// How transfers are cut.
     pub limits: Limits,
     /// What has been done.
     pub counts: Counts,
-    /// With none, all memory outside the regions is bounced.
-    pub pins: Option<Pins<R>>,
     bounces: Vec<Buffers<R>>,
     open: Slab<Transfer<R::Handle>>,
     /// The transfers that have pieces left to start, oldest first.
@@ -185,10 +168,8 @@ impl<R: Registration> Transfers<R> {
     /// `bounces` are in order of size. With none, any memory is used in place.
     pub fn new(ranks: usize, limits: Limits, bounces: Vec<Buffers<R>>) -> Self {
         Self {
-            regions: Default::default(),
             limits,
             counts: Default::default(),
-            pins: Default::default(),
             bounces,
             open: Default::default(),
             waiting: Default::default(),
@@ -242,11 +223,8 @@ impl<R: Registration> Transfers<R> {
         match pending.outcome {
             Outcome::Nothing => {}
             Outcome::Complete(ticket) => sink.completed(ticket),
-            Outcome::Piece(key) | Outcome::Pinned(key, _) => {
+            Outcome::Piece(key) => {
                 let transfer = &mut self.open[key];
-                if let (Outcome::Pinned(_, pin), Some(pins)) = (pending.outcome, &mut self.pins) {
-                    pins.release(pin, transfer.rest.remote.rank);
-                }
                 transfer.pieces -= 1;
                 if transfer.pieces == 0 && transfer.rest.len == 0 {
                     sink.completed(self.open.remove(key).ticket);
@@ -268,21 +246,13 @@ impl<R: Registration> Transfers<R> {
         self.open.is_empty()
     }
 
-    /// As [`Quota::review`](crate::Quota::review), for the bounce buffers and the pins.
+    /// As [`Quota::review`](crate::Quota::review), for the bounce buffers.
     pub fn review(&mut self) -> Option<Duration> {
-        let quotas = self.bounces.iter_mut().map(|class| &mut class.quota);
-        quotas.chain(self.pins.as_mut().map(|pins| &mut pins.quota)).filter_map(Quota::review).min()
-    }
-
-    /// How many registrations have been made for pieces.
-    pub fn pins_made(&self) -> u64 {
-        self.pins.as_ref().map_or(0, |pins| pins.made)
+        self.bounces.iter_mut().filter_map(|class| class.quota.review()).min()
     }
 
     /// Ends every registration.
     pub fn deregister(&mut self) {
-        self.regions = Regions::default();
-        self.pins = None;
         self.bounces.iter_mut().for_each(Buffers::deregister);
     }
 
@@ -299,35 +269,35 @@ impl<R: Registration> Transfers<R> {
     }
 }
 
-/// Starts a put or get.
+/// Starts a put or get, whose local side has `handle` if it is registered.
 ///
 /// # Safety
 /// As for [`Rdma::try_put`](crate::Rdma::try_put) or [`Rdma::try_get`](crate::Rdma::try_get).
 #[inline]
-pub unsafe fn start<N: Network>(network: &mut N, span: Span, ticket: Ticket) -> Result<Posted> {
+pub unsafe fn start<N: Network>(
+    network: &mut N,
+    span: Span,
+    handle: Option<Handle<N>>,
+    ticket: Ticket,
+) -> Result<Posted> {
     let peer = span.remote.rank;
     let rail = network.primary_rail(span.remote.rank);
     let limits = network.transfers().limits;
     let striped = limits.stripes(span.len) && network.can_stripe(peer);
     let transfers = network.transfers();
-    let handle = transfers.regions.find(span.local, span.len);
     let mut piece_len = limits.piece;
-    let pins =
-        handle.is_none() && span.len >= Pins::<N::Registration>::FROM && transfers.pins.is_some();
-    if pins {
-        piece_len = piece_len.min(Pins::<N::Registration>::PIECE);
-    } else if handle.is_none() {
+    if handle.is_none() {
         piece_len = piece_len.min(transfers.largest_bounce());
     }
     if striped {
         piece_len = piece_len.min(span.len.div_ceil(limits.rails).next_multiple_of(STRIPE_UNIT));
     }
-    if span.len <= piece_len && !pins {
+    if span.len <= piece_len {
         // SAFETY: the caller's promise.
         return unsafe { start_piece(network, span, rail, handle, Pending::of(ticket)) };
     }
 
-    let copies = span.is_put && !pins && transfers.must_bounce(handle);
+    let copies = span.is_put && transfers.must_bounce(handle);
     if transfers.waiting_of[peer as usize].is_some()
         || !network.has_room(peer, rail, span.is_put)?
     {
@@ -335,8 +305,7 @@ pub unsafe fn start<N: Network>(network: &mut N, span: Span, ticket: Ticket) -> 
     }
     let transfers = network.transfers();
     transfers.counts.striped += u64::from(striped);
-    let transfer =
-        Transfer { rest: span, handle, pins, piece_len, striped, rail, pieces: 0, ticket };
+    let transfer = Transfer { rest: span, handle, piece_len, striped, rail, pieces: 0, ticket };
     let key = transfers.open.insert(transfer);
     if start_pieces(network, key)? {
         return Ok(if copies { Posted::Copied } else { Posted::Borrowed });
@@ -366,29 +335,15 @@ pub fn resume(network: &mut impl Network) -> Result<()> {
 /// Starts as much of a transfer as there is room for. Returns whether that was all of it.
 fn start_pieces(network: &mut impl Network, key: usize) -> Result<bool> {
     loop {
-        let Transfer { rest, handle, pins, piece_len, rail, .. } = network.transfers().open[key];
+        let Transfer { rest, handle, piece_len, rail, .. } = network.transfers().open[key];
         let piece = Span { len: rest.len.min(piece_len), ..rest };
         let pending = Pending { outcome: Outcome::Piece(key), ..Pending::default() };
         // SAFETY: the transfer's ticket has not come back, so its bytes are still lent.
-        let posted = unsafe {
-            match pins {
-                true => start_pinned_piece(network, piece, rail, key),
-                false => start_piece(network, piece, rail, handle, pending).map(Some),
-            }
-        };
-        match posted? {
-            Some(Posted::Retry) => return Ok(false),
-            Some(_) => {}
-            None => {
-                let transfers = network.transfers();
-                let piece_len = piece_len.min(transfers.largest_bounce());
-                transfers.open[key].pins = false;
-                transfers.open[key].piece_len = piece_len;
-                continue;
-            }
+        if unsafe { start_piece(network, piece, rail, handle, pending) }? == Posted::Retry {
+            return Ok(false);
         }
         if handle.is_none() {
-            // The network can move this piece while the next is being copied or registered.
+            // The network can move this piece while the next is being copied.
             network.flush_pieces()?;
         }
         let Transfers { open, limits, .. } = network.transfers();
@@ -404,29 +359,6 @@ fn start_pieces(network: &mut impl Network, key: usize) -> Result<bool> {
             transfer.rail = (rail + 1) % limits.rails;
         }
     }
-}
-
-/// Registers and starts a piece of the transfer `key`. `None` if the network will not register it.
-///
-/// # Safety
-/// The local bytes may be used until the piece is complete.
-unsafe fn start_pinned_piece(
-    network: &mut impl Network,
-    piece: Span,
-    rail: usize,
-    key: usize,
-) -> Result<Option<Posted>> {
-    let has_room = network.has_room(piece.remote.rank, rail, piece.is_put)?;
-    let Transfers { pins: Some(pins), counts, .. } = network.transfers() else { return Ok(None) };
-    if !has_room || !pins.quota.admits(piece.remote.rank) {
-        return Ok(Some(Posted::Retry));
-    }
-    let Some((pin, handle)) = pins.hold(piece, rail) else { return Ok(None) };
-    counts.pinned_bytes += piece.len as u64;
-    let pending = Pending { outcome: Outcome::Pinned(key, pin), ..Pending::default() };
-    // SAFETY: the caller's promise; the registration is kept until `pending` is completed.
-    unsafe { network.post(piece, rail, Some(handle), pending) }?;
-    Ok(Some(Posted::Borrowed))
 }
 
 /// # Safety

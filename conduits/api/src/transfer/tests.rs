@@ -144,8 +144,11 @@ impl Simulated {
     fn try_move(&mut self, is_put: bool, rank: Rank, local: &mut [u8]) -> Posted {
         let remote = Remote { rank, key: RegionKey::default(), offset: 7 };
         let span = Span { is_put, remote, local: local.as_mut_ptr(), len: local.len() };
+        // The length decides, so that a refused transfer is offered again in the same way.
+        let handle =
+            local.len().is_multiple_of(7).then_some(Registered(span.local.addr(), span.len));
         // SAFETY: as above.
-        unsafe { start(self, span, rank.into()) }.unwrap()
+        unsafe { start(self, span, handle, rank.into()) }.unwrap()
     }
 
     /// Moves one buffer to or from each of `peers` at once.
@@ -180,22 +183,13 @@ impl Simulated {
         };
         let data: Vec<Vec<u8>> = peers.clone().map(&mut bytes).collect();
         let mut buffers = data.clone();
-        for buffer in &mut buffers {
-            // A region that is one byte short must not be used.
-            let base = buffer.as_mut_ptr();
-            let len = buffer.len() - self.random.usize(..2);
-            let registered = Registered(base.addr(), len);
-            self.transfers.regions.insert(base, len, RegionKey::default(), registered);
-        }
         self.move_all(true, peers.clone(), &mut buffers);
         for (peer, data) in peers.clone().zip(&data) {
             assert!(self.segments[peer as usize][7..][..data.len()] == data[..]);
         }
         buffers.iter_mut().for_each(|buffer| buffer.fill(0));
-        self.move_all(false, peers.clone(), &mut buffers);
+        self.move_all(false, peers, &mut buffers);
         assert!(buffers == data);
-        peers.for_each(|_| self.transfers.regions.remove(RegionKey::default()));
-        assert!(buffers.iter().all(|it| self.transfers.regions.find(it.as_ptr(), 1).is_none()));
     }
 }
 
@@ -247,50 +241,4 @@ fn where_no_more_can_be_locked_a_transfer_waits_for_the_buffers_that_there_are()
     assert_eq!(network.try_move(true, 4, &mut source), Posted::Retry);
     network.poll(0..1);
     assert_eq!(network.try_move(true, 4, &mut source), Posted::Copied);
-}
-
-/// Gives `network` pins, of which only the first `granted` can be made.
-fn allow_pins(network: &mut Simulated, granted: usize) {
-    let left = Cell::new(granted);
-    let pinner = move |range: *mut [u8], _, _| {
-        left.set(left.get().checked_sub(1)?);
-        Some(Registered(range.addr(), range.len()))
-    };
-    network.transfers.pins = Some(Pins::new(network.segments.len(), 4, Box::new(pinner)));
-    network.segments.iter_mut().for_each(|segment| segment.resize(1 << 20, 0));
-}
-
-#[test]
-fn large_transfers_are_registered_until_that_fails_and_no_registration_outlives_them() {
-    const LEN: usize = 300_000;
-    for (seed, granted) in (0..30).zip([usize::MAX, 0, 5].into_iter().cycle()) {
-        let mut network = Simulated::new(seed, 3, true);
-        allow_pins(&mut network, granted);
-        let data =
-            Vec::from_iter((0..3).map(|peer| (0..LEN).map(|at| (at % 251 + peer) as u8).collect()));
-        let mut buffers: Vec<Vec<u8>> = data.clone();
-        network.move_all(true, 0..3, &mut buffers);
-        buffers.iter_mut().for_each(|buffer| buffer.fill(0));
-        network.move_all(false, 0..3, &mut buffers);
-        assert!(buffers == data, "seed {seed}");
-        let Counts { pinned_bytes, bounced_bytes, .. } = network.transfers.counts;
-        assert_eq!((pinned_bytes > 0, bounced_bytes > 0), (granted > 0, granted < usize::MAX));
-        assert_eq!(network.transfers.pins.unwrap().quota.used(), 0);
-    }
-}
-
-#[test]
-fn only_transfers_that_are_under_way_together_share_a_registration() {
-    let mut network = Simulated::new(0, 3, true);
-    allow_pins(&mut network, usize::MAX);
-    network.transfers.limits = Limits { piece: 1 << 20, rails: 1, stripe: 0 };
-    let mut source = vec![1; 300_000];
-    for round in 1..=2 {
-        for peer in 0..3 {
-            assert_eq!(network.try_move(true, peer, &mut source), Posted::Borrowed);
-        }
-        (0..3).for_each(|_| network.poll(0..3));
-        assert!(network.transfers.is_empty());
-        assert_eq!(network.transfers.pins_made(), round);
-    }
 }

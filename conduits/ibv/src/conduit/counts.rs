@@ -44,8 +44,6 @@ counts! {
     relayed_atomics,
     /// Reads that confirmed a write.
     fences,
-    /// Regions registered for the runtime.
-    registrations,
     /// Messages that only returned credits.
     credit_messages,
     /// Sends refused for want of a credit.

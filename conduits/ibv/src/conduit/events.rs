@@ -14,23 +14,21 @@ impl Ibv {
     /// Reads the devices' events, and fails if a port with connections has been down for too long.
     #[cold]
     pub(super) fn check_ports(&mut self) -> Result<()> {
-        let mut has_news = false;
         for port in self.rails.iter().map(|rail| &rail.port) {
             while let Some(event) = port.device.next_event() {
                 let part = match event {
                     sys::IBV_EVENT_DEVICE_FATAL => "adapter",
                     sys::IBV_EVENT_CQ_ERR => "completion queue",
                     sys::IBV_EVENT_SRQ_ERR => "receive queue",
-                    _ => {
-                        has_news = true;
-                        continue;
-                    }
+                    _ => continue,
                 };
                 return Err(Error::Local(format!("the {part} of {port} has failed; see dmesg")));
             }
         }
-        // Ports of one device share its events, so each is asked.
+        // The ports and channels of one device share its events, so each port is asked.
         for (index, rail) in self.rails.iter_mut().enumerate() {
+            let events = rail.port.device.events_taken();
+            let has_news = std::mem::replace(&mut rail.events_seen, events) != events;
             let fault = (has_news || rail.down_since.is_some()).then(|| rail.port.fault());
             let Some(fault) = fault.flatten() else {
                 rail.down_since = None;

@@ -3,22 +3,38 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use gasline_conduit::transfer::Pinner;
-use gasline_conduit::{Pool, RegionKey, Registrar, Registration, Remote, Result, memlock};
+use gasline_conduit::{
+    Access, Domain, Error, LocalKey, Outside, Pool, RegionKey, Registered, Registrar, Registration,
+    Remote, Result, Terms, memlock,
+};
 
 use super::MAX_RAILS;
 use super::rail::Rail;
-use super::verbs::{Adapter, MemoryRegion, sys};
+use super::verbs::{self, Device, MemoryRegion, sys};
 
 /// A range's local key on each rail.
 pub type Keys = [u32; MAX_RAILS];
 
 /// A range that is registered on some rails.
-pub struct Region(Vec<MemoryRegion>);
+pub struct Region {
+    /// One for each device, however many rails it has.
+    _parts: Vec<MemoryRegion>,
+    local: Keys,
+    remote: Keys,
+}
 
-/// Each rail's adapter, and its port's name.
-pub fn adapters(rails: &[Rail]) -> Vec<(Arc<Adapter>, String)> {
-    rails.iter().map(|rail| (rail.adapter.clone(), rail.port.to_string())).collect()
+/// Each rail's device.
+fn devices(rails: &[Rail]) -> Vec<Arc<Device>> {
+    rails.iter().map(|rail| rail.port.device.clone()).collect()
+}
+
+/// The first of the `rails` that has the same device as `rail`.
+fn first_alike(rails: &[Arc<Device>], rail: usize) -> usize {
+    rails.iter().position(|other| Arc::ptr_eq(other, &rails[rail])).unwrap_or(rail)
+}
+
+fn count_devices(rails: &[Arc<Device>]) -> usize {
+    (0..rails.len()).filter(|rail| first_alike(rails, *rail) == *rail).count()
 }
 
 impl Region {
@@ -26,33 +42,33 @@ impl Region {
     ///
     /// # Safety
     /// The adapters may read and write the range for as long as the region lives.
-    pub unsafe fn new(
-        adapters: &[(Arc<Adapter>, String)],
+    unsafe fn new(
+        rails: &[Arc<Device>],
         range: *mut [u8],
         access: u32,
         what: &str,
     ) -> Result<Self> {
-        let mut on_rail = Vec::new();
-        for (adapter, port) in adapters {
+        let mut parts = Vec::new();
+        let mut local = Keys::default();
+        let mut remote = Keys::default();
+        for (rail, device) in rails.iter().enumerate() {
+            let first = first_alike(rails, rail);
+            if first < rail {
+                local[rail] = local[first];
+                remote[rail] = remote[first];
+                continue;
+            }
             // SAFETY: the caller's promise.
-            let region = unsafe { adapter.register(range, access) }.map_err(|cause| {
-                // The kernel counts each rail's registration against the limit.
-                let need = range.len() * (adapters.len() - on_rail.len());
-                memlock::explain(&format!("register {what} with {port}"), need, cause)
+            let part = unsafe { device.register(range, access) }.map_err(|cause| {
+                // The kernel counts each device's registration against the limit.
+                let need = range.len() * (count_devices(rails) - parts.len());
+                memlock::explain(&format!("register {what} with {}", device.name), need, cause)
             })?;
-            on_rail.push(region);
+            local[rail] = part.local_key();
+            remote[rail] = part.remote_key();
+            parts.push(part);
         }
-        Ok(Self(on_rail))
-    }
-
-    /// The address of its start, `base`, then a 32-bit key for each rail.
-    pub fn key(&self, base: *mut u8) -> RegionKey {
-        const { assert!(MAX_RAILS <= 6) };
-        let mut words = [base.addr() as u64, 0, 0, 0];
-        for (rail, region) in self.0.iter().enumerate() {
-            words[1 + rail / 2] |= u64::from(region.remote_key()) << (rail % 2 * 32);
-        }
-        RegionKey(words)
+        Ok(Self { _parts: parts, local, remote })
     }
 }
 
@@ -61,27 +77,81 @@ impl Registration for Region {
 
     #[inline]
     fn handle(&self) -> Keys {
-        // A piece is registered on its own rail alone.
-        std::array::from_fn(|rail| self.0.get(rail).unwrap_or(&self.0[0]).local_key())
+        self.local
     }
 }
 
 /// Registers pools of buffers on `rails`.
 pub fn registrar(rails: &[Rail]) -> Registrar<Region> {
-    let adapters = adapters(rails);
+    let devices = devices(rails);
     let access = sys::IBV_ACCESS_LOCAL_WRITE;
     // SAFETY: a pool outlives its registration, and is reached only through pointers.
-    Rc::new(move |pool| unsafe { Region::new(&adapters, pool.range(), access, "network buffers") })
+    Rc::new(move |pool| unsafe { Region::new(&devices, pool.range(), access, "network buffers") })
 }
 
-/// Registers the local side of a piece on one of `rails`.
-pub fn pinner(rails: &[Rail]) -> Pinner<Region> {
-    let adapters = Vec::from_iter(rails.iter().map(|rail| rail.adapter.clone()));
-    Box::new(move |range, rail, is_put| {
-        let access = if is_put { 0 } else { sys::IBV_ACCESS_LOCAL_WRITE };
-        // SAFETY: the range is lent for as long as the registration lasts.
-        Some(Region(vec![unsafe { adapters[rail].register(range, access) }.ok()?]))
-    })
+/// Registers the client's memory for all the channels that have the same rails.
+pub struct Rails {
+    devices: Vec<Arc<Device>>,
+    remote_access: u32,
+    pages_on_demand: bool,
+    terms: Terms,
+}
+
+impl Rails {
+    /// A channel has up to `connections`. Pages are pinned unless `may_page` and every adapter can.
+    pub fn new(rails: &[Rail], connections: usize, atomics: bool, may_page: bool) -> Self {
+        let devices = devices(rails);
+        let largest = devices.iter().map(|device| device.limits.max_mr_size as usize).min();
+        let terms = Terms {
+            adapters: count_devices(&devices),
+            locks_memory: true,
+            reserve: connections * rails[0].maker.bytes(),
+            largest: largest.unwrap_or(usize::MAX),
+            needs_local_keys: true,
+            // Otherwise a child that was forked meanwhile would lack pages of the client's.
+            outside: if verbs::is_fork_safe() { Outside::Kept } else { Outside::Never },
+        };
+        Self {
+            pages_on_demand: may_page && devices.iter().all(|it| it.pages_on_demand(atomics)),
+            remote_access: sys::IBV_ACCESS_LOCAL_WRITE | Rail::remote_access(atomics),
+            devices,
+            terms,
+        }
+    }
+}
+
+impl Domain for Rails {
+    fn terms(&self) -> Terms {
+        self.terms
+    }
+
+    unsafe fn register(&self, range: *mut [u8], access: Access) -> Result<Registered> {
+        let access = match access {
+            Access::Source => 0,
+            Access::Local => sys::IBV_ACCESS_LOCAL_WRITE,
+            Access::Remote => self.remote_access,
+            Access::OnDemand if self.pages_on_demand => {
+                self.remote_access | sys::IBV_ACCESS_ON_DEMAND
+            }
+            Access::OnDemand => return Err(Error::Local("there is no paging on demand".into())),
+        };
+        // SAFETY: the caller's promise.
+        let region = unsafe { Region::new(&self.devices, range, access, "memory") }?;
+        let keys =
+            |rail: usize| u64::from(region.remote[rail + 1]) << 32 | u64::from(region.remote[rail]);
+        Ok(Registered {
+            // The address of its start, then a 32-bit key for each rail.
+            remote: RegionKey([range.addr() as u64, keys(0), keys(2), 0]),
+            local: LocalKey(bytemuck::cast(region.local)),
+            object: Box::new(region),
+        })
+    }
+}
+
+/// The keys that [`Rails`] has put in `key`.
+#[inline]
+pub fn local_keys(key: LocalKey) -> Keys {
+    bytemuck::cast(key.0)
 }
 
 /// Names registered bytes in a work request.
@@ -114,7 +184,7 @@ impl RailPool {
     /// Names the start of a buffer in a work request.
     #[inline]
     pub fn part(&self, index: u32, len: usize) -> sys::ibv_sge {
-        part(self.pool.buffer(index), len, self.region.0[0].local_key())
+        part(self.pool.buffer(index), len, self.region.local[0])
     }
 
     /// Names a whole buffer.

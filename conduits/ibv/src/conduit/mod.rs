@@ -22,6 +22,8 @@ mod socket;
 mod unconnected;
 mod verbs;
 
+use std::sync::Arc;
+
 use gasline_conduit::transfer::{self, Transfers};
 use gasline_conduit::{
     Body, Conduit, Error, Placement, Rank, Rdma, Result, Sink, Sleep, TICK, Watchdog, liveness,
@@ -33,7 +35,7 @@ use connector::Connector;
 use counts::Counts;
 use link::{Link, LinkId};
 use listener::Listener;
-use memory::{RailPool, Region};
+use memory::{RailPool, Rails, Region};
 pub use open::{channels_for_nics, open, probe};
 use plan::{Plan, Sizes};
 use rail::{Purpose, Rail, Tag};
@@ -98,6 +100,7 @@ struct Ibv {
     /// For each rail, a place for bytes that are fetched only for the effect of fetching them.
     discards: Vec<RailPool>,
     rails: Vec<Rail>,
+    domain: Arc<Rails>,
 
     batch: Batch,
     completions: Box<[sys::ibv_wc; POLL_BATCH]>,
@@ -123,7 +126,6 @@ struct Ibv {
     sizes: Sizes,
     /// Whether each write is read back before it counts as complete.
     fenced_puts: bool,
-    channels: usize,
     placement: Placement,
     settings: Settings,
 }
@@ -279,9 +281,8 @@ impl Conduit for Ibv {
         counts.drops += datagrams.drops;
         let mut list = counts.list();
         list.extend([("datagrams", datagrams.datagrams)]);
-        let transfer::Counts { bounced, striped, pinned_bytes, .. } = self.transfers.counts;
-        list.extend([("bounced", bounced), ("striped", striped), ("pinned_bytes", pinned_bytes)]);
-        list.extend([("pins", self.transfers.pins_made())]);
+        let transfer::Counts { bounced, striped, .. } = self.transfers.counts;
+        list.extend([("bounced", bounced), ("striped", striped)]);
         list.extend([("most_connections", self.connections.peak as u64)]);
         list.extend(NAMES.into_iter().zip(self.rails.iter().map(|rail| rail.bytes)));
         list

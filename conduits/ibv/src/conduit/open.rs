@@ -1,9 +1,11 @@
 //! Probing a host, and opening a channel.
 
+use std::sync::Arc;
+
 use bytemuck::Zeroable;
 use gasline_conduit::liveness::Directory;
 use gasline_conduit::settings::peer_timeout;
-use gasline_conduit::transfer::{Limits, Pins, Transfers};
+use gasline_conduit::transfer::{Limits, Transfers};
 use gasline_conduit::{
     Buffers, Conduit, Probe, Quota, Rank, Result, Setup, Watchdog, memlock, reserve_descriptors,
 };
@@ -14,13 +16,13 @@ use super::choice::Choice;
 use super::connector::Connector;
 use super::counts::Counts;
 use super::listener::Listener;
-use super::memory::{self, RailPool, Region};
+use super::memory::{self, RailPool, Rails, Region};
 use super::plan::{Address, Plan, RankAddress, Sizes};
 use super::ports::{self, Port};
 use super::rail::Rail;
 use super::settings::{Ports, Settings};
 use super::unconnected::Unconnected;
-use super::{Ibv, MAX_RAILS, POLL_BATCH, Peer, verbs};
+use super::{Ibv, MAX_RAILS, POLL_BATCH, Peer};
 
 /// The descriptors that a channel needs for its devices and for probes.
 const DESCRIPTORS: u64 = 64;
@@ -44,7 +46,7 @@ pub fn probe() -> Result<Probe> {
         detail,
         accelerated: ports.iter().all(Port::is_hardware),
         nics: ports.len(),
-        // Each channel's registration of the segment counts against the limit.
+        // Each channel's queues and buffers count against the limit.
         affordable_channels: if memlock::available().is_some() { 1 } else { usize::MAX },
     })
 }
@@ -75,8 +77,10 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     mine.home = home as u16;
     mine.active_ports = active as u32;
     mine.bound = bound as u32;
-    for (port, address) in ports.into_iter().zip(&mut mine.addresses) {
+    for (mut port, address) in ports.into_iter().zip(&mut mine.addresses) {
         tracing::debug!(port = port.describe(), "opening");
+        // Channels that have one device have one protection domain, and so the same keys.
+        port.device = setup.share(&port.device.name, || Ok(port.device.clone()))?;
         let rail = Rail::new(port, &sizes, hosts.len())?;
         let listener = Listener::new(&rail, sizes.handshakes, job)?;
         *address = Address::new(&rail.port, listener.socket.number());
@@ -100,7 +104,13 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
     // through the same adapter stays behind it, but what comes through another may not, be it one
     // that the job leaves to an MPI.
     let can_overtake = plan.has_several_ports && rails.iter().any(|rail| rail.port.is_hardware());
+    let devices = Vec::from_iter(rails.iter().map(|rail| Arc::as_ptr(&rail.port.device)));
+    let domain = setup.share(&format!("{devices:?}"), || {
+        let connections = bound.min(hosts.len() * rails.len());
+        Ok(Arc::new(Rails::new(&rails, connections, plan.atomics, settings.pages_on_demand)))
+    })?;
     let mut ibv = Box::new(Ibv {
+        domain,
         transfers: transfers(&rails, &sizes, &plan)?,
         discards: rails.iter().map(|rail| RailPool::new(rail, 1, 8)).collect::<Result<_>>()?,
         creditors: Vec::with_capacity(peers.len().min(sizes.receives as usize)),
@@ -125,7 +135,6 @@ pub fn open(mut setup: Setup<'_>) -> Result<Box<dyn Conduit>> {
         plan,
         sizes,
         fenced_puts: settings.fenced_puts.unwrap_or(can_overtake),
-        channels: channel.count,
         placement,
         settings,
     });
@@ -142,10 +151,5 @@ fn transfers(rails: &[Rail], sizes: &Sizes, plan: &Plan) -> Result<Transfers<Reg
     let piece = sizes.piece.min(plan.max_piece);
     let limits = Limits { piece, rails: rails.len(), stripe: sizes.stripe };
     let bounces = sizes.pools.iter().map(class).collect::<Result<_>>()?;
-    let mut transfers = Transfers::new(ranks, limits, bounces);
-    // A limit on locked memory is better spent on queue pairs.
-    let pins = if memlock::available().is_some() { 1 } else { sizes.pins };
-    // Otherwise a child that was forked during a transfer would lack pages of the client's.
-    transfers.pins = verbs::is_fork_safe().then(|| Pins::new(ranks, pins, memory::pinner(rails)));
-    Ok(transfers)
+    Ok(Transfers::new(ranks, limits, bounces))
 }

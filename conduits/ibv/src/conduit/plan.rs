@@ -121,8 +121,6 @@ pub struct Sizes {
     pub worth_connecting: usize,
     /// The count and size of the outgoing and bounce buffers, smallest first.
     pub pools: [(u16, usize); 3],
-    /// The pieces that may have registrations of their own at once.
-    pub pins: u16,
     /// The least transfer that is spread over the rails.
     pub stripe: usize,
     /// The most bytes in one work request, if the ports allow as many.
@@ -147,7 +145,6 @@ impl Sizes {
                 datagram_window: 4 << 10,
                 worth_connecting: 32 << 10,
                 pools: [(2, 64), (2, MIN_MESSAGE), (2, 8 << 10)],
-                pins: 2,
                 stripe: 32 << 10,
                 piece: 16 << 10,
             });
@@ -173,7 +170,6 @@ impl Sizes {
             datagram_window: 32 << 10,
             worth_connecting: 1 << 20,
             pools: [(256, 256), (64 / parts, 8 << 10), (16 / parts, 64 << 10)],
-            pins: 32 / parts,
             stripe: 128 << 10,
             piece: 1 << 30,
         })

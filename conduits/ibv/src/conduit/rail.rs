@@ -121,6 +121,8 @@ pub struct Rail {
     pub port: Port,
     /// When the port was found to be down, if it still is.
     pub down_since: Option<Instant>,
+    /// How many events its device had had when the port was last asked.
+    pub events_seen: u32,
     /// The most bytes that a work request can hold itself.
     pub inline: usize,
     /// Work requests under way, which are limited so that the completion queue cannot overflow.
@@ -154,6 +156,7 @@ impl Rail {
             adapter,
             port,
             down_since: None,
+            events_seen: 0,
             inline,
             requests,
             bytes: 0,

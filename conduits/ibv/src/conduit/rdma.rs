@@ -1,15 +1,16 @@
 //! Put, get and atomics. Each piece of a transfer is one work request.
 
+use std::sync::Arc;
+
 use gasline_conduit::transfer::{self, Pending, Span, Transfers};
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Posted, Rank, Rdma, RegionKey, Remote, Result, Ticket, memlock,
+    Atomic, AtomicOp, AtomicType, Domain, LocalKey, Posted, Rank, Rdma, Remote, Result, Ticket,
 };
 
 use super::Ibv;
 use super::batch::Local;
 use super::link::LinkId;
-use super::memory::{Keys, Region, adapters, part, resolve};
-use super::rail::Rail;
+use super::memory::{Keys, Region, local_keys, part, resolve};
 use super::verbs::sys;
 
 fn rdma_request(opcode: sys::ibv_wr_opcode, address: u64, key: u32) -> sys::ibv_send_wr {
@@ -103,32 +104,8 @@ fn native(atomic: Atomic) -> Option<(sys::ibv_wr_opcode, u64, u64)> {
 }
 
 impl Rdma for Ibv {
-    unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey> {
-        if len == 0 {
-            // Verbs cannot register nothing, and no operation can name it.
-            return Ok(RegionKey::default());
-        }
-        let access = sys::IBV_ACCESS_LOCAL_WRITE | Rail::remote_access(self.plan.atomics);
-        let range = std::ptr::slice_from_raw_parts_mut(base, len);
-        // SAFETY: the caller keeps the range mapped until `deregister` drops the region.
-        let region = unsafe { Region::new(&adapters(&self.rails), range, access, "the segment") }?;
-        let key = region.key(base);
-        self.transfers.regions.insert(base, len, key, region);
-        self.counts.registrations += 1;
-        Ok(key)
-    }
-
-    fn room_to_register(&self) -> Option<usize> {
-        // Connections that are made later lock their queues too, on every channel.
-        let available = memlock::available()? as usize;
-        let rails = self.rails.len();
-        let connections = self.connections.bound.min(self.peers.len() * rails);
-        let for_queues = connections * self.channels * self.rails[0].maker.bytes();
-        Some((available - for_queues.min(available / 2)) / rails)
-    }
-
-    fn deregister(&mut self, key: RegionKey) {
-        self.transfers.regions.remove(key);
+    fn domain(&self) -> Arc<dyn Domain> {
+        self.domain.clone()
     }
 
     unsafe fn try_put(
@@ -136,6 +113,7 @@ impl Rdma for Ibv {
         to: Remote,
         source: *const u8,
         len: usize,
+        key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted> {
         if self.declines(to.rank, len) {
@@ -143,7 +121,7 @@ impl Rdma for Ibv {
         }
         let span = Span { is_put: true, remote: to, local: source.cast_mut(), len };
         // SAFETY: the caller's promise; a put only reads.
-        unsafe { transfer::start(self, span, ticket) }
+        unsafe { transfer::start(self, span, key.map(local_keys), ticket) }
     }
 
     unsafe fn try_get(
@@ -151,6 +129,7 @@ impl Rdma for Ibv {
         from: Remote,
         destination: *mut u8,
         len: usize,
+        key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted> {
         if self.declines(from.rank, len) {
@@ -158,7 +137,11 @@ impl Rdma for Ibv {
         }
         let span = Span { is_put: false, remote: from, local: destination, len };
         // SAFETY: the caller's promise.
-        unsafe { transfer::start(self, span, ticket) }
+        unsafe { transfer::start(self, span, key.map(local_keys), ticket) }
+    }
+
+    fn would_decline(&self, peer: Rank, len: usize) -> bool {
+        self.declines(peer, len)
     }
 
     fn orders_message_after_put(&self, len: usize) -> bool {

@@ -31,6 +31,8 @@ pub struct Settings {
     pub traffic_class: Option<u8>,
     /// Whether every put is read back before it counts as complete.
     pub fenced_puts: Option<bool>,
+    /// Whether adapters that can page on demand are to.
+    pub pages_on_demand: bool,
     /// The most connections of a channel.
     pub max_connections: Option<usize>,
     /// An adapter waits 4.096 µs times 2 to this power for an acknowledgement.
@@ -78,6 +80,7 @@ impl Settings {
         };
         let partition = number(&["GASLINE_IBV_PKEY", "GASNET_IBV_PKEY"], 1..=0xffff)?;
         let fenced_puts = first_of(&["GASLINE_IBV_FENCED_PUTS", "GASNET_USE_FENCED_PUTS"], switch)?;
+        let odp = first_of(&["GASLINE_IBV_ODP", "GASNET_USE_ODP"], switch)?;
         // With one, two ranks that each wait for a third could not accept each other.
         let max_connections = number(&["GASLINE_IBV_MAX_CONNECTIONS"], 2..=1 << 24)?;
         Ok(Self {
@@ -87,6 +90,7 @@ impl Settings {
             service_level: byte("GASLINE_IBV_SERVICE_LEVEL", 15)?.unwrap_or(0),
             traffic_class: byte("GASLINE_IBV_TRAFFIC_CLASS", 255)?,
             fenced_puts: fenced_puts.map(|(_, is_on)| is_on),
+            pages_on_demand: odp.is_none_or(|(_, is_on)| is_on),
             max_connections: max_connections.map(|(_, count)| count as usize),
             // About a second.
             ack_timeout: byte("GASNET_QP_TIMEOUT", 31)?.unwrap_or(18),

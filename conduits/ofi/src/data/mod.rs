@@ -9,8 +9,9 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use gasline_conduit::transfer::{self, Limits, Pending, Pins, Transfers};
+use gasline_conduit::transfer::{self, Limits, Pending, Transfers};
 use gasline_conduit::{
     Atomic, AtomicOp, Body, Buffers, Quota, Rank, Remote, Result, Setup, Sink, Watchdog,
 };
@@ -19,6 +20,7 @@ use gasline_libfabric_sys::*;
 use crate::atomic;
 use crate::domain::Region;
 use crate::endpoint::{Contexts, Endpoint};
+use crate::memory::Memory;
 use crate::nameplate::{self, Identity, Nameplates};
 use crate::rules::Early;
 
@@ -34,8 +36,6 @@ const MAX_TARGETS: usize = 8;
 /// The bounce buffers of a rank, which its channels divide.
 const BOUNCE_BUFFERS: usize = 16;
 const BOUNCE_SIZE: usize = 64 << 10;
-/// The pieces of a rank that may have registrations of their own at once.
-const PINS: usize = 16;
 /// The most in one operation, so that a long transfer shows now and then that its peer is alive.
 const MAX_PIECE: usize = 16 << 20;
 
@@ -79,6 +79,7 @@ pub struct Data {
     /// Buffer `n` belongs to op `n`, so this also says which ops are free, and each one's peer.
     stages: Buffers<Region>,
     transfers: Transfers<Region>,
+    memory: Arc<Memory>,
     nameplates: Option<Nameplates>,
     ops: Vec<Op>,
     /// The op that puts may still join.
@@ -115,7 +116,7 @@ impl Data {
         // Small buffers also take the paths that only a demanding provider would.
         let small = setup.small_buffers;
         let shared = quota.shared() as u16;
-        let registers = endpoint.domain.info.demands(FI_MR_LOCAL) || info.rules.registers_local.0;
+        let registers = endpoint.domain.info.needs_local_keys();
         let registrar = endpoint.registrar("the bounce buffers", FI_READ | FI_WRITE);
         let large = (BOUNCE_BUFFERS / setup.channel.count).max(4) as u16;
         let classes: &[_] = match (small, registers) {
@@ -126,9 +127,7 @@ impl Data {
         let bounces = |&(count, size)| Buffers::new(Quota::new(ranks, count, 1), size, &registrar);
         let bounces = classes.iter().map(bounces).collect::<Result<_>>()?;
         let piece = if small { BOUNCE_SIZE } else { MAX_PIECE }.min(setup.least(info.max_size())?);
-        let mut transfers = Transfers::new(ranks, Limits { piece, rails: 1, stripe: 0 }, bounces);
-        let pins = (PINS / setup.channel.count).max(4) as u16;
-        transfers.pins = registers.then(|| Pins::new(ranks, pins, endpoint.pinner()));
+        let transfers = Transfers::new(ranks, Limits { piece, rails: 1, stripe: 0 }, bounces);
         let is_guessable = endpoint.domain.info.has_guessable_keys();
         let nameplates =
             is_guessable.then(|| Nameplates::exchange(&endpoint, setup)).transpose()?;
@@ -137,6 +136,7 @@ impl Data {
             contexts: Contexts::new(quota.most()),
             stages: Buffers::new(quota, stage, &registrar)?,
             transfers,
+            memory: Memory::of(&endpoint, setup)?,
             nameplates,
             endpoint,
             ops: Vec::new(),
@@ -448,12 +448,13 @@ impl Data {
 
     /// No operation may be started after this.
     pub fn deregister_all(&mut self) {
+        self.memory.release_endpoint();
         self.transfers.deregister();
         self.stages.deregister();
         self.nameplates.iter_mut().for_each(Nameplates::deregister);
     }
 
-    pub fn counters(&self) -> [(&'static str, u64); 8] {
+    pub fn counters(&self) -> [(&'static str, u64); 7] {
         [
             ("rdma_writes", self.counts.writes),
             ("rdma_reads", self.counts.reads),
@@ -461,7 +462,6 @@ impl Data {
             ("merged_puts", self.counts.merged_puts),
             ("read_backs", self.counts.read_backs),
             ("identity_checks", self.counts.identity_checks),
-            ("pinned_bytes", self.transfers.counts.pinned_bytes),
             ("bounced_bytes", self.transfers.counts.bounced_bytes),
         ]
     }

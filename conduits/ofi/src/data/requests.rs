@@ -2,17 +2,18 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use gasline_conduit::transfer::{self, Pending, Span, Transfers};
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Body, Posted, Rank, Rdma, RegionKey, Remote, Result, Ticket,
+    Atomic, AtomicOp, AtomicType, Body, Domain, LocalKey, Posted, Rank, Rdma, Remote, Result,
+    Ticket,
 };
-use gasline_libfabric_sys::*;
 
 use super::{Data, STAGE, Work};
 use crate::atomic;
 use crate::domain::Region;
-use crate::endpoint::Endpoint;
+use crate::memory::descriptor;
 use crate::rules::Atomics;
 
 /// Where RMA is emulated, puts of up to this many bytes share a write too, each from its own source.
@@ -50,19 +51,8 @@ impl transfer::Network for Data {
 }
 
 impl Rdma for Data {
-    unsafe fn register(&mut self, base: *mut u8, len: usize) -> Result<RegionKey> {
-        let access = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-        let Endpoint { domain, ep, .. } = &*self.endpoint;
-        let range = std::ptr::slice_from_raw_parts_mut(base, len);
-        // SAFETY: the caller keeps the range mapped until `deregister` drops the region.
-        let region = unsafe { domain.register("the segment", range, access, ep) }?;
-        let key = RegionKey([region.key, region.address, 0, 0]);
-        self.transfers.regions.insert(base, len, key, region);
-        Ok(key)
-    }
-
-    fn deregister(&mut self, key: RegionKey) {
-        self.transfers.regions.remove(key);
+    fn domain(&self) -> Arc<dyn Domain> {
+        self.memory.clone()
     }
 
     unsafe fn try_put(
@@ -70,12 +60,13 @@ impl Rdma for Data {
         to: Remote,
         source: *const u8,
         len: usize,
+        key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted> {
         if len > self.stage_room() {
             let span = Span { is_put: true, remote: to, local: source.cast_mut(), len };
             // SAFETY: the caller's promise; a put only reads.
-            return unsafe { transfer::start(self, span, ticket) };
+            return unsafe { transfer::start(self, span, key.map(descriptor), ticket) };
         }
         // A small put waits in a stage for others to the same peer, until the flush.
         let mut place = self.join_open(to, len, Pending::of(ticket));
@@ -95,10 +86,12 @@ impl Rdma for Data {
         remote: Remote,
         local: *mut u8,
         len: usize,
+        key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted> {
+        let span = Span { is_put: false, remote, local, len };
         // SAFETY: the caller's promise.
-        unsafe { transfer::start(self, Span { is_put: false, remote, local, len }, ticket) }
+        unsafe { transfer::start(self, span, key.map(descriptor), ticket) }
     }
 
     fn is_emulated(&self) -> bool {

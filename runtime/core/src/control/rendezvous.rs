@@ -7,7 +7,6 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use gasline_conduit::RegionKey;
 
 use super::{Control, Staged};
 use crate::Rank;
@@ -15,7 +14,7 @@ use crate::event::{Event, WhenFull};
 use crate::layout::Run;
 use crate::memory::{Backing, Region, RegionId, Regions};
 use crate::transport::Place;
-use crate::transport::net::Target;
+use crate::transport::net::{Means, Target};
 
 const OFFERED: u32 = 1;
 const LENT: u32 = 2;
@@ -29,10 +28,10 @@ pub(crate) struct ReadyToSend {
     region: RegionId,
     offset: u64,
     pub len: u64,
-    has_key: u32,
+    /// Whether RDMA can read it.
+    is_in_segment: u32,
     /// [`OFFERED`] or [`LENT`] if the offset is in the sender's staging area, and otherwise 0.
     staged: u32,
-    key: [u64; 4],
 }
 
 /// A buffer that a peer may read. Keep it, and the buffer, until `read` is done.
@@ -54,23 +53,24 @@ impl Control {
     pub fn offer(&self, rank: Rank, address: usize, len: usize) -> (Offer, ReadyToSend) {
         let own = self.transport.rank;
         let regions = self.transport.regions;
+        let mut is_in_segment = true;
         let window = regions.mapped(own.into(), address, len).is_none().then(|| {
-            // A window on a whole segment has its key, so RDMA can read it.
+            // A window on a whole segment has its keys.
             let segment = regions.local_holding(address, len);
+            is_in_segment = segment.is_some();
             let bare = || Region::local(address, len, [].into(), Backing::Host);
             (regions, regions.open_window(segment.unwrap_or_else(bare)))
         });
         let region = window.map_or(0, |(_, window)| window);
-        let found = regions.lookup(own, region, 0).expect("the region has just been seen");
+        let found = regions.lookup(own, region).expect("the region has just been seen");
         let mut read = Event::new();
         let ready = ReadyToSend {
             ticket: self.calls.open(rank, read.hold(), None),
             region,
             offset: (address - found.view.base) as u64,
             len: len as u64,
-            has_key: found.key.is_some().into(),
+            is_in_segment: is_in_segment.into(),
             staged: 0,
-            key: found.key.unwrap_or_default().0,
         };
         (Offer { rank, read, window, _staged: None }, ready)
     }
@@ -109,9 +109,11 @@ impl Control {
         let mapped = attached.and_then(|view| {
             regions.mapped(rank.into(), view.base.wrapping_add(offset), ready.len as usize)
         });
-        let uses_rdma = ready.has_key != 0 && self.transport.topology.neighbour(rank).is_none();
-        let key = uses_rdma.then_some(RegionKey(ready.key));
-        let target = Target { rank, channel: 0, region, offset, key, packed: false };
+        let uses_rdma = ready.is_in_segment != 0
+            && self.transport.net.has_rdma
+            && self.transport.topology.neighbour(rank).is_none();
+        let means = if uses_rdma { self.transport.means_by_rdma(region) } else { Means::Messages };
+        let target = Target { rank, channel: 0, region, offset, means, packed: false };
         mapped.map_or(Place::Far(target), Place::Mapped)
     }
 

@@ -36,11 +36,12 @@ impl Pool {
     pub fn new(transport: &Transport, size: usize, count: usize) -> std::io::Result<Self> {
         let len = 2 * count * size;
         let base = std::mem::ManuallyDrop::new(Mapping::private(len)?).base() as usize;
-        // SAFETY: the memory is never unmapped. If it cannot be registered, messages serve.
-        let (keys, pinnable) = unsafe {
-            (transport.net.register(Piece { address: base, len }), Pinnable::new(base, len))
+        // SAFETY: the memory is never unmapped.
+        let pinnable = unsafe {
+            transport.net.add_segment(Piece { address: base, len });
+            Pinnable::new(base, len)
         };
-        let region = Region::local(base, len, keys.unwrap_or_default(), Backing::Mapped(pinnable));
+        let region = Region::local(base, len, [].into(), Backing::Mapped(pinnable));
         transport.regions.add_local(Arc::clone(&region));
         let buffers = |way: usize| (0..count).map(|i| base + (way * count + i) * size).collect();
         Ok(Self { region, free: [0, 1].map(|way| Mutex::new(buffers(way))) })

@@ -9,7 +9,7 @@ use crate::event::{Completion, Event, Local, Waiter, WhenFull};
 use crate::layout::{Direction, Pair, Piece, Run, Span, pairs};
 use crate::memory::{Location, Region, SegmentView};
 use crate::transport::Place;
-use crate::transport::net::Target;
+use crate::transport::net::{Means, Target};
 use crate::transport::record::OwnedRecord;
 use crate::{Error, Result};
 
@@ -62,7 +62,7 @@ impl Devices {
 
     fn check_range(&self, call: &'static str, at: Location, range: Piece) -> Result<SegmentView> {
         self.transport.topology.check_rank(call, at.rank)?;
-        Ok(self.transport.regions.find(call, at, range, 0)?.view)
+        Ok(self.transport.regions.find(call, at, range)?.view)
     }
 
     /// Checks the signal of a put. The flag of a device segment may be in its owner's host segment.
@@ -200,7 +200,7 @@ impl Devices {
                         Ok(())
                     }
                     Place::Far(target) => {
-                        let target = Target { key: None, ..target };
+                        let target = Target { means: Means::Messages, ..target };
                         let nowhere = std::ptr::null_mut();
                         transport.net.atomic(
                             &target,

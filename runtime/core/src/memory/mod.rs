@@ -10,6 +10,8 @@ pub(crate) mod crash;
 mod device;
 mod heap;
 mod pinned;
+pub(crate) mod registry;
+mod unmaps;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -25,6 +27,8 @@ pub use self::atomic::apply_atomic;
 pub(crate) use self::device::{DeviceMemory, Export};
 pub use self::heap::Heap;
 pub(crate) use self::pinned::Pinnable;
+pub use self::unmaps::why_unmaps_are_unseen;
+pub(crate) use self::unmaps::{Unmaps, pages_of};
 use crate::gpu::{Device, Gpu};
 use crate::layout::{Piece, Span};
 use crate::{Error, Rank, Result};
@@ -171,7 +175,7 @@ impl SegmentView {
 
 pub(crate) struct Region {
     pub view: SegmentView,
-    /// One for each channel, or none if RDMA cannot reach it.
+    /// One for each channel if it is registered whole, and otherwise none.
     pub keys: Box<[RegionKey]>,
     pub backing: Backing,
     /// For a segment that was created to be mapped by neighbours.
@@ -208,15 +212,7 @@ pub(crate) struct Found {
     pub region: RegionId,
     pub view: SegmentView,
     pub offset: usize,
-    pub key: Option<RegionKey>,
     pub is_on_device: bool,
-}
-
-struct Attached {
-    views: Box<[SegmentView]>,
-    /// By rank and then by channel; or none.
-    keys: Box<[RegionKey]>,
-    channels: usize,
 }
 
 /// A region, and the id by which peers name it.
@@ -240,7 +236,7 @@ struct Entries {
 #[derive(Default)]
 pub(crate) struct Regions {
     pub rank: Rank,
-    attached: OnceLock<Attached>,
+    attached: OnceLock<Box<[SegmentView]>>,
     /// Set if the attached segments are [`ALL_MEMORY`]. It has, by rank, the neighbours whose memory
     /// the kernel copies.
     processes: OnceLock<Box<[Option<Process>]>>,
@@ -289,8 +285,8 @@ impl Regions {
     }
 
     /// Enters every rank's attached segment, once.
-    pub fn attach(&self, views: Box<[SegmentView]>, keys: Box<[RegionKey]>) {
-        self.attached.get_or_init(|| Attached { channels: keys.len() / views.len(), views, keys });
+    pub fn attach(&self, views: Box<[SegmentView]>) {
+        self.attached.get_or_init(|| views);
     }
 
     /// Makes [`ALL_MEMORY`] every rank's attached segment.
@@ -299,7 +295,7 @@ impl Regions {
         let view =
             |rank| SegmentView { base, len, local: if rank == self.rank { base } else { 0 } };
         let ranks = self.processes.get_or_init(|| processes).len() as Rank;
-        self.attach((0..ranks).map(view).collect(), [].into());
+        self.attach((0..ranks).map(view).collect());
     }
 
     /// Whether peers may name any address, so that only a fault shows a bad one.
@@ -323,7 +319,7 @@ impl Regions {
     /// Empty before [`attach`](Self::attach).
     #[inline]
     pub fn attached(&self) -> &[SegmentView] {
-        self.attached.get().map_or(&[], |attached| &attached.views)
+        self.attached.get().map_or(&[], |views| views)
     }
 
     /// This process's address for a range of an attached segment, if it is mapped and in bounds.
@@ -431,19 +427,18 @@ impl Regions {
         drop(self.write(|entries| entries.named.remove(&(self.rank, window))));
     }
 
-    /// A whole region, with its key on `channel`. An endpoint's number alone finds its latest segment.
+    /// A whole region. An endpoint's number alone finds its latest segment.
     #[inline(always)]
-    pub fn lookup(&self, rank: Rank, id: RegionId, channel: usize) -> Option<Found> {
-        if let (0, Some(Attached { views, keys, channels })) = (id, self.attached.get()) {
+    pub fn lookup(&self, rank: Rank, id: RegionId) -> Option<Found> {
+        if let (0, Some(views)) = (id, self.attached.get()) {
             let view = *views.get(rank as usize)?;
-            let key = keys.get(rank as usize * channels + channel).copied();
-            return Some(Found { region: 0, view, offset: 0, key, is_on_device: false });
+            return Some(Found { region: 0, view, offset: 0, is_on_device: false });
         }
-        self.lookup_named(rank, id, channel)
+        self.lookup_named(rank, id)
     }
 
     #[inline(never)]
-    fn lookup_named(&self, rank: Rank, id: RegionId, channel: usize) -> Option<Found> {
+    fn lookup_named(&self, rank: Rank, id: RegionId) -> Option<Found> {
         self.read(|entries| {
             let name = if id < FIRST_WINDOW { id & ENDPOINT } else { id };
             let is_meant = |found: &&Named| id == name || id == found.id;
@@ -451,14 +446,21 @@ impl Regions {
             if matches!(&region.backing, Backing::Neighbour(shared) if !shared.is_alive()) {
                 return None;
             }
-            let key = region.keys.get(channel).copied();
             let is_on_device = region.device().is_some();
-            Some(Found { region: *id, view: region.view, offset: 0, key, is_on_device })
+            Some(Found { region: *id, view: region.view, offset: 0, is_on_device })
+        })
+    }
+
+    /// The key on `channel` to a bound segment that is registered whole.
+    pub fn key(&self, rank: Rank, id: RegionId, channel: usize) -> Option<RegionKey> {
+        self.read(|entries| {
+            let named = entries.named.get(&(rank, id & ENDPOINT)).filter(|named| named.id == id)?;
+            named.region.keys.get(channel).copied()
         })
     }
 
     pub fn segment(&self, at: Location) -> Option<SegmentView> {
-        self.lookup(at.rank, at.endpoint.into(), 0).map(|found| found.view)
+        self.lookup(at.rank, at.endpoint.into()).map(|found| found.view)
     }
 
     /// Checks that a range lies in the segment of an endpoint.
@@ -468,9 +470,8 @@ impl Regions {
         call: &'static str,
         Location { rank, endpoint }: Location,
         Piece { address, len }: Piece,
-        channel: usize,
     ) -> Result<Found> {
-        let found = self.lookup(rank, endpoint.into(), channel);
+        let found = self.lookup(rank, endpoint.into());
         let found = found.ok_or(Error::NoSegment { call: call.into(), rank, endpoint })?;
         let Some(offset) = found.view.offset_of(address, len) else {
             let SegmentView { base, len: size, .. } = found.view;

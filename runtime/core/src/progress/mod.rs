@@ -20,7 +20,7 @@ use nix::unistd::Pid;
 pub(crate) use self::idleness::{Conduct, Idleness};
 use self::meter::Meter;
 pub(crate) use self::meter::Subject;
-pub use self::thread::{ask_for_short_slices, spawn_own};
+pub use self::thread::ask_for_short_slices;
 use self::wait::Parking;
 use crate::am::ActiveMessages;
 use crate::collective::Collectives;

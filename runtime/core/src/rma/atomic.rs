@@ -8,7 +8,7 @@ use crate::layout::Piece;
 use crate::memory::{Found, Location, apply_atomic};
 use crate::thread::Thread;
 use crate::transport::Place;
-use crate::transport::net::Target;
+use crate::transport::net::{Means, Target};
 use crate::{Error, Result};
 
 /// A type and a set of operations, for which one mechanism is chosen: the adapter's atomics or the
@@ -112,7 +112,9 @@ impl Rma {
             Place::Mapped(word) if !domain.native => word,
             place => {
                 let target = match place {
-                    Place::Far(target) if !domain.native => Target { key: None, ..target },
+                    Place::Far(target) if !domain.native => {
+                        Target { means: Means::Messages, ..target }
+                    }
                     _ => self.through_adapter(at, range)?,
                 };
                 let net = &self.transport.net;
@@ -137,9 +139,8 @@ impl Rma {
     /// all on one channel.
     #[inline(never)]
     fn through_adapter(&self, at: Location, word: Piece) -> Result<Target> {
-        let Found { region, offset, key, .. } =
-            self.transport.regions.find("atomic", at, word, 0)?;
-        Ok(Target { rank: at.rank, channel: 0, region, offset, key, packed: false })
+        let Found { region, offset, .. } = self.transport.regions.find("atomic", at, word)?;
+        Ok(Target { rank: at.rank, channel: 0, region, offset, means: Means::Rdma, packed: false })
     }
 }
 

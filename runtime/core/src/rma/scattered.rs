@@ -10,7 +10,7 @@ use crate::layout::{Block, Direction, Piece, Pieces, Strided, Vector};
 use crate::memory::Location;
 use crate::thread::Thread;
 use crate::transport::Place;
-use crate::transport::net::{RemoteCompletion, Target, Tracking};
+use crate::transport::net::{Means, RemoteCompletion, Target, Tracking};
 use crate::transport::record::{Encoded, MAX_MEDIUM, Message, PEER_COMPLETION};
 use crate::{Rank, Result};
 
@@ -176,8 +176,8 @@ impl Rma {
             return Ok(Progress::Copied);
         }
         // One ordered stream is the cheapest way to put a notice after many pieces.
-        let target =
-            Target { key: target.key.filter(|_| notice.is_none()), packed: true, ..*target };
+        let means = if notice.is_none() { target.means } else { Means::Messages };
+        let target = Target { means, packed: true, ..*target };
         let then = notice.map(|notice| RemoteCompletion::message(Class::Request, notice.to_vec()));
         let net = &self.transport.net;
         let largest = net.largest_scattered_piece(&target);

@@ -14,6 +14,8 @@ pub enum Interface {
     Rust,
     /// The C API.
     C,
+    /// The C API, built for a large segment, which is not registered in advance.
+    CWithLargeSegment,
     /// The C API, built for segment-everything.
     CWithEverything,
 }
@@ -34,7 +36,7 @@ pub fn terms(interface: Interface, conduit: Option<&str>, settings: &Settings) -
     let number = |number: Option<u32>| number.map_or("unset".into(), |it| it.to_string());
     let interface = match interface {
         Interface::Rust => "the Rust API",
-        Interface::C => "the C API with attached segments",
+        Interface::C | Interface::CWithLargeSegment => "the C API with attached segments",
         Interface::CWithEverything => "the C API with segment-everything",
     };
     [

@@ -15,8 +15,9 @@ use super::Runtime;
 use super::termination::Process;
 use crate::event::Waiter;
 use crate::policy::Wait;
-use crate::progress::{Conduct, Idleness, Subject, spawn_own};
+use crate::progress::{Conduct, Idleness, Subject};
 use crate::sync::lock;
+use crate::thread::spawn_own;
 use crate::thread::{Context, Thread};
 use crate::transport::Handling;
 

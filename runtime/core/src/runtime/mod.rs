@@ -300,6 +300,7 @@ impl Runtime {
 
     /// Collective: leaves the job, in which nothing is in flight.
     pub(crate) fn leave_job(&'static self) -> Result<()> {
+        self.transport.net.begin_leaving();
         Process::get().job.finish(&mut || self.progress.poll_while_ending())?;
         self.progress.stop_thread(Nanos::MAX);
         Process::get().print_stats_and_flush_trace(self);

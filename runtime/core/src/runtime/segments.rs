@@ -20,8 +20,18 @@ impl Runtime {
     /// Collective over the job, once: gives endpoint 0 of each rank a zeroed segment that its
     /// neighbours map. Sizes may differ, and are rounded up to whole pages. If any rank fails, all do.
     pub fn attach(&'static self, len: usize) -> Result<SegmentView> {
+        self.attach_and_prepare(len, |_| {})
+    }
+
+    /// The same, and calls `prepare` with this rank's segment before any of its pages is placed, so that
+    /// it can choose their NUMA nodes. No rank returns until every rank's `prepare` has.
+    pub fn attach_and_prepare(
+        &'static self,
+        len: usize,
+        prepare: impl FnOnce(SegmentView),
+    ) -> Result<SegmentView> {
         Thread::client("attach")?;
-        self.segments.attach(&self.world, len)
+        self.segments.attach(&self.world, len, prepare)
     }
 
     /// Collective, in place of [`attach`](Self::attach): makes all of each rank's memory the segment of

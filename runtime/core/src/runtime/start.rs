@@ -157,7 +157,7 @@ fn connect(
         pshm.allocate_inboxes();
     }
 
-    let network = conduits::open(driver, job, &settings, &topology)?;
+    let network = conduits::open(driver, job, &settings, &topology, interface == Interface::C)?;
     let mode = settings.progress.unwrap_or(config.progress);
     let is_rationed = cpu_quota().is_some_and(|quota| quota < topology.host_ranks.len() as f64);
     // With no processor to spare, the progress thread takes its time from its own rank. Nor does

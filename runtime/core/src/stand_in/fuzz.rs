@@ -41,9 +41,15 @@ fn transport(segment: SegmentView) -> &'static Transport {
     let pshm = invitation.meet(addresses, 0).expect("shared memory works");
     let conduit = Box::new(Queues::discarding());
     let limits = Limits::new(2, 1);
-    let network = Network { name: "stand-in", conduits: vec![conduit], native_atomics: 0, limits };
+    let network = Network {
+        name: "stand-in",
+        conduits: vec![conduit],
+        native_atomics: 0,
+        limits,
+        pinning: Default::default(),
+    };
     let transport = leak(Transport::new(Topology::new(0, &["a", "b"], 1), pshm, network, &Refuser));
-    transport.regions.attach([segment, SegmentView { local: 0, ..segment }].into(), [].into());
+    transport.regions.attach([segment, SegmentView { local: 0, ..segment }].into());
     transport
 }
 

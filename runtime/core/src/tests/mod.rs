@@ -1,6 +1,7 @@
 //! Seeded tests of the layers, on a simulated network and clock. A failure names its seed, which
 //! runs the same way again.
 
+mod adapter;
 mod collectives;
 mod flow;
 mod hot_lock;
@@ -10,18 +11,21 @@ mod order;
 mod packing;
 mod policy;
 mod progress;
+mod registration;
 mod remainders;
 mod scheduler;
 mod shapes;
 mod shm_barriers;
 mod transport;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use gasline_boot::Settings;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use self::adapter::Adapter;
 use self::network::MemoryConduit;
 use self::scheduler::{Clock, Scheduler};
 use crate::platform::{Nanos, Platform};
@@ -31,7 +35,7 @@ use crate::runtime::Parts;
 use crate::stand_in::connect;
 use crate::sync::leak;
 use crate::topology::Topology;
-use crate::transport::net::{Limits, Network};
+use crate::transport::net::{Limits, Network, Pinning};
 use crate::{Progress, Rank, WaitMode};
 
 const MS: Nanos = 1_000_000;
@@ -51,6 +55,7 @@ struct Job {
     is_rdma_emulated: bool,
     /// Whether the conduit declines one put or get in three.
     declines_rdma: bool,
+    pinning: Pinning,
     /// A rank that can send only shorter messages than the others.
     narrow_rank: Option<Rank>,
     /// The longest message of any other.
@@ -76,6 +81,7 @@ impl Job {
             rdma: false,
             is_rdma_emulated: false,
             declines_rdma: false,
+            pinning: Pinning { is_in_advance: true, ..Pinning::default() },
             narrow_rank: None,
             max_message: 8 << 10,
             small_buffers: false,
@@ -95,6 +101,11 @@ impl Job {
             rdma: random.bool(),
             is_rdma_emulated: seed % 4 == 3,
             declines_rdma: seed % 3 == 1,
+            pinning: Pinning {
+                is_in_advance: seed.is_multiple_of(5),
+                most: (seed % 5 > 2).then_some(256 << 10),
+                ..Pinning::default()
+            },
             small_buffers: random.bool(),
             credit_as_for: [4, 100_000][random.usize(..2)],
             ..Self::new(random.u32(2..=5), MODES[seed as usize % 3])
@@ -134,7 +145,13 @@ impl Job {
         let build = |topology: Topology, pshm| {
             let rank = topology.rank;
             let channels = if topology.neighbourhood_count > 1 { self.channels } else { 1 };
-            let open = |channel| Box::new(MemoryConduit::new(scheduler, rank, channel, self)) as _;
+            // The first and third channels share one.
+            let adapters = [0, 1]
+                .map(|network| Arc::new(Adapter { network, is_emulated: self.is_rdma_emulated }));
+            let open = |channel: usize| {
+                let adapter = adapters[channel % 2].clone();
+                Box::new(MemoryConduit::new(scheduler, rank, channel, self, adapter)) as _
+            };
             let limits = if self.small_buffers {
                 Limits::SMALL
             } else {
@@ -144,7 +161,13 @@ impl Job {
             Ok(Parts {
                 topology,
                 pshm,
-                network: Network { name: "memory", conduits, native_atomics: 0, limits },
+                network: Network {
+                    name: "memory",
+                    conduits,
+                    native_atomics: 0,
+                    limits,
+                    pinning: self.pinning,
+                },
                 platform: leak(Clock { scheduler, rank }),
                 is_rationed: self.is_rationed,
                 arrangement: Arrangement {

@@ -1,12 +1,14 @@
 //! A conduit in memory, with seeded delays and little room.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Body, Conduit, Posted, Rdma, RegionKey, Remote, Result, Sink,
-    Sleep, Ticket,
+    Atomic, AtomicOp, AtomicType, Body, Conduit, Domain, LocalKey, Posted, Rdma, Remote, Result,
+    Sink, Sleep, Ticket,
 };
 
+use super::adapter::{Adapter, Uses};
 use super::scheduler::Scheduler;
 use crate::Rank;
 use crate::platform::Nanos;
@@ -17,7 +19,7 @@ const ROOM: usize = 8;
 enum Item {
     Message(Vec<u8>),
     /// The destination, source and length of a copy, which is made as it completes.
-    Rdma(Ticket, [usize; 3]),
+    Rdma(Ticket, [usize; 3], Uses),
 }
 
 /// The rank and channel that will be given some items, the peer, and whether they are RDMA.
@@ -55,15 +57,32 @@ pub struct MemoryConduit {
     declines: bool,
     max_message: usize,
     copies: u64,
+    adapter: Arc<Adapter>,
 }
 
 impl MemoryConduit {
-    pub fn new(scheduler: &'static Scheduler, rank: Rank, channel: usize, job: super::Job) -> Self {
+    pub fn new(
+        scheduler: &'static Scheduler,
+        rank: Rank,
+        channel: usize,
+        job: super::Job,
+        adapter: Arc<Adapter>,
+    ) -> Self {
         let has_rdma = job.rdma;
         let is_emulated = job.is_rdma_emulated;
         let max_message = if job.narrow_rank == Some(rank) { 2 << 10 } else { job.max_message };
         let declines = job.declines_rdma;
-        Self { scheduler, rank, channel, has_rdma, is_emulated, declines, max_message, copies: 0 }
+        Self {
+            scheduler,
+            rank,
+            channel,
+            has_rdma,
+            is_emulated,
+            declines,
+            max_message,
+            copies: 0,
+            adapter,
+        }
     }
 
     /// An item takes a few microseconds, and a nanosecond for each byte.
@@ -77,19 +96,21 @@ impl MemoryConduit {
         has_room
     }
 
-    fn try_copy(&mut self, peer: Rank, copy: [usize; 3], ticket: Ticket) -> Result<Posted> {
+    fn try_copy(
+        &mut self,
+        peer: Rank,
+        copy: [usize; 3],
+        uses: Uses,
+        ticket: Ticket,
+    ) -> Result<Posted> {
         if self.declines && self.scheduler.state().random.u8(..3) == 0 {
             return Ok(Posted::Declined);
         }
-        let taken = self
-            .try_push((self.rank, self.channel, peer, true), copy[2], || Item::Rdma(ticket, copy));
+        let taken = self.try_push((self.rank, self.channel, peer, true), copy[2], || {
+            Item::Rdma(ticket, copy, uses)
+        });
         self.copies += u64::from(taken);
         Ok(if taken { Posted::Borrowed } else { Posted::Retry })
-    }
-
-    fn address(&self, remote: Remote) -> usize {
-        assert_eq!(remote.key.0[1], self.channel as u64, "the key is another channel's");
-        remote.key.0[0] as usize + remote.offset
     }
 }
 
@@ -123,7 +144,8 @@ impl Conduit for MemoryConduit {
         for (peer, item) in &arrived {
             match *item {
                 Item::Message(ref bytes) => sink.message(*peer, bytes),
-                Item::Rdma(ticket, [to, from, len]) => {
+                Item::Rdma(ticket, [to, from, len], uses) => {
+                    uses.check();
                     // SAFETY: all ranks share this address space, and the runtime vouched for both ends.
                     unsafe { gasline_pshm::copy(to as *mut u8, from as *const u8, len) };
                     sink.completed(ticket);
@@ -157,20 +179,20 @@ impl Conduit for MemoryConduit {
 }
 
 impl Rdma for MemoryConduit {
-    unsafe fn register(&mut self, base: *mut u8, _: usize) -> Result<RegionKey> {
-        Ok(RegionKey([base as u64, self.channel as u64, 0, 0]))
+    fn domain(&self) -> Arc<dyn Domain> {
+        self.adapter.clone()
     }
-
-    fn deregister(&mut self, _: RegionKey) {}
 
     unsafe fn try_put(
         &mut self,
         to: Remote,
         source: *const u8,
         len: usize,
+        key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted> {
-        self.try_copy(to.rank, [self.address(to), source as usize, len], ticket)
+        let uses = self.adapter.uses(to, source as usize, key, len);
+        self.try_copy(to.rank, [uses.remote_address, source as usize, len], uses, ticket)
     }
 
     unsafe fn try_get(
@@ -178,9 +200,11 @@ impl Rdma for MemoryConduit {
         from: Remote,
         destination: *mut u8,
         len: usize,
+        key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted> {
-        self.try_copy(from.rank, [destination as usize, self.address(from), len], ticket)
+        let uses = self.adapter.uses(from, destination as usize, key, len);
+        self.try_copy(from.rank, [destination as usize, uses.remote_address, len], uses, ticket)
     }
 
     fn is_emulated(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Checking a remote range, and finding the best way to it.
 
 use super::Transport;
-use super::net::Target;
+use super::net::{Means, Target};
 use crate::layout::Piece;
 use crate::memory::{Location, RegionId};
 use crate::{Error, Rank, Result};
@@ -22,7 +22,7 @@ impl Transport {
         range: Piece,
         channel: Option<usize>,
     ) -> Result<Place> {
-        if let Some(found) = self.regions.lookup(at.rank, at.endpoint.into(), 0)
+        if let Some(found) = self.regions.lookup(at.rank, at.endpoint.into())
             && let Some(offset) = found.view.offset_of(range.address, range.len)
             && !found.is_on_device
         {
@@ -43,17 +43,23 @@ impl Transport {
         offset: usize,
         channel: Option<usize>,
     ) -> Target {
-        let mut target = Target { rank, channel: 0, region, offset, key: None, packed: false };
+        let mut target =
+            Target { rank, channel: 0, region, offset, means: Means::Messages, packed: false };
         // One ring carries a neighbour's stream, so one channel does, and that beats a loop through
         // the adapter.
         if self.topology.neighbour(rank).is_none() {
             target.channel = self.net.channel_or_home(channel);
             if self.net.has_rdma {
-                target.key =
-                    self.regions.lookup(rank, region, target.channel).and_then(|it| it.key);
+                target.means = self.means_by_rdma(region);
             }
         }
         target
+    }
+
+    /// The means to a region that RDMA can reach.
+    #[inline(always)]
+    pub fn means_by_rdma(&self, region: RegionId) -> Means {
+        if self.regions.has_everything() && region == 0 { Means::RdmaIfLarge } else { Means::Rdma }
     }
 
     /// For a range that is in no host segment: says why, unless it is this rank's own memory and may
@@ -62,7 +68,7 @@ impl Transport {
     fn place_outside(&self, call: &'static str, at: Location, range: Piece) -> Result<*mut u8> {
         let Location { rank, endpoint } = at;
         self.topology.check_rank(call, rank)?;
-        let outside = match self.regions.find(call, at, range, 0) {
+        let outside = match self.regions.find(call, at, range) {
             Ok(found) if found.is_on_device => {
                 return Err(Error::invalid(format!(
                     "{call}: endpoint {endpoint} of rank {rank} is in device memory, which takes \

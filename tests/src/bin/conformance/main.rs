@@ -4,6 +4,7 @@
 //! `ok NAME` after each. Any failure ends the job.
 
 mod atomics;
+mod buffers;
 mod collectives;
 mod flood;
 mod load;
@@ -11,12 +12,13 @@ mod messages;
 mod misuse;
 mod placement;
 mod progress;
+mod segments;
 mod support;
 mod transfers;
 
-use gasline::raw::{Config, Runtime};
+use gasline::raw::{Config, Interface, init_through};
 
-use support::Job;
+use support::{Job, SEGMENT};
 
 type Case = (&'static str, fn(&Job));
 
@@ -71,8 +73,26 @@ const OTHERS: &[Case] = &[
     ("panic", misuse::panicking_handler),
 ];
 
+/// Cases that count registrations. They have a larger segment, which they attach as the first says.
+const REGISTERING: &[Case] = &[
+    ("untouched", segments::untouched),
+    ("passes", segments::passes),
+    ("overflow", segments::overflow),
+    ("crowded-atomics", segments::crowded_atomics),
+    ("in-advance", segments::in_advance),
+    ("kept-buffers", buffers::kept),
+    ("changed-buffers", buffers::changed),
+    ("racing-unmaps", buffers::racing_unmaps),
+    ("everything", buffers::everything),
+];
+
 fn main() {
-    let runtime = Runtime::init(&Config::default()).unwrap_or_else(|error| {
+    let first = std::env::args().nth(1).unwrap_or_default();
+    if first == "freed-pages" {
+        return segments::freed_pages();
+    }
+    let interface = if first == "in-advance" { Interface::C } else { Interface::Rust };
+    let runtime = init_through(interface, &Config::default()).unwrap_or_else(|error| {
         eprintln!("conformance: {error}");
         std::process::exit(1)
     });
@@ -83,9 +103,14 @@ fn main() {
             runtime.fatal("a check failed");
         }
     }));
+    match REGISTERING.iter().any(|case| case.0 == first) {
+        true => segments::attach(runtime, &first),
+        false => assert_eq!(runtime.attach(SEGMENT).unwrap().len, SEGMENT),
+    }
     let job = Job::new(runtime);
-    let find =
-        |name: String| *SUITE.iter().chain(OTHERS).find(|case| case.0 == name).expect("a case");
+    let find = |name: String| {
+        *SUITE.iter().chain(OTHERS).chain(REGISTERING).find(|case| case.0 == name).expect("a case")
+    };
     let named: Vec<Case> = std::env::args().skip(1).map(find).collect();
     for (name, case) in if named.is_empty() { SUITE } else { &named } {
         job.quiesce();

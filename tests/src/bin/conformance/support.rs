@@ -21,7 +21,6 @@ pub struct Job {
 
 impl Job {
     pub fn new(runtime: &'static Runtime) -> Self {
-        assert_eq!(runtime.attach(SEGMENT).unwrap().len, SEGMENT);
         Self { runtime, rank: runtime.rank(), size: runtime.size(), next_handler: AtomicU8::new(0) }
     }
 
@@ -45,9 +44,13 @@ impl Job {
         self.runtime.attached_segments()[rank as usize].base + offset
     }
 
+    pub fn own_len(&self) -> usize {
+        self.runtime.attached_segments()[self.rank as usize].len
+    }
+
     /// A copy of part of this rank's segment.
     pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        assert!(offset + len <= SEGMENT);
+        assert!(offset + len <= self.own_len());
         let mut bytes = vec![0; len];
         // SAFETY: both ranges are in bounds.
         unsafe {
@@ -57,7 +60,7 @@ impl Job {
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        assert!(offset + bytes.len() <= SEGMENT);
+        assert!(offset + bytes.len() <= self.own_len());
         // SAFETY: both ranges are in bounds.
         unsafe {
             gasline::raw::copy(self.address(self.rank, offset) as _, bytes.as_ptr(), bytes.len())
@@ -66,7 +69,7 @@ impl Job {
 
     /// A word of this rank's segment.
     pub fn word(&self, offset: usize) -> &'static AtomicU64 {
-        assert!(offset < SEGMENT && offset.is_multiple_of(8));
+        assert!(offset < self.own_len() && offset.is_multiple_of(8));
         // SAFETY: it is aligned and in a segment that lasts for ever.
         unsafe { AtomicU64::from_ptr(self.address(self.rank, offset) as _) }
     }
@@ -111,6 +114,12 @@ impl Job {
         unsafe { self.runtime.register(index, handler) }.unwrap();
         self.barrier();
         index
+    }
+
+    /// One of the network's counters.
+    pub fn counted(&self, name: &str) -> u64 {
+        let (_, counters) = self.runtime.counters().pop().unwrap();
+        counters.iter().find(|counter| counter.0 == name).expect(name).1
     }
 
     pub fn barrier(&self) {

@@ -1,11 +1,11 @@
 //! Several conduits in one process.
 
-use gasline_conduit::{Channel, Pool, Remote};
+use gasline_conduit::{Channel, Pool};
 use gasline_conduit_ibv::DRIVER;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{Uid, setuid};
 
-use super::{Job, Segment, pattern};
+use super::{Job, pattern};
 use crate::vm::guest;
 
 #[test]
@@ -17,8 +17,7 @@ fn channels_work_at_once_on_one_segment_and_on_rails_of_their_own() {
         let work = |index: usize, mut job: Job| {
             let start = base as *mut u8;
             // SAFETY: the memory is dropped after the conduits.
-            let key = unsafe { job.nodes[1].rdma().register(start, 2 * LEN) }.unwrap();
-            let far = Segment { start, place: Remote { rank: 1, key, offset: 0 } };
+            let far = unsafe { job.nodes[1].register(1, start, 2 * LEN) }.unwrap();
             for round in 0..10 {
                 let data = pattern(10 * index + round, LEN);
                 job.put(far.at(index * LEN), data.as_ptr(), LEN);

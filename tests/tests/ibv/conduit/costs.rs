@@ -56,7 +56,8 @@ fn each_operation_costs_what_the_manual_says() {
         let burst = cost(job, |job| {
             for ticket in 0..64 {
                 // SAFETY: `outside` has 8 bytes.
-                let posted = unsafe { job.nodes[0].rdma().try_put(far.at(0), outside, 8, ticket) };
+                let posted =
+                    unsafe { job.nodes[0].rdma().try_put(far.at(0), outside, 8, None, ticket) };
                 assert_eq!(posted.unwrap(), Posted::Copied);
             }
             job.finish(0, 64);

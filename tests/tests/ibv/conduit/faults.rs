@@ -160,7 +160,7 @@ fn an_ordinary_user_gets_the_hard_limit_and_is_told_what_it_lacks() {
         let mut job = Job::open(1, false);
         job.segment(0, 1 << 20);
         let segment = job.try_segment(0, 8 << 20);
-        assert_says(segment, &["the segment", "limit is 16384 KiB", "at least 2", "ulimit -l"]);
+        assert_says(segment, &["register memory", "limit is 16384 KiB", "at least 2", "ulimit -l"]);
         drop(job);
 
         setrlimit(Resource::RLIMIT_MEMLOCK, 64 << 10, 64 << 10).unwrap();

@@ -49,10 +49,12 @@ fn stopped_peers_with_full_receive_queues_delay_nobody_and_are_not_given_up() {
             }
             job.send(0, to as Rank, &data[..1000]);
             // SAFETY: `data` outlives the put.
-            job.start(0, |rdma| unsafe { rdma.try_put(far[to].at(0), data.as_ptr(), 8000, 1) });
+            job.start(0, |rdma| unsafe {
+                rdma.try_put(far[to].at(0), data.as_ptr(), 8000, None, 1)
+            });
             // SAFETY: as above.
             let put = |node: &mut Node| unsafe {
-                node.rdma().try_put(far[to].at(0), data.as_ptr(), 8, 1)
+                node.rdma().try_put(far[to].at(0), data.as_ptr(), 8, None, 1)
             };
             while put(&mut job.nodes[0]).unwrap() != Posted::Retry {}
         }
@@ -60,7 +62,7 @@ fn stopped_peers_with_full_receive_queues_delay_nobody_and_are_not_given_up() {
         job.send(0, 2, &data[..1000]);
         assert!(job.receive(2).1 == data[..1000]);
         // SAFETY: as above.
-        job.start(0, |rdma| unsafe { rdma.try_put(far[2].at(0), data.as_ptr(), 8000, 0) });
+        job.start(0, |rdma| unsafe { rdma.try_put(far[2].at(0), data.as_ptr(), 8000, None, 0) });
         job.until(|nodes| !nodes[0].inbox.tickets.is_empty());
         let start = Instant::now();
         job.until(|_| start.elapsed() > Duration::from_secs(1));

@@ -10,11 +10,13 @@ mod ofi;
 mod transfers;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{
-    Channel, Conduit, Driver, Pool, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Ticket,
+    Access, Channel, Conduit, Driver, LocalKey, Pool, Posted, Rank, Rdma, Registered, Remote,
+    Result, Setup, Sink, Ticket,
 };
 use gasline_conduit_ibv::DRIVER;
 
@@ -45,6 +47,7 @@ impl Sink for Inbox {
 pub struct Node {
     pub conduit: Box<dyn Conduit>,
     inbox: Inbox,
+    segments: Vec<(Range<usize>, Registered)>,
 }
 
 impl Node {
@@ -54,6 +57,22 @@ impl Node {
 
     pub fn rdma(&mut self) -> &mut dyn Rdma {
         self.conduit.rdma().unwrap()
+    }
+
+    /// # Safety
+    /// The memory outlives the node.
+    unsafe fn register(&mut self, rank: usize, start: *mut u8, len: usize) -> Result<Segment> {
+        let range = std::ptr::slice_from_raw_parts_mut(start, len);
+        // SAFETY: the caller's promise.
+        let registered = unsafe { self.rdma().domain().register(range, Access::Remote) }?;
+        let place = Remote { rank: rank as Rank, key: registered.remote, offset: 0 };
+        self.segments.push((start.addr()..start.addr() + len, registered));
+        Ok(Segment { start, place })
+    }
+
+    /// The key to bytes that start in one of its segments.
+    fn key(&self, start: *const u8) -> Option<LocalKey> {
+        Some(self.segments.iter().find(|(range, _)| range.contains(&start.addr()))?.1.local)
     }
 
     pub fn count(&self, name: &str) -> u64 {
@@ -110,7 +129,11 @@ impl Job {
             let hosts = &vec![0; ranks];
             let secret = *b"a secret of ours";
             let setup = Setup { channel, rank, hosts, secret, small_buffers, allgather };
-            Node { conduit: (driver.open)(setup).unwrap(), inbox: Inbox::default() }
+            Node {
+                conduit: (driver.open)(setup).unwrap(),
+                inbox: Inbox::default(),
+                segments: Vec::new(),
+            }
         };
         let nodes = std::thread::scope(|scope| {
             let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || open(rank))).collect();
@@ -123,8 +146,7 @@ impl Job {
         self.memory.push(Pool::new(1, len)?);
         let start = self.memory.last().unwrap().buffer(0);
         // SAFETY: the memory is dropped after the conduits.
-        let key = unsafe { self.nodes[rank].rdma().register(start, len) }?;
-        Ok(Segment { start, place: Remote { rank: rank as Rank, key, offset: 0 } })
+        unsafe { self.nodes[rank].register(rank, start, len) }
     }
 
     pub fn segment(&mut self, rank: usize, len: usize) -> Segment {
@@ -176,16 +198,18 @@ impl Job {
 
     /// A whole put by rank 0.
     pub fn put(&mut self, to: Remote, source: *const u8, len: usize) -> Posted {
+        let key = self.nodes[0].key(source);
         // SAFETY: callers pass `len` readable bytes, and this waits.
-        let posted = self.start(0, |rdma| unsafe { rdma.try_put(to, source, len, 0) });
+        let posted = self.start(0, |rdma| unsafe { rdma.try_put(to, source, len, key, 0) });
         self.finish(0, 1);
         posted
     }
 
     /// A whole get by rank 0.
     fn get(&mut self, from: Remote, destination: *mut u8, len: usize) {
+        let key = self.nodes[0].key(destination);
         // SAFETY: callers pass `len` writable bytes, and this waits.
-        self.start(0, |rdma| unsafe { rdma.try_get(from, destination, len, 0) });
+        self.start(0, |rdma| unsafe { rdma.try_get(from, destination, len, key, 0) });
         self.finish(0, 1);
     }
 }

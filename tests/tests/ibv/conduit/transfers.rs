@@ -1,11 +1,7 @@
 //! Put, get and atomics.
 
-use std::num::NonZeroUsize;
-use std::ptr::NonNull;
-
-use gasline_conduit::{Atomic, AtomicOp, AtomicType, Body, Channel, Posted, Rank, Sink, Ticket};
+use gasline_conduit::{Atomic, AtomicOp, AtomicType, Body, Channel, Rank, Sink, Ticket};
 use gasline_conduit_ibv::DRIVER;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 
@@ -81,40 +77,6 @@ fn fenced_puts_are_read_back() {
 }
 
 #[test]
-fn a_large_source_is_not_copied_and_may_be_read_only_and_mapped_anew() {
-    guest(|| {
-        const LEN: usize = 300_000;
-        let mut job = Job::open(2, false);
-        let far = job.segment(1, LEN);
-        // Connecting maps memory, which could otherwise take the address.
-        let near = job.segment(0, LEN);
-        job.put(far.at(0), near.start, LEN);
-        let len = LEN.try_into().unwrap();
-        let mut address = None;
-        let mut flags = MapFlags::MAP_PRIVATE;
-        for seed in 0..2 {
-            // SAFETY: the second mapping takes the place that the first has left.
-            let source = unsafe {
-                let source = mmap_anonymous(address, len, ProtFlags::PROT_WRITE, flags).unwrap();
-                source.cast::<u8>().as_ptr().copy_from(pattern(seed, LEN).as_ptr(), LEN);
-                mprotect(source, LEN, ProtFlags::PROT_READ).unwrap();
-                source.cast::<u8>().as_ptr()
-            };
-            assert_eq!(job.put(far.at(0), source, LEN), Posted::Borrowed);
-            assert!(far.read(0, LEN) == pattern(seed, LEN));
-            // SAFETY: the put is complete.
-            unsafe { munmap(NonNull::new(source).unwrap().cast(), LEN) }.unwrap();
-            address = NonZeroUsize::new(source.addr());
-            flags |= MapFlags::MAP_FIXED_NOREPLACE;
-        }
-        assert_eq!(
-            ["bounced", "pinned_bytes"].map(|it| job.nodes[0].count(it)),
-            [0, 2 * LEN as u64]
-        );
-    });
-}
-
-#[test]
 fn a_notice_never_overtakes_its_put() {
     /// What the segment held when the notice arrived.
     struct Witness(Segment, usize, Option<Vec<u8>>);
@@ -133,7 +95,7 @@ fn a_notice_never_overtakes_its_put() {
             assert!(job.nodes[0].rdma().orders_message_after_put(len));
             let data = pattern(len, len);
             // SAFETY: `data` outlives the put.
-            job.start(0, |rdma| unsafe { rdma.try_put(far.at(0), data.as_ptr(), len, 0) });
+            job.start(0, |rdma| unsafe { rdma.try_put(far.at(0), data.as_ptr(), len, None, 0) });
             let mut witness = Witness(far, len, None);
             let mut sent = false;
             while witness.2.is_none() {

@@ -40,6 +40,19 @@ fn check_passes_with_no_inline_data_and_with_routes_that_time_out() {
 }
 
 #[test]
+fn a_segment_is_registered_whole_where_the_adapters_page_on_demand() {
+    guest(|| {
+        let job = Job::conformance(2).flags(["--conduit", "ibv", "--no-pshm"]).arg("signal");
+        let job = job.env("GASLINE_TEST_PAGING", "1");
+        let ended = job.clone().run();
+        assert_eq!(ended.conformed().stderr.matches("8388608 bytes on demand").count(), 4);
+        assert_eq!(ended.counted("ibv", "registrations"), 2);
+        let ended = job.env("GASNET_USE_ODP", "0").run();
+        ended.conformed().check(!ended.stderr.contains("on demand"), "paged on demand");
+    });
+}
+
+#[test]
 fn packets_carry_the_sites_partition_level_and_class() {
     guest(|| {
         // The first partition of the table has only limited membership.
@@ -114,7 +127,7 @@ fn an_all_to_all_keeps_to_two_connections_and_loses_nothing_though_handshakes_ar
                         }
                         Some(1) => {
                             node.rdma()
-                                .try_put(place, data[from].as_ptr(), LEN, ticket + 1)
+                                .try_put(place, data[from].as_ptr(), LEN, None, ticket + 1)
                                 .unwrap()
                                 != Posted::Retry
                         }

@@ -6,6 +6,7 @@
  * GASLINE_TEST_GATE       look-ups block while this file exists
  * GASLINE_TEST_SITE       "INDEX LEVEL CLASS" that packets must have; the port gets three partitions
  * GASLINE_TEST_MOST       the most connections that a protection domain may have at once
+ * GASLINE_TEST_PAGING     the devices claim to page on demand, and each such region is reported
  * GASLINE_TEST_LOSS       one datagram in this many is lost
  */
 #define _GNU_SOURCE
@@ -54,11 +55,33 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *chain, struct ibv_
     return real_post_send(pair, chain, bad);
 }
 
+/* Soft-RoCE pins a region all the same. */
+
+static int query_paging(struct ibv_context *context, const struct ibv_query_device_ex_input *input,
+                        struct ibv_device_attr_ex *found, size_t size) {
+    (void)context, (void)input;
+    require(size >= offsetof(struct ibv_device_attr_ex, odp_caps) + sizeof found->odp_caps, "no room");
+    found->odp_caps.general_caps = IBV_ODP_SUPPORT;
+    found->odp_caps.per_transport_caps.rc_odp_caps =
+        IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    return 0;
+}
+
+#undef ibv_reg_mr
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t len, int access) {
+    if (access & IBV_ACCESS_ON_DEMAND) {
+        require(number("GASLINE_TEST_PAGING"), "the device cannot page on demand");
+        fprintf(stderr, "verbs shim: %zu bytes on demand\n", len);
+    }
+    return NEXT(ibv_reg_mr)(domain, start, len, access & ~IBV_ACCESS_ON_DEMAND);
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
     struct ibv_context *context = NEXT(ibv_open_device)(device);
     if (context) {
         real_post_send = context->ops.post_send;
         context->ops.post_send = post_send;
+        if (number("GASLINE_TEST_PAGING")) verbs_get_ctx(context)->query_device_ex = query_paging;
     }
     return context;
 }

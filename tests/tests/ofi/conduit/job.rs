@@ -7,7 +7,8 @@ use std::sync::{Barrier, Mutex};
 use std::time::{Duration, Instant};
 
 use gasline_conduit::{
-    Channel, Conduit, Posted, Rank, Rdma, Remote, Result, Setup, Sink, Sleep, Ticket,
+    Access, Channel, Conduit, LocalKey, Posted, Rank, Rdma, Registered, Remote, Result, Setup,
+    Sink, Sleep, Ticket,
 };
 use gasline_tests::Job;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -62,6 +63,7 @@ pub struct Node<'a> {
     pub rank: Rank,
     pub conduit: Box<dyn Conduit>,
     pub seen: Seen,
+    own: Registered,
     /// Each rank's segment, for the network and for the CPU.
     segments: Vec<(Remote, usize)>,
     arrivals: &'a AtomicUsize,
@@ -71,6 +73,11 @@ pub struct Node<'a> {
 impl Node<'_> {
     pub fn rdma(&mut self) -> &mut dyn Rdma {
         self.conduit.rdma().unwrap()
+    }
+
+    /// The key to this rank's segment.
+    pub fn own_key(&self) -> Option<LocalKey> {
+        Some(self.own.local)
     }
 
     pub fn remote(&self, rank: Rank, offset: usize) -> Remote {
@@ -208,9 +215,11 @@ fn run_ranks(
             Setup { channel, rank, hosts, secret, small_buffers, allgather: &mut allgather };
         let mut conduit = (gasline_conduit_ofi::DRIVER.open)(setup).unwrap();
         let base = bases[rank as usize] as *mut u64;
+        let range = std::ptr::slice_from_raw_parts_mut(base.cast(), SEGMENT);
         // SAFETY: the segment is never freed.
-        let key = unsafe { conduit.rdma().unwrap().register(base.cast(), SEGMENT) }.unwrap();
-        let cards = allgather(bytemuck::cast_slice(&[key.0, [base as u64; 4]])).unwrap();
+        let own =
+            unsafe { conduit.rdma().unwrap().domain().register(range, Access::Remote) }.unwrap();
+        let cards = allgather(bytemuck::cast_slice(&[own.remote.0, [base as u64; 4]])).unwrap();
         let segment = |(rank, card): (usize, &Vec<u8>)| {
             let [key, [base, ..]]: [[u64; 4]; 2] = bytemuck::pod_read_unaligned(card);
             let key = gasline_conduit::RegionKey(key);
@@ -221,6 +230,7 @@ fn run_ranks(
             rank,
             conduit,
             seen: Seen::default(),
+            own,
             segments,
             arrivals: &arrivals,
             meetings: 0,

@@ -57,7 +57,7 @@ fn put(node: &mut Node, peer: Rank, len: usize) {
     let to = node.remote(peer, 0);
     let before = node.seen.tickets.len();
     // SAFETY: the source is static.
-    node.post(|rdma| unsafe { rdma.try_put(to, SOURCE.as_ptr(), len, u64::MAX) });
+    node.post(|rdma| unsafe { rdma.try_put(to, SOURCE.as_ptr(), len, None, u64::MAX) });
     node.until(|node| node.seen.tickets[before..].contains(&u64::MAX));
 }
 
@@ -74,7 +74,8 @@ fn talk_past(node: &mut Node, ranks: Rank) {
         let to = node.remote(peer, 0);
         for len in [1000, SOURCE.len()] {
             // SAFETY: the source is static.
-            let put = |node: &mut Node| unsafe { node.rdma().try_put(to, SOURCE.as_ptr(), len, 0) };
+            let put =
+                |node: &mut Node| unsafe { node.rdma().try_put(to, SOURCE.as_ptr(), len, None, 0) };
             fill(node, |node| put(node).unwrap() != Posted::Retry);
         }
     }

@@ -63,8 +63,8 @@ fn intrude(node: &mut Node, act: Act) {
             // SAFETY: the source is static, and the segment is never freed.
             let posted = node.post(|rdma| unsafe {
                 match act {
-                    Act::Put => rdma.try_put(at, SOURCE.as_ptr(), SOURCE.len(), 0),
-                    Act::Get => rdma.try_get(at, into, SOURCE.len(), 0),
+                    Act::Put => rdma.try_put(at, SOURCE.as_ptr(), SOURCE.len(), None, 0),
+                    Act::Get => rdma.try_get(at, into, SOURCE.len(), None, 0),
                     _ => rdma.try_atomic(at, add, into, 0),
                 }
             });
@@ -112,7 +112,7 @@ fn put_often(node: &mut Node) {
     let to = node.remote(1, 0);
     for _ in 0..20 {
         // SAFETY: the source is static.
-        node.post(|rdma| unsafe { rdma.try_put(to, SOURCE.as_ptr(), 8, 0) });
+        node.post(|rdma| unsafe { rdma.try_put(to, SOURCE.as_ptr(), 8, None, 0) });
         node.complete(1);
     }
 }

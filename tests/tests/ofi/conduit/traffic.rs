@@ -40,7 +40,7 @@ pub fn channels() {
             for round in 0..10 {
                 let data = pattern(10 * index + round, LEN);
                 // SAFETY: `data` outlives the put.
-                node.post(|rdma| unsafe { rdma.try_put(to, data.as_ptr(), LEN, 0) });
+                node.post(|rdma| unsafe { rdma.try_put(to, data.as_ptr(), LEN, None, 0) });
                 node.complete(1);
                 assert!(node.peek(peer, to.offset, LEN) == data);
                 node.send(peer, &data[..1000]);
@@ -51,34 +51,6 @@ pub fn channels() {
         })
     };
     std::thread::scope(|scope| (0..3).for_each(|index| _ = scope.spawn(move || channel(index))));
-}
-
-/// Large transfers are registered, but for a read-only source that the provider will not take.
-pub fn large_transfers_outside_the_segment() {
-    const LEN: usize = 600_000;
-    static CONSTANT: [u8; LEN] = [0xc3; LEN];
-    job::run(2, false, |mut node| {
-        if node.rank == 0 {
-            let (to, mut data) = (node.remote(1, 0), pattern(1, LEN));
-            // SAFETY: `data` outlives each transfer.
-            node.post(|rdma| unsafe { rdma.try_put(to, data.as_ptr(), LEN, 0) });
-            node.complete(1);
-            data.fill(0);
-            // SAFETY: as above.
-            node.post(|rdma| unsafe { rdma.try_get(to, data.as_mut_ptr(), LEN, 0) });
-            node.complete(1);
-            assert!(data == pattern(1, LEN));
-            assert_eq!(
-                ["pinned_bytes", "bounced_bytes"].map(|it| node.counter(it)),
-                [2 * LEN as u64, 0]
-            );
-            // SAFETY: the source is static.
-            node.post(|rdma| unsafe { rdma.try_put(to, CONSTANT.as_ptr(), LEN, 0) });
-            node.complete(1);
-            assert!(node.peek(1, 0, LEN) == CONSTANT);
-        }
-        node.meet();
-    });
 }
 
 fn pattern(seed: usize, len: usize) -> Vec<u8> {
@@ -109,30 +81,32 @@ fn messages(node: &mut Node) {
 fn transfers(node: &mut Node) {
     let (me, peer) = (node.rank, (node.rank + 1) % RANKS);
     let (to, own) = (node.remote(peer, 3), node.pointer(me, SEGMENT / 2));
+    let key = node.own_key();
     for len in SIZES {
         let (data, mut back) = (pattern(len, len), vec![0; len]);
         let mut source = data.clone();
         // SAFETY: here and below, each buffer outlives its operation and is long enough.
-        if node.post(|rdma| unsafe { rdma.try_put(to, source.as_ptr(), len, 0) }) == Posted::Copied
+        if node.post(|rdma| unsafe { rdma.try_put(to, source.as_ptr(), len, None, 0) })
+            == Posted::Copied
         {
             source.fill(0);
         }
         node.complete(1);
         assert!(node.peek(peer, 3, len) == data, "put of {len}");
-        for (ticket, destination) in (0..).zip([back.as_mut_ptr(), own]) {
+        for (ticket, (destination, key)) in (0..).zip([(back.as_mut_ptr(), None), (own, key)]) {
             // SAFETY: as above.
-            node.post(|rdma| unsafe { rdma.try_get(to, destination, len, ticket) });
+            node.post(|rdma| unsafe { rdma.try_get(to, destination, len, key, ticket) });
         }
         node.complete(2);
         assert!(back == data && node.peek(me, SEGMENT / 2, len) == data, "get of {len}");
         let shifted = node.remote(peer, 8);
         // SAFETY: as above.
-        node.post(|rdma| unsafe { rdma.try_put(shifted, own, len, 0) });
+        node.post(|rdma| unsafe { rdma.try_put(shifted, own, len, key, 0) });
         node.complete(1);
         assert!(node.peek(peer, 8, len) == data, "put of {len} from the segment");
     }
     // SAFETY: as above.
-    node.post(|rdma| unsafe { rdma.try_put(to, READ_ONLY.as_ptr(), READ_ONLY.len(), 0) });
+    node.post(|rdma| unsafe { rdma.try_put(to, READ_ONLY.as_ptr(), READ_ONLY.len(), None, 0) });
     node.complete(1);
     assert!(node.peek(peer, 3, READ_ONLY.len()) == READ_ONLY);
     node.meet();
@@ -145,7 +119,7 @@ fn small_puts(node: &mut Node) {
     for n in 0..count {
         let (to, value) = (node.remote(peer, offset(n)), (!n).to_ne_bytes());
         // SAFETY: the source is copied, as is asserted.
-        let posted = node.post(|rdma| unsafe { rdma.try_put(to, value.as_ptr(), 8, n) });
+        let posted = node.post(|rdma| unsafe { rdma.try_put(to, value.as_ptr(), 8, None, n) });
         assert_eq!(posted, Posted::Copied);
     }
     node.complete(count);
@@ -162,7 +136,7 @@ fn mixed_puts(node: &mut Node) {
     for (n, len) in LENGTHS.into_iter().enumerate() {
         let to = node.remote(peer, n * 5001);
         // SAFETY: the data outlasts the completions.
-        node.post(|rdma| unsafe { rdma.try_put(to, data[n..].as_ptr(), len, n as u64) });
+        node.post(|rdma| unsafe { rdma.try_put(to, data[n..].as_ptr(), len, None, n as u64) });
     }
     node.complete(LENGTHS.len() as u64);
     for (n, len) in LENGTHS.into_iter().enumerate() {

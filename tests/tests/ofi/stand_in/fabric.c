@@ -6,6 +6,7 @@
  * GASLINE_TEST_RULE      if set, the only rule that is enforced
  * GASLINE_TEST_CONTEXTS  a directory with a file for each of the host's hardware contexts
  * GASLINE_TEST_FAULT     "short" cuts a byte off long writes, and "lost" never starts long reads
+ * GASLINE_TEST_PINNABLE  the MiB that efa registers for peers in all; 95 GiB unless it is set
  * REAL_LIBRARY           a macro: the path of the real library
  */
 #define _GNU_SOURCE
@@ -25,6 +26,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -123,10 +125,27 @@ static bool is_writable(const void *start) {
     return syscall(SYS_futex, &other, FUTEX_WAKE_OP_PRIVATE, 0, 0, word, add_nothing) >= 0;
 }
 
+/* The bytes that are open to peers. */
+static size_t pinned;
+
+static bool is_for_peers(uint64_t access) { return access & FI_REMOTE_WRITE; }
+
+/* An adapter places the pages that it registers. EFA takes under 2^20 of them in one region. */
+static int pin(const void *start, size_t len) {
+    enum { POPULATE_WRITE = 23 };
+    size_t most = number("GASLINE_TEST_PINNABLE", 95 << 10) << 20;
+    size_t total = __atomic_add_fetch(&pinned, len, __ATOMIC_RELAXED), slack = (uintptr_t)start % 4096;
+    bool is_refused = is("efa") && (len >= (size_t)4 << 30 || total > most);
+    if (is_refused) __atomic_sub_fetch(&pinned, len, __ATOMIC_RELAXED);
+    else if (profile->mr_mode & FI_MR_ALLOCATED) madvise((char *)start - slack, len + slack, POPULATE_WRITE);
+    return is_refused ? -FI_ENOMEM : 0;
+}
+
 static int close_region(struct fid *fid) {
     struct region *region = (struct region *)fid;
     int status = region->real ? fi_close(&region->real->fid) : 0;
     if (region->endpoint) region->endpoint->regions--;
+    if (is_for_peers(region->access)) __atomic_sub_fetch(&pinned, region->len, __ATOMIC_RELAXED);
     /* It is not freed, so that a later use of its descriptor is seen. */
     region->len = 0;
     return status;
@@ -156,6 +175,7 @@ static int register_memory(struct fid *fid, const void *start, size_t len, uint6
     static uint64_t last_key;
     struct domain *domain = STATE(((struct fid_domain *)fid)->mr, domain, mr);
     if ((is("cxi") || access & (FI_READ | FI_RECV)) && !is_writable(start)) return -FI_EFAULT;
+    if (is_for_peers(access) && pin(start, len)) return -FI_ENOMEM;
     struct region *region = calloc(1, sizeof *region);
     if (profile->mr_mode & FI_MR_PROV_KEY) key = __atomic_add_fetch(&last_key, 1, __ATOMIC_RELAXED);
     *region = (struct region){.start = start, .len = len, .access = access, .key = key};
@@ -348,6 +368,8 @@ static int open_domain(struct fid_fabric *parent, struct fi_info *info, struct f
     const char *uuid = getenv("FI_OPX_UUID");
     if (is("cxi") && !getenv("SLINGSHOT_VNIS")) return -FI_ENOSYS;
     require("uuid", !is("opx") || (uuid && strlen(uuid) == 32), "every job has the same UUID");
+    require("threads", info->domain_attr->threading == FI_THREAD_SAFE,
+            "memory is registered while another thread is in an endpoint");
     require("api", !is("efa") || info->fabric_attr->api_version >= FI_VERSION(1, 18),
             "below 1.18 all RMA is done in software");
     require("api", !is("efa") || !getenv("FI_EFA_USE_DEVICE_RDMA"), "it aborts on some devices");
@@ -403,7 +425,7 @@ static void find_real_offer(void) {
     hints->caps = FI_TAGGED | FI_RMA | FI_ATOMIC;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
-    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->threading = FI_THREAD_SAFE;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->fabric_attr->prov_name = strdup("tcp;ofi_rxm");
     if (real.getinfo(FI_VERSION(1, 17), "127.0.0.1", 0, FI_SOURCE, hints, &real.offer)) abort();

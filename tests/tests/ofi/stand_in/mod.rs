@@ -104,7 +104,6 @@ fn a_second_endpoint_is_opened_where_there_are_contexts_for_it() {
 fn every_profile_carries_traffic_from_any_memory() {
     job::with_each(&["cxi", "efa", "novel"].map(settings), || {
         traffic::check(Some(std::env::var("GASLINE_TEST_FABRIC").unwrap() == "cxi"));
-        traffic::large_transfers_outside_the_segment();
     });
 }
 

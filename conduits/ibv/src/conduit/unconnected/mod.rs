@@ -117,7 +117,7 @@ impl Unconnected {
             window: sizes.datagram_window,
         };
         // The channels have keys of their own, so one secret serves them all.
-        let budget = BUDGET / ibv.channels.min(4);
+        let budget = BUDGET / setup.channel.count.min(4);
         let endpoint = Endpoint::new(*rank, peers.len(), &setup.secret, budget, wire);
         let start = Instant::now();
         let demand = Demand::new(peers.len(), rails.len(), ibv.connections.bound, start);

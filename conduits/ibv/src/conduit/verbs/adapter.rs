@@ -1,4 +1,4 @@
-//! A protection domain with one completion queue, and the objects that are made in it.
+//! A completion queue of a device, and the objects that use it.
 
 use std::ffi::c_int;
 use std::io;
@@ -37,7 +37,6 @@ pub struct Adapter {
     calls: DataPath,
     completions: Owned<sys::ibv_cq>,
     channel: Owned<sys::ibv_comp_channel>,
-    domain: Owned<sys::ibv_pd>,
     device: Arc<Device>,
 }
 
@@ -47,8 +46,6 @@ pub struct Child<T> {
     adapter: Arc<Adapter>,
 }
 
-/// Registered memory.
-pub type MemoryRegion = Child<sys::ibv_mr>;
 /// A receive queue that queue pairs share.
 pub type SharedQueue = Child<sys::ibv_srq>;
 /// A connection's end, or a datagram endpoint.
@@ -57,7 +54,7 @@ pub type QueuePair = Child<sys::ibv_qp>;
 pub type AddressHandle = Child<sys::ibv_ah>;
 
 impl Adapter {
-    /// Makes a domain, and a queue with room for `entries` completions.
+    /// Makes a queue with room for `entries` completions.
     pub fn new(device: Arc<Device>, entries: u32) -> io::Result<Arc<Self>> {
         let library = device.library;
         let context = device.context.raw();
@@ -65,13 +62,12 @@ impl Adapter {
         // SAFETY: the context is open, and the order of the fields keeps each object's parents
         // alive. The channel owns its descriptor.
         unsafe {
-            let domain = Owned::new(library.ibv_alloc_pd(context), library.ibv_dealloc_pd)?;
             let channel = library.ibv_create_comp_channel(context);
             let channel = Owned::new(channel, library.ibv_destroy_comp_channel)?;
             stop_blocking(channel.fd)?;
             let queue = library.ibv_create_cq(context, entries as _, null_mut(), channel.raw(), 0);
             let completions = Owned::new(queue, library.ibv_destroy_cq)?;
-            Ok(Arc::new(Self { calls, completions, channel, domain, device }))
+            Ok(Arc::new(Self { calls, completions, channel, device }))
         }
     }
 
@@ -112,24 +108,6 @@ impl Adapter {
         Ok(Child { object: unsafe { Owned::new(object, destroy) }?, adapter: self.clone() })
     }
 
-    /// Registers memory with `ibv_access_flags`.
-    ///
-    /// # Safety
-    /// The adapter may read and write the range for as long as the region lives.
-    pub unsafe fn register(
-        self: &Arc<Self>,
-        range: *mut [u8],
-        access: u32,
-    ) -> io::Result<MemoryRegion> {
-        let library = self.device.library;
-        // SAFETY: the caller's promise.
-        unsafe {
-            let region =
-                library.ibv_reg_mr(self.domain.raw(), range.cast(), range.len(), access as _);
-            self.adopt(region, library.ibv_dereg_mr)
-        }
-    }
-
     /// Makes a shared receive queue.
     pub fn shared_queue(self: &Arc<Self>, depth: u32) -> io::Result<SharedQueue> {
         let library = self.device.library;
@@ -137,7 +115,7 @@ impl Adapter {
         let mut init = sys::ibv_srq_init_attr { attr, ..Default::default() };
         // SAFETY: the domain is alive.
         unsafe {
-            let queue = library.ibv_create_srq(self.domain.raw(), &mut init);
+            let queue = library.ibv_create_srq(self.device.domain.raw(), &mut init);
             self.adopt(queue, library.ibv_destroy_srq)
         }
     }
@@ -160,7 +138,10 @@ impl Adapter {
         };
         // SAFETY: the objects are alive, and the kernel refuses to destroy a queue that is in use.
         let pair = unsafe {
-            self.adopt(library.ibv_create_qp(self.domain.raw(), &mut init), library.ibv_destroy_qp)
+            self.adopt(
+                library.ibv_create_qp(self.device.domain.raw(), &mut init),
+                library.ibv_destroy_qp,
+            )
         };
         Ok((pair?, init.cap))
     }
@@ -170,21 +151,11 @@ impl Adapter {
         let library = self.device.library;
         // SAFETY: the domain is alive.
         unsafe {
-            self.adopt(library.ibv_create_ah(self.domain.raw(), &mut path), library.ibv_destroy_ah)
+            self.adopt(
+                library.ibv_create_ah(self.device.domain.raw(), &mut path),
+                library.ibv_destroy_ah,
+            )
         }
-    }
-}
-
-impl MemoryRegion {
-    /// The key for work requests of this rank.
-    #[inline]
-    pub fn local_key(&self) -> u32 {
-        self.object.lkey
-    }
-
-    /// The key for peers.
-    pub fn remote_key(&self) -> u32 {
-        self.object.rkey
     }
 }
 

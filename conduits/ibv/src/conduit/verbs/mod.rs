@@ -1,6 +1,7 @@
 //! libibverbs, loaded at first use, and its objects as values that destroy themselves.
 
 mod adapter;
+mod region;
 #[allow(clippy::all, clippy::undocumented_unsafe_blocks, unsafe_op_in_unsafe_fn)]
 #[allow(dead_code, nonstandard_style)]
 #[path = "bindings.rs"]
@@ -12,6 +13,8 @@ use std::ops::Deref;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::path::PathBuf;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use gasline_conduit::{Error, Result};
 use gasline_env::load_library;
@@ -19,7 +22,8 @@ use libloading::os::unix::RTLD_LAZY;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use once_cell::sync::OnceCell;
 
-pub use adapter::{Adapter, AddressHandle, MemoryRegion, QueuePair, SharedQueue};
+pub use adapter::{Adapter, AddressHandle, QueuePair, SharedQueue};
+pub use region::MemoryRegion;
 
 const LIBRARY: &str = "libibverbs.so.1";
 
@@ -156,7 +160,7 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-/// An open device.
+/// An open device, and its protection domain.
 pub struct Device {
     /// Its name, such as `mlx5_0`.
     pub name: String,
@@ -165,6 +169,9 @@ pub struct Device {
     /// Its limits.
     pub limits: sys::ibv_device_attr,
     library: &'static sys::Library,
+    /// How many events have been taken, by any channel.
+    events: AtomicU32,
+    domain: Owned<sys::ibv_pd>,
     context: Owned<sys::ibv_context>,
 }
 
@@ -212,7 +219,12 @@ impl Device {
         let mut limits = sys::ibv_device_attr::default();
         // SAFETY: the context is open and `limits` is writable.
         check(unsafe { library.ibv_query_device(context.raw(), &mut limits) }).map_err(fail)?;
-        Ok(Self { name, path: text(&listed.ibdev_path).into(), limits, library, context })
+        // SAFETY: the context is open, and the order of the fields keeps it so.
+        let domain =
+            unsafe { Owned::new(library.ibv_alloc_pd(context.raw()), library.ibv_dealloc_pd) };
+        let domain = domain.map_err(fail)?;
+        let path = text(&listed.ibdev_path).into();
+        Ok(Self { name, path, limits, library, events: 0.into(), domain, context })
     }
 
     /// The present state of a port. Ports count from 1.
@@ -247,7 +259,13 @@ impl Device {
             check(self.library.ibv_get_async_event(self.context.raw(), &mut event)).ok()?;
             self.library.ibv_ack_async_event(&mut event);
         }
+        self.events.fetch_add(1, Relaxed);
         Some(event.event_type)
+    }
+
+    /// How many events have been taken. It wraps.
+    pub fn events_taken(&self) -> u32 {
+        self.events.load(Relaxed)
     }
 
     /// An entry of a port's address table: its `ibv_gid_type` and the GID, unless it is empty.

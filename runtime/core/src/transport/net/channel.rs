@@ -115,8 +115,8 @@ impl Drop for Locked<'_> {
 }
 
 impl Channel {
-    pub fn new(conduit: Box<dyn Conduit>, limits: Limits, context: Context) -> Self {
-        let link = Link::new(conduit, limits, context);
+    pub fn new(conduit: Box<dyn Conduit>, index: usize, limits: Limits, context: Context) -> Self {
+        let link = Link::new(conduit, index, limits, context);
         Self {
             outstanding: Arc::clone(&link.streams.outstanding),
             link: link.into(),
@@ -260,11 +260,14 @@ impl Net {
         };
         let result = link.poll(thread);
         let log = std::mem::take(&mut link.log);
+        let has_chores = link.has_chores();
         drop(link);
         for line in &log {
             diagnostics::record(|| tracing::debug!(conduit = self.name, channel, "{line}"));
         }
         let (worked, saw_traffic) = self.or_fail(result);
+        let has_chores = has_chores || self.context.unmaps.has_changes();
+        let worked = (has_chores && self.do_chores(channel)) | worked;
         if saw_traffic && !thread.is_progress_thread.get() {
             self.context.doorbell.wake_if_asleep();
         }
@@ -273,8 +276,11 @@ impl Net {
 
     /// Sends what is being packed or was refused. Returns whether anything left.
     pub fn flush(&self, thread: &Thread, channel: usize) -> bool {
-        let result = self.channels[channel].try_lock().map(|mut link| link.retry_and_flush());
-        let moved = self.or_fail(result.unwrap_or(Ok(false)));
+        let Some(mut link) = self.channels[channel].try_lock() else { return false };
+        let result = link.retry_and_flush();
+        let has_chores = link.has_chores();
+        drop(link);
+        let moved = self.or_fail(result) | (has_chores && self.do_chores(channel));
         if moved && !thread.is_progress_thread.get() {
             self.context.doorbell.wake_if_asleep();
         }
@@ -282,6 +288,9 @@ impl Net {
     }
 
     pub fn prepare_sleep(&self, channel: usize) -> Sleep {
+        if self.context.unmaps.has_changes() {
+            return Sleep::Busy;
+        }
         let result = self.channels[channel].lock().prepare_sleep();
         self.or_fail(result)
     }

@@ -39,7 +39,7 @@ pub fn stream(messages: &[&[u8]]) {
     static RANK: LazyLock<Mutex<(Guarded, &Regions)>> = LazyLock::new(|| {
         let mut segment = Guarded::new();
         let regions = leak(Regions::new(0));
-        regions.attach([segment.view()].into(), [].into());
+        regions.attach([segment.view()].into());
         Mutex::new((segment, regions))
     });
     let (segment, regions) = &*lock(&RANK);

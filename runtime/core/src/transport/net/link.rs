@@ -3,17 +3,19 @@
 //! What the [`Packer`] holds back leaves when a message is full, at its next poll, or at the progress
 //! thread's next look.
 
-use gasline_conduit::{Body, Conduit, Error, RegionKey, Result, Sink, Sleep, Ticket};
+use std::ops::Range;
+
+use gasline_conduit::{Body, Conduit, Error, Result, Sink, Sleep, Ticket};
 use gasline_pshm::{Class, MAX_RECORD};
 
 use super::Context;
+use super::keys::{Chore, Side, Surroundings};
 use super::limits::Limits;
 use super::outbox::{Bulk, Item};
 use super::serve::Refusal;
 use super::streams::Streams;
 use super::wire::{Op, Queue};
 use crate::Rank;
-use crate::layout::Piece;
 use crate::policy::tuning::QUIET_POLLS;
 use crate::policy::{Packer, Traffic};
 use crate::thread::Thread;
@@ -136,7 +138,12 @@ impl Wire<'_> {
 }
 
 impl Link {
-    pub fn new(mut conduit: Box<dyn Conduit>, limits: Limits, context: Context) -> Self {
+    pub fn new(
+        mut conduit: Box<dyn Conduit>,
+        channel: usize,
+        limits: Limits,
+        context: Context,
+    ) -> Self {
         let max_message = |rank| {
             let near = context.topology.neighbour(rank).map(|_| MAX_RECORD - size_of::<Envelope>());
             near.unwrap_or_else(|| conduit.max_message(rank)).min(limits.message) as u32
@@ -144,6 +151,10 @@ impl Link {
         let max_messages = (0..context.topology.size()).map(max_message).collect();
         let mut streams = Streams::new(context.regions, max_messages, limits);
         streams.neighbours = &context.topology.neighbours;
+        streams.has_rdma = conduit.rdma().is_some();
+        streams.asking.channel = channel;
+        streams.asking.needs_local_keys =
+            conduit.rdma().is_some_and(|rdma| rdma.domain().terms().needs_local_keys);
         streams.is_rdma_emulated = conduit.rdma().is_some_and(|rdma| rdma.is_emulated());
         streams.rdma_serves_gets = conduit.rdma().is_some_and(|rdma| rdma.serves_gets());
         Self {
@@ -160,7 +171,27 @@ impl Link {
 
     #[inline]
     pub fn has_unsent(&self) -> bool {
-        self.unflushed || !self.streams.ready.is_empty() || !self.streams.blocked.is_empty()
+        self.unflushed
+            || !self.streams.ready.is_empty()
+            || !self.streams.blocked.is_empty()
+            || self.has_chores()
+    }
+
+    /// Whether it has something for the registry to do.
+    #[inline]
+    pub fn has_chores(&self) -> bool {
+        !self.streams.asking.chores.is_empty()
+    }
+
+    pub fn take_chores(&mut self) -> Vec<Chore> {
+        let mut chores = std::mem::take(&mut self.streams.asking.chores);
+        chores.retain(|chore| !self.closed || matches!(chore, Chore::GiveBack { .. }));
+        chores
+    }
+
+    /// Sends what the registry has left, unless the job has finished.
+    pub fn flush_if_open(&mut self) -> Result<()> {
+        if self.closed { Ok(()) } else { self.flush().map(drop) }
     }
 
     #[inline]
@@ -235,9 +266,11 @@ impl Link {
         }
         let mut moved = self.send_messages(rank, keep_filling)?;
         if self.streams.peer(rank).0.outbox.next_rdma().is_some() {
-            let rdma = self.conduit.rdma().expect("only RDMA gives a region a key");
-            // A put may release a message that follows it.
-            if self.streams.post_rdma(rank, rdma)? {
+            let rdma = self.conduit.rdma().expect("only RDMA is queued for it");
+            let around =
+                Surroundings { platform: self.context.platform, unmaps: self.context.unmaps };
+            // A put may release a message that follows it, or ask for a key.
+            if self.streams.post_rdma(rank, rdma, around)? {
                 self.send_messages(rank, keep_filling)?;
                 moved = true;
             }
@@ -310,12 +343,10 @@ impl Link {
         self.conduit.prepare_sleep()
     }
 
-    pub fn release(&mut self, range: Piece, key: Option<RegionKey>) {
+    /// Has the conduit stop reading what it was lent from these addresses.
+    pub fn stop_reading(&mut self, addresses: Range<usize>) {
         if !self.closed {
-            self.conduit.recall(range.address..range.address + range.len);
-        }
-        if let (Some(key), Some(rdma)) = (key, self.conduit.rdma()) {
-            rdma.deregister(key);
+            self.conduit.recall(addresses);
         }
     }
 
@@ -337,6 +368,10 @@ impl Link {
             ("emulated_ops", counts.emulated),
             ("rdma_ops", counts.rdma),
         ];
+        if self.streams.has_rdma {
+            counters
+                .extend([("diverted_ops", counts.diverted), ("pinned_bytes", counts.pinned_bytes)]);
+        }
         counters.extend(self.conduit.counters());
         counters
     }
@@ -345,10 +380,12 @@ impl Link {
         let mut lines = self.conduit.waiting_for();
         for (rank, peer) in (0..).zip(&self.streams.peers) {
             let Some(peer) = peer else { continue };
+            let is_asking = |ticket| self.streams.tickets[ticket as usize].far == Side::Asked;
             let debts = [
                 (!self.streams.credits[Class::Request as usize].may_send(rank), "request credits"),
                 (!peer.unacknowledged.is_empty(), "completion of puts or atomics"),
                 (!peer.awaited.is_empty(), "data of gets or atomics"),
+                (peer.outbox.next_rdma().is_some_and(is_asking), "the key to its memory"),
                 (!peer.outbox.is_empty(), "room to send"),
                 (
                     peer.delivery.is_awaited(),

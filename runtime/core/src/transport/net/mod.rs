@@ -15,12 +15,15 @@ pub(crate) mod credit;
 mod fence;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod keys;
+mod leases;
 mod limits;
 mod link;
 mod list;
 mod outbox;
 mod peer;
 mod rdma;
+mod registration;
 mod remainder;
 mod scattered;
 mod serve;
@@ -29,10 +32,11 @@ mod stripe;
 mod submit;
 mod wire;
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crossbeam_utils::CachePadded;
-use gasline_conduit::{AtomicOp, AtomicType, Conduit, Placement, RegionKey};
+use gasline_conduit::{AtomicOp, AtomicType, Conduit, Placement};
 use gasline_pshm::Neighbourhood;
 
 pub(crate) use self::block::Blocks;
@@ -42,15 +46,26 @@ pub(crate) use self::credit::MAX_COPIED_REPLY;
 use self::limits::MAX_COPIED;
 pub(crate) use self::limits::{Limits, MAX_SHARED};
 pub(crate) use self::list::List;
+pub(crate) use self::registration::Pinning;
+use self::registration::Registrations;
 pub(crate) use self::remainder::Rest;
 pub(crate) use self::scattered::Scattered;
 pub(crate) use self::streams::{RemoteCompletion, Tracking};
 use super::Doorbell;
-use crate::layout::Piece;
-use crate::memory::{RegionId, Regions};
+use crate::Rank;
+use crate::hot_lock::HotLock;
+use crate::memory::{RegionId, Regions, Unmaps};
 use crate::platform::Platform;
 use crate::topology::Topology;
-use crate::{Error, Rank, Result};
+
+/// How a target is reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Means {
+    Messages,
+    Rdma,
+    /// It may be any memory of its rank's, which must be asked for the key each time.
+    RdmaIfLarge,
+}
 
 /// A place in a region of another rank, and the way to it.
 #[derive(Debug, Clone, Copy)]
@@ -60,8 +75,7 @@ pub(crate) struct Target {
     pub region: RegionId,
     /// The offsets of a transfer's runs count from here.
     pub offset: usize,
-    /// Present if RDMA is to be used.
-    pub key: Option<RegionKey>,
+    pub means: Means,
     /// Whether small pieces travel packed in messages even so.
     pub packed: bool,
 }
@@ -74,6 +88,7 @@ pub(crate) struct Network {
     /// The [`atomic_bit`] of each operation that the adapters are to do.
     pub native_atomics: u128,
     pub limits: Limits,
+    pub pinning: Pinning,
 }
 
 pub(crate) fn atomic_bit(ty: AtomicType, op: AtomicOp) -> u128 {
@@ -88,6 +103,7 @@ pub(super) struct Context {
     pub pshm: &'static Neighbourhood,
     pub doorbell: &'static Doorbell,
     pub platform: &'static dyn Platform,
+    pub unmaps: &'static Unmaps,
 }
 
 pub(crate) struct Net {
@@ -98,8 +114,14 @@ pub(crate) struct Net {
     /// Whether the conduit has RDMA, and so registers memory.
     pub has_rdma: bool,
     is_rdma_emulated: bool,
-    /// The most that every channel could register when it opened.
-    pub largest_region: Option<usize>,
+    pub pinning: Pinning,
+    /// The most memory that can be registered at once.
+    pub capacity: usize,
+    registrations: HotLock<Registrations>,
+    /// Whether peers may have left the job.
+    is_leaving: AtomicBool,
+    /// Whether some rank's attached segment is more than it can register at once.
+    pub is_short_of_memory: AtomicBool,
     /// Whether a channel's poll reads memory, and makes no system call.
     pub is_poll_cheap: bool,
     native_atomics: u128,
@@ -117,17 +139,22 @@ pub(crate) struct Net {
 
 impl Net {
     pub(super) fn new(network: Network, context: Context) -> Self {
-        let Network { name, mut conduits, native_atomics, limits } = network;
+        let Network { name, mut conduits, native_atomics, limits, pinning } = network;
         let is_poll_cheap = conduits[0].is_poll_cheap();
         let Placement { stripes, home: first_home, .. } = conduits[0].placement();
-        let count = conduits.len();
+        let domains = conduits.iter_mut().filter_map(|it| Some(it.rdma()?.domain())).collect();
+        let registrations = Registrations::new(domains, pinning, context);
         let rdma = conduits[0].rdma();
         Self {
             name,
             is_open: context.topology.neighbourhood_count > 1,
             has_rdma: rdma.is_some(),
             is_rdma_emulated: rdma.as_ref().is_some_and(|rdma| rdma.is_emulated()),
-            largest_region: rdma.and_then(|rdma| Some(rdma.room_to_register()? / count)),
+            pinning,
+            capacity: registrations.registry.capacity(),
+            registrations: registrations.into(),
+            is_leaving: false.into(),
+            is_short_of_memory: false.into(),
             is_poll_cheap,
             native_atomics,
             most_queued: limits.queued,
@@ -135,7 +162,8 @@ impl Net {
             first_home,
             channels: conduits
                 .into_iter()
-                .map(|it| Channel::new(it, limits, context).into())
+                .enumerate()
+                .map(|(index, it)| Channel::new(it, index, limits, context).into())
                 .collect(),
             orphans: CachePadded::default(),
             context,
@@ -145,41 +173,14 @@ impl Net {
     /// Whether a source that is soon wanted back is best copied, and not waited for.
     #[inline]
     pub fn prefers_copy(&self, target: &Target, len: usize) -> bool {
-        len <= MAX_COPIED && (target.key.is_none() || self.is_rdma_emulated)
+        len <= MAX_COPIED && (target.means != Means::Rdma || self.is_rdma_emulated)
     }
 
     /// Such atomics all go on channel 0, since two adapters need not be atomic with each other.
-    /// Those on a neighbour's words go there too.
+    /// Those on a neighbour's words go there too. Messages cannot stand in for them, so there are none
+    /// where they could keep forcing one part of a segment out for another.
     pub fn has_native_atomic(&self, ty: AtomicType, op: AtomicOp) -> bool {
-        self.native_atomics & atomic_bit(ty, op) != 0
-    }
-
-    /// Registers memory with every channel, if the conduit has RDMA.
-    ///
-    /// # Safety
-    /// The range stays mapped and writable until it is [`release`](Self::release)d.
-    pub unsafe fn register(&self, range: Piece) -> Result<Box<[RegionKey]>> {
-        let mut keys = Vec::new();
-        for channel in self.channels.iter().filter(|_| range.len > 0) {
-            let mut link = channel.lock();
-            let Some(rdma) = link.conduit.rdma() else { break };
-            // SAFETY: the caller's promise.
-            let key = unsafe { rdma.register(range.address as *mut u8, range.len) };
-            drop(link);
-            let undo = |error: gasline_conduit::Error| {
-                self.release(range, &keys);
-                Error::resource(error.to_string())
-            };
-            keys.push(key.map_err(undo)?);
-        }
-        Ok(keys.into())
-    }
-
-    /// Lets go of memory that has left the table of regions. Afterwards no channel touches it.
-    pub fn release(&self, range: Piece, keys: &[RegionKey]) {
-        for (index, channel) in self.channels.iter().enumerate() {
-            channel.lock().release(range, keys.get(index).copied());
-        }
+        self.native_atomics & atomic_bit(ty, op) != 0 && !self.is_short_of_memory.load(Relaxed)
     }
 
     /// The counts for `--stats`, summed over the channels: the runtime's, then the conduit's own.
@@ -198,6 +199,8 @@ impl Net {
                 }
             }
         }
+        let registrations = self.has_rdma.then(|| self.registrations.lock_briefly()).flatten();
+        totals.extend(registrations.iter().flat_map(|it| it.registry.counters()));
         totals.extend([("channels", self.channels.len() as u64), ("channels_used", used)]);
         totals
     }
@@ -215,14 +218,25 @@ impl Net {
         self.channels.iter().all(|channel| channel.inspect(is_delivered) == Some(true))
     }
 
-    /// Releases the conduits. Nothing can be sent after this.
-    pub fn close(&self) {
-        self.channels.iter().for_each(|channel| channel.lock().close());
+    /// From now on this rank asks its peers for no keys back, since they may have left.
+    pub fn begin_leaving(&self) {
+        self.is_leaving.store(true, Relaxed);
     }
 
-    /// The same, but for channels that a thread is in.
+    /// Releases the conduits, and all that is registered. Nothing can be sent after this.
+    pub fn close(&self) {
+        let mut registrations = self.registrations.lock();
+        self.channels.iter().for_each(|channel| channel.lock().close());
+        registrations.registry.clear();
+    }
+
+    /// The same, but for channels that a thread is in, and then for the registrations that they may use.
     pub fn try_close(&self) {
-        self.channels.iter().filter_map(|it| it.try_lock()).for_each(|mut link| link.close());
+        let registrations = self.registrations.try_lock();
+        let free = self.channels.iter().filter_map(|it| it.try_lock());
+        if free.map(|mut link| link.close()).count() == self.channels.len() {
+            registrations.into_iter().for_each(|mut it| it.registry.clear());
+        }
     }
 
     /// Ends the job if a channel has failed. Its lock has been released.

@@ -227,6 +227,11 @@ impl Outbox {
         self.count(pool, Queue::Transfers, ITEM_COST as isize);
     }
 
+    pub fn push_rdma_first(&mut self, pool: &mut Pool, ticket: Ticket) {
+        self.rdma.push_front(ticket);
+        self.count(pool, Queue::Transfers, ITEM_COST as isize);
+    }
+
     #[inline(always)]
     fn count(&mut self, pool: &mut Pool, queue: Queue, bytes: isize) {
         for total in [&mut self.queued[queue as usize], &mut pool.queued] {

@@ -13,6 +13,7 @@ use super::wire::{Op, Queue};
 use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::layout::{Piece, Run};
+use crate::platform::Nanos;
 
 /// A get or fetching atomic whose data has not all come.
 pub struct Awaited {
@@ -47,6 +48,8 @@ pub struct Peer {
     pub awaited_cost: usize,
     /// About the bytes of RDMA that the conduit has taken and not completed.
     pub posted: usize,
+    /// It has refused a key, and is not asked for another before this.
+    pub asks_from: Nanos,
     /// For each of its queues, the parts of a record that is arriving.
     pub partial: [Vec<u8>; 3],
     pub delivery: Delivery,
@@ -71,6 +74,7 @@ impl Peer {
             awaited: VecDeque::new(),
             awaited_cost: 0,
             posted: 0,
+            asks_from: 0,
             partial: Default::default(),
             delivery: Delivery::default(),
             remainder: None,

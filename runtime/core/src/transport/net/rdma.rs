@@ -1,9 +1,15 @@
 //! Operations that the conduit performs itself.
+//!
+//! The first of a peer's queue starts once it has the [`keys`](super::keys) for both its sides. If they
+//! cover only its start, that is cut off as an operation of its own. With no key to be had for the remote
+//! side, it goes in messages.
 
-use gasline_conduit::{Atomic, Posted, Rdma, Remote, Result, Ticket};
+use gasline_conduit::{Atomic, Posted, Rdma, Result, Ticket};
 
-use super::Target;
+use super::keys::{Side, Surroundings};
+use super::limits::MAX_COPIED;
 use super::streams::{RemoteCompletion, Streams, Tracking};
+use super::{Means, Target};
 use crate::Rank;
 use crate::event::{Event, Pending};
 use crate::layout::{MAX_PACKED_ELEMENT, Run};
@@ -17,11 +23,17 @@ pub enum Verb {
 }
 
 pub struct RdmaOp {
-    verb: Verb,
-    target: Target,
-    run: Run,
+    pub verb: Verb,
+    pub target: Target,
+    pub run: Run,
+    pub near: Side,
+    pub far: Side,
     local: Option<Pending>,
     done: Option<Pending>,
+    /// The operation that it was cut from, if that has something to send after all its data.
+    whole: Option<u32>,
+    /// Its pieces that are not complete, and itself if it is not.
+    unfinished: u32,
     /// To be sent once it cannot overtake the data, with the event that it must hold open.
     pub then: Option<(RemoteCompletion, Option<Event>)>,
 }
@@ -33,9 +45,11 @@ impl Streams {
         let peer = || self.peers[target.rank as usize].as_ref();
         // The pieces of a strided or vector transfer are a burst in themselves.
         let is_in_burst = || target.packed || peer().is_some_and(|it| it.epoch == self.epoch);
-        target.key.is_some()
-            && !(packed && run.len() <= MAX_PACKED_ELEMENT)
-            && !(self.is_rdma_emulated && self.is_small(target, run.len()) && is_in_burst())
+        if target.means != Means::Rdma {
+            return target.means == Means::RdmaIfLarge && run.len() >= MAX_COPIED;
+        }
+        let is_tiny = packed && run.len() <= MAX_PACKED_ELEMENT;
+        !(is_tiny || (self.is_rdma_emulated && self.is_small(target, run.len()) && is_in_burst()))
     }
 
     /// # Safety
@@ -48,13 +62,24 @@ impl Streams {
         local: Option<&mut Event>,
         done: Option<&mut Event>,
     ) -> Ticket {
-        self.counts.rdma += 1;
-        let local = local.map(Event::hold);
-        let done = done.map(Event::hold);
-        let op = RdmaOp { verb, target, run, local, done, then: None };
-        let ticket = self.tickets.insert(op) as Ticket;
+        let ticket = self.tickets.insert(RdmaOp {
+            verb,
+            target,
+            run,
+            near: Side::Open,
+            far: Side::Open,
+            local: local.map(Event::hold),
+            done: done.map(Event::hold),
+            whole: None,
+            unfinished: 1,
+            then: None,
+        }) as Ticket;
         let (peer, pool) = self.peer(target.rank);
         peer.outbox.push_rdma(pool, ticket);
+        // It would have to ask at its turn, so the answer comes while those before it move.
+        if target.has_fleeting_keys() {
+            self.ask_peer(ticket);
+        }
         ticket
     }
 
@@ -68,27 +93,44 @@ impl Streams {
     ///
     /// RDMA that is emulated is copied into a socket's queue. A deep queue leaves the cache and needs
     /// fresh pages, so the rest wait here, where they take no room.
-    pub fn post_rdma(&mut self, rank: Rank, rdma: &mut dyn Rdma) -> Result<bool> {
+    pub fn post_rdma(
+        &mut self,
+        rank: Rank,
+        rdma: &mut dyn Rdma,
+        around: Surroundings,
+    ) -> Result<bool> {
         let most = if self.is_rdma_emulated { self.limits.queued } else { usize::MAX };
         // They go in batches, which the conduit can merge.
         if self.peer(rank).0.posted > most / 2 {
             return Ok(false);
         }
         let mut moved = false;
-        while let Some(ticket) = self.peer(rank).0.outbox.next_rdma() {
-            if self.peer(rank).0.posted >= most {
+        loop {
+            let (peer, _) = self.peer(rank);
+            let Some(ticket) = peer.outbox.next_rdma().filter(|_| peer.posted < most) else {
                 break;
-            }
+            };
+            let Some(far) = self.far_key(ticket) else {
+                moved |= self.tickets[ticket as usize].far != Side::Asked;
+                if self.seek_far_key(ticket, rdma, around) {
+                    break;
+                }
+                self.move_to_stream(rank, ticket);
+                continue;
+            };
+            let Some(near) = self.near_key(ticket, far.len, around) else { break };
             let op = &mut self.tickets[ticket as usize];
-            let Run { local, offset, element: len, .. } = op.run;
-            let target = op.target;
-            let remote = Remote { rank, key: target.key.expect("RDMA needs a key"), offset };
+            let Run { local, element: len, .. } = op.run;
+            if near.len < len {
+                self.cut(rank, ticket, near.len);
+                continue;
+            }
             // SAFETY: `start_rdma`'s caller vouched for the local side.
             let posted = unsafe {
                 match op.verb {
-                    Verb::Put => rdma.try_put(remote, local, len, ticket),
-                    Verb::Get => rdma.try_get(remote, local, len, ticket),
-                    Verb::Atomic(atomic) => rdma.try_atomic(remote, atomic, local, ticket),
+                    Verb::Put => rdma.try_put(far.key, local, len, near.key, ticket),
+                    Verb::Get => rdma.try_get(far.key, local, len, near.key, ticket),
+                    Verb::Atomic(atomic) => rdma.try_atomic(far.key, atomic, local, ticket),
                 }
             }?;
             match posted {
@@ -101,10 +143,12 @@ impl Streams {
                 Posted::Copied => op.local = None,
                 Posted::Borrowed => {}
             }
-            if let Some((then, mut done)) = op.then.take_if(|_| rdma.orders_message_after_put(len))
-            {
+            let is_ordered = |_: &mut _| op.unfinished == 1 && rdma.orders_message_after_put(len);
+            if let Some((then, mut done)) = op.then.take_if(is_ordered) {
+                let target = op.target;
                 self.complete_remotely(&target, then, done.as_mut());
             }
+            self.counts.rdma += 1;
             let weight = self.weight(len);
             let (peer, pool) = self.peer(rank);
             peer.posted += weight;
@@ -114,38 +158,110 @@ impl Streams {
         Ok(moved)
     }
 
+    /// Puts the first `len` bytes of the operation at the head of a peer's queue ahead of it.
+    #[cold]
+    fn cut(&mut self, rank: Rank, ticket: Ticket, len: usize) {
+        let op = &mut self.tickets[ticket as usize];
+        let Run { local, offset, element, .. } = op.run;
+        op.run = Run::contiguous(local.wrapping_add(len), offset + len, element - len);
+        // A lease that ends with the piece passes to it.
+        let mut share = |side: &mut Side, offset: usize| match *side {
+            Side::Held(index) if self.leases[index].left(offset) == len => {
+                std::mem::replace(side, Side::Open)
+            }
+            Side::Held(index) => {
+                self.leases.hold_again(index);
+                *side
+            }
+            _ => *side,
+        };
+        let whole = if op.then.is_some() { Some(ticket as u32) } else { op.whole };
+        let piece = RdmaOp {
+            verb: op.verb,
+            target: op.target,
+            run: Run::contiguous(local, offset, len),
+            near: share(&mut op.near, local as usize),
+            far: share(&mut op.far, offset),
+            local: op.local.as_ref().map(|held| held.event().hold()),
+            done: op.done.as_ref().map(|held| held.event().hold()),
+            whole,
+            unfinished: 1,
+            then: None,
+        };
+        let asks_ahead = op.far == Side::Open && op.target.has_fleeting_keys();
+        whole.into_iter().for_each(|whole| self.tickets[whole as usize].unfinished += 1);
+        let piece = self.tickets.insert(piece) as Ticket;
+        let (peer, pool) = self.peer(rank);
+        peer.outbox.push_rdma_first(pool, piece);
+        if asks_ahead {
+            self.ask_peer(ticket);
+        }
+    }
+
     /// Has the put or get at the head of a peer's queue go in messages instead.
     #[inline(never)]
     fn move_to_stream(&mut self, rank: Rank, ticket: Ticket) {
         let (peer, pool) = self.peer(rank);
         peer.outbox.pop_rdma(pool);
-        self.counts.rdma -= 1;
         // Its holds last until the stream has taken its own.
-        let op = self.tickets.remove(ticket as usize);
+        let op = &self.tickets[ticket as usize];
+        let RdmaOp { verb, target, run, .. } = *op;
         let mut local = op.local.as_ref().map(Pending::event);
         let mut done = op.done.as_ref().map(Pending::event);
-        match op.verb {
+        self.counts.diverted += 1;
+        match verb {
             Verb::Put => {
                 let mut tracking =
                     Tracking { done: done.as_mut(), local: local.as_mut(), copy: false };
                 // SAFETY: `start_rdma`'s caller vouched for the local side.
-                unsafe { self.put(&op.target, op.run, &mut tracking) };
+                unsafe { self.put(&target, run, &mut tracking) };
             }
             // SAFETY: as above.
-            Verb::Get => unsafe { self.get(&op.target, op.run, done.get_or_insert_default()) },
+            Verb::Get => unsafe { self.get(&target, run, done.get_or_insert_default()) },
             Verb::Atomic(_) => unreachable!("no word gets the adapter's atomics and a processor's"),
         }
-        if let Some((then, mut done)) = op.then {
-            self.complete_remotely(&op.target, then, done.as_mut());
-        }
+        // Whatever is to follow it goes in the same queue.
+        self.finish(ticket);
     }
 
     pub fn complete(&mut self, ticket: Ticket) {
-        let mut op = self.tickets.remove(ticket as usize);
-        let weight = self.weight(op.run.element);
-        self.peers[op.target.rank as usize].iter_mut().for_each(|peer| peer.posted -= weight);
-        if let Some((then, mut done)) = op.then.take() {
-            self.complete_remotely(&op.target, then, done.as_mut());
+        let RdmaOp { target, run, near, .. } = self.tickets[ticket as usize];
+        let weight = self.weight(run.element);
+        self.peers[target.rank as usize].iter_mut().for_each(|peer| peer.posted -= weight);
+        if let Side::Held(index) = near
+            && self.leases[index].start.region == super::leases::OUTSIDE
+        {
+            self.counts.pinned_bytes += run.element as u64;
+        }
+        self.finish(ticket);
+    }
+
+    /// For an operation that has no more use for its keys.
+    #[inline(always)]
+    fn finish(&mut self, ticket: Ticket) {
+        let RdmaOp { near, far, whole, .. } = self.tickets[ticket as usize];
+        self.release_side(near);
+        self.release_side(far);
+        self.count_finished(ticket as usize);
+        if let Some(whole) = whole {
+            self.finish_piece_of(whole);
+        }
+    }
+
+    #[cold]
+    fn finish_piece_of(&mut self, whole: u32) {
+        self.count_finished(whole as usize);
+    }
+
+    #[inline(always)]
+    fn count_finished(&mut self, ticket: usize) {
+        let op = &mut self.tickets[ticket];
+        op.unfinished -= 1;
+        if op.unfinished == 0 {
+            let mut op = self.tickets.remove(ticket);
+            if let Some((then, mut done)) = op.then.take() {
+                self.complete_remotely(&op.target, then, done.as_mut());
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use super::serve::{MALFORMED, Refusal};
 use super::streams::{RemoteCompletion, Streams};
 use super::submit::TRANSFER;
 use super::wire::{At, Op, Queue};
-use super::{Net, Target};
+use super::{Means, Net, Target};
 use crate::Rank;
 use crate::event::{Event, WhenFull};
 use crate::layout::{Direction, MAX_PACKED_ELEMENT};
@@ -56,7 +56,7 @@ pub(crate) trait Scattered {
 impl Net {
     /// The largest pieces that gain by sharing an operation. An adapter moves larger ones with no copy.
     pub fn largest_scattered_piece(&self, target: &Target) -> usize {
-        let has_adapter = target.key.is_some() && !self.is_rdma_emulated;
+        let has_adapter = target.means == Means::Rdma && !self.is_rdma_emulated;
         if has_adapter { MAX_PACKED_ELEMENT } else { LARGEST_PIECE }
     }
 

@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use gasline_pshm::{Class, MAX_RECORD, copy};
 
 use super::credit::cost;
+use super::keys::Chore;
+use super::leases::Spot;
 use super::limits::MAX_PACKED;
 use super::list;
 use super::outbox::Bulk;
@@ -25,7 +27,7 @@ pub const OUTSIDE: Refusal = "names memory outside this rank's segments; was one
 /// The whole of a segment or a window of this rank.
 #[inline]
 fn region(regions: &Regions, id: RegionId) -> Result<Piece, Refusal> {
-    let found = regions.lookup(regions.rank, id, 0).filter(|found| !found.is_on_device);
+    let found = regions.lookup(regions.rank, id).filter(|found| !found.is_on_device);
     Ok(found.ok_or(OUTSIDE)?.view.range())
 }
 
@@ -260,6 +262,16 @@ impl Streams {
                     peer.outbox.pack(pool, Queue::Transfers, Op::Data, false, &[&old[..size]]);
                 }
             }
+            Op::Ask(_) | Op::GiveBack(..) if !self.has_rdma => return Err(MALFORMED),
+            Op::Ask(ask) => self.asking.chores.push(Chore::Ask { rank: source, ask }),
+            Op::Granted(granted) => self.answer_far(source, granted, data)?,
+            Op::Recall(At { region, offset }, pin, if_unused) => {
+                let start = Spot { rank: source, region, offset: offset as usize };
+                self.recall_lease(start, pin, if_unused);
+            }
+            Op::GiveBack(region, pin) => {
+                self.asking.chores.push(Chore::GiveBack { rank: source, region, pin });
+            }
             Op::Nothing => {}
             Op::Fence => self.serve_fence(source),
             Op::Fenced => self.receive_fenced(source)?,
@@ -277,7 +289,7 @@ mod tests {
     use super::super::credit::Flow;
     use super::super::limits::Limits;
     use super::super::outbox::Item;
-    use super::super::wire::Entries;
+    use super::super::wire::{Ask, Entries, Granted};
     use super::*;
     use crate::memory::SegmentView;
 
@@ -312,6 +324,19 @@ mod tests {
             )),
             any::<u32>().prop_map(Op::Acknowledge),
             at().prop_map(Op::Put),
+            (at(), number(), any::<u32>(), any::<bool>())
+                .prop_map(|(at, len, ticket, insists)| Op::Ask(Ask { at, len, ticket, insists })),
+            (any::<[u64; 3]>(), any::<u32>(), any::<bool>()).prop_map(
+                |([start, len, pin], ticket, is_kept)| Op::Granted(Granted {
+                    start,
+                    len,
+                    pin,
+                    ticket,
+                    is_kept
+                })
+            ),
+            (at(), number(), any::<bool>()).prop_map(|(at, pin, flag)| Op::Recall(at, pin, flag)),
+            (0..2u32, number()).prop_map(|(region, pin)| Op::GiveBack(region, pin)),
             (at(), 0..3u8).prop_map(|(at, axes)| Op::PutBlock(at, axes)),
             (at(), number()).prop_map(|(at, len)| Op::Get(at, len)),
             (at(), 0..3u8).prop_map(|(at, axes)| Op::GetBlock(at, axes)),
@@ -328,7 +353,7 @@ mod tests {
         let mut memory = [[0xA5u64; SEGMENT / 8]; 3];
         let regions = crate::sync::leak(Regions::new(0));
         let base = memory.as_mut_ptr() as usize + SEGMENT;
-        regions.attach([SegmentView { base, len: SEGMENT, local: base }].into(), [].into());
+        regions.attach([SegmentView { base, len: SEGMENT, local: base }].into());
         let mut streams = Streams::new(regions, Box::new([1024]), Limits::new(1, 1));
         let outcome = streams.receive(0, message);
         assert_eq!([memory[0], memory[2]], [[0xA5; SEGMENT / 8]; 2]);
@@ -347,7 +372,7 @@ mod tests {
         let mut memory = [0u8; SEGMENT];
         let regions = crate::sync::leak(Regions::new(0));
         let base = memory.as_mut_ptr() as usize;
-        regions.attach([SegmentView { base, len: SEGMENT, local: base }].into(), [].into());
+        regions.attach([SegmentView { base, len: SEGMENT, local: base }].into());
         let mut streams = Streams::new(regions, Box::new([1024]), Limits::new(1, 1));
         // A stride of 0 reads one byte many times.
         let get = |count: u32| {
@@ -444,7 +469,7 @@ mod tests {
         }
 
         #[test]
-        fn noise_stays_in_the_segment(code in 0..20u8, body in proptest::collection::vec(any::<u8>(), 0..48)) {
+        fn noise_stays_in_the_segment(code in 0..24u8, body in proptest::collection::vec(any::<u8>(), 0..48)) {
             serve_between_guards(&[&[code, body.len() as u8, 0, 0], &body[..]].concat());
         }
     }

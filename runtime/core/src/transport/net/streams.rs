@@ -10,15 +10,17 @@ use gasline_conduit::{Atomic, Ticket};
 use gasline_pshm::Class;
 use slab::Slab;
 
-use super::Target;
 use super::arrivals::{Arrivals, Batch};
 use super::credit::{Credits, Notice, cost};
 use super::fence::{Outstanding, Receipts};
+use super::keys::Asking;
+use super::leases::Leases;
 use super::limits::{Limits, MAX_PACKED, Need};
 use super::outbox::{Bulk, Pool};
 use super::peer::Peer;
 use super::rdma::RdmaOp;
 use super::wire::{At, Op, Queue};
+use super::{Means, Target};
 use crate::Rank;
 use crate::event::Event;
 use crate::layout::Run;
@@ -54,6 +56,10 @@ pub struct Counts {
     pub replies: u64,
     pub emulated: u64,
     pub rdma: u64,
+    /// Those that were meant for RDMA, and went in messages after all.
+    pub diverted: u64,
+    /// What RDMA has moved to or from registered memory outside the segments.
+    pub pinned_bytes: u64,
 }
 
 pub struct Streams {
@@ -67,6 +73,7 @@ pub struct Streams {
     pub blocked: VecDeque<Rank>,
     /// Counts the polls that end a burst, from 1.
     pub epoch: u64,
+    pub has_rdma: bool,
     /// Whether the conduit's RDMA is itself messages. A burst of small transfers is then packed.
     pub is_rdma_emulated: bool,
     pub rdma_serves_gets: bool,
@@ -81,6 +88,8 @@ pub struct Streams {
     pub receipts: Box<[Receipts]>,
     pub outstanding: Arc<CachePadded<Outstanding>>,
     pub tickets: Slab<RdmaOp>,
+    pub leases: Leases,
+    pub asking: Asking,
     /// Where a scattered operation, or the data for one, is put together.
     pub scratch: Vec<u8>,
     pub counts: Counts,
@@ -112,6 +121,7 @@ impl Streams {
             ready: Vec::new(),
             blocked: VecDeque::new(),
             epoch: 1,
+            has_rdma: false,
             is_rdma_emulated: false,
             rdma_serves_gets: false,
             pool: Pool::default(),
@@ -119,6 +129,8 @@ impl Streams {
             regions,
             arrivals: Default::default(),
             tickets: Slab::new(),
+            leases: Leases::default(),
+            asking: Asking::default(),
             scratch: Vec::new(),
             counts: Counts::default(),
         }
@@ -153,7 +165,7 @@ impl Streams {
     pub fn is_small(&self, target: &Target, len: usize) -> bool {
         let shares = |peer: &Peer| peer.epoch == self.epoch && len <= peer.max_shared;
         len <= MAX_PACKED
-            || ((target.key.is_none() || self.is_rdma_emulated)
+            || ((target.means != Means::Rdma || self.is_rdma_emulated)
                 && self.peers[target.rank as usize].as_deref().is_some_and(shares))
     }
 

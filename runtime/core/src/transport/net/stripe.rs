@@ -1,7 +1,5 @@
 //! Spreads a large put or get over the channels that have NICs of their own.
 
-use gasline_conduit::RegionKey;
-
 use super::rdma::Verb;
 use super::streams::Tracking;
 use super::submit::TRANSFER;
@@ -29,18 +27,10 @@ impl Net {
 
     #[cold]
     fn cut_large(&self, target: &Target, mut run: Run, stripes: &mut Stripes) -> Run {
-        let key = |channel| -> Option<RegionKey> {
-            self.context.regions.lookup(target.rank, target.region, channel)?.key
-        };
-        // A rendezvous may give one key for a region whose others are not known here.
-        if key(target.channel) != target.key {
-            return run;
-        }
         let count = self.stripes.min(run.element / LEAST_STRIPE);
         let len = run.element / count / UNIT * UNIT;
         for channel in (1..count).map(|step| (target.channel + step) % self.stripes) {
-            let key @ Some(_) = key(channel) else { continue };
-            stripes.push((Target { channel, key, ..*target }, Run { element: len, ..run }));
+            stripes.push((Target { channel, ..*target }, Run { element: len, ..run }));
             run = Run::contiguous(run.local.wrapping_add(len), run.offset + len, run.element - len);
         }
         run

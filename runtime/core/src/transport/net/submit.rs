@@ -9,7 +9,7 @@ use super::rdma::Verb;
 use super::streams::{RemoteCompletion, Streams, Tracking};
 use super::stripe::Stripes;
 use super::wire::Queue;
-use super::{Net, Target};
+use super::{Means, Net, Target};
 use crate::event::{Event, WhenFull};
 use crate::layout::Run;
 use crate::policy::Traffic;
@@ -179,8 +179,12 @@ impl Net {
         let doorbell = self.context.doorbell;
         let result = link.start(rank, packable);
         let has_unsent = link.has_unsent();
+        let has_chores = has_unsent && link.has_chores();
         drop(link);
         self.or_fail(result);
+        if has_chores {
+            self.do_chores(channel);
+        }
         if thread.is_progress_thread.get() {
             return;
         }
@@ -328,7 +332,7 @@ impl Net {
         Ok(())
     }
 
-    /// By the adapter if `target` has a key.
+    /// By the adapter if `target` is to be reached by RDMA.
     ///
     /// # Safety
     /// The word is in bounds and aligned, and `fetched` null or writable until `done` is done.
@@ -345,7 +349,7 @@ impl Net {
         let word = Run::contiguous(fetched, target.offset, atomic.ty.size());
         // SAFETY: the caller's promise.
         unsafe {
-            if target.key.is_some() {
+            if target.means == Means::Rdma {
                 link.streams.start_rdma(Verb::Atomic(atomic), target, word, None, Some(done));
             } else {
                 link.streams.atomic(target, word, atomic, Some(done));

@@ -10,6 +10,7 @@ use gasline_pshm::Class;
 
 use super::credit::Flow;
 use crate::memory::RegionId;
+use crate::memory::registry::PinId;
 
 /// The most that an operation takes before its data.
 pub const MAX_HEAD: usize = 40;
@@ -46,6 +47,28 @@ pub struct Entries {
     pub each: u16,
 }
 
+/// A request for the [key](super::keys) to the first of some bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ask {
+    pub at: At,
+    pub len: u64,
+    /// The operation that waits for the answer.
+    pub ticket: u32,
+    /// Whether messages cannot take the operation's place.
+    pub insists: bool,
+}
+
+/// The answer. Its data is the key to `len` bytes from `start`, or is empty for a refusal.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Granted {
+    pub start: u64,
+    pub len: u64,
+    pub pin: PinId,
+    pub ticket: u32,
+    /// Whether the key may serve later operations, until it is recalled.
+    pub is_kept: bool,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Op {
     Record(Class),
@@ -75,6 +98,11 @@ pub enum Op {
     Fenced,
     /// The wrapping count of the requests that have come from the receiver.
     Received(u32),
+    Ask(Ask),
+    Granted(Granted),
+    /// Calls for the key that starts here, with whether the receiver may keep one that it is using.
+    Recall(At, PinId, bool),
+    GiveBack(RegionId, PinId),
 }
 
 /// An operation's bytes before its data.
@@ -138,6 +166,20 @@ impl Op {
             Self::Fence => (15, &mut head),
             Self::Fenced => (16, &mut head),
             Self::Received(count) => (17, head.push(count.to_le_bytes())),
+            Self::Ask(Ask { at, len, ticket, insists }) => {
+                head.at(at).push(len.to_le_bytes());
+                (18, head.push(ticket.to_le_bytes()).push([insists.into()]))
+            }
+            Self::Granted(Granted { start, len, pin, ticket, is_kept }) => {
+                head.push(start.to_le_bytes()).push(len.to_le_bytes()).push(pin.to_le_bytes());
+                (19, head.push(ticket.to_le_bytes()).push([is_kept.into()]))
+            }
+            Self::Recall(at, pin, if_unused) => {
+                (20, head.at(at).push(pin.to_le_bytes()).push([if_unused.into()]))
+            }
+            Self::GiveBack(region, pin) => {
+                (21, head.push(region.to_le_bytes()).push(pin.to_le_bytes()))
+            }
         };
         let code = code | if acknowledge { ACKNOWLEDGE } else { 0 };
         let word = ((head.len - 4 + data) as u32) << 8 | u32::from(code);
@@ -188,6 +230,23 @@ impl Op {
             15 => Self::Fence,
             16 => Self::Fenced,
             17 => Self::Received(u32::from_le_bytes(field(rest)?)),
+            18 => Self::Ask(Ask {
+                at: at(rest)?,
+                len: u64::from_le_bytes(field(rest)?),
+                ticket: u32::from_le_bytes(field(rest)?),
+                insists: field(rest)? != [0],
+            }),
+            19 => Self::Granted(Granted {
+                start: u64::from_le_bytes(field(rest)?),
+                len: u64::from_le_bytes(field(rest)?),
+                pin: u64::from_le_bytes(field(rest)?),
+                ticket: u32::from_le_bytes(field(rest)?),
+                is_kept: field(rest)? != [0],
+            }),
+            20 => Self::Recall(at(rest)?, u64::from_le_bytes(field(rest)?), field(rest)? != [0]),
+            21 => {
+                Self::GiveBack(u32::from_le_bytes(field(rest)?), u64::from_le_bytes(field(rest)?))
+            }
             _ => return None,
         };
         Some((op, word as u8 & ACKNOWLEDGE != 0, data))
