@@ -2,7 +2,7 @@
 //!
 //! Every one fetches, whether or not the caller wants the old value: the answer proves that the
 //! operation has been done, whatever the provider makes of delivery completion. Where the word may
-//! still be on its way to memory, the data endpoint reads it back.
+//! still be on its way to memory, an update asks for delivery completion too.
 
 use std::ffi::c_void;
 
@@ -67,47 +67,60 @@ pub fn is_supported(domain: &Domain, ty: AtomicType, op: AtomicOp) -> bool {
         && limits.count > 0
 }
 
-/// Posts `atomic` on the word `at`, and returns the provider's status.
+/// What an atomic is posted with.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub peer: Rank,
+    pub at: fi_rma_iov,
+    pub atomic: Atomic,
+    /// Room for the operands and the result, and its descriptor.
+    pub stage: *mut u8,
+    pub descriptor: *mut c_void,
+    pub context: *mut c_void,
+}
+
+/// Posts an atomic with `flags`, and returns the provider's status.
 ///
 /// # Safety
-/// `stage` is aligned and has 24 bytes, registered as `descriptor`. Nothing else uses it or
-/// `context` until the operation completes.
-pub unsafe fn post(
-    endpoint: &Endpoint,
-    peer: Rank,
-    at: fi_rma_iov,
-    atomic: Atomic,
-    stage: *mut u8,
-    descriptor: *mut c_void,
-    context: *mut c_void,
-) -> isize {
+/// The stage is aligned and has 24 bytes. Nothing else uses it or the context until the operation
+/// completes.
+pub unsafe fn post(endpoint: &Endpoint, request: Request, flags: u64) -> isize {
+    let Request { peer, at, atomic, stage, mut descriptor, context } = request;
     let ep = endpoint.ep.get();
-    let peer = endpoint.address(peer);
-    let ty = datatype(atomic.ty);
-    let op = operation(atomic.op);
-    let [value, compare, result] = [0, 8, RESULT].map(|at| stage.wrapping_add(at).cast::<c_void>());
-    // SAFETY: the caller's promise.
+    let word = |offset| fi_ioc { addr: stage.wrapping_add(offset).cast(), count: 1 };
+    let [value, compare, mut result] = [0, 8, RESULT].map(word);
+    let target = fi_rma_ioc { addr: at.addr, count: 1, key: at.key };
+    let mr = &raw mut descriptor;
+    let message = fi_msg_atomic {
+        msg_iov: &value,
+        desc: mr,
+        iov_count: 1,
+        addr: endpoint.address(peer),
+        rma_iov: &target,
+        rma_iov_count: 1,
+        datatype: datatype(atomic.ty),
+        op: operation(atomic.op),
+        context,
+        data: 0,
+    };
+    let flags = flags | FI_COMPLETION;
+    // SAFETY: the caller's promise. The mode FI_ASYNC_IOV is not offered, so the provider is done
+    // with the vectors when it returns.
     unsafe {
-        for (place, bits) in [(value, operand(atomic)), (compare, atomic.comparand)] {
+        for (place, bits) in [(value.addr, operand(atomic)), (compare.addr, atomic.comparand)] {
             match atomic.ty.size() {
                 4 => place.cast::<u32>().write(bits as u32),
                 _ => place.cast::<u64>().write(bits),
             }
         }
-        let addr = at.addr;
-        let key = at.key;
-        let mr = descriptor;
         match atomic.op {
-            AtomicOp::CompareSwap => call!(
-                ep,
-                atomic.compwrite(
-                    ep, value, 1, mr, compare, mr, result, mr, peer, addr, key, ty, op, context
+            AtomicOp::CompareSwap => {
+                call!(
+                    ep,
+                    atomic.compwritemsg(ep, &message, &compare, mr, 1, &mut result, mr, 1, flags)
                 )
-            ),
-            _ => call!(
-                ep,
-                atomic.readwrite(ep, value, 1, mr, result, mr, peer, addr, key, ty, op, context)
-            ),
+            }
+            _ => call!(ep, atomic.readwritemsg(ep, &message, &mut result, mr, 1, flags)),
         }
     }
 }

@@ -63,7 +63,7 @@ impl Queue {
             let cq = cq.map_err(|status| domain.failure("open a completion queue", status))?;
             Ok(Self { cq, wait_set: None, wait: None })
         };
-        if !rules.wakes.0 {
+        if !rules.wakes(domain.info.library.release) {
             return blind();
         }
         if let Ok(cq) = open_cq(FI_WAIT_FD, null_mut())

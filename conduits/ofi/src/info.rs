@@ -8,7 +8,7 @@ use gasline_conduit::nics;
 use gasline_libfabric_sys::*;
 
 use crate::library::{Libfabric, text};
-use crate::rules::Rules;
+use crate::rules::{Early, Rules};
 
 /// What an endpoint needs in order to carry messages.
 pub const MESSAGES: u64 = FI_TAGGED | FI_SEND | FI_RECV;
@@ -28,14 +28,20 @@ pub struct Info {
 impl Info {
     /// Every offer with the capabilities `caps`, in libfabric's order of preference.
     pub fn list(library: &'static Libfabric, caps: u64) -> Vec<Self> {
-        Self::query(library, caps, 0, FI_THREAD_SAFE, None)
+        Self::query(library, caps, 0, 0, FI_THREAD_SAFE, None)
     }
 
     /// The offer on the same provider, device and address that has `caps` and can inject
-    /// `inject` bytes.
+    /// `inject` bytes. Where writes are read back, one that keeps the two in order is preferred.
     pub fn variant(&self, caps: u64, inject: usize) -> Option<Self> {
+        let is_read_back = self.rules.early.0 == Early::Writes && caps & RMA == RMA;
+        let ordered = is_read_back.then(|| self.variant_in_order(caps, inject, FI_ORDER_RMA_RAW));
+        ordered.flatten().or_else(|| self.variant_in_order(caps, inject, 0))
+    }
+
+    fn variant_in_order(&self, caps: u64, inject: usize, order: u64) -> Option<Self> {
         let provider = CString::new(self.provider()).ok();
-        let offers = Self::query(self.library, caps, inject, self.threading(), provider);
+        let offers = Self::query(self.library, caps, inject, order, self.threading(), provider);
         // SAFETY: libfabric's names are C strings.
         let fabric = |info: &Self| unsafe { text(info.fabric().name) };
         let place = |info: &Self| (info.provider(), info.device(), fabric(info), info.ip());
@@ -69,6 +75,7 @@ impl Info {
         library: &'static Libfabric,
         caps: u64,
         inject: usize,
+        order: u64,
         threading: fi_threading,
         provider: Option<CString>,
     ) -> Vec<Self> {
@@ -82,6 +89,7 @@ impl Info {
             hints.mode = FI_CONTEXT | FI_CONTEXT2;
             (*hints.ep_attr).type_ = FI_EP_RDM;
             (*hints.tx_attr).inject_size = inject;
+            (*hints.tx_attr).msg_order = order;
             let domain = &mut *hints.domain_attr;
             domain.mr_mode = MR_MODES as i32;
             domain.threading = threading;
@@ -155,6 +163,13 @@ impl Info {
     pub fn max_size(&self) -> usize {
         // SAFETY: an offer has all its attributes.
         unsafe { (*self.whole().ep_attr).max_msg_size }
+    }
+
+    /// The longest write that a read which is posted after it cannot pass, or 0.
+    pub fn max_ordered_write(&self) -> usize {
+        // SAFETY: an offer has all its attributes.
+        let size = unsafe { (*self.whole().ep_attr).max_order_raw_size };
+        if self.transmit().msg_order & FI_ORDER_RMA_RAW != 0 { size } else { 0 }
     }
 
     /// The provider's protocol and its version.

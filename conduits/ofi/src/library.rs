@@ -12,7 +12,7 @@ use gasline_libfabric_sys::{FI_MAJOR_VERSION, FI_MINOR_VERSION, Library, SONAME}
 use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-use crate::rules::{Rules, TABLE};
+use crate::rules::{Rules, TABLE, is_overruled};
 
 /// The interface that the bindings describe, as `FI_VERSION` encodes it.
 const BINDINGS: u32 = (FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION) as u32;
@@ -40,10 +40,23 @@ pub fn is_suggested(name: &str) -> bool {
     SUGGESTED.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|it| it == name)
 }
 
+/// Runs before `main`. libfabric reads its variables once, perhaps for an MPI that starts first.
+extern "C" fn suggest_ahead_of_mpi() {
+    let row = Rules::made_for(&Sysfs::here().drivers()).filter(|row| row.follows_mpi.0);
+    let variables = row.into_iter().flat_map(|row| row.variables.0);
+    suggest(variables.map(|(name, value)| (*name, (*value).to_owned())));
+}
+
+#[used]
+// SAFETY: the section holds functions for the loader to call, and this one needs only the C library.
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = suggest_ahead_of_mpi;
+
 /// The loaded library.
 pub struct Libfabric {
     pub calls: Library,
-    release: u32,
+    /// As `FI_VERSION` encodes it.
+    pub release: u32,
 }
 
 impl Libfabric {
@@ -54,6 +67,8 @@ impl Libfabric {
     }
 
     fn load() -> Result<Self> {
+        // A static library gives a program only the parts that it refers to.
+        std::hint::black_box(&AT_LOAD);
         memlock::raise_limit();
         // Stops a PSM library from installing handlers, and from resetting them at exit.
         suggest([("IPATH_NO_BACKTRACE", "1".into())]);
@@ -169,7 +184,8 @@ fn tuning(ranks: Option<usize>, release: u32) -> Vec<(&'static str, String)> {
             settings.extend([("FI_OFI_RXM_BUFFER_SIZE", 1024), ("FI_OFI_RXM_MSG_RX_SIZE", 128)]);
         }
     }
-    let of_providers = TABLE.iter().flat_map(|row| row.variables.0);
+    let of_providers =
+        TABLE.iter().flat_map(|row| row.variables.0).filter(|(name, _)| !is_overruled(name));
     let of_providers = of_providers.chain(expected.cache.0.variables());
     let of_providers = of_providers.map(|(name, value)| (*name, (*value).to_owned()));
     settings

@@ -12,7 +12,7 @@ use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::info::{Info, MESSAGES, RMA};
 use crate::library::suggest;
-use crate::rules::{Atomics, Cost, JobId};
+use crate::rules::{Atomics, Cost, Early, JobId};
 
 /// Collective.
 pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control, Data)> {
@@ -50,7 +50,8 @@ pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control
     let takes_strays = if rules.uses_sockets() { MESSAGES } else { 0 };
     let (data_info, depth) =
         prepare(domain.info.variant(data_caps | takes_strays, 0), "find an endpoint for RMA")?;
-    let ops = data::quota(depth, setup);
+    // A write and its read-back may both be in the queue.
+    let ops = data::quota(depth / (1 + usize::from(rules.early.0 == Early::Writes)), setup);
 
     // Every rank has counted the contexts before any takes one, and has one before any takes two.
     let is_affordable = !may_share || setup.all(has_contexts_for_two(setup))?;

@@ -107,7 +107,7 @@ pub fn probe() -> Result<Probe> {
         detail: format!(
             "libfabric {release}; providers: {all}\nchose the first, on {}, because {reason}{}",
             devices.join(", "),
-            rules.describe()
+            rules.describe(offers[0].library.release)
         ),
         accelerated,
         nics,

@@ -8,6 +8,20 @@ use std::fmt::Write;
 #[derive(Clone, Copy)]
 pub struct Fact<T>(pub T, &'static str);
 
+/// A release of libfabric, as `FI_VERSION` encodes it.
+pub const fn release(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
+
+/// Whether a queue's descriptor wakes a sleeper whenever the provider needs a poll, and not otherwise.
+#[derive(Clone, Copy)]
+pub enum Wakes {
+    Always,
+    /// From this [`release`] on.
+    From(u32),
+    Never,
+}
+
 /// What moves the bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Carrier {
@@ -40,11 +54,13 @@ pub enum Cost {
     Context,
 }
 
-/// What can complete before a processor of the target sees it, and so is followed by a read.
+/// What can complete before a processor of the target sees it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Early {
     Nothing,
+    /// So each is followed by a read.
     Writes,
+    /// So each update asks for `FI_DELIVERY_COMPLETE`, or if that is refused is followed by a read.
     Atomics,
 }
 
@@ -82,8 +98,7 @@ pub enum JobId {
 pub struct Rules {
     pub name: &'static str,
     pub carrier: Carrier,
-    /// Whether a queue's descriptor wakes a sleeper whenever the provider needs a poll.
-    pub wakes: Fact<bool>,
+    wakes: Fact<Wakes>,
     pub atomics: Fact<Atomics>,
     /// Whether RMA is messages that only the target's polls serve, with no adapter to speed them.
     pub emulates_rma: Fact<bool>,
@@ -103,6 +118,8 @@ pub struct Rules {
     pub job_id: Fact<JobId>,
     /// Given to libfabric unless the user has set them. Each concerns this provider alone.
     pub variables: Fact<&'static [(&'static str, &'static str)]>,
+    /// Whether its site's MPI must start first, and so reads the variables before the conduit opens.
+    pub follows_mpi: Fact<bool>,
     /// What to try if a device or an endpoint does not open.
     pub advice: &'static str,
 }
@@ -111,7 +128,7 @@ pub struct Rules {
 const STANDARD: Rules = Rules {
     name: "",
     carrier: Carrier::AnyAdapter,
-    wakes: Fact(true, "fi_poll(3)"),
+    wakes: Fact(Wakes::Always, "fi_poll(3)"),
     atomics: Fact(Atomics::Emulated, "fi_rxm(7), fi_rxd(7)"),
     emulates_rma: Fact(false, "fi_rma(3)"),
     has_large_messages: Fact(false, "fi_rxm(7): 16 KiB needs no rendezvous"),
@@ -124,6 +141,7 @@ const STANDARD: Rules = Rules {
     closes: Fact(true, "fi_endpoint(3)"),
     job_id: Fact(JobId::Unneeded, ""),
     variables: Fact(&[], ""),
+    follows_mpi: Fact(false, ""),
     advice: "FI_LOG_LEVEL=warn says more, and FI_PROVIDER chooses another provider",
 };
 
@@ -138,7 +156,7 @@ const TCP: Rules = Rules {
 const PSM2: Rules = Rules {
     name: "psm2",
     carrier: Carrier::OwnAdapter("hfi1"),
-    wakes: Fact(false, "psmx2_wait.c: it fires only while the provider is driven"),
+    wakes: Fact(Wakes::Never, "psmx2_wait.c: it fires only while the provider is driven"),
     atomics: Fact(Atomics::Emulated, "psmx2_atomic.c: they are active messages"),
     endpoint: Fact(Cost::Context, "fi_psm2(7)"),
     job_id: Fact(JobId::Key("FI_PSM2_UUID"), "fi_psm2(7)"),
@@ -148,11 +166,20 @@ const PSM2: Rules = Rules {
     ..STANDARD
 };
 
+const EFA_FORK_SAFE: &str = "FI_EFA_FORK_SAFE";
+
+/// Whether the user has set a variable beside which the provider refuses to have `name`.
+pub fn is_overruled(name: &str) -> bool {
+    let is_set = |other| std::env::var_os(other).is_some();
+    name == EFA_FORK_SAFE
+        && ["FI_EFA_USE_HUGE_PAGE", "RDMAV_HUGEPAGES_SAFE"].into_iter().any(is_set)
+}
+
 const UNKNOWN: &str = "nothing is known of this provider";
 
 /// The row of a provider that has none.
 const CAUTIOUS: Rules = Rules {
-    wakes: Fact(false, UNKNOWN),
+    wakes: Fact(Wakes::Never, UNKNOWN),
     atomics: Fact(Atomics::Emulated, UNKNOWN),
     endpoint: Fact(Cost::Context, UNKNOWN),
     early: Fact(Early::Writes, UNKNOWN),
@@ -165,7 +192,7 @@ pub const TABLE: &[Rules] = &[
     Rules {
         name: "cxi",
         carrier: Carrier::OwnAdapter("cxi"),
-        wakes: Fact(true, "fi_cxi(7), Wait Objects"),
+        wakes: Fact(Wakes::From(release(2, 1)), "cxip_cq.c: before 2.1 it is always readable"),
         atomics: Fact(Atomics::Adapter, "fi_cxi(7)"),
         early: Fact(Early::Atomics, "cxip_atomic.c: a plain fetch does not flush"),
         registers_local: Fact(true, "cxip_iomm.c in 1.22: it maps every source writable"),
@@ -175,6 +202,7 @@ pub const TABLE: &[Rules] = &[
             &[("FI_CXI_RX_MATCH_MODE", "hybrid"), ("FI_CXI_DEFAULT_CQ_SIZE", "131072")],
             "fi_cxi(7): a flood exhausts match entries, and before 2.2 the event queue",
         ),
+        follows_mpi: Fact(true, "GASNet's ofi-conduit/README: Cray MPICH fails if it is second"),
         advice: "Slingshot needs a VNI and a service for each job step, so start the job with srun \
                  or the site's mpiexec and not over ssh, and copy no SLINGSHOT_* variable between \
                  hosts (a job on one node may need srun --network=single_node_vni); \
@@ -184,11 +212,17 @@ pub const TABLE: &[Rules] = &[
     Rules {
         name: "efa",
         carrier: Carrier::OwnAdapter("efa"),
-        wakes: Fact(false, "fi_efa(7): old releases have no descriptor, nor new ones with shm"),
+        wakes: Fact(
+            Wakes::Never,
+            "fi_efa(7): old releases have no descriptor, nor new ones with shm",
+        ),
         atomics: Fact(Atomics::Emulated, "efa_rdm_atomic.c: they are packets of its own"),
         cache: Fact(Cache::Default, "efa_rdm_domain.c: it opens none for a caller that registers"),
         largest_region: Fact((4 << 30) - (2 << 20), "test_unexpected_msg.py: under 2^20 pages"),
-        variables: Fact(&[("FI_EFA_ENABLE_SHM_TRANSFER", "0")], "neighbours share memory anyway"),
+        variables: Fact(
+            &[("FI_EFA_ENABLE_SHM_TRANSFER", "0"), (EFA_FORK_SAFE, "1")],
+            "neighbours share memory anyway; efa_fork_support.c: before Linux 5.13 a fork aborts",
+        ),
         advice: "check that the security group lets all traffic pass within itself, and the \
                  locked-memory limit (ulimit -l); FI_LOG_LEVEL=warn says more",
         ..STANDARD
@@ -196,7 +230,7 @@ pub const TABLE: &[Rules] = &[
     PSM2,
     Rules {
         name: "opx",
-        wakes: Fact(false, "fi_opx_cq.c: it has no descriptor"),
+        wakes: Fact(Wakes::Never, "fi_opx_cq.c: it has no descriptor"),
         atomics: Fact(Atomics::Emulated, "fi_opx_atomic.c: the target's poll does them"),
         endpoint: Fact(Cost::Context, "fi_opx(7), FI_OPX_CONTEXT_SHARING"),
         job_id: Fact(JobId::Variable("FI_OPX_UUID"), "fi_opx(7)"),
@@ -213,7 +247,7 @@ pub const TABLE: &[Rules] = &[
     Rules {
         name: "psm3",
         carrier: Carrier::AnyAdapter,
-        wakes: Fact(false, "psmx3_wait.c: it fires only while the provider is driven"),
+        wakes: Fact(Wakes::Never, "psmx3_wait.c: it fires only while the provider is driven"),
         atomics: Fact(Atomics::Emulated, "psmx3_atomic.c: they are active messages"),
         endpoint: Fact(Cost::Context, "fi_psm3(7): each has queue pairs and buffers of its own"),
         job_id: Fact(JobId::Key("FI_PSM3_UUID"), "fi_psm3(7)"),
@@ -258,6 +292,15 @@ impl Rules {
         TABLE.iter().find(drives)
     }
 
+    /// Whether its descriptor can be slept on, in this [`release`].
+    pub fn wakes(&self, release: u32) -> bool {
+        match self.wakes.0 {
+            Wakes::Always => true,
+            Wakes::From(first) => release >= first,
+            Wakes::Never => false,
+        }
+    }
+
     /// Whether the kernel's sockets carry its traffic.
     pub fn uses_sockets(&self) -> bool {
         matches!(self.carrier, Carrier::Tcp | Carrier::Udp)
@@ -278,15 +321,15 @@ impl Rules {
         (!self.is_accelerated(has_adapter), !self.uses_sockets(), place)
     }
 
-    /// A line for each choice that the row makes, with its source.
-    pub fn describe(&self) -> String {
+    /// A line for each choice that the row makes in this [`release`], with its source.
+    pub fn describe(&self, release: u32) -> String {
         let mut text = String::new();
         let mut line = |what: &str, source: &str| _ = write!(text, "\n{what} ({source})");
-        let either = |fact: Fact<bool>, yes, no| if fact.0 { yes } else { no };
-        line(
-            either(self.wakes, "sleeps on its descriptor", "polls on a short timer"),
-            self.wakes.1,
-        );
+        let sleep = match self.wakes(release) {
+            true => "sleeps on its descriptor",
+            false => "polls on a short timer",
+        };
+        line(sleep, self.wakes.1);
         let atomics = match self.atomics.0 {
             Atomics::Adapter => "atomics by the adapter",
             Atomics::Thread => "atomics by the provider's thread, unless ranks share memory",
@@ -301,7 +344,7 @@ impl Rules {
         let early = match self.early.0 {
             Early::Nothing => "completion shows that data is visible",
             Early::Writes => "each write is read back",
-            Early::Atomics => "each atomic update is read back",
+            Early::Atomics => "each atomic update is flushed to memory",
         };
         line(early, self.early.1);
         let cache = match self.cache.0 {
@@ -322,6 +365,9 @@ impl Rules {
         }
         for (name, value) in self.variables.0 {
             line(&format!("{name}={value} unless it is set"), self.variables.1);
+        }
+        if self.follows_mpi.0 {
+            line("those are set as the program loads, ahead of any MPI", self.follows_mpi.1);
         }
         text
     }

@@ -56,5 +56,7 @@ fn ofi_on_verbs() {
     guest(|| {
         let ended = suite(2, "ofi").flags(["--no-pshm"]).env("FI_PROVIDER", "verbs;ofi_rxm").run();
         assert!(ended.conformed().counted("ofi", "rdma_ops") > 0);
+        // A read is late only if the queue had no room for it.
+        assert!(ended.counted("ofi", "late_read_backs") < ended.counted("ofi", "read_backs") / 2);
     });
 }

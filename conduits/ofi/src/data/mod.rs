@@ -3,6 +3,7 @@
 //! [`transfer`] cuts puts and gets into pieces. Each piece, atomic or burst of small puts is an
 //! [`Op`], which has a small registered buffer of its own, its stage.
 
+mod read_back;
 mod requests;
 
 use std::collections::VecDeque;
@@ -12,11 +13,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use gasline_conduit::transfer::{self, Limits, Pending, Transfers};
-use gasline_conduit::{
-    Atomic, AtomicOp, Body, Buffers, Quota, Rank, Remote, Result, Setup, Sink, Watchdog,
-};
+use gasline_conduit::{Atomic, Body, Buffers, Quota, Rank, Remote, Result, Setup, Sink, Watchdog};
 use gasline_libfabric_sys::*;
 
+use self::read_back::ReadBack;
 use crate::atomic;
 use crate::domain::Region;
 use crate::endpoint::{Contexts, Endpoint};
@@ -60,6 +60,7 @@ struct Op {
     pending: Vec<Pending>,
     /// Whether it is reading the peer's nameplate, to just past its stage, ahead of its own work.
     is_checking: bool,
+    read_back: ReadBack,
 }
 
 #[derive(Default)]
@@ -69,12 +70,14 @@ struct Counts {
     atomics: u64,
     merged_puts: u64,
     read_backs: u64,
+    late_read_backs: u64,
     identity_checks: u64,
 }
 
 pub struct Data {
     // Registrations are closed first, by `drop`, then their endpoint, then the memory.
     pub endpoint: Rc<Endpoint>,
+    /// Two for each op: its own, and then that of a read which follows it at once.
     contexts: Contexts,
     /// Buffer `n` belongs to op `n`, so this also says which ops are free, and each one's peer.
     stages: Buffers<Region>,
@@ -91,6 +94,8 @@ pub struct Data {
     max_targets: usize,
     max_sources: usize,
     early: Early,
+    /// Whether the provider has refused to flush an atomic.
+    refuses_flushes: bool,
     counts: Counts,
 }
 
@@ -131,9 +136,10 @@ impl Data {
         let is_guessable = endpoint.domain.info.has_guessable_keys();
         let nameplates =
             is_guessable.then(|| Nameplates::exchange(&endpoint, setup)).transpose()?;
-        let stage = STAGE + if is_guessable { nameplate::SIZE } else { 0 };
+        // A word past the stage takes a nameplate, or a byte that is read back.
+        let stage = STAGE + nameplate::SIZE;
         Ok(Self {
-            contexts: Contexts::new(quota.most()),
+            contexts: Contexts::new(2 * quota.most()),
             stages: Buffers::new(quota, stage, &registrar)?,
             transfers,
             memory: Memory::of(&endpoint, setup)?,
@@ -150,6 +156,7 @@ impl Data {
             }
             .clamp(1, MAX_TARGETS),
             early: info.rules.early.0,
+            refuses_flushes: false,
             counts: Counts::default(),
         })
     }
@@ -245,33 +252,24 @@ impl Data {
         if self.endpoint.identity(peer) != Identity::Known {
             return self.try_check(index, peer);
         }
-        let (status, count) = match op.work.expect("a posted op has work") {
+        let work = op.work.expect("a posted op has work");
+        let context = 2 * index;
+        let (status, count) = match work {
             Work::Write { from, len } => (
-                self.rma(index, true, (from, len), &op.sources, &op.targets),
+                self.rma(context, true, (from, len), &op.sources, &op.targets),
                 &mut self.counts.writes,
             ),
             Work::Read { to, len } => {
-                (self.rma(index, false, (to, len), &[], &op.targets), &mut self.counts.reads)
+                (self.rma(context, false, (to, len), &[], &op.targets), &mut self.counts.reads)
             }
             Work::Atomic { atomic, .. } => {
-                let (stage, descriptor) = self.stage(index);
-                let context = self.contexts.get(index);
-                // SAFETY: the stage and the context are the op's own.
-                let status = unsafe {
-                    atomic::post(
-                        &self.endpoint,
-                        peer,
-                        op.targets[0],
-                        atomic,
-                        stage,
-                        descriptor,
-                        context,
-                    )
-                };
-                (status, &mut self.counts.atomics)
+                (self.post_atomic(index, atomic), &mut self.counts.atomics)
             }
         };
         *count += (status == 0) as u64;
+        if status == 0 && self.early == Early::Writes && matches!(work, Work::Write { .. }) {
+            self.follow_with_read(index);
+        }
         self.endpoint.accepted(Some(peer), status)
     }
 
@@ -284,7 +282,7 @@ impl Data {
         };
         let (stage, descriptor) = self.stage(index);
         let to = ((stage.wrapping_add(STAGE), descriptor), nameplate::SIZE);
-        let status = self.rma(index, false, to, &[], &[nameplates.place(peer)]);
+        let status = self.rma(2 * index, false, to, &[], &[nameplates.place(peer)]);
         if !self.endpoint.accepted(Some(peer), status)? {
             return Ok(false);
         }
@@ -307,9 +305,10 @@ impl Data {
         self.start(index)
     }
 
+    /// Posts a write or a read with the context that has this number.
     fn rma(
         &self,
-        index: u32,
+        context: u32,
         write: bool,
         first: (Local, usize),
         sources: &[(Local, usize)],
@@ -326,10 +325,10 @@ impl Data {
             msg_iov: vectors.as_ptr(),
             desc: descriptors.as_mut_ptr(),
             iov_count: 1 + sources.len(),
-            addr: self.endpoint.address(self.stages.get(index).peer),
+            addr: self.endpoint.address(self.stages.get(context / 2).peer),
             rma_iov: targets.as_ptr(),
             rma_iov_count: targets.len(),
-            context: self.contexts.get(index),
+            context: self.contexts.get(context),
             data: 0,
         };
         // SAFETY: the buffer is the op's own or lent to it until completion, as is the context.
@@ -351,7 +350,7 @@ impl Data {
 
     /// The peer of the op with `context`, if it is one of this side's.
     pub fn target(&self, context: *mut c_void) -> Option<Rank> {
-        Some(self.stages.get(self.contexts.index(context)?).peer)
+        Some(self.stages.get(self.contexts.index(context)? / 2).peer)
     }
 
     /// Acts on those of a poll's `completions` that are this side's, and starts what was waiting.
@@ -363,7 +362,7 @@ impl Data {
         watchdog: &mut Watchdog,
     ) -> Result<()> {
         for completion in completions {
-            if let Some(index) = self.contexts.index(completion.op_context) {
+            if let Some(index) = self.contexts.index(completion.op_context).map(|at| at / 2) {
                 watchdog.heard(self.stages.get(index).peer);
                 self.complete(index, sink)?;
             }
@@ -391,27 +390,21 @@ impl Data {
         if std::mem::take(&mut op.is_checking) {
             return self.finish_check(index);
         }
-        let is_early = match op.work.take().expect("a completed op has work") {
-            Work::Write { .. } => self.early == Early::Writes,
-            Work::Read { .. } => false,
-            Work::Atomic { atomic, fetched } => {
-                if !fetched.is_null() {
-                    let result = stage.0.wrapping_add(atomic::RESULT);
-                    // SAFETY: `fetched` is lent for the type's size, and the stage is the op's.
-                    unsafe { Body::new(result, atomic.ty.size()).copy_to(fetched) };
-                }
-                self.early == Early::Atomics && atomic.op != AtomicOp::Get
-            }
-        };
-        if is_early {
-            // A read of the last byte cannot pass the write on its way to the target's memory.
-            let last = op.targets[op.targets.len() - 1];
-            op.sources.clear();
-            op.targets.truncate(1);
-            op.targets[0] = fi_rma_iov { addr: last.addr + last.len as u64 - 1, len: 1, ..last };
-            op.work = Some(Work::Read { to: stage, len: 1 });
-            self.counts.read_backs += 1;
-            return self.start(index);
+        if op.read_back == ReadBack::Posted {
+            // The other of the two is still to complete.
+            op.read_back = ReadBack::Needless;
+            return Ok(());
+        }
+        let work = op.work.take().expect("a completed op has work");
+        if let Work::Atomic { atomic, fetched } = work
+            && !fetched.is_null()
+        {
+            let result = stage.0.wrapping_add(atomic::RESULT);
+            // SAFETY: `fetched` is lent for the type's size, and the stage is the op's.
+            unsafe { Body::new(result, atomic.ty.size()).copy_to(fetched) };
+        }
+        if op.read_back == ReadBack::Due {
+            return self.read_back_late(index);
         }
         for pending in op.pending.drain(..) {
             // SAFETY: the provider has completed the op, which is now emptied.
@@ -454,13 +447,14 @@ impl Data {
         self.nameplates.iter_mut().for_each(Nameplates::deregister);
     }
 
-    pub fn counters(&self) -> [(&'static str, u64); 7] {
+    pub fn counters(&self) -> [(&'static str, u64); 8] {
         [
             ("rdma_writes", self.counts.writes),
             ("rdma_reads", self.counts.reads),
             ("rdma_atomics", self.counts.atomics),
             ("merged_puts", self.counts.merged_puts),
             ("read_backs", self.counts.read_backs),
+            ("late_read_backs", self.counts.late_read_backs),
             ("identity_checks", self.counts.identity_checks),
             ("bounced_bytes", self.transfers.counts.bounced_bytes),
         ]

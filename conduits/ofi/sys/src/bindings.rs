@@ -18,6 +18,7 @@ pub const FI_REMOTE_WRITE: u64 = 8192;
 pub const FI_COMPLETION: u64 = 16777216;
 pub const FI_DELIVERY_COMPLETE: u64 = 268435456;
 pub const FI_PROV_ATTR_ONLY: u64 = 18014398509481984;
+pub const FI_ORDER_RMA_RAW: u64 = 8589934592;
 pub const FI_MR_LOCAL: u64 = 4;
 pub const FI_MR_VIRT_ADDR: u64 = 16;
 pub const FI_MR_ALLOCATED: u64 = 32;

@@ -3,6 +3,7 @@
  * It models our reading of each provider's source. It is not the provider, nor the hardware.
  *
  * GASLINE_TEST_FABRIC    the profile: cxi, efa, opx, psm2 or novel
+ * GASLINE_TEST_RELEASE   the release of libfabric, 1.22 unless it is set
  * GASLINE_TEST_RULE      if set, the only rule that is enforced
  * GASLINE_TEST_CONTEXTS  a directory with a file for each of the host's hardware contexts
  * GASLINE_TEST_FAULT     "short" cuts a byte off long writes, and "lost" never starts long reads
@@ -56,7 +57,7 @@ static struct {
 } real;
 
 /* What the environment said at the first query, which is when libfabric reads it. */
-static bool cache_is_off, cache_can_fill, matching_is_hybrid, had_psm2_uuid;
+static bool cache_is_off, cache_can_fill, matching_is_hybrid, had_psm2_uuid, is_fork_safe;
 static size_t default_queue, connect_seconds;
 
 static bool is(const char *name) { return !strcmp(profile->name, name); }
@@ -67,6 +68,17 @@ static bool says(const char *variable, const char *value) {
 
 static size_t number(const char *variable, size_t otherwise) {
     return getenv(variable) ? (size_t)atol(getenv(variable)) : otherwise;
+}
+
+uint32_t fi_version(void) {
+    unsigned major = 1, minor = 22;
+    const char *release = getenv("GASLINE_TEST_RELEASE");
+    if (release && sscanf(release, "%u.%u", &major, &minor) != 2) abort();
+    return FI_VERSION(major, minor);
+}
+
+static bool is_cxi_before(unsigned major, unsigned minor) {
+    return is("cxi") && fi_version() < FI_VERSION(major, minor);
 }
 
 static bool enforces(const char *rule) {
@@ -174,7 +186,7 @@ static int register_memory(struct fid *fid, const void *start, size_t len, uint6
     static struct fi_ops ops = {sizeof ops, close_region, bind_region, control_region, 0, 0, 0};
     static uint64_t last_key;
     struct domain *domain = STATE(((struct fid_domain *)fid)->mr, domain, mr);
-    if ((is("cxi") || access & (FI_READ | FI_RECV)) && !is_writable(start)) return -FI_EFAULT;
+    if ((is_cxi_before(2, 2) || access & (FI_READ | FI_RECV)) && !is_writable(start)) return -FI_EFAULT;
     if (is_for_peers(access) && pin(start, len)) return -FI_ENOMEM;
     struct region *region = calloc(1, sizeof *region);
     if (profile->mr_mode & FI_MR_PROV_KEY) key = __atomic_add_fetch(&last_key, 1, __ATOMIC_RELAXED);
@@ -195,7 +207,8 @@ static void use(struct endpoint *endpoint, const void *start, size_t len, struct
     if (is("cxi") && len > profile->inject) {
         require("cache", !cache_is_off, "with no cache, the buffer is pinned for this operation");
         require("cache", !cache_can_fill, "once a segment fills the cache, buffers are pinned anew");
-        require("read-only", is_writable(start), "a buffer cannot be mapped writable");
+        require("read-only", !is_cxi_before(2, 2) || is_writable(start),
+                "a buffer cannot be mapped writable");
     }
     require("mr-local", region || !(profile->mr_mode & FI_MR_LOCAL), "a buffer is not registered");
     if (!region) return;
@@ -265,29 +278,35 @@ static ssize_t read_memory(struct fid_ep *ep, const struct fi_msg_rma *message, 
     return transfer(ep, message, flags, FI_READ);
 }
 
-static ssize_t compare_atomic(struct fid_ep *ep, const void *value, size_t count, void *value_region,
-                              const void *compare, void *compare_region, void *result,
-                              void *result_region, fi_addr_t to, uint64_t address, uint64_t key,
-                              enum fi_datatype type, enum fi_op op, void *context) {
+static ssize_t compare_atomic(struct fid_ep *ep, const struct fi_msg_atomic *message,
+                              const struct fi_ioc *compare, void **compare_region,
+                              size_t compare_count, struct fi_ioc *result, void **result_region,
+                              size_t result_count, uint64_t flags) {
     struct endpoint *endpoint = STATE(ep->atomic, endpoint, atomic);
     struct fi_ops_atomic *ops = endpoint->real_atomic;
+    struct fi_msg_atomic plain = *message;
+    void *none = 0;
+    bool flushes = flags & FI_DELIVERY_COMPLETE;
     (void)compare_region;
     require("atomics", is("cxi"), "an atomic waits for its target's poll");
-    use(endpoint, value, 8, value_region, FI_WRITE);
-    use(endpoint, result, 8, result_region, FI_READ);
-    ssize_t status = compare ? ops->compwrite(ep, value, count, 0, compare, 0, result, 0, to, address,
-                                              key, type, op, context)
-                             : ops->readwrite(ep, value, count, 0, result, 0, to, address, key, type,
-                                              op, context);
-    if (!status && op != FI_ATOMIC_READ) ++*unflushed(endpoint, to, address);
+    use(endpoint, message->msg_iov->addr, 8, *message->desc, FI_WRITE);
+    use(endpoint, result->addr, 8, *result_region, FI_READ);
+    /* The flush would be counted as a second access. */
+    if (flushes && says("FI_CXI_MR_MATCH_EVENTS", "1")) return -FI_EINVAL;
+    plain.desc = &none;
+    flags &= ~FI_DELIVERY_COMPLETE;
+    ssize_t status = compare ? ops->compwritemsg(ep, &plain, compare, &none, compare_count, result,
+                                                 &none, result_count, flags)
+                             : ops->readwritemsg(ep, &plain, result, &none, result_count, flags);
+    if (!status && !flushes && message->op != FI_ATOMIC_READ)
+        ++*unflushed(endpoint, message->addr, message->rma_iov->addr);
     return status;
 }
 
-static ssize_t fetch_atomic(struct fid_ep *ep, const void *value, size_t count, void *value_region,
-                            void *result, void *result_region, fi_addr_t to, uint64_t address,
-                            uint64_t key, enum fi_datatype type, enum fi_op op, void *context) {
-    return compare_atomic(ep, value, count, value_region, 0, 0, result, result_region, to, address,
-                          key, type, op, context);
+static ssize_t fetch_atomic(struct fid_ep *ep, const struct fi_msg_atomic *message,
+                            struct fi_ioc *result, void **result_region, size_t result_count,
+                            uint64_t flags) {
+    return compare_atomic(ep, message, 0, 0, 0, result, result_region, result_count, flags);
 }
 
 /* Endpoints and queues */
@@ -331,8 +350,8 @@ static int open_endpoint(struct fid_domain *parent, struct fi_info *info, struct
     endpoint->tagged.recv = receive_message;
     REPLACE((*out)->rma, endpoint, rma)->writemsg = write_memory;
     endpoint->rma.readmsg = read_memory;
-    REPLACE((*out)->atomic, endpoint, atomic)->readwrite = fetch_atomic;
-    endpoint->atomic.compwrite = compare_atomic;
+    REPLACE((*out)->atomic, endpoint, atomic)->readwritemsg = fetch_atomic;
+    endpoint->atomic.compwritemsg = compare_atomic;
     return 0;
 }
 
@@ -341,6 +360,14 @@ static int give_silent_descriptor(struct fid *fid, int command, void *argument) 
     if (command != FI_GETWAIT) return -FI_ENOSYS;
     require("wait", false, "its descriptor fires only while it is driven");
     *(int *)argument = eventfd(0, EFD_CLOEXEC);
+    return 0;
+}
+
+/* It stands for a file of sysfs, which is polled for input and not for a change. */
+static int give_readable_descriptor(struct fid *fid, int command, void *argument) {
+    (void)fid;
+    if (command != FI_GETWAIT) return -FI_ENOSYS;
+    *(int *)argument = eventfd(1, EFD_CLOEXEC);
     return 0;
 }
 
@@ -354,9 +381,10 @@ static int open_queue(struct fid_domain *parent, struct fi_cq_attr *wanted, stru
     if (profile->wait == SILENT) attributes.wait_obj = FI_WAIT_NONE;
     if (!attributes.size) attributes.size = 16384;
     int status = STATE(parent->ops, domain, ops)->real_ops->cq_open(parent, &attributes, out, context);
-    if (!status && profile->wait == SILENT) {
+    if (!status && (profile->wait == SILENT || is_cxi_before(2, 1))) {
         struct queue *queue = calloc(1, sizeof *queue);
-        REPLACE((*out)->fid.ops, queue, base)->control = give_silent_descriptor;
+        REPLACE((*out)->fid.ops, queue, base)->control =
+            is("cxi") ? give_readable_descriptor : give_silent_descriptor;
     }
     return status;
 }
@@ -373,6 +401,8 @@ static int open_domain(struct fid_fabric *parent, struct fi_info *info, struct f
     require("api", !is("efa") || info->fabric_attr->api_version >= FI_VERSION(1, 18),
             "below 1.18 all RMA is done in software");
     require("api", !is("efa") || !getenv("FI_EFA_USE_DEVICE_RDMA"), "it aborts on some devices");
+    require("fork", !is("efa") || is_fork_safe != says("FI_EFA_USE_HUGE_PAGE", "1"),
+            "on an old kernel it aborts at a fork, or if it is to be safe with huge pages");
     int status = STATE(parent->ops, fabric, ops)->real_ops->domain(parent, real.offer, out, context);
     if (status) return status;
     struct domain *domain = calloc(1, sizeof *domain);
@@ -417,9 +447,10 @@ static void find_real_offer(void) {
     /* The limits bind every provider, so they are to be lifted only where the adapter is seen. */
     cache_can_fill = !access("/sys/class/cxi", F_OK) &&
                      !(says("FI_MR_CACHE_MAX_COUNT", "-1") && says("FI_MR_CACHE_MAX_SIZE", "-1"));
-    default_queue = number("FI_CXI_DEFAULT_CQ_SIZE", 1024);
+    default_queue = number("FI_CXI_DEFAULT_CQ_SIZE", is_cxi_before(2, 2) ? 1024 : 131072);
     matching_is_hybrid = says("FI_CXI_RX_MATCH_MODE", "hybrid");
     connect_seconds = number("FI_PSM2_CONN_TIMEOUT", 5);
+    is_fork_safe = says("FI_EFA_FORK_SAFE", "1");
     had_psm2_uuid = getenv("FI_PSM2_UUID");
     struct fi_info *hints = real.dupinfo(0);
     hints->caps = FI_TAGGED | FI_RMA | FI_ATOMIC;
@@ -483,7 +514,6 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     return 0;
 }
 
-uint32_t fi_version(void) { return FI_VERSION(1, 22); }
 struct fi_info *fi_dupinfo(const struct fi_info *info) { return real.dupinfo(info); }
 void fi_freeinfo(struct fi_info *info) { real.freeinfo(info); }
 const char *fi_strerror(int status) { return real.strerror(status); }

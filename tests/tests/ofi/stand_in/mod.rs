@@ -64,12 +64,47 @@ fn nics(ended: &Ended) -> Vec<&str> {
 #[test]
 fn cxi_conforms_beside_shared_memory_with_the_adapters_atomics() {
     let ended = suite("cxi", 3).flags(["--pshm-size", "2"]).run();
-    for counter in ["rdma_atomics", "read_backs", "pinned_bytes", "injected_sends"] {
+    for counter in ["rdma_atomics", "pinned_bytes", "injected_sends"] {
         ended
             .conformed()
             .check(ended.counted("ofi", counter) > 0, &format!("counted no {counter}"));
     }
     assert!(ended.counted("pshm", "requests") > 0);
+    assert_eq!(ended.counted("ofi", "read_backs"), 0);
+}
+
+#[test]
+fn what_cannot_be_flushed_or_followed_at_once_is_read_back_later() {
+    let cxi = check("cxi", 2).env("FI_CXI_MR_MATCH_EVENTS", "1").env("GASLINE_TEST_RELEASE", "2.2");
+    for job in [cxi, check("novel", 2)] {
+        let ended = job.args(["--conduit", "ofi"]).run();
+        assert!(ended.succeeded().counted("ofi", "late_read_backs") > 0);
+    }
+}
+
+#[test]
+fn cxis_descriptor_is_slept_on_only_in_releases_where_it_works() {
+    let releases = ["1.22", "2.0", "2.1", "2.3"];
+    let of = |release| [&settings("cxi")[..], &[("GASLINE_TEST_RELEASE", release)]].concat();
+    job::with_each(&releases.map(of), || {
+        job::run(1, false, |mut node| {
+            std::thread::sleep(Duration::from_millis(100));
+            let Sleep::Until { timeout, .. } = node.conduit.prepare_sleep().unwrap() else {
+                panic!("an idle conduit is busy");
+            };
+            let is_old = std::env::var("GASLINE_TEST_RELEASE").unwrap().as_str() < "2.1";
+            assert_eq!(timeout == Some(Duration::from_micros(250)), is_old);
+        });
+    });
+}
+
+#[test]
+fn cxis_variables_are_set_before_an_mpi_could_start_and_efas_yield_to_the_users() {
+    // The launcher opens no conduit, and its ranks inherit what it was given as it loaded.
+    let job = || Job::new(1, "sh").args(["-c", "echo mode=$FI_CXI_RX_MATCH_MODE."]);
+    with_sysfs(job(), "mkdir -p class/cxi/cxi0/device").run().printed("mode=hybrid.", 1);
+    with_sysfs(job(), "true").run().printed("mode=.", 1);
+    check("efa", 2).args(["--conduit", "ofi"]).env("FI_EFA_USE_HUGE_PAGE", "1").run().succeeded();
 }
 
 #[test]
@@ -207,7 +242,7 @@ fn info_gives_each_choice_with_its_source() {
     let info = |profile| on(profile, Job::bare(launcher()).arg("info")).run();
     info("cxi")
         .printed("on cxi0, cxi1, cxi2, cxi3, because it drives an adapter", 1)
-        .printed("each atomic update is read back (cxip_atomic.c", 1)
+        .printed("each atomic update is flushed to memory (cxip_atomic.c", 1)
         .printed("FI_CXI_RX_MATCH_MODE=hybrid", 1);
     let host = "mkdir -p class/cxi/cxi0/device class/infiniband/mlx5_0/device";
     with_sysfs(on("novel", Job::bare(launcher()).arg("info")), host)
