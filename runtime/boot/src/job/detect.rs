@@ -12,6 +12,7 @@ use super::{Job, foreign, native, pmi, pmi_library, pmix};
 use crate::message::{JOB_VARIABLE, JOINED_VARIABLE};
 use crate::{Result, error};
 use ancestry::Ancestry;
+pub(super) use ancestry::lineage;
 
 /// A way of being started.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -95,6 +95,7 @@ pub fn join(open: impl FnOnce() -> Result<Session>) -> Result<Job> {
         let other = <(String, Vec<u32>)>::decode(&bytes).filter(|(host, _)| *host == identity.host);
         identity.cpus.extend(other.into_iter().flat_map(|(_, cpus)| cpus));
     }
+    launcher.store.rest();
     identity.cpus.sort_unstable();
     identity.cpus.dedup();
     Ok(Job::new(identity, launcher))

@@ -1,6 +1,6 @@
 //! An MPI library in this process, with which the launcher's connection is shared.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 
 use gasline_env::{is_statically_linked, load_library};
 use libloading::os::unix::{Library, RTLD_LAZY};
@@ -22,12 +22,29 @@ pub fn loaded(name: &str) -> Option<Library> {
     unsafe { load_library(name, RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
 }
 
+/// Where an MPI may be. A static program has no symbols to look up.
+fn libraries() -> impl Iterator<Item = Library> {
+    let all = || [Library::this()].into_iter().chain(LIBRARIES.into_iter().filter_map(loaded));
+    (!is_statically_linked()).then(all).into_iter().flatten()
+}
+
+/// The major version of the process's MPI, if that is Open MPI.
+pub fn open_mpi_version() -> Option<u32> {
+    /// More than any MPI's `MPI_MAX_LIBRARY_VERSION_STRING`.
+    const ROOM: usize = 16 << 10;
+    libraries().find_map(|library| {
+        let mut text = vec![0u8; ROOM];
+        // SAFETY: the call has this type in every MPI, is allowed at any time, and has its room.
+        unsafe {
+            type Call = unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int;
+            library.get::<Call>(b"MPI_Get_library_version").ok()?(text.as_mut_ptr().cast(), &mut 0)
+        };
+        String::from_utf8_lossy(&text).strip_prefix("Open MPI v")?.split('.').next()?.parse().ok()
+    })
+}
+
 impl Mpi {
     pub fn now() -> Self {
-        // Such a program has no symbols to look up.
-        if is_statically_linked() {
-            return Self::Absent;
-        }
         let ask = |library: &Library, name: &[u8]| {
             let mut flag = 0;
             // SAFETY: both calls have this type in every MPI, and are allowed at any time.
@@ -36,9 +53,7 @@ impl Mpi {
             };
             Some(flag != 0)
         };
-        let mut libraries =
-            [Library::this()].into_iter().chain(LIBRARIES.into_iter().filter_map(loaded));
-        let state = libraries.find_map(|library| {
+        let state = libraries().find_map(|library| {
             Some(match (ask(&library, b"MPI_Initialized")?, ask(&library, b"MPI_Finalized")?) {
                 (_, true) => Self::Finalized,
                 (true, _) => Self::Running,

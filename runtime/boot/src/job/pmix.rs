@@ -2,6 +2,7 @@
 //! on use, so the few types of the PMIx standard's ABI that we need are declared here.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
@@ -9,6 +10,8 @@ use libloading::os::unix::{RTLD_GLOBAL, RTLD_NOW};
 
 use gasline_env::{ENVIRONMENT, LoadError, load_library, own_variable, text};
 
+use super::detect::lineage;
+use super::mpi::{Mpi, open_mpi_version};
 use super::store::{Session, Store, watch_parent};
 use crate::{Result, error};
 
@@ -98,14 +101,30 @@ impl Api {
     }
 }
 
+/// Open MPI 4 may have a PMIx of its own, inside a plug-in. Its daemons then speak that version, and
+/// a program's MPI uses that copy.
+fn bundled_with_open_mpi() -> Option<Api> {
+    own_variable("OMPI_MCA_orte_launch")?;
+    let program = |process| std::fs::read_link(format!("/proc/{process}/exe")).ok();
+    let is_daemon = |path: &PathBuf| path.ends_with("orted") || path.ends_with("orterun");
+    let daemon = lineage().filter_map(program).find(is_daemon)?;
+    let prefix = daemon.parent()?.parent()?;
+    let plug_in = |folder| prefix.join(folder).join("openmpi/mca_pmix_pmix3x.so");
+    Api::load(["lib", "lib64"].map(plug_in).iter().find(|path| path.exists())?.to_str()?).ok()
+}
+
 pub fn connect() -> Result<Session> {
     if let Some(name) =
         ["PMIX_NAMESPACE", "PMIX_RANK"].into_iter().find(|n| own_variable(n).is_none())
     {
         return Err(error!("the launcher's PMIx variables are incomplete: {name} is not set"));
     }
-    let name = ENVIRONMENT.get("GASLINE_PMIX_LIBRARY", text)?.unwrap_or("libpmix.so.2".into());
-    let api = Api::load(&name).map_err(|failure| {
+    let name = ENVIRONMENT.get("GASLINE_PMIX_LIBRARY", text)?;
+    let api = match name {
+        Some(name) => Api::load(&name),
+        None => bundled_with_open_mpi().map_or_else(|| Api::load("libpmix.so.2"), Ok),
+    };
+    let api = api.map_err(|failure| {
         let remedy = |cause| format!("{cause}; give the library's path in GASLINE_PMIX_LIBRARY");
         error!("the launcher uses PMIx, but {}", failure.message(remedy))
     })?;
@@ -170,6 +189,14 @@ impl Store for Pmix {
         })
     }
 
+    fn rest(&self) {
+        // From version 5, Open MPI learns its rank only if it finds the library closed.
+        if Mpi::now() == Mpi::Unstarted && open_mpi_version().is_some_and(|major| major >= 5) {
+            // SAFETY: there are no options, and `abort` opens the library again.
+            unsafe { (self.api.finalize)(null(), 0) };
+        }
+    }
+
     fn finalize(&self) {
         // The library counts its users, and tells the launcher only when the last has finished.
         // SAFETY: there are no options, and the process makes no more use of the library.
@@ -181,7 +208,12 @@ impl Store for Pmix {
     }
 
     fn abort(&self, status: i32) {
-        // SAFETY: the message is static, and no processes means all of them.
-        unsafe { (self.api.abort)(status, c"a Gasline rank ended the job".as_ptr(), null(), 0) };
+        // SAFETY: there are no options, the message is static, and no processes means all of them.
+        unsafe {
+            if (self.api.initialized)() == 0 {
+                (self.api.init)(&mut { self.me }, null(), 0);
+            }
+            (self.api.abort)(status, c"a Gasline rank ended the job".as_ptr(), null(), 0);
+        }
     }
 }

@@ -25,6 +25,8 @@ pub trait Store: Send + Sync {
     /// Waits for every rank, after which all that they have put can be got.
     fn fence(&self) -> Result<()>;
     fn get(&self, owner: u32, key: &str) -> Result<String>;
+    /// Called once every rank has got all that it needs.
+    fn rest(&self) {}
     /// Descriptors that are readable when [`serve`](Self::serve) has work.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()

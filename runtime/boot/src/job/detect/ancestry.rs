@@ -3,19 +3,23 @@
 
 use std::os::unix::ffi::OsStrExt;
 
+/// The names in `/proc` of this process and its ancestors, nearest first.
+pub fn lineage() -> impl Iterator<Item = String> {
+    let parent = |process: &String| {
+        let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().into())
+    };
+    std::iter::successors(Some("self".into()), parent)
+}
+
 /// The environments with which this process and its ancestors began, nearest first. The list ends
 /// at one that may not be read, such as a batch system's daemon's.
 pub struct Ancestry(Vec<Vec<u8>>);
 
 impl Ancestry {
     pub fn read() -> Self {
-        let parent = |process: &String| {
-            let status = std::fs::read(format!("/proc/{process}/status")).ok()?;
-            let status = String::from_utf8_lossy(&status);
-            Some(status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().into())
-        };
-        let processes = std::iter::successors(Some("self".into()), parent);
-        Self(processes.map_while(|id| std::fs::read(format!("/proc/{id}/environ")).ok()).collect())
+        Self(lineage().map_while(|id| std::fs::read(format!("/proc/{id}/environ")).ok()).collect())
     }
 
     /// How many processes in a row, from this one up, began with `variables` as they are now.
