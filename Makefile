@@ -2,6 +2,8 @@ PREFIX ?= /usr/local
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 GASNET_TREE ?= $(CARGO_TARGET_DIR)/gasnet-tree
+DIST ?= $(CARGO_TARGET_DIR)/dist
+BUILT = '$(CARGO_TARGET_DIR)/release/gasline' '$(CARGO_TARGET_DIR)/c-library/libgasline_ffi.a'
 
 # Each seeded fault test runs for this long, which makes about 30 minutes in all.
 SOAK_SECONDS ?= 360
@@ -15,13 +17,17 @@ SLOWEST = unsound_programs_do_not_compile many_ranks more_senders_than_lanes \
 CHECK = GASLINE_TEST_NO_OFI=1 $(CARGO) test --workspace --locked --no-fail-fast
 SKIP = $(addprefix --skip ,$(NEEDS_MORE) $(SLOWEST))
 
-.PHONY: all install gasnet-tree packages lint check test soak
+.PHONY: all install dist gasnet-tree packages lint check test soak
 
 all:
-	$(CARGO) build --release --locked -p gasline-cli -p gasline-ffi
+	$(CARGO) build --release --locked -p gasline-cli
+	$(CARGO) build --profile c-library --locked -p gasline-ffi
 
 install: all
-	ffi/install '$(PREFIX)' '$(CARGO_TARGET_DIR)/release/gasline' '$(CARGO_TARGET_DIR)/release/libgasline_ffi.a'
+	ffi/install '$(PREFIX)' $(BUILT)
+
+dist: all
+	CARGO='$(CARGO)' ffi/tree/write '$(DIST)' $(BUILT)
 
 gasnet-tree:
 	CARGO='$(CARGO)' ffi/tree/write '$(GASNET_TREE)'

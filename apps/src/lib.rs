@@ -5,6 +5,7 @@ pub mod applications;
 mod bench;
 mod check;
 mod info;
+mod manual;
 mod run;
 
 use std::error::Error;
@@ -46,9 +47,13 @@ pub fn main() -> ExitCode {
 fn dispatch() -> Outcome {
     let mut arguments = std::env::args_os();
     let called = arguments.next().unwrap_or_default();
-    if arguments.next().is_some_and(|first| first == AGENT_ARGUMENT) {
+    let first = arguments.next().unwrap_or_default();
+    if first == AGENT_ARGUMENT {
         serve_as_agent()?;
         return Ok(0);
+    }
+    if first == manual::ARGUMENT {
+        return manual::write(Command::command(), arguments.next());
     }
     let name = Path::new(&called).file_name().unwrap_or_default().to_string_lossy();
     if name == "amudprun" || name.starts_with("gasnetrun_") {

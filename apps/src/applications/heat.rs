@@ -29,7 +29,8 @@ pub struct Options {
 /// At the start, a ring and a bar across it are hot.
 fn initial(width: usize, row: usize, column: usize) -> f64 {
     let [x, y] = [column, row].map(|at| at as f64 / width as f64 - 0.5);
-    f64::from((0.25..0.33).contains(&x.hypot(y)) || (x + y).abs() < 0.04)
+    // With `hypot`, a package of the command would need a newer glibc than Red Hat 9 has.
+    f64::from((0.25..0.33).contains(&(x * x + y * y).sqrt()) || (x + y).abs() < 0.04)
 }
 
 /// Computes a row from those of its cells and of their four neighbours.

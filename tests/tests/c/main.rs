@@ -8,6 +8,7 @@ mod install;
 mod last_words;
 mod layout;
 mod model;
+mod package;
 mod sanitizers;
 mod starts;
 mod static_program;

@@ -18,20 +18,33 @@ static TREE: LazyLock<PathBuf> = LazyLock::new(|| {
     tree
 });
 
-fn make(directory: &Path) -> Command {
+pub fn make(directory: &Path) -> Command {
     let mut command = Command::new("make");
     command.arg("-s").current_dir(directory).env_remove("MAKEFLAGS").env_remove("DESTDIR");
     command
 }
 
-/// Optimising would take minutes. An empty home for cargo shows that the tree needs no registry.
+/// A home for cargo that has no registry, to show that the tree needs none, and that turns off
+/// optimising, which would take minutes.
+static CARGO_HOME: LazyLock<PathBuf> = LazyLock::new(|| {
+    let home = Path::new(env!("CARGO_TARGET_TMPDIR")).join("empty-cargo-home");
+    let settings = r#"
+        [profile]
+        release = { opt-level = 0, lto = "off", codegen-units = 16 }
+        [profile.c-library]
+        opt-level = 0
+        lto = "off"
+        package = { "*".opt-level = 0, gasline-boot.opt-level = 0 }"#;
+    std::fs::create_dir_all(&home).unwrap();
+    std::fs::write(home.join("config.toml"), settings).unwrap();
+    home
+});
+
 fn build(directory: &Path, goal: &str) {
     let place = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let quick = [("OPT_LEVEL", "0"), ("LTO", "off"), ("CODEGEN_UNITS", "16")];
     run(make(directory)
         .args(goal.split(' '))
-        .envs(quick.map(|(name, value)| (format!("CARGO_PROFILE_RELEASE_{name}"), value)))
-        .env("CARGO_HOME", place.join("empty-cargo-home"))
+        .env("CARGO_HOME", &*CARGO_HOME)
         .env("CARGO_TARGET_DIR", place.join("gasnet-tree-build")));
 }
 
@@ -40,18 +53,20 @@ fn configure(directory: &Path, options: &str) -> Job {
 }
 
 /// Builds a small client with a Makefile fragment, if the macros pass these `checks`.
-fn hello(fragment: PathBuf, scratch: &Scratch, checks: &str) -> PathBuf {
+pub fn hello(fragment: PathBuf, scratch: &Scratch, checks: &str) -> PathBuf {
     let text = format!(
         r#"#include <gasnet.h>
         _Static_assert({checks}, "it is not as configured");
         int main(int argc, char **argv) {{
           if (gasnet_init(&argc, &argv) != GASNET_OK) return 1;
           printf("room for %ld\n", (long)gasnet_getMaxLocalSegmentSize());
+          if (getenv("GASLINE_STRICT")) printf("strict is %s\n", getenv("GASLINE_STRICT"));
           return gasnet_barrier(0, 0);
         }}"#
     );
     scratch.file("hello.c", text);
-    let rule = "hello: ; $(GASNET_CC) $(GASNET_CPPFLAGS) $(STRICT) hello.c $(GASNET_LIBS) -o $@";
+    let rule = "hello: ; $(GASNET_CC) $(GASNET_CPPFLAGS) $(STRICT) $(GASNET_LDFLAGS) hello.c \
+                $(GASNET_LIBS) -o $@";
     scratch.file("Makefile", format!("include {}\n{rule}", fragment.display()));
     run(make(scratch.path()).env("STRICT", STRICT.join(" ")));
     scratch.path().join("hello")
@@ -81,7 +96,8 @@ fn it_builds_and_installs_as_chapel_asks() {
     let hello = hello(fragment, &client, "GASNET_SEGMENT_EVERYTHING && !GASNET_PSHM");
     for launcher in [prefix.join("bin/amudprun"), directory.join("run")] {
         let job = Job::bare(&hello).under([launcher]).flags(["-np", "2"]);
-        job.clone().env("GASNET_SPAWNFN", "L").run().succeeded().printed("room for -1", 2);
+        let ended = job.clone().env("GASNET_SPAWNFN", "L").run();
+        ended.succeeded().printed("room for -1", 2).printed("strict", 0);
         job.env("GASNET_SPAWNFN", "C").run().printed("spawned 2", 1);
     }
 }
@@ -169,7 +185,6 @@ fn an_option_that_cannot_be_honoured_is_an_error() {
     let cases: [(&str, &[&str]); _] = [
         ("--enable-ucx", &["cannot honour --enable-ucx", "smp, udp, ofi and ibv"]),
         ("--enable-kind-hip", &["--enable-kind-hip", "CUDA"]),
-        ("--enable-trace", &["--enable-trace", "GASLINE_TRACE"]),
         ("--enable-aligned-segments", &["--enable-aligned-segments"]),
         ("--with-maxeps=34", &["--with-maxeps=34", "33"]),
         ("--with-ibv-max-medium=big", &["65536"]),

@@ -61,7 +61,7 @@ impl Hosts {
     }
 
     fn from_bytes(bytes: &[u8], name: &str) -> Result<Self> {
-        let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
+        let text = syntax::decode(bytes).replace("\r\n", "\n");
         let mut entries = Vec::new();
         for (line, number) in text.split(['\n', '\r']).zip(1..) {
             // Files that were joined end to end have a byte-order mark in the middle too.

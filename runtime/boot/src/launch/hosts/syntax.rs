@@ -8,6 +8,23 @@ use crate::{Result, error, quoted};
 
 const MAX_NAME: usize = 255;
 
+/// A file's text: UTF-16 if its byte-order mark says so, and otherwise UTF-8. A general decoder
+/// would put the tables of every other encoding in each C program.
+pub fn decode(bytes: &[u8]) -> String {
+    let unit = match bytes {
+        [0xFF, 0xFE, ..] => u16::from_le_bytes,
+        [0xFE, 0xFF, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8_lossy(bytes).into(),
+    };
+    let (pairs, odd_byte) = bytes.as_chunks();
+    let units = Vec::from_iter(pairs.iter().copied().map(unit));
+    let mut text = String::from_utf16_lossy(&units);
+    if !odd_byte.is_empty() {
+        text.push(char::REPLACEMENT_CHARACTER);
+    }
+    text
+}
+
 /// A name that may hold ranges, with what was said of its hosts.
 pub struct Entry<'a> {
     parts: Vec<Part<'a>>,
