@@ -52,6 +52,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "dispatch",
         "environment",
         "layout",
+        "recording",
         "sanitizer",
         "system",
     ];

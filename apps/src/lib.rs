@@ -5,7 +5,9 @@ pub mod applications;
 mod bench;
 mod check;
 mod info;
+mod json;
 mod manual;
+mod profile;
 mod run;
 
 use std::error::Error;
@@ -25,6 +27,8 @@ type Outcome = Result<i32, Box<dyn Error>>;
 enum Command {
     /// Run a program as a job of several ranks
     Run(Box<run::Arguments>),
+    /// Draw a profile's page from its JSON file
+    Profile(profile::Arguments),
     /// Show conduits, limits, settings and likely causes of trouble
     Info,
     /// Verify a network with checked data, under this command or under srun or mpirun
@@ -61,6 +65,7 @@ fn dispatch() -> Outcome {
     }
     match Command::parse_from(run::dashes::command_line(&Command::command())) {
         Command::Run(arguments) => run::main(*arguments),
+        Command::Profile(arguments) => profile::main(&arguments),
         Command::Info => info::main(),
         Command::Check(arguments) => check::main(*arguments),
         Command::Bench(arguments) => bench::main(*arguments),

@@ -88,6 +88,12 @@ pub struct Flags {
     /// Write a timeline that opens in Perfetto
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
+    /// Write where the time went to FILE.html and FILE.json
+    #[arg(long, value_name = "FILE")]
+    pub profile: Option<PathBuf>,
+    /// End the job at any misuse of the C API, and name its line
+    #[arg(long)]
+    pub strict: bool,
     /// Say where each rank is started
     #[arg(short, long)]
     pub verbose: bool,
@@ -140,6 +146,8 @@ impl Flags {
             ("GASLINE_BIND", text(&self.bind)),
             ("GASLINE_TIMEOUT", text(&self.timeout)),
             ("GASLINE_STATS", on(self.stats)),
+            ("GASLINE_STRICT", on(self.strict)),
+            ("GASLINE_PROFILE", self.profile.clone().map(Into::into)),
             ("GASLINE_TRACE", self.trace.clone().map(Into::into)),
         ];
         variables.into_iter().filter_map(|(name, value)| Some((name.into(), value?)))

@@ -19,7 +19,7 @@ gex_Event_t gaslinei_put_signal(gex_TM_t, gex_Rank_t, void *, const void *, size
   gex_TM_t tm, gex_Rank_t rank, void *dest, const void *src, size_t nbytes, uint64_t *flag, \
       gex_OP_t op, uint64_t value
 #define GASLINEI_SIGNAL(lc_opt, mode) \
-  gaslinei_put_signal(tm, rank, dest, src, nbytes, flag, op, value, lc_opt, flags, mode, __func__)
+  GASLINEI_MARKED(gaslinei_put_signal)(tm, rank, dest, src, nbytes, flag, op, value, lc_opt, flags, mode, __func__)
 
 GASLINEI_INLINE int gasline_put_signal(GASLINEI_SIGNAL_PARAMETERS, gex_Flags_t flags) {
   return GASLINEI_AS_int(GASLINEI_SIGNAL(GEX_EVENT_DEFER, GASLINEI_BLOCKING));

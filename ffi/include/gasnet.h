@@ -98,6 +98,7 @@ GASLINEI_EACH_ARITY(GASLINEI_AM1)
 
 /* Completes before it returns, which every form of gasnet_memset is allowed to do. */
 void gasnet_memset(gasnet_node_t node, void *dest, int value, size_t nbytes);
+#define gasnet_memset(...) GASLINEI_MARKED(gasnet_memset(__VA_ARGS__))
 
 /* gasnet_{put,get}{,_nb,_nbi}{,_bulk} and gasnet_put{,_nb,_nbi}_val. The source of a put that is
  * not "bulk" may be reused as soon as the call returns. */
@@ -148,13 +149,13 @@ GASLINEI_INLINE gasnet_valget_handle_t gasnet_get_nb_val(gasnet_node_t node, con
     handle.gaslinei_value = gaslinei_load_value(near, nbytes);
     GASLINEI_FENCE(__ATOMIC_ACQUIRE);
   } else {
-    handle.gaslinei_pending = gaslinei_start_value_get(node, src, nbytes);
+    handle.gaslinei_pending = GASLINEI_MARKED(gaslinei_start_value_get)(node, src, nbytes);
   }
   return handle;
 }
 
 GASLINEI_INLINE gasnet_register_value_t gasnet_wait_syncnb_valget(gasnet_valget_handle_t handle) {
-  return handle.gaslinei_pending ? gaslinei_finish_value_get(handle.gaslinei_pending)
+  return handle.gaslinei_pending ? GASLINEI_MARKED(gaslinei_finish_value_get)(handle.gaslinei_pending)
                                  : handle.gaslinei_value;
 }
 

@@ -20,6 +20,10 @@ gex_Event_t gex_Coll_ReduceToAllNB(gex_TM_t tm, void *dst, const void *src, gex_
                                    gex_Coll_ReduceFn_t user_op, void *user_cdata,
                                    gex_Flags_t flags);
 
+#define gex_Coll_BroadcastNB(...) GASLINEI_MARKED(gex_Coll_BroadcastNB(__VA_ARGS__))
+#define gex_Coll_ReduceToOneNB(...) GASLINEI_MARKED(gex_Coll_ReduceToOneNB(__VA_ARGS__))
+#define gex_Coll_ReduceToAllNB(...) GASLINEI_MARKED(gex_Coll_ReduceToAllNB(__VA_ARGS__))
+
 #include "gasline/old_collectives.h"
 
 GASNETT_END_EXTERNC

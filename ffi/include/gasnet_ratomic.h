@@ -150,7 +150,7 @@ GASLINEI_INLINE int gaslinei_atomic_near(gex_AD_t ad, gex_DT_t dt, gex_Rank_t ra
     if (flags & GEX_FLAG_AD_REL) GASLINEI_FENCE(__ATOMIC_RELEASE);                                 \
     if (GASNETT_PREDICT_FALSE(                                                                     \
             !gaslinei_atomic_near(ad, GEX_DT_##D, rank, address, sizeof(T), op, flags, &near)))    \
-      return gaslinei_atomic_far(ad, GEX_DT_##D, result, rank, address, op, a.bits, b.bits, flags, \
+      return GASLINEI_MARKED(gaslinei_atomic_far)(ad, GEX_DT_##D, result, rank, address, op, a.bits, b.bits, flags, \
                                  mode, call);                                                      \
     old.bits = gaslinei_apply_##D((U *)(void *)near, op, a, b);                                    \
     if (op > GEX_OP_CAS && result) *result = old.value;                                            \

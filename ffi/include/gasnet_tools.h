@@ -30,6 +30,7 @@
 #include "gasline/annotations.h"
 #include "gasline/local_atomics.h"
 #include "gasline/threads.h"
+#include "gasline/recording.h"
 #include "gasline/undocumented.h"
 #include "gasline/utilities.h"
 

@@ -48,7 +48,7 @@ GASLINEI_INLINE const struct gaslinei_window *gaslinei_near(gex_TM_t tm, gex_Ran
     const struct gaslinei_window *window = gaslinei_near(tm, rank);                 \
     window && gaslinei_copy_##kind(direction, window, __VA_ARGS__)                  \
         ? GEX_EVENT_INVALID                                                         \
-        : gaslinei_##kind(direction, tm, rank, __VA_ARGS__, flags, mode, __func__); \
+        : GASLINEI_MARKED(gaslinei_##kind)(direction, tm, rank, __VA_ARGS__, flags, mode, __func__); \
   })
 #define GASLINEI_DO_VECTOR(direction, tm, flags, mode)                                       \
   GASLINEI_DO(vector, direction, tm, flags, mode, dst_count, (const gex_Memvec_t *)dst_list, \

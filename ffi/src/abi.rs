@@ -141,6 +141,12 @@ impl Text {
     }
 }
 
+impl crate::error::Call for Text {
+    fn address(self) -> usize {
+        self.0.addr()
+    }
+}
+
 impl From<&'static CStr> for Text {
     fn from(text: &'static CStr) -> Self {
         Self(text.as_ptr())

@@ -3,16 +3,19 @@
 use std::ffi::c_int;
 
 use gasline_core::Rank;
-use gasline_core::extension::Extension;
+use gasline_core::extension::{Extension, profile};
 use gasline_core::raw::{
-    EndpointPair, Event, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Token,
+    EndpointPair, Event, Kind, Local, MAX_ARGS, MAX_LONG, MAX_MEDIUM, Message, Token,
 };
 
 use crate::abi::{Array, Flags};
+use crate::c;
 use crate::error::{Call, OrFail, runtime, valid};
 use crate::event::{Handle, LocalOption, mode, with_implicit};
+use crate::recording::{self, Inside};
+use crate::rma::one_piece;
+use crate::strict::{Operation, Signature};
 use crate::team::Tm;
-use crate::{c, sanitizer};
 
 const _: () = assert!(
     MAX_ARGS == c::GASLINEI_MAX_ARGS as usize
@@ -44,6 +47,73 @@ pub fn target(call: impl Call, tm: Option<&Tm>, rank: Rank) -> EndpointPair {
 #[inline(always)]
 pub fn outcome(call: impl Call, sent: gasline_core::Result<()>) -> c_int {
     sent.unless_blocked(call).is_none().into()
+}
+
+/// A message, as the profile and `--strict` see it.
+#[derive(Clone, Copy)]
+pub struct Sending<'a> {
+    pub message: Message<'a>,
+    pub kind: Kind,
+    pub is_request: bool,
+    pub to: EndpointPair,
+    pub local: LocalOption,
+    pub flags: Flags,
+}
+
+impl<'a> Sending<'a> {
+    #[inline(always)]
+    fn request(
+        to: EndpointPair,
+        kind: Kind,
+        message: Message<'a>,
+        local: LocalOption,
+        flags: Flags,
+    ) -> Self {
+        Self { message, kind, is_request: true, to, local, flags }
+    }
+
+    #[inline(always)]
+    fn reply(
+        token: &Token,
+        kind: Kind,
+        message: Message<'a>,
+        local: LocalOption,
+        flags: Flags,
+    ) -> Self {
+        Self { message, kind, is_request: false, to: requester(token), local, flags }
+    }
+
+    /// Makes the call: `send` returns its result.
+    #[inline(always)]
+    pub fn by(self, call: &'static str, send: impl FnOnce() -> c_int) -> c_int {
+        let inside = if recording::is_observed() { self.enter(call) } else { Inside::NONE };
+        let refused = send();
+        inside.finish(if refused == 0 { Handle::DONE } else { Handle::NO_OP });
+        refused
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enter(self, call: &'static str) -> Inside {
+        let Self { message, kind, is_request, to, local, flags } = self;
+        let payload = message.payload.unwrap_or_default();
+        let inside = recording::start_operation(call, recording::Kind::Message, || Operation {
+            form: c::GASLINEI_NBI,
+            category: c::GEX_EC_AM,
+            local,
+            flags,
+            ends: Some((to.local, to.remote)),
+            pieces: one_piece(payload.as_ptr(), payload.len()),
+            signature: Some(Signature::new(message.handler, kind, is_request, message.args.len())),
+        });
+        profile::note_transfer(to.remote.rank, payload.len());
+        inside
+    }
+}
+
+#[inline(always)]
+pub fn requester(token: &Token) -> EndpointPair {
+    EndpointPair { local: token.endpoint(), remote: token.source().into() }
 }
 
 /// Sends a Long, and reports its local completion as `option` asks.
@@ -79,9 +149,14 @@ extern "C" fn gaslinei_request_short(
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_RequestShort";
-    let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: None };
-    outcome(CALL, runtime(CALL).request_any(target(CALL, tm, rank), message, mode(flags)))
+    let runtime = runtime(CALL);
+    let to = target(CALL, tm, rank);
+    Sending::request(to, Kind::Short, message, LocalOption::NOW, flags).by(
+        CALL,
+        #[inline(always)]
+        || outcome(CALL, runtime.request_any(to, message, mode(flags))),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -93,9 +168,14 @@ extern "C" fn gaslinei_reply_short(
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_ReplyShort";
-    let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: None };
-    outcome(CALL, runtime(CALL).reply_any(valid(CALL, token), message, mode(flags)))
+    let runtime = runtime(CALL);
+    let token = valid(CALL, token);
+    Sending::reply(token, Kind::Short, message, LocalOption::NOW, flags).by(
+        CALL,
+        #[inline(always)]
+        || outcome(CALL, runtime.reply_any(token, message, mode(flags))),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -111,10 +191,15 @@ extern "C" fn gaslinei_request_medium(
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_RequestMedium";
-    let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
+    let runtime = runtime(CALL);
+    let to = target(CALL, tm, rank);
     local.report(Handle::DONE);
-    outcome(CALL, runtime(CALL).request_any(target(CALL, tm, rank), message, mode(flags)))
+    Sending::request(to, Kind::Medium, message, local, flags).by(
+        CALL,
+        #[inline(always)]
+        || outcome(CALL, runtime.request_any(to, message, mode(flags))),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -129,10 +214,15 @@ extern "C" fn gaslinei_reply_medium(
     count: usize,
 ) -> c_int {
     const CALL: &str = "gex_AM_ReplyMedium";
-    let _inside = sanitizer::enter();
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
+    let runtime = runtime(CALL);
+    let token = valid(CALL, token);
     local.report(Handle::DONE);
-    outcome(CALL, runtime(CALL).reply_any(valid(CALL, token), message, mode(flags)))
+    Sending::reply(token, Kind::Medium, message, local, flags).by(
+        CALL,
+        #[inline(always)]
+        || outcome(CALL, runtime.reply_any(token, message, mode(flags))),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -152,13 +242,18 @@ extern "C" fn gaslinei_request_long(
     let runtime = runtime(CALL);
     let to = target(CALL, tm, rank);
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
-    let _inside = sanitizer::enter();
-    send_long(
+    Sending::request(to, Kind::Long, message, local, flags).by(
         CALL,
-        local,
         #[inline(always)]
-        // SAFETY: the client keeps the payload until local completion.
-        |local| unsafe { runtime.request_long(to, message, address, local, mode(flags)) },
+        || {
+            send_long(
+                CALL,
+                local,
+                #[inline(always)]
+                // SAFETY: the client keeps the payload until local completion.
+                |local| unsafe { runtime.request_long(to, message, address, local, mode(flags)) },
+            )
+        },
     )
 }
 
@@ -177,12 +272,19 @@ extern "C" fn gaslinei_reply_long(
     const CALL: &str = "gex_AM_ReplyLong";
     let message = Message { handler, args: args.get(count), payload: Some(payload.get(len)) };
     let token = valid(CALL, token);
-    let _inside = sanitizer::enter();
-    send_long(
+    Sending::reply(token, Kind::Long, message, local, flags).by(
         CALL,
-        local,
         #[inline(always)]
-        // SAFETY: the client keeps the payload until local completion.
-        |local| unsafe { runtime(CALL).reply_long(token, message, address, local, mode(flags)) },
+        || {
+            send_long(
+                CALL,
+                local,
+                #[inline(always)]
+                // SAFETY: the client keeps the payload until local completion.
+                |local| unsafe {
+                    runtime(CALL).reply_long(token, message, address, local, mode(flags))
+                },
+            )
+        },
     )
 }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 
 use gasline_core::Rank;
+use gasline_core::extension::profile;
 use gasline_core::raw::{Atomic, AtomicDomain, AtomicOp, AtomicType};
 
 use crate::abi::{ClientData, Flags, Out, Text};
@@ -10,6 +11,7 @@ use crate::c;
 use crate::client::Client;
 use crate::error::{Call, OrFail, fail, runtime, valid};
 use crate::event::{Form, Handle, LocalOption, Request};
+use crate::recording::Kind;
 use crate::segment::Window;
 use crate::team::{Reach, Tm};
 
@@ -130,8 +132,9 @@ extern "C" fn gex_AD_Create(
         raw = raw.on_processors();
     }
     let reach = |tm: &Tm| if raw.is_native() { Reach::NONE } else { tm.reach };
+    let is_inline = !raw.is_native() && !profile::is_recording();
     let mut cache = std::array::from_fn(|_| CachedWindow::default());
-    for &job_rank in client.runtime.neighbours().iter().filter(|_| !raw.is_native()) {
+    for &job_rank in client.runtime.neighbours().iter().filter(|_| is_inline) {
         if let Some(rank) = team.rank_of(job_rank) {
             let window = client.windows[job_rank as usize].snapshot();
             cache[rank as usize % CACHED] = CachedWindow { window, rank };
@@ -183,7 +186,8 @@ extern "C" fn gaslinei_atomic_far(
         _ => c::GEX_EC_RMW,
     };
     let atomic = Atomic { ty, op, operand, comparand };
-    Request { form, category, local: LocalOption::DEFER, flags }.start(call, |completion| {
+    let request = Request { form, category, local: LocalOption::DEFER, flags };
+    request.start(call, Kind::Atomic, (0, at), Vec::new, |completion| {
         // SAFETY: the client keeps the result's place until completion.
         unsafe { runtime(call).atomic(domain.raw, (at, address), atomic, fetched, completion) }
     })

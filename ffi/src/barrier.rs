@@ -8,8 +8,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use gasline_core::raw::{AtomicOp, AtomicType, Event, Reduction};
 
 use crate::abi::Out;
+use crate::c;
 use crate::error::{OrFail, Status, fail, runtime};
-use crate::{c, sanitizer};
+use crate::recording::{self, Kind};
 
 /// The greatest name, and the greatest complement of a name, each with [`NAMED`] set. If the names
 /// agree, the two are complements. Between notify and wait only the reduction touches them.
@@ -34,7 +35,6 @@ fn has_name(flags: u32) -> bool {
 }
 
 fn notify(call: &str, name: u32, flags: u32) -> Event {
-    let _inside = sanitizer::enter();
     if state().pending.is_some() {
         fail(call, "the last barrier has not been waited for; call gasnet_barrier_wait first");
     }
@@ -66,7 +66,6 @@ fn notified(call: &str) -> Event {
 }
 
 fn finish(call: &str, done: &Event, name: u32, flags: u32) -> Status {
-    let _inside = sanitizer::enter();
     runtime(call).wait(done).or_fail(call);
     let [most, complement] = VOTES.each_ref().map(|word| word.load(Relaxed));
     let agreed = (most != 0).then_some(most as u32);
@@ -80,20 +79,23 @@ fn finish(call: &str, done: &Event, name: u32, flags: u32) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_barrier_notify(name: u32, flags: u32) {
-    let done = notify("gasnet_barrier_notify", name, flags);
+    const CALL: &str = "gasnet_barrier_notify";
+    let _inside = recording::enter(CALL, Kind::Collective);
+    let done = notify(CALL, name, flags);
     state().pending = Some(done);
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_barrier_wait(name: u32, flags: u32) -> Status {
     const CALL: &str = "gasnet_barrier_wait";
+    let _inside = recording::enter(CALL, Kind::Collective);
     finish(CALL, &notified(CALL), name, flags)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_barrier_try(name: u32, flags: u32) -> Status {
     const CALL: &str = "gasnet_barrier_try";
-    let _inside = sanitizer::enter();
+    let _inside = recording::enter(CALL, Kind::Poll);
     runtime(CALL).poll().or_fail(CALL);
     let done = notified(CALL);
     if done.is_done() {
@@ -106,6 +108,7 @@ extern "C" fn gasnet_barrier_try(name: u32, flags: u32) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_barrier(name: u32, flags: u32) -> Status {
     const CALL: &str = "gasnet_barrier";
+    let _inside = recording::enter(CALL, Kind::Collective);
     finish(CALL, &notify(CALL, name, flags), name, flags)
 }
 

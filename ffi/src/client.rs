@@ -82,6 +82,7 @@ impl Client {
         };
         let has_everything = interface == Interface::CWithEverything;
         let runtime = init_through(interface, &config)?;
+        crate::recording::start(runtime);
         if sanitizer::is_present() && !is_deferred && runtime.progress_mode() != Progress::Off {
             let _unpinned = Unpinned::begin();
             std::thread::Builder::new()

@@ -7,10 +7,12 @@ use gasline_core::raw::{AtomicOp, AtomicType, Event, Reduction, Runtime, Team, U
 
 use crate::abi::Flags;
 use crate::atomic::{data_type, op_names, operation, type_name};
+use crate::c;
 use crate::error::{OrFail, fail, runtime, valid};
 use crate::event::Handle;
+use crate::recording::{self, Kind};
+use crate::strict::Operation;
 use crate::team::Tm;
-use crate::{c, sanitizer};
 
 /// Collective over the job: the least of the ranks' values.
 pub fn least(runtime: &'static Runtime, mut value: u64) -> gasline_core::Result<u64> {
@@ -29,7 +31,17 @@ pub fn start(
     tm: Option<&Tm>,
     collective: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline_core::Result<()>,
 ) -> Handle {
-    let _inside = sanitizer::enter();
+    recording::start_operation(call, Kind::Collective, Operation::plain)
+        .finish(begin(call, tm, collective))
+}
+
+/// The same inside a call that has been entered.
+#[inline(always)]
+pub fn begin(
+    call: &'static str,
+    tm: Option<&Tm>,
+    collective: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline_core::Result<()>,
+) -> Handle {
     let mut done = Event::new();
     collective(runtime(call), valid(call, tm).team(call), &mut done).or_fail(call);
     done.into()

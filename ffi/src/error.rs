@@ -7,16 +7,25 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gasline_core::Error;
+use gasline_core::extension::profile::Site;
 use gasline_core::raw::Runtime;
 
-use crate::{c, sanitizer};
+use crate::{c, recording, sanitizer};
 
 /// `GASNET_OK` or a `GASNET_ERR_*`.
 pub type Status = u32;
 
 /// The name of a C call: one of ours, or the `__func__` of an inline one.
-pub trait Call: Display + Copy {}
-impl<T: Display + Copy> Call for T {}
+pub trait Call: Display + Copy {
+    /// Where the name is, which tells it from others at less cost than reading it.
+    fn address(self) -> usize;
+}
+
+impl Call for &str {
+    fn address(self) -> usize {
+        self.as_ptr().addr()
+    }
+}
 
 static VERBOSE: AtomicBool = AtomicBool::new(true);
 
@@ -27,18 +36,32 @@ unsafe extern "C" {
 /// Ends the job.
 #[cold]
 pub fn fail(call: impl Call, cause: impl Display) -> ! {
-    let message = format!("{call}: {cause}");
+    match recording::current_place() {
+        Some(place) => end(&format!("{call} at {place}: {cause}")),
+        None => end(&format!("{call}: {cause}")),
+    }
+}
+
+/// The same, for the fault of an earlier call.
+pub fn fail_at(site: Option<&Site>, cause: impl Display) -> ! {
+    match site {
+        Some(site) => end(&format!("{} at {}: {cause}", site.name, site.place())),
+        None => end(&cause.to_string()),
+    }
+}
+
+fn end(message: &str) -> ! {
     gaslinei_debug_failure();
     match Runtime::current() {
-        Some(runtime) => runtime.fatal(&message),
+        Some(runtime) => runtime.fatal(message),
         None => {
-            say(&message);
+            say(message);
             std::process::exit(1)
         }
     }
 }
 
-fn say(message: &str) {
+pub fn say(message: &str) {
     let rank = Runtime::current().map(|runtime| format!("rank {}: ", runtime.rank()));
     let line = format!("gasline: {}{message}\n", rank.unwrap_or_default());
     // With standard error closed there is nobody to tell.

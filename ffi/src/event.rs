@@ -3,11 +3,15 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 
-use gasline_core::raw::{Completion, Event, Local, Mode, Runtime, Wait, at_thread_end};
+use gasline_core::raw::{
+    Completion, Event, Local, Location, Mode, Piece, Runtime, Wait, at_thread_end,
+};
 
 use crate::abi::{Array, Flags};
 use crate::error::{Call, OrFail, Status, fail, runtime};
-use crate::{c, sanitizer};
+use crate::recording::{self, Kind};
+use crate::strict::Operation;
+use crate::{c, sanitizer, strict};
 
 /// `GASLINEI_BLOCKING`, `GASLINEI_NB` or `GASLINEI_NBI`.
 pub type Form = u32;
@@ -24,12 +28,14 @@ fn slot(category: u32) -> usize {
 /// A `gex_Event_t`: a pointer, whose low bits say to what. With none set it owns an `Event`.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Handle(usize);
+pub struct Handle(pub usize);
 
+/// It is [`Handle::NO_OP`], or under `--strict` stands for another handle.
+pub const TICKET: usize = 1;
 /// It owns a boxed [`Group`].
 const GROUP: usize = 2;
 /// It borrows an `Event` from its root.
-const LEAF: usize = 4;
+pub const LEAF: usize = 4;
 
 /// Not [`Handle::DONE`] if anything was ever pending, even if it is done by now: clients take that
 /// value to mean that the peer is a neighbour, and expect the peer to conclude the same.
@@ -55,13 +61,30 @@ impl Handle {
         if self == Self::DONE { self } else { Self(self.0 | LEAF) }
     }
 
-    /// Ends the job if this cannot be waited for.
+    /// The leaf of a root for one `GEX_EC_*`.
+    pub fn leaf_for(self, category: u32) -> Self {
+        match self.parts() {
+            // An operation whose source is still in use has a group.
+            [_] if category == c::GEX_EC_LC => Self::DONE,
+            [only] => only.leaf(),
+            group => group[slot(category)].leaf(),
+        }
+    }
+
+    /// The handle to wait for; or else the job ends.
     #[inline]
     fn checked(self, call: impl Call) -> Self {
-        if self == Self::NO_OP {
-            fail(call, "the event is GEX_EVENT_NO_OP, so its operation never started; retry it");
+        #[cold]
+        fn redeem(ticket: Handle, call: impl Call) -> Handle {
+            if ticket == Handle::NO_OP {
+                fail(
+                    call,
+                    "the event is GEX_EVENT_NO_OP, so its operation never started; retry it",
+                );
+            }
+            strict::redeem(call, ticket)
         }
-        self
+        if self.0 & TICKET == 0 { self } else { redeem(self, call) }
     }
 
     /// The plain roots or the leaf that this stands for.
@@ -87,7 +110,11 @@ impl Handle {
 
     /// Frees a root. A leaf goes with its root.
     #[inline]
-    fn release(self) {
+    fn release(mut self) {
+        if self.0 & TICKET != 0 {
+            std::hint::cold_path();
+            self = strict::retire(self);
+        }
         if self.0 & LEAF == 0 {
             self.parts().iter().for_each(|part| drop(ManuallyDrop::into_inner(part.event())));
         }
@@ -99,15 +126,13 @@ impl Handle {
 
     #[inline]
     pub fn wait(self, call: impl Call) {
-        let _inside = sanitizer::enter();
         for part in self.checked(call).parts() {
             runtime(call).wait(&part.event()).or_fail(call);
         }
         self.release();
     }
 
-    pub fn test(self, call: impl Call) -> bool {
-        let _inside = sanitizer::enter();
+    fn test(self, call: impl Call) -> bool {
         let done = self.checked(call).is_done();
         if done {
             self.release();
@@ -121,19 +146,22 @@ fn ready_or_poll(done: bool) -> Status {
     if done {
         return c::GASNET_OK;
     }
-    let _inside = sanitizer::enter();
     Runtime::current().into_iter().for_each(Runtime::poll_for_test);
     c::GASNET_ERR_NOT_READY
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_test(event: Handle) -> Status {
-    ready_or_poll(event.test("gex_Event_Test"))
+    const CALL: &str = "gex_Event_Test";
+    let _inside = recording::test(CALL);
+    ready_or_poll(event.test(CALL))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_wait(event: Handle) {
-    event.wait("gex_Event_Wait");
+    const CALL: &str = "gex_Event_Wait";
+    let _inside = recording::wait_for(CALL, Kind::Wait, event);
+    event.wait(CALL);
 }
 
 /// Every bit that any of `events` has. Transfers with neighbours leave no events, so there is often
@@ -153,7 +181,6 @@ enum Goal {
 /// Clears the events that are done, and returns whether that meets the goal.
 #[inline(never)]
 fn sweep(call: &str, events: &mut [Handle], goal: Goal) -> bool {
-    let _inside = sanitizer::enter();
     let mut is_any_cleared = false;
     let mut is_any_left = false;
     // A leaf may be anywhere in the array. It is done if its root is, so leaves are looked at
@@ -178,6 +205,7 @@ fn sweep(call: &str, events: &mut [Handle], goal: Goal) -> bool {
 
 #[inline]
 fn test_array(call: &str, events: &mut [Handle], goal: Goal) -> Status {
+    let _inside = recording::test(call);
     if union(events) == 0 { c::GASNET_OK } else { ready_or_poll(sweep(call, events, goal)) }
 }
 
@@ -195,14 +223,15 @@ extern "C" fn gex_Event_TestAll(mut events: Array<Handle>, count: usize, _: Flag
 extern "C" fn gex_Event_WaitSome(mut events: Array<Handle>, count: usize, _: Flags) {
     #[inline(never)]
     fn wait(call: &str, events: &mut [Handle]) {
-        let _inside = sanitizer::enter();
         let mut wait = Wait::default();
         while !sweep(call, events, Goal::Some) {
             runtime(call).wait_step(&mut wait).or_fail(call);
         }
     }
+    const CALL: &str = "gex_Event_WaitSome";
+    let _inside = recording::enter(CALL, Kind::Wait);
     if union(events.get(count)) != 0 {
-        wait("gex_Event_WaitSome", events.get_mut(count));
+        wait(CALL, events.get_mut(count));
     }
 }
 
@@ -217,23 +246,22 @@ extern "C" fn gex_Event_WaitAll(mut events: Array<Handle>, count: usize, _: Flag
             }
         }
     }
+    const CALL: &str = "gex_Event_WaitAll";
+    let _inside = recording::enter(CALL, Kind::Wait);
     if union(events.get(count)) != 0 {
-        wait("gex_Event_WaitAll", events.get_mut(count));
+        wait(CALL, events.get_mut(count));
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_Event_QueryLeaf(root: Handle, category: u32) -> Handle {
     const CALL: &str = "gex_Event_QueryLeaf";
+    let _inside = recording::test(CALL);
     if !category.is_power_of_two() || category & c::GEX_EC_ALL == 0 {
         fail(CALL, format_args!("the category is {category:#x}; give one GEX_EC_* constant"));
     }
-    match root.checked(CALL).parts() {
-        // An operation whose source is still in use has a group.
-        [_] if category == c::GEX_EC_LC => Handle::DONE,
-        [only] => only.leaf(),
-        group => group[slot(category)].leaf(),
-    }
+    let leaf = root.checked(CALL).leaf_for(category);
+    if root.0 & TICKET == 0 { leaf } else { strict::leaf_of(root, category) }
 }
 
 thread_local! {
@@ -253,6 +281,7 @@ const PASSES_TO_WAIT: u8 = 2;
 
 /// Frees the implicit events of a thread that is ending. Their operations go on.
 fn free_implicit(passes_left: u8) {
+    let _inside = sanitizer::enter();
     if passes_left > 0 && !sync_implicit(c::GEX_EC_ALL, |event| event.test("gex_NBI_Test")) {
         return at_thread_end(move || free_implicit(passes_left - 1));
     }
@@ -309,16 +338,27 @@ fn sync_implicit(categories: u32, finish: impl Fn(Handle) -> bool) -> bool {
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_NBI_Test(categories: u32, _: Flags) -> Status {
-    ready_or_poll(!has_implicit() || sync_implicit(categories, |event| event.test("gex_NBI_Test")))
+    const CALL: &str = "gex_NBI_Test";
+    let inside = recording::test(CALL);
+    let is_done = !has_implicit() || sync_implicit(categories, |event| event.test(CALL));
+    if inside.is_observed() && is_done {
+        strict::check_implicit(categories);
+    }
+    ready_or_poll(is_done)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gex_NBI_Wait(categories: u32, _: Flags) {
+    const CALL: &str = "gex_NBI_Wait";
+    let inside = recording::enter(CALL, Kind::Wait);
     if has_implicit() {
         sync_implicit(categories, |event| {
-            event.wait("gex_NBI_Wait");
+            event.wait(CALL);
             true
         });
+    }
+    if inside.is_observed() {
+        strict::check_implicit(categories);
     }
 }
 
@@ -331,6 +371,7 @@ extern "C" fn gex_NBI_BeginAccessRegion(_: Flags) {
     if OUTSIDE_REGION.replace(Some(replace_implicit([Handle::DONE; CATEGORIES]))).is_some() {
         fail("gex_NBI_BeginAccessRegion", "regions do not nest; end this thread's region first");
     }
+    strict::begin_region();
 }
 
 #[unsafe(no_mangle)]
@@ -338,7 +379,8 @@ extern "C" fn gex_NBI_EndAccessRegion(_: Flags) -> Handle {
     let Some(outside) = OUTSIDE_REGION.take() else {
         fail("gex_NBI_EndAccessRegion", "this thread has not begun an access region")
     };
-    Handle::grouping(replace_implicit(outside))
+    let _inside = recording::test("gex_NBI_EndAccessRegion");
+    strict::end_region(Handle::grouping(replace_implicit(outside)))
 }
 
 /// An `lc_opt`: how a call reports that its source may be used again.
@@ -356,6 +398,12 @@ impl LocalOption {
     #[inline]
     pub fn has_place(self) -> bool {
         self.0 > Self::GROUP.0
+    }
+
+    /// What has been [reported](Self::report).
+    pub fn reported(self) -> Option<Handle> {
+        // SAFETY: the C caller gave a place for an event, and the call has filled it.
+        self.has_place().then(|| unsafe { self.0.read() })
     }
 
     /// Gives the client `event`, if this points to a place for one.
@@ -383,14 +431,36 @@ pub struct Request {
 }
 
 impl Request {
-    /// Starts the transfer, and returns what the C call does.
+    /// Starts the transfer, and returns what the C call does. `ends` are this rank's endpoint and the
+    /// target, and `pieces` gives the memory on this rank.
     #[inline(always)]
     pub fn start(
         self,
         call: impl Call,
+        kind: Kind,
+        ends: (u16, Location),
+        pieces: impl FnOnce() -> Vec<Piece>,
         transfer: impl FnOnce(Completion<'_>) -> gasline_core::Result<()>,
     ) -> Handle {
-        let _inside = sanitizer::enter();
+        let Self { form, category, local, flags } = self;
+        let describe = || Operation {
+            form,
+            category,
+            local,
+            flags,
+            ends: Some(ends),
+            pieces: pieces(),
+            signature: None,
+        };
+        recording::start_operation(call, kind, describe).finish(self.begin(call, transfer))
+    }
+
+    #[inline(always)]
+    fn begin(
+        self,
+        call: impl Call,
+        transfer: impl FnOnce(Completion<'_>) -> gasline_core::Result<()>,
+    ) -> Handle {
         let is_implicit = self.form == c::GASLINEI_NBI;
         let event = |category| if is_implicit { take_implicit(category) } else { Event::new() };
         let mut done = event(self.category);

@@ -1,15 +1,19 @@
 //! The table of a client's handlers, and `gex_Token_t`.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use gasline_core::Rank;
+use gasline_core::extension::Extension;
+use gasline_core::extension::profile::{self, Arrived, Key, Place};
 use gasline_core::raw::{Handler, Kind, MAX_ARGS, Runtime, Token};
 
 use crate::abi::{Array, Flags, Out};
 use crate::client::Client;
 use crate::endpoint::Endpoint;
 use crate::error::{Refusal, Status, bad_argument, runtime, status, valid};
+use crate::recording::{self, CALLER, Caller};
+use crate::strict::{self, Signature};
 use crate::{c, sanitizer};
 
 /// A `gex_AM_Fn_t`. Only the C code below knows how to call one.
@@ -37,8 +41,8 @@ const ANY_ROLE: Flags = c::GEX_FLAG_AM_REQUEST | c::GEX_FLAG_AM_REPLY;
 pub struct Entry {
     pub index: u8,
     pub function: Option<Function>,
-    flags: Flags,
-    args: u32,
+    pub flags: Flags,
+    pub args: u32,
     data: usize,
     name: usize,
 }
@@ -53,6 +57,20 @@ impl Entry {
 
     pub fn at(index: u8) -> Option<&'static Self> {
         ENTRIES[usize::from(index)].get()
+    }
+
+    /// Whether it is of the kind that GASNet-1 registers, which says nothing of its messages.
+    pub fn takes_any_message(&self) -> bool {
+        self.flags & ANY_KIND == ANY_KIND
+    }
+
+    /// The name that the client gave it, or else its index.
+    pub fn name(&self) -> String {
+        match self.name {
+            0 => format!("handler {}", self.index),
+            // SAFETY: the client keeps the name, as the specification asks.
+            name => unsafe { CStr::from_ptr(name as _) }.to_string_lossy().into(),
+        }
     }
 
     fn fault(&self) -> Option<String> {
@@ -90,17 +108,34 @@ unsafe fn run(function: *const (), token: &mut Token, args: &[u32], payload: *mu
     }
 }
 
-/// The same, in sight of ThreadSanitizer.
-unsafe fn run_visibly(
+/// The same, where something is [looking on](crate::recording).
+unsafe fn run_observed(
     function: *const (),
     token: &mut Token,
     args: &[u32],
     payload: *mut u8,
     len: usize,
 ) {
-    let _outside = sanitizer::leave();
+    let index = token.handler();
+    let name = || Entry::at(index).map(Entry::name).unwrap_or_default();
+    let _run = profile::is_recording().then(|| {
+        let key = Key { place: Place::of_function(function.addr()), name: index.into() };
+        let message = Arrived { source: token.source(), bytes: len };
+        profile::run(key, profile::Kind::Handler, name, Some(message))
+    });
+    // The line that the thread's own code has given is not the handler's.
+    let outer = CALLER.replace(Caller::NONE);
+    if strict::is_on() {
+        Signature::check_arrived(token, args.len());
+    }
+    let outside = sanitizer::is_present().then(sanitizer::leave);
     // SAFETY: the caller's promise.
-    unsafe { run(function, token, args, payload, len) }
+    unsafe { run(function, token, args, payload, len) };
+    drop(outside);
+    if strict::is_on() {
+        strict::check_none_left(name);
+    }
+    CALLER.set(outer);
 }
 
 /// Registers all of `table` or none of it, and fills in the indices that are 0.
@@ -125,7 +160,7 @@ pub fn register(runtime: &Runtime, table: &mut [Entry]) -> Result<(), Refusal> {
         return Err(Refusal(c::GASNET_ERR_RESOURCE, cause));
     }
 
-    let run = if sanitizer::is_present() { run_visibly } else { run };
+    let run = if recording::is_observed() { run_observed } else { run };
     for entry in table {
         if entry.index == 0 {
             entry.index = free.pop().expect("there are enough");
@@ -133,7 +168,7 @@ pub fn register(runtime: &Runtime, table: &mut [Entry]) -> Result<(), Refusal> {
         ENTRIES[usize::from(entry.index)].get_or_init(|| *entry);
         let context = entry.function.map_or(std::ptr::null(), |function| function as *const ());
         // SAFETY: the client vouches that its handler suits the messages that it sends there.
-        unsafe { runtime.register(entry.index, Handler { run, context }) }?;
+        unsafe { runtime.register_unrecorded(entry.index, Handler { run, context }) }?;
     }
     Ok(())
 }

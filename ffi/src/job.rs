@@ -10,7 +10,8 @@ use gasline_core::{Progress, Rank, WaitMode};
 use crate::abi::Out;
 use crate::client::Client;
 use crate::error::{OrFail, Refusal, Status, bad_argument, runtime, status};
-use crate::{c, sanitizer, segment};
+use crate::recording::{self, Kind};
+use crate::{c, sanitizer, segment, strict};
 
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_exit(code: c_int) -> ! {
@@ -18,6 +19,9 @@ extern "C" fn gasnet_exit(code: c_int) -> ! {
     match Runtime::current() {
         Some(runtime) => {
             let _inside = sanitizer::enter();
+            if code == 0 && strict::is_on() {
+                strict::check_all_waited();
+            }
             runtime.exit(code)
         }
         None => std::process::exit(code),
@@ -29,7 +33,7 @@ extern "C" fn gasnet_AMPoll() -> Status {
     #[inline(never)]
     extern "C" fn poll() -> Status {
         const CALL: &str = "gasnet_AMPoll";
-        let _inside = sanitizer::enter();
+        let _inside = recording::enter(CALL, Kind::Poll);
         runtime(CALL).poll_in_full().or_fail(CALL);
         c::GASNET_OK
     }
@@ -42,7 +46,7 @@ layout!(Wait = 16);
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_wait_step(wait: &mut Wait) {
     const CALL: &str = "GASNET_BLOCKUNTIL";
-    let _inside = sanitizer::enter();
+    let _inside = recording::enter(CALL, Kind::Poll);
     runtime(CALL).wait_step(wait).or_fail(CALL);
 }
 

@@ -12,9 +12,10 @@ use crate::endpoint::Endpoint;
 use crate::error::{OrFail, Status, bad_argument, runtime, status, valid};
 use crate::event::Handle;
 use crate::handler::{self, Entry, Function};
+use crate::recording::{self, Kind};
 use crate::segment::{self, Segment};
 use crate::team::Tm;
-use crate::{c, rma, sanitizer};
+use crate::{c, rma};
 
 #[repr(C)]
 struct LegacyEntry {
@@ -60,7 +61,7 @@ extern "C" fn gasnet_QueryGexObjects(
 #[unsafe(no_mangle)]
 extern "C" fn gasnet_memset(rank: Rank, address: usize, value: c_int, len: usize) {
     const CALL: &str = "gasnet_memset";
-    let _inside = sanitizer::enter();
+    let _inside = recording::enter(CALL, Kind::BlockingPut);
     const CHUNK: usize = 64 << 10;
     let runtime = runtime(CALL);
     let pattern = vec![value as u8; len.min(CHUNK)];
@@ -102,6 +103,7 @@ extern "C" fn gaslinei_start_value_get(rank: Rank, address: usize, len: usize) -
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_finish_value_get(get: Option<std::ptr::NonNull<ValueGet>>) -> u64 {
     const CALL: &str = "gasnet_wait_syncnb_valget";
+    let _inside = recording::enter(CALL, Kind::Wait);
     let get = valid(CALL, get).as_ptr();
     // SAFETY: the handle came from `gasnet_get_nb_val`, and after the wait nothing else uses it.
     unsafe {

@@ -22,9 +22,11 @@ mod kind;
 mod legacy;
 mod old_collectives;
 mod prepared;
+mod recording;
 mod rma;
 mod sanitizer;
 mod segment;
+mod strict;
 mod team;
 mod vis;
 

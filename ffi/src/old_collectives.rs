@@ -4,11 +4,13 @@ use gasline_core::Rank;
 use gasline_core::raw::{Event, Piece, Runtime, Team};
 
 use crate::abi::Flags;
+use crate::c;
 use crate::collective;
 use crate::error::{OrFail, runtime, valid};
 use crate::event::Handle;
+use crate::recording::{self, Kind};
+use crate::strict::Operation;
 use crate::team::Tm;
-use crate::{c, sanitizer};
 
 /// Our collectives touch a rank's buffers only between its own start and completion, which is what
 /// `MYSYNC` asks. `ALLSYNC` takes a barrier, and the call waits for that.
@@ -18,18 +20,18 @@ fn start(
     flags: Flags,
     begin: impl FnOnce(&'static Runtime, &Team, &mut Event) -> gasline_core::Result<()>,
 ) -> Handle {
-    let _inside = sanitizer::enter();
+    let inside = recording::start_operation(call, Kind::Collective, Operation::plain);
     let barrier = || runtime(call).barrier_blocking(valid(call, tm).team(call)).or_fail(call);
     if flags & c::GASNET_COLL_IN_ALLSYNC != 0 {
         barrier();
     }
-    let started = collective::start(call, tm, begin);
+    let started = collective::begin(call, tm, begin);
     if flags & c::GASNET_COLL_OUT_ALLSYNC == 0 {
-        return started;
+        return inside.finish(started);
     }
     started.wait(call);
     barrier();
-    Handle::DONE
+    inside.finish(Handle::DONE)
 }
 
 #[unsafe(no_mangle)]

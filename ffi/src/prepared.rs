@@ -5,13 +5,13 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use gasline_core::Rank;
-use gasline_core::raw::{Kind, Negotiated, Negotiation, Recipient, Token};
+use gasline_core::raw::{EndpointPair, Kind, Message, Negotiated, Negotiation, Recipient, Token};
 
 use crate::abi::Flags;
-use crate::am::{Args, send_long, target};
+use crate::am::{Args, Sending, requester, send_long, target};
 use crate::error::{OrFail, Status, fail, no_flags, runtime, status, valid};
 use crate::event::{LocalOption, mode};
-use crate::sanitizer;
+use crate::recording;
 use crate::team::Tm;
 
 struct Draft {
@@ -19,6 +19,9 @@ struct Draft {
     message: Negotiated<'static>,
     args: usize,
     local: LocalOption,
+    kind: Kind,
+    is_request: bool,
+    to: EndpointPair,
     /// The call that must follow.
     commit: &'static str,
 }
@@ -78,8 +81,14 @@ struct Wish {
 
 impl Wish {
     #[inline(always)]
-    fn prepare(self, calls: Calls, to: Recipient<'static>, kind: Kind) -> *const Source {
-        let _inside = sanitizer::enter();
+    fn prepare(
+        self,
+        calls: Calls,
+        to: Recipient<'static>,
+        ends: EndpointPair,
+        kind: Kind,
+    ) -> *const Source {
+        let _inside = recording::enter(calls.prepare, recording::Kind::Message);
         let Self { buffer, least, most, local, flags, args } = self;
         let args = args as usize;
         let is_reply = matches!(to, Recipient::Requester(_));
@@ -97,7 +106,15 @@ impl Wish {
         unsafe {
             (*source).buffer.set(message.buffer());
             (*source).is_open.set(true);
-            let draft = Draft { message, args, local, commit: calls.commit };
+            let draft = Draft {
+                message,
+                args,
+                local,
+                kind,
+                is_request: !is_reply,
+                to: ends,
+                commit: calls.commit,
+            };
             (*source).draft.get().cast::<Draft>().write(draft);
         }
         source
@@ -129,8 +146,9 @@ macro_rules! prepare {
             let commit = concat!("gex_AM_CommitRequest", stringify!($kind));
             let calls = Calls { prepare: stringify!($request), commit };
             runtime(calls.prepare);
-            let to = Recipient::Pair(target(calls.prepare, tm, rank));
-            Wish { buffer, least, most, local, flags, args }.prepare(calls, to, Kind::$kind)
+            let ends = target(calls.prepare, tm, rank);
+            let to = Recipient::Pair(ends);
+            Wish { buffer, least, most, local, flags, args }.prepare(calls, to, ends, Kind::$kind)
         }
 
         #[unsafe(no_mangle)]
@@ -146,8 +164,10 @@ macro_rules! prepare {
         ) -> *const Source {
             let commit = concat!("gex_AM_CommitReply", stringify!($kind));
             let calls = Calls { prepare: stringify!($reply), commit };
-            let to = Recipient::Requester(valid(calls.prepare, token));
-            Wish { buffer, least, most, local, flags, args }.prepare(calls, to, Kind::$kind)
+            let token = valid(calls.prepare, token);
+            let ends = requester(token);
+            let to = Recipient::Requester(token);
+            Wish { buffer, least, most, local, flags, args }.prepare(calls, to, ends, Kind::$kind)
         }
     };
 }
@@ -180,7 +200,6 @@ extern "C" fn gaslinei_commit(
     args: Args,
     count: usize,
 ) -> c_int {
-    let _inside = sanitizer::enter();
     let source = valid("gex_AM_Commit", source);
     // SAFETY: the descriptor has given up its draft.
     let draft = unsafe { &mut *source.close("gex_AM_Commit") };
@@ -188,12 +207,25 @@ extern "C" fn gaslinei_commit(
         draft.refuse(len, count);
     }
     let args = args.get(count);
-    let refused = send_long(
-        draft.commit,
-        draft.local,
+    let Draft { kind, is_request, to, local, commit, .. } = *draft;
+    // SAFETY: the buffer has that many bytes, and they are looked at only before they are sent.
+    let payload = Some(unsafe { std::slice::from_raw_parts(draft.message.buffer().cast(), len) });
+    let sending =
+        Sending { message: Message { handler, args, payload }, kind, is_request, to, local, flags };
+    let refused = sending.by(
+        commit,
         #[inline(always)]
-        // SAFETY: the client keeps its buffer until local completion.
-        |local| unsafe { draft.message.commit(handler, args, len, address, local, mode(flags)) },
+        || {
+            send_long(
+                commit,
+                local,
+                #[inline(always)]
+                // SAFETY: the client keeps its buffer until local completion.
+                |local| unsafe {
+                    draft.message.commit(handler, args, len, address, local, mode(flags))
+                },
+            )
+        },
     );
     // A message that has been sent holds nothing that needs to be dropped.
     source.is_open.set(refused != 0);

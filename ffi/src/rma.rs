@@ -3,12 +3,13 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use gasline_core::Rank;
-use gasline_core::raw::{AtomicOp, Signal, copy};
+use gasline_core::raw::{AtomicOp, Piece, Signal, copy};
 
 use crate::abi::{Flags, Text};
 use crate::client::Client;
 use crate::error::{Call, fail, runtime};
 use crate::event::{Form, Handle, LocalOption, Request};
+use crate::recording::Kind;
 use crate::team::Tm;
 use crate::{c, sanitizer};
 
@@ -31,6 +32,10 @@ extern "C" fn gaslinei_copy_long(destination: *mut u8, source: *const u8, len: u
             false => copy(destination, source, len),
         }
     }
+}
+
+pub fn one_piece(start: *const u8, len: usize) -> Vec<Piece> {
+    vec![Piece { address: start as usize, len }]
 }
 
 /// For a pair whose local endpoint may have a device segment.
@@ -58,18 +63,26 @@ extern "C" fn gaslinei_put_far(
 ) -> Handle {
     let runtime = runtime(call);
     let to = tm.locate(call, rank);
-    Request { form, category: c::GEX_EC_PUT, local, flags }.start(call, |completion| {
-        // SAFETY: the client keeps the source until local completion.
-        unsafe {
-            match tm.local {
-                0 => runtime.put(to, address, source, len, completion),
-                _ => {
-                    check_local(call, tm, source, len);
-                    runtime.put_from_any(to, address, source, len, completion)
+    let request = Request { form, category: c::GEX_EC_PUT, local, flags };
+    let kind = if form == c::GASLINEI_BLOCKING { Kind::BlockingPut } else { Kind::Transfer };
+    request.start(
+        call,
+        kind,
+        (tm.local, to),
+        || one_piece(source, len),
+        |completion| {
+            // SAFETY: the client keeps the source until local completion.
+            unsafe {
+                match tm.local {
+                    0 => runtime.put(to, address, source, len, completion),
+                    _ => {
+                        check_local(call, tm, source, len);
+                        runtime.put_from_any(to, address, source, len, completion)
+                    }
                 }
             }
-        }
-    })
+        },
+    )
 }
 
 /// # Safety
@@ -88,16 +101,23 @@ pub unsafe extern "C" fn gaslinei_get_far(
     let runtime = runtime(call);
     let from = tm.locate(call, rank);
     let request = Request { form, category: c::GEX_EC_GET, local: LocalOption::DEFER, flags };
+    let kind = if form == c::GASLINEI_BLOCKING { Kind::BlockingGet } else { Kind::Transfer };
     // SAFETY: the client keeps the destination until completion.
-    request.start(call, |completion| unsafe {
-        match tm.local {
-            0 => runtime.get(destination, from, address, len, completion),
-            _ => {
-                check_local(call, tm, destination, len);
-                runtime.get_into_any(destination, from, address, len, completion)
+    request.start(
+        call,
+        kind,
+        (tm.local, from),
+        || one_piece(destination, len),
+        |completion| unsafe {
+            match tm.local {
+                0 => runtime.get(destination, from, address, len, completion),
+                _ => {
+                    check_local(call, tm, destination, len);
+                    runtime.get_into_any(destination, from, address, len, completion)
+                }
             }
-        }
-    })
+        },
+    )
 }
 
 pub fn bad_value_size(call: impl Call, len: usize) -> ! {
@@ -132,8 +152,16 @@ extern "C" fn gaslinei_put_signal(
         _ => fail(call, format_args!("the operation is {op:#x}; give GEX_OP_SET or GEX_OP_ADD")),
     };
     let signal = Signal { address: flag, op, value };
-    Request { form, category: c::GEX_EC_PUT, local, flags }.start(call, |completion| {
-        // SAFETY: the client keeps the source until local completion.
-        unsafe { runtime.put_signal(to, address, (source, len), signal, completion) }
-    })
+    let request = Request { form, category: c::GEX_EC_PUT, local, flags };
+    let kind = if form == c::GASLINEI_BLOCKING { Kind::BlockingPut } else { Kind::Transfer };
+    request.start(
+        call,
+        kind,
+        (tm.local, to),
+        || one_piece(source, len),
+        |completion| {
+            // SAFETY: the client keeps the source until local completion.
+            unsafe { runtime.put_signal(to, address, (source, len), signal, completion) }
+        },
+    )
 }

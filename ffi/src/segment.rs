@@ -12,7 +12,7 @@ use crate::client::Client;
 use crate::error::{Call, Refusal, Status, bad_argument, fail, no_flags, status, valid};
 use crate::kind::Kind;
 use crate::team::Tm;
-use crate::{c, sanitizer};
+use crate::{c, sanitizer, strict};
 
 /// A rank's attached segment, for the inline calls. Its limit is 0 unless it is mapped here.
 #[repr(C)]
@@ -195,6 +195,7 @@ extern "C" fn gex_Segment_Create(
         }
         // SAFETY: the client lends the memory at `address` until it destroys the segment.
         let made = unsafe { kind.create_segment(valid(CALL, client).runtime, address, size) }?;
+        strict::note_segment(made.base() as usize, Some(made.size()));
         out.set(Box::new(Segment {
             base: made.base() as usize,
             size: made.size(),
@@ -215,6 +216,7 @@ extern "C" fn gex_Segment_Destroy(segment: Option<Box<Segment>>, _flags: Flags) 
     if segment.attached {
         fail(CALL, "the attached segment lasts as long as the job");
     }
+    strict::note_segment(segment.base, None);
     for endpoint in client.endpoints.iter().filter_map(OnceLock::get) {
         // An endpoint that is bound to another segment stays so.
         let _ = endpoint.segment.compare_exchange(&raw mut *segment, null_mut(), AcqRel, Relaxed);

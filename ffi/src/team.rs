@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ffi::c_int;
 
+use gasline_core::extension::profile;
 use gasline_core::raw::{self, Location, Piece, Runtime, Team};
 use gasline_core::{Error, Rank};
 
@@ -35,7 +36,8 @@ impl Reach {
     pub const NONE: Self = Self { windows: 0, job_ranks: 0, ranks: 0, plain_ranks: 0 };
 
     fn new(windows: &'static [Window], job_ranks: &[Rank]) -> Self {
-        let ranks = job_ranks.len() as Rank;
+        // A call that is done inline could not be recorded.
+        let ranks = if profile::is_recording() { 0 } else { job_ranks.len() as Rank };
         Self {
             windows: windows.as_ptr() as usize,
             job_ranks: job_ranks.as_ptr() as usize,

@@ -12,6 +12,7 @@ use gasline_core::raw::{
 use crate::abi::{Array, Flags, Text};
 use crate::error::{fail, runtime, valid};
 use crate::event::{Form, Handle, LocalOption, Request};
+use crate::recording::Kind;
 use crate::segment::Window;
 use crate::team::Tm;
 use crate::{c, sanitizer};
@@ -90,6 +91,21 @@ fn block<'a>(
         element,
         counts: counts.get(levels),
     })
+}
+
+/// Each element on this rank, for `--strict`.
+fn local_pieces(block: &Strided<'_>) -> Vec<Piece> {
+    let mut pieces = vec![Piece { address: block.local as usize, len: block.element }];
+    for (&stride, &count) in block.local_strides.iter().zip(block.counts) {
+        let moved = |step: usize| {
+            let shift = stride.wrapping_mul(step as isize);
+            pieces
+                .iter()
+                .map(move |it| Piece { address: it.address.wrapping_add_signed(shift), ..*it })
+        };
+        pieces = (0..count).flat_map(moved).collect();
+    }
+    pieces
 }
 
 /// Whether a transfer with a neighbour needs nothing but its copies.
@@ -180,6 +196,7 @@ impl Transfer<'_> {
     fn start(
         &self,
         is_empty: bool,
+        pieces: impl FnOnce() -> Vec<Piece>,
         transfer: impl FnOnce(
             &'static Runtime,
             Location,
@@ -197,14 +214,17 @@ impl Transfer<'_> {
             return Handle::DONE;
         }
         let runtime = runtime(call);
-        let at = valid(call, tm).locate(call, rank);
+        let tm = valid(call, tm);
+        let at = tm.locate(call, rank);
         let notice =
             armed.map(|(handler, payload)| Message { handler, args: &[], payload: Some(payload) });
         let has_leaf = is_put && flags & c::GEX_FLAG_ENABLE_LEAF_LC != 0;
         let local = if has_leaf { LocalOption::LEAF } else { LocalOption::DEFER };
         let category = if is_put { c::GEX_EC_PUT } else { c::GEX_EC_GET };
         let request = Request { form, category, local, flags };
-        let event = request.start(call, |completion| transfer(runtime, at, notice, completion));
+        let event = request.start(call, Kind::Transfer, (tm.local, at), pieces, |completion| {
+            transfer(runtime, at, notice, completion)
+        });
         if armed.is_some() && event != Handle::NO_OP {
             ARMED.set(None);
         }
@@ -215,14 +235,19 @@ impl Transfer<'_> {
         let is_empty =
             [&destination, &source].iter().all(|&side| side.clone().all(|piece| piece.len == 0));
         let (local, remote) = sides(self.direction, destination, source);
+        let own = local.clone();
         // SAFETY: the client keeps its pieces until completion.
-        self.start(is_empty, |runtime, at, notice, completion| unsafe {
-            if self.direction == Direction::Put {
-                runtime.put_vector_with_peer_completion(at, remote, local, notice, completion)
-            } else {
-                runtime.get_vector(local, at, remote, completion)
-            }
-        })
+        self.start(
+            is_empty,
+            || own.collect(),
+            |runtime, at, notice, completion| unsafe {
+                if self.direction == Direction::Put {
+                    runtime.put_vector_with_peer_completion(at, remote, local, notice, completion)
+                } else {
+                    runtime.get_vector(local, at, remote, completion)
+                }
+            },
+        )
     }
 }
 
@@ -296,12 +321,16 @@ extern "C" fn gaslinei_strided(
     let block = block(direction, to, from, element, &counts, levels).unwrap_or(EMPTY);
     let transfer = Transfer { direction, tm, rank, flags, form, call };
     // SAFETY: the client keeps its elements until completion.
-    transfer.start(block.element == 0, |runtime, at, notice, completion| unsafe {
-        match direction {
-            Direction::Put => {
-                runtime.put_strided_with_peer_completion(at, &block, notice, completion)
+    transfer.start(
+        block.element == 0,
+        || local_pieces(&block),
+        |runtime, at, notice, completion| unsafe {
+            match direction {
+                Direction::Put => {
+                    runtime.put_strided_with_peer_completion(at, &block, notice, completion)
+                }
+                Direction::Get => runtime.get_strided(at, &block, completion),
             }
-            Direction::Get => runtime.get_strided(at, &block, completion),
-        }
-    })
+        },
+    )
 }

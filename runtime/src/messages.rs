@@ -5,4 +5,5 @@ pub mod handler;
 pub mod message;
 pub mod messenger;
 pub mod outbox;
+pub mod recording;
 pub mod route;

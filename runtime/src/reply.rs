@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
 use gasline_boot::Progress;
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{EventExtension, Extension, Locate, lock};
 
 use crate::job::activity::IS_WORKER;
@@ -129,6 +130,7 @@ impl<R> Reply<R> {
             return Ok(());
         }
         client("wait")?;
+        let _call = profile::call("wait", Kind::Wait);
         match self.executor {
             Some(executor) => executor.wait_for_tasks(&self.done),
             None => self.runtime.wait(&self.done),

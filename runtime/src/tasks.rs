@@ -10,17 +10,19 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use self::executor::Executor;
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Locate, panic_text, placed};
 
 use self::scope::Engagement;
 pub use self::scope::Scopes;
 use crate::job::activity::IS_WORKER;
-use crate::job::activity::{Place, Sending, has_left, is_client};
+use crate::job::activity::{Sending, has_left, is_client};
 use crate::job::lifecycle::{Birth, Hold, Life, Revival, Use, with_uses};
 use crate::job::team::{Common, Team};
 use crate::job::world::{MainResult, with_causes};
 use crate::messages::message::{Message, with_scratch};
 use crate::messages::messenger::{NO_REPLY, Request, SCOPED, Service, stray};
+use crate::messages::recording::Callee;
 use crate::messages::route::{Route, Signature, sender};
 use crate::reply::Reply;
 use crate::{Error, Rank, Result};
@@ -83,7 +85,7 @@ impl<A, R> std::fmt::Debug for Task<A, R> {
 /// A rank's closure for a task.
 struct Body<F> {
     closure: F,
-    place: Place,
+    callee: Callee,
     life: Arc<Life>,
     /// Another member may start a task just before this one has them.
     routes: OnceLock<Routes>,
@@ -151,11 +153,12 @@ impl Origin {
     async fn supervise(
         &self,
         common: &Common,
-        place: Place,
+        callee: &Callee,
         task: impl Future<Output = MainResult>,
     ) {
         let fail = |what: String| -> ! {
             let from = self.ranks.1;
+            let place = callee.place;
             common
                 .messenger
                 .runtime
@@ -163,6 +166,7 @@ impl Origin {
         };
         let mut task = pin!(task);
         let watched = std::future::poll_fn(|context| {
+            let _run = profile::is_recording().then(|| callee.run(None));
             let mut poll = || catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context)));
             let outcome = match &self.scope {
                 Some(scope) => scope.enter(poll),
@@ -196,7 +200,7 @@ impl Team {
         let birth = Birth::new(self, Revival::ByMessage);
         let body = Arc::new(Body {
             closure: body,
-            place: Location::caller(),
+            callee: Callee { call: "task", place: Location::caller(), closure: signature.closure },
             life: Arc::clone(birth.life()),
             routes: OnceLock::new(),
         });
@@ -220,7 +224,7 @@ impl Team {
                     }
                     Ok(())
                 };
-                origin.supervise(common, body.place, task).await;
+                origin.supervise(common, &body.callee, task).await;
                 // Whoever frees the closure or an object expects to have the last reference to it.
                 drop(body);
                 drop(objects);
@@ -243,6 +247,7 @@ impl<A, R> Task<A, R> {
     where
         A: Message<K>,
     {
+        let _call = profile::call("spawn", Kind::Message);
         let route = &self.route;
         let target = self.route.target("spawn", rank)?;
         if !is_client() {
@@ -265,6 +270,7 @@ impl<A, R> Task<A, R> {
         A: Message<X>,
         R: Message<Y>,
     {
+        let _call = profile::call("call", Kind::BlockingCall);
         if self.scope().is_some() {
             return self.call_async(rank, argument)?.wait();
         }
@@ -283,6 +289,7 @@ impl<A, R> Task<A, R> {
         A: Message<X>,
         R: Message<Y>,
     {
+        let _call = profile::call("call_async", Kind::Message);
         let route = &*self.route;
         let target = route.target("call", rank)?;
         let sending = route.admit("call")?;

@@ -43,7 +43,7 @@ pub struct Arguments {
     choice: Choice,
     /// Compare the C API, call by call, with the GASNet-EX or Gasline that is installed in PREFIX
     #[arg(long, value_name = "PREFIX")]
-    #[arg(conflicts_with_all = ["from", "compare", "full", "memory", "stats", "trace", "timeout"])]
+    #[arg(conflicts_with_all = ["from", "compare", "full", "memory", "stats", "trace", "profile", "strict", "timeout"])]
     #[arg(conflicts_with_all = ["hosts", "hostfile", "host_count", "rsh"])]
     against: Option<PathBuf>,
     /// Measure every row in every setup, not just once for each conduit

@@ -4,17 +4,17 @@
 //! change its meaning, and unknown fields are ignored. Only a break of that rule raises [`FORMAT`].
 
 use std::collections::{BTreeMap, HashSet};
-use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::Result;
+use crate::json::Format;
 
 pub const FORMAT: u32 = 1;
 
-const MAX_FILE: u64 = 16 << 20;
+const FILE: Format = Format { writer: "gasline bench --json", version: FORMAT, limit: 16 << 20 };
 const MAX_RUNS: usize = 64;
 const MAX_ROWS: usize = 2000;
 const MAX_NAME: usize = 64;
@@ -219,33 +219,12 @@ impl Results {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
-            .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
-        Ok(Self::parse(&bytes).map_err(|why| format!("{} {why}", path.display()))?)
+        Ok(FILE.read(path, Self::parse)?)
     }
 
     /// The error completes a sentence that starts with the file's name.
     pub fn parse(bytes: &[u8]) -> std::result::Result<Self, String> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
-        if bytes.len() as u64 > MAX_FILE {
-            return Err(format!("is over the limit of {} MiB", MAX_FILE >> 20));
-        }
-        if matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-            return Err("is UTF-16; save it as UTF-8".into());
-        }
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let Versioned { format } = serde_json::from_slice(bytes).map_err(malformed)?;
-        if format != FORMAT {
-            return Err(format!(
-                "has format {format}, but this release reads format {FORMAT}; use a newer gasline"
-            ));
-        }
-        let results: Self = serde_json::from_slice(bytes).map_err(malformed)?;
+        let results: Self = FILE.parse(bytes)?;
         results.check()?;
         Ok(results)
     }
@@ -289,14 +268,4 @@ impl Results {
         }
         Ok(())
     }
-}
-
-fn malformed(cause: serde_json::Error) -> String {
-    // The message may quote a value of any length.
-    let mut text = cause.to_string();
-    if text.len() > 200 {
-        text.truncate(text.floor_char_boundary(100));
-        text += &format!("... at line {} column {}", cause.line(), cause.column());
-    }
-    format!("is not a file that `gasline bench --json` wrote: {text}")
 }

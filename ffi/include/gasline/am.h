@@ -75,38 +75,38 @@ int gaslinei_reply_long(gex_Token_t, gex_AM_Index_t, const void *, size_t, void 
   GASLINEI_INLINE int gex_AM_RequestShort##n(gex_TM_t tm, gex_Rank_t rank, gex_AM_Index_t handler, \
                                              gex_Flags_t flags GASLINEI_PARAMETERS(n)) {           \
     GASLINEI_PACK(n);                                                                              \
-    return gaslinei_request_short(tm, rank, handler, flags, GASLINEI_ARGS(n));                     \
+    return GASLINEI_MARKED(gaslinei_request_short)(tm, rank, handler, flags, GASLINEI_ARGS(n));                     \
   }                                                                                                \
   GASLINEI_INLINE int gex_AM_RequestMedium##n(                                                     \
       gex_TM_t tm, gex_Rank_t rank, gex_AM_Index_t handler, const void *src, size_t nbytes,        \
       gex_Event_t *lc_opt, gex_Flags_t flags GASLINEI_PARAMETERS(n)) {                             \
     GASLINEI_PACK(n);                                                                              \
-    return gaslinei_request_medium(tm, rank, handler, src, nbytes, lc_opt, flags,                  \
+    return GASLINEI_MARKED(gaslinei_request_medium)(tm, rank, handler, src, nbytes, lc_opt, flags,                  \
                                    GASLINEI_ARGS(n));                                              \
   }                                                                                                \
   GASLINEI_INLINE int gex_AM_RequestLong##n(                                                       \
       gex_TM_t tm, gex_Rank_t rank, gex_AM_Index_t handler, const void *src, size_t nbytes,        \
       void *dest, gex_Event_t *lc_opt, gex_Flags_t flags GASLINEI_PARAMETERS(n)) {                 \
     GASLINEI_PACK(n);                                                                              \
-    return gaslinei_request_long(tm, rank, handler, src, nbytes, dest, lc_opt, flags,              \
+    return GASLINEI_MARKED(gaslinei_request_long)(tm, rank, handler, src, nbytes, dest, lc_opt, flags,              \
                                  GASLINEI_ARGS(n));                                                \
   }                                                                                                \
   GASLINEI_INLINE int gex_AM_ReplyShort##n(gex_Token_t token, gex_AM_Index_t handler,              \
                                            gex_Flags_t flags GASLINEI_PARAMETERS(n)) {             \
     GASLINEI_PACK(n);                                                                              \
-    return gaslinei_reply_short(token, handler, flags, GASLINEI_ARGS(n));                          \
+    return GASLINEI_MARKED(gaslinei_reply_short)(token, handler, flags, GASLINEI_ARGS(n));                          \
   }                                                                                                \
   GASLINEI_INLINE int gex_AM_ReplyMedium##n(gex_Token_t token, gex_AM_Index_t handler,             \
                                             const void *src, size_t nbytes, gex_Event_t *lc_opt,   \
                                             gex_Flags_t flags GASLINEI_PARAMETERS(n)) {            \
     GASLINEI_PACK(n);                                                                              \
-    return gaslinei_reply_medium(token, handler, src, nbytes, lc_opt, flags, GASLINEI_ARGS(n));    \
+    return GASLINEI_MARKED(gaslinei_reply_medium)(token, handler, src, nbytes, lc_opt, flags, GASLINEI_ARGS(n));    \
   }                                                                                                \
   GASLINEI_INLINE int gex_AM_ReplyLong##n(                                                         \
       gex_Token_t token, gex_AM_Index_t handler, const void *src, size_t nbytes, void *dest,       \
       gex_Event_t *lc_opt, gex_Flags_t flags GASLINEI_PARAMETERS(n)) {                             \
     GASLINEI_PACK(n);                                                                              \
-    return gaslinei_reply_long(token, handler, src, nbytes, dest, lc_opt, flags, GASLINEI_ARGS(n));\
+    return GASLINEI_MARKED(gaslinei_reply_long)(token, handler, src, nbytes, dest, lc_opt, flags, GASLINEI_ARGS(n));\
   }
 GASLINEI_EACH_ARITY(GASLINEI_FIXED_AM)
 
@@ -141,6 +141,11 @@ gex_AM_SrcDesc_t gex_AM_PrepareReplyMedium(gex_Token_t token, const void *client
 gex_AM_SrcDesc_t gex_AM_PrepareReplyLong(gex_Token_t token, const void *client_buf, size_t least,
                                          size_t most, void *dest, gex_Event_t *lc_opt,
                                          gex_Flags_t flags, unsigned int nargs);
+#define gex_AM_PrepareRequestMedium(...) GASLINEI_MARKED(gex_AM_PrepareRequestMedium(__VA_ARGS__))
+#define gex_AM_PrepareRequestLong(...) GASLINEI_MARKED(gex_AM_PrepareRequestLong(__VA_ARGS__))
+#define gex_AM_PrepareReplyMedium(...) GASLINEI_MARKED(gex_AM_PrepareReplyMedium(__VA_ARGS__))
+#define gex_AM_PrepareReplyLong(...) GASLINEI_MARKED(gex_AM_PrepareReplyLong(__VA_ARGS__))
+
 void *gex_AM_SrcDescAddr(gex_AM_SrcDesc_t sd);
 size_t gex_AM_SrcDescSize(gex_AM_SrcDesc_t sd);
 
@@ -158,22 +163,22 @@ int gaslinei_commit(gex_AM_SrcDesc_t, gex_AM_Index_t, size_t, void *, gex_Flags_
   GASLINEI_INLINE void medium(gex_AM_SrcDesc_t sd, gex_AM_Index_t handler,                        \
                               size_t nbytes GASLINEI_PARAMETERS(n)) {                             \
     GASLINEI_PACK(n);                                                                             \
-    gaslinei_commit(sd, handler, nbytes, NULL, 0, GASLINEI_ARGS(n));                              \
+    GASLINEI_MARKED(gaslinei_commit)(sd, handler, nbytes, NULL, 0, GASLINEI_ARGS(n));                              \
   }                                                                                               \
   GASLINEI_INLINE int medium##_v2(gex_AM_SrcDesc_t sd, gex_AM_Index_t handler, size_t nbytes,     \
                                   gex_Flags_t flags GASLINEI_PARAMETERS(n)) {                     \
     GASLINEI_PACK(n);                                                                             \
-    return gaslinei_commit(sd, handler, nbytes, NULL, flags, GASLINEI_ARGS(n));                   \
+    return GASLINEI_MARKED(gaslinei_commit)(sd, handler, nbytes, NULL, flags, GASLINEI_ARGS(n));                   \
   }                                                                                               \
   GASLINEI_INLINE void long_(gex_AM_SrcDesc_t sd, gex_AM_Index_t handler, size_t nbytes,          \
                              void *dest GASLINEI_PARAMETERS(n)) {                                 \
     GASLINEI_PACK(n);                                                                             \
-    gaslinei_commit(sd, handler, nbytes, dest, 0, GASLINEI_ARGS(n));                              \
+    GASLINEI_MARKED(gaslinei_commit)(sd, handler, nbytes, dest, 0, GASLINEI_ARGS(n));                              \
   }                                                                                               \
   GASLINEI_INLINE int long_##_v2(gex_AM_SrcDesc_t sd, gex_AM_Index_t handler, size_t nbytes,      \
                                  void *dest, gex_Flags_t flags GASLINEI_PARAMETERS(n)) {          \
     GASLINEI_PACK(n);                                                                             \
-    return gaslinei_commit(sd, handler, nbytes, dest, flags, GASLINEI_ARGS(n));                   \
+    return GASLINEI_MARKED(gaslinei_commit)(sd, handler, nbytes, dest, flags, GASLINEI_ARGS(n));                   \
   }
 #define GASLINEI_COMMITS(n)                                                         \
   GASLINEI_COMMIT(gex_AM_CommitRequestMedium##n, gex_AM_CommitRequestLong##n, n) \
@@ -204,11 +209,35 @@ typedef struct {
 } gex_HSL_t;
 #define GEX_HSL_INITIALIZER {PTHREAD_MUTEX_INITIALIZER}
 GASLINEI_INLINE void gex_HSL_Init(gex_HSL_t *hsl) { gasnett_mutex_init(&hsl->gaslinei_mutex); }
-GASLINEI_INLINE void gex_HSL_Destroy(gex_HSL_t *hsl) { gasnett_mutex_destroy(&hsl->gaslinei_mutex); }
-GASLINEI_INLINE void gex_HSL_Lock(gex_HSL_t *hsl) { gasnett_mutex_lock(&hsl->gaslinei_mutex); }
-GASLINEI_INLINE void gex_HSL_Unlock(gex_HSL_t *hsl) { gasnett_mutex_unlock(&hsl->gaslinei_mutex); }
+
+/* For --strict: what this thread is about to do with a lock. */
+#define GASLINEI_HSL_LOCK 0
+#define GASLINEI_HSL_UNLOCK 1
+#define GASLINEI_HSL_DESTROY 2
+void gaslinei_check_lock(gex_HSL_t *hsl, int action, const char *call) GASNETT_COLD;
+#define GASLINEI_CHECK_LOCK(action) \
+  GASLINEI_IF_RECORDING((gaslinei_mark(1), gaslinei_check_lock(hsl, action, __func__)))
+
+GASLINEI_INLINE void gex_HSL_Destroy(gex_HSL_t *hsl) {
+  GASLINEI_CHECK_LOCK(GASLINEI_HSL_DESTROY);
+  gasnett_mutex_destroy(&hsl->gaslinei_mutex);
+}
+
+GASLINEI_INLINE void gex_HSL_Lock(gex_HSL_t *hsl) {
+  GASLINEI_CHECK_LOCK(GASLINEI_HSL_LOCK);
+  gasnett_mutex_lock(&hsl->gaslinei_mutex);
+}
+
+GASLINEI_INLINE void gex_HSL_Unlock(gex_HSL_t *hsl) {
+  GASLINEI_CHECK_LOCK(GASLINEI_HSL_UNLOCK);
+  gasnett_mutex_unlock(&hsl->gaslinei_mutex);
+}
+
 GASLINEI_INLINE int gex_HSL_Trylock(gex_HSL_t *hsl) {
-  return gasnett_mutex_trylock(&hsl->gaslinei_mutex) ? GASNET_ERR_NOT_READY : GASNET_OK;
+  GASLINEI_CHECK_LOCK(GASLINEI_HSL_LOCK);
+  if (!gasnett_mutex_trylock(&hsl->gaslinei_mutex)) return GASNET_OK;
+  GASLINEI_CHECK_LOCK(GASLINEI_HSL_UNLOCK);
+  return GASNET_ERR_NOT_READY;
 }
 
 #endif

@@ -21,11 +21,11 @@ int gaslinei_test(gex_Event_t event);
 void gaslinei_wait(gex_Event_t event);
 
 GASLINEI_INLINE int gex_Event_Test(gex_Event_t event) {
-  return event ? gaslinei_test(event) : GASNET_OK;
+  return event ? GASLINEI_MARKED(gaslinei_test)(event) : GASNET_OK;
 }
 
 GASLINEI_INLINE void gex_Event_Wait(gex_Event_t event) {
-  if (event) gaslinei_wait(event);
+  if (event) GASLINEI_MARKED(gaslinei_wait)(event);
 }
 
 int gex_Event_TestSome(gex_Event_t *events, size_t count, gex_Flags_t flags);
@@ -38,5 +38,14 @@ int gex_NBI_Test(gex_EC_t categories, gex_Flags_t flags);
 void gex_NBI_Wait(gex_EC_t categories, gex_Flags_t flags);
 void gex_NBI_BeginAccessRegion(gex_Flags_t flags);
 gex_Event_t gex_NBI_EndAccessRegion(gex_Flags_t flags);
+
+#define gex_Event_TestSome(...) GASLINEI_MARKED(gex_Event_TestSome(__VA_ARGS__))
+#define gex_Event_TestAll(...) GASLINEI_MARKED(gex_Event_TestAll(__VA_ARGS__))
+#define gex_Event_WaitSome(...) GASLINEI_MARKED(gex_Event_WaitSome(__VA_ARGS__))
+#define gex_Event_WaitAll(...) GASLINEI_MARKED(gex_Event_WaitAll(__VA_ARGS__))
+#define gex_Event_QueryLeaf(...) GASLINEI_MARKED(gex_Event_QueryLeaf(__VA_ARGS__))
+#define gex_NBI_EndAccessRegion(...) GASLINEI_MARKED(gex_NBI_EndAccessRegion(__VA_ARGS__))
+#define gex_NBI_Test(...) GASLINEI_MARKED(gex_NBI_Test(__VA_ARGS__))
+#define gex_NBI_Wait(...) GASLINEI_MARKED(gex_NBI_Wait(__VA_ARGS__))
 
 #endif

@@ -79,6 +79,7 @@ int gex_System_QueryProgressThreads(gex_Client_t client, unsigned int *count_p,
                                     const gex_ProgressThreadInfo_t **info_p, gex_Flags_t flags);
 
 int gasnet_AMPoll(void);
+#define gasnet_AMPoll() GASLINEI_MARKED(gasnet_AMPoll())
 
 /* Polls once; the longer that nothing happens, the more it gives way to other threads. */
 struct gaslinei_waiting {
@@ -86,11 +87,15 @@ struct gaslinei_waiting {
 };
 void gaslinei_wait_step(struct gaslinei_waiting *wait);
 
-#define GASNET_BLOCKUNTIL(cond)                           \
-  do {                                                    \
+#define GASNET_BLOCKUNTIL(cond)                              \
+  do {                                                       \
     struct gaslinei_waiting gaslinei_waited = {{0, 0}};      \
-    while (!(cond)) gaslinei_wait_step(&gaslinei_waited); \
-    gasnett_local_rmb();                                  \
+    int gaslinei_calls = 1;                                  \
+    for (; !(cond); gaslinei_calls = 0) {                    \
+      GASLINEI_IF_RECORDING(gaslinei_mark(gaslinei_calls));  \
+      gaslinei_wait_step(&gaslinei_waited);                  \
+    }                                                        \
+    gasnett_local_rmb();                                     \
   } while (0)
 
 /* Until a mode is set, a wait spins for as long as nothing else wants its processor, up to 0.25 s. */
@@ -113,6 +118,10 @@ void gasnet_barrier_notify(int id, int flags);
 int gasnet_barrier_wait(int id, int flags);
 int gasnet_barrier_try(int id, int flags);
 int gasnet_barrier(int id, int flags);
+#define gasnet_barrier_notify(...) GASLINEI_MARKED(gasnet_barrier_notify(__VA_ARGS__))
+#define gasnet_barrier_wait(...) GASLINEI_MARKED(gasnet_barrier_wait(__VA_ARGS__))
+#define gasnet_barrier_try(...) GASLINEI_MARKED(gasnet_barrier_try(__VA_ARGS__))
+#define gasnet_barrier(...) GASLINEI_MARKED(gasnet_barrier(__VA_ARGS__))
 int gasnet_barrier_result(int *id_p);
 
 #endif

@@ -63,5 +63,6 @@ gex_Rank_t gex_TM_TranslateJobrankToRank(gex_TM_t tm, gex_Rank_t jobrank);
 gex_EP_Location_t gex_TM_TranslateRankToEP(gex_TM_t tm, gex_Rank_t rank, gex_Flags_t flags);
 
 gex_Event_t gex_Coll_BarrierNB(gex_TM_t tm, gex_Flags_t flags);
+#define gex_Coll_BarrierNB(...) GASLINEI_MARKED(gex_Coll_BarrierNB(__VA_ARGS__))
 
 #endif

@@ -37,6 +37,12 @@ gex_Event_t gasnet_coll_gather_all_nb(gasnet_team_handle_t team, void *dst, cons
 gex_Event_t gasnet_coll_exchange_nb(gasnet_team_handle_t team, void *dst, const void *src,
                                     size_t nbytes, int flags);
 
+#define gasnet_coll_broadcast_nb(...) GASLINEI_MARKED(gasnet_coll_broadcast_nb(__VA_ARGS__))
+#define gasnet_coll_scatter_nb(...) GASLINEI_MARKED(gasnet_coll_scatter_nb(__VA_ARGS__))
+#define gasnet_coll_gather_nb(...) GASLINEI_MARKED(gasnet_coll_gather_nb(__VA_ARGS__))
+#define gasnet_coll_gather_all_nb(...) GASLINEI_MARKED(gasnet_coll_gather_all_nb(__VA_ARGS__))
+#define gasnet_coll_exchange_nb(...) GASLINEI_MARKED(gasnet_coll_exchange_nb(__VA_ARGS__))
+
 #define gasnet_coll_broadcast(...) gex_Event_Wait(gasnet_coll_broadcast_nb(__VA_ARGS__))
 #define gasnet_coll_scatter(...) gex_Event_Wait(gasnet_coll_scatter_nb(__VA_ARGS__))
 #define gasnet_coll_gather(...) gex_Event_Wait(gasnet_coll_gather_nb(__VA_ARGS__))

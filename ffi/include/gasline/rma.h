@@ -128,7 +128,7 @@ GASLINEI_INLINE gex_Event_t gaslinei_put(gex_TM_t tm, gex_Rank_t rank, void *des
                                          int mode, const char *call) {
   char *near;
   if (GASNETT_PREDICT_FALSE(!gaslinei_mapped(tm, rank, dest, nbytes, &near)))
-    return gaslinei_put_far(tm, rank, dest, src, nbytes, lc_opt, flags, mode, call);
+    return GASLINEI_MARKED(gaslinei_put_far)(tm, rank, dest, src, nbytes, lc_opt, flags, mode, call);
   gaslinei_copy(near, src, nbytes);
   GASLINEI_FENCE(__ATOMIC_RELEASE);
   gaslinei_completed(lc_opt);
@@ -140,7 +140,7 @@ GASLINEI_INLINE gex_Event_t gaslinei_get(gex_TM_t tm, void *dest, gex_Rank_t ran
                                          const char *call) {
   char *near;
   if (GASNETT_PREDICT_FALSE(!gaslinei_mapped(tm, rank, src, nbytes, &near)))
-    return gaslinei_get_far(tm, dest, rank, src, nbytes, flags, mode, call);
+    return GASLINEI_MARKED(gaslinei_get_far)(tm, dest, rank, src, nbytes, flags, mode, call);
   gaslinei_copy(dest, near, nbytes);
   GASLINEI_FENCE(__ATOMIC_ACQUIRE);
   return GEX_EVENT_INVALID;
@@ -210,7 +210,7 @@ GASLINEI_INLINE gex_Event_t gaslinei_put_value(gex_TM_t tm, gex_Rank_t rank, voi
   char *near;
   if (GASNETT_PREDICT_FALSE(!gaslinei_value_mapped(tm, rank, dest, nbytes, &near))) {
     const gex_RMA_Value_t source = value;
-    return gaslinei_put_far(tm, rank, dest, &source, gaslinei_value_size(nbytes, call),
+    return GASLINEI_MARKED(gaslinei_put_far)(tm, rank, dest, &source, gaslinei_value_size(nbytes, call),
                             GEX_EVENT_NOW, flags, mode, call);
   }
   gaslinei_store_value(near, value, nbytes);
@@ -257,7 +257,7 @@ GASLINEI_INLINE gex_RMA_Value_t gex_RMA_GetBlockingVal(gex_TM_t tm, gex_Rank_t r
   if (GASNETT_PREDICT_FALSE(!gaslinei_value_mapped(tm, rank, src, nbytes, &near))) {
     gex_RMA_Value_t fetched = 0;
     /* There is no way to say that nothing was done, so this call may always wait. */
-    gaslinei_get_far(tm, &fetched, rank, src, gaslinei_value_size(nbytes, __func__),
+    GASLINEI_MARKED(gaslinei_get_far)(tm, &fetched, rank, src, gaslinei_value_size(nbytes, __func__),
                      flags & ~GEX_FLAG_IMMEDIATE, GASLINEI_BLOCKING, __func__);
     return fetched;
   }

@@ -70,8 +70,9 @@ const TABLE: &[(&str, Effect)] = &[
     ("CATCH_EXIT", IgnoredUnless(is_on, "a rank's exit always takes part in the ending of the job")),
     ("NO_CATCH_SIGNAL", Ignored("crashes are caught only for GASNET_BACKTRACE and GASNET_FREEZE_ON_ERROR")),
     ("FS_SYNC", IgnoredUnless(is_off, "output is flushed at the end, but not synced")),
-    ("TRACEFILE TRACEMASK TRACEFLUSH TRACELOCAL TRACENODES", Ignored("GASLINE_TRACE=FILE writes a timeline")),
-    ("STATSFILE STATSMASK STATSNODES", Ignored("GASLINE_STATS=1 prints counters")),
+    ("TRACEFILE STATSFILE", Obeyed),
+    ("TRACEMASK TRACEFLUSH TRACELOCAL TRACENODES", Ignored("the timeline has every rank's waits, handlers and collectives")),
+    ("STATSMASK STATSNODES", Ignored("the profile has every call of every rank")),
     ("MALLOCFILE MALLOCNODES MALLOC_* SD_INIT SD_INITVAL SD_INITLEN", Ignored("use AddressSanitizer or Valgrind to check memory")),
     ("TSC_*", Ignored("timers use the kernel's clock")),
     // Algorithms.

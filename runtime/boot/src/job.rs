@@ -14,12 +14,14 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use gasline_report::profile::Snapshot;
+
 #[cfg(any(test, fuzzing))]
 pub use self::{foreign::fuzz::router_messages, pmi::fuzz::pmi_replies};
 use crate::ending::{Decision, Stance};
 use crate::limits::allowed_cpus;
 use crate::message::{Identity, MAX_CONTRIBUTION};
-
+use crate::profile::{self, Collector, Figures};
 use crate::stdio::say;
 use crate::trace::TraceFile;
 use crate::{Result, Settings, error};
@@ -91,7 +93,11 @@ trait Launcher: Send + Sync {
         say(&format!("warning: {text}"));
     }
     fn trace(&self, _events: &[u8]) {}
-    fn collects_trace(&self) -> bool {
+    fn profile(&self, figures: Figures) {
+        profile::with_own(|collector| collector.add(figures));
+    }
+    /// Whether it writes the timeline and the profile itself.
+    fn writes_files(&self) -> bool {
         false
     }
     fn may_kill(&self) -> bool {
@@ -187,7 +193,7 @@ impl Job {
     /// Prepares for [`trace`](Self::trace). `gasline run` writes the whole job's timeline itself;
     /// under another launcher each of several ranks writes its own, with its number after `path`.
     pub fn start_trace(&self, path: &Path) -> Result<()> {
-        if !self.launcher.collects_trace() {
+        if !self.launcher.writes_files() {
             let own = if self.size() > 1 {
                 path.with_added_extension(self.rank().to_string())
             } else {
@@ -206,6 +212,19 @@ impl Job {
             *file = None;
             self.warn(&cause.to_string());
         }
+    }
+
+    /// Prepares for [`profile`](Self::profile).
+    pub fn start_profile(&self, path: &Path) -> Result<()> {
+        if !self.launcher.writes_files() && self.rank() == 0 {
+            *lock(&profile::OWN) = Some(Collector::create(path, self.size())?);
+        }
+        Ok(())
+    }
+
+    /// Replaces this rank's figures in the job's profile.
+    pub fn profile(&self, snapshot: &Snapshot) {
+        self.launcher.profile(Figures::new(self.rank(), snapshot));
     }
 
     fn own_trace(&self) -> MutexGuard<'_, Option<TraceFile>> {

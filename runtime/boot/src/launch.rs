@@ -95,11 +95,14 @@ struct Options {
     host_timeout: Duration,
     rsh: Option<String>,
     trace: Option<std::path::PathBuf>,
+    profile: Option<std::path::PathBuf>,
 }
 
 impl Options {
     fn read(source: &Source<'_>) -> Result<Self> {
         source.get("GASLINE_PORTS", port_range)?;
+        // This also refuses a bad setting once, before every rank would.
+        let Settings { trace, profile, .. } = Settings::read(source)?;
         Ok(Self {
             bind: source.get("GASLINE_BIND", str::parse)?,
             times: Times::read(source)?,
@@ -107,8 +110,8 @@ impl Options {
                 .get("GASLINE_HOST_TIMEOUT", seconds)?
                 .unwrap_or(Duration::from_secs(30)),
             rsh: source.get("GASLINE_RSH", text)?,
-            // This also refuses a bad setting once, before every rank would.
-            trace: Settings::read(source)?.trace,
+            trace,
+            profile,
         })
     }
 }

@@ -15,6 +15,7 @@ mod limits;
 mod link;
 mod message;
 mod numa;
+mod profile;
 mod settings;
 mod size;
 mod stdio;

@@ -7,6 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::ending::{Decision, Stance};
+use crate::profile::Figures;
 
 /// Holds `DESCRIPTOR:INODE:VERSION` of the join socket.
 pub const JOB_VARIABLE: &str = "GASLINE_JOB";
@@ -18,7 +19,7 @@ pub const AGENT_VARIABLE: &str = "_GASLINE_AGENT";
 pub const JOINED_VARIABLE: &str = "GASLINE_JOINED";
 
 /// Changes whenever a message does.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The reason of an exit that the program has explained itself, and of which nothing is printed.
 pub const NO_COMMENT: &str = "";
@@ -56,6 +57,9 @@ pub enum Request {
     /// Events for the timeline: JSON objects, each followed by a comma.
     Trace {
         events: Vec<u8>,
+    },
+    Profile {
+        figures: Figures,
     },
     /// The rank will exit, and the others have this long to. Its `Exit` follows.
     Leaving {

@@ -78,6 +78,8 @@ pub const VARIABLES: &[Variable] = &[
     variable("GASLINE_STATS", "1 prints each path's counters at the end (--stats)"),
     variable("GASLINE_LOG", "what to log, as in debug or gasline::progress=trace"),
     variable("GASLINE_TRACE", "a file for a timeline that opens in Perfetto (--trace)"),
+    variable("GASLINE_PROFILE", "a name for the profile's .html and .json files (--profile)"),
+    variable("GASLINE_STRICT", "1 ends the job at any misuse of the C API (--strict)"),
     variable("GASLINE_SMALL_BUFFERS", "1 uses the least buffering that works, for tests"),
     variable("GASLINE_BIND", "auto, core or none (--bind)"),
     variable("GASLINE_TIMEOUT", "seconds after which the job is ended (--timeout)"),
@@ -132,6 +134,10 @@ pub struct Settings {
     pub log: Option<String>,
     /// The file for a timeline.
     pub trace: Option<PathBuf>,
+    /// The name of the profile's files.
+    pub profile: Option<PathBuf>,
+    /// Whether to look for misuse.
+    pub strict: bool,
     /// Other values for the constants of waiting, polling and packing.
     pub tuning: Option<String>,
 }
@@ -174,7 +180,9 @@ impl Settings {
                 choice => choice,
             },
             log: source.get("GASLINE_LOG", text)?,
-            trace: source.get("GASLINE_TRACE", text)?.map(PathBuf::from),
+            trace: file(source, "GASLINE_TRACE", "GASNET_TRACEFILE", "gasline-trace.json")?,
+            profile: file(source, "GASLINE_PROFILE", "GASNET_STATSFILE", "gasline-profile")?,
+            strict: source.get("GASLINE_STRICT", switch)? == Some(true),
         })
     }
 
@@ -182,6 +190,16 @@ impl Settings {
     pub fn warnings() -> Vec<String> {
         std::env::vars_os().filter_map(|(name, _)| misspelling(name.to_str()?)).collect()
     }
+}
+
+/// The file that one of our variables names, or else its twin. In that, `%` stands for the rank, but
+/// here the job has one file. It may also name a stream, in place of which this gives `usual`.
+fn file(source: &Source<'_>, ours: &str, twin: &str, usual: &str) -> Result<Option<PathBuf>> {
+    let translate = |name: String| match name.as_str() {
+        "-" | "stdout" | "stderr" => usual.into(),
+        _ => name.replace('%', "all"),
+    };
+    Ok(source.get(ours, text)?.or(source.get(twin, text)?.map(translate)).map(PathBuf::from))
 }
 
 fn channel_count(text: &str) -> std::result::Result<u32, BadValue> {

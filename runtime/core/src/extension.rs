@@ -25,12 +25,20 @@ pub use crate::platform::{Nanos, Platform};
 pub use crate::policy::brief_spin;
 pub use crate::progress::{ProgressEngine, ask_for_short_slices};
 use crate::raw::{
-    AtomicDomain, AtomicType, EndpointPair, Event, Message, Mode, Runtime, Team, Token,
+    AtomicDomain, AtomicType, EndpointPair, Event, Handler, Message, Mode, Runtime, Team, Token,
 };
 pub use crate::stand_in::StandIn;
 pub use crate::sync::{leak, lock};
 pub use crate::thread::{Context, Thread, at_thread_end, spawn_own};
 use crate::transport::Handling;
+
+/// Recording which of the program's lines each thread is in.
+pub mod profile {
+    pub use crate::profile::{
+        Arrived, Frame, Key, Kind, Place, Run, Site, aside, batch, call, call_at, current, enter,
+        is_recording, note_transfer, resume, run, transfer,
+    };
+}
 
 /// More methods of a [`Runtime`].
 pub trait Extension {
@@ -66,6 +74,11 @@ pub trait Extension {
     /// Tells the progress thread that the caller has stopped polling. Returns whether there is one.
     fn hand_over(&self) -> bool;
 
+    /// A [`Runtime::register`] for a handler that records its own runs in the [`profile`].
+    ///
+    /// # Safety
+    /// As for that.
+    unsafe fn register_unrecorded(&self, index: u8, handler: Handler) -> Result<()>;
     /// A [`Runtime::request`] that may name a [reserved](reserve_handlers) handler.
     fn request_any(
         &self,
@@ -137,6 +150,11 @@ impl Extension for Runtime {
     #[inline]
     fn spin_briefly(&self, condition: impl Fn() -> bool) {
         self.progress.spin_briefly(condition);
+    }
+
+    unsafe fn register_unrecorded(&self, index: u8, handler: Handler) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.am.register(index, handler) }
     }
 
     fn has_lost_slice(&self) -> bool {
@@ -236,6 +254,11 @@ impl TeamExtension for Team {
     fn restart_count(&self) {
         Self::restart_count(self);
     }
+}
+
+/// Has `explain` run as this rank ends, if the job has failed on any rank.
+pub fn at_failure(explain: fn()) {
+    crate::runtime::AT_FAILURE.get_or_init(|| explain);
 }
 
 /// A domain with every operation, done by the processor of the word's owner or of a neighbour.

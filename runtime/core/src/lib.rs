@@ -22,6 +22,7 @@ mod layout;
 mod memory;
 mod platform;
 mod policy;
+mod profile;
 mod progress;
 mod rma;
 mod runtime;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those that come before it.
-const LAYERS: &str = "sync float error platform policy hot_lock thread diagnostics event topology layout gpu memory \
+const LAYERS: &str = "sync float error platform policy hot_lock thread diagnostics profile event topology layout gpu memory \
                       transport conduits control am collective device rma segment progress \
                       runtime stand_in raw extension tests";
 

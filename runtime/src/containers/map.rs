@@ -4,20 +4,24 @@ mod table;
 
 use std::borrow::Borrow;
 use std::hash::Hash;
+use std::panic::Location;
 use std::sync::Arc;
 
 use gasline_core::extension::Locate;
+use gasline_core::extension::profile::{self, Kind};
 
 use self::table::{
     FETCH_UPDATE, GET, INSERT, REMOVE, Table, UPDATE, holding_back, is_holding_back, read_found,
     spread,
 };
+use crate::job::activity::Place;
 use crate::job::lifecycle::{Birth, Revival};
 use crate::job::phase::pay_own_debts;
 use crate::job::team::Team;
 use crate::messages::message::{Message, append, encode_item, with_scratch};
 use crate::messages::messenger::Request;
 use crate::messages::outbox::{Order, Writer};
+use crate::messages::recording::Caller;
 use crate::messages::route::{Route, Signature};
 use crate::reply::Reply;
 use crate::{Error, Rank, Result};
@@ -86,9 +90,11 @@ pub struct DistMap<K: Key + ?Sized, V> {
     codec: Codec<K, V>,
 }
 
+type PushItem<K, V> = fn(&mut Writer, Place, Rank, u8, &K, Option<&V>) -> Result<()>;
+
 /// How keys and values are encoded, which the map's own type cannot name.
 struct Codec<K: ?Sized, V> {
-    push_item: fn(&mut Writer, Rank, u8, &K, Option<&V>) -> Result<()>,
+    push_item: PushItem<K, V>,
     write_item: fn(u8, &K, Option<&V>, &mut Vec<u8>) -> Result<()>,
     read_found: fn(&mut &[u8]) -> Result<Option<V>>,
     read_one: fn(&[u8]) -> Result<Option<V>>,
@@ -97,16 +103,23 @@ struct Codec<K: ?Sized, V> {
 /// Adds a change to the batch for its key's owner.
 fn push_item<K: Message<X> + ?Sized, V: Message<Y>, X, Y>(
     writer: &mut Writer,
+    place: Place,
     owner: Rank,
     verb: u8,
     key: &K,
     value: Option<&V>,
 ) -> Result<()> {
+    let call = match verb {
+        INSERT => "insert",
+        UPDATE => "update",
+        _ => "remove",
+    };
+    let caller = Caller { call, place };
     encode_item(key, |[key_len, key]| match value {
         Some(value) => encode_item(value, |[len, value]| {
-            writer.push(owner, [&[verb], key_len, key, len, value])
+            writer.push(caller, owner, [&[verb], key_len, key, len, value])
         }),
-        None => writer.push(owner, [&[verb], key_len, key]),
+        None => writer.push(caller, owner, [&[verb], key_len, key]),
     })
 }
 
@@ -181,12 +194,13 @@ impl<K: Key + Hash + ?Sized, V> DistMap<K, V> {
     #[track_caller]
     fn push(&mut self, verb: u8, key: &K, value: Option<&V>) -> Result<()> {
         let owner = self.owner(key);
-        (self.codec.push_item)(&mut self.writer, owner, verb, key, value).here()
+        (self.codec.push_item)(&mut self.writer, Location::caller(), owner, verb, key, value).here()
     }
 
     /// The value for `key`, for a round trip to its owner.
     #[track_caller]
     pub fn get(&self, key: &K) -> Result<Option<V>> {
+        let _call = profile::call("get", Kind::BlockingCall);
         let route = self.writer.route();
         let read = self.codec.read_one;
         self.ask(key, |owner, item| {
@@ -197,6 +211,7 @@ impl<K: Key + Hash + ?Sized, V> DistMap<K, V> {
     /// Starts a [`get`](Self::get), once this handle's changes for the same owner have taken effect.
     #[track_caller]
     pub fn get_async(&self, key: &K) -> Result<Reply<Option<V>>> {
+        let _call = profile::call("get_async", Kind::Message);
         let route = self.writer.route();
         self.ask(key, |owner, item| route.call_async("get", owner, item, self.codec.read_one))
     }
@@ -217,6 +232,7 @@ impl<K: Key + Hash + ?Sized, V> DistMap<K, V> {
     /// The value for each of `keys`, with few messages.
     #[track_caller]
     pub fn get_many(&self, keys: &[K::Listed<'_>]) -> Result<Vec<Option<V>>> {
+        let _call = profile::call("get_many", Kind::Transfer);
         self.ask_many(GET, keys.iter().map(|key| (key.borrow(), None)))
     }
 
@@ -237,6 +253,7 @@ impl<K: Key + Hash + ?Sized, V> DistMap<K, V> {
     /// [`between_rounds`](Self::between_rounds), and so is refused inside either.
     #[track_caller]
     pub fn fetch_update(&self, updates: &[(impl Borrow<K>, V)]) -> Result<Vec<Option<V>>> {
+        let _call = profile::call("fetch_update", Kind::Transfer);
         if is_holding_back() {
             return Err(Error::invalid(
                 "fetch_update: not allowed inside for_each_local or between_rounds, which hold changes \

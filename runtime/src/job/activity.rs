@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32};
 
 use crossbeam_utils::CachePadded;
-use gasline_core::extension::{Context, Locate, Thread, at_thread_end, lock, placed};
+use gasline_core::extension::{Context, Locate, Thread, at_thread_end, lock, placed, profile};
 
 use crate::lock_free::{InSend, ReplySlot, SHORT_REPLY, SendCount};
 use crate::raw::Runtime;
@@ -32,22 +32,31 @@ pub enum Phase {
     Left,
 }
 
+/// Set beside the phase, so that a transfer which is done inline has only one thing to test.
+const RECORDING: u8 = 0x80;
+
 static PHASE: AtomicU8 = AtomicU8::new(Phase::Open as u8);
 static ALL: boxcar::Vec<CachePadded<Activity>> = boxcar::Vec::new();
 /// Those whose threads have ended.
 static IDLE: Mutex<Vec<&'static Activity>> = Mutex::new(Vec::new());
 
 pub fn set_phase(phase: Phase) {
-    PHASE.store(phase as u8, SeqCst);
+    PHASE.store(phase as u8 | if profile::is_recording() { RECORDING } else { 0 }, SeqCst);
 }
 
 #[inline]
 pub fn is_open() -> bool {
+    PHASE.load(Relaxed) & !RECORDING == Phase::Open as u8
+}
+
+/// Whether the job is open, and calls are not recorded.
+#[inline]
+pub fn is_plainly_open() -> bool {
     PHASE.load(Relaxed) == Phase::Open as u8
 }
 
 pub fn has_left() -> bool {
-    PHASE.load(Relaxed) == Phase::Left as u8
+    PHASE.load(Relaxed) & !RECORDING == Phase::Left as u8
 }
 
 /// Whether this thread is outside any handler.

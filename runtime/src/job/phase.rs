@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
+use gasline_core::extension::profile;
 use gasline_core::extension::{Extension, Label, Turn, lock, panic_text, spawn_own};
 
 use crate::Result;
@@ -72,6 +73,10 @@ impl Team {
     ) -> Result<R> {
         let Label { call, place, .. } = turn.label();
         let resume = turn.suspend();
+        let kernel = || {
+            let _own_code = profile::aside();
+            kernel()
+        };
         let result = catch_unwind(AssertUnwindSafe(kernel)).unwrap_or_else(|panic| {
             self.runtime.fatal(&format!("{call} at {place} panicked: {}", panic_text(&*panic)))
         });

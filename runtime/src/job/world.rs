@@ -5,12 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 
 use gasline_boot::Progress;
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Extension, TeamExtension, panic_text, reserve_handlers};
 
 use crate::Result;
 use crate::WaitMode;
-use crate::job::activity::IS_WORKER;
-use crate::job::activity::client;
+use crate::job::activity::{IS_WORKER, Phase, client, set_phase};
 use crate::job::phase::pay_own_debts;
 use crate::job::quiescence::watch_handlers;
 use crate::job::team::{Common, Team};
@@ -94,6 +94,7 @@ impl Builder {
     fn start(&self) -> Result<World> {
         reserve_handlers(REQUEST);
         let runtime = Runtime::init(&self.config)?;
+        set_phase(Phase::Open);
         let SegmentView { base, len, .. } = self.attach(runtime)?;
         let common = Common::open(runtime, base..base + len, is_pinned(runtime))?;
         // A rank that allocates on a device may tell a neighbour at once.
@@ -180,6 +181,7 @@ impl Team {
     #[inline]
     #[track_caller]
     pub fn poll(&self) -> Result<bool> {
+        let _call = profile::call("poll", Kind::Poll);
         client("poll")?;
         pay_own_debts()?;
         self.runtime.poll()
@@ -192,6 +194,7 @@ impl Team {
     #[inline]
     #[track_caller]
     pub fn wait_until(&self, condition: impl FnMut() -> bool) -> Result<()> {
+        let _call = profile::call("wait_until", Kind::Wait);
         self.prepare_to_wait()?;
         self.runtime.wait_until(condition)
     }

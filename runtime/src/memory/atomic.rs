@@ -4,6 +4,7 @@
 //! atomic with each other, and a neighbour needs one instruction.
 
 use bytemuck::Pod;
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Extremes, Locate, apply_atomic, processor_atomics};
 
 use crate::checks::check_length;
@@ -186,6 +187,7 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
     #[inline]
     #[track_caller]
     pub fn wait_until(self, mut condition: impl FnMut(T) -> bool) -> Result<T> {
+        let _call = profile::call("wait_until", Kind::Wait);
         self.allocation.team.prepare_to_wait()?;
         let mut latest = Ok(T::zeroed());
         self.runtime().wait_until(|| {
@@ -204,7 +206,7 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
         }
         let mut old = T::zeroed();
         // SAFETY: `old` outlasts the wait.
-        complete("atomic", self.runtime(), |done| unsafe {
+        complete("atomic", Kind::BlockingAtomic, self.runtime(), |done| unsafe {
             self.start(op, operands, &raw mut old, done)
         })?;
         Ok(old)
@@ -212,6 +214,7 @@ impl<T: Number> GlobalPtr<'_, Atomic<T>> {
 
     #[track_caller]
     fn fetch_async(self, op: AtomicOp, operand: T, comparand: T) -> Result<Reply<T>> {
+        let _call = profile::call("atomic", Kind::Atomic);
         // SAFETY: the old value stays in place until the end, and the allocation tracks the event.
         unsafe {
             Reply::lending(self.runtime(), (T::zeroed(), ()), |(old, ()), done| {
@@ -279,7 +282,7 @@ impl<T: Pod> GlobalSlice<'_, T> {
         amount: u64,
     ) -> Result<()> {
         // SAFETY: `values` outlasts the wait.
-        complete("put with signal", self.start.runtime(), |done| unsafe {
+        complete("put with signal", Kind::BlockingPut, self.start.runtime(), |done| unsafe {
             self.start_put_signal(values, (signal, amount), done)
         })
     }

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use gasline_core::extension::Locate;
+use gasline_core::extension::profile::{self, Kind};
 use gasline_pshm::{Spaced, copy_strided};
 
 use crate::checks::check_length;
@@ -78,6 +79,7 @@ impl<'a, T: Pod> Block<'a, T> {
     /// Copies `source` to it, and returns when the data is there.
     #[track_caller]
     pub fn copy_from(self, source: impl Into<Self>) -> Result<()> {
+        let _call = profile::call("copy_from", Kind::Transfer);
         crate::scope(|scope| scope.copy(self, source)).here()
     }
 
@@ -146,6 +148,7 @@ impl<'env> Scope<'env> {
         to: impl Into<Block<'env, T>>,
         from: impl Into<Block<'env, T>>,
     ) -> Result<()> {
+        let _call = profile::call("copy", Kind::Transfer);
         // SAFETY: both are borrowed until the scope has waited.
         unsafe { to.into().start_copy(from.into(), &mut self.done.0) }.here()
     }

@@ -1,5 +1,6 @@
 //! Cells that a network adapter may change without their owner's processor.
 
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{apply_atomic, processor_atomics};
 
 use crate::Result;
@@ -83,6 +84,7 @@ impl GlobalPtr<'_, Counter> {
 
     #[track_caller]
     fn fetch_async(self, op: AtomicOp, operands: [u64; 2]) -> Result<Reply<u64>> {
+        let _call = profile::call("atomic", Kind::Atomic);
         client("atomic")?;
         // SAFETY: the old value stays in place until the end, and the allocation tracks the event.
         unsafe {
@@ -104,7 +106,7 @@ impl GlobalPtr<'_, Counter> {
         }
         let mut old = 0;
         // SAFETY: `old` outlasts the wait.
-        complete("atomic", self.runtime(), |done| unsafe {
+        complete("atomic", Kind::BlockingAtomic, self.runtime(), |done| unsafe {
             self.start(op, operands, &raw mut old, done)
         })?;
         Ok(old)

@@ -6,6 +6,7 @@ use std::ops::RangeBounds;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Locate, lock, placed};
 
 use crate::checks::{check_length, check_range};
@@ -234,14 +235,18 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     #[track_caller]
     pub fn put(self, values: &[T]) -> Result<()> {
         // SAFETY: `values` outlasts the wait.
-        complete("put", self.segment.team.runtime, |done| unsafe { self.start_put(values, done) })
+        complete("put", Kind::BlockingPut, self.segment.team.runtime, |done| unsafe {
+            self.start_put(values, done)
+        })
     }
 
     /// Reads the elements into `buffer`, which has the same length.
     #[track_caller]
     pub fn get(self, buffer: &mut [T]) -> Result<()> {
         // SAFETY: as for `put`.
-        complete("get", self.segment.team.runtime, |done| unsafe { self.start_get(buffer, done) })
+        complete("get", Kind::BlockingGet, self.segment.team.runtime, |done| unsafe {
+            self.start_get(buffer, done)
+        })
     }
 
     /// Reads the elements into a new vector.
@@ -253,6 +258,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// Starts to write `values`, which has the same length.
     #[track_caller]
     pub fn put_owned(self, values: Vec<T>) -> Result<Transfer<Vec<T>>> {
+        let _call = profile::call("put_owned", Kind::Transfer);
         // SAFETY: the transfer keeps the vector, or leaks it, and the segment tracks the event.
         let transfer = unsafe {
             Transfer::start(self.segment.team.runtime, values, |values, done| {
@@ -265,6 +271,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// Starts to read the elements into `buffer`, which has the same length.
     #[track_caller]
     pub fn get_owned(self, buffer: Vec<T>) -> Result<Transfer<Vec<T>>> {
+        let _call = profile::call("get_owned", Kind::Transfer);
         // SAFETY: as for `put_owned`.
         unsafe {
             Transfer::start(self.segment.team.runtime, buffer, |buffer, done| {

@@ -7,6 +7,7 @@ use std::hash::BuildHasher;
 use std::marker::PhantomData;
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Locate, placed};
 use gasline_pshm::copy;
 use rustc_hash::FxBuildHasher;
@@ -121,6 +122,7 @@ impl Team {
     /// that is null, freed or of another type gives [`Error::StaleAddress`].
     #[track_caller]
     pub fn open<T: Element>(&self, address: GlobalAddress) -> Result<GlobalBox<T>> {
+        let _call = profile::call("open", Kind::BlockingCall);
         self.owner_of(address)?;
         let handle = self.shared.memory.new_id(self.runtime.rank());
         let id = address.allocation();
@@ -161,6 +163,7 @@ impl Team {
     #[inline]
     #[track_caller]
     pub fn read_at<T: Pod>(&self, address: GlobalAddress, buffer: &mut [T]) -> Result<()> {
+        let _call = profile::call("read_at", Kind::BlockingGet);
         const { assert!(size_of::<T>() > 0, "a shared element needs at least one byte") };
         let owner = self.owner_of(address)?;
         if owner != self.runtime.rank() {
@@ -177,6 +180,7 @@ impl Team {
             len: size_of_val(buffer),
         };
         let header = if self.runtime.neighbours().binary_search(&owner).is_ok() {
+            profile::note_transfer(owner, order.len);
             let header = self.read_mapped(order, address.part(), bytemuck::cast_slice_mut(buffer));
             header.ok_or(Error::StaleAddress).here()?
         } else if order.len <= MAX_MEDIUM - size_of::<Header>() {

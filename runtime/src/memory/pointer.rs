@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 
 use bytemuck::{Pod, Zeroable};
+use gasline_core::extension::profile::Kind;
 use gasline_pshm::copy;
 
 use crate::checks::{check_index, check_length, check_range};
-use crate::job::activity::{client, is_client, is_open};
+use crate::job::activity::{client, is_client, is_open, is_plainly_open};
 use crate::memory::allocation::{Allocation, Part};
 use crate::memory::transfer::complete;
 use crate::raw::{Completion, Event, Runtime};
@@ -162,9 +163,12 @@ impl<T> GlobalPtr<'_, T> {
 
     /// The address for loads and stores, if there is one. In a handler or after the job, a neighbour
     /// counts as far and so is refused: what works must not depend on where ranks are placed.
+    /// A call that is to be recorded goes the long way too.
     #[inline(always)]
     pub(crate) fn direct(self) -> Option<*mut u8> {
-        let is_allowed = || (is_client() && is_open()) || self.is_this_ranks();
+        let is_confined = || !(is_client() && is_open());
+        let is_allowed =
+            || (is_client() && is_plainly_open()) || (is_confined() && self.is_this_ranks());
         (self.mapped != 0 && is_allowed()).then_some(self.mapped as *mut u8)
     }
 
@@ -257,7 +261,9 @@ impl<T: Pod> GlobalSlice<'_, T> {
             return Ok(());
         }
         // SAFETY: the buffer outlasts the wait.
-        complete("get", self.start.runtime(), |done| unsafe { self.start_get(buffer, done) })
+        complete("get", Kind::BlockingGet, self.start.runtime(), |done| unsafe {
+            self.start_get(buffer, done)
+        })
     }
 
     /// Reads the elements into a new vector.
@@ -277,7 +283,9 @@ impl<T: Pod> GlobalSlice<'_, T> {
             return Ok(());
         }
         // SAFETY: as for `get`.
-        complete("put", self.start.runtime(), |done| unsafe { self.start_put(values, done) })
+        complete("put", Kind::BlockingPut, self.start.runtime(), |done| unsafe {
+            self.start_put(values, done)
+        })
     }
 
     /// Returns false if it is not [direct](GlobalPtr::direct).

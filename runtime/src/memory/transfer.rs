@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Awaited, EventExtension, Extension, Locate, Waiter, lock};
 
 use crate::Result;
@@ -24,10 +25,12 @@ use crate::reply::{is_done, poll_event};
 #[track_caller]
 pub(crate) fn complete(
     call: &'static str,
+    kind: Kind,
     runtime: &'static Runtime,
     start: impl FnOnce(&mut Event) -> Result<()>,
 ) -> Result<()> {
     client(call)?;
+    let _call = profile::call(call, kind);
     let mut done = Awaited::new(runtime.waiter());
     start(&mut done.0).here()?;
     runtime.wait(&done.0)
@@ -174,6 +177,7 @@ impl<T: Pod> GlobalSlice<'_, T> {
     /// Starts to write `values`, which has the same length.
     #[track_caller]
     pub fn put_owned(self, values: Vec<T>) -> Result<Transfer<Vec<T>>> {
+        let _call = profile::call("put_owned", Kind::Transfer);
         // SAFETY: the transfer keeps the vector, or leaks it, and the allocation tracks the event.
         let transfer = unsafe {
             Transfer::start(self.start.runtime(), values, |values, done| {
@@ -186,6 +190,7 @@ impl<T: Pod> GlobalSlice<'_, T> {
     /// Starts to read the elements into `buffer`, which has the same length.
     #[track_caller]
     pub fn get_owned(self, buffer: Vec<T>) -> Result<Transfer<Vec<T>>> {
+        let _call = profile::call("get_owned", Kind::Transfer);
         // SAFETY: as for `put_owned`.
         unsafe {
             Transfer::start(self.start.runtime(), buffer, |buffer, done| {
@@ -236,6 +241,7 @@ impl std::fmt::Debug for Scope<'_> {
 /// });
 /// ```
 #[inline]
+#[track_caller]
 pub fn scope<'env, R>(body: impl FnOnce(&mut Scope<'env>) -> Result<R>) -> Result<R> {
     try_scope(body)
 }
@@ -252,10 +258,17 @@ pub fn scope<'env, R>(body: impl FnOnce(&mut Scope<'env>) -> Result<R>) -> Resul
 /// });
 /// ```
 #[inline]
+#[track_caller]
 pub fn try_scope<'env, R, E>(
     body: impl FnOnce(&mut Scope<'env>) -> std::result::Result<R, E>,
 ) -> std::result::Result<R, E> {
-    body(&mut Scope { done: Awaited::new(&ThisRank), borrows: PhantomData })
+    let mut scope = Scope { done: Awaited::new(&ThisRank), borrows: PhantomData };
+    let result = body(&mut scope);
+    if !scope.done.0.is_done() {
+        let _call = profile::call("scope", Kind::Wait);
+        drop(scope);
+    }
+    result
 }
 
 impl<'env> Scope<'env> {

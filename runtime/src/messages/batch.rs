@@ -4,9 +4,11 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use gasline_core::extension::Locate;
+use gasline_core::extension::profile::{self, Kind};
 
 use crate::messages::message::{Message, encode_item};
 use crate::messages::outbox::{Order, Writer};
+use crate::messages::recording::Caller;
 use crate::messages::route::Route;
 use crate::{Rank, Result};
 
@@ -57,10 +59,11 @@ impl<M: ?Sized> Batch<M> {
     where
         M: Message<K>,
     {
+        let caller = Caller::here("send");
         encode_item(
             message,
             #[inline(always)]
-            |parts| self.writer.push(rank, parts),
+            |parts| self.writer.push(caller, rank, parts),
         )
         .here()
     }
@@ -68,12 +71,14 @@ impl<M: ?Sized> Batch<M> {
     /// Sends what has been held back.
     #[track_caller]
     pub fn flush(&mut self) -> Result<()> {
+        let _call = profile::call("flush", Kind::Message);
         self.writer.flush()
     }
 
     /// Flushes, and waits until every message from this sender has been handled.
     #[track_caller]
     pub fn wait(&mut self) -> Result<()> {
+        let _call = profile::call("wait", Kind::Wait);
         self.writer.wait()
     }
 }

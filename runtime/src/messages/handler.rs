@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use gasline_core::extension::Locate;
+use gasline_core::extension::profile::{self, Kind};
 
 use crate::job::lifecycle::{Birth, Revival};
 use crate::job::team::Team;
@@ -177,6 +178,7 @@ impl<A: ?Sized, R> Handler<A, R> {
     where
         A: Message<K>,
     {
+        let _call = profile::call("send", Kind::Message);
         let route = &*self.route;
         let (rank, index) = route.target("send", rank)?;
         let sending = route.admit("send")?;
@@ -193,6 +195,7 @@ impl<A: ?Sized, R> Handler<A, R> {
         A: Message<X>,
         R: Message<Y>,
     {
+        let _call = profile::call("call", Kind::BlockingCall);
         let route = &*self.route;
         let target = route.target("call", rank)?;
         let sending = route.admit("call")?;
@@ -206,6 +209,7 @@ impl<A: ?Sized, R> Handler<A, R> {
         A: Message<X>,
         R: Message<Y>,
     {
+        let _call = profile::call("call_async", Kind::Message);
         argument.encode(|bytes| self.route.call_async("call", rank, bytes, R::decode)).here()
     }
 
@@ -217,6 +221,7 @@ impl<A: ?Sized, R> Handler<A, R> {
         A: Message<X> + Sized,
         R: Message<Y>,
     {
+        let _call = profile::call("call_many", Kind::Transfer);
         self.route.call_many(
             calls,
             |(rank, argument), batches| {

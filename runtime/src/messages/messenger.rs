@@ -9,12 +9,14 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use gasline_core::extension::profile::{self, Arrived};
 use gasline_core::extension::{Calls, Extension, Pending, Response, lock};
 use rustc_hash::FxHashMap;
 
 use crate::job::activity::HAS_TAKEN_RESULT;
-use crate::job::activity::{Activity, Place, Sending};
+use crate::job::activity::{Activity, Sending};
 use crate::lock_free::{Removable, SHORT_REPLY};
+use crate::messages::recording::Callee;
 use crate::raw::{Handler, HandlerFn, MAX_MEDIUM, Message, Mode, Runtime, Token};
 use crate::{Error, Rank, Result};
 
@@ -75,8 +77,20 @@ pub struct Messenger {
 
 struct Entry {
     receiver: Box<dyn Receiver>,
-    /// Where the program registered it.
-    place: Place,
+    callee: Callee,
+}
+
+impl Entry {
+    #[inline(always)]
+    fn run(&self, request: &mut Request<'_>, bytes: &[u8]) -> Result<()> {
+        Activity::current().in_handler(self.callee.place, || (self.receiver)(request, bytes))
+    }
+
+    #[cold]
+    fn run_recorded(&self, request: &mut Request<'_>, bytes: &[u8]) -> Result<()> {
+        let _run = self.callee.run(Some(Arrived { source: request.source(), bytes: bytes.len() }));
+        self.run(request, bytes)
+    }
 }
 
 /// Keeps a receiver in the table. It must be dropped only when no message for that is left.
@@ -129,6 +143,7 @@ impl Request<'_> {
     #[inline(always)]
     pub fn reply(&mut self, bytes: &[u8]) -> Result<()> {
         let runtime = self.messenger.runtime;
+        profile::note_transfer(self.source(), bytes.len());
         if bytes.len() <= MAX_MEDIUM {
             let message = Message { handler: REPLY, args: &[self.ticket], payload: Some(bytes) };
             return runtime.reply_any(self.token, message, Mode::Wait);
@@ -175,14 +190,14 @@ impl Messenger {
         ];
         let context = std::ptr::from_ref(self).cast();
         // SAFETY: `self` is `Sync` and lasts for ever, and each method checks what it is sent.
-        let register =
-            |(index, run)| unsafe { self.runtime.register(index, Handler { run, context }) };
+        let register = |(index, run)| unsafe {
+            self.runtime.register_unrecorded(index, Handler { run, context })
+        };
         handlers.into_iter().try_for_each(register)
     }
 
-    #[track_caller]
-    pub fn add(&'static self, receiver: impl Receiver) -> Registration {
-        let entry = Entry { receiver: Box::new(receiver), place: Location::caller() };
+    pub fn add(&'static self, callee: Callee, receiver: impl Receiver) -> Registration {
+        let entry = Entry { receiver: Box::new(receiver), callee };
         let vacancy = lock(&self.vacancies).pop();
         let index = match vacancy {
             Some(index) => {
@@ -196,11 +211,13 @@ impl Messenger {
 
     #[track_caller]
     pub fn add_service(&'static self, service: Service, receiver: impl Receiver) {
-        assert_eq!(ManuallyDrop::new(self.add(receiver)).index, service.index());
+        let callee = Callee { call: "service", place: Location::caller(), closure: "" };
+        assert_eq!(ManuallyDrop::new(self.add(callee, receiver)).index, service.index());
     }
 
     #[inline(always)]
     pub fn send(&self, _: &Sending, rank: Rank, head: [u32; 2], bytes: &[u8]) -> Result<()> {
+        profile::note_transfer(rank, bytes.len());
         if bytes.len() > MAX_MEDIUM {
             let send = &mut |piece: Message<'_>| self.runtime.request_any(rank, piece, Mode::Wait);
             return self.in_pieces(head, bytes, send);
@@ -216,6 +233,7 @@ impl Messenger {
         if bytes.len() > MAX_MEDIUM {
             return self.send(&sending, rank, [ANSWER, ticket], bytes);
         }
+        profile::note_transfer(rank, bytes.len());
         let message = Message { handler: REPLY, args: &[ticket], payload: Some(bytes) };
         self.runtime.request_any(rank, message, Mode::Wait)
     }
@@ -260,8 +278,12 @@ impl Messenger {
         let request = &mut Request { messenger: self, token, index, ticket };
         let entry = self.receivers.get((index & POSITION) as usize).ok_or_else(stray)?;
         // SAFETY: a `Registration` frees it only after this request has been handled.
-        let Entry { receiver, place } = unsafe { entry.get() }.ok_or_else(stray)?;
-        Activity::current().in_handler(place, || receiver(request, bytes))
+        let entry = unsafe { entry.get() }.ok_or_else(stray)?;
+        if profile::is_recording() {
+            entry.run_recorded(request, bytes)
+        } else {
+            entry.run(request, bytes)
+        }
     }
 
     #[inline(always)]

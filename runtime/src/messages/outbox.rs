@@ -6,16 +6,18 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicBool;
+use std::ops::Range;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
-use gasline_core::extension::{EventExtension, Locate, lock, placed};
+use gasline_core::extension::{EventExtension, Locate, lock, placed, profile};
 
-use crate::job::activity::{Sending, await_senders, has_left, is_client, is_open};
+use crate::job::activity::{Place, Sending, await_senders, has_left, is_client, is_open};
 use crate::job::lifecycle::Hold;
 use crate::lock_free::{Buffer, Cursor, Errand, fence_all_threads};
 use crate::messages::messenger::BATCH;
+use crate::messages::recording::{Additions, Caller};
 use crate::messages::route::Route;
 use crate::raw::{Event, Runtime};
 use crate::{Error, Rank, Result};
@@ -24,6 +26,10 @@ use crate::{Error, Rank, Result};
 const ALL_BUFFERS: usize = 4 << 20;
 const SMALLEST_BUFFER: usize = 1 << 10;
 const LARGEST_BUFFER: usize = 16 << 10;
+
+/// The reasons why there is more to do after adding a message.
+const CLOSED: u8 = 1;
+const RECORDED: u8 = 2;
 
 /// What is kept for one member of the team.
 #[derive(Default)]
@@ -55,7 +61,9 @@ struct Outbox {
     cursors: Box<[Cursor]>,
     full: usize,
     order: Order,
-    is_closed: AtomicBool,
+    /// [`CLOSED`] and [`RECORDED`].
+    flags: AtomicU8,
+    additions: Additions,
     /// A flush by a task, for threads that may not send.
     later_flush: Errand,
     state: Mutex<State>,
@@ -93,6 +101,7 @@ impl Outbox {
         member.buffer.taken += batch.len();
         let handled = member.handled.hold();
         drop(state);
+        let _call = self.additions.tell();
         let head = [index | BATCH, messenger.ticket(target, handled, None)];
         messenger.send(&sending, target, head, &batch)
     }
@@ -170,7 +179,10 @@ impl Writer {
             cursors,
             full: (ALL_BUFFERS / size).clamp(SMALLEST_BUFFER, LARGEST_BUFFER),
             order,
-            is_closed: is_closed.into(),
+            flags: AtomicU8::new(
+                CLOSED * u8::from(is_closed) + RECORDED * u8::from(profile::is_recording()),
+            ),
+            additions: Additions::default(),
             later_flush: Errand::default(),
             state: Mutex::new(State { members, is_sealed: is_closed }),
         });
@@ -185,7 +197,12 @@ impl Writer {
     /// Adds the message that is in `parts`, and is not empty. It is delivered if and only if this succeeds.
     #[inline(always)]
     #[track_caller]
-    pub fn push<const N: usize>(&mut self, rank: Rank, parts: [&[u8]; N]) -> Result<()> {
+    pub fn push<const N: usize>(
+        &mut self,
+        caller: Caller,
+        rank: Rank,
+        parts: [&[u8]; N],
+    ) -> Result<()> {
         let outbox = &*self.outbox;
         let Some(cursor) = outbox.cursors.get(rank as usize) else {
             let size = outbox.cursors.len() as Rank;
@@ -198,10 +215,11 @@ impl Writer {
         };
         // SAFETY: there is room, and this is the only writer.
         unsafe { cursor.append(at, parts) };
-        if outbox.is_closed.load(Relaxed) || !is_client() {
-            return self.finish_push(rank, at);
+        match outbox.flags.load(Relaxed) {
+            0 if is_client() => Ok(()),
+            RECORDED if is_client() && outbox.additions.try_count(caller, len) => Ok(()),
+            _ => self.finish_push(caller.call, caller.place, rank, at..at + len),
         }
-        Ok(())
     }
 
     /// Sends a member's buffer if this thread may, or else enlarges it. Returns its new length.
@@ -217,16 +235,28 @@ impl Writer {
         Ok(outbox.cursors[rank as usize].make_room(buffer, wanted, outbox.full))
     }
 
-    /// For a message that was added at `at` in a handler, or to an outbox that is closed.
+    /// For a message that was added at `at` in a handler, from another line than the last that
+    /// was recorded, or to an outbox that is closed.
     #[cold]
     #[track_caller]
-    fn finish_push(&self, rank: Rank, at: usize) -> Result<()> {
-        if !self.outbox.is_closed.load(Relaxed) {
-            self.outbox.flush_soon();
+    fn finish_push(
+        &self,
+        call: &'static str,
+        place: Place,
+        rank: Rank,
+        at: Range<usize>,
+    ) -> Result<()> {
+        if profile::is_recording() {
+            self.outbox.additions.count(Caller { call, place }, at.len());
+        }
+        if self.outbox.flags.load(Relaxed) & CLOSED == 0 {
+            if !is_client() {
+                self.outbox.flush_soon();
+            }
             return Ok(());
         }
         let buffer = &mut lock(&self.outbox.state).members[rank as usize].buffer;
-        if !self.outbox.cursors[rank as usize].withdraw(buffer, at) {
+        if !self.outbox.cursors[rank as usize].withdraw(buffer, at.start) {
             return Ok(());
         }
         self.route.life.check_open("send")?;
@@ -341,7 +371,7 @@ impl Outboxes {
     /// further messages.
     pub fn close(&self, id: Option<u64>) -> Result<()> {
         let all = self.of(id);
-        all.iter().for_each(|outbox| outbox.is_closed.store(true, SeqCst));
+        all.iter().for_each(|outbox| _ = outbox.flags.fetch_or(CLOSED, SeqCst));
         fence_all_threads()?;
         for outbox in all {
             outbox.flush()?;

@@ -11,6 +11,7 @@ use crate::job::activity::Sending;
 use crate::job::lifecycle::{Birth, Hold, Life};
 use crate::job::team::Team;
 use crate::messages::messenger::{BATCH, Messenger, RESULTS, Receiver, Request};
+use crate::messages::recording::Callee;
 use crate::reply::Reply;
 use crate::{Error, Rank, Result};
 
@@ -58,7 +59,7 @@ impl Route {
         let Signature { closure, messages, array } = signature;
         let subject = digest((closure, messages, array, place.line(), place.column()));
         let messenger = &team.shared.messenger;
-        let registration = messenger.add(receiver);
+        let registration = messenger.add(Callee { call, place, closure }, receiver);
         let remark = [registration.index.into(), 0];
         let ((), remarks) = birth.agree(Motion::Register, subject, || ((), remark))?;
         let targets =

@@ -8,6 +8,7 @@
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, Weak};
 
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{EventExtension, Locate, Pending, lock};
 use rustc_hash::FxHashMap;
 
@@ -146,6 +147,7 @@ impl Team {
         common.executor.expect_wait();
         let result = root.enter(body)?;
         drop(root);
+        let _call = profile::call("task_scope", Kind::Wait);
         common.executor.wait_for_tasks(&ended).here()?;
         Ok(result)
     }

@@ -1,32 +1,16 @@
-//! The report: one page with no script, which fetches nothing.
+//! The report's page.
+
+use gasline_report::html::{Page, Section};
 
 use super::against;
-use super::plot::{self, Point, Series, Svg, Unit, escape};
-use super::tables::{self, Columns, Table, distinct};
+use super::plot::{self, Point, Series, Svg, Unit};
+use super::tables::{self, Columns, distinct};
 use super::units::{self, row_label};
 use crate::bench::results::{Kind, Results, Row};
-
-const HEAD: &str = concat!(
-    "<!DOCTYPE html>\n<html lang='en'>\n<head>\n<meta charset='utf-8'>\n",
-    "<meta name='viewport' content='width=device-width, initial-scale=1'>\n",
-    "<meta http-equiv='Content-Security-Policy' content=\"default-src 'none'; style-src 'unsafe-inline'\">\n",
-    "<title>Gasline benchmarks</title>\n<style>\n",
-    include_str!("page.css"),
-    "</style>\n</head>\n<body>\n<h1>Gasline benchmarks</h1>\n",
-);
 
 const ABOUT_HEADLINES: &str = "Each conduit with each mode of the progress thread. +PSHM means that \
     ranks on one host use shared memory, and the conduit only between hosts; otherwise the conduit \
     carries everything.";
-
-struct Section {
-    title: String,
-    about: String,
-    /// Whether the tables show without a click.
-    is_open: bool,
-    plots: Vec<Svg>,
-    tables: Vec<Table>,
-}
 
 fn figures(results: &Results) -> Vec<Section> {
     let full = Columns::full(results);
@@ -53,8 +37,7 @@ fn ratios(results: &Results) -> Vec<Section> {
     let about = format!("{}. {}", against::SUMMARY, against::legend().join(" "));
     let plots = vec![against::curves(&all), against::worst(&all)];
     let tables = vec![against::summary(&all), against::families(results, &all)];
-    let mut sections =
-        vec![Section { is_open: true, ..Section::new("Summary", &about, plots, tables) }];
+    let mut sections = vec![Section::new("Summary", &about, plots, tables).open()];
     for ranking in &all {
         let plots = vec![against::worst(std::slice::from_ref(ranking)), ranking.family_plot()];
         let mut tables = vec![ranking.out_of_order(), ranking.points(false)];
@@ -70,43 +53,12 @@ fn ratios(results: &Results) -> Vec<Section> {
     sections
 }
 
-impl Section {
-    fn new(title: &str, about: &str, plots: Vec<Svg>, tables: Vec<Table>) -> Self {
-        Self { title: title.into(), about: about.into(), is_open: false, plots, tables }
-    }
-}
-
 pub fn page(results: &Results) -> String {
     let sections = if results.peer.is_some() { ratios(results) } else { figures(results) };
-    let mut html = format!("{HEAD}<p>{}</p>\n<dl>\n", escape(&tables::summary(results)));
-    for (label, fact) in tables::facts(results) {
-        html += &format!("<dt>{}</dt><dd>{}</dd>\n", escape(label), escape(&fact));
-    }
-    html += "</dl>\n";
-    for (heading, lines) in tables::caveats(results) {
-        let items: String =
-            lines.iter().map(|line| format!("<li>{}</li>\n", escape(line))).collect();
-        html += &format!("<aside class='{heading}'><b>{heading}</b>\n<ul>\n{items}</ul></aside>\n");
-    }
-    html += "<nav>\n";
-    for (index, section) in sections.iter().enumerate() {
-        html += &format!("<a href='#s{index}'>{}</a>\n", escape(&section.title));
-    }
-    html += "</nav>\n";
-    for (index, Section { title, about, is_open, plots, tables }) in sections.iter().enumerate() {
-        html += &format!(
-            "<h2 id='s{index}'>{}</h2>\n<p>{}</p>\n<div class='plots'>\n{}</div>\n",
-            escape(title),
-            escape(about),
-            plots.iter().map(Svg::finish).collect::<String>(),
-        );
-        if !tables.is_empty() {
-            let open = if *is_open { " open" } else { "" };
-            let tables: String = tables.iter().map(table).collect();
-            html += &format!("<details{open}><summary>Figures</summary>\n{tables}</details>\n");
-        }
-    }
-    html + "</body>\n</html>\n"
+    let facts = tables::facts(results);
+    let asides = tables::caveats(results).collect();
+    Page { title: "Gasline benchmarks", summary: tables::summary(results), facts, asides, sections }
+        .finish()
 }
 
 /// The round trip of an active message and the bandwidth of puts, or the ratios to a peer.
@@ -137,26 +89,6 @@ fn side_by_side(results: &Results, title: &str, [left, right]: [Svg; 2]) -> Stri
         &format!("{}, {cpu}", tables::summary(results)),
     );
     both.finish()
-}
-
-fn table(table: &Table) -> String {
-    let line = |tag: &str, cells: &[String]| {
-        let cell = |(column, text): (usize, &String)| {
-            let class = if column < table.labels { " class='label'" } else { "" };
-            format!("<{tag}{class}>{}</{tag}>", escape(text))
-        };
-        format!("<tr>{}</tr>\n", cells.iter().enumerate().map(cell).collect::<String>())
-    };
-    let pair = |name: &String| format!("<th colspan='2'>{}</th>", escape(name));
-    let mut pairs: String = table.pairs.iter().map(pair).collect();
-    if !pairs.is_empty() {
-        pairs = format!("<tr><th colspan='2'></th>{pairs}</tr>\n");
-    }
-    let body: String = table.lines.iter().map(|cells| line("td", cells)).collect();
-    format!(
-        "<table><thead>\n{pairs}{}</thead><tbody>\n{body}</tbody></table>\n",
-        line("th", &table.head)
-    )
 }
 
 fn latency(row: &Row) -> Point {

@@ -1,17 +1,7 @@
 //! Plots, as SVG. Every axis is logarithmic, since conduits differ by factors of thousands.
 
-use super::printable;
-
-pub const WIDTH: f64 = 480.0;
-pub const HEIGHT: f64 = 320.0;
-
-const INK: &str = "#1f2933";
-const FAINT: &str = "#5f6b7a";
-const GRID: &str = "#e2e6eb";
-const FONT: &str = "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif";
-
-/// From Okabe and Ito's palette, which colour-blind readers can tell apart.
-const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
+use gasline_report::svg::{COLOURS, FAINT, GRID, INK};
+pub use gasline_report::svg::{HEIGHT, Svg, WIDTH};
 
 /// A circle, a square, a diamond and a triangle, around the current point.
 const MARKS: [&str; 4] = [
@@ -23,12 +13,6 @@ const MARKS: [&str; 4] = [
 
 /// Writes a value with its unit.
 pub type Unit = fn(f64) -> String;
-
-/// Text for HTML or SVG, between tags or in quotes.
-pub fn escape(text: &str) -> String {
-    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;"), ('\'', "&#39;")];
-    entities.iter().fold(printable(text), |text, (plain, entity)| text.replace(*plain, entity))
-}
 
 /// How a series is drawn.
 #[derive(Clone, Copy)]
@@ -98,65 +82,8 @@ impl Axis {
     }
 }
 
-/// A picture under construction.
-pub struct Svg {
-    title: String,
-    size: (f64, f64),
-    body: String,
-}
-
-impl Svg {
-    pub fn new(title: &str, size: (f64, f64)) -> Self {
-        Self { title: title.into(), size, body: String::new() }
-    }
-
-    fn titled(title: &str, subtitle: &str, height: f64) -> Self {
-        let mut svg = Self::new(&format!("{title}: {subtitle}"), (WIDTH, height));
-        svg.text((12.0, 22.0), &format!("font-size='15' font-weight='600' fill='{INK}'"), title);
-        svg.text((12.0, 39.0), "", subtitle);
-        svg
-    }
-
-    pub fn text(&mut self, (x, y): (f64, f64), attributes: &str, text: &str) {
-        self.body += &format!("<text x='{x:.1}' y='{y:.1}' {attributes}>{}</text>\n", escape(text));
-    }
-
-    fn line(&mut self, points: &[(f64, f64)], colour: &str, attributes: &str) {
-        let points: Vec<_> = points.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
-        let points = points.join(" ");
-        self.body +=
-            &format!("<polyline points='{points}' fill='none' stroke='{colour}' {attributes}/>\n");
-    }
-
-    fn mark(&mut self, (x, y): (f64, f64), pen: Pen, tip: &str) {
-        let shape = MARKS[pen.mark % MARKS.len()];
-        let colour = pen.colour();
-        let tip = escape(tip);
-        self.body += &format!(
-            "<path d='M{x:.1} {y:.1}{shape}' fill='{colour}'><title>{tip}</title></path>\n"
-        );
-    }
-
-    /// Puts another picture at `x`.
-    pub fn place(&mut self, x: f64, other: &Self) {
-        self.body += &format!("<g transform='translate({x} 0)'>\n{}</g>\n", other.body);
-    }
-
-    pub fn finish(&self) -> String {
-        let (width, height) = self.size;
-        let title = escape(&self.title);
-        format!(
-            "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' \
-             height='{height}' role='img' aria-label='{title}' font-family=\"{FONT}\" \
-             font-size='12' fill='{FAINT}'>\n\
-             <rect width='100%' height='100%' rx='6' fill='#fff'/>\n{}</svg>\n",
-            self.body
-        )
-    }
-
-    pub fn height(&self) -> f64 {
-        self.size.1
-    }
+fn mark(svg: &mut Svg, (x, y): (f64, f64), pen: Pen, tip: &str) {
+    svg.shape(&format!("M{x:.1} {y:.1}{}", MARKS[pen.mark % MARKS.len()]), pen.colour(), tip);
 }
 
 /// A round value, with no needless zeros.
@@ -190,56 +117,53 @@ const RIGHT: f64 = WIDTH - 16.0;
 const TOP: f64 = 56.0;
 const BOTTOM: f64 = HEIGHT - 66.0;
 
-impl Svg {
-    /// Draws an upright axis that holds every series, with its grid.
-    fn upright_axis(&mut self, unit: Unit, all: &[Series]) -> Axis {
-        let values =
-            all.iter().flat_map(|series| &series.points).flat_map(|point| point.1.extent());
-        let up = Axis::new(values, (BOTTOM, TOP)).decades();
-        for value in up.ticks(22.0) {
-            let y = up.at(value);
-            self.line(&[(LEFT, y), (RIGHT, y)], GRID, "");
-            self.text((LEFT - 8.0, y + 4.0), "text-anchor='end'", &tick_label(unit, value));
-        }
-        up
+/// Draws an upright axis that holds every series, with its grid.
+fn upright_axis(svg: &mut Svg, unit: Unit, all: &[Series]) -> Axis {
+    let values = all.iter().flat_map(|series| &series.points).flat_map(|point| point.1.extent());
+    let up = Axis::new(values, (BOTTOM, TOP)).decades();
+    for value in up.ticks(22.0) {
+        let y = up.at(value);
+        svg.line(&[(LEFT, y), (RIGHT, y)], GRID, "");
+        svg.text((LEFT - 8.0, y + 4.0), "text-anchor='end'", &tick_label(unit, value));
     }
+    up
+}
 
-    fn level_tick(&mut self, x: f64, label: &str) {
-        self.line(&[(x, TOP), (x, BOTTOM + 4.0)], GRID, "");
-        self.text((x, BOTTOM + 18.0), "text-anchor='middle'", label);
-    }
+fn level_tick(svg: &mut Svg, x: f64, label: &str) {
+    svg.line(&[(x, TOP), (x, BOTTOM + 4.0)], GRID, "");
+    svg.text((x, BOTTOM + 18.0), "text-anchor='middle'", label);
+}
 
-    /// Draws the frame, the name of the level axis, and the legend, which may add to the height.
-    fn frame(&mut self, level_axis: &str, all: &[Series]) {
-        self.line(&[(LEFT, TOP), (LEFT, BOTTOM), (RIGHT, BOTTOM)], FAINT, "");
-        self.text(((LEFT + RIGHT) / 2.0, BOTTOM + 34.0), "text-anchor='middle'", level_axis);
-        let mut x = LEFT;
-        let mut y = HEIGHT - 12.0;
-        for Series { label, pen, .. } in all {
-            let label = shorten(label, 24);
-            let room = 46.0 + 7.0 * label.chars().count() as f64;
-            if x + room > WIDTH {
-                x = LEFT;
-                y += 18.0;
-            }
-            self.line(&[(x, y - 4.0), (x + 24.0, y - 4.0)], pen.colour(), "stroke-width='2'");
-            self.mark((x + 12.0, y - 4.0), *pen, &label);
-            self.text((x + 30.0, y), &format!("fill='{INK}'"), &label);
-            x += room;
+/// Draws the frame, the name of the level axis, and the legend, which may add to the height.
+fn frame(svg: &mut Svg, level_axis: &str, all: &[Series]) {
+    svg.line(&[(LEFT, TOP), (LEFT, BOTTOM), (RIGHT, BOTTOM)], FAINT, "");
+    svg.text(((LEFT + RIGHT) / 2.0, BOTTOM + 34.0), "text-anchor='middle'", level_axis);
+    let mut x = LEFT;
+    let mut y = HEIGHT - 12.0;
+    for Series { label, pen, .. } in all {
+        let label = shorten(label, 24);
+        let room = 46.0 + 7.0 * label.chars().count() as f64;
+        if x + room > WIDTH {
+            x = LEFT;
+            y += 18.0;
         }
-        self.size.1 = y + 12.0;
+        svg.line(&[(x, y - 4.0), (x + 24.0, y - 4.0)], pen.colour(), "stroke-width='2'");
+        mark(svg, (x + 12.0, y - 4.0), *pen, &label);
+        svg.text((x + 30.0, y), &format!("fill='{INK}'"), &label);
+        x += room;
     }
+    svg.set_height(y + 12.0);
 }
 
 /// Ratios against their place in their series, which takes the place of a size, with a line at 1.
 pub fn ranked(title: &str, subtitle: &str, all: &[Series]) -> Svg {
     let mut svg = Svg::titled(title, subtitle, HEIGHT);
-    let up = svg.upright_axis(super::units::ratio, all);
+    let up = upright_axis(&mut svg, super::units::ratio, all);
     let across = |share: f64| LEFT + share * (RIGHT - LEFT - 8.0);
     for percent in [0, 25, 50, 75, 100] {
-        svg.level_tick(across(f64::from(percent) / 100.0), &format!("{percent}%"));
+        level_tick(&mut svg, across(f64::from(percent) / 100.0), &format!("{percent}%"));
     }
-    svg.frame("share of the points", all);
+    frame(&mut svg, "share of the points", all);
     if (TOP..=BOTTOM).contains(&up.at(1.0)) {
         svg.line(&[(LEFT, up.at(1.0)), (RIGHT, up.at(1.0))], INK, "stroke-dasharray='4 3'");
     }
@@ -248,7 +172,7 @@ pub fn ranked(title: &str, subtitle: &str, all: &[Series]) -> Svg {
         let place = |it: &(u64, Point)| (across(it.0 as f64 / last), up.at(it.1.value));
         let curve: Vec<_> = points.iter().map(place).collect();
         svg.line(&curve, pen.colour(), "stroke-width='2' stroke-linejoin='round'");
-        curve.iter().take(1).for_each(|worst| svg.mark(*worst, *pen, label));
+        curve.iter().take(1).for_each(|worst| mark(&mut svg, *worst, *pen, label));
     }
     svg
 }
@@ -258,18 +182,18 @@ pub fn by_size(title: &str, subtitle: &str, unit: Unit, all: &[Series]) -> Svg {
     let mut svg = Svg::titled(title, subtitle, HEIGHT);
     let points = || all.iter().flat_map(|series| &series.points);
     let across = Axis::new(points().map(|point| point.0 as f64), (LEFT + 14.0, RIGHT - 18.0));
-    let up = svg.upright_axis(unit, all);
+    let up = upright_axis(&mut svg, unit, all);
     let mut sizes: Vec<u64> = points().map(|point| point.0).collect();
     sizes.sort_unstable();
     let mut free_from = 0.0;
     for bytes in sizes {
         let x = across.at(bytes as f64);
         if x >= free_from {
-            svg.level_tick(x, &size_label(bytes));
+            level_tick(&mut svg, x, &size_label(bytes));
             free_from = x + 36.0;
         }
     }
-    svg.frame("size in bytes", all);
+    frame(&mut svg, "size in bytes", all);
     for Series { label, pen, points } in all {
         let place = |bytes: u64, value| (across.at(bytes as f64), up.at(value));
         let tails: Vec<_> = points.iter().filter_map(|it| Some(place(it.0, it.1.tail?))).collect();
@@ -279,7 +203,8 @@ pub fn by_size(title: &str, subtitle: &str, unit: Unit, all: &[Series]) -> Svg {
         let values: Vec<_> = points.iter().map(|it| place(it.0, it.1.value)).collect();
         svg.line(&values, pen.colour(), "stroke-width='2' stroke-linejoin='round'");
         for (at, (bytes, point)) in values.into_iter().zip(points) {
-            svg.mark(
+            mark(
+                &mut svg,
                 at,
                 *pen,
                 &format!("{label}, {}: {}", super::units::size(*bytes), point.describe(unit)),
@@ -318,7 +243,7 @@ pub fn dots(title: &str, subtitle: &str, unit: Unit, all: &[(String, Pen, Point)
             let whisker = [(x, y), (tail, y), (tail, y - 3.0), (tail, y + 3.0)];
             svg.line(&whisker, pen.colour(), "stroke-width='1.5' opacity='0.6'");
         }
-        svg.mark((x, y), *pen, &format!("{label}: {}", point.describe(unit)));
+        mark(&mut svg, (x, y), *pen, &format!("{label}: {}", point.describe(unit)));
         svg.text((12.0, y + 4.0), &format!("fill='{INK}'"), &shorten(label, LONGEST));
         svg.text(
             (WIDTH - 12.0, y + 4.0),

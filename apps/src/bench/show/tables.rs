@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
+pub use gasline_report::html::Table;
+
 use super::plot::Pen;
 use super::units::{self, row_label};
 use crate::bench::results::{Host, Key, Kind, Results, Row, Run, Setup};
@@ -29,15 +31,6 @@ const OVERVIEW: [&str; 12] = [
     "busy_am",
     "gups",
 ];
-
-/// Cells, of which the first `labels` on each line are names and the rest figures.
-pub struct Table {
-    /// Names over pairs of columns of figures, if they come in pairs.
-    pub pairs: Vec<String>,
-    pub labels: usize,
-    pub head: Vec<String>,
-    pub lines: Vec<Vec<String>>,
-}
 
 /// `items` without repeats, in their order.
 pub fn distinct<T: Eq + Hash + Copy>(items: impl IntoIterator<Item = T>) -> Vec<T> {

@@ -410,6 +410,10 @@ impl Launcher for &'static Foreign {
         self.state().send(&Message::Answer { rank: self.rank, lines: lines.to_vec() });
     }
 
+    fn profile(&self, figures: crate::profile::Figures) {
+        self.state().send(&Message::Profile { figures });
+    }
+
     fn may_kill(&self) -> bool {
         true
     }

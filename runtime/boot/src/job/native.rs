@@ -280,7 +280,11 @@ impl Launcher for Native {
         self.send(&Request::Trace { events: events.to_vec() });
     }
 
-    fn collects_trace(&self) -> bool {
+    fn profile(&self, figures: crate::profile::Figures) {
+        self.send(&Request::Profile { figures });
+    }
+
+    fn writes_files(&self) -> bool {
         true
     }
 }

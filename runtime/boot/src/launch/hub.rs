@@ -18,6 +18,7 @@ use super::route::Route;
 use super::termination::{Action, Termination, Verdict};
 use super::{Launch, Options};
 use crate::link::frame;
+use crate::profile::{Collector, Figures};
 use crate::trace::TraceFile;
 use crate::{Result, raise_descriptor_limit};
 
@@ -42,6 +43,9 @@ pub struct Hub {
     output: Output,
     signals: Signals,
     trace: Option<TraceFile>,
+    profile: Option<Collector>,
+    /// The profile's summary, which follows the ranks' output.
+    summary: Option<String>,
     heartbeat_at: Option<Instant>,
     /// The peer whose rank has room for more standard input.
     input_wanted: Option<usize>,
@@ -67,15 +71,19 @@ impl Hub {
         warnings: Vec<String>,
     ) -> Result<Outcome> {
         let trace = options.trace.as_deref().map(TraceFile::create);
+        let size = routes[0].plan.size;
+        let profile = options.profile.as_deref().map(|path| Collector::create(path, size));
         let any_remote = routes.iter().any(|route| route.plan.is_remote());
         let places = routes.iter().flat_map(|route| &route.places);
         let hosts = places.map(|place| (place.first_rank, place.host.clone())).collect();
         let now = Instant::now();
         let mut hub = Self {
-            termination: Termination::new(routes[0].plan.size, hosts, options.times, now),
+            termination: Termination::new(size, hosts, options.times, now),
             peers: Vec::new(),
             output,
             trace: trace.transpose()?,
+            profile: profile.transpose()?,
+            summary: None,
             signals: Signals::take(&if launch.owns_process { signals::wanted() } else { vec![] })?,
             heartbeat_at: any_remote.then_some(now + HEARTBEAT),
             input_wanted: None,
@@ -173,6 +181,7 @@ impl Hub {
             match action {
                 Action::Broadcast(order) => self.broadcast(&order),
                 Action::Say(text) => self.output.say(&text),
+                Action::Profile(figures) => self.add_to_profile(figures),
                 Action::Trace(events) => self.write_trace(&events),
             }
         }
@@ -196,6 +205,15 @@ impl Hub {
         if let Some(Err(cause)) = self.trace.as_mut().map(|file| file.add(bytes)) {
             self.trace = None;
             self.output.say(&format!("warning: {cause}"));
+        }
+    }
+
+    fn add_to_profile(&mut self, figures: Figures) {
+        match &mut self.profile {
+            Some(profile) => self.summary = profile.add(figures).or(self.summary.take()),
+            None => self.termination.warn(
+                "only the ranks were asked for a profile, so none is written; use `gasline run --profile FILE`".into(),
+            ),
         }
     }
 
@@ -340,6 +358,8 @@ impl Hub {
             process::kill_descendants();
         }
 
+        let unfinished = self.profile.as_mut().and_then(Collector::finish);
+        self.summary.take().or(unfinished).inspect(|summary| self.output.say(summary));
         self.flush_output();
         let verdict = self.termination.verdict();
         if let Some(line) = &verdict.line {

@@ -25,6 +25,7 @@ pub enum Action {
     Broadcast(Down),
     Say(String),
     Trace(Vec<u8>),
+    Profile(crate::profile::Figures),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -226,6 +227,7 @@ impl Termination {
             }
             Request::Report { lines } => self.answer(rank, &lines, now),
             Request::Warn { text } => self.warn(text),
+            Request::Profile { figures } => self.actions.push(Action::Profile(figures)),
             Request::Trace { events } => self.actions.push(Action::Trace(events)),
         }
     }

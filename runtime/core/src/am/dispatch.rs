@@ -8,9 +8,10 @@ use gasline_pshm::{Class, InPlaceReply};
 
 use super::ActiveMessages;
 use crate::memory::Endpoint;
+use crate::profile::{self, Arrived, Key, Place};
 use crate::transport::Arrival;
 use crate::transport::record::{Endpoints, Header, Kind, PEER_COMPLETION};
-use crate::{Error, Rank, Result, diagnostics};
+use crate::{Error, Rank, Result};
 
 /// Handles one message. For a Short, `payload` is not to be read.
 ///
@@ -63,8 +64,8 @@ pub struct Handler {
 }
 
 impl Handler {
-    /// The same handler inside a span. It is chosen at registration, so dispatch tests nothing.
-    fn timed(self) -> Self {
+    /// The same handler, with its runs recorded. It is chosen at registration, so dispatch tests nothing.
+    pub(crate) fn recorded(self) -> Self {
         unsafe fn run(
             inner: *const (),
             token: &mut Token,
@@ -72,17 +73,15 @@ impl Handler {
             payload: *mut u8,
             len: usize,
         ) {
-            let handler = token.handler();
-            let source = token.source();
-            let message = if token.is_request() { "request" } else { "reply" };
-            let _scope = diagnostics::scope(|| {
-                tracing::trace_span!("handler", message, handler, source, len)
-            });
             // SAFETY: the context is the handler that is leaked below.
-            unsafe {
-                let inner = inner.cast::<Handler>().read();
-                (inner.run)(inner.context, token, args, payload, len);
-            }
+            let inner = unsafe { inner.cast::<Handler>().read() };
+            let index = token.handler();
+            let key = Key { place: Place::of_function(inner.run as usize), name: index.into() };
+            let message = Some(Arrived { source: token.source(), bytes: len });
+            let _run =
+                profile::run(key, profile::Kind::Handler, || format!("handler {index}"), message);
+            // SAFETY: its registration vouched for it.
+            unsafe { (inner.run)(inner.context, token, args, payload, len) };
         }
         Self { run, context: Box::into_raw(Box::new(self)).cast_const().cast() }
     }
@@ -184,7 +183,6 @@ impl ActiveMessages {
     /// # Safety
     /// For the rest of the process, any threads may call it at once, with what any rank sends it.
     pub unsafe fn register(&self, index: u8, handler: Handler) -> Result<()> {
-        let handler = if diagnostics::is_tracing() { handler.timed() } else { handler };
         let entry = Box::into_raw(Box::new(handler));
         let slot = &self.handlers[usize::from(index)];
         slot.compare_exchange(std::ptr::null_mut(), entry, AcqRel, Acquire).map(drop).map_err(

@@ -27,6 +27,7 @@ use crate::control::Control;
 use crate::diagnostics::Timing;
 use crate::event::{DeferWakers, Event};
 use crate::hot_lock::{Guard, HotLock};
+use crate::profile;
 use crate::thread::Thread;
 use crate::transport::Transport;
 use crate::{Rank, Result};
@@ -59,11 +60,13 @@ pub struct Collectives {
     pub(super) table: HotLock<Table>,
 }
 
-/// A collective's place on the timeline.
+/// Notes a collective's start in the profile, and returns its place on the timeline.
 #[inline]
 fn span(&Header { team, sequence, call, .. }: &Header) -> Option<Box<Timing>> {
+    profile::note_bytes(|| call.bytes());
     crate::diagnostics::flight(|| {
-        tracing::trace_span!("collective", message = call.name(), team, sequence)
+        let place = profile::current().map(profile::Site::place);
+        tracing::trace_span!("collective", message = call.name(), place, team, sequence)
     })
 }
 

@@ -139,6 +139,7 @@ impl Messenger {
         staged: &mut Option<Arc<Staged>>,
     ) -> Option<Unread> {
         let Outgoing { from, len, is_streamed } = data;
+        crate::profile::note_traffic(peer, len);
         let bytes = || match len {
             0 => &[],
             // SAFETY: the caller's promise.

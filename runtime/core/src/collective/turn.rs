@@ -19,7 +19,7 @@ use rustc_hash::FxBuildHasher;
 use super::Team;
 use crate::error::placed_at;
 use crate::thread::Thread;
-use crate::{Error, Result};
+use crate::{Error, Result, profile};
 
 /// A call as the program wrote it.
 #[derive(Debug, Clone, Copy)]
@@ -143,6 +143,7 @@ pub struct Turn<'a> {
     turns: &'a Turns,
     /// The signature of the turn that this is part of.
     outer: Option<Signature>,
+    _call: profile::Frame,
     _stays_on_its_thread: PhantomData<*const ()>,
 }
 
@@ -165,7 +166,8 @@ impl<'a> Turn<'a> {
             None => turns.take(Open { label, signature, number: None })?,
         }
         let outer = outer.map(|outer| outer.signature);
-        Ok(Self { turns, outer, _stays_on_its_thread: PhantomData })
+        let _call = profile::call_at(label.call, profile::Kind::Collective, label.place);
+        Ok(Self { turns, outer, _call, _stays_on_its_thread: PhantomData })
     }
 
     fn open(&self) -> Open {

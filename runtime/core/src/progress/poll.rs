@@ -92,8 +92,10 @@ impl ProgressEngine {
             self.collectives.check_shm_barriers();
         }
         self.stay_awake(thread, &polling, yields, now);
+        crate::profile::answer_hang_report();
         let may_rest = !self.net.is_open && self.doorbell.has_thread() && client.wants_rest(now);
-        if may_rest {
+        // A resting client's polls return before they could be recorded.
+        if may_rest && !crate::profile::is_recording() {
             thread.armed.set(Some(self.pshm.armed()));
             let sentinel = self.pshm.armed().set_sentinel(now);
             let has_work = Class::ALL.into_iter().any(|class| self.pshm.has_records(class))

@@ -20,6 +20,7 @@ use crate::policy::tuning::{
     FIRST_PAUSE, MOST_HINTS, POLLS_PER_QUESTION, RETRY, SHORT_SPIN, SPIN_POLLS, WAKE,
 };
 use crate::policy::{Idle, Wait, WaitMode, brief_spin};
+use crate::profile;
 use crate::thread::{Context, Thread};
 use crate::transport::net::Channels;
 
@@ -243,13 +244,15 @@ impl ProgressEngine {
         }
         let now = self.platform.now();
         let action = wait.decide(&thread.client, &self.host, spin_time, now);
-        if action != Idle::Spin && now - wait.since > SHORT_SPIN.get() {
+        let since = wait.since;
+        if action != Idle::Spin && now - since > SHORT_SPIN.get() {
             self.collectives.check_shm_barriers();
         }
         match action {
             Idle::Spin | Idle::Yield => self.stay_awake(thread, wait, action == Idle::Yield, now),
             Idle::Sleep(nap) => self.nap(scope, wait, nap),
         }
+        profile::note_idle(since, || if action == Idle::Spin { now } else { self.platform.now() });
     }
 
     fn nap(&self, scope: Scope, wait: &mut Wait, nap: Duration) {

@@ -11,8 +11,15 @@ use crate::am::{
 };
 use crate::event::{Local, Mode};
 use crate::memory::EndpointPair;
+use crate::profile;
 use crate::transport::record::{Kind, Message};
 use crate::{Rank, Result};
+
+#[inline(always)]
+#[track_caller]
+fn record(call: &'static str, peer: Rank, message: &Message<'_>) -> profile::Frame {
+    profile::transfer(call, profile::Kind::Message, peer, || message.payload.map_or(0, <[u8]>::len))
+}
 
 impl Runtime {
     /// Registers a handler on this rank. No message may name it before that: follow with a barrier.
@@ -20,6 +27,7 @@ impl Runtime {
     /// # Safety
     /// For the rest of the process, any threads may call it at once, with what any rank sends it.
     pub unsafe fn register(&self, index: u8, handler: Handler) -> Result<()> {
+        let handler = if profile::is_recording() { handler.recorded() } else { handler };
         // SAFETY: the caller's promise.
         unsafe { self.am.register(index, handler) }
     }
@@ -28,6 +36,7 @@ impl Runtime {
     /// `Immediate`, this may run other messages' handlers. A request of any kind to this rank has been
     /// handled when its call returns, and so has its reply.
     #[cfg_attr(not(debug_assertions), inline(always))]
+    #[track_caller]
     pub fn request(
         &'static self,
         to: impl Into<EndpointPair>,
@@ -35,13 +44,17 @@ impl Runtime {
         mode: Mode,
     ) -> Result<()> {
         check_unreserved("request", message.handler)?;
-        self.am.request(to.into(), message, mode, self.progress)
+        let to = to.into();
+        let _call = record("request", to.remote.rank, &message);
+        self.am.request(to, message, mode, self.progress)
     }
 
     /// Sends a Short or Medium reply. The payload is copied before this returns.
     #[cfg_attr(not(debug_assertions), inline(always))]
+    #[track_caller]
     pub fn reply(&'static self, token: &mut Token, message: Message<'_>, mode: Mode) -> Result<()> {
         check_unreserved("reply", message.handler)?;
+        let _call = record("reply", token.source(), &message);
         self.am.reply(token, message, mode)
     }
 

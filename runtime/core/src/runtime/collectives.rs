@@ -6,6 +6,7 @@ use super::Runtime;
 use crate::collective::{Blocks, Call, Name, Reduction, Requests, Scan, Team};
 use crate::event::Event;
 use crate::layout::Piece;
+use crate::profile::{self, Kind};
 use crate::{Error, Rank, Result};
 
 /// Every member of a team starts the same collectives in the same order; a mismatch that is seen
@@ -15,7 +16,9 @@ impl Runtime {
     /// Starts a barrier. When it is done, this rank has handled every request that a member sent it
     /// before starting the barrier.
     #[inline]
+    #[track_caller]
     pub fn barrier(&'static self, team: &Team, done: &mut Event) -> Result<()> {
+        let _call = profile::call("barrier", Kind::Collective);
         self.collectives.barrier(Requests::Follow, team, done)
     }
 
@@ -45,7 +48,9 @@ impl Runtime {
     }
 
     /// A barrier that returns when every member has reached it.
+    #[track_caller]
     pub fn barrier_blocking(&'static self, team: &Team) -> Result<()> {
+        let _call = profile::call("barrier_blocking", Kind::Collective);
         let mut done = Event::new();
         self.barrier(team, &mut done)?;
         self.wait(&done)
@@ -55,6 +60,7 @@ impl Runtime {
     ///
     /// # Safety
     /// The buffers have `len` bytes. `source` matters only on the root.
+    #[track_caller]
     pub unsafe fn broadcast(
         &'static self,
         team: &Team,
@@ -63,6 +69,7 @@ impl Runtime {
         len: usize,
         done: &mut Event,
     ) -> Result<()> {
+        let _call = profile::call("broadcast", Kind::Collective);
         let call = Call::checked(Name::Broadcast, team, root, 1, len)?;
         call.check_buffers(&[destination], 1)?;
         call.check_buffers(&[source], (team.rank() == root).into())?;
@@ -78,6 +85,7 @@ impl Runtime {
     ///
     /// # Safety
     /// The buffers have `count` elements. `destination` matters only on the root.
+    #[track_caller]
     pub unsafe fn reduce(
         &'static self,
         team: &Team,
@@ -87,6 +95,7 @@ impl Runtime {
         reduction: Reduction,
         done: &mut Event,
     ) -> Result<()> {
+        let _call = profile::call("reduce", Kind::Collective);
         let size = reduction.size();
         let call = Call::reducing(Name::Reduce, team, root, count, &reduction)?;
         call.check_buffers(&[destination], (team.rank() == root).into())?;
@@ -104,6 +113,7 @@ impl Runtime {
     /// # Safety
     /// The buffers have `count` elements.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn allreduce(
         &'static self,
         team: &Team,
@@ -112,6 +122,7 @@ impl Runtime {
         reduction: Reduction,
         done: &mut Event,
     ) -> Result<()> {
+        let _call = profile::call("allreduce", Kind::Collective);
         // SAFETY: the caller's promise.
         unsafe {
             self.collectives.allreduce(Requests::Ignore, team, buffers, count, reduction, done)
@@ -122,6 +133,7 @@ impl Runtime {
     ///
     /// # Safety
     /// The buffers have `count` elements.
+    #[track_caller]
     pub unsafe fn scan(
         &'static self,
         team: &Team,
@@ -130,6 +142,7 @@ impl Runtime {
         reduction: Reduction,
         done: &mut Event,
     ) -> Result<()> {
+        let _call = profile::call("scan", Kind::Collective);
         let call = Call::reducing(Name::Scan, team, 0, count, &reduction)?;
         call.check_buffers(&[destination, source], 1)?;
         // SAFETY: the plan keeps within the buffers.
@@ -144,6 +157,7 @@ impl Runtime {
     ///
     /// # Safety
     /// `source` has one block, and on the root `destination` has one for each member. They are apart.
+    #[track_caller]
     pub unsafe fn gather(
         &'static self,
         team: &Team,
@@ -152,6 +166,7 @@ impl Runtime {
         block: usize,
         done: &mut Event,
     ) -> Result<()> {
+        let _call = profile::call("gather", Kind::Collective);
         let call = Call::of_blocks(Name::Gather, team, root, block)?;
         call.check_buffers(&[destination], if team.rank() == root { team.size() } else { 0 })?;
         call.check_buffers(&[source], 1)?;
@@ -167,6 +182,7 @@ impl Runtime {
     ///
     /// # Safety
     /// `source` has one block, and `destination` has one for each member. They are apart.
+    #[track_caller]
     pub unsafe fn allgather(
         &'static self,
         team: &Team,
@@ -174,6 +190,7 @@ impl Runtime {
         block: usize,
         done: &mut Event,
     ) -> Result<()> {
+        let _call = profile::call("allgather", Kind::Collective);
         let call = Call::of_blocks(Name::Allgather, team, 0, block)?;
         call.check_buffers(&[destination], team.size())?;
         call.check_buffers(&[source], 1)?;
@@ -189,6 +206,7 @@ impl Runtime {
     ///
     /// # Safety
     /// `destination` has one block, and on the root `source` has one for each member. They are apart.
+    #[track_caller]
     pub unsafe fn scatter(
         &'static self,
         team: &Team,
@@ -197,6 +215,7 @@ impl Runtime {
         block: usize,
         done: &mut Event,
     ) -> Result<()> {
+        let _call = profile::call("scatter", Kind::Collective);
         let call = Call::of_blocks(Name::Scatter, team, root, block)?;
         call.check_buffers(&[destination], 1)?;
         call.check_buffers(&[source], if team.rank() == root { team.size() } else { 0 })?;
@@ -213,12 +232,14 @@ impl Runtime {
     ///
     /// # Safety
     /// The pieces are valid, and no destination overlaps another piece.
+    #[track_caller]
     pub unsafe fn all_to_all(
         &'static self,
         team: &Team,
         (destinations, sources): (&[Piece], &[Piece]),
         done: &mut Event,
     ) -> Result<()> {
+        let _call = profile::call("all_to_all", Kind::Collective);
         let size = team.size() as usize;
         let own = team.rank() as usize;
         if destinations.len() != size
@@ -232,6 +253,7 @@ impl Runtime {
         }
         let call = Call::new(Name::AllToAll, 0, 0);
         destinations.iter().chain(sources).try_for_each(|piece| call.check_piece(*piece))?;
+        profile::note_bytes(|| sources.iter().map(|piece| piece.len).sum());
         // SAFETY: the plan keeps within the pieces.
         unsafe {
             self.collectives

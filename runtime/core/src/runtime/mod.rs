@@ -20,6 +20,7 @@ use gasline_boot::{Progress, flush_and_exit};
 pub use self::introduction::Interface;
 pub use self::start::init_through;
 pub(crate) use self::start::{Parts, assemble};
+pub(crate) use self::termination::AT_FAILURE;
 use self::termination::Process;
 use crate::am::ActiveMessages;
 use crate::collective::{Collectives, Team};
@@ -31,7 +32,7 @@ use crate::rma::Rma;
 use crate::segment::Segments;
 use crate::thread::Thread;
 use crate::transport::Transport;
-use crate::{Rank, Result, diagnostics};
+use crate::{Rank, Result, diagnostics, profile};
 
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
@@ -227,19 +228,33 @@ impl Runtime {
 
     /// Makes progress until `event` is done.
     #[inline(always)]
+    #[track_caller]
     pub fn wait(&'static self, event: &Event) -> Result<()> {
         if event.is_done() { Ok(()) } else { self.wait_for_pending(event) }
     }
 
     #[inline(never)]
+    #[track_caller]
     fn wait_for_pending(&'static self, event: &Event) -> Result<()> {
-        let _scope = diagnostics::scope(|| tracing::trace_span!("wait"));
-        self.wait_until(|| event.is_done())
+        let _call = profile::call("wait", profile::Kind::Wait);
+        let _scope = diagnostics::scope(|| {
+            let site = profile::current();
+            let message = site.map(|site| site.name.as_str());
+            tracing::trace_span!("wait", message, place = site.map(profile::Site::place))
+        });
+        self.wait_unrecorded(|| event.is_done())
     }
 
     /// Makes progress until `condition` holds.
     #[inline]
-    pub fn wait_until(&'static self, mut condition: impl FnMut() -> bool) -> Result<()> {
+    #[track_caller]
+    pub fn wait_until(&'static self, condition: impl FnMut() -> bool) -> Result<()> {
+        let _call = profile::call("wait_until", profile::Kind::Wait);
+        self.wait_unrecorded(condition)
+    }
+
+    #[inline]
+    fn wait_unrecorded(&'static self, mut condition: impl FnMut() -> bool) -> Result<()> {
         let thread = Thread::client("wait")?;
         let mut wait = Wait::default();
         while !condition() {
@@ -300,6 +315,7 @@ impl Runtime {
 
     /// Collective: leaves the job, in which nothing is in flight.
     pub(crate) fn leave_job(&'static self) -> Result<()> {
+        profile::finish();
         self.transport.net.begin_leaving();
         Process::get().job.finish(&mut || self.progress.poll_while_ending())?;
         self.progress.stop_thread(Nanos::MAX);

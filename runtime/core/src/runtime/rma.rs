@@ -10,8 +10,19 @@ use crate::Result;
 use crate::event::{Completion, Event};
 use crate::layout::{Piece, Strided};
 use crate::memory::Location;
+use crate::profile::{self, Kind};
 use crate::rma::{AtomicDomain, Notice, Signal, Transfer};
 use crate::transport::record::Message;
+
+// These two are for the profile, and see a transfer before it is checked.
+
+fn bytes_of_block(block: &Strided<'_>) -> usize {
+    block.counts.iter().fold(block.element, |bytes, count| bytes.saturating_mul(*count))
+}
+
+fn bytes_of_list(pieces: impl Iterator<Item = Piece>) -> usize {
+    pieces.fold(0, |bytes, piece| bytes.saturating_add(piece.len))
+}
 
 impl Runtime {
     /// Starts to copy `len` bytes from `source` to `address` in the segment of `to`. The source is
@@ -21,6 +32,7 @@ impl Runtime {
     /// `source` is readable until local completion, and the owner of the target range expects it
     /// to change.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn put(
         &'static self,
         to: Location,
@@ -29,6 +41,7 @@ impl Runtime {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("put", Kind::Transfer, to.rank, || len);
         let transfer = Transfer::put("put", to);
         let range = Piece { address, len };
         // SAFETY: the caller's promise.
@@ -39,6 +52,7 @@ impl Runtime {
     ///
     /// # Safety
     /// As for `put`.
+    #[track_caller]
     pub unsafe fn put_from_any(
         &'static self,
         to: Location,
@@ -47,6 +61,7 @@ impl Runtime {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("put", Kind::Transfer, to.rank, || len);
         let transfer = Transfer::put("put", to);
         let range = Piece { address, len };
         // SAFETY: the caller's promise.
@@ -58,6 +73,7 @@ impl Runtime {
     ///
     /// # Safety
     /// As for `put`; and the flag is changed by signals and the processor's atomics only.
+    #[track_caller]
     pub unsafe fn put_signal(
         &'static self,
         to: Location,
@@ -66,6 +82,7 @@ impl Runtime {
         signal: Signal,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("put_signal", Kind::Transfer, to.rank, || len);
         // SAFETY: the caller's promise.
         unsafe { self.rma.put_signal(to, Piece { address, len }, source, signal, completion) }
     }
@@ -76,6 +93,7 @@ impl Runtime {
     /// # Safety
     /// `destination` is writable, and otherwise unused, until completion.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn get(
         &'static self,
         destination: *mut u8,
@@ -84,6 +102,7 @@ impl Runtime {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("get", Kind::Transfer, from.rank, || len);
         let transfer = Transfer::get("get", from);
         let range = Piece { address, len };
         // SAFETY: the caller's promise.
@@ -94,6 +113,7 @@ impl Runtime {
     ///
     /// # Safety
     /// As for `get`.
+    #[track_caller]
     pub unsafe fn get_into_any(
         &'static self,
         destination: *mut u8,
@@ -102,6 +122,7 @@ impl Runtime {
         len: usize,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("get", Kind::Transfer, from.rank, || len);
         let transfer = Transfer::get("get", from);
         let range = Piece { address, len };
         // SAFETY: the caller's promise.
@@ -113,6 +134,7 @@ impl Runtime {
     /// # Safety
     /// As for `put`.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn put_blocking(
         &'static self,
         to: Location,
@@ -120,6 +142,7 @@ impl Runtime {
         source: *const u8,
         len: usize,
     ) -> Result<()> {
+        let _call = profile::call("put_blocking", Kind::BlockingPut);
         let mut done = Event::new();
         // SAFETY: the caller's promise lasts until the wait ends.
         unsafe { self.put(to, address, source, len, Completion::new(&mut done)) }?;
@@ -131,6 +154,7 @@ impl Runtime {
     /// # Safety
     /// As for `get`.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn get_blocking(
         &'static self,
         destination: *mut u8,
@@ -138,6 +162,7 @@ impl Runtime {
         address: usize,
         len: usize,
     ) -> Result<()> {
+        let _call = profile::call("get_blocking", Kind::BlockingGet);
         let mut done = Event::new();
         // SAFETY: the caller's promise lasts until the wait ends.
         unsafe { self.get(destination, from, address, len, Completion::new(&mut done)) }?;
@@ -149,6 +174,7 @@ impl Runtime {
     /// # Safety
     /// As for [`put`](Self::put), for each element.
     #[inline]
+    #[track_caller]
     pub unsafe fn put_strided(
         &'static self,
         to: Location,
@@ -156,6 +182,8 @@ impl Runtime {
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call =
+            profile::transfer("put_strided", Kind::Transfer, to.rank, || bytes_of_block(block));
         let transfer = Transfer::put("strided put", to);
         // SAFETY: the caller's promise.
         unsafe { self.rma.strided(transfer, block, notice.map(Notice::Request), completion) }
@@ -166,12 +194,15 @@ impl Runtime {
     /// # Safety
     /// As for [`get`](Self::get), for each element.
     #[inline]
+    #[track_caller]
     pub unsafe fn get_strided(
         &'static self,
         from: Location,
         block: &Strided<'_>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call =
+            profile::transfer("get_strided", Kind::Transfer, from.rank, || bytes_of_block(block));
         let transfer = Transfer::get("strided get", from);
         // SAFETY: the caller's promise.
         unsafe { self.rma.strided(transfer, block, None, completion) }
@@ -183,6 +214,7 @@ impl Runtime {
     /// # Safety
     /// As for [`put`](Self::put), for each piece; and a clone of a list gives the same pieces.
     #[inline]
+    #[track_caller]
     pub unsafe fn put_vector(
         &'static self,
         to: Location,
@@ -191,6 +223,9 @@ impl Runtime {
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("put_vector", Kind::Transfer, to.rank, || {
+            bytes_of_list(local.clone())
+        });
         let transfer = Transfer::put("vector put", to);
         // SAFETY: the caller's promise.
         unsafe { self.rma.vector(transfer, local, remote, notice.map(Notice::Request), completion) }
@@ -201,6 +236,7 @@ impl Runtime {
     /// # Safety
     /// As for [`get`](Self::get), for each piece; and a clone of a list gives the same pieces.
     #[inline]
+    #[track_caller]
     pub unsafe fn get_vector(
         &'static self,
         local: impl Iterator<Item = Piece> + Clone,
@@ -208,6 +244,9 @@ impl Runtime {
         remote: impl Iterator<Item = Piece> + Clone,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("get_vector", Kind::Transfer, from.rank, || {
+            bytes_of_list(local.clone())
+        });
         let transfer = Transfer::get("vector get", from);
         // SAFETY: the caller's promise.
         unsafe { self.rma.vector(transfer, local, remote, None, completion) }
@@ -219,6 +258,7 @@ impl Runtime {
     /// # Safety
     /// As for `put_strided`.
     #[inline]
+    #[track_caller]
     pub unsafe fn put_strided_with_peer_completion(
         &'static self,
         to: Location,
@@ -226,6 +266,8 @@ impl Runtime {
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call =
+            profile::transfer("put_strided", Kind::Transfer, to.rank, || bytes_of_block(block));
         let transfer = Transfer::put("strided put", to);
         // SAFETY: the caller's promise.
         unsafe { self.rma.strided(transfer, block, notice.map(Notice::PeerCompletion), completion) }
@@ -236,6 +278,7 @@ impl Runtime {
     /// # Safety
     /// As for `put_vector`.
     #[inline]
+    #[track_caller]
     pub unsafe fn put_vector_with_peer_completion(
         &'static self,
         to: Location,
@@ -244,6 +287,9 @@ impl Runtime {
         notice: Option<Message<'_>>,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("put_vector", Kind::Transfer, to.rank, || {
+            bytes_of_list(local.clone())
+        });
         let transfer = Transfer::put("vector put", to);
         // SAFETY: the caller's promise.
         unsafe {
@@ -262,6 +308,7 @@ impl Runtime {
     /// `fetched` is null, or writable for one word until completion. Meanwhile the word is used
     /// through this domain alone.
     #[inline(always)]
+    #[track_caller]
     pub unsafe fn atomic(
         &'static self,
         domain: AtomicDomain,
@@ -270,6 +317,7 @@ impl Runtime {
         fetched: *mut u8,
         completion: Completion<'_>,
     ) -> Result<()> {
+        let _call = profile::transfer("atomic", Kind::Atomic, at.rank, || atomic.ty.size());
         // SAFETY: the caller's promise.
         unsafe { self.rma.atomic(domain, at, address, atomic, fetched, completion) }
     }

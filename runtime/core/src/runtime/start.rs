@@ -17,10 +17,13 @@ use crate::collective::{Collectives, Team};
 use crate::control::Control;
 use crate::device::Devices;
 use crate::platform::Platform;
+use crate::profile;
+use crate::progress::ask_for_short_slices;
 use crate::progress::{Arrangement, ProgressEngine};
 use crate::rma::Rma;
 use crate::segment::Segments;
 use crate::sync::{leak, lock};
+use crate::thread::spawn_own;
 use crate::topology::{Topology, host_identity};
 use crate::transport::Transport;
 use crate::transport::net::Network;
@@ -90,6 +93,7 @@ pub fn init_through(interface: Interface, config: &Config) -> Result<&'static Ru
     })?;
     let runtime = RUNTIME.get_or_init(|| assemble(parts));
     Process::get().watch_for_exit(runtime);
+    start_recording(job, runtime)?;
     if runtime.progress_mode() != Progress::Off && !config.defer_progress_thread {
         runtime.progress.spawn_thread()?;
     }
@@ -103,6 +107,29 @@ pub fn init_through(interface: Interface, config: &Config) -> Result<&'static Ru
     Ok(runtime)
 }
 
+fn start_recording(job: &'static Job, runtime: &'static Runtime) -> Result<()> {
+    let settings = &runtime.segments.settings;
+    if settings.profile.is_some() || settings.strict || diagnostics::is_tracing() {
+        profile::start(job.size());
+    }
+    if settings.profile.is_none() {
+        return Ok(());
+    }
+    let sampler = profile::Sampler::new(job, runtime.conduit());
+    let sample = |_| {
+        // Otherwise it would run mostly when a thread waits, and so see too little computing.
+        ask_for_short_slices();
+        sampler.run();
+    };
+    spawn_own("gasline-profile", &runtime.progress.arrangement.thread_cpus, sample).map_err(
+        |cause| {
+            Error::resource(format!(
+                "cannot start the profile's thread: {cause}; raise `ulimit -u`"
+            ))
+        },
+    )
+}
+
 fn connect(
     job: &'static Job,
     claim: Claim,
@@ -114,6 +141,7 @@ fn connect(
     unsafe { gasnet_variables::export_peer_timeout() }?;
     let settings = Settings::from_env()?;
     diagnostics::start(job, &settings)?;
+    settings.profile.as_deref().map(|path| job.start_profile(path)).transpose()?;
     let _scope = diagnostics::scope(|| tracing::trace_span!("start"));
     let wanted = settings.conduit.as_deref().or(config.conduit.as_deref());
     let driver = wanted.map(conduits::named).transpose()?;

@@ -20,7 +20,7 @@ use nix::unistd::{Pid, gettid};
 use super::linger::Linger;
 use super::{Runtime, exit_hooks};
 use crate::platform::{Nanos, Platform};
-use crate::{Error, Result, diagnostics};
+use crate::{Error, Result, diagnostics, profile};
 
 /// How much longer than the other ranks a thread waits for the one that is ending the process,
 /// which may be waiting for it.
@@ -31,6 +31,8 @@ const LONGEST_RENEWAL: Duration = Duration::from_secs(60);
 const RENEWAL: Duration = Duration::from_millis(250);
 
 static PROCESS: OnceLock<Process> = OnceLock::new();
+/// What the layer above has to say if the job fails.
+pub static AT_FAILURE: OnceLock<fn()> = OnceLock::new();
 static ENDING: OnceLock<Ending> = OnceLock::new();
 
 pub struct Process {
@@ -160,6 +162,7 @@ impl Process {
         }
         // The launcher may have to kill this process while it waits.
         flush_c_streams();
+        profile::finish();
         if self.job.may_kill() && is_new {
             self.print_stats_and_flush_trace(runtime);
         }
@@ -174,6 +177,7 @@ impl Process {
         };
         let progress: &mut dyn FnMut() = if is_new { &mut progress } else { &mut || {} };
         let settled = self.job.exit(ending.status, ending.reason.as_deref(), progress);
+        explain(settled);
         self.print_stats_and_flush_trace(runtime);
         *ending.settled.get_or_init(|| settled)
     }
@@ -183,6 +187,7 @@ impl Process {
             let _ = std::io::stderr().write_all(runtime.progress.stats().as_bytes());
         }
         diagnostics::flush();
+        profile::finish();
     }
 }
 
@@ -218,6 +223,10 @@ impl Renewal {
     }
 }
 
+fn explain(status: i32) {
+    AT_FAILURE.get().filter(|_| status != 0).inspect(|explain| explain());
+}
+
 fn runtime() -> &'static Runtime {
     Runtime::current().expect("the layers are idle until the runtime has started")
 }
@@ -247,10 +256,12 @@ impl Platform for Process {
                 Order::Report => {
                     let mut lines = runtime().progress.waiting_for();
                     lines.extend(self.linger.waiting_for());
+                    lines.extend(profile::calls_under_way());
                     self.job.report(&lines);
                 }
                 Order::Watch => Self::get().linger.start_watcher(runtime()),
                 Order::End(status) if claim(status, None).1 => {
+                    explain(status);
                     self.print_stats_and_flush_trace(runtime());
                     flush_and_exit(status)
                 }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::AcqRel;
 use std::sync::atomic::fence;
 
 use bytemuck::Pod;
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Awaited, Direction, Extension, placed};
 use gasline_pshm::copy;
 use smallvec::SmallVec;
@@ -65,6 +66,7 @@ impl<T: Pod> DistArray<T> {
         start: usize,
         buffer: *mut [T],
     ) -> Result<()> {
+        let _call = profile::call(call, Kind::Transfer);
         let layout = self.layout;
         let end = start.saturating_add(buffer.len());
         if end > layout.len {
@@ -104,8 +106,10 @@ impl<T: Pod> DistArray<T> {
                 } else if stride == 1 {
                     let (to, from) =
                         ends(direction, local(run).cast(), (part.mapped + offset) as _);
+                    profile::note_transfer(part.owner, run.count * size_of::<T>());
                     copy(to, from, run.count * size_of::<T>());
                 } else {
+                    profile::note_transfer(part.owner, run.count * size_of::<T>());
                     has_mapped = true;
                 }
             }
@@ -140,6 +144,7 @@ impl<T: Pod> DistArray<T> {
         indices: &[usize],
         values: *mut T,
     ) -> Result<()> {
+        let _call = profile::call(call, Kind::Transfer);
         let parts = self.shared.allocation.parts(call)?;
         let is_confined = client(call).is_err();
         if direction == Direction::Put || is_confined {
@@ -160,6 +165,9 @@ impl<T: Pod> DistArray<T> {
                 );
                 if copied.is_none() {
                     return check_indices(call, indices, self.len());
+                }
+                if profile::is_recording() {
+                    note_owners::<T>(self.layout, parts, indices);
                 }
             } else {
                 self.copy_by_windows(call, direction, indices, values)?;
@@ -192,6 +200,23 @@ impl<T: Pod> DistArray<T> {
         }
         // SAFETY: the caller's promise.
         windows.iter_mut().try_for_each(|window| unsafe { window.finish(direction) })
+    }
+}
+
+/// For the profile. To find every index's owner again would slow a gather by a third, so a long one's
+/// bytes are shared among the owners of a sample.
+#[cold]
+fn note_owners<T>(layout: Layout, parts: &[Part], indices: &[usize]) {
+    const SAMPLE: usize = 1024;
+    let mut counts = vec![0; parts.len()];
+    let mut position = 0;
+    for chunk in indices.chunks(indices.len().div_ceil(SAMPLE).max(1)) {
+        // A fixed place in each chunk could fall in step with the indices.
+        position = (position + 7) % chunk.len();
+        counts[layout.locate(chunk[position]).0 as usize] += chunk.len();
+    }
+    for (part, count) in parts.iter().zip(counts).filter(|(_, count)| *count > 0) {
+        profile::note_transfer(part.owner, count * size_of::<T>());
     }
 }
 
@@ -337,6 +362,7 @@ impl<T: Pod> Window<T> {
             // SAFETY: the caller's promise; `far` has room, and is left alone until `done` is done.
             unsafe {
                 if part.mapped != 0 {
+                    profile::note_transfer(part.owner, places.len() * size_of::<T>());
                     let mapped = part.mapped as *mut T;
                     let copy =
                         |at| copy_one(direction, values.add(at % WINDOW), mapped.add(at / WINDOW));

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
+use gasline_core::extension::profile::{self, Kind};
 use gasline_pshm::copy;
 
 use super::DistArray;
@@ -17,6 +18,7 @@ use crate::memory::gate::Gate;
 use crate::messages::message::{take, with_scratch};
 use crate::messages::messenger::{RESULTS, Request, stray};
 use crate::messages::outbox::{Order, Writer};
+use crate::messages::recording::Caller;
 use crate::messages::route::{Route, Signature};
 
 /// An element's offset on its owner, and the operand.
@@ -138,7 +140,7 @@ impl<T, U: Pod> Updater<'_, T, U> {
     pub fn update(&mut self, index: usize, operand: U) -> Result<()> {
         check_index("update", index, self.layout.len)?;
         let (rank, offset) = self.layout.locate(index);
-        self.writer.push(rank, [bytes_of(&Update(offset as u64, operand))])
+        self.writer.push(Caller::here("update"), rank, [bytes_of(&Update(offset as u64, operand))])
     }
 
     /// Applies each operand at its index, with few messages and after this updater's earlier updates.
@@ -158,6 +160,7 @@ impl<T, U: Pod> Updater<'_, T, U> {
     where
         T: Pod,
     {
+        let _call = profile::call("fetch_update", Kind::Transfer);
         let _pass = self.gate.pass("fetch_update", &self.array)?;
         self.writer.wait()?;
         self.writer.route().call_many(

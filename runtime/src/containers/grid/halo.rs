@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bytemuck::Pod;
+use gasline_core::extension::profile;
 use gasline_core::extension::{Awaited, Extension};
 use gasline_pshm::{Spaced, copy_strided};
 
@@ -291,6 +292,7 @@ impl<T: Pod, const N: usize> Exchanger<T, N> {
                 let source = if axis.runs == 1 {
                     (face.start.cast_const(), bytes)
                 } else if let Some(to_mapped) = neighbour.to_mapped {
+                    profile::note_transfer(neighbour.owner, bytes);
                     let there = (mailbox + FACE).wrapping_add(to_mapped);
                     axis.copy::<T>(axis.packed(there as *const T), face);
                     (face.start.cast_const(), 0)

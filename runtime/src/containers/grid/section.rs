@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::AcqRel;
 use std::sync::atomic::fence;
 
 use bytemuck::{Pod, zeroed_vec};
+use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Awaited, Direction, Extension, Locate, placed};
 use gasline_pshm::copy;
 
@@ -64,6 +65,7 @@ impl<T: Pod, const N: usize> Grid<T, N> {
         section: [Range<usize>; N],
         buffer: *mut [T],
     ) -> Result<()> {
+        let _call = profile::call(call, Kind::Transfer);
         for (&Range { start, end }, len) in section.iter().zip(self.shape()) {
             if start > end || end > len {
                 return Err(Error::BadRange { call: placed(call), start, end, len });

@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut, Index, IndexMut, Range};
 
 use bytemuck::Pod;
 use gasline_core::extension::Locate;
+use gasline_core::extension::profile::{self, Kind};
 
 use super::halo::Exchanger;
 use super::indices::Indices;
@@ -202,6 +203,7 @@ impl<T: Pod, const N: usize> Tile<'_, T, N> {
     /// If the kernel of a tile next to this one has returned without the call, or is accumulating.
     #[track_caller]
     pub fn exchange_halos(&mut self) -> Result<()> {
+        let _call = profile::call("exchange_halos", Kind::Collective);
         self.exchanger.exchange(&mut self.cells).here()
     }
 
@@ -227,6 +229,7 @@ impl<T: Pod, const N: usize> Tile<'_, T, N> {
     /// If the kernel of a tile next to this one has returned without the call, or is exchanging.
     #[track_caller]
     pub fn accumulate_halos(&mut self, combine: impl FnMut(&mut T, T)) -> Result<()> {
+        let _call = profile::call("accumulate_halos", Kind::Collective);
         self.exchanger.accumulate(&mut self.cells, combine).here()
     }
 

@@ -212,7 +212,7 @@ fn a_rank_among_1000_hosts_of_128_keeps_to_its_share_of_queue_pairs() {
             let to = Remote { rank: peer, key: Default::default(), offset: 0 };
             // SAFETY: the conduit is closed before the source is dropped.
             let mut put =
-                |len| unsafe { conduit.rdma().unwrap().try_put(to, large.as_ptr(), len, 0) };
+                |len| unsafe { conduit.rdma().unwrap().try_put(to, large.as_ptr(), len, None, 0) };
             assert_eq!(put(8).unwrap(), Posted::Declined);
             assert_eq!(put(large.len()).unwrap(), Posted::Retry);
         }

@@ -20,7 +20,7 @@ use crate::job::store::Session;
 use crate::link::{Frame, Link, Wire, frame};
 use crate::stdio::{is_output_full, say};
 use crate::times::TIMED_OUT;
-use crate::{flush_and_exit, local_host_name};
+use crate::{flush_and_exit, local_host_name, profile};
 
 /// How long a rank has to obey an order to end, before the router ends it. One that computes with no
 /// progress thread never hears the order.
@@ -202,6 +202,7 @@ impl Router {
             }
         }
         if let Some(dead) = lost {
+            profile::with_own(profile::Collector::finish);
             // Most launchers end the job sooner, and with the dead rank's own status.
             let turn = if Some(dead) == parent { stagger(rank) } else { Duration::ZERO };
             let line = format!("rank {rank} on {}: rank {dead} has died", local_host_name());
@@ -228,7 +229,11 @@ impl Router {
         }
         match (&mut self.edges.parent, message) {
             (Some((_, link)), message) => link.outbox.send(&message),
-            (None, Message::Part { bytes }) => self.send_down(Message::Whole { bytes }),
+            (None, Message::Profile { figures }) => profile::with_own(|own| own.add(figures)),
+            (None, Message::Part { bytes }) => {
+                profile::with_own(|own| own.is_ending().then(|| own.finish())?);
+                self.send_down(Message::Whole { bytes });
+            }
             (None, Message::Stances { bytes }) => {
                 let mut unread = &bytes[..];
                 let stances: Option<Vec<_>> =
@@ -306,6 +311,7 @@ impl Router {
             let _ = spawn("gasline-exit", move || flush_and_exit(status));
         }
         if let Some(Verdict { status, line, .. }) = self.verdict.take_if(|it| it.at <= now) {
+            profile::with_own(profile::Collector::finish);
             line.inspect(|line| say(line));
             abandon(Some(&*self.session.store), status);
         }

@@ -37,6 +37,8 @@ pub enum Message {
     Report,
     /// Up.
     Answer { rank: u32, lines: Vec<String> },
+    /// Up.
+    Profile { figures: crate::profile::Figures },
     /// Down: ranks that have not come to an end by themselves are to end now.
     End { status: i32 },
     /// From a rank's router to the rank.
