@@ -8,6 +8,7 @@ mod install;
 mod last_words;
 mod layout;
 mod model;
+mod observed;
 mod package;
 mod sanitizers;
 mod starts;

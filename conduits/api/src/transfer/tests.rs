@@ -8,6 +8,7 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::*;
+use crate::Quota;
 use crate::{Error, Pool, RegionKey, Registrar};
 
 const SEGMENT: usize = 40_000;
