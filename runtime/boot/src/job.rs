@@ -20,6 +20,7 @@ use gasline_report::profile::Snapshot;
 pub use self::{foreign::fuzz::router_messages, pmi::fuzz::pmi_replies};
 use crate::ending::{Decision, Stance};
 use crate::limits::allowed_cpus;
+use crate::message::Answer;
 use crate::message::{Identity, MAX_CONTRIBUTION};
 use crate::profile::{self, Collector, Figures};
 use crate::stdio::say;
@@ -88,7 +89,7 @@ trait Launcher: Send + Sync {
     fn poll_control(&self) -> Option<Order> {
         None
     }
-    fn report(&self, _lines: &[String]) {}
+    fn report(&self, _answer: Answer) {}
     fn warn(&self, text: &str) {
         say(&format!("warning: {text}"));
     }
@@ -180,9 +181,11 @@ impl Job {
         self.launcher.poll_control()
     }
 
-    /// Answers [`Order::Report`]. The launcher merges lines that are equal across ranks.
-    pub fn report(&self, lines: &[String]) {
-        self.launcher.report(lines);
+    /// Answers [`Order::Report`]. The launcher merges lines that are equal across ranks. Those of
+    /// `slow` are left out if they take too long.
+    pub fn report(&self, lines: Vec<String>, slow: impl FnOnce() -> Vec<String>) {
+        self.launcher.report(Answer { lines, has_more: true });
+        self.launcher.report(Answer { lines: slow(), has_more: false });
     }
 
     /// Prints a warning. `gasline run` prints it once, however many ranks give it.

@@ -49,7 +49,7 @@ pub enum Request {
     },
     Finish,
     Report {
-        lines: Vec<String>,
+        answer: Answer,
     },
     Warn {
         text: String,
@@ -84,4 +84,18 @@ pub enum Notice {
     Report,
     Watch,
     Decided { decision: Decision },
+}
+
+/// A rank's part of a hang report.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub lines: Vec<String>,
+    /// Whether the program's lines will follow. To look them up can take seconds.
+    pub has_more: bool,
+}
+
+impl Answer {
+    pub fn only(line: &str) -> Self {
+        Self { lines: vec![line.into()], has_more: false }
+    }
 }

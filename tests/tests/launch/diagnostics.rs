@@ -58,7 +58,7 @@ fn a_timeline_holds_every_ranks_handlers_and_collectives() {
     let traced = |job: Job| job.flags(["--trace"]).flags([&path]).directory(scratch.path()).run();
     traced(on_two_hosts(ranks(4, "attach 1M"))).succeeded();
     assert_eq!(count(&path, "M", "process_name"), 4);
-    assert_eq!((count(&path, "X", "request"), count(&path, "X", "reply")), (16, 16));
+    assert_eq!([200, 201].map(|index| count(&path, "X", &format!("handler {index}"))), [16, 16]);
     assert!(count(&path, "b", "barrier") >= 4);
     assert_eq!(count(&path, "b", "barrier"), count(&path, "e", "barrier"));
 
@@ -66,7 +66,7 @@ fn a_timeline_holds_every_ranks_handlers_and_collectives() {
     assert_eq!(count(&path, "X", "start"), 3);
 
     hydra(2, bare("attach 1M")).env("GASLINE_TRACE", &path).run().succeeded();
-    assert_eq!(count(&path.with_added_extension("1"), "X", "request"), 2);
+    assert_eq!(count(&path.with_added_extension("1"), "X", "handler 200"), 2);
     ranks(2, "hang").flags(["--trace", "/no/such"]).run().exited(2).said_only(&["/no/such"]);
 }
 

@@ -83,7 +83,7 @@ fn half_set_variables_are_refused() {
         ("OMPI_COMM_WORLD_SIZE=2", "PMIx"),
         ("SLURM_STEP_NUM_TASKS=4", "--mpi=pmi2"),
         ("GASLINE_RANK=1", "GASLINE_JOB"),
-        ("GASLINE_JOB=77:1:3", "must leave it open"),
+        ("GASLINE_JOB=77:1:4", "must leave it open"),
         ("GASLINE_JOB=77:1:999", "versions"),
     ] {
         bare("hello")

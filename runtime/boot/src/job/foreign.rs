@@ -32,6 +32,7 @@ use super::store::{Session, Store};
 use super::{Job, Launcher, ORPHANED, Order, Rounds, backoff, local_identity, lock};
 use crate::ending::{AFTER_EXIT, AFTER_FAULT, Decision, Stance};
 use crate::link::{Link, Wire, wait_for};
+use crate::message::Answer;
 use crate::message::Identity;
 use crate::stdio::{BEFORE_EXIT, say, try_flush_rust_stdout};
 use crate::threads::{as_library, as_own_thread};
@@ -278,7 +279,7 @@ impl Foreign {
     /// Gives `line` as this rank's report, if one is owed.
     fn answer(&self, state: &mut State, line: &str) {
         if std::mem::take(&mut state.owes_report) {
-            state.send(&Message::Answer { rank: self.rank, lines: vec![line.into()] });
+            state.send(&Message::Answer { rank: self.rank, answer: Answer::only(line) });
         }
     }
 
@@ -406,8 +407,8 @@ impl Launcher for &'static Foreign {
         }
     }
 
-    fn report(&self, lines: &[String]) {
-        self.state().send(&Message::Answer { rank: self.rank, lines: lines.to_vec() });
+    fn report(&self, answer: Answer) {
+        self.state().send(&Message::Answer { rank: self.rank, answer });
     }
 
     fn profile(&self, figures: crate::profile::Figures) {

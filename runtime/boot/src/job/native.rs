@@ -19,7 +19,7 @@ use super::{Job, Launcher, ORPHANED, Order, Rounds};
 use crate::ending::{Decision, Stance};
 use crate::link::{Inbox, Outbox, is_own_user, wait_for};
 use crate::message::{
-    AGENT_VARIABLE, Identity, JOB_VARIABLE, NO_COMMENT, Notice, Request, VERSION,
+    AGENT_VARIABLE, Answer, Identity, JOB_VARIABLE, NO_COMMENT, Notice, Request, VERSION,
 };
 use crate::times::Times;
 use crate::{Result, error, flush_and_exit, quoted};
@@ -190,7 +190,7 @@ impl Launcher for Native {
                 flush_and_exit(status);
             }
             if std::mem::take(&mut state.report) {
-                self.report(&["waiting for other ranks at start-up".into()]);
+                self.report(Answer::only("waiting for other ranks at start-up"));
             }
             wait_for(self.socket.as_fd(), PollFlags::POLLIN, None);
         }
@@ -268,8 +268,8 @@ impl Launcher for Native {
         }
     }
 
-    fn report(&self, lines: &[String]) {
-        self.send(&Request::Report { lines: lines.to_vec() });
+    fn report(&self, answer: Answer) {
+        self.send(&Request::Report { answer });
     }
 
     fn warn(&self, text: &str) {

@@ -1,6 +1,9 @@
 //! Merging what ranks are waiting for into a few lines.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::message::Answer;
 
 /// Beyond this many lines, those that differ only in the ranks that they name are merged.
 const MAX_DETAILED_LINES: usize = 12;
@@ -39,11 +42,16 @@ pub fn name_hosts<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
     if hosts.next().is_some() { named + " and other hosts" } else { named }
 }
 
+/// How long ranks may read debugging information without one of them finishing.
+const LOOKING_UP: Duration = Duration::from_secs(5);
+
 /// The answers so far to one request for a report.
 #[derive(Default)]
 pub struct Report {
     lines: BTreeMap<String, BTreeSet<u32>>,
     pub awaited: BTreeSet<u32>,
+    /// The ranks that have answered, and are looking up the program's lines.
+    looking: BTreeSet<u32>,
 }
 
 impl Report {
@@ -52,15 +60,26 @@ impl Report {
     }
 
     /// Takes the answer of `rank`, and says whether it was awaited.
-    pub fn answer(&mut self, rank: u32, lines: &[String]) -> bool {
-        if !self.awaited.remove(&rank) {
+    pub fn answer(&mut self, rank: u32, Answer { lines, has_more }: &Answer) -> bool {
+        let is_first = self.awaited.remove(&rank);
+        if !is_first && !self.looking.remove(&rank) {
             return false;
         }
+        self.looking.extend(has_more.then_some(rank));
         lines.iter().for_each(|line| self.add(rank, line));
-        if lines.is_empty() {
+        if is_first && lines.is_empty() {
             self.add(rank, "nothing is pending: it is computing, or waiting on its own condition");
         }
         true
+    }
+
+    /// How long to wait for the next answer, if a first one may take `usual`.
+    pub fn patience(&self, usual: Duration) -> Duration {
+        match (self.looking.is_empty(), self.awaited.is_empty()) {
+            (false, _) => LOOKING_UP,
+            (true, false) => usual,
+            (true, true) => Duration::ZERO,
+        }
     }
 
     /// One line for each distinct answer, in the order of the ranks.

@@ -13,7 +13,7 @@ use super::process::{expire, signal_name};
 use super::protocol::{Death, Down, LAST_OUTPUT};
 use super::report::{Report, name_hosts, name_ranks};
 use crate::ending::{AFTER_EXIT, AFTER_FAULT, revise_end};
-use crate::message::{NO_COMMENT, Notice, Request};
+use crate::message::{Answer, NO_COMMENT, Notice, Request};
 use crate::times::{TIMED_OUT, Times};
 
 /// How long ranks may go without one of them answering a request for a report.
@@ -225,7 +225,7 @@ impl Termination {
                     self.wind_down();
                 }
             }
-            Request::Report { lines } => self.answer(rank, &lines, now),
+            Request::Report { answer } => self.answer(rank, &answer, now),
             Request::Warn { text } => self.warn(text),
             Request::Profile { figures } => self.actions.push(Action::Profile(figures)),
             Request::Trace { events } => self.actions.push(Action::Trace(events)),
@@ -383,16 +383,15 @@ impl Termination {
                 State::Gone => report.add(rank, "has exited"),
             }
         }
-        self.report_by = Some(if report.awaited.is_empty() { now } else { now + REPORT_TIMEOUT });
+        self.report_by = Some(now + report.patience(REPORT_TIMEOUT));
         self.report = Some((report, then));
         self.tell(Notice::Report);
     }
 
-    fn answer(&mut self, rank: u32, lines: &[String], now: Instant) {
+    fn answer(&mut self, rank: u32, answer: &Answer, now: Instant) {
         let Some((report, _)) = &mut self.report else { return };
-        if report.answer(rank, lines) {
-            self.report_by =
-                Some(if report.awaited.is_empty() { now } else { now + REPORT_TIMEOUT });
+        if report.answer(rank, answer) {
+            self.report_by = Some(now + report.patience(REPORT_TIMEOUT));
         }
     }
 

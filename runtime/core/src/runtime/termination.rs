@@ -256,8 +256,7 @@ impl Platform for Process {
                 Order::Report => {
                     let mut lines = runtime().progress.waiting_for();
                     lines.extend(self.linger.waiting_for());
-                    lines.extend(profile::calls_under_way());
-                    self.job.report(&lines);
+                    self.job.report(lines, profile::calls_under_way);
                 }
                 Order::Watch => Self::get().linger.start_watcher(runtime()),
                 Order::End(status) if claim(status, None).1 => {

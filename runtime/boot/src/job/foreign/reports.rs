@@ -9,6 +9,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 use crate::launch::report::Report;
+use crate::message::Answer;
 use crate::stdio::say;
 
 /// How long ranks may go without one of them answering.
@@ -72,10 +73,10 @@ impl Collector {
         is_new
     }
 
-    pub fn add(&mut self, rank: u32, lines: &[String]) {
+    pub fn add(&mut self, rank: u32, answer: &Answer) {
         let Some((report, deadline)) = &mut self.pending else { return };
-        if report.answer(rank, lines) {
-            *deadline = Instant::now() + ANSWER_TIMEOUT * u32::from(!report.awaited.is_empty());
+        if report.answer(rank, answer) {
+            *deadline = Instant::now() + report.patience(ANSWER_TIMEOUT);
         }
     }
 

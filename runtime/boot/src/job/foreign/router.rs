@@ -242,7 +242,7 @@ impl Router {
                 self.send_down(Message::Decided { decision });
             }
             (None, Message::Watch) => self.send_down(Message::Watch),
-            (None, Message::Answer { rank, lines }) => self.collector.add(rank, &lines),
+            (None, Message::Answer { rank, answer }) => self.collector.add(rank, &answer),
             (None, Message::WantReport) if !self.collector.is_echo() => self.ask_for_report(),
             _ => {}
         }

@@ -36,7 +36,7 @@ pub enum Message {
     /// Down.
     Report,
     /// Up.
-    Answer { rank: u32, lines: Vec<String> },
+    Answer { rank: u32, answer: crate::message::Answer },
     /// Up.
     Profile { figures: crate::profile::Figures },
     /// Down: ranks that have not come to an end by themselves are to end now.
