@@ -1,5 +1,6 @@
 //! Each application checks its own answer. Here they run on each conduit that needs no adapter.
 
+mod profile;
 mod small;
 
 use std::io::Write;
