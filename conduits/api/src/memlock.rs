@@ -28,6 +28,12 @@ pub fn available() -> Option<u64> {
     Some(limit().filter(|_| !is_exempt)?.saturating_sub(pinned()))
 }
 
+/// How many channels the limit allows. Each may lock some 10 MiB of queues and buffers, and most of the
+/// limit is left for the program's memory.
+pub fn affordable_channels() -> usize {
+    available().map_or(usize::MAX, |bytes| (bytes / (64 << 20)).max(1) as usize)
+}
+
 /// The error for a failure to `action` ("register the segment"), which had to lock `len` more
 /// bytes. It blames the limit only if the need exceeds it.
 pub fn explain(action: &str, len: usize, cause: impl Display) -> Error {

@@ -113,7 +113,7 @@ pub fn probe() -> Result<Probe> {
         nics,
         affordable_channels: match rules.endpoint.0 {
             Cost::Memory => 4,
-            Cost::Queues if memlock::available().is_none() => nics,
+            Cost::Queues => nics.min(memlock::affordable_channels()),
             _ => 1,
         },
     })
@@ -219,9 +219,9 @@ fn prefer(offers: &mut Vec<Info>, test: impl Fn(&Info) -> bool) {
 /// Collective: the channels that it takes for this rank to use its share of the NICs.
 pub fn channels_for_nics(mut setup: Setup<'_>) -> Result<usize> {
     let Usable { offers, survey, .. } = survey(&mut setup)?;
-    // Each channel's queues and buffers count against the limit.
-    let is_short_of_memory = !offers[0].rules.uses_sockets() && memlock::available().is_some();
-    Ok(if is_short_of_memory { 1 } else { survey.spread().channels })
+    let affordable =
+        if offers[0].rules.uses_sockets() { usize::MAX } else { memlock::affordable_channels() };
+    Ok(survey.spread().channels.min(affordable))
 }
 
 /// What a channel is to use.

@@ -46,8 +46,7 @@ pub fn probe() -> Result<Probe> {
         detail,
         accelerated: ports.iter().all(Port::is_hardware),
         nics: ports.len(),
-        // Each channel's queues and buffers count against the limit.
-        affordable_channels: if memlock::available().is_some() { 1 } else { usize::MAX },
+        affordable_channels: memlock::affordable_channels(),
     })
 }
 
@@ -55,7 +54,7 @@ pub fn probe() -> Result<Probe> {
 pub fn channels_for_nics(mut setup: Setup<'_>) -> Result<usize> {
     memlock::raise_limit();
     let sets = Choice::new(&Settings::read()?, &mut setup)?.total.div_ceil(MAX_RAILS);
-    Ok(if memlock::available().is_some() { 1 } else { sets })
+    Ok(sets.min(memlock::affordable_channels()))
 }
 
 /// Opens the rails and learns every rank's addresses. It connects to nobody.
