@@ -75,7 +75,7 @@
 #define GASNET_NATIVE_NP_ALLOC_REQ_MEDIUM 1
 #define GASNET_NATIVE_NP_ALLOC_REP_MEDIUM 1
 
-/* Only x86-64 has one page size; elsewhere this is the largest that Linux uses. */
+/* Only x86-64 has one size of page and of cache line; elsewhere these are the largest in use. */
 #ifdef __x86_64__
 #define GASNETT_PAGESHIFT 12
 #define GASNETT_PAGESIZE 4096
@@ -83,7 +83,7 @@
 #else
 #define GASNETT_PAGESHIFT 16
 #define GASNETT_PAGESIZE 65536
-#define GASNETT_CACHE_LINE_BYTES 128
+#define GASNETT_CACHE_LINE_BYTES 256
 #endif
 #define GASNET_PAGESIZE GASNETT_PAGESIZE
 

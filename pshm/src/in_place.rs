@@ -16,9 +16,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crate::lease::{Lease, Leased};
 use crate::line::{Line, Record, body};
+use crate::padded::CachePadded;
 use crate::sync::AtomicU64;
 
-/// The longest record that fits one line.
+/// The longest record that fits the smallest line.
 pub const MAX_IN_PLACE_REPLY: usize = 56;
 
 // The states of such a line, above the length in its header.
@@ -67,9 +68,11 @@ impl Drop for InPlaceReply {
 pub const WAITING: u64 = 1 << 31;
 
 /// Valid, and free, when all zero.
-#[repr(C, align(128))]
+#[repr(C)]
 #[cfg_attr(test, derive(Default))]
 pub struct ReplyWatch {
+    /// It starts on a line, and shares none.
+    alignment: [CachePadded<()>; 0],
     /// Zero, or an open request: the distance in lines from here to its line, and its stamp.
     request: AtomicU64,
     lease: Lease,

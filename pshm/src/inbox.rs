@@ -21,12 +21,11 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crossbeam_utils::CachePadded;
-
-use crate::line::{Line, Record, body, lines_for, room_in};
+use crate::line::{LINE, Line, Record, body, lines_for, room_in};
+use crate::padded::CachePadded;
 use crate::sync::{AtomicBool, AtomicU64};
 
-pub const LINES: u64 = if cfg!(test) { 4 } else { 8192 };
+pub const LINES: u64 = if cfg!(test) { 4 } else { (512 << 10) / LINE as u64 };
 
 /// The longest record: 64 KiB of payload with its headers.
 pub const MAX_RECORD: usize = if cfg!(test) { 100 } else { (64 << 10) + 248 };

@@ -26,14 +26,13 @@ use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crossbeam_utils::CachePadded;
-
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, OPEN, ReplyWatch, WAITING, len_in};
 use crate::lease::{Flag, InUse, Lease, Leased, Ticket};
-use crate::line::{Line, Record, body, body_at, lines_for, prefetch_for_write, room_in};
+use crate::line::{LINE, Line, Record, body, body_at, lines_for, prefetch_for_write, room_in};
+use crate::padded::CachePadded;
 use crate::sync::{AtomicBool, AtomicU64};
 
-pub const LINES: u64 = if cfg!(test) { 4 } else { 1024 };
+pub const LINES: u64 = if cfg!(test) { 4 } else { (64 << 10) / LINE as u64 };
 
 /// The longest record: 16 KiB of payload with its headers.
 pub const MAX_RECORD: usize = if cfg!(test) { 100 } else { (16 << 10) + 120 };
@@ -51,7 +50,7 @@ const AHEAD: u64 = 8;
 
 /// The most lines of a record that is marked as part of a stream. The ring holds too few longer ones
 /// for a reader to drop back.
-const LONGEST_IN_STREAM: u64 = 32;
+const LONGEST_IN_STREAM: u64 = 2048 / LINE as u64;
 
 /// In a header, above the length: the record is in the first or the second payload slot.
 const IN_PAYLOAD_SLOT: [u64; 2] = [1 << 60, 1 << 59];

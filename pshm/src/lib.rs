@@ -7,7 +7,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `neighbourhood`, `mailbox`, `memory` | meeting, and the layout of what is shared |
+//! | `neighbourhood`, `mailbox`, `memory`, `padded` | meeting, and the layout of what is shared |
 //! | `sender`, `reader` | choosing a ring for a record; running handlers on any polling thread |
 //! | `lane`, `inbox`, `line` | the two kinds of ring |
 //! | `in_place` | a reply that is written over its request |
@@ -30,6 +30,7 @@ mod memory;
 #[cfg(test)]
 mod models;
 mod neighbourhood;
+mod padded;
 mod process;
 mod reader;
 mod sender;
@@ -43,8 +44,11 @@ pub use in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 pub use lane::MAX_RECORD as MAX_LANE_RECORD;
 pub use line::Record;
 pub use mailbox::{Class, MAILBOX_BYTES, MAX_RECORD, STAGING_BYTES};
-pub use memory::{Handle, Mapping, Shareable, Shared, huge_page_size, page_size};
+pub use memory::{
+    Handle, Mapping, Shareable, Shared, huge_page_size, page_size, segment_alignment,
+};
 pub use neighbourhood::{Address, Invitation, Neighbourhood};
+pub use padded::CachePadded;
 pub use process::Process;
 pub use reader::Mark;
 pub use sender::{Sender, Slot};

@@ -6,11 +6,14 @@ use std::cell::UnsafeCell;
 
 use crate::sync::AtomicU64;
 
-const LINE: usize = 64;
+/// The largest that a processor of this architecture has, so that two records never share one.
+pub const LINE: usize = if cfg!(any(target_arch = "x86_64", test)) { 64 } else { 256 };
 const HEADER: usize = 8;
 
 /// A cache line. A record starts after the header of one line and runs on over whole lines.
-#[repr(C, align(64))]
+#[repr(C)]
+#[cfg_attr(any(target_arch = "x86_64", test), repr(align(64)))]
+#[cfg_attr(not(any(target_arch = "x86_64", test)), repr(align(256)))]
 #[derive(Debug)]
 pub struct Line {
     pub header: AtomicU64,

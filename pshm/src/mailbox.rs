@@ -14,14 +14,13 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crossbeam_utils::CachePadded;
-
 use crate::barrier::Barriers;
 use crate::doorbell::Armed;
 use crate::in_place::ReplyWatch;
 use crate::inbox::Inbox;
 use crate::lane::Lane;
 use crate::lease::{Flag, MAX_LEASES, Registry};
+use crate::padded::CachePadded;
 
 pub use crate::inbox::MAX_RECORD;
 

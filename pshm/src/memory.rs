@@ -34,6 +34,21 @@ pub fn huge_page_size() -> usize {
     page_size() * (page_size() / size_of::<u64>())
 }
 
+/// What the start and the length of a segment are multiples of. It is the C API's `GASNET_PAGESIZE`,
+/// which is fixed when a client is compiled, and so is the largest page of the architecture.
+pub fn segment_alignment() -> usize {
+    page_size().max(if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 })
+}
+
+/// Where the pages of a mapping come from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Supply {
+    Private,
+    Shared,
+    /// The huge pages that the site has set aside for hugetlbfs.
+    Pool,
+}
+
 /// Zeroed memory that is unmapped on drop. It starts on a huge page if it is as long as one.
 #[derive(Debug)]
 pub struct Mapping {
@@ -41,6 +56,7 @@ pub struct Mapping {
     reserved: (NonNull<c_void>, usize),
     base: *mut u8,
     len: NonZeroUsize,
+    supply: Supply,
 }
 
 // SAFETY: it owns its addresses, and only gives out a raw pointer to them.
@@ -58,7 +74,7 @@ impl Drop for Mapping {
 impl Mapping {
     /// Memory of this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
-        let mapping = Self::reserve(len)?;
+        let mapping = Self::reserve(len, segment_alignment(), Supply::Private)?;
         let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
         let at = NonZeroUsize::new(mapping.base.addr());
         // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
@@ -66,19 +82,32 @@ impl Mapping {
         Ok(mapping)
     }
 
-    fn reserve(len: usize) -> io::Result<Self> {
-        let align = if len >= huge_page_size() { huge_page_size() } else { page_size() };
+    fn reserve(len: usize, align: usize, supply: Supply) -> io::Result<Self> {
+        let align = if len >= huge_page_size() { align.max(huge_page_size()) } else { align };
         let len = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
         let padded = len.saturating_add(align - page_size());
         // SAFETY: the kernel chooses addresses that are free.
         let start =
             unsafe { mmap_anonymous(None, padded, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE) }?;
         let base = start.as_ptr().map_addr(|start| start.next_multiple_of(align)).cast();
-        Ok(Self { reserved: (start, padded.get()), base, len })
+        Ok(Self { reserved: (start, padded.get()), base, len, supply })
     }
 
     /// Sizes `file` and maps all of it. Every sharer gives the same length, in any order.
     pub(crate) fn shared(file: &File, len: usize) -> io::Result<Self> {
+        Self::of_file(file, len, segment_alignment(), Supply::Shared)
+    }
+
+    /// The same for a [`pool_file`]. It fails unless the pool can set all the pages aside.
+    pub(crate) fn pooled(file: &File, len: usize) -> io::Result<Self> {
+        let page = file.metadata()?.blksize() as usize;
+        if len < page {
+            return Err(io::Error::other("it would take more of the pool than it needs"));
+        }
+        Self::of_file(file, len.next_multiple_of(page), page, Supply::Pool)
+    }
+
+    fn of_file(file: &File, len: usize, align: usize, supply: Supply) -> io::Result<Self> {
         // Past this limit the kernel would respond with a signal, not an error.
         let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
         if len as u64 > limit {
@@ -87,7 +116,7 @@ impl Mapping {
             )));
         }
         file.set_len(len as u64)?;
-        let mapping = Self::reserve(len)?;
+        let mapping = Self::reserve(len, align, supply)?;
         let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
         let at = NonZeroUsize::new(mapping.base.addr());
         // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
@@ -110,11 +139,19 @@ impl Mapping {
     /// Allocates huge pages for these of its bytes at once, whatever the system's default is.
     pub fn insist_on_huge_pages(&self, bytes: Range<usize>) -> io::Result<()> {
         assert!(bytes.end <= self.len.get());
+        if self.supply == Supply::Pool {
+            // SAFETY: the contents stay. Where a touch would raise SIGBUS, this gives an error.
+            return unsafe { self.advise(bytes, libc::MADV_POPULATE_WRITE) };
+        }
         for page in bytes.step_by(huge_page_size()).map(|at| self.base().wrapping_add(at)) {
             // SAFETY: the page is in the mapping, and keeps its contents. The kernel collapses only
             // what has been touched.
             let collapse = || unsafe {
-                page.read_volatile();
+                match self.supply {
+                    // To read private memory places no page.
+                    Supply::Private => _ = libc::madvise(page.cast(), 1, libc::MADV_POPULATE_WRITE),
+                    _ => _ = page.read_volatile(),
+                }
                 nix::Error::result(libc::madvise(page.cast(), huge_page_size(), MADV_COLLAPSE))
             };
             // It gives up on a page that is in use for a moment.
@@ -122,6 +159,31 @@ impl Mapping {
             tries.find(|it| *it != Err(nix::Error::EAGAIN)).unwrap_or_else(collapse)?;
         }
         Ok(())
+    }
+
+    /// Gives the pages at these addresses back to the system, after which they read as zeros. Returns
+    /// false if they must stay.
+    ///
+    /// # Safety
+    /// They are whole pages of it, which nobody uses.
+    pub unsafe fn discard(&self, pages: Range<usize>) -> bool {
+        let advice = match self.supply {
+            Supply::Private => libc::MADV_DONTNEED,
+            Supply::Shared => libc::MADV_REMOVE,
+            // Another process could take them from the pool, and the next touch would be fatal.
+            Supply::Pool => return false,
+        };
+        let bytes = pages.start - self.base.addr()..pages.end - self.base.addr();
+        // SAFETY: the caller's promise.
+        unsafe { self.advise(bytes, advice) }.is_ok()
+    }
+
+    /// # Safety
+    /// These of its bytes start on a page, and may have done to them what `advice` does.
+    unsafe fn advise(&self, bytes: Range<usize>, advice: i32) -> io::Result<()> {
+        let start = self.base.wrapping_add(bytes.start).cast();
+        // SAFETY: the caller's promise.
+        Ok(nix::Error::result(unsafe { libc::madvise(start, bytes.len(), advice) }).map(drop)?)
     }
 }
 
@@ -232,4 +294,9 @@ pub(crate) fn prefer_node<T>(shared: &T, node: usize) {
 
 pub(crate) fn nameless_file(label: &str) -> io::Result<File> {
     Ok(memfd_create(label, MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+/// One whose pages come from hugetlbfs's default pool.
+pub(crate) fn pool_file() -> io::Result<File> {
+    Ok(memfd_create("gasline-pool", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_HUGETLB)?.into())
 }

@@ -21,13 +21,14 @@ use nix::sys::socket::{
 use nix::unistd::geteuid;
 
 use crate::barrier::Barriers;
+use crate::core_file;
 use crate::doorbell::{Armed, Doorbell, Reasons};
 use crate::fence::{self, Scope};
 use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY, ReplyWatch};
 use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
 use crate::line::{Record, prefetch_for_write};
 use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, Mailbox, PauseBit, Workspace};
-use crate::memory::{Mapping, nameless_file, populate, prefer_node};
+use crate::memory::{Mapping, nameless_file, pool_file, populate, prefer_node};
 use crate::reader::{Mark, Reader};
 
 /// A random number that names a rank's sockets on its host.
@@ -61,12 +62,14 @@ impl Invitation {
     /// Collective over `addresses`, of which this rank's is at `index`. The first rank makes the
     /// memory and hands it to the others.
     pub fn meet(self, addresses: Vec<Address>, index: usize) -> io::Result<Neighbourhood> {
-        let [queues, workspaces, segments] = if index == 0 {
-            let files = [
+        let mut files = if index == 0 {
+            let mut files = vec![
                 nameless_file("gasline-queues")?,
                 nameless_file("gasline-collectives")?,
                 nameless_file("gasline-segments")?,
             ];
+            // A kernel may have no hugetlbfs.
+            files.extend(pool_file().ok());
             let mut missing = addresses.len() - 1;
             while missing > 0 {
                 let (stream, _) = self.listener.accept()?;
@@ -79,6 +82,8 @@ impl Invitation {
         } else {
             take(&connect(addresses[0])?)?
         };
+        let pool = files.split_off(3).pop();
+        let [queues, workspaces, segments] = files.try_into().expect("there are at least three");
         // SAFETY: both types are valid when zeroed, and change only through atomics and cells.
         let mailboxes: &[Mailbox] = unsafe { map_each(&queues, addresses.len()) }?;
         // SAFETY: as above.
@@ -96,6 +101,7 @@ impl Invitation {
             index,
             doorbell: self.doorbell,
             segments,
+            pool,
         })
     }
 }
@@ -125,8 +131,8 @@ fn connect(address: Address) -> io::Result<UnixStream> {
     }
 }
 
-fn give(mut stream: UnixStream, files: &[File; 3]) -> io::Result<()> {
-    let descriptors = files.each_ref().map(File::as_raw_fd);
+fn give(mut stream: UnixStream, files: &[File]) -> io::Result<()> {
+    let descriptors = Vec::from_iter(files.iter().map(File::as_raw_fd));
     let rights = [ControlMessage::ScmRights(&descriptors)];
     let byte = [IoSlice::new(&[0])];
     sendmsg::<()>(stream.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
@@ -134,8 +140,8 @@ fn give(mut stream: UnixStream, files: &[File; 3]) -> io::Result<()> {
     stream.read_to_end(&mut Vec::new()).map(drop)
 }
 
-fn take(stream: &UnixStream) -> io::Result<[File; 3]> {
-    let mut space = nix::cmsg_space!([RawFd; 3]);
+fn take(stream: &UnixStream) -> io::Result<Vec<File>> {
+    let mut space = nix::cmsg_space!([RawFd; 4]);
     loop {
         let mut byte = [0];
         let mut buffers = [IoSliceMut::new(&mut byte)];
@@ -146,9 +152,9 @@ fn take(stream: &UnixStream) -> io::Result<[File; 3]> {
             result => result?,
         };
         return match message.cmsgs().map_err(|_| Errno::EMFILE)?.next() {
-            Some(ControlMessageOwned::ScmRights(descriptors)) if descriptors.len() == 3 => {
+            Some(ControlMessageOwned::ScmRights(descriptors)) if descriptors.len() >= 3 => {
                 // SAFETY: the kernel has just made these descriptors for this process.
-                Ok([0, 1, 2].map(|index| unsafe { File::from_raw_fd(descriptors[index]) }))
+                Ok(descriptors.into_iter().map(|it| unsafe { File::from_raw_fd(it) }).collect())
             }
             _ => Err(io::Error::other("the first rank on this host ended during start-up")),
         };
@@ -171,6 +177,7 @@ pub struct Neighbourhood {
     index: usize,
     doorbell: Doorbell,
     segments: File,
+    pool: Option<File>,
 }
 
 impl Neighbourhood {
@@ -279,7 +286,20 @@ impl Neighbourhood {
 
     /// Maps the one piece of memory that holds every neighbour's segment. All give the same length.
     pub fn map_segments(&self, len: usize) -> io::Result<Mapping> {
-        Mapping::shared(&self.segments, len)
+        // Linux gives huge pages more readily to private memory. Its limits on that may be lower.
+        let private = (self.size() == 1).then(|| Mapping::private(len).ok()).flatten();
+        let private = private.inspect(|it| core_file::leave_out(it.base().addr(), len));
+        private.map_or_else(|| Mapping::shared(&self.segments, len), Ok)
+    }
+
+    /// The same from hugetlbfs's pool, if that has room. Either all neighbours use this, or none does.
+    pub fn map_pooled_segments(&self, len: usize) -> Option<Mapping> {
+        Mapping::pooled(self.pool.as_ref()?, len).ok()
+    }
+
+    /// Gives the pool back what was set aside, once no neighbour is going to map it.
+    pub fn release_pool(&self) {
+        self.pool.iter().for_each(|file| _ = file.set_len(0));
     }
 
     /// Sends the `len` bytes that `fill` writes, after all that this call has sent before, or

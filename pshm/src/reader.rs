@@ -29,8 +29,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64 as Counter};
 use std::time::{Duration, Instant};
 
-use crossbeam_utils::CachePadded;
-
 use self::holes::Holes;
 pub use self::mark::Mark;
 use self::taking::Taking;
@@ -39,6 +37,7 @@ use crate::in_place::{InPlaceReply, MAX_IN_PLACE_REPLY};
 use crate::lane::Lane;
 use crate::line::{Record, lines_for};
 use crate::mailbox::{Class, LANES, Queue};
+use crate::padded::CachePadded;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard};
 
 /// The records taken from one ring before the next is read.

@@ -185,10 +185,10 @@ fn a_variable_is_ignored_unless_it_is_obeyed_or_asks_for_what_happens_anyway() {
     };
     let by_clients = "RCV_THREAD=1 SND_THREAD=0 SND_THREAD_POLL_MODE=exclusive IBV_PORTS_VERBOSE=0 \
                       PINNED_REGIONS_MAX=0.95 SMP_SPAWNER=fork MAX_SEGSIZE=128MB/P PREFIX=/opt";
-    for setting in by_clients.split(' ').chain(["USE_ODP=no", "MASTERIP=127.0.0.1", "FREEZE=0"]) {
+    for setting in by_clients.split(' ').chain(["USE_XRC=no", "MASTERIP=127.0.0.1", "FREEZE=0"]) {
         assert!(!is_ignored(setting, true) && !is_ignored(setting, false), "{setting}");
     }
-    let others = "BARRIER=DISSEM USE_ODP=1 MASTERIP=10.0.0.1 OFI_AM_INJECT_LIMIT=8 VIS_AMPIPE=0";
+    let others = "BARRIER=DISSEM USE_XRC=1 MASTERIP=10.0.0.1 OFI_AM_INJECT_LIMIT=8 VIS_AMPIPE=0";
     for setting in others.split(' ') {
         assert!(is_ignored(setting, true), "{setting}");
     }

@@ -29,7 +29,9 @@ pub use ending::{Decision, ExitTimeouts, Stance};
 use gasline_env::quoted;
 pub use gasline_env::raise_descriptor_limit;
 pub use job::{Job, Order};
-pub use limits::{allowed_cpus, cpu_quota, max_pinned_bytes, max_segment_bytes, memory_bytes};
+pub use limits::{
+    allowed_cpus, cpu_quota, max_pinned_bytes, max_segment_bytes, may_use_whole_pool, memory_bytes,
+};
 pub use numa::NumaNode;
 pub use settings::{MAX_CHANNELS, Progress, Settings, VARIABLES, Variable};
 pub use size::{SegmentLimit, parse_size};

@@ -60,6 +60,28 @@ pub fn memory_bytes() -> u64 {
         .fold(pages * page_bytes(), u64::min)
 }
 
+/// Whether this process may have any of the huge pages that hugetlbfs sets aside for it. The kernel
+/// applies a cgroup's limit, and a choice of NUMA nodes, only as a page is touched, and by SIGBUS.
+pub fn may_use_whole_pool() -> bool {
+    let files = own_cgroups("hugetlb").into_iter().flat_map(std::fs::read_dir).flatten().flatten();
+    let mut limits = files.filter(|file| {
+        let name = file.file_name().to_string_lossy().into_owned();
+        name.starts_with("hugetlb.")
+            && (name.ends_with("B.max") || name.ends_with("B.limit_in_bytes"))
+    });
+    let read = |file: &Path| read_to_string(file).unwrap_or_default();
+    let is_low = |text: String| text.trim().parse().is_ok_and(|most: u64| most < memory_bytes());
+    let nodes = read("/sys/devices/system/node/has_memory".as_ref());
+    let mut policy = libc::MPOL_DEFAULT;
+    // SAFETY: it writes only the mode. A kernel with no NUMA refuses, and has no policies.
+    unsafe {
+        libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, 0usize, 0usize, 0usize, 0usize)
+    };
+    !limits.any(|file| is_low(read(&file.path())))
+        && read("/proc/self/status".as_ref()).contains(&format!("Mems_allowed_list:\t{nodes}"))
+        && policy == libc::MPOL_DEFAULT
+}
+
 /// How many CPUs' worth of time a cgroup allows this process's job, if one limits it.
 pub fn cpu_quota() -> Option<f64> {
     let quota_of = |group: &PathBuf| {

@@ -50,16 +50,13 @@ pub trait Extension {
     fn platform(&self) -> &'static dyn Platform;
     /// The user's flags and variables.
     fn settings(&self) -> &Settings;
-    /// Has the network let go of `pages` of the segment, which lie in more pages that are `unused`.
-    /// `release` gets those that may now go back to the system, and `keep` those that an adapter still
-    /// has. Returns false, having called neither, if it is to be tried again later.
-    fn unpin(
-        &self,
-        pages: &Range<usize>,
-        unused: &Range<usize>,
-        release: impl FnMut(Range<usize>),
-        keep: impl FnMut(Range<usize>),
-    ) -> bool;
+    /// Gives `pages` of the attached segment back to the system, and zeroes those that an adapter has
+    /// pinned with memory that is in use. Returns whether they then read as zeros, or `None` if peers
+    /// have yet to give their keys back.
+    ///
+    /// # Safety
+    /// They lie in `unused`, which is whole pages of the segment that nobody uses.
+    unsafe fn clear_pages(&self, pages: &Range<usize>, unused: &Range<usize>) -> Option<bool>;
     /// The processors that the job has on this host.
     fn job_cpus(&self) -> &[usize];
     /// Those on which the runtime's own threads may run.
@@ -129,14 +126,14 @@ impl Extension for Runtime {
         &self.segments.settings
     }
 
-    fn unpin(
-        &self,
-        pages: &Range<usize>,
-        unused: &Range<usize>,
-        release: impl FnMut(Range<usize>),
-        keep: impl FnMut(Range<usize>),
-    ) -> bool {
-        self.transport.net.unpin(pages, unused, release, keep)
+    unsafe fn clear_pages(&self, pages: &Range<usize>, unused: &Range<usize>) -> Option<bool> {
+        let mapping = self.segments.attached.get().expect("the pages are of an attached segment");
+        let mut is_taken = true;
+        // SAFETY: the caller's promise.
+        let release = |pages| is_taken &= unsafe { mapping.discard(pages) };
+        // SAFETY: as above.
+        let zero = |it: Range<usize>| unsafe { (it.start as *mut u8).write_bytes(0, it.len()) };
+        self.transport.net.unpin(pages, unused, release, zero).then_some(is_taken)
     }
 
     fn job_cpus(&self) -> &[usize] {

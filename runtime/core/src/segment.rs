@@ -1,14 +1,16 @@
 //! Making segments, binding them to endpoints, and telling other ranks of them.
 
+mod pages;
+
 use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
 use gasline_boot::Settings;
 use gasline_conduit::RegionKey;
-use gasline_pshm::{Handle, Mapping, OwnPages, Process, Shareable, huge_page_size, page_size};
+use gasline_pshm::{Handle, Mapping, OwnPages, Process, Shareable, segment_alignment};
 
 use crate::collective::{Collectives, Name, Team};
 use crate::device::Devices;
@@ -125,18 +127,21 @@ pub(crate) struct Segments {
     pub waiter: &'static dyn Waiter,
     pub settings: Settings,
     pub attaching: AtomicBool,
+    /// Holds the attached segments of the neighbourhood.
+    pub attached: OnceLock<Mapping>,
 }
 
 impl Segments {
     pub fn max_size(&self) -> usize {
         let net = &self.transport.net;
-        let lockable =
-            if net.pinning.is_in_advance { net.capacity } else { usize::MAX } / page_size();
-        self.memory_for_segment().min(lockable.max(1) * page_size())
+        let lockable = if net.pinning.is_in_advance { net.capacity } else { usize::MAX };
+        let most = self.memory_for_segment().min(lockable);
+        (most / segment_alignment()).max(1) * segment_alignment()
     }
 
     fn memory_for_segment(&self) -> usize {
-        gasline_boot::max_segment_bytes(&self.settings, self.transport.topology.host_ranks.len())
+        let ranks = self.transport.topology.host_ranks.len();
+        gasline_boot::max_segment_bytes(&self.settings, ranks).max(segment_alignment())
     }
 
     fn allgather<T: Pod>(&self, team: &Team, mine: &[T]) -> Result<Vec<T>> {
@@ -229,44 +234,19 @@ impl Segments {
                  GASLINE_MAX_SEGSIZE; `ulimit -f` and `ulimit -v` limit it too"
             )));
         }
-        Ok(requests.iter().map(|[len, _]| len.next_multiple_of(page_size())).collect())
-    }
-
-    /// For a new mapping, of which this rank owns `len` bytes at `offset`.
-    fn use_huge_pages(&self, mapping: &Mapping, offset: usize, len: usize) -> Result<()> {
-        if self.settings.huge_pages != Some(false) {
-            mapping.ask_for_huge_pages();
-        }
-        let whole =
-            if self.settings.huge_pages == Some(true) { len - len % huge_page_size() } else { 0 };
-        mapping.insist_on_huge_pages(offset..offset + whole).map_err(|error| {
-            Error::resource(format!(
-                "GASLINE_HUGE_PAGES=1, but {whole} bytes of huge pages cannot be had: {error}; that \
-                 needs the memory to be free, Linux 6.1, and transparent huge pages that are not \
-                 denied; ask for a smaller segment, or unset it"
-            ))
-        })
+        Ok(requests.iter().map(|[len, _]| len.next_multiple_of(segment_alignment())).collect())
     }
 
     fn attach_all(&self, world: &Team, sizes: &[usize]) -> Result<SegmentView> {
         let Transport { rank, topology, regions, ref net, ref shm, .. } = *self.transport;
-        let mut offsets = Vec::new();
-        let mut total = 0;
-        for size in topology.neighbours.iter().map(|neighbour| sizes[*neighbour as usize]) {
-            let is_large = size >= huge_page_size();
-            offsets
-                .push(usize::next_multiple_of(total, if is_large { huge_page_size() } else { 1 }));
-            total = offsets[offsets.len() - 1] + size;
-        }
-        let total = total.max(page_size());
+        let (offsets, total) =
+            pages::lay_out(topology.neighbours.iter().map(|it| sizes[*it as usize]));
         let len = sizes[rank as usize];
-        let mine = (shm.pshm.map_segments(total))
-            .map_err(|error| Error::resource(format!("cannot map {total} bytes: {error}")))
-            .and_then(|mapping| {
-                self.use_huge_pages(&mapping, offsets[shm.pshm.index()], len)?;
-                let address = mapping.base() as usize + offsets[shm.pshm.index()];
-                Ok((mapping, Region::local(address, len, [].into(), Backing::Host)))
-            });
+        let mine = self.map_attached(world, total)?.and_then(|mapping| {
+            self.use_huge_pages(&mapping, offsets[shm.pshm.index()], len)?;
+            let address = mapping.base() as usize + offsets[shm.pshm.index()];
+            Ok((mapping, Region::local(address, len, [].into(), Backing::Host)))
+        });
         let descriptor = mine.as_ref().map(|(_, region)| Descriptor::new(rank.into(), 0, region));
         let all = self.allgather(world, &[descriptor.unwrap_or_default()])?;
         let (mapping, own) = mine.map_err(|error| Error::resource(format!("attach: {error}")))?;
@@ -278,7 +258,7 @@ impl Segments {
             )));
         }
 
-        let shared = ManuallyDrop::new(mapping).base() as usize;
+        let shared = self.attached.get_or_init(|| mapping).base() as usize;
         std::mem::forget(OwnPages::new(own.view.base, len));
         crash::dump_used_pages();
         let local = |rank| topology.neighbour(rank).map_or(0, |place| shared + offsets[place]);
@@ -314,7 +294,7 @@ impl Segments {
                 format!("this job has only {} bytes of memory on its host; ask for less", *MEMORY);
             return Err(refused(&cause));
         }
-        let len = len.max(1).next_multiple_of(page_size());
+        let len = len.max(1).next_multiple_of(segment_alignment());
         // Where descriptors or the file size limit run out, neighbours reach it by messages.
         let shareable = (self.transport.shm.pshm.size() > 1).then(|| Shareable::new(len).ok());
         let allocation = match shareable.flatten() {

@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32};
 
-use crossbeam_utils::CachePadded;
 use gasline_core::extension::{Context, Locate, Thread, at_thread_end, lock, placed, profile};
+use gasline_pshm::CachePadded;
 
 use crate::lock_free::{InSend, ReplySlot, SHORT_REPLY, SendCount};
 use crate::raw::Runtime;
@@ -160,7 +160,7 @@ impl Activity {
     #[cold]
     fn lease() -> &'static Self {
         let activity = lock(&IDLE).pop().unwrap_or_else(|| {
-            let new = |ticket| Self { ticket: ticket as u32, ..Self::default() }.into();
+            let new = |ticket| CachePadded::new(Self { ticket: ticket as u32, ..Self::default() });
             &ALL[ALL.push_with(new)]
         });
         at_thread_end(move || {

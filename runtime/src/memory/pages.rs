@@ -62,7 +62,8 @@ impl Pages {
             let mut start = used.start;
             // A page that is absent may have been swapped out, and so is not known to be zero.
             // SAFETY: nobody knows of the block yet.
-            let is_cleared = |pages: &_| unsafe { clear(self.runtime, pages, pages) } == Some(true);
+            let is_cleared =
+                |pages: &_| unsafe { self.runtime.clear_pages(pages, pages) } == Some(true);
             for pages in absent.into_iter().filter(is_cleared) {
                 to_zero.push(start..pages.start);
                 start = pages.end;
@@ -107,7 +108,7 @@ impl Pages {
                 if pages.is_empty() {
                     zero(&used);
                 } else {
-                    match clear(self.runtime, &pages, &hole) {
+                    match self.runtime.clear_pages(&pages, &hole) {
                         Some(true) => {}
                         Some(false) => return self.are_returned = false,
                         None => {
@@ -156,20 +157,4 @@ fn absent_pieces(range: &Range<usize>) -> Vec<Range<usize>> {
 pub unsafe fn zero(range: &Range<usize>) {
     // SAFETY: the caller's promise.
     unsafe { (range.start as *mut u8).write_bytes(0, range.len()) }
-}
-
-/// Gives `pages` back to the system, and zeroes those that an adapter has pinned with memory that is in
-/// use. Returns whether they then read as zeros, or `None` if peers have yet to give their keys back.
-///
-/// # Safety
-/// They lie in `unused`, which is whole pages of the segment that nobody uses.
-unsafe fn clear(runtime: &Runtime, pages: &Range<usize>, unused: &Range<usize>) -> Option<bool> {
-    let mut is_taken = true;
-    let release = |pages: Range<usize>| {
-        // SAFETY: the caller's promise.
-        is_taken &= unsafe { libc::madvise(pages.start as _, pages.len(), libc::MADV_REMOVE) } == 0;
-    };
-    // SAFETY: as above.
-    let is_done = runtime.unpin(pages, unused, release, |pages| unsafe { zero(&pages) });
-    is_done.then_some(is_taken)
 }

@@ -53,8 +53,9 @@ impl Profiled {
 
     #[track_caller]
     fn site(&self, call: &str, place: &str) -> &Value {
-        let is_it =
-            |site: &&Value| site["call"] == call && site["place"].as_str().unwrap().ends_with(place);
+        let is_it = |site: &&Value| {
+            site["call"] == call && site["place"].as_str().unwrap().ends_with(place)
+        };
         self.sites().find(is_it).unwrap_or_else(|| panic!("no {call} at {place}: {}", self.data))
     }
 
@@ -84,7 +85,9 @@ fn a_profile_counts_every_call_at_its_own_line() {
         assert!(profile.data["matrix"]["bytes"][0][1].as_u64().unwrap() >= 23_700);
 
         let read = |name| std::fs::read_to_string(profile.scratch.path().join(name)).unwrap();
-        assert!(read("out.html").contains("&lt;b&gt;note") && !read("out.html").contains("<b>note"));
+        assert!(
+            read("out.html").contains("&lt;b&gt;note") && !read("out.html").contains("<b>note")
+        );
         let draw = Job::bare(launcher()).args(["profile", "out.json", "-o", "again.html"]);
         draw.directory(profile.scratch.path()).run().succeeded();
         assert!(read("again.html").contains(&place("costs.c", "late")));

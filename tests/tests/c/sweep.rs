@@ -71,7 +71,7 @@ static MOVED: LazyLock<PathBuf> = LazyLock::new(|| {
         symlink(PREFIX.join(path), moved.join(path)).unwrap();
     }
     let recipe = std::fs::read_to_string(PREFIX.join("lib/pkgconfig/gasline.pc")).unwrap();
-    let recipe = recipe.replace("-O2", "-O0").replace("LDFLAGS=", "LDFLAGS=-Wl,--strip-debug");
+    let recipe = recipe.replace("-O2", "-O0");
     std::fs::write(moved.join("lib/pkgconfig/gasline.pc"), recipe).unwrap();
     moved
 });

@@ -13,6 +13,14 @@ fn huge_pages_are_had_on_demand_or_the_job_says_why_not() {
 }
 
 #[test]
+fn a_rank_with_no_neighbour_has_private_pages_unless_their_limit_is_too_low() {
+    let job = || Job::conformance(2).flags(["--conduit", "udp", "--no-pshm"]);
+    job().arg("lone-pages").run().conformed();
+    job().arg("freed-pages").run().conformed();
+    job().arg("freed-pages").under(["prlimit", "--data=500000000"]).run().conformed();
+}
+
+#[test]
 fn a_bound_rank_keeps_its_queues_and_its_progress_thread_near() {
     let job = Job::conformance(2).flags(["--bind", "core"]).arg("numa");
     job.under(["taskset", "-c", "0,1"]).run().conformed();

@@ -2,7 +2,7 @@
 
 use gasline_tests::Job;
 
-use crate::vm::guest;
+use crate::vm::{guest, reconfigure};
 
 fn job() -> Job {
     Job::conformance(2).flags(["--conduit", "ibv", "--no-pshm"])
@@ -25,5 +25,20 @@ fn no_registration_outlives_its_pages() {
         job().args(["kept-buffers", "changed-buffers", "racing-unmaps"]).run().conformed();
         job().arg("everything").run().conformed();
         job().arg("freed-pages").run().conformed();
+    });
+}
+
+/// The pool is the whole machine's, so only the guest's is ours to fill.
+#[test]
+fn segments_come_from_a_pool_of_huge_pages_that_has_room_for_them() {
+    guest(|| {
+        let _pool =
+            reconfigure("echo 10 >/proc/sys/vm/nr_hugepages", "echo 0 >/proc/sys/vm/nr_hugepages");
+        let near = |ranks| Job::conformance(ranks).arg("huge-pages");
+        near(2).run().conformed().printed("pooled 16 MiB", 2);
+        near(2).env("GASLINE_HUGE_PAGES", "1").run().conformed().printed("pooled 16 MiB", 2);
+        near(2).env("GASLINE_HUGE_PAGES", "0").run().conformed().printed("pooled 0 MiB", 2);
+        near(3).run().conformed().printed("pooled 0 MiB", 3);
+        job().arg("huge-pages").run().conformed().printed("pooled 8 MiB", 2);
     });
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
-use crossbeam_utils::CachePadded;
+use gasline_pshm::CachePadded;
 use gasline_report::profile::Matrix;
 use rustc_hash::FxHashMap;
 

@@ -12,8 +12,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crossbeam_utils::CachePadded;
 use gasline_boot::Progress;
+use gasline_pshm::CachePadded;
 use gasline_pshm::Neighbourhood;
 use nix::unistd::Pid;
 

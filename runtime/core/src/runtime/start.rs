@@ -67,6 +67,7 @@ pub(crate) fn assemble(
             waiter,
             settings,
             attaching: false.into(),
+            attached: Default::default(),
         },
         progress,
     }

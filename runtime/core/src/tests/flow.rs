@@ -68,6 +68,8 @@ fn a_peer_that_reads_no_replies_is_paused_alone() {
                 sent.unwrap();
             });
             if node.rank == 0 {
+                // A barrier runs even a paused peer's requests, so rank 1 must have left the last.
+                node.compute(MS);
                 let accepted =
                     until_refused(node, || runtime.request(1, short(REQUEST), Mode::Immediate));
                 node.compute(200 * MS);

@@ -179,6 +179,8 @@ fn a_handler_that_blocks_holds_up_no_other() {
             let later = node.register_counter(REQUEST);
             node.register(3, move |_, _, _| node.compute_until(|| later.load(SeqCst) == LATER));
             if node.rank == 0 {
+                // Rank 1 must have left the barrier, since it has only one thread until then.
+                node.compute(MS);
                 runtime.request(1, short(3), Mode::Wait).unwrap();
                 (0..LATER).for_each(|_| runtime.request(1, short(REQUEST), Mode::Wait).unwrap());
             } else {

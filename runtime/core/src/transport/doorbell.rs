@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crossbeam_utils::CachePadded;
+use gasline_pshm::CachePadded;
 use gasline_pshm::{Class, Neighbourhood, Reasons};
 
 use super::watch::Watch;

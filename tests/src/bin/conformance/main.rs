@@ -57,6 +57,7 @@ const OTHERS: &[Case] = &[
     ("idle", progress::idle),
     ("threads", progress::count_threads),
     ("huge-pages", placement::huge_pages),
+    ("lone-pages", placement::lone_pages),
     ("numa", placement::numa),
     ("exchange", flood::exchange),
     ("soak", flood::soak),

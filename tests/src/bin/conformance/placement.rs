@@ -10,7 +10,17 @@ pub fn huge_pages(job: &Job) {
         assert!(view.local.is_multiple_of(2 << 20));
     }
     (0..job.size).for_each(|rank| _ = job.get(rank, 0, SEGMENT));
-    println!("huge {} MiB", kibibytes_in("/proc/self/smaps_rollup", "ShmemPmdMapped:") >> 10);
+    let total = |name| kibibytes_in("/proc/self/smaps_rollup", name) >> 10;
+    println!("huge {} MiB", total("ShmemPmdMapped:"));
+    println!("pooled {} MiB", total("Shared_Hugetlb:") + total("Private_Hugetlb:"));
+}
+
+/// For a rank with no neighbour: its segment is private, and asks for huge pages.
+pub fn lone_pages(job: &Job) {
+    let maps = read_to_string("/proc/self/smaps").unwrap();
+    let (_, own) = maps.split_once(&format!("\n{:x}-", job.address(job.rank, 0))).unwrap();
+    assert_eq!(own.split(' ').nth(1), Some("rw-p"));
+    assert!(own.lines().find(|line| line.starts_with("VmFlags:")).unwrap().contains(" hg"));
 }
 
 /// For ranks that are bound, with no processor to spare.

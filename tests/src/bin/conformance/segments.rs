@@ -91,6 +91,8 @@ pub fn overflow(job: &Job) {
     let place = |step: usize| (step + 1) * (MIB / 2) - LEN / 2;
     let data = |pass: usize, step: usize| pattern((pass * STEPS + step) as u64, LEN);
     let longs = counter();
+    // An earlier case may have used the signal's word.
+    job.word(0).store(0, SeqCst);
     let handler = job.handler(move |_, args, payload| {
         assert_same(payload, &data(args[0] as usize, args[1] as usize));
         longs.fetch_add(1, SeqCst);

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
-use crossbeam_utils::CachePadded;
 use gasline_conduit::{Conduit, Sleep};
+use gasline_pshm::CachePadded;
 use gasline_pshm::{Class, Record};
 
 use super::fence::Outstanding;

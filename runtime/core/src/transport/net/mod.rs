@@ -35,8 +35,8 @@ mod wire;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crossbeam_utils::CachePadded;
 use gasline_conduit::{AtomicOp, AtomicType, Conduit, Placement};
+use gasline_pshm::CachePadded;
 use gasline_pshm::Neighbourhood;
 
 pub(crate) use self::block::Blocks;
@@ -163,7 +163,7 @@ impl Net {
             channels: conduits
                 .into_iter()
                 .enumerate()
-                .map(|(index, it)| Channel::new(it, index, limits, context).into())
+                .map(|(index, it)| CachePadded::new(Channel::new(it, index, limits, context)))
                 .collect(),
             orphans: CachePadded::default(),
             context,

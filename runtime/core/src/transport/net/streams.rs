@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
-use crossbeam_utils::CachePadded;
 use gasline_conduit::{Atomic, Ticket};
+use gasline_pshm::CachePadded;
 use gasline_pshm::Class;
 use slab::Slab;
 
