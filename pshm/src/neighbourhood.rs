@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use nix::errno::Errno;
 use nix::sched::sched_getcpu;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, sockopt,
 };
@@ -286,8 +287,10 @@ impl Neighbourhood {
 
     /// Maps the one piece of memory that holds every neighbour's segment. All give the same length.
     pub fn map_segments(&self, len: usize) -> io::Result<Mapping> {
-        // Linux gives huge pages more readily to private memory. Its limits on that may be lower.
-        let private = (self.size() == 1).then(|| Mapping::private(len).ok()).flatten();
+        // Linux gives huge pages more readily to private memory. But a limit on that is for `malloc`.
+        let is_limited = getrlimit(Resource::RLIMIT_DATA)?.0 != RLIM_INFINITY;
+        let private =
+            (self.size() == 1 && !is_limited).then(|| Mapping::private(len).ok()).flatten();
         let private = private.inspect(|it| core_file::leave_out(it.base().addr(), len));
         private.map_or_else(|| Mapping::shared(&self.segments, len), Ok)
     }

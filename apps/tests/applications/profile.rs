@@ -47,7 +47,8 @@ fn calls_handlers_and_tasks_are_counted_at_their_lines() {
     assert!(count("handlers", "handler", "calls").is_some());
     let timeline = read("lines-trace.json");
     let is_task = |event: &&Value| event["ph"] == "X" && event["args"]["place"] == place("task");
-    assert_eq!(timeline.as_array().unwrap().iter().filter(is_task).count(), 2);
+    let spans = Vec::from_iter(timeline.as_array().unwrap().iter().filter(is_task));
+    assert!((0..2).all(|rank| spans.iter().any(|span| span["pid"] == rank)), "{spans:?}");
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn memory_that_an_endpoint_does_not_have_is_refused() {
     let cases: [(&str, &[&str]); 5] = [
         ("long_to_other_segment", &["gex_AM_RequestLong", "segment"]),
         ("medium_to_no_endpoint", &["rank 0", "rank 1 has no endpoint 9"]),
-        ("huge_broadcast", &["gex_Coll_BroadcastNB", "no 1125899906842624 bytes"]),
+        ("huge_broadcast", &["gex_Coll_BroadcastNB", "1125899906842624 elements", "no memory"]),
         ("huge_exchange", &["gasnet_coll_exchange", "check the size"]),
         ("null_reduction", &["gex_Coll_ReduceToAllNB", "at 0x0"]),
     ];

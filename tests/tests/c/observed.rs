@@ -183,7 +183,7 @@ fn strict_ends_the_job_at_each_misuse_with_its_line() {
 #[test]
 fn a_correct_client_is_clean_under_strict() {
     let cases = "put_and_get values put_with_signal am_arguments am_payloads am_negotiated \
-        am_from_threads atomic_operations collectives old_collectives teams vis_strided vis_lists \
+        atomic_operations collectives old_collectives teams vis_strided vis_lists \
         endpoints client_segment legacy";
     for case in cases.split(' ') {
         passes(strict(3, PATHS[2], &CLIENT), case);

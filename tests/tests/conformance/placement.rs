@@ -13,7 +13,7 @@ fn huge_pages_are_had_on_demand_or_the_job_says_why_not() {
 }
 
 #[test]
-fn a_rank_with_no_neighbour_has_private_pages_unless_their_limit_is_too_low() {
+fn a_rank_with_no_neighbour_has_private_pages_unless_those_are_limited() {
     let job = || Job::conformance(2).flags(["--conduit", "udp", "--no-pshm"]);
     job().arg("lone-pages").run().conformed();
     job().arg("freed-pages").run().conformed();

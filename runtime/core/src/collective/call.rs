@@ -92,7 +92,9 @@ impl Call {
         }
         let bytes = size.checked_mul(count).filter(|bytes| *bytes as u64 <= MOST_BYTES);
         bytes.map(|bytes| Self::new(name, root, bytes)).ok_or_else(|| {
-            Error::invalid(format!("{call}: {count} elements of {size} bytes fit in no memory"))
+            Error::invalid(format!(
+                "{call}: {count} elements of {size} bytes fit in no memory; check the size"
+            ))
         })
     }
 

@@ -111,7 +111,8 @@ pub(super) fn functions_at(address: usize) -> Vec<Function> {
     backtrace::resolve(address as *mut c_void, |symbol| {
         let name = symbol.name().map(|name| format!("{name:#}")).unwrap_or_default();
         functions.push(Function {
-            name,
+            // A compiler names the parts and copies of a function as in `solve.cold`.
+            name: name.split('.').next().unwrap_or_default().into(),
             file: symbol.filename().map(Path::to_path_buf),
             line: symbol.lineno(),
         });
