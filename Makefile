@@ -17,7 +17,7 @@ SLOWEST = unsound_programs_do_not_compile many_ranks more_senders_than_lanes \
 CHECK = GASLINE_TEST_NO_OFI=1 $(CARGO) test --workspace --locked --no-fail-fast
 SKIP = $(addprefix --skip ,$(NEEDS_MORE) $(SLOWEST))
 
-.PHONY: all install dist gasnet-tree packages lint check test soak
+.PHONY: all install dist gasnet-tree kernels packages lint check test soak
 
 all:
 	$(CARGO) build --release --locked -p gasline-cli
@@ -31,6 +31,9 @@ dist: all
 
 gasnet-tree:
 	CARGO='$(CARGO)' ffi/tree/write '$(GASNET_TREE)'
+
+kernels:
+	runtime/cuda/kernels/compile runtime/cuda/kernels/library.cu apps/src/bench/suites/cuda/kernels.cu
 
 packages:
 	tests/install-packages

@@ -1,7 +1,7 @@
 //! Heat flow on a plate whose rows are spread over the ranks' GPUs, checked against the host.
 //!
-//! After each step a rank copies its first and last rows, from its GPU to theirs, into the halo
-//! rows of the ranks above and below. Ranks may share a GPU.
+//! After each step a rank's stream puts its first and last rows into the halo rows of the ranks above
+//! and below, and waits for theirs. The host waits for nothing until the end. Ranks may share a GPU.
 //!
 //!     cargo build --release --example gpu-halo
 //!     gasline run -n 4 target/release/examples/gpu-halo
@@ -9,7 +9,7 @@
 use std::ffi::CStr;
 use std::time::Instant;
 
-use gasline::{Atomic, Device, DeviceClass, MainResult, World};
+use gasline::{Device, DeviceClass, MainResult, Stream, World};
 use gasline_cuda::Driver;
 
 const WIDTH: usize = 1024;
@@ -79,7 +79,9 @@ fn simulate(world: &World) -> MainResult {
     let number = rank as i32 % driver.device_count()?;
     let device = Device::open(DeviceClass::Cuda, number)?;
     let cuda = driver.primary_context(number)?.enter()?;
-    let (relax, stream) = (cuda.load_kernel(RELAX, c"relax")?, cuda.create_stream()?);
+    let (relax, kernels) = (cuda.load_kernel(RELAX, c"relax")?, cuda.create_stream()?);
+    // SAFETY: the stream is of the primary context, and is never destroyed.
+    let stream = unsafe { Stream::from_raw(device, kernels.as_raw()) };
 
     let cells = (size as usize * ROWS + 2) * WIDTH;
     let plate: Vec<f32> = (0..cells).map(|at| (at * 7919 % 1009) as f32).collect();
@@ -89,7 +91,8 @@ fn simulate(world: &World) -> MainResult {
     old.local().put(band)?;
     new.local().put(band)?;
     // The number of rows that have come from above, and from below.
-    let arrived = world.alloc::<Atomic<u64>>(2)?;
+    let arrived = world.alloc_device::<u64>(device, 2)?;
+    let flag = |rank, side: usize| arrived.on(rank)?.slice(side..=side);
     // For each neighbour: its rank, the row that it needs, its halo row, and which side it is on.
     let above = rank.checked_sub(1).map(|above| (above, 1, ROWS + 1, 0));
     let below = (rank + 1 < size).then_some((rank + 1, ROWS, 0, 1));
@@ -99,21 +102,18 @@ fn simulate(world: &World) -> MainResult {
     for step in 1..=STEPS {
         let arguments = [new.device_pointer(), old.device_pointer(), WIDTH as u64, ROWS as u64];
         // SAFETY: the kernel keeps within the two bands, and writes no halo row.
-        unsafe { cuda.launch(relax, (ROWS * WIDTH) as u32, &arguments, &stream) }?;
-        // Transfers do not wait for the program's streams.
-        cuda.synchronize(&stream)?;
-        gasline::scope(|scope| {
-            above.into_iter().chain(below).try_for_each(|(peer, edge, halo, side)| {
-                let (to, from) = (new.on(peer)?.slice(row(halo))?, new.local().slice(row(edge))?);
-                scope.copy_signal(to, from, arrived.at(peer, 1 - side)?, 1)
-            })
-        })?;
+        unsafe { cuda.launch(relax, (ROWS * WIDTH) as u32, &arguments, &kernels) }?;
+        for (peer, edge, halo, side) in above.into_iter().chain(below) {
+            let (to, from) = (new.on(peer)?.slice(row(halo))?, new.local().slice(row(edge))?);
+            to.put_signal_on_stream(from, flag(peer, 1 - side)?, 1, &stream)?;
+        }
         // A neighbour's row also shows that it has finished reading its halo of the step before.
         for (.., side) in above.into_iter().chain(below) {
-            arrived.at(rank, side)?.wait_until(|rows| rows >= step)?;
+            flag(rank, side)?.signal_wait_on_stream(step, &stream)?;
         }
         (old, new) = (new, old);
     }
+    stream.synchronize()?;
     let each = started.elapsed() / STEPS as u32;
 
     let result = old.local().slice(WIDTH..(ROWS + 1) * WIDTH)?.to_vec()?;

@@ -3,7 +3,6 @@
 use std::fmt::Write as _;
 use std::io::Write;
 
-use gasline::DeviceClass;
 use gasline::raw::{MAX_ARGS, MAX_LONG, MAX_MEDIUM, conduits};
 use gasline_boot::launch::{MAX_RANKS, descriptors_for};
 use gasline_boot::{
@@ -15,7 +14,7 @@ use gasline_core::extension::why_unmaps_are_unseen;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-use crate::Outcome;
+use crate::{Outcome, devices};
 
 /// A host should have room for this many ranks, or for one on each CPU.
 const USUAL_RANKS: usize = 64;
@@ -37,9 +36,14 @@ pub fn main() -> Outcome {
     }
 
     text.push_str("\nDevice memory\n");
-    match DeviceClass::Cuda.devices() {
-        Ok(names) => writeln!(text, "  cuda usable: {}", names.join(", "))?,
-        Err(cause) => writeln!(text, "  cuda not usable: {cause}")?,
+    for (name, class) in devices::CLASSES {
+        match class.devices() {
+            Ok(names) => writeln!(text, "  {name:<5}usable: {}", names.join(", "))?,
+            Err(cause) => writeln!(text, "  {name:<5}not usable: {cause}")?,
+        }
+        for conduit in conduits.iter().filter(|it| it.usable.is_ok()) {
+            text.extend(devices::path(class, conduit.name).map(|line| format!("       {line}\n")));
+        }
     }
 
     let segments = max_segment_bytes(&settings.clone().unwrap_or_default(), cpus) as u64;

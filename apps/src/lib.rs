@@ -4,6 +4,7 @@ pub mod applications;
 
 mod bench;
 mod check;
+mod devices;
 mod info;
 mod json;
 mod manual;

@@ -40,6 +40,29 @@ GASLINEI_INLINE uint64_t gasline_signal_read(const uint64_t *flag) {
   return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
 }
 
+/* In the order of a cudaStream_t or hipStream_t: each starts after the stream's earlier work, and its
+ * later work starts when it is complete. They return at once, with GASNET_OK or an error. */
+int gasline_put_on_stream(gex_TM_t tm, gex_Rank_t rank, void *dest, const void *src, size_t nbytes,
+                          void *stream);
+int gasline_get_on_stream(gex_TM_t tm, void *dest, gex_Rank_t rank, const void *src, size_t nbytes,
+                          void *stream);
+int gasline_put_signal_on_stream(GASLINEI_SIGNAL_PARAMETERS, void *stream);
+/* The stream waits until a flag in a segment of this rank is at least `value`. */
+int gasline_signal_wait_on_stream(const uint64_t *flag, uint64_t value, void *stream);
+#define gasline_put_on_stream(...) GASLINEI_MARKED(gasline_put_on_stream)(__VA_ARGS__)
+#define gasline_get_on_stream(...) GASLINEI_MARKED(gasline_get_on_stream)(__VA_ARGS__)
+#define gasline_put_signal_on_stream(...) GASLINEI_MARKED(gasline_put_signal_on_stream)(__VA_ARGS__)
+#define gasline_signal_wait_on_stream(...) GASLINEI_MARKED(gasline_signal_wait_on_stream)(__VA_ARGS__)
+
+/* Where this rank's kernels reach `address` in the device segment of `rank`; or NULL if they cannot. */
+void *gasline_device_pointer(gex_TM_t tm, gex_Rank_t rank, const void *address);
+
+/* The handle by which kernels communicate with the ranks of `tm`; see gasline_device.cuh. Open it once
+ * their segments are published, and close it before those are destroyed. Neither call is collective. */
+typedef struct gaslinei_device *gasline_device_t;
+int gasline_device_open(gasline_device_t *device_p, gex_TM_t tm);
+int gasline_device_close(gasline_device_t device);
+
 GASNETT_END_EXTERNC
 
 #endif

@@ -58,6 +58,7 @@
 
 /* The CUDA driver is loaded on first use. Without it, gex_MK_Create returns an error. */
 #define GASNET_HAVE_MK_CLASS_CUDA_UVA 1
+#define GASNET_HAVE_MK_CLASS_HIP 1
 #define GASNET_HAVE_MK_CLASS_MULTIPLE 1
 
 /* The progress thread can run client handlers. */

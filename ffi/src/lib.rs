@@ -16,6 +16,7 @@ mod collective;
 mod endpoint;
 mod error;
 mod event;
+mod gpu;
 mod handler;
 mod job;
 mod kind;

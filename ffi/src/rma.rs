@@ -146,12 +146,7 @@ extern "C" fn gaslinei_put_signal(
 ) -> Handle {
     let runtime = runtime(call);
     let to = tm.locate(call, rank);
-    let op = match op {
-        c::GEX_OP_SET => AtomicOp::Set,
-        c::GEX_OP_ADD => AtomicOp::Add,
-        _ => fail(call, format_args!("the operation is {op:#x}; give GEX_OP_SET or GEX_OP_ADD")),
-    };
-    let signal = Signal { address: flag, op, value };
+    let signal = signal(call, flag, op, value);
     let request = Request { form, category: c::GEX_EC_PUT, local, flags };
     let kind = if form == c::GASLINEI_BLOCKING { Kind::BlockingPut } else { Kind::Transfer };
     request.start(
@@ -164,4 +159,13 @@ extern "C" fn gaslinei_put_signal(
             unsafe { runtime.put_signal(to, address, (source, len), signal, completion) }
         },
     )
+}
+
+pub fn signal(call: impl Call, flag: usize, op: u32, value: u64) -> Signal {
+    let op = match op {
+        c::GEX_OP_SET => AtomicOp::Set,
+        c::GEX_OP_ADD => AtomicOp::Add,
+        _ => fail(call, format_args!("the operation is {op:#x}; give GEX_OP_SET or GEX_OP_ADD")),
+    };
+    Signal { address: flag, op, value }
 }

@@ -121,6 +121,11 @@ impl Tm {
         })
     }
 
+    /// How many ranks it can name.
+    pub fn reachable(&self) -> Rank {
+        self.job_ranks.len() as Rank
+    }
+
     /// The endpoint that `rank` names; or else the job ends.
     #[inline(always)]
     pub fn locate(&self, call: impl Call, rank: Rank) -> Location {
@@ -129,7 +134,7 @@ impl Tm {
             return Location { rank, endpoint: self.remote };
         }
         let Some(&job_rank) = self.job_ranks.get(rank as usize) else {
-            let size = self.job_ranks.len() as Rank;
+            let size = self.reachable();
             fail_with(call, Error::RankOutOfRange { call: "team".into(), rank, size })
         };
         Location { rank: job_rank, endpoint: self.remote }

@@ -56,7 +56,7 @@ pub use self::job::world::{Builder, MainResult, World, run};
 pub use self::memory::atomic::{Atomic, Integer, Number};
 pub use self::memory::block::Block;
 pub use self::memory::counter::Counter;
-pub use self::memory::device::{DeviceSegment, DeviceSlice};
+pub use self::memory::device::{DeviceSegment, DeviceSlice, Stream};
 pub use self::memory::global_box::GlobalBox;
 pub use self::memory::pointer::{GlobalAddress, GlobalPtr, GlobalSlice};
 pub use self::memory::proxy::{Access, Proxy};

@@ -10,7 +10,7 @@
 mod allocations;
 mod archive;
 mod conformance;
-mod cuda;
+mod gpu;
 mod harness;
 mod host;
 mod loss;
@@ -18,7 +18,7 @@ mod slurm;
 
 pub use allocations::CountingAllocator;
 pub use archive::c_library;
-pub use cuda::CudaDriver;
+pub use gpu::GpuDriver;
 pub use harness::{Ended, Job, Running, Scratch, launcher, program, soak_time};
 pub use host::Host;
 pub use slurm::Slurm;

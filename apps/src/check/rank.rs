@@ -9,7 +9,7 @@ use super::pair::{Tester, collectives, freed_memory};
 use super::report::{self, Failure, Findings, Link};
 use super::schedule::Schedule;
 use super::watchdog::{self, Step};
-use crate::Outcome;
+use crate::{Outcome, devices};
 
 const SEGMENT: usize = 10 << 20;
 /// No round starts later than this, so that the check ends within a minute.
@@ -40,12 +40,24 @@ pub fn main(is_first: bool) -> Outcome {
             }
         }
         run.together(&schedule)?;
+        if let Some(paths) = gather(world, &device_paths(world))? {
+            print!("{}", report::device_paths(world.raw_runtime(), &paths));
+        }
         let Some(all) = gather(world, &run.findings)? else { return Ok(true) };
         let has_atomics = tester.has_adapter_atomics();
         print!("{}", report::results(world.raw_runtime(), &all, has_atomics, start.elapsed()));
         Ok(all.iter().all(|findings| findings.failures.is_empty()))
     });
     Ok(i32::from(!passed))
+}
+
+/// How device memory would cross the network, if this is the first rank of a host with GPUs.
+fn device_paths(world: &World) -> Vec<String> {
+    let runtime = world.raw_runtime();
+    watchdog::enter(Step::Registration, None);
+    let is_first = runtime.host_ranks()[0] == world.rank();
+    let classes = devices::CLASSES.into_iter().filter(|_| is_first);
+    classes.filter_map(|(_, class)| devices::path(class, runtime.conduit())).collect()
 }
 
 /// Collective: every rank's `value`, on rank 0.

@@ -85,6 +85,20 @@ pub fn placement(runtime: &Runtime, nics: &[String]) -> String {
     text
 }
 
+/// Each way that device memory takes, with the hosts on which it does.
+pub fn device_paths(runtime: &Runtime, of_ranks: &[Vec<String>]) -> String {
+    let mut ranks = BTreeMap::<&str, Vec<Rank>>::new();
+    for (rank, paths) in (0..).zip(of_ranks) {
+        paths.iter().for_each(|path| ranks.entry(path).or_default().push(rank));
+    }
+    let line = |(path, ranks): (&&str, &Vec<Rank>)| {
+        let more = (ranks.len() > 1).then(|| format!(" and {} more", ranks.len() - 1));
+        format!("  on {}{}, {path}\n", host(runtime, ranks[0]), more.unwrap_or_default())
+    };
+    let title = (!ranks.is_empty()).then(|| "\nDevice memory\n".into());
+    title.into_iter().chain(ranks.iter().map(line)).collect()
+}
+
 /// The value that the fraction `part` of `values` lie below.
 fn quantile(values: impl Iterator<Item = f64>, part: f64) -> Option<f64> {
     let mut values = Vec::from_iter(values);

@@ -1,9 +1,10 @@
 //! Registering a client's memory with a network. The runtime decides what is registered, and when.
 
 use std::any::Any;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use crate::{RegionKey, Result, Setup, nics};
+use crate::{Error, RegionKey, Result, Setup, nics};
 
 /// What this rank's own operations quote for registered memory. Only the conduit reads it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -60,6 +61,20 @@ pub struct Terms {
     pub outside: Outside,
 }
 
+/// Memory of a GPU.
+pub struct DeviceRange<'a> {
+    /// Its first byte, which no processor may touch.
+    pub address: usize,
+    /// Its size.
+    pub len: usize,
+    /// Whether the GPU is AMD's, and not NVIDIA's.
+    pub is_hip: bool,
+    /// The number by which its driver knows the GPU.
+    pub device: i32,
+    /// Makes a dma-buf that holds it, and gives its offset in that; or says why not.
+    pub export: &'a dyn Fn() -> std::result::Result<(OwnedFd, usize), String>,
+}
+
 /// The adapters of a channel. Channels that can use each other's registrations have the same one.
 ///
 /// Unlike a conduit's, its calls may take long, and are made under no channel's lock.
@@ -72,6 +87,19 @@ pub trait Domain: Send + Sync {
     /// # Safety
     /// The network may use the range's present pages, as `access` says, until the result is dropped.
     unsafe fn register(&self, range: *mut [u8], access: Access) -> Result<Registered>;
+
+    /// Why it cannot register device memory, if that is known without trying.
+    fn why_no_devices(&self) -> Option<String> {
+        Some("the conduit cannot register device memory".into())
+    }
+
+    /// Registers device memory for this rank and its peers, and names the means.
+    ///
+    /// # Safety
+    /// The network may use the range until the result is dropped.
+    unsafe fn register_device(&self, _: &DeviceRange<'_>) -> Result<(Registered, &'static str)> {
+        Err(Error::Local(self.why_no_devices().unwrap_or_default()))
+    }
 }
 
 impl Setup<'_> {

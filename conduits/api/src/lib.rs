@@ -36,7 +36,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 pub use body::Body;
-pub use domain::{Access, Domain, LocalKey, Outside, Registered, Terms};
+pub use domain::{Access, DeviceRange, Domain, LocalKey, Outside, Registered, Terms};
 pub use gasline_env::{ports, reserve_descriptors};
 pub use memory::{Buffer, Buffers, Registrar, Registration};
 pub use pool::Pool;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::transfer::Span;
 use crate::{Domain, LocalKey, Rank, Result};
 
 /// What a peer needs in order to reach a registered region. Only the conduit reads it.
@@ -174,6 +175,16 @@ pub trait Rdma {
         key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted>;
+
+    /// A put or get with an end in device memory. It is never declined, and no processor touches a
+    /// local side that has a `key`. A put is complete only when its last byte has been read back,
+    /// since an adapter answers while the data is still on its way to the GPU.
+    ///
+    /// # Safety
+    /// As for [`try_put`](Self::try_put) or [`try_get`](Self::try_get).
+    unsafe fn try_device(&mut self, _: Span, _: Option<LocalKey>, _: Ticket) -> Result<Posted> {
+        Err(crate::Error::Local("the conduit cannot reach device memory".into()))
+    }
 
     /// Whether a put or get would now be [declined](Posted::Declined), so that it needs no key.
     fn would_decline(&self, _peer: Rank, _len: usize) -> bool {

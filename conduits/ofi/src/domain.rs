@@ -135,6 +135,22 @@ impl Domain {
         access: u64,
         endpoint: *mut fid,
     ) -> Result<Region> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_in(what, range, None, access, endpoint) }
+    }
+
+    /// The same for memory that may be in a `gpu`, which is an `fi_hmem_iface` and a device's number.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub unsafe fn register_in(
+        &self,
+        what: &str,
+        range: *mut [u8],
+        gpu: Option<[u64; 2]>,
+        access: u64,
+        endpoint: *mut fid,
+    ) -> Result<Region> {
         let key = self.key.fetch_add(1, Relaxed);
         // One bit is spare, because all ones means "no key".
         let key = key & u64::MAX >> (65 - 8 * self.info.domain().mr_key_size.clamp(1, 8));
@@ -143,8 +159,19 @@ impl Domain {
         let len = range.len();
         // SAFETY: the caller's promise; the call stores an object or fails.
         let mr = unsafe {
-            Fid::new(|out| {
-                call!(domain, mr.reg(domain.cast(), start, len, access, 0, key, 0, out, null_mut()))
+            Fid::new(|out| match gpu {
+                None => call!(
+                    domain,
+                    mr.reg(domain.cast(), start, len, access, 0, key, 0, out, null_mut())
+                ),
+                Some([interface, device]) => {
+                    let vector = libc::iovec { iov_base: range.cast(), iov_len: len };
+                    let vector = std::ptr::from_ref(&vector).expose_provenance() as u64;
+                    // An `fi_mr_attr`, with zeros for the fields that later releases have added.
+                    let attributes =
+                        [vector, 1, access, 0, key, 0, 0, 0, interface, device, 0, 0, 0, 0];
+                    call!(domain, mr.regattr(domain.cast(), attributes.as_ptr().cast(), 0, out))
+                }
             })
         };
         let action = format!("register {what}");

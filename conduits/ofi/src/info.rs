@@ -66,6 +66,12 @@ impl Info {
         }
     }
 
+    /// Whether it was opened for device memory too.
+    pub fn takes_device_memory(&self) -> bool {
+        // SAFETY: the offer is this value's own.
+        unsafe { (*self.raw).caps & FI_HMEM != 0 }
+    }
+
     /// Whether the local side of a transfer must be registered.
     pub fn needs_local_keys(&self) -> bool {
         self.demands(FI_MR_LOCAL) || self.rules.registers_local.0
@@ -91,7 +97,7 @@ impl Info {
             (*hints.tx_attr).inject_size = inject;
             (*hints.tx_attr).msg_order = order;
             let domain = &mut *hints.domain_attr;
-            domain.mr_mode = MR_MODES as i32;
+            domain.mr_mode = (MR_MODES | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 }) as i32;
             domain.threading = threading;
             domain.resource_mgmt = FI_RM_ENABLED;
             if let Some(provider) = provider {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gasline_conduit::{
-    Access, Error, LocalKey, Outside, RegionKey, Registered, Result, Setup, Terms,
+    Access, DeviceRange, Error, LocalKey, Outside, RegionKey, Registered, Result, Setup, Terms,
 };
 use gasline_libfabric_sys::*;
 use slab::Slab;
@@ -11,6 +11,8 @@ use slab::Slab;
 use crate::domain::{Domain, Region};
 use crate::endpoint::Endpoint;
 use crate::rules::Cache;
+
+const ALL_ACCESS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 
 /// The regions of a device, or of one endpoint where the provider binds them to that.
 #[derive(Clone)]
@@ -84,13 +86,51 @@ impl gasline_conduit::Domain for Memory {
         let access = match access {
             Access::Source => FI_WRITE,
             Access::Local => FI_READ | FI_WRITE,
-            Access::Remote => FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
+            Access::Remote => ALL_ACCESS,
             Access::OnDemand => return Err(Error::Local("there is no paging on demand".into())),
         };
+        // SAFETY: the caller's promise.
+        unsafe { self.add(range, None, access) }
+    }
+
+    fn why_no_devices(&self) -> Option<String> {
+        let info = &self.0.domain.info;
+        (!info.takes_device_memory()).then(|| {
+            format!(
+                "libfabric's {} has no FI_HMEM here; it must be built with CUDA or ROCr",
+                info.provider()
+            )
+        })
+    }
+
+    /// The provider chooses between a dma-buf and peer memory.
+    unsafe fn register_device(
+        &self,
+        range: &DeviceRange<'_>,
+    ) -> Result<(Registered, &'static str)> {
+        const HMEM_CUDA: u64 = 1;
+        const HMEM_ROCR: u64 = 2;
+        let gpu = [if range.is_hip { HMEM_ROCR } else { HMEM_CUDA }, range.device as u64];
+        let bytes = std::ptr::slice_from_raw_parts_mut(range.address as *mut u8, range.len);
+        // SAFETY: the caller's promise.
+        Ok((unsafe { self.add(bytes, Some(gpu), ALL_ACCESS) }?, "FI_HMEM"))
+    }
+}
+
+impl Memory {
+    /// # Safety
+    /// The network may use the range until the result is dropped.
+    unsafe fn add(
+        &self,
+        range: *mut [u8],
+        gpu: Option<[u64; 2]>,
+        access: u64,
+    ) -> Result<Registered> {
         let mut regions = self.regions();
         let regions = regions.as_mut().ok_or_else(|| Error::Local("the job has ended".into()))?;
         // SAFETY: the caller's promise. If the endpoint is needed, the lock keeps it open.
-        let region = unsafe { self.0.domain.register("memory", range, access, self.0.endpoint) }?;
+        let region =
+            unsafe { self.0.domain.register_in("memory", range, gpu, access, self.0.endpoint) }?;
         Ok(Registered {
             remote: RegionKey([region.key, region.address, 0, 0]),
             local: LocalKey([region.descriptor.expose_provenance() as u64, 0]),

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use gasline_conduit::nics::{Sysfs, digest};
-use gasline_conduit::{Result, Setup};
-use gasline_libfabric_sys::FI_ATOMIC;
+use gasline_conduit::{Result, Setup, settings};
+use gasline_libfabric_sys::{FI_ATOMIC, FI_HMEM};
 
 use crate::control::{self, Control};
 use crate::data::{self, Data};
@@ -12,7 +12,7 @@ use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::info::{Info, MESSAGES, RMA};
 use crate::library::suggest;
-use crate::rules::{Atomics, Cost, Early, JobId};
+use crate::rules::{Atomics, Cost, Early, JobId, Rules};
 
 /// Collective.
 pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control, Data)> {
@@ -23,10 +23,12 @@ pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control
         suggest([(name, format!("{:032x}", u128::from_le_bytes(job)))]);
     }
     let wants_atomics = rules.atomics.0 != Atomics::Emulated && !offer.provider().contains(';');
-    let with_atomics =
-        wants_atomics.then(|| offer.variant(MESSAGES | RMA | FI_ATOMIC, 0)).flatten();
-    let data_caps = if with_atomics.is_some() { RMA | FI_ATOMIC } else { RMA };
-    let info = with_atomics.or_else(|| offer.variant(MESSAGES | RMA, 0)).unwrap_or(offer);
+    let extras = [FI_HMEM | FI_ATOMIC, FI_HMEM, FI_ATOMIC];
+    let wanted =
+        if wants_atomics { FI_ATOMIC } else { 0 } | if wants_devices(rules)? { FI_HMEM } else { 0 };
+    let with = |extra: u64| Some((RMA | extra, offer.variant(MESSAGES | RMA | extra, 0)?));
+    let best = extras.into_iter().filter(|extra| extra & !wanted == 0).chain([0]).find_map(with);
+    let (data_caps, info) = best.unwrap_or((RMA, offer));
     tracing::info!(provider = info.provider(), device = info.device(), "opening libfabric");
     let channel = (!info.shares_domain()).then_some(setup.channel.index);
     let name = format!("{} {} {:?} {channel:?}", info.device(), info.network(), info.ip());
@@ -65,6 +67,12 @@ pub fn open(offer: Info, inject: bool, setup: &mut Setup<'_>) -> Result<(Control
     let second = second.map_or(Ok(first.clone()), |second| second?.meet(setup))?;
     let data = Data::new(second, ops, setup)?;
     Ok((Control::new(first, sizes, inject, setup)?, data))
+}
+
+/// Whether to ask for device memory. That can slow a provider's other work, so a host must have a GPU.
+fn wants_devices(rules: &Rules) -> Result<bool> {
+    let has_gpu = ["/dev/nvidiactl", "/dev/kfd"].iter().any(|it| std::path::Path::new(it).exists());
+    Ok(settings::switch("GASLINE_DEVICE_RDMA")?.unwrap_or(has_gpu && !rules.uses_sockets()))
 }
 
 /// It travels in the clear, so it is a digest of the secret.

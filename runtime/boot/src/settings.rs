@@ -63,6 +63,10 @@ pub const VARIABLES: &[Variable] = &[
         "GASLINE_KEEP_REGISTRATIONS",
         "0 registers memory outside a segment for each transfer",
     ),
+    variable(
+        "GASLINE_DEVICE_RDMA",
+        "0 keeps adapters from device memory; 1 asks libfabric for that",
+    ),
     variable("GASLINE_HUGE_PAGES", "1 insists on huge pages for segments, and 0 asks for none"),
     variable("GASLINE_IFACE", "the interfaces to use, by name or subnet"),
     variable("GASLINE_PORTS", "the range of ports to use, as in 50000-50100"),
@@ -128,6 +132,8 @@ pub struct Settings {
     pub max_pinned: Option<SegmentLimit>,
     /// Whether memory outside a segment stays registered between transfers.
     pub keeps_registrations: Option<bool>,
+    /// Whether adapters may reach device memory.
+    pub device_rdma: Option<bool>,
     /// Whether segments must have huge pages, or are not to ask for them.
     pub huge_pages: Option<bool>,
     /// The filter for log lines.
@@ -174,6 +180,7 @@ impl Settings {
                 limit => limit,
             },
             keeps_registrations: source.get("GASLINE_KEEP_REGISTRATIONS", switch)?,
+            device_rdma: source.get("GASLINE_DEVICE_RDMA", switch)?,
             huge_pages: match source.get("GASLINE_HUGE_PAGES", switch)? {
                 // GASNet's 1 only asks for them, as the default does.
                 None => source.get("GASNET_USE_HUGEPAGES", switch)?.filter(|is_on| !is_on),

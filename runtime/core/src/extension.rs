@@ -15,6 +15,7 @@ pub use crate::collective::{
     make_room,
 };
 pub use crate::control::{Calls, Response};
+pub use crate::device::device_path;
 pub use crate::error::{Locate, panic_text, placed, placed_at};
 pub use crate::event::{Awaited, Pending, Waiter};
 pub use crate::float::Extremes;

@@ -335,7 +335,8 @@ impl Segments {
     }
 
     pub fn add_on_device(&self, memory: DeviceMemory, base: usize, len: usize) -> Segment {
-        self.add(Region::local(base, len, [].into(), Backing::Device(memory)))
+        let keys = self.devices.register(&memory, Piece { address: base, len });
+        self.add(Region::local(base, len, keys, Backing::Device(memory)))
     }
 
     fn add(&self, region: Arc<Region>) -> Segment {
@@ -438,7 +439,11 @@ impl Segments {
     /// No operation of any rank is using it, and none will.
     pub unsafe fn destroy(&self, Segment { region, mapping }: Segment, is_in_job: bool) {
         self.transport.regions.remove_local(&region);
-        self.transport.net.release(region.view.range());
+        let range = region.view.range();
+        match region.device() {
+            Some(memory) => self.transport.net.release_device(range, &lock(&memory.registrations)),
+            None => self.transport.net.release(range),
+        }
         // The driver forbids freeing memory that a neighbour has mapped.
         if let Some(memory) = region.device().filter(|_| is_in_job) {
             let importers = std::mem::take(&mut *lock(&memory.importers));

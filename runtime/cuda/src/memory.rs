@@ -1,18 +1,20 @@
 //! Allocating, page-locking and sharing memory.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
 
 use crate::context::{Context, Current};
 use crate::driver::Result;
 
-const POINTER_CONTEXT: c_int = 1;
-const POINTER_MEMORY_TYPE: c_int = 2;
+pub(crate) const POINTER_CONTEXT: c_int = 1;
+pub(crate) const POINTER_MEMORY_TYPE: c_int = 2;
 const POINTER_SYNC_MEMOPS: c_int = 6;
 const POINTER_DEVICE_ORDINAL: c_int = 9;
 const POINTER_RANGE_START: c_int = 11;
 const POINTER_RANGE_SIZE: c_int = 12;
-const MEMORY_TYPE_DEVICE: c_uint = 2;
-const REGISTER_PORTABLE: c_uint = 1;
+pub(crate) const MEMORY_TYPE_DEVICE: c_uint = 2;
+const REGISTER_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
+const HANDLE_DMA_BUF: c_int = 1;
 const IPC_LAZY_PEER_ACCESS: c_uint = 1;
 
 /// Names an allocation to another process of this host.
@@ -94,7 +96,9 @@ impl Current {
     /// It stays mapped until [`unpin`](Self::unpin).
     pub unsafe fn pin(&self, address: usize, len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(self.driver, cuMemHostRegister_v2(address, len, REGISTER_PORTABLE)) }
+        unsafe {
+            call!(self.driver, cuMemHostRegister_v2(address, len, REGISTER_PORTABLE_AND_MAPPED))
+        }
     }
 
     /// Undoes [`pin`](Self::pin).
@@ -104,6 +108,27 @@ impl Current {
     pub unsafe fn unpin(&self, address: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { call!(self.driver, cuMemHostUnregister(address)) }
+    }
+
+    /// The address at which this context's kernels and streams reach page-locked memory.
+    pub fn address_on_device(&self, address: usize) -> Result<usize> {
+        let mut found = 0;
+        // SAFETY: it writes one address, and checks the other.
+        unsafe { call!(self.driver, cuMemHostGetDevicePointer_v2(&mut found, address, 0)) }?;
+        Ok(found)
+    }
+
+    /// A dma-buf for device memory, which an adapter can register. The range is whole pages of the host's.
+    pub fn dma_buf(&self, address: usize, len: usize) -> Result<OwnedFd> {
+        let mut descriptor = -1;
+        // SAFETY: it checks the range, and writes a new descriptor if it succeeds.
+        unsafe {
+            call!(
+                self.driver,
+                cuMemGetHandleForAddressRange(&mut descriptor, address, len, HANDLE_DMA_BUF, 0)
+            )?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
     }
 
     /// The handle of the allocation that starts at `base`.

@@ -1,16 +1,32 @@
 //! Streams, and the copies that run on them.
 
-use std::ffi::c_uint;
+use std::ffi::{c_uint, c_void};
 
 use crate::context::Current;
 use crate::driver::{Handle, Result, status};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
+const WAIT_AT_LEAST: c_uint = 0;
 const MEMORY_TYPE_UNIFIED: c_uint = 4;
 
-/// A stream of some context. It is not ordered against the default stream.
+/// A stream of some context.
 #[derive(Debug)]
 pub struct Stream(pub(crate) Handle);
+
+impl Stream {
+    /// A `CUstream`, `cudaStream_t` or `hipStream_t`.
+    ///
+    /// # Safety
+    /// It is live for as long as the result is used.
+    pub unsafe fn from_raw(handle: *mut c_void) -> Self {
+        Self(handle.expose_provenance())
+    }
+
+    /// The driver's handle.
+    pub fn as_raw(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
 
 /// One side of a copy of rows: the first, and the distance from each to the next.
 #[derive(Debug, Clone, Copy)]
@@ -38,34 +54,84 @@ impl Rows {
 }
 
 #[repr(C)]
-struct Side {
+pub(crate) struct Side {
     x: usize,
     y: usize,
     kind: c_uint,
     host: usize,
-    device: Handle,
+    pub device: Handle,
     array: Handle,
-    pitch: usize,
+    pub pitch: usize,
 }
 
 /// `CUDA_MEMCPY2D`.
 #[repr(C)]
 pub(crate) struct Copy2d {
-    source: Side,
-    destination: Side,
-    width: usize,
-    height: usize,
+    pub source: Side,
+    pub destination: Side,
+    pub width: usize,
+    pub height: usize,
 }
 
 const _: () = assert!(size_of::<Copy2d>() == 128);
 
 impl Current {
-    /// Makes a stream.
+    /// Makes a stream that is not ordered against the default one.
     pub fn create_stream(&self) -> Result<Stream> {
+        self.create_stream_at(0)
+    }
+
+    /// The same, with the highest priority. Its kernels get the next free place on the GPU, and in HIP
+    /// it shares no queue with ordinary streams, which may be waiting for it.
+    pub fn create_urgent_stream(&self) -> Result<Stream> {
+        let mut highest = 0;
+        // SAFETY: it writes two integers.
+        unsafe { call!(self.driver, cuCtxGetStreamPriorityRange(&mut 0, &mut highest)) }?;
+        self.create_stream_at(highest)
+    }
+
+    fn create_stream_at(&self, priority: i32) -> Result<Stream> {
         let mut handle = 0;
         // SAFETY: it writes one handle.
-        unsafe { call!(self.driver, cuStreamCreate(&mut handle, STREAM_NON_BLOCKING)) }?;
+        unsafe {
+            call!(
+                self.driver,
+                cuStreamCreateWithPriority(&mut handle, STREAM_NON_BLOCKING, priority)
+            )
+        }?;
         Ok(Stream(handle))
+    }
+
+    /// Whether a stream's work is going into a graph.
+    pub fn is_capturing(&self, stream: &Stream) -> Result<bool> {
+        let mut state = 0;
+        // SAFETY: the stream is live, and it writes one integer.
+        unsafe { call!(self.driver, cuStreamIsCapturing(stream.0, &mut state)) }
+            .map(|()| state != 0)
+    }
+
+    /// Holds back a stream's later work until a 64-bit word is at least `value`.
+    ///
+    /// # Safety
+    /// The device can read the word until then.
+    pub unsafe fn wait_for_word(&self, word: usize, value: u64, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.driver, cuStreamWaitValue64_v2(stream.0, word, value, WAIT_AT_LEAST)) }
+    }
+
+    /// Stores a 64-bit word after a stream's earlier work.
+    ///
+    /// # Safety
+    /// The device can write the word until then.
+    pub unsafe fn store_word(&self, word: usize, value: u64, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.driver, cuStreamWriteValue64_v2(stream.0, word, value, 0)) }
+    }
+
+    /// Waits for the work of all the context's streams.
+    pub fn synchronize_all(&self) -> Result<()> {
+        // SAFETY: a context is current.
+        unsafe { call!(self.driver, cuCtxSynchronize()) }
     }
 
     /// Releases a stream once its work is done.

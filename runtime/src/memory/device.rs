@@ -1,14 +1,17 @@
 //! Segments in the memory of a GPU. The host has no reference to one, in any mode.
 
+mod stream;
+
 use std::any::type_name;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use bytemuck::Pod;
 use gasline_core::extension::profile::{self, Kind};
 use gasline_core::extension::{Locate, lock, placed};
 
+pub use self::stream::Stream;
 use crate::checks::{check_length, check_range};
 use crate::collectives::agreement::{Motion, digest};
 use crate::job::activity::{Sending, client};
@@ -26,8 +29,8 @@ static SPARE_ENDPOINTS: Mutex<Vec<Endpoint>> = Mutex::new(Vec::new());
 
 /// Device memory of which each member of a team owns a part, and all can read and write every part.
 ///
-/// Transfers are not ordered against any CUDA stream of the program's. Synchronise a kernel before
-/// a transfer of what it writes or reads, and launch one on a transfer's data after its completion.
+/// A plain transfer is not ordered against the program's kernels. One on a [`Stream`] is, and kernels can
+/// [communicate themselves](Self::kernel_handle).
 ///
 /// The memory is reclaimed when every member has dropped its handle, or at once by
 /// [`free`](Self::free). Keep the handle for as long as a kernel uses it.
@@ -55,6 +58,9 @@ pub struct DeviceSegment<T> {
     /// For each member, its endpoint, its first address and its number of elements.
     parts: Box<[(Location, usize, usize)]>,
     in_flight: InFlight,
+    /// The devices whose streams or kernels may be using it.
+    users: Mutex<Vec<Device>>,
+    own: Weak<Option<Owned>>,
     element: PhantomData<T>,
 }
 
@@ -119,9 +125,12 @@ impl Team {
         let part = |(&[endpoint, address, len], rank): (&[u64; 3], Rank)| {
             (Location { rank, endpoint: endpoint as Endpoint }, address as usize, len as usize)
         };
+        let own = Arc::new(own);
         Ok(DeviceSegment {
             team: self.clone(),
-            hold: birth.enrol(Arc::new(own)),
+            users: Mutex::default(),
+            own: Arc::downgrade(&own),
+            hold: birth.enrol(own),
             parts: remarks.iter().zip(self.job_ranks()).map(part).collect(),
             in_flight: InFlight::default(),
             element: PhantomData,
@@ -151,6 +160,8 @@ impl Team {
             endpoint,
             base: segment.base().addr(),
             segment: Some(segment),
+            device,
+            kernel_handle: Mutex::default(),
         })
     }
 }
@@ -161,6 +172,8 @@ struct Owned {
     endpoint: Endpoint,
     base: usize,
     segment: Option<Segment>,
+    device: Device,
+    kernel_handle: Mutex<Option<usize>>,
 }
 
 impl Drop for Owned {
@@ -168,7 +181,11 @@ impl Drop for Owned {
         // After a panic in the middle of the allocation, the others may have the address.
         if let Some(segment) = self.segment.take().filter(|_| !std::thread::panicking()) {
             // SAFETY: either the allocation has failed on all members, or its life has ended on all.
-            unsafe { self.runtime.destroy_segment(segment) };
+            unsafe {
+                // It fails only if the GPU has, and then there is nothing to free.
+                lock(&self.kernel_handle).take().map(|it| self.runtime.close_to_kernels(it));
+                self.runtime.destroy_segment(segment);
+            }
             lock(&SPARE_ENDPOINTS).push(self.endpoint);
         }
     }
@@ -176,7 +193,30 @@ impl Drop for Owned {
 
 impl<T> Drop for DeviceSegment<T> {
     fn drop(&mut self) {
-        self.in_flight.outlive(&self.hold);
+        match self.track_streams() {
+            Ok(()) => self.in_flight.outlive(&self.hold),
+            // With no way to learn when the GPU has finished, the memory must stay.
+            Err(_) => std::mem::forget(self.hold.clone()),
+        }
+    }
+}
+
+impl<T> DeviceSegment<T> {
+    fn note_user(&self, device: Device) {
+        let mut users = lock(&self.users);
+        if !users.contains(&device) {
+            users.push(device);
+        }
+    }
+
+    /// Counts all that its users' streams have now as transfers in flight.
+    fn track_streams(&self) -> Result<()> {
+        let mut users = lock(&self.users);
+        for device in &*users {
+            self.in_flight.track(&self.team.runtime.after_streams(*device)?);
+        }
+        users.clear();
+        Ok(())
     }
 }
 
@@ -201,10 +241,43 @@ impl<T: Pod> DeviceSegment<T> {
         self.local().address as u64
     }
 
-    /// Collective: gives the memory back, once every member's transfers are complete.
+    /// The address at which this rank's kernels reach the part of `rank` by loads and stores, if they can.
+    #[track_caller]
+    pub fn device_pointer_on(&self, rank: Rank) -> Result<Option<u64>> {
+        let part = self.on(rank)?;
+        client("device_pointer_on")?;
+        let own = self.with_own("device_pointer_on", |own| Ok(own.device))?;
+        self.note_user(own);
+        let found = (part.len > 0).then(|| self.team.runtime.device_pointer(part.at, part.address));
+        Ok(found.transpose().here()?.flatten().map(|address| address as u64))
+    }
+
+    /// The `gasline_device_t` by which this rank's kernels communicate with every member's part, through
+    /// `gasline_device.cuh`. They name it by [`DeviceSlice::address`].
+    #[track_caller]
+    pub fn kernel_handle(&self) -> Result<u64> {
+        client("kernel_handle")?;
+        self.with_own("kernel_handle", |own| {
+            self.note_user(own.device);
+            let targets = Vec::from_iter(self.parts.iter().map(|part| part.0));
+            let mut handle = lock(&own.kernel_handle);
+            let opened =
+                handle.map_or_else(|| own.runtime.open_to_kernels(own.endpoint, &targets), Ok)?;
+            Ok(*handle.insert(opened) as u64)
+        })
+    }
+
+    #[track_caller]
+    fn with_own<R>(&self, call: &str, act: impl FnOnce(&Owned) -> Result<R>) -> Result<R> {
+        let none = || Error::invalid(format!("{call}: this rank gave alloc_device no device"));
+        self.own.upgrade().as_deref().and_then(Option::as_ref).ok_or_else(none).and_then(act).here()
+    }
+
+    /// Collective: gives the memory back, once every member's transfers are complete, on streams too.
     #[track_caller]
     pub fn free(self) -> Result<()> {
         let _turn = self.team.turn("free")?;
+        self.track_streams().here()?;
         self.in_flight.wait(self.team.runtime)?;
         self.team.confirm(Motion::Free, self.hold.id())?;
         self.hold.reclaim();
@@ -222,6 +295,11 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// Whether there are none.
     pub fn is_empty(self) -> bool {
         self.len == 0
+    }
+
+    /// The address of its first element, as its owner has it.
+    pub fn address(self) -> u64 {
+        self.address as u64
     }
 
     /// A range of its elements.

@@ -1,6 +1,6 @@
 //! The cases of the C client that check their own results.
 
-use gasline_tests::{CudaDriver, Ended, Job};
+use gasline_tests::{Ended, GpuDriver, Job};
 
 use crate::install::{CLIENT, PATHS, SANITIZED_CLIENT, build, job, source};
 
@@ -64,14 +64,14 @@ fn a_wait_sleeps_or_not_as_its_mode_says() {
 
 #[test]
 fn the_cuda_kind_works_or_says_why_not() {
-    let driver = CudaDriver::stand_in();
+    let driver = GpuDriver::cuda();
     for client in [&*CLIENT, &*SANITIZED_CLIENT] {
         let ended = passes(driver.under(job(3, PATHS[2], client)), "cuda_kind");
         ended.check(ended.stderr.is_empty(), "misused the driver");
     }
     let stray = driver.under(Job::bare(&*CLIENT)).arg("cuda_stray_pointer").run();
     stray.exited(1).said_only(&["gex_RMA_PutBlocking", "outside the device segment"]);
-    let driver = CudaDriver::absent();
+    let driver = GpuDriver::absent();
     passes(driver.under(Job::bare(&*CLIENT)), "cuda_unusable")
         .said_only(&["gex_MK_Create", "no CUDA driver"]);
 }
@@ -87,7 +87,7 @@ fn refusals_return_codes_and_say_why_unless_silenced() {
         .said(&["gex_EP_RegisterHandlers", "127", "128"])
         .said(&["gex_EP_RegisterHandlers", "200", "already"])
         .said(&["gex_EP_Create", "33 endpoints"])
-        .said(&["gex_MK_Create", "GEX_MK_CLASS_HIP"]);
+        .said(&["gex_MK_Create", "GEX_MK_CLASS_ZE"]);
 }
 
 #[test]

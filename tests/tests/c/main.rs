@@ -4,6 +4,7 @@ mod api;
 mod edges;
 mod endings;
 mod everything;
+mod gpu;
 mod install;
 mod last_words;
 mod layout;

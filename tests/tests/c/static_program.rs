@@ -1,6 +1,6 @@
 //! Clients that are linked with `-static`, and so can load no library.
 
-use gasline_tests::{CudaDriver, Job};
+use gasline_tests::{GpuDriver, Job};
 
 use crate::install::{PATHS, build, build_client, job, source};
 
@@ -28,7 +28,7 @@ fn a_static_client_runs_on_udp_and_is_told_why_not_on_ofi_or_ibv() {
 #[test]
 fn a_static_client_is_told_why_it_has_no_device_memory() {
     let client = build_client("client-static", &["-static", DROP_UNUSED]);
-    let driver = CudaDriver::stand_in();
+    let driver = GpuDriver::cuda();
     let ended = driver.under(Job::bare(client)).arg("cuda_unusable").run();
     ended.succeeded().said_only(&["gex_MK_Create", REFUSAL, "libcuda.so.1"]);
 }

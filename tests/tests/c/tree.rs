@@ -184,7 +184,7 @@ fn an_option_that_cannot_be_honoured_is_an_error() {
     let directory = Scratch::default();
     let cases: [(&str, &[&str]); _] = [
         ("--enable-ucx", &["cannot honour --enable-ucx", "smp, udp, ofi and ibv"]),
-        ("--enable-kind-hip", &["--enable-kind-hip", "CUDA"]),
+        ("--enable-kind-ze", &["--enable-kind-ze", "CUDA"]),
         ("--enable-aligned-segments", &["--enable-aligned-segments"]),
         ("--with-maxeps=34", &["--with-maxeps=34", "33"]),
         ("--with-ibv-max-medium=big", &["65536"]),
@@ -202,7 +202,7 @@ fn an_option_that_cannot_be_honoured_is_an_error() {
         configure(directory.path(), options).run().exited(1).said_only(words);
         assert!(!directory.path().join("Makefile").exists());
     }
-    let harmless = "--disable-mpi --enable-mpi-compat --enable-kind-hip=probe --with-ibv-max-hcas=4 \
+    let harmless = "--disable-mpi --enable-mpi-compat --enable-kind-ze=probe --enable-kind-hip --with-ibv-max-hcas=4 \
                     --prefix=/a --libdir=/a/lib --mandir=/m --enable-teleport --enable-ofi";
     let ended = configure(directory.path(), harmless).run();
     ended.succeeded().said_only(&["--enable-teleport"]).printed("conduits smp udp ofi ibv;", 1);

@@ -2,10 +2,7 @@
 //!
 //! With `GASLINE_TEST_GPU` set, a host with no GPU fails.
 
-use std::io::Write;
-
-use gasline::DeviceClass;
-use gasline_tests::{CudaDriver, Ended, Job, launcher, program};
+use gasline_tests::{Ended, GpuDriver, Job, launcher, program};
 
 const SMP: &str = "--conduit smp";
 const UDP: &str = "--conduit udp --no-pshm";
@@ -26,6 +23,8 @@ const CASES: [&str; 9] = [
     "safe",
 ];
 
+const STREAM_CASES: [&str; 2] = ["streams", "dropped"];
+
 fn job(path: &str) -> Job {
     let job = Job::new(if path == MIXED { 3 } else { 2 }, program("device-ranks"));
     job.flags(path.split(' ')).env("FI_PROVIDER", "tcp;ofi_rxm")
@@ -42,7 +41,7 @@ fn passes(job: Job, case: &str) -> Ended {
 
 #[test]
 fn every_direction_on_every_path() {
-    let driver = CudaDriver::stand_in();
+    let driver = GpuDriver::cuda();
     for path in [SMP, UDP, OFI] {
         passes(driver.under(job(path)), "transfers");
     }
@@ -50,14 +49,14 @@ fn every_direction_on_every_path() {
 
 #[test]
 fn neighbours_stage_if_the_driver_will_neither_map_nor_lock() {
-    let driver = CudaDriver::stand_in();
+    let driver = GpuDriver::cuda();
     let limited = driver.under(job(SMP)).env(LACKS, "ipc pinning");
     passes(limited.env("GASLINE_SMALL_BUFFERS", "1"), "transfers");
 }
 
 #[test]
 fn cases_with_neighbours_and_a_network() {
-    let driver = CudaDriver::stand_in();
+    let driver = GpuDriver::cuda();
     for case in CASES {
         passes(driver.under(job(MIXED)), case);
     }
@@ -69,15 +68,37 @@ fn cases_with_neighbours_and_a_network() {
 
 #[test]
 fn transfers_take_the_best_path_and_their_own_streams() {
-    let driver = CudaDriver::stand_in();
+    let driver = GpuDriver::cuda();
     passes(driver.under(job(SMP)), "paths");
     passes(driver.under(job(UDP)), "paths");
     passes(driver.under(job(SMP)), "independence");
 }
 
 #[test]
+fn transfers_keep_the_order_of_a_stream() {
+    for driver in [GpuDriver::cuda_with_kernels(), GpuDriver::hip()] {
+        for path in [SMP, MIXED, OFI] {
+            STREAM_CASES.into_iter().for_each(|case| _ = passes(driver.under(job(path)), case));
+        }
+    }
+}
+
+#[test]
+fn hip_moves_data_as_cuda_does() {
+    let driver = GpuDriver::hip();
+    for case in ["transfers", "signals", "sources", "one-sided", "safe"] {
+        passes(driver.under(job(MIXED)), case);
+    }
+    let info = Job::bare(launcher()).arg("info");
+    driver.under(info.clone()).run().succeeded().printed("hip  usable: Stand-in 0, Stand-in 1", 1);
+    // Debian's library has every call that is needed.
+    let real = info.env("HIP_VISIBLE_DEVICES", "-1").run();
+    real.succeeded().printed("hip  not usable: no HIP device", 1);
+}
+
+#[test]
 fn an_exit_in_mid_transfer_keeps_its_status() {
-    let driver = CudaDriver::stand_in();
+    let driver = GpuDriver::cuda();
     driver.under(job(UDP)).arg("abandon").run().exited(3);
 }
 
@@ -85,15 +106,16 @@ fn an_exit_in_mid_transfer_keeps_its_status() {
 fn the_benchmark_names_the_device_or_says_why_not() {
     let arguments = "bench --memory cuda --quick --seconds 200 --sizes 8,128K --conduit smp,udp";
     let bench = || Job::bare(launcher()).args(arguments.split(' '));
-    let (absent, stand_in) = (CudaDriver::absent(), CudaDriver::stand_in());
+    let (absent, stand_in) = (GpuDriver::absent(), GpuDriver::cuda_with_kernels());
     let measured = stand_in.under(bench()).run();
     measured.succeeded().printed("Stand-in 0", 1).printed("put_host_gpu_base", 3);
+    measured.check(measured.stdout.contains("kernel_with_put"), "has no kernel rows");
     absent.under(bench()).run().exited(2).said(&["--memory cuda", "no CUDA driver"]);
 }
 
 #[test]
 fn no_driver_and_no_device_are_told_apart() {
-    let (absent, stand_in) = (CudaDriver::absent(), CudaDriver::stand_in());
+    let (absent, stand_in) = (GpuDriver::absent(), GpuDriver::cuda());
     let info = || Job::bare(launcher()).arg("info");
     for (driver, cause) in [(&absent, "no CUDA driver"), (&stand_in, "no CUDA device")] {
         passes(driver.under(job(SMP)).env(LACKS, "devices"), "unusable").printed(cause, 4);
@@ -105,17 +127,16 @@ fn no_driver_and_no_device_are_told_apart() {
 
 #[test]
 fn gpu_suite() {
-    // Written past the test runner, which hides what a test that passes prints.
-    let tell = |line: String| writeln!(std::io::stderr(), "{line}").unwrap();
-    let devices = match DeviceClass::Cuda.devices() {
-        Ok(devices) => devices,
-        Err(cause) => {
-            assert!(std::env::var_os("GASLINE_TEST_GPU").is_none(), "{cause}");
-            return tell(format!("the GPU suite did not run: {cause}"));
-        }
-    };
+    if GpuDriver::real().is_none() {
+        return;
+    }
     for path in [SMP, UDP, MIXED] {
-        for case in CASES.into_iter().chain(["transfers", "large-segment", "kernels", "halo"]) {
+        for case in CASES.into_iter().chain(STREAM_CASES).chain([
+            "transfers",
+            "large-segment",
+            "kernels",
+            "halo",
+        ]) {
             passes(job(path), case);
         }
         job(path).arg("abandon").run().exited(3);
@@ -123,5 +144,4 @@ fn gpu_suite() {
     for case in ["transfers", "signals", "kernels"] {
         passes(job(OFI), case);
     }
-    tell(format!("the GPU suite ran on {}", devices[0]));
 }

@@ -7,6 +7,8 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
 
+use gasline_tests::GpuDriver;
+
 /// Set inside the machine.
 const INSIDE: &str = "GASLINE_TEST_IN_VM";
 
@@ -42,11 +44,14 @@ fn boot() -> String {
     let this = std::env::current_exe().unwrap();
     let listing = Command::new(&this).args(std::env::args_os().skip(1)).arg("--list").output();
     let listing = String::from_utf8(listing.unwrap().stdout).unwrap();
+    // The guest has no time for a compiler.
+    let gpu = GpuDriver::cuda();
     let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("rdma-vm"))
         .args(["bash", "-c", RUN_EACH])
         .arg(this)
         .args(listing.lines().filter_map(|line| line.strip_suffix(": test")))
         .env("GASLINE_TEST_SHIM", crate::shim::library())
+        .env("GASLINE_TEST_CUDA", gpu.path())
         .envs([(INSIDE, "1"), ("RDMA_VM_TIMEOUT", "1200"), ("RUST_BACKTRACE", "0")])
         .output()
         .unwrap();

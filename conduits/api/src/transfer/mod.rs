@@ -42,8 +42,8 @@ pub trait Network {
         0
     }
 
-    /// Whether one more put or get can be posted.
-    fn has_room(&mut self, peer: Rank, rail: usize, is_put: bool) -> Result<bool>;
+    /// Whether a piece of `span` can be posted.
+    fn has_room(&mut self, rail: usize, span: &Span) -> Result<bool>;
 
     /// Starts a piece for which there is room. `handle` is `None` if it is inline or the network
     /// needs no registration. Once it is complete at its target, `pending` goes to
@@ -76,6 +76,8 @@ pub struct Span {
     pub local: *mut u8,
     /// Their number, which is not 0.
     pub len: usize,
+    /// Whether an end is in [device memory](crate::Rdma::try_device).
+    pub has_device: bool,
 }
 
 /// How transfers are cut.
@@ -298,9 +300,7 @@ pub unsafe fn start<N: Network>(
     }
 
     let copies = span.is_put && transfers.must_bounce(handle);
-    if transfers.waiting_of[peer as usize].is_some()
-        || !network.has_room(peer, rail, span.is_put)?
-    {
+    if transfers.waiting_of[peer as usize].is_some() || !network.has_room(rail, &span)? {
         return Ok(Posted::Retry);
     }
     let transfers = network.transfers();
@@ -371,11 +371,11 @@ unsafe fn start_piece<N: Network>(
     mut handle: Option<Handle<N>>,
     mut pending: Pending,
 ) -> Result<Posted> {
-    let Span { is_put, remote: Remote { rank: peer, .. }, local, len } = piece;
-    if !network.has_room(peer, rail, is_put)? {
+    let Span { is_put, remote: Remote { rank: peer, .. }, local, len, has_device } = piece;
+    if !network.has_room(rail, &piece)? {
         return Ok(Posted::Retry);
     }
-    let is_inline = is_put && len <= network.inline_limit(rail);
+    let is_inline = is_put && !has_device && len <= network.inline_limit(rail);
     let transfers = network.transfers();
     let bounces = !is_inline && transfers.must_bounce(handle);
     if is_inline {

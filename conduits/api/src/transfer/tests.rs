@@ -67,7 +67,8 @@ impl Network for Simulated {
         self.inline
     }
 
-    fn has_room(&mut self, peer: Rank, _: usize, _: bool) -> Result<bool> {
+    fn has_room(&mut self, _: usize, span: &Span) -> Result<bool> {
+        let peer = span.remote.rank;
         Ok(self.flights.iter().filter(|it| it.piece.remote.rank == peer).count() < self.depth)
     }
 
@@ -78,7 +79,7 @@ impl Network for Simulated {
         handle: Option<Registered>,
         pending: Pending,
     ) -> Result<()> {
-        assert!(self.has_room(piece.remote.rank, rail, piece.is_put)?);
+        assert!(self.has_room(rail, &piece)?);
         assert!((1..=self.transfers.limits.piece).contains(&piece.len));
         let is_inline = piece.is_put && piece.len <= self.inline;
         match handle {
@@ -127,7 +128,7 @@ impl Simulated {
         self.random.shuffle(&mut self.flights);
         if let Some(at) = self.flights.iter().position(|it| live.contains(&it.piece.remote.rank)) {
             let Flight { piece, inline, pending } = self.flights.swap_remove(at);
-            let Span { is_put, remote, local, len } = piece;
+            let Span { is_put, remote, local, len, .. } = piece;
             let far = self.segments[remote.rank as usize][remote.offset..][..len].as_mut_ptr();
             // SAFETY: the local bytes were promised to `post` until now.
             unsafe {
@@ -144,7 +145,8 @@ impl Simulated {
     /// The ticket is the peer's rank. The caller keeps `local` until it comes back.
     fn try_move(&mut self, is_put: bool, rank: Rank, local: &mut [u8]) -> Posted {
         let remote = Remote { rank, key: RegionKey::default(), offset: 7 };
-        let span = Span { is_put, remote, local: local.as_mut_ptr(), len: local.len() };
+        let span =
+            Span { is_put, remote, local: local.as_mut_ptr(), len: local.len(), has_device: false };
         // The length decides, so that a refused transfer is offered again in the same way.
         let handle =
             local.len().is_multiple_of(7).then_some(Registered(span.local.addr(), span.len));

@@ -1,11 +1,12 @@
 //! Memory that is registered on the rails.
 
+use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use gasline_conduit::{
-    Access, Domain, Error, LocalKey, Outside, Pool, RegionKey, Registered, Registrar, Registration,
-    Remote, Result, Terms, memlock,
+    Access, DeviceRange, Domain, Error, LocalKey, Outside, Pool, RegionKey, Registered, Registrar,
+    Registration, Remote, Result, Terms, memlock,
 };
 
 use super::MAX_RAILS;
@@ -48,6 +49,21 @@ impl Region {
         access: u32,
         what: &str,
     ) -> Result<Self> {
+        Self::on_each(rails, |device, left| {
+            // SAFETY: the caller's promise.
+            unsafe { device.register(range, access) }.map_err(|cause| {
+                // The kernel counts each device's registration against the limit.
+                let need = range.len() * left;
+                memlock::explain(&format!("register {what} with {}", device.name), need, cause)
+            })
+        })
+    }
+
+    /// `register` is given each device, and how many are left with that one.
+    fn on_each(
+        rails: &[Arc<Device>],
+        register: impl Fn(&Arc<Device>, usize) -> Result<MemoryRegion>,
+    ) -> Result<Self> {
         let mut parts = Vec::new();
         let mut local = Keys::default();
         let mut remote = Keys::default();
@@ -58,12 +74,7 @@ impl Region {
                 remote[rail] = remote[first];
                 continue;
             }
-            // SAFETY: the caller's promise.
-            let part = unsafe { device.register(range, access) }.map_err(|cause| {
-                // The kernel counts each device's registration against the limit.
-                let need = range.len() * (count_devices(rails) - parts.len());
-                memlock::explain(&format!("register {what} with {}", device.name), need, cause)
-            })?;
+            let part = register(device, count_devices(rails) - parts.len())?;
             local[rail] = part.local_key();
             remote[rail] = part.remote_key();
             parts.push(part);
@@ -136,15 +147,59 @@ impl Domain for Rails {
             Access::OnDemand => return Err(Error::Local("there is no paging on demand".into())),
         };
         // SAFETY: the caller's promise.
-        let region = unsafe { Region::new(&self.devices, range, access, "memory") }?;
+        Ok(unsafe { Region::new(&self.devices, range, access, "memory") }?
+            .starting_at(range.addr()))
+    }
+
+    fn why_no_devices(&self) -> Option<String> {
+        None
+    }
+
+    unsafe fn register_device(
+        &self,
+        range: &DeviceRange<'_>,
+    ) -> Result<(Registered, &'static str)> {
+        let &DeviceRange { address, len, export, .. } = range;
+        // An adapter's atomics do not reach a GPU.
+        let access = self.remote_access & !sys::IBV_ACCESS_REMOTE_ATOMIC;
+        let each = |register: &dyn Fn(&Arc<Device>) -> std::io::Result<MemoryRegion>| {
+            let refused =
+                |device: &Device, cause| Error::Local(format!("{}: {cause}", device.name));
+            Region::on_each(&self.devices, |it, _| register(it).map_err(|cause| refused(it, cause)))
+        };
+        let by_dma_buf = export().map_err(Error::Local).and_then(|(buffer, offset)| {
+            // SAFETY: the caller's promise. A registration holds the buffer for itself.
+            each(&|device| unsafe {
+                device.register_dma_buf(buffer.as_fd(), offset, address..address + len, access)
+            })
+        });
+        let first = match by_dma_buf {
+            Ok(region) => return Ok((region.starting_at(address), "dma-buf")),
+            Err(cause) => cause,
+        };
+        let bytes = std::ptr::slice_from_raw_parts_mut(address as *mut u8, len);
+        // SAFETY: the caller's promise.
+        let region = each(&|device| unsafe { device.register(bytes, access) }).map_err(|second| {
+            Error::Local(format!(
+                "it cannot be registered by dma-buf ({first}), nor as peer memory ({second}); the first \
+                 needs Linux 5.12 and NVIDIA's open driver or ROCm 7, and the second the module \
+                 nvidia-peermem or AMD's own driver"
+            ))
+        })?;
+        Ok((region.starting_at(address), "peer memory"))
+    }
+}
+
+impl Region {
+    fn starting_at(self, address: usize) -> Registered {
         let keys =
-            |rail: usize| u64::from(region.remote[rail + 1]) << 32 | u64::from(region.remote[rail]);
-        Ok(Registered {
+            |rail: usize| u64::from(self.remote[rail + 1]) << 32 | u64::from(self.remote[rail]);
+        Registered {
             // The address of its start, then a 32-bit key for each rail.
-            remote: RegionKey([range.addr() as u64, keys(0), keys(2), 0]),
-            local: LocalKey(bytemuck::cast(region.local)),
-            object: Box::new(region),
-        })
+            remote: RegionKey([address as u64, keys(0), keys(2), 0]),
+            local: LocalKey(bytemuck::cast(self.local)),
+            object: Box::new(self),
+        }
     }
 }
 

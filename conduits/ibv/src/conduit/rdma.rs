@@ -45,14 +45,15 @@ impl transfer::Network for Ibv {
     }
 
     #[inline]
-    fn has_room(&mut self, peer: Rank, rail: usize, is_put: bool) -> Result<bool> {
-        self.can_start(peer, rail, 1 + u32::from(is_put && self.fenced_puts))
+    fn has_room(&mut self, rail: usize, span: &Span) -> Result<bool> {
+        let is_fenced = span.is_put && (self.fenced_puts || span.has_device);
+        self.can_start(span.remote.rank, rail, 1 + u32::from(is_fenced))
     }
 
     #[inline]
     unsafe fn post(
         &mut self,
-        Span { is_put, remote, local: start, len }: Span,
+        Span { is_put, remote, local: start, len, has_device }: Span,
         rail: usize,
         keys: Option<Keys>,
         pending: Pending,
@@ -69,7 +70,7 @@ impl transfer::Network for Ibv {
         let link = LinkId { peer: remote.rank, rail };
         let (address, key) = resolve(&remote, rail);
         let request = rdma_request(opcode, address, key);
-        if !(is_put && self.fenced_puts) {
+        if !(is_put && (self.fenced_puts || has_device)) {
             // SAFETY: the caller's promise.
             return unsafe { self.start(link, request, local, Some(pending)) };
         }
@@ -119,7 +120,8 @@ impl Rdma for Ibv {
         if self.declines(to.rank, len) {
             return Ok(Posted::Declined);
         }
-        let span = Span { is_put: true, remote: to, local: source.cast_mut(), len };
+        let span =
+            Span { is_put: true, remote: to, local: source.cast_mut(), len, has_device: false };
         // SAFETY: the caller's promise; a put only reads.
         unsafe { transfer::start(self, span, key.map(local_keys), ticket) }
     }
@@ -135,7 +137,17 @@ impl Rdma for Ibv {
         if self.declines(from.rank, len) {
             return Ok(Posted::Declined);
         }
-        let span = Span { is_put: false, remote: from, local: destination, len };
+        let span = Span { is_put: false, remote: from, local: destination, len, has_device: false };
+        // SAFETY: the caller's promise.
+        unsafe { transfer::start(self, span, key.map(local_keys), ticket) }
+    }
+
+    unsafe fn try_device(
+        &mut self,
+        span: Span,
+        key: Option<LocalKey>,
+        ticket: Ticket,
+    ) -> Result<Posted> {
         // SAFETY: the caller's promise.
         unsafe { transfer::start(self, span, key.map(local_keys), ticket) }
     }

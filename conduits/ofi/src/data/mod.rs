@@ -61,6 +61,8 @@ struct Op {
     /// Whether it is reading the peer's nameplate, to just past its stage, ahead of its own work.
     is_checking: bool,
     read_back: ReadBack,
+    /// Whether an end is in device memory, so that a write is read back on any provider.
+    has_device: bool,
 }
 
 #[derive(Default)]
@@ -187,6 +189,7 @@ impl Data {
         let work = Some(work(self.stage(index)));
         let op = &mut self.ops[index as usize];
         op.work = work;
+        op.has_device = false;
         op.sources.clear();
         op.targets.clear();
         op.targets.push(target(at, len));
@@ -253,6 +256,7 @@ impl Data {
             return self.try_check(index, peer);
         }
         let work = op.work.expect("a posted op has work");
+        let is_early = self.early == Early::Writes || op.has_device;
         let context = 2 * index;
         let (status, count) = match work {
             Work::Write { from, len } => (
@@ -267,7 +271,7 @@ impl Data {
             }
         };
         *count += (status == 0) as u64;
-        if status == 0 && self.early == Early::Writes && matches!(work, Work::Write { .. }) {
+        if status == 0 && is_early && matches!(work, Work::Write { .. }) {
             self.follow_with_read(index);
         }
         self.endpoint.accepted(Some(peer), status)

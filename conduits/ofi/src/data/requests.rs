@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use gasline_conduit::transfer::{self, Pending, Span, Transfers};
 use gasline_conduit::{
-    Atomic, AtomicOp, AtomicType, Body, Domain, LocalKey, Posted, Rank, Rdma, Remote, Result,
-    Ticket,
+    Atomic, AtomicOp, AtomicType, Body, Domain, LocalKey, Posted, Rdma, Remote, Result, Ticket,
 };
 
 use super::{Data, STAGE, Work};
@@ -26,25 +25,29 @@ impl transfer::Network for Data {
         &mut self.transfers
     }
 
-    fn has_room(&mut self, peer: Rank, _: usize, _: bool) -> Result<bool> {
-        self.has_op(peer)
+    fn has_room(&mut self, _: usize, span: &Span) -> Result<bool> {
+        self.has_op(span.remote.rank)
     }
 
     unsafe fn post(
         &mut self,
-        Span { is_put, remote, local, len }: Span,
+        Span { is_put, remote, local, len, has_device }: Span,
         _: usize,
         descriptor: Option<*mut c_void>,
         pending: Pending,
     ) -> Result<()> {
         let local = (local, descriptor.unwrap_or(null_mut()));
-        let may_merge = is_put && self.max_sources > 1 && (STAGE + 1..=MAX_MERGED).contains(&len);
+        let may_merge = is_put
+            && !has_device
+            && self.max_sources > 1
+            && (STAGE + 1..=MAX_MERGED).contains(&len);
         if may_merge && self.join_sources(remote, (local, len), pending) {
             return Ok(());
         }
         let work =
             if is_put { Work::Write { from: local, len } } else { Work::Read { to: local, len } };
         let index = self.new_op(remote, len, pending, |_| work);
+        self.ops[index as usize].has_device = has_device;
         let due = if may_merge { self.open.replace(index) } else { Some(index) };
         due.map_or(Ok(()), |index| self.start(index))
     }
@@ -64,7 +67,8 @@ impl Rdma for Data {
         ticket: Ticket,
     ) -> Result<Posted> {
         if len > self.stage_room() {
-            let span = Span { is_put: true, remote: to, local: source.cast_mut(), len };
+            let span =
+                Span { is_put: true, remote: to, local: source.cast_mut(), len, has_device: false };
             // SAFETY: the caller's promise; a put only reads.
             return unsafe { transfer::start(self, span, key.map(descriptor), ticket) };
         }
@@ -89,7 +93,17 @@ impl Rdma for Data {
         key: Option<LocalKey>,
         ticket: Ticket,
     ) -> Result<Posted> {
-        let span = Span { is_put: false, remote, local, len };
+        let span = Span { is_put: false, remote, local, len, has_device: false };
+        // SAFETY: the caller's promise.
+        unsafe { transfer::start(self, span, key.map(descriptor), ticket) }
+    }
+
+    unsafe fn try_device(
+        &mut self,
+        span: Span,
+        key: Option<LocalKey>,
+        ticket: Ticket,
+    ) -> Result<Posted> {
         // SAFETY: the caller's promise.
         unsafe { transfer::start(self, span, key.map(descriptor), ticket) }
     }

@@ -44,7 +44,7 @@ impl Devices {
     /// # Safety
     /// The spans may be read and written until `done` is done.
     pub(super) unsafe fn copy_directly(
-        &self,
+        &'static self,
         gpu: &Arc<Gpu>,
         pairs: impl Iterator<Item = (Span, Span)>,
         done: &mut Event,
@@ -65,7 +65,7 @@ impl Devices {
     }
 
     fn take_stream(
-        &self,
+        &'static self,
         gpu: &Arc<Gpu>,
         done: &mut Event,
         when_full: WhenFull<'_>,
@@ -102,7 +102,15 @@ impl Devices {
         let Some(mut running) = try_lock(&streams.running) else { return false };
         let before = running.len();
         let mut failure = None;
+        let is_progress_thread = Thread::current().is_progress_thread.get();
         running.retain(|stream| {
+            let _leave = match stream.lease.gpu.service_or_driver() {
+                Err(service) if is_progress_thread => {
+                    service.wake_helper();
+                    return true;
+                }
+                leave => leave.ok(),
+            };
             !stream.lease.is_idle().map_err(|error| failure = Some(error)).unwrap_or(false)
         });
         let finished = before - running.len();

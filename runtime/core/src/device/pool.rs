@@ -6,7 +6,7 @@ use gasline_pshm::Mapping;
 
 use crate::gpu::Device;
 use crate::layout::Piece;
-use crate::memory::{Backing, Pinnable, Region};
+use crate::memory::{Backing, Pinnable, Region, SegmentView};
 use crate::sync::lock;
 use crate::transport::Transport;
 
@@ -47,12 +47,17 @@ impl Pool {
         Ok(Self { region, free: [0, 1].map(|way| Mutex::new(buffers(way))) })
     }
 
+    /// Page-locks it, and returns whether that could be done.
+    pub fn pin(&self, device: Device) -> bool {
+        let SegmentView { base, len, .. } = self.region.view;
+        matches!(&self.region.backing, Backing::Mapped(it) if it.pin_all(base, len, device))
+    }
+
     /// `device` is the one that will copy to or from the buffer, if any will.
     pub fn try_take(&'static self, way: Way, device: Option<Device>) -> Option<Buffer> {
         let address = lock(&self.free[way as usize]).pop()?;
-        if let (Some(device), Backing::Mapped(pinnable)) = (device, &self.region.backing) {
-            pinnable.pin(address, device);
-        }
+        // Copies are only slower if that fails.
+        device.map(|device| self.pin(device));
         Some(Buffer { pool: self, way, address })
     }
 }

@@ -5,7 +5,7 @@
 //! the message. Several chunks are under way at once, so the steps overlap.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
@@ -19,7 +19,7 @@ use super::pool::{Buffer, Pool, Way};
 use crate::Rank;
 use crate::control::{Head, ReadyToSend, Topic};
 use crate::event::{Event, Pending};
-use crate::gpu::Gpu;
+use crate::gpu::{Action, Errand, Gpu, Service};
 use crate::layout::{Direction, Pair, Span, packed};
 use crate::memory::{Endpoint, Location, apply_atomic};
 use crate::sync::lock;
@@ -58,6 +58,8 @@ enum Request {
     },
     /// Unmap and forget the caller's segment.
     Forget(Endpoint),
+    /// From now on the caller's kernels may add to flags here.
+    ShareFlags,
 }
 
 #[derive(Default)]
@@ -69,6 +71,8 @@ pub(super) struct Staging {
     chunks: Arc<()>,
     /// Held from the read of a flag in device memory to its write.
     is_signalling: AtomicBool,
+    /// Whether a neighbour's kernels may add to a flag between those two, so that a kernel must do both.
+    shares_flags: AtomicBool,
 }
 
 impl Staging {
@@ -83,6 +87,15 @@ impl Staging {
     /// Counts one more transfer until the result is dropped.
     pub fn count_transfer(&self) -> Arc<()> {
         Arc::clone(&self.transfers)
+    }
+}
+
+/// What a kernel does for a signal, if it can.
+pub(super) fn action_of(op: AtomicOp) -> Option<Action> {
+    match op {
+        AtomicOp::Set => Some(Action::Set),
+        AtomicOp::Add => Some(Action::Add),
+        _ => None,
     }
 }
 
@@ -166,16 +179,28 @@ impl Devices {
         self.until_some(move || done.is_done().then(|| std::mem::take(&mut *lock(&response))))
     }
 
-    async fn take_buffer(&'static self, way: Way, side: &Side) -> Buffer {
+    pub(super) fn pool(&self) -> &Pool {
         let count = if self.staging.small_buffers { 1 } else { 16 };
-        let pool = self.staging.pool.get_or_init(|| {
+        self.staging.pool.get_or_init(|| {
             Pool::new(self.transport, BUFFER_SIZE, count).unwrap_or_else(|error| {
                 let reason =
                     format!("cannot map buffers for device memory: {error}; raise `ulimit -v`");
                 self.transport.platform.fatal(&reason)
             })
-        });
-        self.until_some(|| pool.try_take(way, side.gpu.as_ref().map(|gpu| gpu.device))).await
+        })
+    }
+
+    async fn take_buffer(&'static self, way: Way, side: &Side) -> Buffer {
+        let device = side.gpu.as_ref().map(|gpu| gpu.device);
+        self.until_some(|| self.pool().try_take(way, device)).await
+    }
+
+    /// # Safety
+    /// The errands' memory may be used until this ends.
+    async unsafe fn run_errands(&self, service: &Service, errands: &[Errand]) {
+        // SAFETY: the caller's promise; and the pool was page-locked before the service began.
+        let end = self.until_some(|| unsafe { service.post(errands) }).await;
+        self.until(|| service.served() >= end).await;
     }
 
     /// Packs a side into a buffer that goes out, or unpacks one that has come in.
@@ -191,7 +216,19 @@ impl Devices {
                 unsafe { copy_strided(spaced(to), spaced(from), to.element, to.count) }
             });
         };
-        // SAFETY: as above; and both are kept until the stream is idle.
+        match gpu.service_or_driver() {
+            Ok(_leave) => self.copy_by_driver(gpu, pairs).await,
+            Err(service) => {
+                let errands = Vec::from_iter(pairs.map(|(to, from)| Errand::copy(to, from)));
+                // SAFETY: as above.
+                unsafe { self.run_errands(service, &errands) }.await;
+            }
+        }
+    }
+
+    /// For the pairs of a side and a buffer.
+    async fn copy_by_driver(&self, gpu: &Arc<Gpu>, pairs: impl Iterator<Item = (Span, Span)>) {
+        // SAFETY: a side is valid, and both are kept until the stream is idle.
         let lease = gpu.lease().and_then(|lease| unsafe { lease.copy(pairs) }.map(|()| lease));
         let lease = match lease {
             Err(error) if error.is_shutdown() => std::future::pending().await,
@@ -265,32 +302,69 @@ impl Devices {
     }
 
     /// Has the owner of a flag in device memory change it, so that its changes come one at a time.
-    pub(super) async fn signal_device(&'static self, at: Location, flag: usize, atomic: Atomic) {
+    pub(super) fn signal_device(
+        &'static self,
+        at: Location,
+        flag: usize,
+        atomic: Atomic,
+        done: &mut Event,
+    ) {
         let endpoint = at.endpoint;
         let op = atomic.op as u8;
         let operand = atomic.operand;
-        self.call(at.rank, &Request::Signal { endpoint, flag, op, operand }, &[]).await;
+        self.ask(at.rank, &Request::Signal { endpoint, flag, op, operand }, done);
     }
 
     async fn change_flag(&'static self, flag: Side, op: AtomicOp, operand: u64) {
-        let is_signalling = &self.staging.is_signalling;
-        self.until(|| !is_signalling.swap(true, Relaxed)).await;
-        let buffer = self.take_buffer(Way::In, &flag).await;
-        if op != AtomicOp::Set {
-            self.repack(&flag, &buffer, Way::Out).await;
+        let Staging { is_signalling, shares_flags, .. } = &self.staging;
+        let gpu = flag.gpu.as_ref().expect("only a flag in device memory is changed by its owner");
+        let word = flag.spans[0];
+        self.until(|| !is_signalling.swap(true, Acquire)).await;
+        if shares_flags.load(Relaxed) {
+            self.start_service_aside(gpu).await;
         }
-        let atomic = Atomic { ty: AtomicType::U64, op, operand, comparand: 0 };
-        // SAFETY: a buffer is aligned, and this task's alone.
-        unsafe { apply_atomic(buffer.address as *mut u8, atomic) };
-        self.repack(&flag, &buffer, Way::In).await;
-        is_signalling.store(false, Relaxed);
+        match gpu.service_or_driver() {
+            Ok(_leave) => {
+                let buffer = self.take_buffer(Way::In, &flag).await;
+                let copy = Span::contiguous(buffer.address, word.element);
+                if op != AtomicOp::Set {
+                    self.copy_by_driver(gpu, std::iter::once((copy, word))).await;
+                }
+                let atomic = Atomic { ty: AtomicType::U64, op, operand, comparand: 0 };
+                // SAFETY: a buffer is aligned, and this task's alone.
+                unsafe { apply_atomic(buffer.address as *mut u8, atomic) };
+                self.copy_by_driver(gpu, std::iter::once((word, copy))).await;
+                is_signalling.store(false, Release);
+            }
+            Err(service) => {
+                is_signalling.store(false, Release);
+                let Some(action) = action_of(op) else {
+                    self.transport.platform.fatal(&format!(
+                        "a signal did {op:?} to a flag in device memory; where streams or kernels \
+                         communicate, a signal must set or add"
+                    ))
+                };
+                let errands = [Errand::signal(word.address, action, operand)];
+                // SAFETY: the flag is checked.
+                unsafe { self.run_errands(service, &errands) }.await;
+            }
+        }
+    }
+
+    /// Holds `done` until `rank` is ready for this rank's kernels to add to its flags.
+    pub(super) fn ask_to_share_flags(&'static self, rank: Rank, done: &mut Event) {
+        self.ask(rank, &Request::ShareFlags, done);
+    }
+
+    fn ask(&'static self, rank: Rank, request: &Request, done: &mut Event) {
+        let pending = done.hold();
+        let response = self.call(rank, request, &[]);
+        self.spawn(async move { drop((response.await, pending)) });
     }
 
     /// Holds `done` until `rank` has unmapped and forgotten the segment of an endpoint of this one.
     pub fn ask_to_forget(&'static self, rank: Rank, endpoint: Endpoint, done: &mut Event) {
-        let pending = done.hold();
-        let response = self.call(rank, &Request::Forget(endpoint), &[]);
-        self.spawn(async move { drop((response.await, pending)) });
+        self.ask(rank, &Request::Forget(endpoint), done);
     }
 
     /// Serves a call from `rank`.
@@ -322,16 +396,37 @@ impl Devices {
             }
             Request::Signal { endpoint, flag, op, operand } => {
                 let flag = self.own_side(rank, endpoint, vec![Span::contiguous(flag, 8)]);
-                let Some(&op) = AtomicOp::ALL.get(usize::from(op)) else { control.malformed(rank) };
+                let op = AtomicOp::ALL.get(usize::from(op)).filter(|_| flag.gpu.is_some());
+                let Some(&op) = op else { control.malformed(rank) };
                 self.spawn(async move {
                     self.change_flag(flag, op, operand).await;
                     respond(&[]);
                 });
             }
             Request::Forget(endpoint) => {
-                self.transport.regions.bind(Location { rank, endpoint }, None);
-                respond(&[]);
+                let at = Location { rank, endpoint };
+                let regions = self.transport.regions;
+                let gpu =
+                    regions.bound_on_device(at).and_then(|it| it.device()?.mapped_by().cloned());
+                let forget = move || {
+                    regions.bind(at, None);
+                    respond(&[]);
+                };
+                match gpu.as_ref().map(|gpu| gpu.service_or_driver()) {
+                    Some(Err(service)) => {
+                        lock(&service.jobs).push(Box::new(forget));
+                        service.wake_helper();
+                    }
+                    _ => forget(),
+                }
             }
+            Request::ShareFlags => self.spawn(async move {
+                let Staging { is_signalling, shares_flags, .. } = &self.staging;
+                self.until(|| !is_signalling.swap(true, Acquire)).await;
+                shares_flags.store(true, Relaxed);
+                is_signalling.store(false, Release);
+                respond(&[]);
+            }),
         }
         self.transport.doorbell.wake_for_retry();
     }

@@ -24,7 +24,7 @@ use gasline_conduit::RegionKey;
 use gasline_pshm::{Handle, Process, Shared};
 
 pub use self::atomic::apply_atomic;
-pub(crate) use self::device::{DeviceMemory, Export};
+pub(crate) use self::device::{Access, DeviceMemory, Export};
 pub use self::heap::Heap;
 pub(crate) use self::pinned::Pinnable;
 pub use self::unmaps::why_unmaps_are_unseen;
@@ -345,13 +345,39 @@ impl Regions {
     /// Page-locks a `host` span if it is in a segment. `take` gets it and its `other` side, in
     /// pieces that the driver will copy.
     pub fn pin(&self, host: Span, other: Span, device: Device, mut take: impl FnMut(Span, Span)) {
-        // The oldest, so that memory which is in two segments is always locked through the same one.
-        let holds = |region: &&Arc<Region>| region.view.offset_of(host.address, 1).is_some();
-        let region = self.read(|entries| entries.local.iter().find(holds).cloned());
-        match region.as_ref().map(|region| &region.backing) {
+        match self.to_pin(host.address).as_ref().map(|region| &region.backing) {
             Some(Backing::Mapped(pinnable)) => pinnable.cut(host, other, device, &mut take),
             _ => take(host, other),
         }
+    }
+
+    /// Page-locks host memory if it is in a segment. Returns whether a device can then reach it all.
+    pub fn pin_all(&self, Piece { address, len }: Piece, device: Device) -> bool {
+        self.to_pin(address).is_some_and(|region| {
+            matches!(&region.backing, Backing::Mapped(it) if it.pin_all(address, len, device))
+        })
+    }
+
+    /// The oldest, so that memory which is in two segments is always locked through the same one.
+    fn to_pin(&self, address: usize) -> Option<Arc<Region>> {
+        let holds = |region: &&Arc<Region>| region.view.offset_of(address, 1).is_some();
+        self.read(|entries| entries.local.iter().find(holds).cloned())
+    }
+
+    /// An endpoint of `rank` whose segment holds `range`. In one process, host and device addresses
+    /// never clash.
+    pub fn endpoint_holding(&self, rank: Rank, Piece { address, len }: Piece) -> Option<Location> {
+        let holds = |view: &SegmentView| view.offset_of(address, len).is_some();
+        let bound = self.read(|entries| {
+            let mut segments = entries.named.range((rank, 0)..(rank, FIRST_WINDOW));
+            segments.find(|(_, it)| holds(&it.region.view)).map(|((_, id), _)| *id as Endpoint)
+        });
+        let is_attached = self.attached().get(rank as usize).is_some_and(holds);
+        // The attached segment may be all of memory.
+        let is_on_device =
+            |endpoint: &_| self.bound_on_device(Location { rank, endpoint: *endpoint }).is_some();
+        let endpoint = bound.filter(is_on_device).or(is_attached.then_some(0)).or(bound)?;
+        Some(Location { rank, endpoint })
     }
 
     /// Takes a segment of this rank out of the table, and off its endpoints.
@@ -489,12 +515,9 @@ impl Regions {
 
     /// Whether a range is in a segment that is attached or bound on this rank.
     pub fn is_in_own_segment(&self, address: usize, len: usize) -> bool {
-        let holds = |view: &SegmentView| view.offset_of(address, len).is_some();
-        self.attached().get(self.rank as usize).is_some_and(holds)
-            || self.read(|entries| {
-                let mut segments = entries.named.range((self.rank, 0)..(self.rank, FIRST_WINDOW));
-                segments.any(|(_, it)| holds(&it.region.view))
-            })
+        let own = self.attached().get(self.rank as usize);
+        own.is_some_and(|view| view.offset_of(address, len).is_some())
+            || self.endpoint_holding(self.rank, Piece { address, len }).is_some()
     }
 }
 

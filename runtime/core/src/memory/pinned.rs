@@ -56,6 +56,14 @@ impl Pinnable {
         start + len
     }
 
+    /// Locks the part that holds `address`. Returns whether all `len` bytes are then locked.
+    pub fn pin_all(&self, address: usize, len: usize, device: Device) -> bool {
+        let end = self.pin(address, device);
+        let part =
+            self.pinned_by.get().and_then(|all| all[(address - self.base) / self.part].get());
+        len <= end - address && part.is_some_and(Option::is_some)
+    }
+
     /// Locks a span, and gives it to `take` with its `other` side, in pieces within one part each.
     pub fn cut(&self, span: Span, other: Span, device: Device, take: &mut impl FnMut(Span, Span)) {
         let first = span.address;

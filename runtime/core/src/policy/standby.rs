@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::brief_spin;
-use super::tuning::{ABSENCE, LONGEST_NAP, NAP_SHARE, RETRY, WAKE};
+use super::tuning::{ABSENCE, LONG_SPIN, LONGEST_NAP, NAP_SHARE, RETRY, WAKE};
 use crate::platform::Nanos;
 
 #[derive(Default)]
@@ -46,6 +46,8 @@ pub struct Look {
     pub has_worked: bool,
     /// Whether work waits for a peer to make room or a thread to let go, which rings no doorbell.
     pub needs_retry: bool,
+    /// Whether a GPU may leave work at any moment. It rings no doorbell either, and then waits.
+    pub watches_gpu: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,6 +66,7 @@ pub struct Standby<'a> {
     alarm: Option<&'a Alarm>,
     has_processor: bool,
     last_work: Nanos,
+    watched_gpu: bool,
     /// When it last began to stand by, if it still does.
     since: Option<Nanos>,
     /// When it last had to arm the doorbell.
@@ -80,6 +83,7 @@ impl<'a> Standby<'a> {
             alarm,
             has_processor,
             last_work: now,
+            watched_gpu: false,
             since: None,
             armed_at: now,
             heard: 0,
@@ -88,9 +92,14 @@ impl<'a> Standby<'a> {
     }
 
     pub fn next(&mut self, look: Look) -> Next {
-        let Look { now, needs_retry, .. } = look;
+        let Look { now, needs_retry, watches_gpu, .. } = look;
+        if watches_gpu && !self.watched_gpu {
+            self.last_work = now;
+        }
+        self.watched_gpu = watches_gpu;
         if look.client_has_polled {
-            return Next::StandBy(self.standby_nap(now));
+            let nap = self.standby_nap(now);
+            return Next::StandBy(if watches_gpu { WAKE.get() } else { nap });
         }
         if let (Some(_), Some(alarm)) = (self.since.take(), self.alarm) {
             alarm.is_wanted.store(false, Relaxed);
@@ -98,6 +107,9 @@ impl<'a> Standby<'a> {
         if look.has_worked {
             self.last_work = now;
             Next::Look
+        } else if watches_gpu {
+            let spin = if self.has_processor { LONG_SPIN.get() } else { brief_spin() };
+            if now - self.last_work < spin { Next::Yield } else { Next::Sleep(WAKE.get()) }
         } else if (self.has_processor || needs_retry) && now - self.last_work < brief_spin() {
             Next::Yield
         } else if needs_retry {

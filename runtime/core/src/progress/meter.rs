@@ -206,7 +206,7 @@ impl ProgressEngine {
         };
         let is_sending = !self.net.is_delivered()
             || transport.needs_retry()
-            || self.devices.is_busy()
+            || self.devices.has_unfinished()
             || !transport.waiting_for().is_empty();
         let is_handling = subject != Subject::Sending
             && !(transport.is_drained(Class::Request) && transport.is_drained(Class::Reply));

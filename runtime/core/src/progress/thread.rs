@@ -107,7 +107,8 @@ impl ProgressEngine {
             self.parking.wake_all();
         }
         let needs_retry = !client_has_polled && self.needs_retry(scope);
-        Look { now: self.platform.now(), client_has_polled, has_worked, needs_retry }
+        let watches_gpu = self.devices.is_watching();
+        Look { now: self.platform.now(), client_has_polled, has_worked, needs_retry, watches_gpu }
     }
 
     fn needs_retry(&self, scope: Scope) -> bool {

@@ -114,7 +114,9 @@ impl ProgressEngine {
     pub fn drain(&self, team: &Team) -> Result<()> {
         Thread::client("wait")?;
         for class in [Class::Request, Class::Reply] {
-            self.wait_for(&mut || !self.transport.shm.has_backlog() && !self.devices.is_busy());
+            self.wait_for(&mut || {
+                !self.transport.shm.has_backlog() && !self.devices.has_unfinished()
+            });
             let mut received = Event::new();
             self.net
                 .all()

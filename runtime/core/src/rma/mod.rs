@@ -4,10 +4,12 @@ mod atomic;
 mod scattered;
 mod shape;
 
+use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
+use gasline_cuda::Stream;
 use gasline_pshm::copy;
 
 pub use self::atomic::AtomicDomain;
@@ -16,7 +18,7 @@ pub(crate) use self::scattered::Notice;
 pub use self::shape::{try_copy_strided, try_copy_vector};
 use crate::Result;
 use crate::am::ActiveMessages;
-use crate::device::Devices;
+use crate::device::{Devices, StreamWork};
 use crate::event::{Completion, Local, Mode, Waiter, WhenFull};
 use crate::layout::{Direction, MAX_PACKED_ELEMENT, Piece, Run};
 use crate::memory::Location;
@@ -47,13 +49,23 @@ use crate::transport::{Place, Transport};
 /// [`Invalid`](crate::Error::Invalid) if that is not aligned.
 #[derive(Debug, Clone, Copy)]
 pub struct Signal {
-    /// The flag's address. The target reads it with an acquire load. The flag of a put to a device
-    /// segment is in that segment or in the target's attached one.
+    /// The flag's address. The target reads it with an acquire load. The flag of a put with an end
+    /// in device memory, or on a stream, may be in any segment of the target.
     pub address: usize,
     /// What to do to it, usually `Set` or `Add`.
     pub op: AtomicOp,
     /// The operand.
     pub value: u64,
+}
+
+impl Signal {
+    /// Its flag, which must be aligned, and what is done to that.
+    #[inline]
+    pub(crate) fn checked(self, call: &'static str) -> Result<(Piece, Atomic)> {
+        let atomic = Atomic { ty: AtomicType::U64, op: self.op, operand: self.value, comparand: 0 };
+        check_alignment(call, self.address, atomic.ty)?;
+        Ok((Piece { address: self.address, len: atomic.ty.size() }, atomic))
+    }
 }
 
 /// Each `unsafe` method has the contract of the public call that it serves.
@@ -215,6 +227,35 @@ impl Rma {
         })
     }
 
+    pub unsafe fn on_stream(
+        &self,
+        Transfer { call, direction, at }: Transfer,
+        local: *mut u8,
+        range: Piece,
+        signal: Option<Signal>,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        Thread::client(call)?;
+        let signal = signal.map(|signal| signal.checked(call)).transpose()?;
+        let work = StreamWork { call, direction, at, local: local as usize, range, signal };
+        // SAFETY: the caller's promise.
+        unsafe { self.devices.on_stream(work, &Stream::from_raw(stream), self.waiter) }
+    }
+
+    pub unsafe fn wait_on_stream(
+        &self,
+        address: usize,
+        value: u64,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        const CALL: &str = "wait on stream";
+        Thread::client(CALL)?;
+        let (flag, _) = Signal { address, op: AtomicOp::Get, value }.checked(CALL)?;
+        // SAFETY: the caller's promise.
+        let stream = unsafe { Stream::from_raw(stream) };
+        self.devices.wait_on_stream(CALL, flag, value, &stream, self.waiter)
+    }
+
     pub unsafe fn put_signal(
         &self,
         to: Location,
@@ -225,10 +266,7 @@ impl Rma {
     ) -> Result<()> {
         const CALL: &str = "put with signal";
         Thread::client(CALL)?;
-        let atomic =
-            Atomic { ty: AtomicType::U64, op: signal.op, operand: signal.value, comparand: 0 };
-        check_alignment(CALL, signal.address, atomic.ty)?;
-        let flag = Piece { address: signal.address, len: atomic.ty.size() };
+        let (flag, atomic) = signal.checked(CALL)?;
         let runs = [Run::contiguous(source.cast_mut(), 0, range.len)];
         // SAFETY: both remote ranges are checked, and the caller vouches for the rest.
         unsafe {

@@ -2,6 +2,7 @@
 
 mod am;
 mod collectives;
+mod devices;
 mod exit_hooks;
 mod introduction;
 mod library_destructors;

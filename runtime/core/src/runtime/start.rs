@@ -49,7 +49,8 @@ pub(crate) fn assemble(
     let control = leak(Control::new(transport));
     let am = leak(ActiveMessages::new(transport));
     let collectives = leak(Collectives::new(control, settings.small_buffers));
-    let devices = leak(Devices::new(control, settings.small_buffers));
+    let devices =
+        leak(Devices::new(control, settings.small_buffers, arrangement.mode != Progress::Off));
     let progress =
         leak(ProgressEngine::new(control, am, collectives, devices, arrangement, is_rationed));
     let waiter = progress;

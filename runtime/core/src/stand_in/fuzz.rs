@@ -101,7 +101,9 @@ pub fn control_messages(messages: &[&[u8]]) {
     let outcome = unsafe {
         lend(Control::new(transport), |control| {
             lend(Collectives::new(control, false), |collectives| {
-                lend(Devices::new(control, true), |devices| run(control, collectives, devices))
+                lend(Devices::new(control, true, false), |devices| {
+                    run(control, collectives, devices)
+                })
             })
         })
     };

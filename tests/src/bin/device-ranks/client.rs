@@ -24,8 +24,12 @@ pub fn previous(runtime: &Runtime) -> Rank {
     (runtime.rank() + runtime.size() - 1) % runtime.size()
 }
 
+pub fn is_hip() -> bool {
+    std::env::var_os("GASLINE_TEST_HIP").is_some()
+}
+
 pub fn device() -> Device {
-    Device::open(DeviceClass::Cuda, 0).unwrap()
+    Device::open(if is_hip() { DeviceClass::Hip } else { DeviceClass::Cuda }, 0).unwrap()
 }
 
 pub fn is_driver_loaded() -> bool {
@@ -50,7 +54,7 @@ pub fn random(seed: u64, len: usize) -> Vec<u8> {
 
 /// Runs `body` on a new stream of the first device, and waits for the stream.
 pub fn on_stream<T>(body: impl FnOnce(&Current, &Stream) -> T) -> T {
-    let current = Driver::get().unwrap().primary_context(0).unwrap().enter().unwrap();
+    let current = device().context().unwrap().enter().unwrap();
     let stream = current.create_stream().unwrap();
     let result = body(&current, &stream);
     current.synchronize(&stream).unwrap();

@@ -9,6 +9,7 @@ mod ordering;
 mod safe;
 mod stand_in;
 mod start;
+mod streams;
 mod transfers;
 
 fn main() {
@@ -27,6 +28,8 @@ fn main() {
         "refusals" => start::refusals,
         "exhaustion" => start::exhaustion,
         "safe" => safe::segments_and_blocks,
+        "streams" => streams::rounds_with_no_synchronisation,
+        "dropped" => streams::a_dropped_segment_outlasts_its_transfers,
         "paths" => stand_in::paths,
         "independence" => stand_in::independence,
         "kernels" => kernels::read_what_a_peer_put,

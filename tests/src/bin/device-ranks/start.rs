@@ -163,7 +163,7 @@ fn refused<T>(result: gasline::Result<T>, words: &str) {
 
 pub fn refusals() {
     let runtime = Runtime::init(&Default::default()).unwrap();
-    refused(Device::open(DeviceClass::Hip, 0), "HIP devices are not supported");
+    refused(Device::open(DeviceClass::LevelZero, 0), "Level Zero devices are not supported");
     refused(Device::open(DeviceClass::LevelZero, 0), "Level Zero devices are not supported");
     assert!(!is_driver_loaded());
     refused(Device::open(DeviceClass::Cuda, 99), "no CUDA device 99");

@@ -90,7 +90,7 @@ CASE(refusals) {
   for (int i = 1; i < GASNET_MAXEPS; i++) OK(gex_EP_Create(&ep, client, GEX_EP_CAPABILITY_RMA, 0));
   CHECK(gex_EP_Create(&ep, client, GEX_EP_CAPABILITY_RMA, 0) == GASNET_ERR_RESOURCE);
 
-  gex_MK_Create_args_t args = {.gex_class = GEX_MK_CLASS_HIP};
+  gex_MK_Create_args_t args = {.gex_class = GEX_MK_CLASS_ZE};
   CHECK(gex_MK_Create(&mk, client, &args, 0) == GASNET_ERR_BAD_ARG);
   CHECK(strcmp(gasnet_ErrorName(GASNET_ERR_BAD_ARG), "GASNET_ERR_BAD_ARG") == 0);
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use gasline_conduit::{Atomic, AtomicOp, AtomicType, Body, Channel, Posted, Rank, Remote, Setup};
 use gasline_conduit_ibv::DRIVER;
-use gasline_tests::{Job, Scratch, launcher};
+use gasline_tests::{Job, Scratch, launcher, program};
 
 use crate::c_library;
 use crate::conduit::{self, pattern};
@@ -49,6 +49,32 @@ fn a_segment_is_registered_whole_where_the_adapters_page_on_demand() {
         assert_eq!(ended.counted("ibv", "registrations"), 2);
         let ended = job.env("GASNET_USE_ODP", "0").run();
         ended.conformed().check(!ended.stderr.contains("on demand"), "paged on demand");
+    });
+}
+
+#[test]
+fn device_memory_goes_through_the_adapter_or_is_staged_with_a_reason() {
+    guest(|| {
+        let driver = std::env::var("GASLINE_TEST_CUDA").unwrap();
+        let on =
+            |job: Job, means| job.env("LD_LIBRARY_PATH", &driver).env("GASLINE_TEST_GPUS", means);
+        for (means, case) in
+            [("dma-buf", "sources"), ("peer memory", "signals"), ("none", "signals")]
+        {
+            let job = Job::new(2, program("device-ranks")).arg(case);
+            let ended = on(job.flags(["--conduit", "ibv", "--no-pshm", "--stats"]), means).run();
+            let direct = ended.succeeded().counted("cuda", "adapter_transfers");
+            assert_eq!(direct > 0, means != "none");
+            let way = match means {
+                "none" => {
+                    "staged through the host, since it cannot be registered by dma-buf".into()
+                }
+                _ => format!("straight through the adapter, by {means}"),
+            };
+            on(Job::bare(launcher()).arg("info"), means)
+                .run()
+                .printed(&format!("over ibv: {way}"), 1);
+        }
     });
 }
 

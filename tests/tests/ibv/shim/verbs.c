@@ -8,6 +8,7 @@
  * GASLINE_TEST_MOST       the most connections that a protection domain may have at once
  * GASLINE_TEST_PAGING     the devices claim to page on demand, and each such region is reported
  * GASLINE_TEST_LOSS       one datagram in this many is lost
+ * GASLINE_TEST_GPUS       how the devices take the GPU stand-in's memory: "dma-buf" or "peer memory"
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -17,6 +18,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -67,8 +69,23 @@ static int query_paging(struct ibv_context *context, const struct ibv_query_devi
     return 0;
 }
 
+static bool takes(const char *means) {
+    return getenv("GASLINE_TEST_GPUS") && !strcmp(getenv("GASLINE_TEST_GPUS"), means);
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t len, uint64_t address,
+                                 int file, int access) {
+    if (!takes("dma-buf")) return errno = EOPNOTSUPP, NULL;
+    require(offset % 4096 == address % 4096, "the address and the offset differ within a page");
+    char *pages = mmap(0, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, file, lseek(file, 0, SEEK_CUR));
+    return ibv_reg_mr_iova2(domain, pages + offset, len, address, access);
+}
+
 #undef ibv_reg_mr
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t len, int access) {
+    void *driver = takes("peer memory") ? dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) : 0;
+    char *bytes = driver ? ((char *(*)(void *))dlsym(driver, "stand_in_bytes"))(start) : 0;
+    if (bytes) return ibv_reg_mr_iova2(domain, bytes, len, (uintptr_t)start, access);
     if (access & IBV_ACCESS_ON_DEMAND) {
         require(number("GASLINE_TEST_PAGING"), "the device cannot page on demand");
         fprintf(stderr, "verbs shim: %zu bytes on demand\n", len);

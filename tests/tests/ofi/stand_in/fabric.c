@@ -8,6 +8,7 @@
  * GASLINE_TEST_CONTEXTS  a directory with a file for each of the host's hardware contexts
  * GASLINE_TEST_FAULT     "short" cuts a byte off long writes, and "lost" never starts long reads
  * GASLINE_TEST_PINNABLE  the MiB that efa registers for peers in all; 95 GiB unless it is set
+ * GASLINE_TEST_GPUS      cxi takes the memory of the GPU stand-in; with "deaf", it moves other memory
  * REAL_LIBRARY           a macro: the path of the real library
  */
 #define _GNU_SOURCE
@@ -113,6 +114,8 @@ struct region {
     const char *start;
     size_t len;
     uint64_t access, key;
+    /* From an address in device memory to where the bytes are. */
+    ptrdiff_t shift;
     struct endpoint *endpoint;
 };
 
@@ -201,6 +204,21 @@ static int register_memory(struct fid *fid, const void *start, size_t len, uint6
     return domain->real_mr->reg(fid, start, len, access, offset, key, flags, &region->real, context);
 }
 
+static int register_device(struct fid *fid, const struct fi_mr_attr *wanted, uint64_t flags,
+                           struct fid_mr **out) {
+    bool is_hip = getenv("GASLINE_TEST_HIP");
+    void *driver = dlopen(is_hip ? "libamdhip64.so.7" : "libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    char *(*find)(void *) = dlsym(driver, "stand_in_bytes");
+    char *start = wanted->mr_iov->iov_base, *bytes = find(start);
+    require("hmem", bytes && wanted->iov_count == 1 && wanted->iface == (is_hip ? FI_HMEM_ROCR : FI_HMEM_CUDA),
+            "that is not memory of such a device");
+    if (says("GASLINE_TEST_GPUS", "deaf")) bytes = calloc(1, wanted->mr_iov->iov_len);
+    int status = register_memory(fid, bytes, wanted->mr_iov->iov_len, wanted->access, wanted->offset,
+                                 wanted->requested_key, flags, out, wanted->context);
+    if (!status) ((struct region *)*out)->shift = bytes - start;
+    return status;
+}
+
 /* Checks the local side of an operation, which needs `access`. */
 static void use(struct endpoint *endpoint, const void *start, size_t len, struct region *region,
                 uint64_t access) {
@@ -254,14 +272,15 @@ static ssize_t transfer(struct fid_ep *ep, const struct fi_msg_rma *message, uin
     void *none = 0;
     require("iov", message->iov_count == 1 && message->rma_iov_count == 1, "it cannot scatter");
     require("mr-endpoint", message->rma_iov->key != FI_KEY_NOTAVAIL, "a key was taken too early");
-    use(endpoint, message->msg_iov->iov_base, message->msg_iov->iov_len, *message->desc, access);
-    plain.desc = &none;
     struct iovec local = *message->msg_iov;
     struct fi_rma_iov remote = *message->rma_iov;
+    struct region *region = *message->desc;
+    local.iov_base = (char *)local.iov_base + (region ? region->shift : 0);
+    use(endpoint, local.iov_base, local.iov_len, region, access);
+    plain.desc = &none, plain.msg_iov = &local, plain.rma_iov = &remote;
     if (local.iov_len > 4096 && says("GASLINE_TEST_FAULT", access == FI_WRITE ? "short" : "lost")) {
         if (access == FI_READ) return 0;
         local.iov_len--, remote.len--;
-        plain.msg_iov = &local, plain.rma_iov = &remote;
     }
     if (access == FI_WRITE) return endpoint->real_rma->writemsg(ep, &plain, flags);
     ssize_t status = endpoint->real_rma->readmsg(ep, &plain, flags);
@@ -409,6 +428,7 @@ static int open_domain(struct fid_fabric *parent, struct fi_info *info, struct f
     REPLACE((*out)->ops, domain, ops)->endpoint = open_endpoint;
     domain->ops.cq_open = open_queue;
     REPLACE((*out)->mr, domain, mr)->reg = register_memory;
+    domain->mr.regattr = register_device;
     return 0;
 }
 
@@ -505,6 +525,8 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     *out = 0;
     if (hints && (profile->mr_mode & ~hints->domain_attr->mr_mode ||
                   hints->tx_attr->inject_size > profile->inject))
+        return -FI_ENODATA;
+    if (hints && hints->caps & FI_HMEM && !(getenv("GASLINE_TEST_GPUS") && hints->domain_attr->mr_mode & FI_MR_HMEM))
         return -FI_ENODATA;
     for (int device = profile->devices - 1; device >= 0; device--) {
         struct fi_info *info = offer(device, version, hints ? hints->caps : 0);

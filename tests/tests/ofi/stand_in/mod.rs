@@ -1,5 +1,7 @@
 //! Providers of real hardware, as `fabric.c` models them.
 
+mod devices;
+
 use std::sync::LazyLock;
 use std::time::Duration;
 

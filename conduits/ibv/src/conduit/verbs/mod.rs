@@ -57,12 +57,24 @@ pub fn library() -> Result<&'static sys::Library> {
 /// rdma-core before 35 cannot say.
 pub fn is_fork_safe() -> bool {
     const IBV_FORK_UNNEEDED: c_int = 2;
-    // SAFETY: this is the library that `library` loads, and the call's type is the manual's.
+    // SAFETY: the call's type is the manual's.
     unsafe {
-        load_library(LIBRARY, RTLD_LAZY).is_ok_and(|library| {
-            let call = library.get::<unsafe extern "C" fn() -> c_int>(b"ibv_is_fork_initialized");
-            call.is_ok_and(|call| call() == IBV_FORK_UNNEEDED)
-        })
+        let call = optional_call::<unsafe extern "C" fn() -> c_int>("ibv_is_fork_initialized");
+        call.is_some_and(|call| call() == IBV_FORK_UNNEEDED)
+    }
+}
+
+/// A function that older releases lack.
+///
+/// # Safety
+/// `F` is its type, and [`library`] has been called, which keeps the library loaded.
+unsafe fn optional_call<F: Copy>(name: &str) -> Option<F> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let library = load_library(LIBRARY, RTLD_LAZY).ok()?;
+        // As for the other calls, one that is preloaded comes first.
+        let own = libloading::os::unix::Library::this();
+        own.get::<F>(name.as_bytes()).or_else(|_| library.get(name.as_bytes())).ok().map(|it| *it)
     }
 }
 

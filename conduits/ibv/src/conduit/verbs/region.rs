@@ -2,6 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::{Device, Owned, sys};
@@ -58,6 +60,44 @@ impl Device {
             let made =
                 library.ibv_reg_mr(self.domain.raw(), range.cast(), range.len(), access as _);
             Owned::new(made, library.ibv_dereg_mr)
+        }?;
+        Ok(MemoryRegion { object, _device: self.clone() })
+    }
+
+    /// Registers the bytes at `offset` of a dma-buf, which work requests name by these `addresses`.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub unsafe fn register_dma_buf(
+        self: &Arc<Self>,
+        buffer: BorrowedFd<'_>,
+        offset: usize,
+        addresses: Range<usize>,
+        access: u32,
+    ) -> io::Result<MemoryRegion> {
+        type Register = unsafe extern "C" fn(
+            *mut sys::ibv_pd,
+            u64,
+            usize,
+            u64,
+            c_int,
+            c_int,
+        ) -> *mut sys::ibv_mr;
+        // SAFETY: that is its type, from rdma-core 34.
+        let register = unsafe { super::optional_call::<Register>("ibv_reg_dmabuf_mr") };
+        let register = register.ok_or_else(|| io::Error::other("rdma-core is older than 34"))?;
+        let Range { start, end } = addresses;
+        // SAFETY: the caller's promise, and the region keeps the domain alive.
+        let object = unsafe {
+            let made = register(
+                self.domain.raw(),
+                offset as u64,
+                end - start,
+                start as u64,
+                buffer.as_raw_fd(),
+                access as _,
+            );
+            Owned::new(made, self.library.ibv_dereg_mr)
         }?;
         Ok(MemoryRegion { object, _device: self.clone() })
     }

@@ -219,6 +219,11 @@ impl Registry {
         }
     }
 
+    /// Every domain, and each channel's place among them.
+    pub fn domains(&self) -> (Vec<Arc<dyn Domain>>, Vec<usize>) {
+        (self.domains.iter().map(|it| Arc::clone(&it.domain)).collect(), self.domain_of.clone())
+    }
+
     /// The most memory that can be registered with every adapter at once.
     pub fn capacity(&self) -> usize {
         self.limit / self.domains.iter().map(|it| it.terms.adapters).sum::<usize>().max(1)

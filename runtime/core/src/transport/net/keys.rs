@@ -117,7 +117,7 @@ impl Streams {
         let op = &self.tickets[ticket as usize];
         let rank = op.target.rank;
         let is_fleeting = op.target.has_fleeting_keys();
-        let insists = matches!(op.verb, Verb::Atomic(_));
+        let insists = op.insists();
         let is_small = op.run.element < SURE_BUFFER;
         match op.far {
             Side::Refused => {
@@ -153,7 +153,7 @@ impl Streams {
             at: At { region: op.target.region, offset: op.run.offset as u64 },
             len: op.run.element as u64,
             ticket: ticket as u32,
-            insists: matches!(op.verb, Verb::Atomic(_)),
+            insists: op.insists(),
         };
         let rank = op.target.rank;
         self.tell_of_keys(rank, Op::Ask(ask), &[]);
@@ -176,6 +176,11 @@ impl Streams {
     ) -> Option<Covered<Option<LocalKey>>> {
         let op = &mut self.tickets[ticket as usize];
         let copied = Some(Covered { key: None, len });
+        if op.target.means == Means::Device
+            && let Some(key) = self.leases.segment(op.run.local as usize, len).and_then(|it| it.key)
+        {
+            return Some(Covered { key: Some(key), len });
+        }
         let needs_key = match op.verb {
             // The smallest are copied by any conduit.
             Verb::Put => len > MAX_PACKED_ELEMENT,
@@ -302,7 +307,7 @@ impl Streams {
                     Lease::new(start, len, granted.pin, RegionKey(key), LocalKey::default());
                 self.accept_lease(lease, is_kept)
             }
-            Err(_) if key.is_empty() && !is_atomic => Side::Refused,
+            Err(_) if key.is_empty() && !op.insists() => Side::Refused,
             _ => return Err(MALFORMED),
         };
         self.peer(source);

@@ -65,6 +65,8 @@ pub(crate) enum Means {
     Rdma,
     /// It may be any memory of its rank's, which must be asked for the key each time.
     RdmaIfLarge,
+    /// An end is in device memory, which only the adapter can touch.
+    Device,
 }
 
 /// A place in a region of another rank, and the way to it.

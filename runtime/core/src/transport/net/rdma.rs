@@ -4,6 +4,7 @@
 //! cover only its start, that is cut off as an operation of its own. With no key to be had for the remote
 //! side, it goes in messages.
 
+use gasline_conduit::transfer::Span;
 use gasline_conduit::{Atomic, Posted, Rdma, Result, Ticket};
 
 use super::keys::{Side, Surroundings};
@@ -38,6 +39,13 @@ pub struct RdmaOp {
     pub then: Option<(RemoteCompletion, Option<Event>)>,
 }
 
+impl RdmaOp {
+    /// Whether messages cannot take its place.
+    pub fn insists(&self) -> bool {
+        matches!(self.verb, Verb::Atomic(_)) || self.target.means == Means::Device
+    }
+}
+
 impl Streams {
     /// Whether `run` is to go by RDMA. If `packed`, the smallest do not.
     #[inline]
@@ -46,7 +54,8 @@ impl Streams {
         // The pieces of a strided or vector transfer are a burst in themselves.
         let is_in_burst = || target.packed || peer().is_some_and(|it| it.epoch == self.epoch);
         if target.means != Means::Rdma {
-            return target.means == Means::RdmaIfLarge && run.len() >= MAX_COPIED;
+            return target.means == Means::Device
+                || (target.means == Means::RdmaIfLarge && run.len() >= MAX_COPIED);
         }
         let is_tiny = packed && run.len() <= MAX_PACKED_ELEMENT;
         !(is_tiny || (self.is_rdma_emulated && self.is_small(target, run.len()) && is_in_burst()))
@@ -128,6 +137,11 @@ impl Streams {
             // SAFETY: `start_rdma`'s caller vouched for the local side.
             let posted = unsafe {
                 match op.verb {
+                    verb if op.target.means == Means::Device => {
+                        let is_put = matches!(verb, Verb::Put);
+                        let span = Span { is_put, remote: far.key, local, len, has_device: true };
+                        rdma.try_device(span, near.key, ticket)
+                    }
                     Verb::Put => rdma.try_put(far.key, local, len, near.key, ticket),
                     Verb::Get => rdma.try_get(far.key, local, len, near.key, ticket),
                     Verb::Atomic(atomic) => rdma.try_atomic(far.key, atomic, local, ticket),

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use gasline_conduit::{Access, Domain, Error, RegionKey, Result, memlock};
+use gasline_conduit::{Access, Domain, Error, RegionKey, Registered, Result, memlock};
 
 use super::keys::Chore;
 use super::leases::{IN_SEGMENT, Lease, OwnSegment, Spot};
@@ -177,7 +177,7 @@ impl Net {
         // SAFETY: the holder asks for an operation of its own, whose caller has vouched for the range.
         let answer = unsafe { this.registry.request(&request) }.map_err(|error| {
             Error::Local(format!(
-                "an atomic from rank {} needs its word registered: {error}",
+                "an atomic or a transfer of device memory from rank {} needs memory registered: {error}",
                 request.holder.rank
             ))
         })?;
@@ -269,6 +269,40 @@ impl Net {
                 .for_each(|it| it.key = Some(keys.local));
         }
         keys.iter().flatten().map(|keys| keys.remote).collect()
+    }
+
+    /// Why no adapter can reach device memory, if that is known without trying.
+    pub fn why_no_devices(&self) -> Option<String> {
+        self.registrations.lock().registry.domains().0.iter().find_map(|it| it.why_no_devices())
+    }
+
+    /// Has `register` register a device segment with each domain. Returns the registrations, which
+    /// must last until [`release_device`](Self::release_device), and each channel's key.
+    pub fn register_device(
+        &self,
+        range: Piece,
+        register: impl Fn(&dyn Domain) -> Result<Registered>,
+    ) -> Result<(Vec<Registered>, Box<[RegionKey]>)> {
+        let (domains, of_channels) = self.registrations.lock().registry.domains();
+        let all = domains.iter().map(|it| register(&**it)).collect::<Result<Vec<_>>>()?;
+        for (channel, domain) in self.channels.iter().zip(&of_channels) {
+            let own = OwnSegment { range: addresses(range), key: Some(all[*domain].local) };
+            channel.lock().streams.leases.segments.push(own);
+        }
+        let keys = of_channels.iter().map(|domain| all[*domain].remote).collect();
+        Ok((all, keys))
+    }
+
+    /// Undoes [`register_device`](Self::register_device), but for the registrations.
+    pub fn release_device(&self, range: Piece, registrations: &[Registered]) {
+        // The same memory may be in another segment too, whose key must stay.
+        let is_own = |it: &mut OwnSegment| {
+            it.range == addresses(range)
+                && registrations.iter().any(|own| it.key == Some(own.local))
+        };
+        for channel in &self.channels {
+            channel.lock().streams.leases.segments.extract_if(.., is_own).next();
+        }
     }
 
     /// Enters the keys to the attached segments, which `key` gives for a rank and a channel.

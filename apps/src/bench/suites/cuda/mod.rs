@@ -1,8 +1,12 @@
 //! Put and get with CUDA device memory, each timed in turns with the best that could be expected.
 
+mod kernels;
+
+use std::sync::OnceLock;
+
 use gasline::raw::{Completion, Event, Location, Runtime};
 use gasline::{Device, DeviceClass};
-use gasline_cuda::{Context, Driver, IpcHandle, Stream};
+use gasline_cuda::{Context, Current, Driver, IpcHandle, Stream};
 
 use super::{Bench, Case, Measure, Meter, Result, Row, Suite, expect, pattern};
 use crate::bench::results::Kind;
@@ -16,7 +20,8 @@ pub const SUITE: Suite = Suite {
     about: "From rank 0 to the last rank, with names that give the source and then the \
             destination. Each row is timed in turns with its _base: between neighbours, the bare \
             driver call with pinned host memory; over a network, the same transfer between host \
-            segments.",
+            segments. The kernel rows put 4 KiB after or within a kernel, and scattered words from one, \
+            to a neighbour's device or a far rank's host; their base is the kernel with no put.",
     cases: |choice| {
         let ways: [(_, Measure); _] = [
             ("put_gpu_gpu", |bench, meter| measure(bench, meter, Verb::Put, [true, true])),
@@ -27,7 +32,13 @@ pub const SUITE: Suite = Suite {
         let sizes = choice.sizes(&[8, 1 << 20, 256 << 20], 1);
         let case =
             |(name, run), bytes| Case::new(name, bytes, run).weight(1 + (bytes >> 26) as u32);
-        ways.into_iter().flat_map(|way| sizes.iter().map(move |bytes| case(way, *bytes))).collect()
+        let copies =
+            ways.into_iter().flat_map(|way| sizes.iter().map(move |bytes| case(way, *bytes)));
+        let of_kernels = [
+            Case::new("kernel_then_put", 4096, kernels::steps),
+            Case::new("kernel_scatter", 8, kernels::scatter),
+        ];
+        copies.chain(of_kernels).collect()
     },
 };
 
@@ -39,10 +50,13 @@ enum Verb {
 
 /// This rank's device segment, and the peer's.
 pub struct Gpu {
+    /// Only the two ends have this.
+    context: Option<Context>,
     local: (Location, usize),
     remote: (Location, usize),
     /// Only rank 0 has this, and only if its peer is a neighbour.
     bare: Option<Bare>,
+    kernels: OnceLock<kernels::Kernels>,
 }
 
 /// What a program would set up to call the driver itself.
@@ -55,34 +69,48 @@ struct Bare {
 }
 
 impl Gpu {
+    fn enter(&self) -> Result<Current> {
+        Ok(self.context.expect("only an end measures").enter()?)
+    }
+
     /// Collective. Ranks on one host take its devices in turn.
     pub fn new(runtime: &'static Runtime, peer: gasline::Rank, len: usize) -> Result<Self> {
         let (driver, rank) = (Driver::get()?, runtime.rank());
         let place = runtime.host_ranks().iter().position(|other| *other == rank).unwrap_or(0);
         let number = place as i32 % driver.device_count()?;
         let (endpoint, mut handle) = (runtime.create_endpoint()?, [0; 64]);
-        if rank == 0 || rank == peer {
+        let context =
+            (rank == 0 || rank == peer).then(|| driver.primary_context(number)).transpose()?;
+        if let Some(context) = context {
             let device = Device::open(DeviceClass::Cuda, number)?;
             let segment = runtime.create_device_segment(device, len)?;
             runtime.bind_segment(endpoint, &segment)?;
-            handle = driver.primary_context(number)?.enter()?.export(segment.base() as usize)?.0;
+            handle = context.enter()?.export(segment.base() as usize)?.0;
         }
         runtime.publish(runtime.world(), &[endpoint])?;
         let handles = runtime.allgather_values(runtime.world(), &[handle])?;
-        let bare = || -> Result<_> {
-            let context = driver.primary_context(number)?;
+        let bare = |context: Context| -> Result<_> {
             let (cuda, pinned) = (context.enter()?, vec![1u8; len].leak().as_ptr() as usize);
             // SAFETY: the memory is never freed.
             unsafe { cuda.pin(pinned, len) }?;
             let mapped = cuda.import(IpcHandle(handles[peer as usize]))?;
             Ok(Bare { context, stream: cuda.create_stream()?, mapped, pinned })
         };
-        let bare = (rank == 0 && runtime.neighbours().contains(&peer)).then(bare).transpose()?;
+        let bare = context
+            .filter(|_| rank == 0 && runtime.neighbours().contains(&peer))
+            .map(bare)
+            .transpose()?;
         let segment = |rank| {
             let at = Location { rank, endpoint };
             (at, runtime.segment(at).expect("both ends have published").base)
         };
-        Ok(Self { local: segment(0), remote: segment(peer), bare })
+        Ok(Self {
+            context,
+            local: segment(0),
+            remote: segment(peer),
+            bare,
+            kernels: OnceLock::new(),
+        })
     }
 }
 

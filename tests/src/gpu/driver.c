@@ -4,11 +4,13 @@
  * asked about a few times, so a result that is used early is wrong. A call with no context or the
  * wrong one is rejected and reported on standard error.
  *
- * GASLINE_TEST_CUDA_LACKS takes any of the words devices, ipc and pinning. */
+ * GASLINE_TEST_CUDA_LACKS takes any of the words devices, ipc, pinning and dma-buf. With
+ * GASLINE_TEST_KERNELS set, the host can touch device addresses, so that kernels.cc can run kernels. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,32 +31,16 @@ struct range {
   int file, imported;
 };
 
-struct copy {
-  char *to;
-  const char *from; /* null to fill with `byte` */
-  size_t to_pitch, from_pitch, width, height;
-  int byte;
-  struct copy *next;
-};
-
-struct stream {
-  struct context *context;
-  struct copy *first, *last;
-  int queries, held;
-};
-
 struct handle { int process, file; size_t len; char rest[48]; };
-struct side { size_t x, y; int kind; char *host, *device; void *array; size_t pitch; };
-struct copy2d { struct side from, to; size_t width, height; };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct context primaries[DEVICES] = {{0, 0}, {1, 0}};
 static struct range ranges[RANGES];
 static size_t allocated;
-static atomic_int initialised, released;
-static int streams, copies, pageable_copies;
+static atomic_int initialised;
+static int pageable_copies;
 static __thread struct context *stack[8];
-static __thread int depth, holding;
+static __thread int depth;
 
 static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int guard = pthread_mutex_lock(&lock)
@@ -62,7 +48,6 @@ static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
 #define REQUIRE(condition, status) \
   if (!(condition)) return fprintf(stderr, "stand-in: %s: not %s\n", __func__, #condition), status
 #define IN_CONTEXT REQUIRE(CURRENT, INVALID_CONTEXT); LOCKED
-#define ON_STREAM REQUIRE(CURRENT == stream->context, INVALID_CONTEXT); LOCKED
 
 static int lacks(const char *feature) {
   const char *list = getenv("GASLINE_TEST_CUDA_LACKS");
@@ -86,17 +71,21 @@ static atomic_int *importers(struct range *range) { return (atomic_int *)(range-
 
 static int map(char **address, int file, size_t len, int imported) {
   char *bytes = mmap(NULL, PAGE + len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  *address = mmap(NULL, len + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  *address = getenv("GASLINE_TEST_KERNELS")
+                 ? bytes + PAGE
+                 : mmap(NULL, len + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   REQUIRE(bytes != MAP_FAILED && *address != MAP_FAILED, OUT_OF_MEMORY);
   return add((struct range){*address, bytes + PAGE, len, CURRENT, file, imported});
 }
 
 static int unmap(struct range *range) {
   munmap(range->bytes - PAGE, PAGE + range->len);
-  munmap(range->base, range->len + PAGE);
+  if (range->base != range->bytes) munmap(range->base, range->len + PAGE);
   range->base = NULL;
   return close(range->file);
 }
+
+#include "streams.c"
 
 /* What the tests ask. */
 long stand_in_count(const char *what) {
@@ -115,8 +104,12 @@ long stand_in_count(const char *what) {
   abort();
 }
 
-/* While `hold` is set, streams that this thread copies on stall. Clearing it frees them all. */
-void stand_in_hold(int hold) { holding = hold, released = !hold; }
+/* Where device memory really is, for the stand-ins of adapters; or null if it is none. */
+char *stand_in_bytes(const char *address) {
+  LOCKED;
+  struct range *range = find(address);
+  return range && range->bytes ? range->bytes + (address - range->base) : NULL;
+}
 
 int cuInit(unsigned flags) {
   initialised = !flags && !lacks("devices");
@@ -185,6 +178,7 @@ int cuMemFree_v2(char *address) {
   struct range *range = find(address);
   REQUIRE(range && range->base == address && range->bytes && !range->imported, INVALID_VALUE);
   REQUIRE(*importers(range) == 0, INVALID_VALUE);
+  wait_for_kernels();
   allocated -= range->len;
   return unmap(range);
 }
@@ -206,6 +200,25 @@ int cuMemHostUnregister(char *address) {
   struct range *range = find(address);
   REQUIRE(range && range->base == address && !range->bytes, INVALID_VALUE);
   return range->base = NULL, 0;
+}
+
+int cuMemHostGetDevicePointer_v2(char **on_device, char *address, unsigned flags) {
+  IN_CONTEXT;
+  REQUIRE(!flags && find(address) && !find(address)->bytes, INVALID_VALUE);
+  return *on_device = address, 0;
+}
+
+/* The "dma-buf" is the allocation's file, and starts at the descriptor's position. */
+int cuMemGetHandleForAddressRange(int *file, char *address, size_t len, int type, uint64_t flags) {
+  IN_CONTEXT;
+  if (lacks("dma-buf")) return NOT_SUPPORTED;
+  struct range *range = find(address);
+  REQUIRE(range && range->bytes && type == 1 && !flags, INVALID_VALUE);
+  REQUIRE(((uintptr_t)address | len) % PAGE == 0, INVALID_VALUE);
+  char path[64];
+  sprintf(path, "/proc/self/fd/%d", range->file);
+  *file = open(path, O_RDWR | O_CLOEXEC);
+  return lseek(*file, PAGE + (address - range->base), SEEK_SET) < 0;
 }
 
 int cuPointerGetAttributes(unsigned count, const int *names, void **values, char *address) {
@@ -255,85 +268,3 @@ int cuIpcCloseMemHandle(char *address) {
   --*importers(range);
   return unmap(range);
 }
-
-int cuStreamCreate(struct stream **stream, unsigned non_blocking) {
-  IN_CONTEXT;
-  REQUIRE(non_blocking, INVALID_VALUE);
-  *stream = calloc(1, sizeof **stream);
-  return (*stream)->context = CURRENT, streams++, 0;
-}
-
-int cuStreamDestroy_v2(struct stream *stream) {
-  ON_STREAM;
-  REQUIRE(!stream->first, INVALID_VALUE);
-  return free(stream), streams--, 0;
-}
-
-static int drain(struct stream *stream) {
-  for (struct copy *copy; (copy = stream->first); stream->first = copy->next, free(copy)) {
-    for (size_t row = 0; row < copy->height; row++) {
-      char *to = copy->to + row * copy->to_pitch;
-      if (copy->from) memcpy(to, copy->from + row * copy->from_pitch, copy->width);
-      else memset(to, copy->byte, copy->width);
-    }
-  }
-  return stream->queries = stream->held = 0;
-}
-
-int cuStreamQuery(struct stream *stream) {
-  ON_STREAM;
-  if (stream->first && ((stream->held && !released) || ++stream->queries < 3)) return NOT_READY;
-  return drain(stream);
-}
-
-int cuStreamSynchronize(struct stream *stream) {
-  ON_STREAM;
-  return drain(stream);
-}
-
-/* Where the bytes really are; or null, as for the driver, if they cross the end of a range. */
-static char *resolve(const char *address, size_t len) {
-  struct range *range = find(address);
-  if (range != find(address + len - 1)) return NULL;
-  pageable_copies += !range;
-  return range && range->bytes ? range->bytes + (address - range->base) : (char *)address;
-}
-
-static int enqueue(struct stream *stream, struct copy copy) {
-  const char *source = copy.from;
-  copy.to = resolve(copy.to, (copy.height - 1) * copy.to_pitch + copy.width);
-  if (source) copy.from = resolve(source, (copy.height - 1) * copy.from_pitch + copy.width);
-  REQUIRE(copy.to && (copy.from || !source), INVALID_VALUE);
-  struct copy *queued = memcpy(malloc(sizeof copy), &copy, sizeof copy);
-  *(stream->first ? &stream->last->next : &stream->first) = queued;
-  stream->last = queued;
-  return stream->held |= holding, copies++, 0;
-}
-
-int cuMemcpyAsync(char *to, const char *from, size_t len, struct stream *stream) {
-  ON_STREAM;
-  return enqueue(stream, (struct copy){to, from, 0, 0, len, 1, 0, NULL});
-}
-
-int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t len, struct stream *stream) {
-  return cuMemcpyAsync(to, from, len, stream);
-}
-
-int cuMemcpy2DAsync_v2(const struct copy2d *rows, struct stream *stream) {
-  ON_STREAM;
-  struct side to = rows->to, from = rows->from;
-  REQUIRE(to.kind == 4 && from.kind == 4, INVALID_VALUE);
-  REQUIRE(to.pitch >= rows->width && from.pitch >= rows->width, INVALID_VALUE);
-  if (to.pitch > MAX_PITCH || from.pitch > MAX_PITCH) return INVALID_VALUE;
-  return enqueue(stream, (struct copy){to.device, from.device, to.pitch, from.pitch, rows->width,
-                                       rows->height, 0, NULL});
-}
-
-int cuMemsetD8Async(char *to, unsigned char byte, size_t len, struct stream *stream) {
-  ON_STREAM;
-  return enqueue(stream, (struct copy){to, NULL, 0, 0, len, 1, byte, NULL});
-}
-
-int cuModuleLoadData(void) { return NOT_SUPPORTED; }
-int cuModuleGetFunction(void) { return NOT_SUPPORTED; }
-int cuLaunchKernel(void) { return NOT_SUPPORTED; }
