@@ -16,7 +16,8 @@ enum { GASLINE_SIGNAL_SET = 1 << 10, GASLINE_SIGNAL_ADD = 1 << 3 };
 
 GASLINEI_DEVICE char *gaslinei_mapped(gasline_device_t device, unsigned rank, const void *address,
                                       gaslinei_word len, bool is_for_atomics) {
-  if (rank >= __ldg(&device->ranks)) return 0;
+  /* With a low rank, the loads below need not wait for this one. */
+  if (rank >= GASLINEI_LEAST_PEERS && rank >= __ldg(&device->ranks)) return 0;
   const gaslinei_peer *peer = (const gaslinei_peer *)(device + 1) + rank;
   const gaslinei_word offset = (gaslinei_word)address - __ldg(&peer->base);
   const gaslinei_word size = __ldg(is_for_atomics ? &peer->len_for_atomics : &peer->len);

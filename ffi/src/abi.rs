@@ -68,6 +68,7 @@ pub struct QuietFloats([u64; 8]);
 
 unsafe extern "C" {
     safe fn feholdexcept(environment: &mut [u64; 8]) -> c_int;
+    safe fn fegetexcept() -> c_int;
     safe fn fesetenv(environment: &[u64; 8]) -> c_int;
 }
 
@@ -76,6 +77,11 @@ impl QuietFloats {
         let mut saved = Self([0; _]);
         feholdexcept(&mut saved.0);
         saved
+    }
+
+    /// The same where the flags may change, since saving them takes as long as a short call.
+    pub fn if_trapping() -> Option<Self> {
+        (fegetexcept() != 0).then(Self::begin)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::team::Tm;
 /// Runs a call that may enter the driver.
 fn on_gpu(call: &'static str, body: impl FnOnce() -> gasline_core::Result<()>) -> Status {
     let _inside = recording::enter(call, Kind::Transfer);
-    let _quiet = QuietFloats::begin();
+    let _quiet = QuietFloats::if_trapping();
     status(call, || Ok(body()?))
 }
 

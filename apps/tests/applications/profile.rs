@@ -1,5 +1,7 @@
 //! The profile and the timeline of a Rust program.
 
+use std::time::Duration;
+
 use gasline::Test;
 use serde_json::Value;
 
@@ -32,6 +34,14 @@ fn calls_handlers_and_tasks_are_counted_at_their_lines() {
         double.call(next, &1)?; // call
         task.spawn(next, &())?; // spawn
         world.sum(1u32)?; // sum
+        let mut map = world.hash_map(|sum: &mut u32, one: u32| {
+            std::thread::sleep(Duration::from_millis(if *sum == 1 { 300 } else { 0 }));
+            *sum += one;
+        })?;
+        let far = (0u32..).find(|key| map.owner(key) == 1).unwrap();
+        for _ in (0..200_000).filter(|_| next == 1) {
+            map.update(&far, &1)?; // update
+        }
         Ok(())
     });
     let profile = read("lines.json");
@@ -42,6 +52,8 @@ fn calls_handlers_and_tasks_are_counted_at_their_lines() {
     for (mark, calls) in [("get", 200), ("batch", 200), ("call", 2), ("spawn", 2), ("sum", 2)] {
         assert_eq!(count("sites", mark, "calls"), Some(calls.into()), "{mark}: {profile}");
     }
+    // A full batch waits for the one before it.
+    assert!(count("sites", "update", "waiting").unwrap().as_f64() > Some(0.0));
     assert_eq!(count("sites", "get", "bytes"), Some(1600.into()));
     assert_eq!(count("handlers", "task", "calls"), Some(2.into()));
     assert!(count("handlers", "handler", "calls").is_some());

@@ -15,6 +15,13 @@
 #define GASLINEI_DEVICE static __device__ __forceinline__
 #define GASLINEI_DEVICE_COLD static __device__ __noinline__ __attribute__((unused))
 
+/* A kernel needs the registers of its largest call, however rare, so those loops are kept small. */
+#ifdef __CUDA_ARCH__
+#define GASLINEI_ROLLED _Pragma("unroll 1")
+#else
+#define GASLINEI_ROLLED
+#endif
+
 typedef unsigned long long gaslinei_word;
 
 enum {
@@ -23,6 +30,8 @@ enum {
   GASLINEI_UNIT = 64,
   GASLINEI_UNITS = 65536,
   GASLINEI_CHUNK = 32768,
+  /* The table of peers is filled up to this length. */
+  GASLINEI_LEAST_PEERS = 4096,
   /* What a request or an errand does. A put may have a signal too. */
   GASLINEI_COPY = 0,
   GASLINEI_SET = 1,
@@ -128,6 +137,7 @@ GASLINEI_DEVICE void gaslinei_copy_words(char *to, const char *from, gaslinei_wo
                                          unsigned index, unsigned threads) {
   /* A load across the bus takes a microsecond, so several are under way at once. */
   enum { AT_ONCE = 4 };
+  GASLINEI_ROLLED
   for (gaslinei_word first = index; first < count; first += AT_ONCE * threads) {
     Word words[AT_ONCE] = {};
     for (unsigned i = 0; i < AT_ONCE; i++) {
@@ -176,18 +186,14 @@ GASLINEI_DEVICE bool gaslinei_is_large(const gaslinei_errand &errand) {
   return errand.action == GASLINEI_COPY && errand.len * errand.rows > 2048;
 }
 
-GASLINEI_DEVICE void gaslinei_run_errand(const gaslinei_errand &errand, unsigned index,
-                                         unsigned threads) {
-  if (errand.action != GASLINEI_COPY) {
-    if (index == 0) gaslinei_signal((gaslinei_word *)errand.to, errand.action, errand.len);
-    return;
+/* A lone thread's copy, in as few registers as can be. */
+GASLINEI_DEVICE void gaslinei_copy_alone(char *to, const char *from, gaslinei_word len) {
+  const char *end = from + len;
+  GASLINEI_ROLLED
+  while (from != end) {
+    if (((gaslinei_word)to | (gaslinei_word)from) % 8 || end - from < 8) *to++ = gaslinei_load(from++);
+    else *(gaslinei_word *)to = gaslinei_load((const gaslinei_word *)from), to += 8, from += 8;
   }
-  /* Narrow rows are dealt out whole. */
-  const unsigned sharing = errand.len > 128 ? threads : 1;
-  for (gaslinei_word row = index / sharing; row < errand.rows; row += threads / sharing)
-    gaslinei_copy<true>((void *)(errand.to + row * errand.to_stride),
-                        (void *)(errand.from + row * errand.from_stride), errand.len,
-                        index % sharing, sharing);
 }
 
 /* For the holder of the lock, whose errands' data has been fenced. */
@@ -203,25 +209,29 @@ GASLINEI_DEVICE void gaslinei_end_errands(gaslinei_service *service, gaslinei_wo
 
 /* Runs errands on one thread. A block is a hundred times faster at a large one, so that is left for
  * a millisecond or so, in which the host can launch one. */
-GASLINEI_DEVICE_COLD void gaslinei_serve_alone(gaslinei_service *service) {
+GASLINEI_DEVICE void gaslinei_serve_alone(gaslinei_service *service) {
   if (gaslinei_load(&service->blocks) || gaslinei_load(&service->lock) ||
       atomicCAS(&service->lock, 0, 1))
     return;
   const gaslinei_word posted = service->errands->posted;
   __threadfence_system();
   gaslinei_word next = gaslinei_load(&service->served);
+  GASLINEI_ROLLED
   for (; next < posted; next++) {
-    const gaslinei_errand errand = gaslinei_read_errand(service, next);
+    gaslinei_errand errand = gaslinei_read_errand(service, next);
     if (gaslinei_is_large(errand) && atomicAdd(&service->looks, 1ULL) < 300) break;
-    gaslinei_run_errand(errand, 0, 1);
+    if (errand.action != GASLINEI_COPY) gaslinei_signal((gaslinei_word *)errand.to, errand.action, errand.len);
+    GASLINEI_ROLLED
+    for (; errand.rows; errand.rows--, errand.to += errand.to_stride, errand.from += errand.from_stride)
+      gaslinei_copy_alone((char *)errand.to, (const char *)errand.from, errand.len);
     __threadfence_system();
   }
   gaslinei_end_errands(service, next);
 }
 
 /* Waits until `copy`, which is one of the device's two, has reached `position`. */
-GASLINEI_DEVICE_COLD void gaslinei_await(gaslinei_device *device, const gaslinei_word *copy,
-                                         gaslinei_word position) {
+GASLINEI_DEVICE void gaslinei_await(gaslinei_device *device, const gaslinei_word *copy,
+                                    gaslinei_word position) {
   while (gaslinei_load(copy) < position) {
     if (gaslinei_load(&device->lock) || atomicCAS(&device->lock, 0ULL, 1ULL)) {
       __nanosleep(500);

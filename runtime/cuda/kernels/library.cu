@@ -21,6 +21,19 @@ extern "C" __global__ void copy(void *to, const void *from, gaslinei_word len, g
   if (threadIdx.x == 0) gaslinei_signal(flag, action, value);
 }
 
+GASLINEI_DEVICE void run_errand(const gaslinei_errand &errand, unsigned index, unsigned threads) {
+  if (errand.action != GASLINEI_COPY) {
+    if (index == 0) gaslinei_signal((gaslinei_word *)errand.to, errand.action, errand.len);
+    return;
+  }
+  /* Narrow rows are dealt out whole. */
+  const unsigned sharing = errand.len > 128 ? threads : 1;
+  for (gaslinei_word row = index / sharing; row < errand.rows; row += threads / sharing)
+    gaslinei_copy<true>((void *)(errand.to + row * errand.to_stride),
+                        (void *)(errand.from + row * errand.from_stride), errand.len,
+                        index % sharing, sharing);
+}
+
 /* Runs a batch of errands, unless another block has the lock. A warp does each small one. */
 GASLINEI_DEVICE void serve(gaslinei_service *service) {
   __shared__ gaslinei_errand batch[BATCH];
@@ -40,7 +53,7 @@ GASLINEI_DEVICE void serve(gaslinei_service *service) {
   for (unsigned i = 0; i < count; i++) {
     const bool is_large = gaslinei_is_large(batch[i]);
     if (is_large || i % (THREADS / WARP) == index / WARP)
-      gaslinei_run_errand(batch[i], is_large ? index : index % WARP, is_large ? THREADS : WARP);
+      run_errand(batch[i], is_large ? index : index % WARP, is_large ? THREADS : WARP);
   }
   __threadfence_system();
   __syncthreads();

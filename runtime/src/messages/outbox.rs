@@ -82,6 +82,7 @@ impl Outbox {
         let Route { messenger, .. } = self.route;
         let sending = Sending::begin("flush")?;
         let (target, index) = self.route.target("flush", rank)?;
+        let _call = self.additions.tell();
         let mut state = lock(&self.state);
         while self.order == Order::Kept && !state.members[rank as usize].handled.is_done() {
             let last = state.members[rank as usize].handled.clone();
@@ -101,7 +102,6 @@ impl Outbox {
         member.buffer.taken += batch.len();
         let handled = member.handled.hold();
         drop(state);
-        let _call = self.additions.tell();
         let head = [index | BATCH, messenger.ticket(target, handled, None)];
         messenger.send(&sending, target, head, &batch)
     }

@@ -11,7 +11,8 @@ const MIXED: &str = "--conduit udp --pshm-size 2";
 const LACKS: &str = "GASLINE_TEST_CUDA_LACKS";
 
 /// The cases that run alike on a GPU and on the stand-in.
-const CASES: [&str; 9] = [
+const CASES: [&str; 10] = [
+    "batches",
     "signals",
     "sources",
     "one-sided",
@@ -72,6 +73,8 @@ fn transfers_take_the_best_path_and_their_own_streams() {
     passes(driver.under(job(SMP)), "paths");
     passes(driver.under(job(UDP)), "paths");
     passes(driver.under(job(SMP)), "independence");
+    let batched = driver.under(job(UDP)).flags(["--stats"]).arg("batches").run();
+    assert!((1..12_000).contains(&batched.succeeded().counted("cuda", "staged_chunks")));
 }
 
 #[test]

@@ -31,6 +31,8 @@ const STAMPS: usize = 16;
 const RING: usize = STAMPS + UNITS;
 /// The words of a `gaslinei_device`.
 const HEAD: usize = 48;
+/// The words of the shortest table of peers.
+const LEAST_PEERS: usize = 4 * 4096;
 
 /// Room comes back a batch at a time, so a batch takes at most this share of the ring.
 const BATCH_UNITS: u64 = UNITS as u64 / 16;
@@ -140,6 +142,7 @@ impl Devices {
             });
             table.extend(entry.unwrap_or_default().map(|word| word as u64));
         }
+        table.resize(table.len().max(HEAD + LEAST_PEERS), 0);
         let handle = upload(&gpu, &gpu.context.enter()?, &table)?;
         let targets = targets.into();
         let queue =

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gasline_conduit::Atomic;
 
 use super::Devices;
+use super::staged::Route;
 use crate::event::{Completion, Event, Local, Waiter, WhenFull};
 use crate::layout::{Direction, Pair, Piece, Run, Span, pairs};
 use crate::memory::{Location, Region, SegmentView};
@@ -204,10 +205,9 @@ impl Devices {
                     self.start_on_adapter(direction, target, view.base, pairs, tracking, when_full)
                 };
             }
-            self.wait_for_room(when_full, || self.staging.has_room())?;
+            let route = Route { direction, at, gpu: own_gpu.cloned() };
             // SAFETY: the caller's promise.
-            unsafe { self.stage(direction, at, own_gpu.cloned(), pairs, done, source_read) };
-            return Ok(());
+            return unsafe { self.stage(route, pairs, done, source_read, when_full) };
         };
         let regions = self.transport.regions;
         let mut copies = Vec::with_capacity(pairs.len());

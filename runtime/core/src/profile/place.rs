@@ -1,6 +1,7 @@
 //! Places in the program, and their names.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::mem::transmute;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
 
@@ -105,11 +106,26 @@ pub(super) struct Function {
     line: Option<u32>,
 }
 
+/// What a C++ symbol stands for, from the C++ library that such a program has loaded.
+fn cpp_name(symbol: &str) -> Option<String> {
+    type Demangle = unsafe extern "C" fn(*const c_char, usize, usize, usize) -> *mut c_char;
+    let symbol = CString::new(symbol).ok().filter(|_| symbol.starts_with("_Z"))?;
+    // SAFETY: that is the function's type, and it gives null or a string from `malloc`.
+    unsafe {
+        let found = libc::dlsym(libc::RTLD_DEFAULT, c"__cxa_demangle".as_ptr());
+        let name = transmute::<*mut c_void, Option<Demangle>>(found)?(symbol.as_ptr(), 0, 0, 0);
+        let text = (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into());
+        libc::free(name.cast());
+        text
+    }
+}
+
 /// Those at a return address. All but the last are inlined in the next.
 pub(super) fn functions_at(address: usize) -> Vec<Function> {
     let mut functions = Vec::new();
     backtrace::resolve(address as *mut c_void, |symbol| {
         let name = symbol.name().map(|name| format!("{name:#}")).unwrap_or_default();
+        let name = cpp_name(&name).unwrap_or(name);
         functions.push(Function {
             // A compiler names the parts and copies of a function as in `solve.cold`.
             name: name.split('.').next().unwrap_or_default().into(),

@@ -98,9 +98,7 @@ impl Sampler {
                 if site.kind.is_handling() { &mut rank.handling } else { &mut rank.communicating };
             *part += site.seconds - site.waiting;
             rank.waiting += site.waiting;
-            listed.extend(
-                (!own.is_internal || std::env::var_os("GL_INTERNAL").is_some()).then_some(site),
-            );
+            listed.extend((!own.is_internal).then_some(site));
         }
         let row = |count: fn(&super::ledger::Traffic) -> u64| {
             let column = |at: usize| {

@@ -17,6 +17,7 @@ fn main() {
     let run = match case.as_str() {
         "transfers" => transfers::every_direction,
         "large-segment" => transfers::large_segment,
+        "batches" => transfers::batches,
         "signals" => ordering::signals,
         "sources" => ordering::sources,
         "one-sided" => ordering::one_sided,

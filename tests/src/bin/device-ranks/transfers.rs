@@ -199,3 +199,36 @@ pub fn large_segment() {
     host.check(START, &expected, "rows across parts");
     runtime.finish().unwrap();
 }
+
+/// Many small transfers with one event, which share chunks where they are staged.
+pub fn batches() {
+    const PIECE: usize = 1001;
+    const LEN: usize = 6000 * PIECE;
+    let runtime = join(LEN);
+    let (host, gpu) = (Memory::attached(runtime), Memory::on_device(runtime, LEN));
+    let (at, base) = gpu.of(runtime, next(runtime));
+    let sent = |rank: u32| random(rank.into(), LEN);
+    let [mut put, mut got] = [Event::new(), Event::new()];
+    host.write(0, &sent(runtime.rank()));
+    for offset in (0..LEN).step_by(PIECE) {
+        // SAFETY: both ranges are in their segments.
+        unsafe {
+            runtime.put(at, base + offset, host.at(offset), PIECE, Completion::new(&mut put))
+        }
+        .unwrap();
+    }
+    runtime.wait(&put).unwrap();
+    host.write(0, &vec![POISON; LEN]);
+    for offset in (0..LEN).step_by(PIECE).rev() {
+        // SAFETY: as above.
+        unsafe {
+            runtime.get(host.at(offset), at, base + offset, PIECE, Completion::new(&mut got))
+        }
+        .unwrap();
+    }
+    runtime.wait(&got).unwrap();
+    host.check(0, &sent(runtime.rank()), "what was read back");
+    barrier(runtime);
+    gpu.check(0, &sent(previous(runtime)), "what was put");
+    runtime.finish().unwrap();
+}
