@@ -195,7 +195,7 @@ impl Loan {
         }
         match local.reported() {
             Some(own) => local.report(events::issue(own, Vec::from_iter(source))),
-            None if local == LocalOption::GROUP && category == c::GEX_EC_PUT => {
+            None if local != LocalOption::DEFER && category == c::GEX_EC_PUT => {
                 source.into_iter().for_each(|it| it.add_to_implicit(category | c::GEX_EC_LC));
             }
             None => source.into_iter().for_each(|it| it.add_to_implicit(category)),

@@ -41,6 +41,15 @@ CASE(vis_strided) {
   memset(large, 0, 2 * MIB);
   barrier();
   for (size_t i = 0; i < MIB; i++) CHECK(here[2 * MIB + i] == 7);
+
+  /* An implicit put frees its source when local completion is waited for. */
+  barrier();
+  OK(gex_VIS_VectorPutNBI(world, next, 1, to, 2, from, GEX_FLAG_ENABLE_LEAF_LC));
+  gex_NBI_Wait(GEX_EC_LC, 0);
+  memset(large, 9, 2 * MIB);
+  gex_NBI_Wait(GEX_EC_PUT, 0);
+  barrier();
+  for (size_t i = 0; i < MIB; i++) CHECK(here[2 * MIB + i] == 0);
   free(large);
 
   /* No levels is one element; an empty shape ignores the other arguments. */
