@@ -34,6 +34,7 @@ fn calls_handlers_and_tasks_are_counted_at_their_lines() {
         double.call(next, &1)?; // call
         task.spawn(next, &())?; // spawn
         world.sum(1u32)?; // sum
+        world.scatter_varying(0, &[vec![1u32; 1000], vec![2; 10]])?; // scatter
         let mut map = world.hash_map(|sum: &mut u32, one: u32| {
             std::thread::sleep(Duration::from_millis(if *sum == 1 { 300 } else { 0 }));
             *sum += one;
@@ -52,6 +53,7 @@ fn calls_handlers_and_tasks_are_counted_at_their_lines() {
     for (mark, calls) in [("get", 200), ("batch", 200), ("call", 2), ("spawn", 2), ("sum", 2)] {
         assert_eq!(count("sites", mark, "calls"), Some(calls.into()), "{mark}: {profile}");
     }
+    assert_eq!(count("sites", "scatter", "bytes"), Some(4040.into()));
     // A full batch waits for the one before it.
     assert!(count("sites", "update", "waiting").unwrap().as_f64() > Some(0.0));
     assert_eq!(count("sites", "get", "bytes"), Some(1600.into()));

@@ -163,6 +163,11 @@ impl Call {
         (self.packed >> 16) as usize
     }
 
+    /// The bytes that each member gives; or 0 if they vary.
+    pub(super) fn fixed_bytes(&self) -> usize {
+        if self.operator() == VARYING { 0 } else { self.bytes() }
+    }
+
     pub(super) fn root(&self) -> Rank {
         self.root
     }

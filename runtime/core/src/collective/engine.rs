@@ -63,7 +63,7 @@ pub struct Collectives {
 /// Notes a collective's start in the profile, and returns its place on the timeline.
 #[inline]
 fn span(&Header { team, sequence, call, .. }: &Header) -> Option<Box<Timing>> {
-    profile::note_bytes(|| call.bytes());
+    profile::note_bytes(|| call.fixed_bytes());
     crate::diagnostics::flight(|| {
         let place = profile::current().map(profile::Site::place);
         tracing::trace_span!("collective", message = call.name(), place, team, sequence)

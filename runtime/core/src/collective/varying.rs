@@ -12,7 +12,7 @@ use super::plan::{Blocks, MAX_BUNDLED, Plan};
 use super::{Call, Collectives, Name, Team};
 use crate::event::Waiter;
 use crate::layout::Piece;
-use crate::{Rank, Result};
+use crate::{Rank, Result, profile};
 
 const WORD: Blocks<'_> = Blocks::Equal(size_of::<usize>());
 
@@ -152,6 +152,7 @@ impl Varying<'_> {
         landing: &mut impl Landing<T>,
     ) -> Result<()> {
         let call = Call::varying::<T>(Name::Gather, self.team, root)?;
+        profile::note_bytes(|| size_of_val(mine));
         let mut lengths = vec![0; self.size()];
         let own = [mine.len()];
         let words = buffers(&mut lengths, &own);
@@ -177,6 +178,7 @@ impl Varying<'_> {
 
     pub fn allgather<T: Pod>(self, mine: &[T], landing: &mut impl Landing<T>) -> Result<()> {
         let call = Call::varying::<T>(Name::Allgather, self.team, 0)?;
+        profile::note_bytes(|| size_of_val(mine));
         let told = [Notice::new(mine, size_of_val(mine))];
         let mut heard = vec![Notice::zeroed(); self.size()];
         let notices = buffers(&mut heard, &told);
@@ -197,6 +199,7 @@ impl Varying<'_> {
     pub fn broadcast(self, root: Rank, values: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         const ABSENT: usize = usize::MAX;
         let call = Call::varying::<u8>(Name::Broadcast, self.team, root)?;
+        profile::note_bytes(|| values.map_or(0, <[u8]>::len));
         let values = values.filter(|_| self.team.rank() == root);
         let absent = Notice { len: ABSENT, ..Notice::zeroed() };
         let mut notice = values.map_or(absent, |values| Notice::new(values, values.len()));
@@ -226,6 +229,7 @@ impl Varying<'_> {
     /// The root gives a block for each member, and the others none.
     pub fn scatter<T: Pod>(self, root: Rank, blocks: &[&[T]]) -> Result<Vec<T>> {
         let call = Call::varying::<T>(Name::Scatter, self.team, root)?;
+        profile::note_bytes(|| blocks.iter().map(|block| size_of_val(*block)).sum());
         let is_root = self.team.rank() == root;
         assert!(!is_root || blocks.len() == self.size());
         let given = Vec::from_iter(blocks.iter().map(|block| block.len()));
@@ -258,6 +262,7 @@ impl Varying<'_> {
     pub fn all_to_all<T: Pod>(self, blocks: &[&[T]], landing: &mut impl Landing<T>) -> Result<()> {
         assert_eq!(blocks.len(), self.size());
         let call = Call::varying::<T>(Name::AllToAll, self.team, 0)?;
+        profile::note_bytes(|| blocks.iter().map(|block| size_of_val(*block)).sum());
         let sources = Vec::from_iter(blocks.iter().map(|block| piece(block)));
         let longest = sources.iter().map(|source| source.len).max().unwrap_or(0);
         let told = Vec::from_iter(blocks.iter().map(|block| Notice::new(block, longest)));
