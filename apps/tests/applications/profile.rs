@@ -54,8 +54,8 @@ fn calls_handlers_and_tasks_are_counted_at_their_lines() {
         assert_eq!(count("sites", mark, "calls"), Some(calls.into()), "{mark}: {profile}");
     }
     assert_eq!(count("sites", "scatter", "bytes"), Some(4040.into()));
-    // A full batch waits for the one before it.
-    assert!(count("sites", "update", "waiting").unwrap().as_f64() > Some(0.0));
+    // A full batch waits for the one before it, whose merge sleeps.
+    assert!(count("sites", "update", "seconds").unwrap().as_f64() > Some(0.15));
     assert_eq!(count("sites", "get", "bytes"), Some(1600.into()));
     assert_eq!(count("handlers", "task", "calls"), Some(2.into()));
     assert!(count("handlers", "handler", "calls").is_some());

@@ -9,6 +9,7 @@
 //! leaves the driver to a [`helper`]. Nothing here touches the driver until a device segment is used.
 
 mod adapter;
+mod batches;
 mod chunks;
 mod direct;
 mod from_kernels;
@@ -42,6 +43,7 @@ pub(crate) struct Devices {
     streams: direct::Streams,
     tasks: tasks::Tasks,
     staging: staged::Staging,
+    batches: batches::Batches,
     direct_copies: AtomicU64,
     staged_chunks: AtomicU64,
     adapter_transfers: AtomicU64,
@@ -65,6 +67,7 @@ impl Devices {
             streams: Default::default(),
             tasks: Default::default(),
             staging,
+            batches: Default::default(),
             direct_copies: Default::default(),
             staged_chunks: Default::default(),
             adapter_transfers: Default::default(),

@@ -6,7 +6,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
 use gasline_conduit::{Atomic, AtomicOp, AtomicType};
@@ -14,13 +14,14 @@ use gasline_pshm::{Spaced, copy, copy_strided};
 use serde::{Deserialize, Serialize};
 
 use super::Devices;
-use super::chunks::{Chunk, MAX_SPANS, cut};
+use super::batches::Route;
+use super::chunks::Chunk;
 use super::pool::{Buffer, Pool, Way};
 use crate::Rank;
 use crate::control::{Head, ReadyToSend, Topic};
-use crate::event::{Event, Pending, WhenFull};
+use crate::event::{Event, Pending};
 use crate::gpu::{Action, Errand, Gpu, Service};
-use crate::layout::{Direction, Pair, Span, packed};
+use crate::layout::{Direction, Span, packed};
 use crate::memory::{Endpoint, Location, apply_atomic};
 use crate::sync::lock;
 use crate::transport::Place;
@@ -30,12 +31,6 @@ const MAX_INLINE: usize = 16 << 10;
 
 /// The largest chunk. Every rank's buffers have this size.
 const BUFFER_SIZE: usize = 1 << 20;
-
-/// A batch holds this many chunks, so that the next is full when there is room for it.
-const BATCH_CHUNKS: usize = 4;
-
-/// The transfers that a rank may have started and not finished.
-const MAX_TRANSFERS: usize = 64;
 
 /// Begins a [`Request`], whose response is to name this ticket.
 #[repr(transparent)]
@@ -69,74 +64,20 @@ enum Request {
 pub(super) struct Staging {
     small_buffers: bool,
     pool: OnceLock<Pool>,
-    /// Each transfer, and each chunk, that this rank has started holds a clone.
-    transfers: Arc<()>,
-    chunks: Arc<()>,
-    batches: Mutex<Vec<Batch>>,
     /// Held from the read of a flag in device memory to its write.
     is_signalling: AtomicBool,
     /// Whether a neighbour's kernels may add to a flag between those two, so that a kernel must do both.
     shares_flags: AtomicBool,
 }
 
-/// Where a transfer goes. `gpu` is that of the local side, unless that is host memory.
-#[derive(Clone)]
-pub(super) struct Route {
-    pub direction: Direction,
-    pub at: Location,
-    pub gpu: Option<Arc<Gpu>>,
-}
-
-/// Later transfers that have joined one which is under way, since they have its route and its event.
-/// They share chunks, and so the messages and the waits that each chunk costs.
-struct Batch {
-    route: Route,
-    /// Each of its chunks holds a clone.
-    done: Arc<Pending>,
-    pairs: Vec<Pair>,
-    len: usize,
-}
-
-impl Route {
-    fn is(&self, other: &Self) -> bool {
-        let gpu = |route: &Self| route.gpu.as_ref().map(Arc::as_ptr);
-        self.direction == other.direction && self.at == other.at && gpu(self) == gpu(other)
-    }
-}
-
 impl Staging {
-    /// The size of a chunk, and how many may be under way.
-    fn limits(&self) -> (usize, usize) {
-        if self.small_buffers { (2 * MAX_INLINE, 3) } else { (BUFFER_SIZE, 8) }
-    }
-
-    /// Adds `pairs` to a batch, if one has room.
-    fn join(&self, route: &Route, done: &Event, pairs: &[Pair]) -> bool {
-        let len: usize = pairs.iter().map(|pair| pair.local.len()).sum();
-        let fits = |batch: &&mut Batch| {
-            done.is_held_by(&batch.done)
-                && batch.route.is(route)
-                && batch.len + len <= BATCH_CHUNKS * self.limits().0
-                && batch.pairs.len() + pairs.len() <= MAX_SPANS
-        };
-        let mut batches = lock(&self.batches);
-        let Some(batch) = batches.iter_mut().find(fits) else { return false };
-        batch.pairs.extend(pairs);
-        batch.len += len;
-        true
-    }
-
     pub fn new(small_buffers: bool) -> Self {
         Self { small_buffers, ..Self::default() }
     }
 
-    pub fn has_room(&self) -> bool {
-        Arc::strong_count(&self.transfers) <= MAX_TRANSFERS
-    }
-
-    /// Counts one more transfer until the result is dropped.
-    pub fn count_transfer(&self) -> Arc<()> {
-        Arc::clone(&self.transfers)
+    /// The size of a chunk, and how many may be under way.
+    pub fn limits(&self) -> (usize, usize) {
+        if self.small_buffers { (2 * MAX_INLINE, 3) } else { (BUFFER_SIZE, 8) }
     }
 }
 
@@ -172,65 +113,8 @@ impl Side {
 }
 
 impl Devices {
-    /// Starts a transfer.
-    ///
-    /// # Safety
-    /// The local spans may be used until `done` is done, or a put's until `local` is.
-    pub(super) unsafe fn stage(
-        &'static self,
-        route: Route,
-        mut pairs: Vec<Pair>,
-        done: &mut Event,
-        local: Option<&mut Event>,
-        when_full: WhenFull<'_>,
-    ) -> crate::Result<()> {
-        let staging = &self.staging;
-        let mut has_joined = pairs.is_empty();
-        self.wait_for_room(when_full, || {
-            has_joined = has_joined || (local.is_none() && staging.join(&route, done, &pairs));
-            has_joined || staging.has_room()
-        })?;
-        if has_joined {
-            return Ok(());
-        }
-        let done = Arc::new(done.hold());
-        let mut local = local.map(|local| Arc::new(local.hold()));
-        let batch =
-            Batch { route: route.clone(), done: Arc::clone(&done), pairs: Vec::new(), len: 0 };
-        lock(&staging.batches).push(batch);
-        let (size, window) = staging.limits();
-        let transfer = staging.count_transfer();
-        self.spawn(async move {
-            // Every transfer may have one chunk under way, so a large one holds up no other.
-            let is_idle = || Arc::strong_count(&done) == 2;
-            let has_turn = || is_idle() || Arc::strong_count(&staging.chunks) <= window;
-            while !pairs.is_empty() {
-                for chunk in cut(pairs, size) {
-                    self.until(has_turn).await;
-                    let held = (Arc::clone(&staging.chunks), Arc::clone(&done));
-                    self.start_chunk(route.clone(), chunk, local.clone(), held);
-                }
-                local = None;
-                let joined = || {
-                    let mut batches = has_turn().then(|| lock(&staging.batches))?;
-                    let own = batches.iter().position(|it| Arc::ptr_eq(&it.done, &done))?;
-                    match batches[own].pairs.is_empty() {
-                        true => is_idle().then(|| batches.swap_remove(own).pairs),
-                        false => {
-                            batches[own].len = 0;
-                            Some(std::mem::take(&mut batches[own].pairs))
-                        }
-                    }
-                };
-                pairs = self.until_some(joined).await;
-            }
-            drop(transfer);
-        });
-        Ok(())
-    }
-
     /// `held` is kept until the chunk is complete, and `local` until a put's source has been read.
-    fn start_chunk(
+    pub(super) fn start_chunk(
         &'static self,
         Route { direction, at: Location { rank, endpoint }, gpu }: Route,
         Chunk { local: spans, remote }: Chunk,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gasline_conduit::Atomic;
 
 use super::Devices;
-use super::staged::Route;
+use super::batches::Route;
 use crate::event::{Completion, Event, Local, Waiter, WhenFull};
 use crate::layout::{Direction, Pair, Piece, Run, Span, pairs};
 use crate::memory::{Location, Region, SegmentView};
@@ -161,7 +161,7 @@ impl Devices {
         local.track(waiter, |local| {
             let mut arrived = Event::new();
             if then.is_some() {
-                self.wait_for_room(when_full, || self.staging.has_room())?;
+                self.wait_for_room(when_full, || self.batches.has_room())?;
             }
             if !pairs.is_empty() {
                 let data = if then.is_some() { &mut arrived } else { &mut *done };
@@ -169,7 +169,7 @@ impl Devices {
                 unsafe { self.start_data(ends, extent, pairs, data, local, when_full) }?;
             }
             if let Some(then) = then {
-                self.follow(at, arrived, then, (self.staging.count_transfer(), done.hold()));
+                self.follow(at, arrived, then, (self.batches.count_transfer(), done.hold()));
             }
             self.run_tasks();
             self.transport.doorbell.note_poll();
