@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{SysconfVar, sysconf};
 
@@ -74,55 +74,55 @@ impl Drop for Mapping {
 impl Mapping {
     /// Memory of this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
-        let mapping = Self::reserve(len, segment_alignment(), Supply::Private)?;
-        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
-        let at = NonZeroUsize::new(mapping.base.addr());
-        // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
-        unsafe { mmap_anonymous(at, mapping.len, READ_WRITE, flags | MapFlags::MAP_FIXED) }?;
+        let mapping = Self::reserve(len, Supply::Private)?;
+        let base = NonNull::new(mapping.base.cast()).expect("no mapping is at 0");
+        // SAFETY: the addresses were just reserved, and nothing uses them.
+        unsafe { mprotect(base, len, READ_WRITE) }?;
         Ok(mapping)
     }
 
-    fn reserve(len: usize, align: usize, supply: Supply) -> io::Result<Self> {
-        let align = if len >= huge_page_size() { align.max(huge_page_size()) } else { align };
+    fn reserve(len: usize, supply: Supply) -> io::Result<Self> {
+        let align = if len >= huge_page_size() { huge_page_size() } else { segment_alignment() };
         let len = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
         let padded = len.saturating_add(align - page_size());
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
         // SAFETY: the kernel chooses addresses that are free.
-        let start =
-            unsafe { mmap_anonymous(None, padded, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE) }?;
+        let start = unsafe { mmap_anonymous(None, padded, ProtFlags::PROT_NONE, flags) }?;
         let base = start.as_ptr().map_addr(|start| start.next_multiple_of(align)).cast();
         Ok(Self { reserved: (start, padded.get()), base, len, supply })
     }
 
     /// Sizes `file` and maps all of it. Every sharer gives the same length, in any order.
     pub(crate) fn shared(file: &File, len: usize) -> io::Result<Self> {
-        Self::of_file(file, len, segment_alignment(), Supply::Shared)
+        set_len(file, len)?;
+        let mapping = Self::reserve(len, Supply::Shared)?;
+        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
+        let at = NonZeroUsize::new(mapping.base.addr());
+        // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
+        if let Err(error) = unsafe { mmap(at, mapping.len, READ_WRITE, flags, file, 0) } {
+            // The kernel may have freed the addresses before it failed, and another thread have them now.
+            std::mem::forget(mapping);
+            return Err(error.into());
+        }
+        core_file::leave_out(mapping.base.addr(), len);
+        Ok(mapping)
     }
 
     /// The same for a [`pool_file`]. It fails unless the pool can set all the pages aside.
     pub(crate) fn pooled(file: &File, len: usize) -> io::Result<Self> {
         let page = file.metadata()?.blksize() as usize;
-        if len < page {
-            return Err(io::Error::other("it would take more of the pool than it needs"));
-        }
-        Self::of_file(file, len.next_multiple_of(page), page, Supply::Pool)
-    }
-
-    fn of_file(file: &File, len: usize, align: usize, supply: Supply) -> io::Result<Self> {
-        // Past this limit the kernel would respond with a signal, not an error.
-        let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
-        if len as u64 > limit {
-            return Err(io::Error::other(format!(
-                "the file size limit is {limit} bytes; raise it with `ulimit -f`"
-            )));
-        }
-        file.set_len(len as u64)?;
-        let mapping = Self::reserve(len, align, supply)?;
-        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
-        let at = NonZeroUsize::new(mapping.base.addr());
-        // SAFETY: it replaces addresses that were just reserved, and that nothing uses.
-        unsafe { mmap(at, mapping.len, READ_WRITE, flags, file, 0) }?;
-        core_file::leave_out(mapping.base.addr(), len);
-        Ok(mapping)
+        let len = NonZeroUsize::new(len.next_multiple_of(page)).filter(|_| len >= page);
+        let len = len.ok_or(io::Error::other("it would take more of the pool than it needs"))?;
+        set_len(file, len.get())?;
+        // SAFETY: the kernel chooses addresses that are free, and aligns them to the file's pages.
+        let start = unsafe { mmap(None, len, READ_WRITE, MapFlags::MAP_SHARED, file, 0) }?;
+        core_file::leave_out(start.addr().get(), len.get());
+        Ok(Self {
+            reserved: (start, len.get()),
+            base: start.as_ptr().cast(),
+            len,
+            supply: Supply::Pool,
+        })
     }
 
     /// The first byte.
@@ -187,12 +187,23 @@ impl Mapping {
     }
 }
 
+fn set_len(file: &File, len: usize) -> io::Result<()> {
+    // Past this limit the kernel would respond with a signal, not an error.
+    let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
+    if len as u64 > limit {
+        return Err(io::Error::other(format!(
+            "the file size limit is {limit} bytes; raise it with `ulimit -f`"
+        )));
+    }
+    file.set_len(len as u64)
+}
+
 /// Memory that another process of the same user can map, given its [`Handle`].
 #[derive(Debug)]
 pub struct Shareable {
     /// It, in this process.
     pub mapping: Mapping,
-    file: File,
+    pub(crate) file: File,
     _dumped: OwnPages,
 }
 
@@ -235,7 +246,12 @@ pub type Handle = [u64; 3];
 impl Shareable {
     /// Makes `len` bytes of it, which are whole pages.
     pub fn new(len: usize) -> io::Result<Self> {
-        let file = nameless_file("gasline-segment")?;
+        Self::labelled("gasline-segment", len)
+    }
+
+    pub(crate) fn labelled(label: &str, len: usize) -> io::Result<Self> {
+        // A clone is not given the number of a standard stream that the program lacks.
+        let file = nameless_file(label)?.try_clone()?;
         let mapping = Mapping::shared(&file, with_life_sign(len)?)?;
         life_sign(&mapping, len).store(1, Relaxed);
         Ok(Self { _dumped: OwnPages::new(mapping.base.addr(), len), mapping, file })

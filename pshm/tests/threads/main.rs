@@ -2,6 +2,7 @@
 
 mod handlers;
 mod lanes;
+mod mappings;
 mod no_membarrier;
 
 use std::sync::atomic::AtomicU8;
