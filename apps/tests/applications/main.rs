@@ -95,7 +95,11 @@ fn problems_that_cannot_be_solved_are_refused() {
         let endless = uts::run(world, &options("--probability 0.125"));
         assert!(endless.unwrap_err().to_string().contains("below 1/8"));
 
-        setrlimit(Resource::RLIMIT_DATA, 256 << 20, 256 << 20)?;
+        // A lone rank's segment counts towards the limit.
+        let status = std::fs::read_to_string("/proc/self/status")?;
+        let used = status.lines().find_map(|line| line.strip_prefix("VmData:")).unwrap();
+        let limit = gasline_boot::parse_size(used)? + (256 << 20);
+        setrlimit(Resource::RLIMIT_DATA, limit, limit)?;
         for outcome in [
             bfs::run(world, &options("--scale 22")),
             cg::run(world, &options("--size 400")),

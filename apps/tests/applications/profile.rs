@@ -62,7 +62,7 @@ fn calls_handlers_and_tasks_are_counted_at_their_lines() {
     let timeline = read("lines-trace.json");
     let is_task = |event: &&Value| event["ph"] == "X" && event["args"]["place"] == place("task");
     let spans = Vec::from_iter(timeline.as_array().unwrap().iter().filter(is_task));
-    assert!((0..2).all(|rank| spans.iter().any(|span| span["pid"] == rank)), "{spans:?}");
+    assert!((0..2).all(|rank| spans.iter().any(|span| span["pid"] == rank + 1)), "{spans:?}");
 }
 
 #[test]

@@ -209,7 +209,9 @@ fn scatter(runtime: &'static Runtime) -> Result<()> {
         runtime.barrier_blocking(runtime.world())?;
         let time = start.elapsed().as_micros() / u128::from(count);
         let changes = before.iter().zip(counters());
-        let changes = changes.map(|((_, old), (counter, new))| format!(" {counter}={}", new - old));
+        // Some are levels, which may fall.
+        let changes = changes
+            .map(|((_, old), (counter, new))| format!(" {counter}={}", new.saturating_sub(*old)));
         println!("{name}: microseconds={time}{}", changes.collect::<String>());
         Result::Ok(())
     };
