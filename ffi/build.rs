@@ -4,7 +4,8 @@ use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
-const HEADERS: [&str; 8] = [
+const HEADERS: [&str; 9] = [
+    "shmem.h",
     "gasnet_fwd.h",
     "gasnet_config.h",
     "gasnet_vis.h",
@@ -23,8 +24,9 @@ fn constant(line: &str) -> Option<(&str, u32)> {
         (_, Some(hex)) => u32::from_str_radix(hex.trim_end_matches('U'), 16).ok()?,
         _ => value.parse().ok()?,
     };
-    // These are defined twice, under a condition.
-    (!name.starts_with("GASNETT_") && name != "GASNET_PSHM").then_some((name, value))
+    // These are defined twice, under a condition, or are for Python.
+    (!name.starts_with("GASNETT_") && !name.starts_with("Py") && name != "GASNET_PSHM")
+        .then_some((name, value))
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -56,13 +58,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "sanitizer",
         "system",
     ];
-    cc::Build::new()
-        .files(sources.map(|name| format!("c/{name}.c")))
-        .include("include")
-        .define("_GNU_SOURCE", "1")
-        .std("gnu11")
-        // With descriptors, reaching a thread-local variable spoils no register, so running a handler saves none.
-        .flag_if_supported("-mtls-dialect=gnu2")
-        .compile("gasline_c");
+    let mut build = cc::Build::new();
+    build.include("include").define("_GNU_SOURCE", "1").std("gnu11");
+    // With descriptors, reaching a thread-local variable spoils no register, so running a handler saves none.
+    build.flag_if_supported("-mtls-dialect=gnu2");
+    // A reduction of small integers may overflow, and a hang report finds a call's name on the stack.
+    let mut shmem = build.clone();
+    shmem.file("c/shmem.c").flag("-fwrapv").flag("-fno-optimize-sibling-calls").debug(false);
+    build.objects(shmem.compile_intermediates());
+    build.files(sources.map(|name| format!("c/{name}.c"))).compile("gasline_c");
     Ok(())
 }

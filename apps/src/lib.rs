@@ -38,7 +38,7 @@ enum Command {
     Bench(Box<bench::Arguments>),
 }
 
-/// Runs the `gasline` command, or the GASNet launcher by whose name it was called.
+/// Runs the `gasline` command, or the launcher by whose name it was called.
 pub fn main() -> ExitCode {
     match dispatch() {
         Ok(status) => ExitCode::from(status as u8),
@@ -64,7 +64,11 @@ fn dispatch() -> Outcome {
     if name == "amudprun" || name.starts_with("gasnetrun_") {
         return run::gasnet::main(&name);
     }
-    match Command::parse_from(run::dashes::command_line(&Command::command())) {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if name == "oshrun" {
+        words.splice(..1, ["gasline".into(), "run".into()]);
+    }
+    match Command::parse_from(run::dashes::doubled(&Command::command(), words)) {
         Command::Run(arguments) => run::main(*arguments),
         Command::Profile(arguments) => profile::main(&arguments),
         Command::Info => info::main(),

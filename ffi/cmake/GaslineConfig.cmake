@@ -1,6 +1,6 @@
 # find_package(Gasline) gives these targets:
 #
-#   Gasline::gasline  the static library, with the conduit chosen at run time
+#   Gasline::gasline  the static library, with the conduit chosen at run time. It has OpenSHMEM too
 #   Gasline::shared   libgasline.so, for modules that share a job
 #   Gasline::command  the gasline command, as in add_test(NAME t COMMAND Gasline::command run -n 2 ...)
 

@@ -107,12 +107,11 @@ impl<T> Out<T> {
         }
     }
 
-    /// Treats this as room for `room` results, and writes as many of `values` as fit.
-    pub fn set_all(&self, room: usize, values: impl Iterator<Item = T>) {
-        for (index, value) in values.take(if self.is_wanted() { room } else { 0 }).enumerate() {
-            // SAFETY: the C caller gave room for that many.
-            unsafe { self.0.add(index).write(value) }
-        }
+    /// Treats this as room for `room` results, and writes as many of `values` as fit. Returns how many.
+    pub fn set_all(&self, room: usize, values: impl Iterator<Item = T>) -> usize {
+        let fitting = values.take(if self.is_wanted() { room } else { 0 }).enumerate();
+        // SAFETY: the C caller gave room for that many.
+        fitting.map(|(index, value)| unsafe { self.0.add(index).write(value) }).count()
     }
 }
 
@@ -126,6 +125,12 @@ impl<T> Array<T> {
     pub fn get(&self, len: usize) -> &[T] {
         // SAFETY: the C caller gave that many elements.
         if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.0, len) } }
+    }
+
+    /// As `get`, for an array that may be left out.
+    #[inline]
+    pub fn get_unless_null(&self, len: usize) -> &[T] {
+        self.get(if self.0.is_null() { 0 } else { len })
     }
 
     /// As `get`, for an array that the call may change.

@@ -70,32 +70,14 @@ impl Client {
 
     fn start(name: Text, flags: Flags, conduit: Text, segment: Text) -> gasline_core::Result<Self> {
         let _quiet = QuietFloats::begin();
-        let mut config = Config::default();
-        config.progress = Progress::Runtime;
-        config.conduit = Some(conduit.to_string().to_lowercase()).filter(|name| name != "auto");
-        let is_deferred = flags & c::GEX_FLAG_DEFER_THREADS != 0;
-        config.defer_progress_thread = is_deferred || sanitizer::is_present();
+        let conduit = Some(conduit.to_string().to_lowercase()).filter(|name| name != "auto");
         let interface = match segment.get().to_bytes() {
             b"EVERYTHING" => Interface::CWithEverything,
             b"LARGE" => Interface::CWithLargeSegment,
             _ => Interface::C,
         };
         let has_everything = interface == Interface::CWithEverything;
-        let runtime = init_through(interface, &config)?;
-        crate::recording::start(runtime);
-        if sanitizer::is_present() && !is_deferred && runtime.progress_mode() != Progress::Off {
-            let _unpinned = Unpinned::begin();
-            std::thread::Builder::new()
-                .spawn(|| (sanitizer::enter(), runtime.run_progress_thread()).1)
-                .map_err(|error| Error::resource(format!("cannot start a thread: {error}")))?;
-        }
-        if let Ok(Some(mode)) = crate::job::EARLY_WAIT_MODE.lock().as_deref() {
-            runtime.set_wait_mode(*mode);
-        }
-        gaslinei_set_reporting((runtime.rank() == 0).into());
-        gaslinei_debug_init();
-        show_settings();
-        gaslinei_obey_debug_requests();
+        let runtime = join(interface, conduit, flags & c::GEX_FLAG_DEFER_THREADS != 0)?;
 
         let ranks = Vec::leak((0..runtime.size()).collect());
         let windows = Window::table(ranks.len());
@@ -126,6 +108,34 @@ impl Client {
             data: ClientData::new(),
         })
     }
+}
+
+/// Collective: joins the job. If `is_deferred`, the client will run the progress thread.
+pub fn join(
+    interface: Interface,
+    conduit: Option<String>,
+    is_deferred: bool,
+) -> gasline_core::Result<&'static Runtime> {
+    let mut config = Config::default();
+    config.progress = Progress::Runtime;
+    config.conduit = conduit;
+    config.defer_progress_thread = is_deferred || sanitizer::is_present();
+    let runtime = init_through(interface, &config)?;
+    crate::recording::start(runtime);
+    if sanitizer::is_present() && !is_deferred && runtime.progress_mode() != Progress::Off {
+        let _unpinned = Unpinned::begin();
+        std::thread::Builder::new()
+            .spawn(|| (sanitizer::enter(), runtime.run_progress_thread()).1)
+            .map_err(|error| Error::resource(format!("cannot start a thread: {error}")))?;
+    }
+    if let Ok(Some(mode)) = crate::job::EARLY_WAIT_MODE.lock().as_deref() {
+        runtime.set_wait_mode(*mode);
+    }
+    gaslinei_set_reporting((runtime.rank() == 0).into());
+    gaslinei_debug_init();
+    show_settings();
+    gaslinei_obey_debug_requests();
+    Ok(runtime)
 }
 
 /// Lists the variables of GASNet's that are obeyed, if `GASNET_VERBOSEENV` asks.

@@ -19,6 +19,9 @@ pub type Status = u32;
 pub trait Call: Display + Copy {
     /// Where the name is, which tells it from others at less cost than reading it.
     fn address(self) -> usize;
+
+    /// Notes where it is made, if it knows. The headers do that for the others.
+    fn mark(self) {}
 }
 
 impl Call for &str {
@@ -36,6 +39,7 @@ unsafe extern "C" {
 /// Ends the job.
 #[cold]
 pub fn fail(call: impl Call, cause: impl Display) -> ! {
+    call.mark();
     match recording::current_place() {
         Some(place) => end(&format!("{call} at {place}: {cause}")),
         None => end(&format!("{call}: {cause}")),

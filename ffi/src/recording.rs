@@ -73,7 +73,11 @@ pub fn is_observed() -> bool {
 
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_note_caller(address: usize, calls: c_int) {
-    CALLER.set(Caller { address, is_counted: calls != 0, ..CALLER.get() });
+    note_caller(address, calls != 0);
+}
+
+pub fn note_caller(address: usize, is_counted: bool) {
+    CALLER.set(Caller { address, is_counted, ..CALLER.get() });
 }
 
 #[unsafe(no_mangle)]
@@ -144,6 +148,7 @@ impl Drop for Inside {
 fn observe(call: impl Call, kind: Kind, awaited: Handle) -> Observed {
     let _crossing = sanitizer::enter();
     let frame = profile::is_recording().then(|| {
+        call.mark();
         let calls = CALLER.get().is_counted.into();
         let key = Key { place: take_place(), name: call.address() };
         profile::enter(key, kind, calls, || call.to_string())

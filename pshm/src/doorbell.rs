@@ -31,7 +31,9 @@ impl Reasons {
     /// No reason at all.
     pub const NONE: Self = Self(0);
     /// A flag in its segment has changed.
-    pub const SIGNAL: Self = Self(1 << 3);
+    pub const SIGNAL: Self = Self(Self::SIGNAL_BIT);
+    /// That, for C code which tests a [word](Armed::word) itself.
+    pub const SIGNAL_BIT: u32 = 1 << 3;
     /// One of its own threads has left something that must be tended in time.
     pub const TIMER: Self = Self(1 << 4);
 
@@ -74,6 +76,11 @@ impl Armed {
             self.sentinel.store(0, Release);
         }
         self.reasons.load(Relaxed) & reason.0 != 0 && self.reasons.swap(0, Relaxed) != 0
+    }
+
+    /// The word that has [`Reasons::SIGNAL_BIT`] while a write to the rank's memory should wake it.
+    pub fn word(&self) -> &AtomicU32 {
+        &self.reasons
     }
 
     /// The sentinel, or 0 if a sender has cleared it.

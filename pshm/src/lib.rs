@@ -13,7 +13,7 @@
 //! | `in_place` | a reply that is written over its request |
 //! | `lease`, `fence` | passing a lane from one thread to another |
 //! | `doorbell`, `barrier`, `copy` | waking a rank; barriers that carry a value; a copy that tolerates races |
-//! | `process`, `core_file` | a neighbour's private memory; what a core file holds |
+//! | `process`, `core_file`, `statics` | a neighbour's private memory; what a core file holds; sharing global variables |
 
 mod barrier;
 mod copy;
@@ -34,6 +34,7 @@ mod padded;
 mod process;
 mod reader;
 mod sender;
+pub mod statics;
 mod streaming;
 
 pub use barrier::{Barriers, Entry, Member, OPEN_ROUNDS, SharedBarrier, Value};

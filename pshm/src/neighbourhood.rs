@@ -450,6 +450,11 @@ impl Neighbourhood {
         &self.own.armed
     }
 
+    /// The same of any neighbour.
+    pub fn armed_of(&self, neighbour: usize) -> &'static Armed {
+        &self.mailbox(neighbour).armed
+    }
+
     /// Wakes `neighbour` if it has asked to be woken for `reason`.
     #[inline]
     pub fn wake(&self, neighbour: usize, reason: Reasons) {

@@ -4,9 +4,8 @@ use std::ffi::OsString;
 
 use clap::{Arg, Command};
 
-/// This process's command line, with two dashes on each long flag of its subcommand.
-pub fn command_line(gasline: &Command) -> Vec<OsString> {
-    let mut words: Vec<_> = std::env::args_os().collect();
+/// A command line, with two dashes on each long flag of its subcommand.
+pub fn doubled(gasline: &Command, mut words: Vec<OsString>) -> Vec<OsString> {
     let Some(command) = words.get(1).and_then(|name| gasline.find_subcommand(name)) else {
         return words;
     };

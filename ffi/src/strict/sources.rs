@@ -63,6 +63,11 @@ impl Source {
 
     /// Ends the job if it has changed.
     pub fn check(&self) {
+        self.check_or("wait for that first, or give GEX_EVENT_NOW");
+    }
+
+    /// The same, with another `remedy`.
+    pub fn check_or(&self, remedy: &str) {
         let now = digest(&self.pieces);
         if now != self.digest {
             let fate = if now.is_none() { "was freed" } else { "changed" };
@@ -70,8 +75,7 @@ impl Source {
             fail_at(
                 self.site,
                 format_args!(
-                    "the source buffer at {address:#x} {fate} before local completion; wait for that \
-                     first, or give GEX_EVENT_NOW"
+                    "the source buffer at {address:#x} {fate} before local completion; {remedy}"
                 ),
             );
         }

@@ -2,17 +2,17 @@
 //!
 //! The safe API is such a library. This interface changes with it, so `gasline` does not export it.
 
+use std::ops::Range;
+use std::sync::atomic::AtomicU32;
 use std::task::Waker;
 
-use std::ops::Range;
-
 use gasline_boot::Settings;
+pub use gasline_pshm::{Reasons, statics};
 
-use crate::Result;
 pub use crate::am::reserve_handlers;
 pub use crate::collective::{
-    Call, Collectives, Joined, Label, Landing, Name, Scan, Signature, Turn, Varying, combine_each,
-    make_room,
+    Call, Collectives, Joined, Label, Landing, Name, Scan, Signature, Turn, Unbounded, Varying,
+    combine_each, make_room,
 };
 pub use crate::control::{Calls, Response};
 pub use crate::device::device_path;
@@ -26,12 +26,15 @@ pub use crate::platform::{Nanos, Platform};
 pub use crate::policy::brief_spin;
 pub use crate::progress::{ProgressEngine, ask_for_short_slices};
 use crate::raw::{
-    AtomicDomain, AtomicType, EndpointPair, Event, Handler, Message, Mode, Runtime, Team, Token,
+    AtomicDomain, AtomicType, EndpointPair, Event, Handler, Message, Mode, Runtime, Segment, Team,
+    Token, Wait,
 };
+pub use crate::rma::{Return, RmaContext};
 pub use crate::stand_in::StandIn;
 pub use crate::sync::{leak, lock};
 pub use crate::thread::{Context, Thread, at_thread_end, spawn_own};
 use crate::transport::Handling;
+use crate::{Rank, Result};
 
 /// Recording which of the program's lines each thread is in.
 pub mod profile {
@@ -95,6 +98,24 @@ pub trait Extension {
     /// All of a [`Runtime::quiesce`] but its last barrier, for which the caller's next collective
     /// stands in.
     fn drain(&self, team: &Team) -> Result<()>;
+
+    /// A new group of operations.
+    fn context(&'static self) -> RmaContext;
+    /// Makes a segment of a writable part of the executable. Neighbours map it if it has been shared.
+    ///
+    /// # Safety
+    /// The program expects other ranks to change its variables.
+    unsafe fn adopt_statics(&self, part: &statics::Part) -> Result<Segment>;
+    /// The team of these different ranks, if this is one of them. Only they make it, each at most once.
+    fn team_of(&self, ranks: Box<[Rank]>) -> Option<Team>;
+    /// Makes progress until `condition` holds, which another rank's put or atomic will bring about.
+    fn wait_for_write(&'static self, condition: impl FnMut() -> bool) -> Result<()>;
+    /// Follows a store to a neighbour's memory, and ends its wait for that.
+    fn wake_for_write(&self, rank: Rank);
+    /// A word of a neighbour's. Without [`Reasons::SIGNAL_BIT`] in it, that rank needs no waking.
+    fn armed_word(&self, rank: Rank) -> Option<&'static AtomicU32>;
+    /// A [`Runtime::exit`] that gives the other ranks no time.
+    fn end_job(&'static self, status: i32) -> !;
 
     /// Has a hang report include the lines that `report` gives.
     fn add_to_hang_report(&self, report: impl Fn() -> Vec<String> + Send + Sync + 'static);
@@ -198,6 +219,48 @@ impl Extension for Runtime {
 
     fn drain(&self, team: &Team) -> Result<()> {
         self.progress.drain(team)
+    }
+
+    fn context(&'static self) -> RmaContext {
+        RmaContext::new(&self.rma)
+    }
+
+    unsafe fn adopt_statics(&self, part: &statics::Part) -> Result<Segment> {
+        // SAFETY: the caller's promise, and the executable is never unmapped.
+        unsafe { self.segments.adopt(part.pages.start, part.pages.len(), part.handle()) }
+    }
+
+    fn team_of(&self, ranks: Box<[Rank]>) -> Option<Team> {
+        Team::of_ranks(ranks, self.transport.topology)
+    }
+
+    #[inline(always)]
+    fn wait_for_write(&'static self, mut condition: impl FnMut() -> bool) -> Result<()> {
+        let thread = Thread::client("wait")?;
+        let net = &self.transport.net;
+        // An adapter's write wakes nobody.
+        let may_sleep = !net.has_rdma || net.is_rdma_emulated;
+        let mut wait = Wait::default();
+        while !condition() {
+            self.progress.wait_step(thread, &mut wait);
+            if !may_sleep {
+                wait.since = 0;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn wake_for_write(&self, rank: Rank) {
+        self.transport.wake_for_write(rank);
+    }
+
+    fn armed_word(&self, rank: Rank) -> Option<&'static AtomicU32> {
+        Some(self.transport.shm.pshm.armed_of(self.transport.topology.neighbour(rank)?).word())
+    }
+
+    fn end_job(&'static self, status: i32) -> ! {
+        self.exit_at_once(status)
     }
 
     fn add_to_hang_report(&self, report: impl Fn() -> Vec<String> + Send + Sync + 'static) {

@@ -12,6 +12,7 @@ mod model;
 mod observed;
 mod package;
 mod sanitizers;
+mod shmem;
 mod starts;
 mod static_program;
 mod sweep;

@@ -36,6 +36,7 @@ pub trait Sealed {}
 
 impl<T> Sealed for Vec<Vec<T>> {}
 impl<T> Sealed for Joined<'_, T> {}
+impl Sealed for Unbounded {}
 
 /// Where a block of `T`s from each member is to go.
 #[doc(hidden)]
@@ -103,4 +104,31 @@ impl<T: Pod> Landing<T> for Joined<'_, T> {
         unsafe { self.all.set_len(lengths.iter().sum()) };
         self.lengths = lengths;
     }
+}
+
+/// A buffer of a C program's, whose size only that program knows.
+#[doc(hidden)]
+pub struct Unbounded(usize);
+
+impl Unbounded {
+    /// # Safety
+    /// There is room at `start` for all the blocks, end to end.
+    pub unsafe fn new(start: *mut u8) -> Self {
+        Self(start as usize)
+    }
+}
+
+impl Landing<u8> for Unbounded {
+    fn is_joined(&self) -> bool {
+        true
+    }
+
+    fn make_room(&mut self, lengths: &[usize]) -> Vec<Piece> {
+        let next = |address: &mut usize, &len| {
+            Some(Piece { address: std::mem::replace(address, *address + len), len })
+        };
+        lengths.iter().scan(self.0, next).collect()
+    }
+
+    unsafe fn set_filled(&mut self, _: Vec<usize>) {}
 }

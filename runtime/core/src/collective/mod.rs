@@ -29,7 +29,7 @@ use bytemuck::Pod;
 
 pub use self::call::{Call, Name};
 pub use self::engine::Collectives;
-pub use self::landing::{Joined, Landing, make_room};
+pub use self::landing::{Joined, Landing, Unbounded, make_room};
 pub(crate) use self::order::Requests;
 pub(crate) use self::plan::Blocks;
 use self::plan::Plan;

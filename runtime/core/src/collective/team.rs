@@ -191,9 +191,21 @@ impl Team {
         let count = u64::from((hasher.finish() as u16).wrapping_add(generation as u16));
         (generation, members[0]).hash(&mut hasher);
         let id = hasher.finish() << 17 | count << 1 | 1;
+        Ok(Some(Self::listed(id, rank as Rank, job_ranks, topology)))
+    }
+
+    /// The team that only these ranks make, with no parent. Each member makes it at most once.
+    pub(crate) fn of_ranks(job_ranks: Box<[Rank]>, topology: &Topology) -> Option<Self> {
+        let rank = job_ranks.iter().position(|member| *member == topology.rank)?;
+        let mut hasher = DefaultHasher::new();
+        job_ranks.hash(&mut hasher);
+        Some(Self::listed(hasher.finish() | 1, rank as Rank, job_ranks, topology))
+    }
+
+    fn listed(id: u64, rank: Rank, job_ranks: Box<[Rank]>, topology: &Topology) -> Self {
         let neighbourhood = |rank: &Rank| topology.neighbourhoods[*rank as usize];
         let neighbourhoods: Vec<u32> = job_ranks.iter().map(neighbourhood).collect();
         let members = Members::Listed(Arc::new(List { job_ranks, ranks: OnceLock::new() }));
-        Ok(Some(Team::new(id, rank as Rank, members, &neighbourhoods)))
+        Self::new(id, rank, members, &neighbourhoods)
     }
 }

@@ -113,7 +113,7 @@ impl Control {
             && self.transport.net.has_rdma
             && self.transport.topology.neighbour(rank).is_none();
         let means = if uses_rdma { self.transport.means_by_rdma(region) } else { Means::Messages };
-        let target = Target { rank, channel: 0, region, offset, means, packed: false };
+        let target = Target::new(rank, region, offset, means);
         mapped.map_or(Place::Far(target), Place::Mapped)
     }
 

@@ -79,14 +79,7 @@ impl Devices {
             && segments.into_iter().flatten().all(|segment| !segment.keys.is_empty())
             && pairs.iter().all(is_plain);
         let channel = net.channel_or_home(None);
-        is_fit.then_some(Target {
-            rank: at.rank,
-            channel,
-            region,
-            offset: 0,
-            means: Means::Device,
-            packed: false,
-        })
+        is_fit.then_some(Target { channel, ..Target::new(at.rank, region, 0, Means::Device) })
     }
 
     /// `base` is the first address of the target's segment.

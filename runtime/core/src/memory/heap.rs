@@ -46,6 +46,17 @@ impl Heap {
         Some(block)
     }
 
+    /// Gives a block another size where it lies, if there is room after it.
+    pub fn resize(&mut self, block: Range<usize>, bytes: usize) -> Option<Range<usize>> {
+        let end = block.start.checked_add(bytes.max(1).checked_next_multiple_of(GRAIN)?)?;
+        let limit = self.holes.get(&block.end).copied().unwrap_or(block.end);
+        (end <= limit).then(|| {
+            self.remove_hole(block.end);
+            self.add_hole(end..limit);
+            block.start..end
+        })
+    }
+
     pub fn give_back(&mut self, block: Range<usize>) {
         let end = self.remove_hole(block.end).unwrap_or(block.end);
         let before = self.holes.range(..block.start).next_back();
@@ -85,7 +96,9 @@ proptest::proptest! {
             if let Some(block) = heap.take(bytes, 1 << shift) {
                 assert!(block.len() >= bytes && block.start % (1 << shift) == 0);
                 assert!(live.iter().all(|old| old.end <= block.start || block.end <= old.start));
-                live.push(block);
+                let resized = heap.resize(block.clone(), 3000 - bytes).unwrap_or(block);
+                assert!(live.iter().all(|old| old.end <= resized.start || resized.end <= old.start));
+                live.push(resized);
             }
         }
         live.into_iter().for_each(|block| heap.give_back(block));

@@ -83,7 +83,7 @@ fn describe(stack: &[usize]) -> Option<String> {
             break;
         } else if !is_library(&function, own_file.as_deref()) {
             let call = call.map_or("a call".into(), |name: String| {
-                name.replace("gaslinei_wait_step", "GASNET_BLOCKUNTIL")
+                name.replace("gaslinei_wait_step", "GASNET_BLOCKUNTIL").replace("pshmem_", "shmem_")
             });
             return Some(format!("in {call} at {}", function.named().place));
         }

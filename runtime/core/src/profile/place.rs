@@ -140,7 +140,7 @@ impl Function {
     /// Whether it is one of the headers' inline functions, or one that the C library exports.
     pub fn is_c_api(&self) -> bool {
         let is_in_header = |file: &Path| file.extension().is_some_and(|extension| extension == "h");
-        ["gex_", "gasnet_", "gasnett_", "gasline_", "gaslinei_"]
+        ["gex_", "gasnet_", "gasnett_", "gasline_", "gaslinei_", "shmem_", "pshmem_"]
             .iter()
             .any(|it| self.name.starts_with(it))
             && !self.name.contains("::")

@@ -102,37 +102,44 @@ impl Rma {
         completion: Completion<'_>,
     ) -> Result<()> {
         Thread::client("atomic")?;
-        let Atomic { ty, op, .. } = atomic;
+        // SAFETY: the word is checked, and the caller vouches for `fetched`.
+        unsafe {
+            match self.place_atomic(domain, at, address, atomic)? {
+                Place::Mapped(word) => deliver(apply_atomic(word, atomic), atomic.ty, fetched),
+                Place::Far(target) => {
+                    let when_full = WhenFull::new(completion.mode, self.waiter);
+                    self.transport.net.atomic(
+                        &target,
+                        atomic,
+                        fetched,
+                        completion.done,
+                        when_full,
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks an atomic. Its word counts as mapped only if this processor is to change it.
+    #[inline(always)]
+    pub(super) fn place_atomic(
+        &self,
+        domain: AtomicDomain,
+        at: Location,
+        address: usize,
+        Atomic { ty, op, .. }: Atomic,
+    ) -> Result<Place> {
         if ty != domain.ty || domain.ops & 1 << op as u8 == 0 {
             return Err(outside_domain(ty, op));
         }
         check_alignment("atomic", address, ty)?;
         let range = Piece { address, len: ty.size() };
-        let word = match self.transport.place("atomic", at, range, domain.native.then_some(0))? {
-            Place::Mapped(word) if !domain.native => word,
-            place => {
-                let target = match place {
-                    Place::Far(target) if !domain.native => {
-                        Target { means: Means::Messages, ..target }
-                    }
-                    _ => self.through_adapter(at, range)?,
-                };
-                let net = &self.transport.net;
-                let when_full = WhenFull::new(completion.mode, self.waiter);
-                // SAFETY: the word is checked, and the caller vouches for `fetched`.
-                return unsafe { net.atomic(&target, atomic, fetched, completion.done, when_full) };
-            }
-        };
-        // SAFETY: the word is in bounds and aligned, and the caller vouches for `fetched`.
-        unsafe {
-            let old = apply_atomic(word, atomic);
-            match ty.size() {
-                _ if fetched.is_null() => {}
-                4 => fetched.cast::<u32>().write_unaligned(old as u32),
-                _ => fetched.cast::<u64>().write_unaligned(old),
-            }
-        }
-        Ok(())
+        Ok(match self.transport.place("atomic", at, range, domain.native.then_some(0))? {
+            _ if domain.native => Place::Far(self.through_adapter(at, range)?),
+            Place::Far(target) => Place::Far(Target { means: Means::Messages, ..target }),
+            mapped => mapped,
+        })
     }
 
     /// In a native domain even this rank's own words and its neighbours' go through the adapter, and
@@ -140,7 +147,23 @@ impl Rma {
     #[inline(never)]
     fn through_adapter(&self, at: Location, word: Piece) -> Result<Target> {
         let Found { region, offset, .. } = self.transport.regions.find("atomic", at, word)?;
-        Ok(Target { rank: at.rank, channel: 0, region, offset, means: Means::Rdma, packed: false })
+        Ok(Target::new(at.rank, region, offset, Means::Rdma))
+    }
+}
+
+/// Gives the caller of an atomic the `old` value.
+///
+/// # Safety
+/// `fetched` is null, or writable for one word.
+#[inline(always)]
+pub(super) unsafe fn deliver(old: u64, ty: AtomicType, fetched: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match ty.size() {
+            _ if fetched.is_null() => {}
+            4 => fetched.cast::<u32>().write_unaligned(old as u32),
+            _ => fetched.cast::<u64>().write_unaligned(old),
+        }
     }
 }
 

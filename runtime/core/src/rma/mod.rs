@@ -1,6 +1,7 @@
 //! Put, get and [`atomic`]s: choosing between a copy, the network and a device.
 
 mod atomic;
+mod context;
 mod scattered;
 mod shape;
 
@@ -14,6 +15,7 @@ use gasline_pshm::copy;
 
 pub use self::atomic::AtomicDomain;
 use self::atomic::check_alignment;
+pub use self::context::{Return, RmaContext};
 pub(crate) use self::scattered::Notice;
 pub use self::shape::{try_copy_strided, try_copy_vector};
 use crate::Result;
@@ -281,8 +283,8 @@ impl Rma {
                     self.transport.signal_mapped(to.rank, flag, atomic);
                     Ok(())
                 }
-                (Place::Far(Target { offset, .. }), Place::Far(target)) => {
-                    let then = Some(RemoteCompletion::Signal { offset, atomic });
+                (Place::Far(Target { region, offset, .. }), Place::Far(target)) => {
+                    let then = Some(RemoteCompletion::Signal { region, offset, atomic });
                     let is_copied = completion.mode == Mode::Wait
                         && self.transport.try_copy_privately(Direction::Put, &target, runs);
                     let left = runs.into_iter().filter(|_| !is_copied);

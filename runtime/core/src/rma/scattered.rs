@@ -35,7 +35,7 @@ impl<'a> Notice<'a> {
 
 /// How far a transfer has got when its call returns.
 #[derive(PartialEq, Eq)]
-enum Progress {
+pub(super) enum Progress {
     /// The data is there, and its notice is still to be sent.
     Copied,
     /// It goes on by itself, notice and all.
@@ -161,7 +161,7 @@ impl Rma {
     }
 
     #[inline(never)]
-    unsafe fn move_far(
+    pub(super) unsafe fn move_far(
         &self,
         transfer: Transfer,
         target: &Target,

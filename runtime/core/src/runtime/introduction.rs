@@ -18,6 +18,8 @@ pub enum Interface {
     CWithLargeSegment,
     /// The C API, built for segment-everything.
     CWithEverything,
+    /// OpenSHMEM.
+    Shmem,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +40,7 @@ pub fn terms(interface: Interface, conduit: Option<&str>, settings: &Settings) -
         Interface::Rust => "the Rust API",
         Interface::C | Interface::CWithLargeSegment => "the C API with attached segments",
         Interface::CWithEverything => "the C API with segment-everything",
+        Interface::Shmem => "OpenSHMEM",
     };
     [
         interface.into(),

@@ -22,7 +22,7 @@ pub use self::introduction::Interface;
 pub use self::start::init_through;
 pub(crate) use self::start::{Parts, assemble};
 pub(crate) use self::termination::AT_FAILURE;
-use self::termination::Process;
+use self::termination::{Exit, Process};
 use crate::am::ActiveMessages;
 use crate::collective::{Collectives, Team};
 use crate::event::Event;
@@ -112,7 +112,7 @@ pub struct Runtime {
     world: Team,
     pub(crate) transport: &'static Transport,
     pub(crate) am: &'static ActiveMessages,
-    rma: Rma,
+    pub(crate) rma: Rma,
     pub(crate) collectives: &'static Collectives,
     pub(crate) segments: Segments,
     pub(crate) progress: &'static ProgressEngine,
@@ -288,6 +288,12 @@ impl Runtime {
     pub fn exit(&'static self, status: i32) -> ! {
         let process = Process::get();
         flush_and_exit(process.leave(self, process.explicit_exit(status)))
+    }
+
+    /// The same, but the other ranks are ended at once.
+    pub(crate) fn exit_at_once(&'static self, status: i32) -> ! {
+        let exit = Exit::Orderly { status, timeout: std::time::Duration::ZERO };
+        flush_and_exit(Process::get().leave(self, exit))
     }
 
     pub(crate) fn set_finisher(

@@ -112,6 +112,12 @@ impl Transport {
     pub unsafe fn signal_mapped(&self, rank: Rank, flag: *mut u8, atomic: Atomic) {
         // SAFETY: the caller's promise.
         unsafe { apply_atomic(flag, atomic) };
+        self.wake_for_write(rank);
+    }
+
+    /// Follows a store to the memory of `rank`, for which it may be waiting.
+    #[inline]
+    pub fn wake_for_write(&self, rank: Rank) {
         if let Some(neighbour) = self.topology.neighbour(rank) {
             self.shm.pshm.wake(neighbour, Reasons::SIGNAL);
         }

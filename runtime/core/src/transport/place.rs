@@ -43,8 +43,7 @@ impl Transport {
         offset: usize,
         channel: Option<usize>,
     ) -> Target {
-        let mut target =
-            Target { rank, channel: 0, region, offset, means: Means::Messages, packed: false };
+        let mut target = Target::new(rank, region, offset, Means::Messages);
         // One ring carries a neighbour's stream, so one channel does, and that beats a loop through
         // the adapter.
         if self.topology.neighbour(rank).is_none() {

@@ -43,10 +43,17 @@ pub fn name_late_ranks(site: &Site, most: usize) -> String {
 fn advice(site: &Site) -> String {
     let is_c =
         ["gex_", "gasnet_", "gasline_", "GASNET_"].iter().any(|it| site.call.starts_with(it));
-    let either = |c: &str, rust: &str| String::from(if is_c { c } else { rust });
+    let is_shmem = site.call.starts_with("shmem_");
+    let either = |c: &str, rust: &str| String::from(if is_c || is_shmem { c } else { rust });
     let is_many = site.calls >= MANY;
     let are_small = is_many && site.bytes / site.calls <= SMALL;
     match site.kind {
+        Kind::BlockingGet if is_shmem => {
+            "Each get blocks. Get a range at once, or start many with shmem_get_nbi and call shmem_quiet once.".into()
+        }
+        Kind::BlockingAtomic if is_shmem && is_many => {
+            "Each atomic blocks. Use the form that fetches nothing, or start many with the _nbi form.".into()
+        }
         Kind::BlockingGet if are_small => either(
             "Each get blocks. Get a range at once, gather with gex_VIS_IndexedGet, or start many with gex_RMA_GetNBI and wait once.",
             "Each get blocks. Get a slice at once, use the array's gather, or start many in a scope.",

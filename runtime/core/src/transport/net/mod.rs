@@ -43,8 +43,7 @@ pub(crate) use self::block::Blocks;
 use self::channel::Channel;
 pub(crate) use self::channel::Channels;
 pub(crate) use self::credit::MAX_COPIED_REPLY;
-use self::limits::MAX_COPIED;
-pub(crate) use self::limits::{Limits, MAX_SHARED};
+pub(crate) use self::limits::{Limits, MAX_COPIED, MAX_SHARED};
 pub(crate) use self::list::List;
 pub(crate) use self::registration::Pinning;
 use self::registration::Registrations;
@@ -80,6 +79,15 @@ pub(crate) struct Target {
     pub means: Means,
     /// Whether small pieces travel packed in messages even so.
     pub packed: bool,
+    /// Whether it follows a fence, and so may pass nothing that is queued.
+    pub is_fenced: bool,
+}
+
+impl Target {
+    #[inline(always)]
+    pub fn new(rank: Rank, region: RegionId, offset: usize, means: Means) -> Self {
+        Self { rank, channel: 0, region, offset, means, packed: false, is_fenced: false }
+    }
 }
 
 /// An open network, as start-up leaves it.
@@ -115,7 +123,9 @@ pub(crate) struct Net {
     pub is_open: bool,
     /// Whether the conduit has RDMA, and so registers memory.
     pub has_rdma: bool,
-    is_rdma_emulated: bool,
+    pub is_rdma_emulated: bool,
+    /// Whether a message follows the puts of up to [`MAX_COPIED`] bytes that the conduit has taken.
+    pub orders_messages_after_puts: bool,
     pub pinning: Pinning,
     /// The most memory that can be registered at once.
     pub capacity: usize,
@@ -152,6 +162,8 @@ impl Net {
             is_open: context.topology.neighbourhood_count > 1,
             has_rdma: rdma.is_some(),
             is_rdma_emulated: rdma.as_ref().is_some_and(|rdma| rdma.is_emulated()),
+            orders_messages_after_puts: rdma
+                .is_some_and(|it| it.orders_message_after_put(MAX_COPIED)),
             pinning,
             capacity: registrations.registry.capacity(),
             registrations: registrations.into(),
@@ -176,6 +188,14 @@ impl Net {
     #[inline]
     pub fn prefers_copy(&self, target: &Target, len: usize) -> bool {
         len <= MAX_COPIED && (target.means != Means::Rdma || self.is_rdma_emulated)
+    }
+
+    /// Whether the conduit has taken all the RDMA that was started for the target's rank on its channel.
+    pub fn has_posted(&self, target: &Target) -> bool {
+        let link = self.channels[target.channel].lock();
+        link.streams.peers[target.rank as usize]
+            .as_ref()
+            .is_none_or(|it| it.outbox.next_rdma().is_none())
     }
 
     /// Such atomics all go on channel 0, since two adapters need not be atomic with each other.

@@ -24,15 +24,15 @@ use super::{Means, Target};
 use crate::Rank;
 use crate::event::Event;
 use crate::layout::Run;
-use crate::memory::Regions;
+use crate::memory::{RegionId, Regions};
 use crate::transport::record::{Encoded, Header};
 
 /// What the target of a put is given after its data.
 pub(crate) enum RemoteCompletion {
     /// The record of an active message. A request is given a number when it is accepted.
     Message { class: Class, record: Vec<u8>, number: Option<u64> },
-    /// An atomic in the same region.
-    Signal { offset: usize, atomic: Atomic },
+    /// An atomic on a word of the same rank.
+    Signal { region: RegionId, offset: usize, atomic: Atomic },
 }
 
 impl RemoteCompletion {
@@ -271,10 +271,10 @@ impl Streams {
                 self.report_arrivals(target.rank, Queue::Transfers);
                 number.into_iter().for_each(|number| self.release_request(target.rank, number));
             }
-            RemoteCompletion::Signal { offset, atomic } => {
+            RemoteCompletion::Signal { region, offset, atomic } => {
                 let word = Run::contiguous(std::ptr::null_mut(), offset, atomic.ty.size());
                 // SAFETY: nothing is fetched.
-                unsafe { self.atomic(target, word, atomic, done) }
+                unsafe { self.atomic(&Target { region, ..*target }, word, atomic, done) }
             }
         }
     }
@@ -321,7 +321,8 @@ impl Streams {
             let bulk = Bulk { source, len, to, acknowledge, may_lend, _local: local };
             // A power of two often just overfills its messages. In a burst, such ends share one.
             let end = len % most;
-            if peer.epoch == epoch && (1..=most / 8).contains(&end) && len > most {
+            let may_pass = peer.epoch == epoch && !target.is_fenced;
+            if may_pass && (1..=most / 8).contains(&end) && len > most {
                 let start = len - end;
                 peer.outbox.push_bulk_ahead(pool, Bulk { len: start, acknowledge: false, ..bulk });
                 let end = Run::contiguous(run.local.wrapping_add(start), run.offset + start, end);

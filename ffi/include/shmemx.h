@@ -1,0 +1,2 @@
+/* OpenSHMEM requires this header, for a library's extensions. Gasline has none. */
+#include "shmem.h"

@@ -1,0 +1,268 @@
+//! Collectives. They use the core's own buffers and messages, and so no work arrays.
+
+use std::ffi::c_int;
+
+use gasline_core::Rank;
+use gasline_core::extension::{Call, Extension, Name, Scan, Unbounded, Varying};
+use gasline_core::raw::{self, AtomicType, Event, Team, UserOperator};
+
+use super::job::Pe;
+use super::rma::{Side, Strided, copy_blocks};
+use super::team::TeamHandle;
+use super::{Class, Op, Site, Type, bytes_of};
+use crate::abi::Array;
+use crate::error::{OrFail, fail};
+use crate::recording::{Inside, Kind};
+use crate::strict;
+
+/// One of a team's members, in a collective call.
+struct Member {
+    pe: &'static Pe,
+    team: &'static Team,
+    site: Site,
+    _inside: Inside,
+}
+
+impl Member {
+    #[inline(always)]
+    fn enter(team: TeamHandle, site: Site) -> Self {
+        let _inside = site.enter(Kind::Collective);
+        let pe = Pe::get(site);
+        Self { pe, team: pe.teams.get(team, site), site, _inside }
+    }
+
+    /// The specification wants symmetric buffers, though any will do here.
+    #[inline(always)]
+    fn check(&self, buffer: *const u8, len: usize) {
+        if strict::is_on() && len > 0 && !self.pe.space.is_constant(buffer as usize, len) {
+            self.pe.symmetric(self.site, buffer as usize, len);
+        }
+    }
+
+    /// The bytes of a block of `len` from each member.
+    fn each(&self, len: usize) -> usize {
+        bytes_of(self.site, len, self.team.size() as usize)
+    }
+
+    /// Starts a collective, and waits for it. Returns the status of success.
+    #[inline(always)]
+    fn run(&self, start: impl FnOnce(&mut Event) -> gasline_core::Result<()>) -> c_int {
+        let mut done = Event::new();
+        start(&mut done).or_fail(self.site);
+        self.pe.runtime.wait(&done).or_fail(self.site);
+        0
+    }
+}
+
+impl Pe {
+    /// It completes no operation.
+    #[inline(always)]
+    pub fn barrier(&self, team: TeamHandle, site: Site) {
+        let team = self.teams.get(team, site);
+        self.runtime.collectives().barrier_blocking(team, self.runtime.waiter()).or_fail(site);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_shmem_barrier(team: TeamHandle, quiets: bool, site: Site) -> c_int {
+    let _inside = site.enter(Kind::Collective);
+    let pe = Pe::get(site);
+    if quiets {
+        pe.contexts.default.complete();
+    }
+    pe.barrier(team, site);
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_shmem_broadcast(
+    team: TeamHandle,
+    destination: *mut u8,
+    source: *const u8,
+    count: usize,
+    root: c_int,
+    size: usize,
+    writes_root: bool,
+    site: Site,
+) -> c_int {
+    let member = Member::enter(team, site);
+    let Member { pe, team, .. } = member;
+    if root as Rank >= team.size() {
+        let last = team.size() - 1;
+        fail(
+            site,
+            format_args!("PE_root is {root}; give its number among the members, from 0 to {last}"),
+        );
+    }
+    let len = bytes_of(site, count, size);
+    member.check(destination, len);
+    member.check(source, len);
+    // A root's source is not written, even as its destination.
+    let is_spared = !writes_root && team.rank() == root as Rank;
+    let buffers = (if is_spared { source.cast_mut() } else { destination }, source);
+    // SAFETY: the program has the buffers.
+    member.run(|done| unsafe { pe.runtime.broadcast(team, root as Rank, buffers, len, done) })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_shmem_collect(
+    team: TeamHandle,
+    destination: *mut u8,
+    source: Array<u8>,
+    count: usize,
+    size: usize,
+    site: Site,
+) -> c_int {
+    let member = Member::enter(team, site);
+    let runtime = member.pe.runtime;
+    let source = source.get(bytes_of(site, count, size));
+    member.check(destination, source.len());
+    member.check(source.as_ptr(), source.len());
+    let varying =
+        Varying { collectives: runtime.collectives(), team: member.team, waiter: runtime.waiter() };
+    // SAFETY: the program has room for all the blocks.
+    varying.allgather(source, &mut unsafe { Unbounded::new(destination) }).or_fail(site);
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_shmem_fcollect(
+    team: TeamHandle,
+    destination: *mut u8,
+    source: *const u8,
+    count: usize,
+    size: usize,
+    site: Site,
+) -> c_int {
+    let member = Member::enter(team, site);
+    let len = bytes_of(site, count, size);
+    member.check(destination, member.each(len));
+    member.check(source, len);
+    // SAFETY: the program has the buffers.
+    member.run(|done| unsafe {
+        member.pe.runtime.allgather(member.team, (destination, source), len, done)
+    })
+}
+
+/// Each member's block has `count` single elements.
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_shmem_alltoall(team: TeamHandle, strided: &Strided, site: Site) -> c_int {
+    let member = Member::enter(team, site);
+    let &Strided { count, size, .. } = strided;
+    let len = bytes_of(site, count, size);
+    let total = member.each(len);
+    let exchange = |buffers| {
+        let call = Call::of_blocks(Name::AllToAll, member.team, 0, len).or_fail(site);
+        let collectives = member.pe.runtime.collectives();
+        // SAFETY: each buffer has a block for each member.
+        member.run(|done| unsafe {
+            collectives
+                .start(member.team, call, None, done, |plan| plan.all_to_all_equal(buffers, len))
+        })
+    };
+    if len == 0 {
+        return exchange((strided.destination, strided.source.cast_const()));
+    }
+    let elements = total / size;
+    let [destination, source] = strided.sides(site, elements);
+    member.check(destination.lowest as _, destination.span);
+    member.check(source.lowest as _, source.span);
+    let is_dense = |side: Side| side.stride == size as isize;
+    if is_dense(destination)
+        && is_dense(source)
+        && (destination.lowest.abs_diff(source.lowest) >= total)
+    {
+        return exchange((destination.first, source.first.cast_const()));
+    }
+    let mut packed = vec![0u8; 2 * total];
+    let dense = |first| Side { first, stride: size as isize, lowest: first as usize, span: total };
+    let sent = dense(packed.as_mut_ptr());
+    let received = dense(sent.first.wrapping_add(total));
+    // SAFETY: the program has its buffers, and each half of the packed one has as many elements.
+    unsafe {
+        copy_blocks(sent, source, size, elements);
+        exchange((received.first, sent.first.cast_const()));
+        copy_blocks(destination, received, size, elements);
+    }
+    0
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy)]
+#[allow(dead_code, reason = "C makes them")]
+enum Extent {
+    All,
+    Inclusive,
+    Exclusive,
+}
+
+#[repr(C)]
+struct Reduction {
+    operator: UserOperator,
+    op: Op,
+    ty: Type,
+    extent: Extent,
+}
+layout!(Reduction = 16, op @ 8, ty @ 12, extent @ 14);
+
+impl Reduction {
+    #[inline(always)]
+    fn raw(&self) -> gasline_core::Result<raw::Reduction> {
+        let ty = match (self.ty.class, self.ty.size) {
+            (Class::Signed, 4) => AtomicType::I32,
+            (Class::Signed, 8) => AtomicType::I64,
+            (Class::Unsigned, 4) => AtomicType::U32,
+            (Class::Unsigned, 8) => AtomicType::U64,
+            (Class::Floating, 4) => AtomicType::F32,
+            (Class::Floating, 8) => AtomicType::F64,
+            (_, size) => {
+                // SAFETY: the operator touches only its operands.
+                return unsafe {
+                    raw::Reduction::user(size.into(), self.operator, std::ptr::null())
+                };
+            }
+        };
+        raw::Reduction::built_in(ty, self.op.into())
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn gaslinei_shmem_reduce(
+    team: TeamHandle,
+    destination: *mut u8,
+    source: *const u8,
+    count: usize,
+    reduction: Reduction,
+    site: Site,
+) -> c_int {
+    let member = Member::enter(team, site);
+    let Member { pe, team, .. } = member;
+    let size = reduction.ty.size.into();
+    let len = bytes_of(site, count, size);
+    member.check(destination, len);
+    member.check(source, len);
+    let raw = reduction.raw().or_fail(site);
+    let buffers = (destination, source);
+    // SAFETY: the program has the buffers.
+    unsafe {
+        match reduction.extent {
+            Extent::All => member.run(|done| pe.runtime.allreduce(team, buffers, count, raw, done)),
+            Extent::Inclusive => {
+                member.run(|done| pe.runtime.scan(team, buffers, count, raw, done))
+            }
+            Extent::Exclusive => {
+                let call = Call::reducing(Name::ExclusiveScan, team, 0, count, &raw).or_fail(site);
+                member.run(|done| {
+                    pe.runtime.collectives().start(team, call, Some(raw), done, |plan| {
+                        plan.scan(destination, source, size, count, Scan::Exclusive)
+                    })
+                });
+                // Only sums are scanned, and the sum of nothing is all zero bits in every type.
+                if team.rank() == 0 && len > 0 {
+                    destination.write_bytes(0, len);
+                }
+                0
+            }
+        }
+    }
+}
