@@ -24,16 +24,15 @@ GASLINEI_INLINE unsigned int in_job(shmem_ctx_t ctx, int pe) {
  * no near the end of an area. */
 GASLINEI_INLINE bool find(const void *address, size_t bytes, unsigned int pe, unsigned int pes, char **near) {
   if (UNLIKELY(pe >= pes)) return false;
-#pragma GCC unroll 2
-  for (int area = 0; area < AREAS; area++) {
-    const size_t offset = (uintptr_t)address - NEAR.areas[area].base, limit = NEAR.areas[area].limit;
-    if (offset < limit) {
-      char *const base = NEAR.peers[pe].areas[area];
-      *near = (char *)((uintptr_t)base + offset);
-      return LIKELY(base && ((__builtin_constant_p(bytes) && bytes <= 16) || bytes <= limit - offset));
-    }
+  size_t offset = (uintptr_t)address - NEAR.areas[HEAP].base, limit = NEAR.areas[HEAP].limit;
+  char *base = NEAR.peers[pe].areas[HEAP];
+  if (UNLIKELY(offset >= limit)) {
+    offset = (uintptr_t)address - NEAR.areas[VARIABLES].base, limit = NEAR.areas[VARIABLES].limit;
+    base = NEAR.peers[pe].areas[VARIABLES];
+    if (UNLIKELY(offset >= limit)) return false;
   }
-  return false;
+  *near = (char *)((uintptr_t)base + offset);
+  return LIKELY(base) && ((__builtin_constant_p(bytes) && bytes <= 16) || LIKELY(bytes <= limit - offset));
 }
 
 GASLINEI_INLINE bool find_elements(const void *address, size_t nelems, size_t size, unsigned int pe, char **near) {
@@ -53,7 +52,7 @@ GASLINEI_INLINE void wake(unsigned int pe) {
 
 GASLINEI_INLINE bool try_put(void *dest, const void *source, size_t nelems, size_t size, unsigned int pe) {
   char *near;
-  if (!find_elements(dest, nelems, size, pe, &near)) return false;
+  if (UNLIKELY(!find_elements(dest, nelems, size, pe, &near))) return false;
   gaslinei_copy(near, source, nelems * size);
   wake(pe);
   return true;
@@ -61,7 +60,7 @@ GASLINEI_INLINE bool try_put(void *dest, const void *source, size_t nelems, size
 
 GASLINEI_INLINE bool try_get(void *dest, const void *source, size_t nelems, size_t size, unsigned int pe) {
   char *near;
-  if (!find_elements(source, nelems, size, pe, &near)) return false;
+  if (UNLIKELY(!find_elements(source, nelems, size, pe, &near))) return false;
   gaslinei_copy(dest, near, nelems * size);
   GASLINEI_FENCE(__ATOMIC_ACQUIRE);
   return true;
@@ -71,8 +70,8 @@ GASLINEI_INLINE bool try_put_signal(void *dest, const void *source, size_t nelem
                                     uint64_t signal, int sig_op, unsigned int pe) {
   char *near = NULL, *flag;
   if (UNLIKELY(sig_op != SHMEM_SIGNAL_SET && sig_op != SHMEM_SIGNAL_ADD)) return false;
-  if (!find_word(sig_addr, 8, pe, NEAR.pes, &flag)) return false;
-  if (nelems && !find_elements(dest, nelems, size, pe, &near)) return false;
+  if (UNLIKELY(!find_word(sig_addr, 8, pe, NEAR.pes, &flag))) return false;
+  if (nelems && UNLIKELY(!find_elements(dest, nelems, size, pe, &near))) return false;
   gaslinei_copy(near, source, nelems * size);
   if (sig_op == SHMEM_SIGNAL_SET) __atomic_store_n((uint64_t *)flag, signal, __ATOMIC_RELEASE);
   else __atomic_fetch_add((uint64_t *)flag, signal, __ATOMIC_RELEASE);
@@ -86,7 +85,7 @@ GASLINEI_INLINE bool try_strided(struct strided it, bool is_put, unsigned int pe
   size_t last;
   char *near;
   if (stride <= 0 || __builtin_mul_overflow(it.count - 1, stride, &last) || last == SIZE_MAX) return false;
-  if (!find_elements(is_put ? it.dest : it.source, last + 1, it.size, pe, &near)) return false;
+  if (UNLIKELY(!find_elements(is_put ? it.dest : it.source, last + 1, it.size, pe, &near))) return false;
   char *to = is_put ? near : it.dest;
   const char *from = is_put ? it.source : near;
   for (; it.count; it.count--, to += it.dst * it.size, from += it.sst * it.size) memmove(to, from, it.size);
@@ -100,7 +99,7 @@ GASLINEI_INLINE bool try_strided(struct strided it, bool is_put, unsigned int pe
   GASLINEI_INLINE bool try_atomic_##T(const void *address, enum op op, T operand, T comparand, void *old, \
                                       unsigned int pe) { \
     char *near; \
-    if (!find_word(address, sizeof(T), pe, NEAR.atomic_pes, &near)) return false; \
+    if (UNLIKELY(!find_word(address, sizeof(T), pe, NEAR.atomic_pes, &near))) return false; \
     T *const word = (T *)near; \
     T was = comparand; \
     switch (op) { \

@@ -1,5 +1,6 @@
 /* Times OpenSHMEM's calls between two PEs, on any library. It prints the median of each row in
- * nanoseconds for one operation. An argument chooses the rows whose names begin with it. */
+ * nanoseconds for one operation. One argument chooses the rows whose names begin with it, and a
+ * second is the largest size. */
 #define _POSIX_C_SOURCE 200809L
 #include <shmem.h>
 #include <stdio.h>
@@ -11,7 +12,7 @@ enum { SAMPLES = 15, LARGEST = 1 << 22, TABLE = 1 << 16 };
 static const double SAMPLE_SECONDS = 0.004;
 
 static struct {
-  long flag, apart[31], word, lock, in, out, sync[2][SHMEM_SYNC_SIZE], work[2][SHMEM_REDUCE_MIN_WRKDATA_SIZE + 1];
+  long flag, apart[31], word, lock, locks[8], in, out, sync[2][SHMEM_SYNC_SIZE], work[2][SHMEM_REDUCE_MIN_WRKDATA_SIZE + 1];
   double seconds;
   uint64_t signal;
 } *on;
@@ -43,7 +44,7 @@ ALONE(put_quiet, shmem_putmem(remote, local, size, other); shmem_quiet())
 ALONE(get, shmem_getmem(local, remote, size, other))
 ALONE(put_quiet_global, shmem_long_p(&global, i, other); shmem_quiet())
 ALONE(fetch_add, shmem_long_atomic_fetch_add(&on->word, 1, other))
-ALONE(lock_unlock, shmem_set_lock(&on->lock); shmem_clear_lock(&on->lock))
+ALONE(lock_unlock, shmem_set_lock(on->locks + i % 8); shmem_clear_lock(on->locks + i % 8))
 ALONE(stream_put, shmem_long_p((long *)remote + i % TABLE, i, other))
 ALONE(stream_add, shmem_long_atomic_add((long *)remote + i * 4099 % TABLE, 1, other))
 ALONE(stream_get, shmem_getmem_nbi(local + i % TABLE * 8, remote + i % TABLE * 8, 8, other))
@@ -54,7 +55,7 @@ BOTH(lock_contended, shmem_set_lock(&on->lock); shmem_clear_lock(&on->lock))
 IN_TURNS(put_fence_flag, shmem_putmem(remote, local, size, other); shmem_fence(); shmem_long_p(&on->flag, turn, other),
          shmem_long_wait_until(&on->flag, SHMEM_CMP_GE, turn))
 IN_TURNS(put_signal, shmem_putmem_signal(remote, local, size, &on->signal, turn, SHMEM_SIGNAL_SET, other),
-         shmem_signal_wait_until(&on->signal, SHMEM_CMP_GE, turn))
+         shmem_uint64_wait_until(&on->signal, SHMEM_CMP_GE, turn))
 
 #define ROW(name, has_sizes) {#name, name, has_sizes}
 static const struct {
@@ -82,6 +83,7 @@ static int by_value(const void *left, const void *right) {
 }
 
 int main(int count, char **words) {
+  const size_t largest = count > 2 ? strtoul(words[2], NULL, 10) : LARGEST;
   shmem_init();
   if (shmem_n_pes() != 2) {
     fprintf(stderr, "run this on two PEs\n");
@@ -95,7 +97,7 @@ int main(int count, char **words) {
   for (int i = 0; i < 2 * SHMEM_SYNC_SIZE; i++) on->sync[i % 2][i / 2] = SHMEM_SYNC_VALUE;
   for (size_t row = 0; row < sizeof rows / sizeof *rows; row++) {
     if (count > 1 && strncmp(rows[row].name, words[1], strlen(words[1]))) continue;
-    for (size = 8; size <= (rows[row].has_sizes ? LARGEST : 8); size *= 8) {
+    for (size = 8; size <= (rows[row].has_sizes ? largest : 8) && size <= LARGEST; size *= 8) {
       double times[SAMPLES];
       long steps = 2;
       sample(rows[row].run, steps);

@@ -173,12 +173,15 @@ pub fn enter(call: impl Call, kind: Kind) -> Inside {
 pub fn wait_for(call: impl Call, kind: Kind, event: Handle) -> Inside {
     #[cold]
     #[inline(never)]
-    fn checked(call: impl Call, kind: Kind, event: Handle) -> Observed {
-        let observed = observe(call, kind, event);
+    fn checked(observed: &mut Option<Observed>, call: impl Call, kind: Kind, event: Handle) {
+        *observed = Some(observe(call, kind, event));
         strict::check_no_lock(call);
-        observed
     }
-    Inside(ManuallyDrop::new(is_observed().then(|| checked(call, kind, event))))
+    let mut inside = Inside::NONE;
+    if is_observed() {
+        checked(&mut inside.0, call, kind, event);
+    }
+    inside
 }
 
 /// Enters a call that only tests, which is allowed under a lock.

@@ -10,7 +10,7 @@
 //! however late they come. So a place is closed when its group leaves, and is opened again only once
 //! every group that has begun to pass it has passed with all its members.
 
-use std::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release, SeqCst};
 
 use crate::sync::{AtomicU32, AtomicU64, fence};
 
@@ -30,8 +30,8 @@ const ENTRIES: usize = if cfg!(test) { PLACES * ROUNDS * 4 } else { 32_000 };
 #[repr(C, align(32))]
 #[cfg_attr(test, derive(Default))]
 pub struct Entry {
-    mark: AtomicU64,
     value: [AtomicU64; 3],
+    mark: AtomicU64,
 }
 
 impl Entry {
@@ -39,10 +39,15 @@ impl Entry {
     /// write their entries and then read the others', at least one sees them all.
     #[inline(always)]
     pub fn write(&self, mark: u64, value: Value) {
+        self.publish(mark, value);
+        fence(SeqCst);
+    }
+
+    /// The same with no such promise, until the caller has made a sequentially consistent fence.
+    #[inline(always)]
+    pub fn publish(&self, mark: u64, value: Value) {
         self.value.iter().zip(value).for_each(|(word, value)| word.store(value, Relaxed));
-        self.mark.swap(mark, SeqCst);
-        #[cfg(test)]
-        fence(SeqCst); // Loom does not order sequentially consistent accesses.
+        self.mark.store(mark, Release);
     }
 
     /// Whether it has been written with `mark`.
@@ -55,6 +60,12 @@ impl Entry {
     #[inline(always)]
     pub fn value(&self) -> Value {
         self.value.each_ref().map(|word| word.load(Relaxed))
+    }
+
+    /// Where that is, aligned for any type. Nobody writes it while such a member may read it.
+    #[inline(always)]
+    pub fn value_address(&self) -> *const u8 {
+        self.value.as_ptr().cast()
     }
 }
 

@@ -21,7 +21,6 @@
 /* A program may include this header within extern "C". */
 extern "C++" {
 GASLINEI_SHMEM_GENERIC(GASLINEI_SHMEM_OF, GASLINEI_OVERLOADS)
-GASLINEI_SHMEM_OLD_GENERIC(GASLINEI_OVERLOADS)
 GASLINEI_OVERLOAD int shmem_sync(shmem_team_t team) { return shmem_team_sync(team); }
 }
 
@@ -117,14 +116,14 @@ void shmem_has_no_call_for_this_type(void);
 #define shmem_prod_reduce(...) GASLINEI_BY_SECOND(GASLINEI_NUMBERS, _prod_reduce, __VA_ARGS__)
 #define shmem_sum_inscan(...) GASLINEI_BY_SECOND(GASLINEI_NUMBERS, _sum_inscan, __VA_ARGS__)
 #define shmem_sum_exscan(...) GASLINEI_BY_SECOND(GASLINEI_NUMBERS, _sum_exscan, __VA_ARGS__)
-#define shmem_fetch(...) GASLINEI_BY_FIRST(GASLINEI_OLD_SWAPPED, _fetch, __VA_ARGS__)
-#define shmem_set(...) GASLINEI_BY_FIRST(GASLINEI_OLD_SWAPPED, _set, __VA_ARGS__)
-#define shmem_swap(...) GASLINEI_BY_FIRST(GASLINEI_OLD_SWAPPED, _swap, __VA_ARGS__)
-#define shmem_cswap(...) GASLINEI_BY_FIRST(GASLINEI_INTS, _cswap, __VA_ARGS__)
-#define shmem_finc(...) GASLINEI_BY_FIRST(GASLINEI_INTS, _finc, __VA_ARGS__)
-#define shmem_inc(...) GASLINEI_BY_FIRST(GASLINEI_INTS, _inc, __VA_ARGS__)
-#define shmem_fadd(...) GASLINEI_BY_FIRST(GASLINEI_INTS, _fadd, __VA_ARGS__)
-#define shmem_add(...) GASLINEI_BY_FIRST(GASLINEI_INTS, _add, __VA_ARGS__)
+#define shmem_fetch(...) GASLINEI_BY_FIRST(GASLINEI_SWAPPED, _fetch, __VA_ARGS__)
+#define shmem_set(...) GASLINEI_BY_FIRST(GASLINEI_SWAPPED, _set, __VA_ARGS__)
+#define shmem_swap(...) GASLINEI_BY_FIRST(GASLINEI_SWAPPED, _swap, __VA_ARGS__)
+#define shmem_cswap(...) GASLINEI_BY_FIRST(GASLINEI_ATOMIC, _cswap, __VA_ARGS__)
+#define shmem_finc(...) GASLINEI_BY_FIRST(GASLINEI_ATOMIC, _finc, __VA_ARGS__)
+#define shmem_inc(...) GASLINEI_BY_FIRST(GASLINEI_ATOMIC, _inc, __VA_ARGS__)
+#define shmem_fadd(...) GASLINEI_BY_FIRST(GASLINEI_ATOMIC, _fadd, __VA_ARGS__)
+#define shmem_add(...) GASLINEI_BY_FIRST(GASLINEI_ATOMIC, _add, __VA_ARGS__)
 
 #endif
 #endif

@@ -96,7 +96,7 @@ impl Pe {
     }
 
     fn address(&self, offset: usize) -> *mut u8 {
-        (self.space.heap().own.start + offset) as *mut u8
+        (self.space.heap().start + offset) as *mut u8
     }
 
     /// Returns null. Many programs do not look for that, so one PE says why, once.
@@ -172,7 +172,7 @@ extern "C" fn gaslinei_shmem_reallocate(address: usize, len: usize, site: Site) 
     }
     let pe = Pe::get(site);
     let _inside = site.enter(Kind::Collective);
-    let offset = address.wrapping_sub(pe.space.heap().own.start);
+    let offset = address.wrapping_sub(pe.space.heap().start);
     let Some(old) = lock(&pe.blocks).live.get(&offset).cloned() else {
         fail(
             site,

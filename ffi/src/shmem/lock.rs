@@ -43,6 +43,7 @@ fn pe_in(half: u32) -> Option<Rank> {
     (half >> PE_SHIFT).checked_sub(1)
 }
 
+#[derive(Clone, Copy)]
 struct Lock {
     pe: &'static Pe,
     site: Site,
@@ -69,26 +70,34 @@ impl Lock {
     /// Changes a half on `rank`. It returns the old value, unless it need not wait for that.
     #[inline(always)]
     fn apply(
-        &self,
+        self,
         rank: Rank,
         half: usize,
         op: AtomicOp,
         [comparand, operand]: [u32; 2],
         returns: Return,
     ) -> u32 {
-        let word = self.area.on(rank, self.offset + half, size_of::<u32>());
         let atomic = Atomic {
             ty: AtomicType::U32,
             op,
             operand: operand.into(),
             comparand: comparand.into(),
         };
+        match self.area.mapped(rank) {
+            0 => self.apply_far(rank, half, atomic, returns),
+            // SAFETY: the word is checked.
+            start => unsafe {
+                apply_atomic((start + self.offset + half) as *mut u8, atomic) as u32
+            },
+        }
+    }
+
+    #[inline(never)]
+    fn apply_far(self, rank: Rank, half: usize, atomic: Atomic, returns: Return) -> u32 {
+        let word = self.area.on(rank, self.offset + half, size_of::<u32>());
         let mut old = 0;
         // SAFETY: the word is checked, and `old` outlasts the wait for it.
         unsafe {
-            if !word.near.is_null() {
-                return apply_atomic(word.near, atomic) as u32;
-            }
             let fetched = if returns == Return::WhenFree {
                 (&raw mut old).cast()
             } else {
@@ -104,18 +113,18 @@ impl Lock {
     }
 
     #[inline(always)]
-    fn swap_if(&self, rank: Rank, half: usize, expected: u32, new: u32) -> u32 {
+    fn swap_if(self, rank: Rank, half: usize, expected: u32, new: u32) -> u32 {
         self.apply(rank, half, AtomicOp::CompareSwap, [expected, new], Return::WhenFree)
     }
 
     #[inline(always)]
-    fn own_name(&self) -> u32 {
+    fn own_name(self) -> u32 {
         (self.pe.runtime.rank() + 1) << PE_SHIFT
     }
 
     /// Begins this PE's next turn, unless it has one already. Returns its name for the tail.
     #[inline(always)]
-    fn open(&self) -> Option<u32> {
+    fn open(self) -> Option<u32> {
         let old = self.node.load(Relaxed);
         if old & !TURN != 0 {
             return self.check_in_use(old);
@@ -129,12 +138,12 @@ impl Lock {
     }
 
     #[cold]
-    fn check_in_use(&self, node: u32) -> Option<u32> {
+    fn check_in_use(self, node: u32) -> Option<u32> {
         (node & OPEN == 0 && node & !TURN != LEAVING).then(|| self.not_a_lock())
     }
 
     #[cold]
-    fn not_a_lock(&self) -> ! {
+    fn not_a_lock(self) -> ! {
         fail(
             self.site,
             "the lock has been overwritten; set it to 0 on every PE before its first use, and then leave it alone",
@@ -143,7 +152,7 @@ impl Lock {
 
     /// The PE that a tail names, if it names one.
     #[inline(always)]
-    fn last_in(&self, tail: u32) -> Option<Rank> {
+    fn last_in(self, tail: u32) -> Option<Rank> {
         pe_in(tail).inspect(|rank| {
             if *rank >= self.pe.runtime.world().size() {
                 self.not_a_lock();
@@ -152,7 +161,7 @@ impl Lock {
     }
 
     #[inline(always)]
-    fn set(&self) {
+    fn set(self) {
         let name = self.open().unwrap_or_else(|| self.open_after_other_threads());
         let tail = self.apply(self.home, TAIL, AtomicOp::Set, [0, name], Return::WhenFree);
         if let Some(before) = self.last_in(tail) {
@@ -161,7 +170,7 @@ impl Lock {
     }
 
     #[cold]
-    fn open_after_other_threads(&self) -> u32 {
+    fn open_after_other_threads(self) -> u32 {
         if !has_threads() {
             fail(
                 self.site,
@@ -178,7 +187,8 @@ impl Lock {
     }
 
     /// Waits for the PE `before`, if its node is still `open`.
-    fn follow(&self, before: Rank, open: u32) {
+    #[inline(never)]
+    fn follow(self, before: Rank, open: u32) {
         let mut expected = open;
         loop {
             let found = self.swap_if(before, NODE, expected, expected | self.own_name());
@@ -194,7 +204,7 @@ impl Lock {
     }
 
     /// Returns whether this PE has taken the lock.
-    fn try_set(&self) -> bool {
+    fn try_set(self) -> bool {
         let Some(name) = self.open() else { return false };
         let mut is_taken = false;
         let is_settled = || {
@@ -216,28 +226,32 @@ impl Lock {
     }
 
     #[inline(always)]
-    fn clear(&self) {
-        let turn = self.node.load(Relaxed) & TURN;
-        let node = self.node.swap(turn | LEAVING, AcqRel);
+    fn clear(self) {
+        let node = self.node.load(Relaxed);
         if node & OPEN == 0 {
             fail(self.site, "this PE does not hold the lock; set it first");
         }
-        match self.last_in(node) {
+        let turn = node & TURN;
+        let name = self.own_name() | turn;
+        // A neighbour's answer takes no time. If it is that nobody has asked, nobody looks at the node.
+        let may_ask = pe_in(node).is_none() && self.area.mapped(self.home) != 0;
+        if !may_ask || self.swap_if(self.home, TAIL, name, 0) != name {
+            self.leave(name);
+        }
+        self.node.store(turn, Release);
+    }
+
+    #[inline(never)]
+    fn leave(self, name: u32) {
+        match self.last_in(self.node.swap(name & TURN | LEAVING, AcqRel)) {
             Some(next) => {
                 self.apply(next, NODE, AtomicOp::Or, [0, GRANTED], Return::AtOnce);
                 self.pe.runtime.wake_for_write(next);
             }
             None => {
-                _ = self.apply(
-                    self.home,
-                    TAIL,
-                    AtomicOp::CompareSwap,
-                    [self.own_name() | turn, 0],
-                    Return::AtOnce,
-                )
+                _ = self.apply(self.home, TAIL, AtomicOp::CompareSwap, [name, 0], Return::AtOnce)
             }
         }
-        self.node.store(turn, Release);
     }
 }
 

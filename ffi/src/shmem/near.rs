@@ -66,8 +66,8 @@ pub fn open(Pe { runtime, space, domains, .. }: &Pe) {
     let peers = PEERS.get_or_init(|| (0..pes).map(peer).collect());
     TABLE.peers.store(peers.as_ptr().cast_mut(), Relaxed);
     for (bounds, area) in TABLE.areas.iter().zip(&space.areas) {
-        bounds.base.store(area.own.start, Relaxed);
-        bounds.limit.store(area.own.len() - (LARGEST - 1), Relaxed);
+        bounds.base.store(area.start, Relaxed);
+        bounds.limit.store(area.len - (LARGEST - 1), Relaxed);
     }
     let is_mapped = |rank| space.areas.iter().all(|area| area.mapped(rank) != 0);
     TABLE.is_all_near.store((0..pes).all(is_mapped), Relaxed);

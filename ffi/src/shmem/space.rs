@@ -26,7 +26,9 @@ const LEAST_ALIGNMENT: usize = 2 << 20;
 const MOST_ALIGNMENT: usize = 1 << 30;
 
 pub struct Area {
-    pub own: Range<usize>,
+    /// This PE's.
+    pub start: usize,
+    pub len: usize,
     endpoint: Endpoint,
     /// By PE.
     starts: Box<[Start]>,
@@ -111,18 +113,12 @@ impl Area {
         };
         let starts: Box<[Start]> = (0..runtime.size()).map(start).collect();
         let own = starts[runtime.rank() as usize].remote;
-        Self { own: own..own + len, endpoint, starts }
+        Self { start: own, len, endpoint, starts }
     }
 
     /// Where that of `rank` starts in this process, or 0.
     pub fn mapped(&self, rank: Rank) -> usize {
         self.starts[rank as usize].local
-    }
-
-    #[inline(always)]
-    pub fn offset_of(&self, address: usize, len: usize) -> Option<usize> {
-        let offset = address.wrapping_sub(self.own.start);
-        (offset < self.own.len() && len <= self.own.len() - offset).then_some(offset)
     }
 
     #[inline(always)]
@@ -188,13 +184,19 @@ impl Space {
     }
 
     pub fn heap_len(&self) -> usize {
-        self.heap().own.len()
+        self.heap().len
     }
 
     /// The area that holds a range, and its offset there.
     #[inline(always)]
     pub fn area_of(&self, address: usize, len: usize) -> Option<(&Area, usize)> {
-        self.areas.iter().find_map(|area| Some((area, area.offset_of(address, len)?)))
+        for area in &self.areas {
+            let offset = address.wrapping_sub(area.start);
+            if offset < area.len {
+                return (len <= area.len - offset).then_some((area, offset));
+            }
+        }
+        None
     }
 
     /// Whether a range is constant, and so can be read here for any PE.
@@ -205,7 +207,7 @@ impl Space {
     fn why_not_symmetric(&self, address: usize, len: usize) -> String {
         if let Some((area, offset)) = self.area_of(address, 1) {
             let name = if area.endpoint == 0 { "symmetric heap" } else { "global variables" };
-            let excess = len - (area.own.len() - offset);
+            let excess = len - (area.len - offset);
             return format!(
                 "{len} bytes at {address:#x} run {excess} past the end of the {name}; check the count"
             );
@@ -249,10 +251,14 @@ fn attach_heap(
 
 impl Display for Space {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, Area { own, starts, .. }) in self.areas.iter().enumerate() {
+        for (index, Area { start, len, starts, .. }) in self.areas.iter().enumerate() {
             let name = if index == 0 { "the heap" } else { "; variables" };
             let mapped = starts.iter().filter(|start| start.local != 0).count();
-            write!(out, "{name} at {own:#x?}, mapped here for {mapped} of {} PEs", starts.len())?;
+            write!(
+                out,
+                "{name} of {len} bytes at {start:#x}, mapped here for {mapped} of {} PEs",
+                starts.len()
+            )?;
         }
         Ok(())
     }
@@ -285,7 +291,7 @@ impl Pe {
     #[cold]
     fn check_allocated(&self, site: Site, offset: usize, len: usize) {
         if !lock(&self.blocks).holds(offset, len) {
-            let address = self.space.heap().own.start + offset;
+            let address = self.space.heap().start + offset;
             let cause = format!("{len} bytes at {address:#x} are not within one allocation");
             fail(site, cause + "; check the count, and that it has not been freed");
         }

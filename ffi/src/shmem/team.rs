@@ -276,12 +276,13 @@ extern "C" fn gaslinei_shmem_active_set(
     size: c_int,
     site: Site,
 ) -> TeamHandle {
+    type Given = (c_int, c_int, c_int);
     thread_local! {
-        static LAST: Cell<Option<([c_int; 3], TeamHandle)>> = const { Cell::new(None) };
+        static LAST: Cell<Option<(Given, TeamHandle)>> = const { Cell::new(None) };
     }
-    let given = [start, log_stride, size];
+    let given = (start, log_stride, size);
     LAST.get().filter(|(last, _)| *last == given).map(|(_, handle)| handle).unwrap_or_else(|| {
-        let handle = Pe::get(site).active_set(site, given);
+        let handle = Pe::get(site).active_set(site, start, log_stride, size);
         LAST.set(Some((given, handle)));
         handle
     })
@@ -289,7 +290,7 @@ extern "C" fn gaslinei_shmem_active_set(
 
 impl Pe {
     #[cold]
-    fn active_set(&self, site: Site, [start, log_stride, size]: [c_int; 3]) -> TeamHandle {
+    fn active_set(&self, site: Site, start: c_int, log_stride: c_int, size: c_int) -> TeamHandle {
         let refuse = |cause: &str| -> ! {
             fail(
                 site,

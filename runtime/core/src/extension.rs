@@ -24,6 +24,7 @@ pub use crate::memory::why_unmaps_are_unseen;
 pub use crate::memory::{Heap, apply_atomic};
 pub use crate::platform::{Nanos, Platform};
 pub use crate::policy::brief_spin;
+use crate::policy::look_briefly;
 pub use crate::progress::{ProgressEngine, ask_for_short_slices};
 use crate::raw::{
     AtomicDomain, AtomicType, EndpointPair, Event, Handler, Message, Mode, Runtime, Segment, Team,
@@ -240,6 +241,9 @@ impl Extension for Runtime {
         let net = &self.transport.net;
         // An adapter's write wakes nobody.
         let may_sleep = !net.has_rdma || net.is_rdma_emulated;
+        if !net.is_open && look_briefly(&thread.client, &mut condition) {
+            return Ok(());
+        }
         let mut wait = Wait::default();
         while !condition() {
             self.progress.wait_step(thread, &mut wait);

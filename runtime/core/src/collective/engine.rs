@@ -62,9 +62,10 @@ pub struct Collectives {
 
 /// Notes a collective's start in the profile, and returns its place on the timeline.
 #[inline]
-fn span(&Header { team, sequence, call, .. }: &Header) -> Option<Box<Timing>> {
-    profile::note_bytes(|| call.fixed_bytes());
+fn span(header: &Header) -> Option<Box<Timing>> {
+    profile::note_bytes(|| header.call.fixed_bytes());
     crate::diagnostics::flight(|| {
+        let Header { team, sequence, call, .. } = *header;
         let place = profile::current().map(profile::Site::place);
         tracing::trace_span!("collective", message = call.name(), place, team, sequence)
     })
@@ -180,8 +181,10 @@ impl Collectives {
         body: impl FnOnce(&mut Table) -> Outcome<T>,
     ) -> T {
         let wakers = DeferWakers::new();
-        let result = Thread::current()
-            .as_handler(|| body(&mut table).map_err(|mismatch| self.report(&mut table, *mismatch)));
+        let result = Thread::current().as_handler(
+            #[inline(always)]
+            || body(&mut table).map_err(|mismatch| self.report(&mut table, *mismatch)),
+        );
         drop(table);
         drop(wakers);
         match result {

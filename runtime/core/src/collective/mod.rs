@@ -55,12 +55,9 @@ impl Collectives {
         let call = Call::BARRIER;
         if self.has_shm_barrier(team) {
             let delivered = self.order.await_delivery(team, requests);
-            let nothing = std::ptr::null_mut();
-            // SAFETY: a barrier has no buffers.
-            let mut round = unsafe { Round::new(call, None, nothing, nothing, delivered) };
-            self.start_shared(team, &mut round, done);
+            self.start_shared(team, &mut Round::new(call, None, delivered), done);
         } else {
-            // SAFETY: as above.
+            // SAFETY: a barrier has no buffers.
             unsafe { self.start_after(requests, team, call, None, done, |plan| plan.barrier()) };
         }
         Ok(())
@@ -83,9 +80,9 @@ impl Collectives {
         call.check_buffers(&[destination, source], 1)?;
         if call.bytes() <= MAX_SHARED && self.has_shm_barrier(team) {
             let delivered = self.order.await_delivery(team, requests);
+            let mut round = Round::new(call, Some(reduction), delivered);
             // SAFETY: the caller's promise.
-            let mut round =
-                unsafe { Round::new(call, Some(reduction), destination, source, delivered) };
+            unsafe { round.set_buffers(destination, source) };
             self.start_shared(team, &mut round, done);
         } else {
             let size = reduction.size();

@@ -20,7 +20,7 @@ mod wait;
 pub use self::client::{Client, PollCost, Reach};
 pub use self::packing::{Packer, Traffic};
 pub use self::standby::{Alarm, Look, Next, Standby};
-pub use self::wait::{Idle, Wait, WaitMode};
+pub use self::wait::{Idle, Wait, WaitMode, look_briefly};
 
 /// How long a thread that could sleep spins for more work: what a sleep would cost both ends.
 pub fn brief_spin() -> crate::platform::Nanos {

@@ -62,9 +62,9 @@ knobs! {
     /// What a channel's poll counts for among those, if it is a system call. It takes longer still, but a
     /// round trip on the network should be over before the first yield too.
     NETWORK_POLL = 4;
-    /// A member that enters a barrier looks this often for its neighbours, for under a microsecond. If
-    /// they come at about the same time, that saves noting the barrier as open and finding it again.
-    BARRIER_LOOKS = 16;
+    /// A thread that waits for a neighbour's store, as in a barrier, first looks this often for it alone, for
+    /// under a microsecond. If it comes that soon, no poll delays it, and a barrier need not be noted as open.
+    LOOKS = 16;
     /// How long a waiter spins before it sleeps, if its processor is wanted: about one time slice, so
     /// that a peer which was waiting for a processor has had one.
     SHORT_SPIN = 2 * MILLISECOND;

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::tuning::{LONG_SPIN, LONGEST_NAP, NAP_SHARE, SHORT_SPIN, SPIN_POLLS, WAKE};
+use super::tuning::{LONG_SPIN, LONGEST_NAP, LOOKS, NAP_SHARE, SHORT_SPIN, SPIN_POLLS, WAKE};
 use super::{Client, Host};
 use crate::platform::Nanos;
 
@@ -35,6 +35,18 @@ impl WaitMode {
             Self::Block => WAKE.get(),
         }
     }
+}
+
+/// Looks for a neighbour's store for a moment, with no poll between looks. Returns whether it has come.
+#[inline(always)]
+pub fn look_briefly(client: &Client, mut has_come: impl FnMut() -> bool) -> bool {
+    let mut looks = 0..if client.processor.is_shared() { 0 } else { LOOKS.get() };
+    // The hint keeps a look from taking the line back from a neighbour that is about to write it.
+    has_come()
+        || looks.any(|_| {
+            std::hint::spin_loop();
+            has_come()
+        })
 }
 
 /// What a thread is to do before its next poll.

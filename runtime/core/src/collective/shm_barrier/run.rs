@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use gasline_pshm::{Class, Entry, Member, OPEN_ROUNDS, Reasons, SharedBarrier, Value, copy};
 
@@ -17,7 +19,7 @@ use crate::collective::wording::{self, Title};
 use crate::diagnostics::Timing;
 use crate::event::{Event, Pending};
 use crate::platform::Nanos;
-use crate::policy::tuning::BARRIER_LOOKS;
+use crate::policy::look_briefly;
 use crate::thread::Thread;
 
 /// The most bytes of an allreduce that go this way.
@@ -73,32 +75,24 @@ pub struct Crossing {
 }
 
 impl Round {
-    /// One that has yet to be given its place among its team's collectives.
-    ///
+    /// One that has yet to be given its operand, and its place among its team's collectives.
+    #[inline(always)]
+    pub fn new(call: Call, reduction: Option<Reduction>, delivered: Option<Event>) -> Self {
+        Self {
+            header: Header { call, ..Header::default() },
+            reduction,
+            delivered,
+            ..Self::default()
+        }
+    }
+
     /// # Safety
     /// The buffers have the call's bytes, at most [`MAX_SHARED`], until the round is done.
     #[inline(always)]
-    pub unsafe fn new(
-        call: Call,
-        reduction: Option<Reduction>,
-        destination: *mut u8,
-        source: *const u8,
-        delivered: Option<Event>,
-    ) -> Self {
-        let mut operand = Operand::default();
+    pub unsafe fn set_buffers(&mut self, destination: *mut u8, source: *const u8) {
+        self.destination = destination as usize;
         // SAFETY: the caller's promise.
-        unsafe { copy((&raw mut operand).cast(), source, call.bytes()) };
-        Self {
-            header: Header { call, ..Header::default() },
-            number: 0,
-            span: None,
-            phase: Phase::Queued,
-            operand,
-            destination: destination as usize,
-            reduction,
-            delivered,
-            done: None,
-        }
+        unsafe { copy((&raw mut self.operand).cast(), source, self.header.call.bytes()) };
     }
 
     #[inline]
@@ -110,20 +104,33 @@ impl Round {
         Title { team: self.header.team, number: self.number }
     }
 
-    /// Combines the members' values in rank order. This rank is the one at `index`.
+    /// Combines the members' values in rank order, into `out`. This rank is the one at `index`. Values
+    /// are not moved, since a wide load of what a narrow store has just written stalls a processor.
+    ///
+    /// # Safety
+    /// `out` has room for the call's bytes, and every other member's entry has come.
     #[inline(always)]
-    fn combine(&self, entries: &[Entry], index: usize) -> Operand {
-        let Some(reduction) = &self.reduction else { return self.operand };
-        let operand =
-            |at: usize| if at == index { self.operand } else { Operand(entries[at].value()) };
+    unsafe fn combine_into(&self, out: *mut u8, entries: &[Entry], index: usize) {
+        let Some(reduction) = &self.reduction else { return };
+        let operand = |at: usize| match at == index {
+            true => (&raw const self.operand).cast(),
+            false => entries[at].value_address(),
+        };
+        // An operator of the client's needs a buffer if it is to overwrite its left side.
+        let mut spares = [Operand::default(); 2];
         let mut total = operand(0);
-        for mut next in (1..entries.len()).map(operand) {
-            let out = (&raw mut next).cast::<u8>();
-            let left = (&raw const total).cast();
-            // SAFETY: an operand has room for the call's bytes.
-            unsafe { reduction.combine(out, left, out, self.header.call.bytes()) };
-            total = next;
+        for at in 1..entries.len() {
+            let to = if at + 1 == entries.len() { out } else { (&raw mut spares[at % 2]).cast() };
+            // SAFETY: the caller's promise, and an operand has room for the call's bytes.
+            unsafe { reduction.combine(to, total, operand(at), self.header.call.bytes()) };
+            total = to;
         }
+    }
+
+    fn combine(&self, entries: &[Entry], index: usize) -> Operand {
+        let mut total = Operand::default();
+        // SAFETY: an operand has room, and this is called once the entries have come.
+        unsafe { self.combine_into((&raw mut total).cast(), entries, index) };
         total
     }
 
@@ -222,23 +229,23 @@ impl Run {
     fn try_meet(&mut self, round: &mut Round) -> bool {
         let entries = self.entries(0);
         let mark = round.mark();
-        entries[self.index].write(mark, round.operand.0);
+        entries[self.index].publish(mark, round.operand.0);
         round.phase = Phase::Gathering;
-        let mut looks =
-            0..if Thread::current().client.processor.is_shared() { 0 } else { BARRIER_LOOKS.get() };
-        // The hint keeps a look from taking the line back from a member that is about to write it.
-        let has_come = |entry: &Entry| {
-            entry.has(mark)
-                || looks.any(|_| {
-                    std::hint::spin_loop();
-                    entry.has(mark)
-                })
+        let mut missing = entries.iter().peekable();
+        let have_come = || {
+            while missing.next_if(|entry| entry.has(mark)).is_some() {}
+            missing.peek().is_none()
         };
-        if !entries.iter().all(has_come) {
-            return false;
+        if !look_briefly(&Thread::current().client, have_come) {
+            // Whoever sees every entry wakes the others, and only with a fence is one sure to.
+            fence(SeqCst);
+            if !entries.iter().all(|entry| entry.has(mark)) {
+                return false;
+            }
         }
         self.wake(&self.members);
-        round.finish(round.combine(entries, self.index));
+        // SAFETY: the entries have come, and the destination is ours until the call is done.
+        unsafe { round.combine_into(round.destination as *mut u8, entries, self.index) };
         self.first = self.first.wrapping_add(1);
         true
     }
