@@ -306,7 +306,7 @@ GASLINEI_REAL_ALIASES(SUM_OPERATORS, )
   result p##name parameters __attribute__((__alias__(#name))); \
   __attribute__((__weak__)) result name parameters
 
-#define ACTIVE_SET gaslinei_shmem_active_set(PE_start, logPE_stride, PE_size, SITE)
+#define ACTIVE_SET gaslinei_shmem_active_set(PE_start, logPE_stride, PE_size, pSync, SITE)
 
 #define DEFINE_ONE(result, name, parameters, ...) \
   FUNCTION(result, shmem##name, parameters) { \

@@ -106,7 +106,7 @@ int gaslinei_shmem_split(shmem_team_t, int start, int stride, int size, const sh
 int gaslinei_shmem_split_2d(shmem_team_t, int xrange, const shmem_team_config_t *, long xmask, shmem_team_t *,
                             const shmem_team_config_t *, long ymask, shmem_team_t *, struct site);
 void gaslinei_shmem_destroy_team(shmem_team_t, struct site);
-shmem_team_t gaslinei_shmem_active_set(int start, int log_stride, int size, struct site);
+shmem_team_t gaslinei_shmem_active_set(int start, int log_stride, int size, const long *work, struct site);
 
 int gaslinei_shmem_create_context(shmem_team_t, long options, shmem_ctx_t *, struct site);
 void gaslinei_shmem_destroy_context(shmem_ctx_t, struct site);

@@ -21,6 +21,12 @@
 /* A program may include this header within extern "C". */
 extern "C++" {
 GASLINEI_SHMEM_GENERIC(GASLINEI_SHMEM_OF, GASLINEI_OVERLOADS)
+GASLINEI_OVERLOAD void shmem_signal_set(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe) {
+  shmem_ctx_signal_set(ctx, sig_addr, signal, pe);
+}
+GASLINEI_OVERLOAD void shmem_signal_add(shmem_ctx_t ctx, uint64_t *sig_addr, uint64_t signal, int pe) {
+  shmem_ctx_signal_add(ctx, sig_addr, signal, pe);
+}
 GASLINEI_OVERLOAD int shmem_sync(shmem_team_t team) { return shmem_team_sync(team); }
 }
 

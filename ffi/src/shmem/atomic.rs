@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use gasline_core::extension::profile;
-use gasline_core::raw::{Atomic, AtomicDomain, AtomicOp, AtomicType, Runtime};
+use gasline_core::raw::{Atomic, AtomicDomain, AtomicOp, AtomicType, Runtime, copy};
 use gasline_core::{Rank, Result};
 
 use super::context::ContextHandle;
@@ -27,7 +27,7 @@ impl Domains {
     pub fn new(runtime: &Runtime) -> Result<Self> {
         use AtomicOp::{Add, And, CompareSwap, Get, Or, Set, Xor};
         let hosts = runtime.neighbourhoods().iter().max().map_or(1, |last| last + 1);
-        let is_mostly_far = hosts > 1 && hosts.pow(2) >= runtime.size();
+        let is_mostly_far = hosts > 1 && hosts >= runtime.size().div_ceil(hosts);
         let domain = |ty| {
             let domain = runtime.atomic_domain(ty, &[Get, Set, CompareSwap, Add, And, Or, Xor])?;
             Result::Ok(if is_mostly_far { domain } else { domain.on_processors() })
@@ -77,6 +77,10 @@ extern "C" fn gaslinei_shmem_atomic(
 ) {
     let kind = if blocks { Kind::BlockingAtomic } else { Kind::Atomic };
     let Access { pe, context, rank, _inside } = Access::begin(site, kind, context, target);
+    if matches!(op, Op::Get) && !fetched.is_null() && pe.space.is_constant(address, size) {
+        // SAFETY: the word is checked, and the program has the result's place.
+        return unsafe { copy(fetched, address as *const u8, size) };
+    }
     let word = pe.locate_word(site, address, size, rank);
     profile::note_transfer(rank, size);
     let (ty, domain) = match size {

@@ -1,6 +1,5 @@
 //! Contexts, and the calls that order and complete their operations.
 
-use std::collections::HashMap;
 use std::ffi::{c_int, c_long};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,6 +10,7 @@ use gasline_core::extension::{Extension, RmaContext, lock};
 use gasline_core::raw::{Piece, Runtime};
 
 use super::Site;
+use super::handles::Handles;
 use super::job::Pe;
 use super::team::{TeamHandle, status};
 use crate::abi::Out;
@@ -22,7 +22,7 @@ use crate::strict::{self, Source};
 /// A context that is never completed has only so many of its sources checked.
 const MOST_SOURCES: usize = 4096;
 
-/// A `shmem_ctx_t`: one of the constants, or the address of a [`Context`].
+/// A `shmem_ctx_t`: one of the constants, or the handle of a [`Context`].
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ContextHandle(usize);
@@ -33,10 +33,8 @@ impl ContextHandle {
 }
 
 /// Threads that each have one share no cache line.
-#[repr(C, align(128))]
+#[repr(align(128))]
 pub struct Context {
-    /// For C: the address and the length of `job_ranks`.
-    head: [usize; 2],
     job_ranks: Box<[Rank]>,
     pub operations: RmaContext,
     pub team: TeamHandle,
@@ -52,9 +50,7 @@ impl Context {
         job_ranks: Box<[Rank]>,
         is_private: bool,
     ) -> Self {
-        let head = [job_ranks.as_ptr() as usize, job_ranks.len()];
         Self {
-            head,
             job_ranks,
             operations: runtime.context(),
             team,
@@ -119,30 +115,25 @@ impl Context {
 
 pub struct Contexts {
     pub default: Context,
-    created: Mutex<HashMap<ContextHandle, Box<Context>>>,
+    created: Handles<Context>,
 }
 
 impl Contexts {
     pub fn new(runtime: &'static Runtime) -> Self {
         let default =
             Context::new(runtime, TeamHandle::WORLD, (0..runtime.size()).collect(), false);
-        Self { default, created: Mutex::default() }
+        Self { default, created: Handles::new() }
     }
 
     /// None for `SHMEM_CTX_INVALID`.
     #[inline(always)]
     fn find(&self, handle: ContextHandle, site: Site) -> Option<&Context> {
-        if handle == ContextHandle::DEFAULT {
-            return Some(&self.default);
+        match handle {
+            ContextHandle::DEFAULT => Some(&self.default),
+            ContextHandle::INVALID => None,
+            // SAFETY: the program gives a handle that it was given.
+            _ => Some(unsafe { self.created.get(handle.0) }.unwrap_or_else(|| stale(site))),
         }
-        if strict::is_on()
-            && handle != ContextHandle::INVALID
-            && !lock(&self.created).contains_key(&handle)
-        {
-            stale(site);
-        }
-        // SAFETY: the program gives null, or a handle that it was given and has not destroyed.
-        unsafe { (handle.0 as *const Context).as_ref() }
     }
 
     /// The context; or else the job ends.
@@ -155,9 +146,7 @@ impl Contexts {
 
     /// Completes and destroys some of those that were created.
     pub fn destroy_where(&self, is_meant: impl Fn(&Context) -> bool) {
-        let meant: Vec<_> =
-            lock(&self.created).extract_if(|_, context| is_meant(context)).collect();
-        meant.iter().for_each(|(_, context)| context.quiet());
+        self.created.remove_where(is_meant).iter().for_each(Context::quiet);
     }
 }
 
@@ -180,10 +169,9 @@ extern "C" fn gaslinei_shmem_create_context(
     status(pe.teams.find(team, site).map(|members| {
         let job_ranks = (0..members.size()).filter_map(|rank| members.job_rank(rank)).collect();
         let is_private = options & c_long::from(c::SHMEM_CTX_PRIVATE) != 0;
-        let context = Box::new(Context::new(pe.runtime, team, job_ranks, is_private));
-        let handle = ContextHandle(&raw const *context as usize);
-        lock(&pe.contexts.created).insert(handle, context);
-        out.set(handle);
+        let context = Context::new(pe.runtime, team, job_ranks, is_private);
+        let head = [context.job_ranks.as_ptr() as usize, context.job_ranks.len()];
+        out.set(ContextHandle(pe.contexts.created.add(head, context)));
     }))
 }
 
@@ -194,10 +182,7 @@ extern "C" fn gaslinei_shmem_destroy_context(handle: ContextHandle, site: Site) 
     match handle {
         ContextHandle::INVALID => {}
         ContextHandle::DEFAULT => fail(site, "the default context cannot be destroyed; leave it"),
-        _ => {
-            let context = lock(&contexts.created).remove(&handle);
-            context.unwrap_or_else(|| stale(site)).quiet();
-        }
+        _ => contexts.created.remove(handle.0).unwrap_or_else(|| stale(site)).quiet(),
     }
 }
 

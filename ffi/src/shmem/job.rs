@@ -33,6 +33,9 @@ static DEPTH: AtomicUsize = AtomicUsize::new(0);
 
 static THREAD_LEVEL: AtomicU32 = AtomicU32::new(c::SHMEM_THREAD_SINGLE);
 
+/// Whether any PE has asked for `SHMEM_THREAD_MULTIPLE`.
+static ANY_HAS_THREADS: AtomicBool = AtomicBool::new(false);
+
 pub struct Pe {
     pub runtime: &'static Runtime,
     pub space: Space,
@@ -110,6 +113,10 @@ pub fn has_threads() -> bool {
     THREAD_LEVEL.load(Relaxed) == c::SHMEM_THREAD_MULTIPLE
 }
 
+pub fn any_has_threads() -> bool {
+    ANY_HAS_THREADS.load(Relaxed)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_shmem_init(requested: c_int, provided: Out<c_int>, site: Site) -> c_int {
     let _inside = sanitizer::enter();
@@ -120,7 +127,9 @@ extern "C" fn gaslinei_shmem_init(requested: c_int, provided: Out<c_int>, site: 
         near::open(pe);
         IS_ACTIVE.store(true, Release);
     }
-    pe.barrier(TeamHandle::WORLD, site);
+    // This is a barrier too.
+    let all = pe.runtime.allgather_values(pe.runtime.world(), &[u8::from(has_threads())]);
+    ANY_HAS_THREADS.fetch_or(all.or_fail(site).contains(&1), Relaxed);
     0
 }
 

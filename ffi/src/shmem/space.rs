@@ -116,6 +116,11 @@ impl Area {
         Self { start: own, len, endpoint, starts }
     }
 
+    /// A number for one of its bytes, which is the same on every PE, and not 0.
+    pub fn name_of(&self, offset: usize) -> u64 {
+        (u64::from(self.endpoint) + 1) << 48 | offset as u64
+    }
+
     /// Where that of `rank` starts in this process, or 0.
     pub fn mapped(&self, rank: Rank) -> usize {
         self.starts[rank as usize].local

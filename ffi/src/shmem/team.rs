@@ -5,17 +5,18 @@ use std::collections::HashMap;
 use std::ffi::{c_int, c_long};
 use std::sync::Mutex;
 
-use gasline_core::extension::{Extension, leak, lock};
+use gasline_core::extension::{Extension, lock};
 use gasline_core::raw::{Runtime, Team};
 use gasline_core::{Rank, Result};
 
 use super::Site;
-use super::job::Pe;
+use super::handles::Handles;
+use super::job::{Pe, any_has_threads};
 use crate::abi::Out;
+use crate::c;
 use crate::error::{OrFail, fail};
-use crate::{c, strict};
 
-/// A `shmem_team_t`: one of the constants, or the address of a [`Made`].
+/// A `shmem_team_t`: one of the constants, or the handle of a [`Made`].
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct TeamHandle(usize);
@@ -36,12 +37,8 @@ struct Config {
 struct Made {
     team: Team,
     config: Config,
-}
-
-impl Made {
-    fn handle(&self) -> TeamHandle {
-        TeamHandle(std::ptr::from_ref(self) as usize)
-    }
+    /// Such a team lasts, since a set that is used again must go on counting its collectives.
+    is_active_set: bool,
 }
 
 /// The members `start`, `start + stride` and so on.
@@ -66,9 +63,9 @@ impl Triplet {
 pub struct Teams {
     world: &'static Team,
     shared: Team,
-    made: Mutex<HashMap<TeamHandle, Box<Made>>>,
-    /// These last, since a set that is used again must go on counting its collectives.
-    active_sets: Mutex<HashMap<Triplet, &'static Made>>,
+    made: Handles<Made>,
+    /// By their members, and by what else tells them apart.
+    active_sets: Mutex<HashMap<(Triplet, u64), TeamHandle>>,
 }
 
 impl Teams {
@@ -78,33 +75,20 @@ impl Teams {
         Ok(Self {
             world: runtime.world(),
             shared,
-            made: Mutex::default(),
+            made: Handles::new(),
             active_sets: Mutex::default(),
         })
     }
 
     pub fn clear(&self) {
-        lock(&self.made).clear();
+        self.made.remove_where(|made| !made.is_active_set);
     }
 
     #[inline(always)]
     fn made(&self, handle: TeamHandle, site: Site) -> Option<&Made> {
-        if handle.0 <= TeamHandle::SHARED.0 {
-            return None;
-        }
-        if strict::is_on() {
-            self.check_live(handle, site);
-        }
-        // SAFETY: the program gives a handle that it was given, and has not destroyed.
-        Some(unsafe { &*(handle.0 as *const Made) })
-    }
-
-    #[cold]
-    fn check_live(&self, handle: TeamHandle, site: Site) {
-        let is_set = || lock(&self.active_sets).values().any(|set| set.handle() == handle);
-        if !lock(&self.made).contains_key(&handle) && !is_set() {
-            stale(site);
-        }
+        // SAFETY: the program gives a handle that it was given.
+        let made = || unsafe { self.made.get(handle.0) }.unwrap_or_else(|| stale(site));
+        (handle.0 > TeamHandle::SHARED.0).then(made)
     }
 
     /// None for `SHMEM_TEAM_INVALID`.
@@ -137,22 +121,16 @@ impl Pe {
         let Some(team) = self.runtime.create_team(parent, members).or_fail(site) else {
             return TeamHandle::INVALID;
         };
-        let made = Box::new(Made { team, config });
-        let handle = made.handle();
-        lock(&self.teams.made).insert(handle, made);
-        handle
+        TeamHandle(self.teams.made.add([0; 2], Made { team, config, is_active_set: false }))
     }
 }
 
-/// The parts of a configuration that `mask` names, if they are valid.
-fn chosen(config: Option<&Config>, mask: c_long) -> Option<Config> {
-    match mask {
-        0 => Some(Config::default()),
-        _ if mask == c::SHMEM_TEAM_NUM_CONTEXTS.into() => {
-            config.copied().filter(|it| it.num_contexts >= 0)
-        }
-        _ => None,
-    }
+/// The parts of a configuration that `mask` names. They limit nothing, so none makes a split fail.
+fn chosen(config: Option<&Config>, mask: c_long) -> Config {
+    config
+        .copied()
+        .filter(|_| mask & c_long::from(c::SHMEM_TEAM_NUM_CONTEXTS) != 0)
+        .unwrap_or_default()
 }
 
 /// What a call returns that has a result unless an argument is invalid.
@@ -175,12 +153,7 @@ extern "C" fn gaslinei_shmem_split(
     out.set(TeamHandle::INVALID);
     status(pe.teams.find(parent, site).and_then(|parent| {
         let triplet = Triplet { start: start.into(), stride: stride.into(), size: size.into() };
-        out.set(pe.make_team(
-            site,
-            parent,
-            &triplet.members(parent.size())?,
-            chosen(config, mask)?,
-        ));
+        out.set(pe.make_team(site, parent, &triplet.members(parent.size())?, chosen(config, mask)));
         Some(())
     }))
 }
@@ -200,9 +173,9 @@ extern "C" fn gaslinei_shmem_split_2d(
     let pe = Pe::get(site);
     row_out.set(TeamHandle::INVALID);
     column_out.set(TeamHandle::INVALID);
-    status(pe.teams.find(parent, site).filter(|_| width > 0).and_then(|parent| {
-        let row_config = chosen(row_config, row_mask)?;
-        let column_config = chosen(column_config, column_mask)?;
+    status(pe.teams.find(parent, site).filter(|_| width > 0).map(|parent| {
+        let row_config = chosen(row_config, row_mask);
+        let column_config = chosen(column_config, column_mask);
         let width = parent.size().min(width as Rank);
         let x = parent.rank() % width;
         let first = parent.rank() - x;
@@ -210,7 +183,6 @@ extern "C" fn gaslinei_shmem_split_2d(
         let column = Vec::from_iter((x..parent.size()).step_by(width as usize));
         row_out.set(pe.make_team(site, parent, &row, row_config));
         column_out.set(pe.make_team(site, parent, &column, column_config));
-        Some(())
     }))
 }
 
@@ -224,8 +196,7 @@ extern "C" fn gaslinei_shmem_destroy_team(handle: TeamHandle, site: Site) {
         }
         _ => {
             pe.contexts.destroy_where(|context| context.team == handle && !context.is_private);
-            let made = lock(&pe.teams.made).remove(&handle);
-            made.unwrap_or_else(|| stale(site));
+            pe.teams.made.remove(handle.0).unwrap_or_else(|| stale(site));
         }
     }
 }
@@ -249,12 +220,11 @@ extern "C" fn gaslinei_shmem_team_config(
 ) -> c_int {
     let config =
         Pe::get(site).teams.made(handle, site).map_or(Config::default(), |made| made.config);
-    let is_valid = handle != TeamHandle::INVALID && (mask == 0 || out.is_wanted());
-    status(chosen(Some(&config), mask).filter(|_| is_valid).map(|config| {
-        if mask != 0 {
-            out.set(config);
-        }
-    }))
+    let is_wanted = mask == c::SHMEM_TEAM_NUM_CONTEXTS.into() && out.is_wanted();
+    if is_wanted {
+        out.set(config);
+    }
+    status((handle != TeamHandle::INVALID && (is_wanted || mask == 0)).then_some(()))
 }
 
 #[unsafe(no_mangle)]
@@ -274,15 +244,18 @@ extern "C" fn gaslinei_shmem_active_set(
     start: c_int,
     log_stride: c_int,
     size: c_int,
+    work: usize,
     site: Site,
 ) -> TeamHandle {
-    type Given = (c_int, c_int, c_int);
+    type Given = (c_int, c_int, c_int, usize);
     thread_local! {
         static LAST: Cell<Option<(Given, TeamHandle)>> = const { Cell::new(None) };
     }
-    let given = (start, log_stride, size);
+    // Threads may use one set at once, each with its own `pSync`.
+    let work = if any_has_threads() { work } else { 0 };
+    let given = (start, log_stride, size, work);
     LAST.get().filter(|(last, _)| *last == given).map(|(_, handle)| handle).unwrap_or_else(|| {
-        let handle = Pe::get(site).active_set(site, start, log_stride, size);
+        let handle = Pe::get(site).active_set(site, start, log_stride, size, work);
         LAST.set(Some((given, handle)));
         handle
     })
@@ -290,29 +263,37 @@ extern "C" fn gaslinei_shmem_active_set(
 
 impl Pe {
     #[cold]
-    fn active_set(&self, site: Site, start: c_int, log_stride: c_int, size: c_int) -> TeamHandle {
+    fn active_set(
+        &self,
+        site: Site,
+        start: c_int,
+        log_stride: c_int,
+        size: c_int,
+        work: usize,
+    ) -> TeamHandle {
         let refuse = |cause: &str| -> ! {
-            fail(
-                site,
-                format_args!(
-                    "the active set of PE_start {start}, logPE_stride {log_stride} and PE_size {size} {cause}"
-                ),
-            )
+            let set = format!("PE_start {start}, logPE_stride {log_stride} and PE_size {size}");
+            fail(site, format_args!("the active set of {set} {cause}"))
         };
         // One set has one name, and a stride of 0 is refused.
         let stride =
             if size == 1 { 1 } else { 1i32.checked_shl(log_stride as u32).unwrap_or(0).into() };
         let triplet = Triplet { start: start.into(), stride, size: size.into() };
+        let name = self.space.area_of(work, 1).map_or(0, |(area, offset)| area.name_of(offset));
         let make = || {
             let pes = self.runtime.size();
             let members = triplet
                 .members(pes)
                 .unwrap_or_else(|| refuse(&format!("is not within the {pes} PEs")));
-            let team = self.runtime.team_of(members.into());
+            let team = self.runtime.team_of(members.into(), name);
             let team =
                 team.unwrap_or_else(|| refuse("lacks this PE; only its members make the call"));
-            leak(Made { team, config: Config::default() })
+            TeamHandle(
+                self.teams
+                    .made
+                    .add([0; 2], Made { team, config: Config::default(), is_active_set: true }),
+            )
         };
-        lock(&self.teams.active_sets).entry(triplet).or_insert_with(make).handle()
+        *lock(&self.teams.active_sets).entry((triplet, name)).or_insert_with(make)
     }
 }

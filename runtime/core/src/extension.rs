@@ -107,8 +107,9 @@ pub trait Extension {
     /// # Safety
     /// The program expects other ranks to change its variables.
     unsafe fn adopt_statics(&self, part: &statics::Part) -> Result<Segment>;
-    /// The team of these different ranks, if this is one of them. Only they make it, each at most once.
-    fn team_of(&self, ranks: Box<[Rank]>) -> Option<Team>;
+    /// The team of these different ranks, if this is one of them. Only they make it, each at most once
+    /// with one `name`.
+    fn team_of(&self, ranks: Box<[Rank]>, name: u64) -> Option<Team>;
     /// Makes progress until `condition` holds, which another rank's put or atomic will bring about.
     fn wait_for_write(&'static self, condition: impl FnMut() -> bool) -> Result<()>;
     /// Follows a store to a neighbour's memory, and ends its wait for that.
@@ -231,8 +232,8 @@ impl Extension for Runtime {
         unsafe { self.segments.adopt(part.pages.start, part.pages.len(), part.handle()) }
     }
 
-    fn team_of(&self, ranks: Box<[Rank]>) -> Option<Team> {
-        Team::of_ranks(ranks, self.transport.topology)
+    fn team_of(&self, ranks: Box<[Rank]>, name: u64) -> Option<Team> {
+        Team::of_ranks(ranks, name, self.transport.topology)
     }
 
     #[inline(always)]

@@ -1,6 +1,8 @@
 //! The C API, through C programs that are built against a real install.
 
 mod api;
+#[path = "../ofi/c_library.rs"]
+mod c_library;
 mod edges;
 mod endings;
 mod everything;

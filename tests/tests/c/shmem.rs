@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use gasline_tests::{Ended, Job, Scratch};
 
+use crate::c_library;
 use crate::install::{PATHS, PREFIX, STRICT, job, pkg_config, run, source};
 
 /// The cases that one run can make in turn.
@@ -97,14 +98,62 @@ fn variables_are_symmetric_however_the_program_is_linked() {
     let cases = ["fences", "pointers", "forks", "interposed"];
     passes(job(2, PATHS[0], &link("shmem-shared", &["-lgasline-shmem"])), &cases);
     passes(job(2, PATHS[0], &link("shmem-fixed", &["-no-pie", "-Wl,-z,norelro"])), &cases);
-    passes(job(2, PATHS[0], &link("shmem-asan", &["-fsanitize=address"])), &cases);
+    // A forked child has lost the other threads, and so seems to leak what they held.
+    let sanitized = job(2, PATHS[0], &link("shmem-asan", &["-fsanitize=address"]));
+    passes(sanitized.env("ASAN_OPTIONS", "detect_leaks=0"), &cases);
     // Neighbours cannot map these, and so reach them by messages.
     passes(job(3, PATHS[0], &link("shmem-static", &["-static"])), &all_but(&["pointers"]));
 }
 
 #[test]
+fn a_module_shares_the_library_with_the_program_that_loads_it() {
+    let scratch = Scratch::default();
+    let build = |name: &str, options: &[&str], text: &str| {
+        let built = scratch.path().join(name);
+        let text = format!("#include <dlfcn.h>\n#include <shmem.h>\n{text}\n");
+        run(wrapper("oshcc").args(options).arg(scratch.file("text.c", text)).arg("-o").arg(&built));
+        built
+    };
+    let module =
+        build("module.so", &["-shared", "-fPIC"], "int pes(void) { return shmem_n_pes(); }");
+    let loader = "int main(int count, char **words) { shmem_init(); \
+                  return ((int (*)(void))dlsym(dlopen(words[count - 1], RTLD_NOW), \"pes\"))() != 2; }";
+    Job::new(2, build("loader", &[], loader)).arg(module).run().succeeded();
+}
+
+#[test]
+fn the_benchmark_gives_every_row() {
+    let program = PREFIX.join("shmem-times");
+    run(wrapper("oshcc").arg(source("ffi/examples/shmem-times.c")).arg("-o").arg(&program));
+    Job::new(2, program).args(["", "8"]).run().succeeded().printed("\n", 14);
+}
+
+#[test]
+fn a_fence_and_another_contexts_quiet_wait_for_no_peer() {
+    for path in [PATHS[1], PATHS[3]] {
+        passes(job(3, path, &PROGRAM), &["stopped_peer"]);
+    }
+}
+
+#[test]
+fn they_work_with_an_adapters_atomics_and_unordered_writes() {
+    let real = format!("-DREAL_LIBRARY={:?}", c_library::installed("libfabric.so.1"));
+    let library =
+        c_library::build("libfabric.so.1", include_str!("../ofi/stand_in/fabric.c"), &[&real]);
+    let ended = passes(
+        Job::new(3, &*PROGRAM)
+            .flags(["--conduit", "ofi", "--pshm-size", "2", "--stats"])
+            .env("LD_LIBRARY_PATH", library.parent().unwrap())
+            .env("GASLINE_TEST_FABRIC", "cxi")
+            .env("SLINGSHOT_VNIS", "7"),
+        &["typed_copies", "sizes", "atomics", "fences", "signals", "exclusion"],
+    );
+    assert!(ended.counted("ofi", "rdma_atomics") > 0);
+}
+
+#[test]
 fn a_write_wakes_a_pe_that_sleeps() {
-    let tuning = "long_spin=1000000,short_spin=1000000,nap_share=1,longest_nap=2000000000";
+    let tuning = "long_spin=300000000,short_spin=300000000,nap_share=1,longest_nap=2000000000";
     for path in [PATHS[0], PATHS[1]] {
         passes(job(2, path, &PROGRAM).env("GASLINE_TUNING", tuning), &["sleepers"]);
     }
@@ -138,7 +187,7 @@ fn the_specifications_variables_are_obeyed() {
     passes(with("SHMEM_INFO", ""), &["waits"])
         .printed("OpenSHMEM 1.5", 1)
         .printed("SHMEM_DEBUG", 1);
-    passes(with("SHMEM_DEBUG", "1"), &["waits"]).said(&["mapped here for 2 of 2 PEs; variables"]);
+    passes(with("SHMEM_DEBUG", "1"), &["waits"]).said(&["rank 1: ", "for 2 of 2 PEs; variables"]);
     for (value, cause) in [("lots", "such as 512M"), ("-1G", "such as 512M"), ("900T", "unset it")]
     {
         let ended = with("SHMEM_SYMMETRIC_SIZE", value).arg("waits").run();
@@ -170,6 +219,8 @@ fn a_mistake_ends_the_job_with_its_line_and_its_cause() {
         ("bad_comparison", "cmp is 77"),
         ("bad_signal", "sig_op is 9"),
         ("invalid_context", "SHMEM_CTX_INVALID"),
+        ("stale_context", "has been destroyed"),
+        ("stale_team", "has been destroyed"),
         ("invalid_team", "SHMEM_TEAM_INVALID"),
         ("bad_root", "PE_root is 2"),
         ("not_a_member", "lacks this PE"),
@@ -188,7 +239,6 @@ fn strict_finds_mistakes_that_work_by_luck() {
     for (case, cause) in [
         ("overrun", "not within one allocation"),
         ("changed_source", "call shmem_quiet first"),
-        ("stale_context", "has been destroyed"),
         ("private_buffer", "is not symmetric"),
     ] {
         is_refused(&["--strict"], case, cause);

@@ -194,11 +194,11 @@ impl Team {
         Ok(Some(Self::listed(id, rank as Rank, job_ranks, topology)))
     }
 
-    /// The team that only these ranks make, with no parent. Each member makes it at most once.
-    pub(crate) fn of_ranks(job_ranks: Box<[Rank]>, topology: &Topology) -> Option<Self> {
+    /// The team that only these ranks make, with no parent. Each makes it at most once with one `name`.
+    pub(crate) fn of_ranks(job_ranks: Box<[Rank]>, name: u64, topology: &Topology) -> Option<Self> {
         let rank = job_ranks.iter().position(|member| *member == topology.rank)?;
         let mut hasher = DefaultHasher::new();
-        job_ranks.hash(&mut hasher);
+        (&job_ranks, name).hash(&mut hasher);
         Some(Self::listed(hasher.finish() | 1, rank as Rank, job_ranks, topology))
     }
 

@@ -103,7 +103,7 @@ CASE(teams) {
   CHECK(shmem_team_split_strided(SHMEM_TEAM_WORLD, 1, 1, pes, NULL, 0, &odd) && odd == SHMEM_TEAM_INVALID);
   CHECK(shmem_team_create_ctx(odd, 0, &ctx) && ctx == SHMEM_CTX_INVALID && shmem_team_n_pes(odd) == -1);
   for (int round = 0; round < 600 && pes > 1; round++) {
-    CHECK(!shmem_team_split_strided(SHMEM_TEAM_WORLD, 1, 2, pes / 2, NULL, 0, &odd));
+    CHECK(!shmem_team_split_strided(SHMEM_TEAM_WORLD, 1, 2, pes / 2, me % 2 ? &config : NULL, 1, &odd));
     CHECK(me % 2 ? !shmem_team_sync(odd) : odd == SHMEM_TEAM_INVALID);
     shmem_team_destroy(odd);
   }
@@ -159,6 +159,11 @@ static void *stream(void *argument) {
   shmem_wait_until(flags + thread, SHMEM_CMP_EQ, 1);
   for (long i = 0; i < PUTS; i++) CHECK(boxes[thread][i] == i + previous);
   if (thread) shmem_ctx_destroy(ctx);
+  static long sums[THREADS], work[THREADS][SHMEM_REDUCE_MIN_WRKDATA_SIZE], sync[THREADS][SHMEM_SYNC_SIZE];
+  usleep((thread + me) % THREADS * 10000);
+  sums[thread] = 1L << 8 * thread;
+  shmem_long_sum_to_all(sums + thread, sums + thread, 1, 0, 0, pes, work[thread], sync[thread]);
+  CHECK(sums[thread] == (long)pes << 8 * thread);
   return count_under_locks(NULL);
 }
 

@@ -21,6 +21,13 @@ static shmem_ctx_t destroyed(void) {
   return ctx;
 }
 
+static shmem_team_t disbanded(void) {
+  shmem_team_t team;
+  shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, 1, NULL, 0, &team);
+  shmem_team_destroy(team);
+  return team;
+}
+
 MISTAKE(on_the_stack, shmem_long_p(&private, 1, next))
 MISTAKE(no_such_pe, shmem_long_g(&word, pes))
 MISTAKE(negative_pe, shmem_long_atomic_inc(&word, -1))
@@ -31,6 +38,8 @@ MISTAKE(misaligned, shmem_long_atomic_add((long *)((char *)block + 4), 1, next))
 MISTAKE(bad_comparison, shmem_long_wait_until(&word, 77, 0))
 MISTAKE(bad_signal, shmem_putmem_signal(words, words, 8, (uint64_t *)&word, 1, 9, next))
 MISTAKE(invalid_context, shmem_ctx_long_p(SHMEM_CTX_INVALID, &word, 1, next))
+MISTAKE(stale_context, shmem_ctx_long_p(destroyed(), &word, 1, next))
+MISTAKE(stale_team, shmem_team_sync(disbanded()))
 MISTAKE(invalid_team, shmem_team_sync(SHMEM_TEAM_INVALID))
 MISTAKE(bad_root, shmem_long_broadcast(SHMEM_TEAM_WORLD, words, words, 1, pes))
 MISTAKE(not_a_member, shmem_barrier(1, 0, 1, words))
@@ -43,7 +52,6 @@ MISTAKE(leaves, printf("last words"), shmem_global_exit(42))
 /* These are found by --strict. */
 MISTAKE(overrun, shmem_long_put(block + 4, words, 5, next))
 MISTAKE(changed_source, shmem_long_put_nbi(&word, words, 1, next), words[0]++, shmem_quiet())
-MISTAKE(stale_context, shmem_ctx_long_p(destroyed(), &word, 1, next))
 MISTAKE(private_buffer, shmem_long_sum_reduce(SHMEM_TEAM_WORLD, &private, &word, 1))
 
 CASE(costs) {

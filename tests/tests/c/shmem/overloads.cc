@@ -14,6 +14,8 @@ int main() {
   shmem_atomic_or(SHMEM_CTX_DEFAULT, &flag, 4, next);
   shmem_wait_until_all(&flag, 1, NULL, SHMEM_CMP_EQ, 4);
   shmem_sum_reduce(SHMEM_TEAM_WORLD, &sum, &value, 1);
+  static uint64_t signal;
+  shmem_signal_add(SHMEM_CTX_DEFAULT, &signal, 1, next);
   shmem_sync(SHMEM_TEAM_WORLD);
   std::printf("sum %g\n", sum);
   shmem_finalize();

@@ -1,4 +1,7 @@
 /* Puts, gets, atomics, signals and waits. */
+#include <signal.h>
+#include <time.h>
+
 #include "cases.h"
 
 #define LARGE (3 * 1000 * 1000 + 7)
@@ -65,7 +68,7 @@ CASE(blocks_and_constants) {
   shmem_ibget(got, box, 3, 5, 2, 4, next);
   CHECK(got[9] == mine[9] && got[10] == mine[10] && got[11] == 0);
   shmem_iget(got, primes, 1, 2, 2, next);
-  CHECK(got[1] == 5 && shmem_g(&primes[3], next) == 7);
+  CHECK(got[1] == 5 && shmem_g(&primes[3], next) == 7 && shmem_atomic_fetch(primes, next) == 2);
 }
 
 #define SUMS(T, N, _)                                                                 \
@@ -190,20 +193,63 @@ CASE(waits) {
   WAITS(unsigned short, _ushort, )
 }
 
-/* The test makes naps last for minutes, so a PE that is not woken outlasts its time limit. */
-CASE(sleepers) {
-  static long flags[4];
-  static uint64_t signal;
-  for (int way = 0; way < 4; way++) {
-    if (me == 0) {
-      usleep(150 * 1000);
-      if (way == 0) shmem_p(flags, 1, next);
-      if (way == 1) shmem_atomic_inc(flags + 1, next);
-      if (way == 2) shmem_iput(flags + 2, &(long){1}, 1, 1, 1, next);
-      if (way == 3) shmem_put_signal(flags + 3, &(long){1}, 1, &signal, 1, SHMEM_SIGNAL_SET, next);
-    } else if (me == 1) {
-      shmem_wait_until(flags + way, SHMEM_CMP_EQ, 1);
+/* PE 1 is stopped meanwhile, so a call that waited for it would never return. */
+CASE(stopped_peer) {
+  static long process, words[100], other;
+  shmem_ctx_t ctx;
+  process = getpid();
+  CHECK(!shmem_ctx_create(0, &ctx));
+  shmem_barrier_all();
+  if (me == 0) {
+    const pid_t stopped = shmem_g(&process, 1);
+    CHECK(!kill(stopped, SIGSTOP));
+    usleep(20 * 1000);
+    for (long i = 0; i < 100; i++) {
+      shmem_p(words + i, i, 1);
+      shmem_fence();
+      shmem_atomic_inc(words + i, 1);
     }
-    shmem_barrier_all();
+    shmem_p(ctx, &other, 1, 2);
+    shmem_ctx_quiet(ctx);
+    CHECK(!kill(stopped, SIGCONT));
+  }
+  shmem_barrier_all();
+  CHECK((me != 1 || words[99] == 100) && other == (me == 2));
+}
+
+static long milliseconds(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000 + time.tv_nsec / 1000000;
+}
+
+/* The test has a waiter spin for 300 ms and then nap for as long, so one that is not woken never returns
+ * within 600. One that is may be delayed, and so tries again. */
+CASE(sleepers) {
+  static long flag, waited;
+  static uint64_t signal;
+  long turn = 0;
+  for (int way = 0; way < 4; way++) {
+    int tries = 0;
+    do {
+      const long start = milliseconds();
+      CHECK(++tries < 10);
+      turn++;
+      shmem_barrier_all();
+      if (me == 0) {
+        usleep(340 * 1000);
+        if (way == 0) shmem_p(&flag, turn, 1);
+        if (way == 1) shmem_atomic_inc(&flag, 1);
+        if (way == 2) shmem_ibput(&flag, &turn, 1, 1, 1, 1, 1);
+        if (way == 3) shmem_put_signal(&flag, &turn, 1, &signal, 1, SHMEM_SIGNAL_SET, 1);
+        /* A barrier would wake it too. */
+        while (shmem_atomic_fetch(&flag, 0) != turn) usleep(1000);
+      } else {
+        shmem_wait_until(&flag, SHMEM_CMP_EQ, turn);
+        shmem_p(&waited, waited = milliseconds() - start, 0);
+        shmem_fence();
+        shmem_atomic_set(&flag, turn, 0);
+      }
+    } while (waited >= 600);
   }
 }
