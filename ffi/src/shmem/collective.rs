@@ -1,4 +1,4 @@
-//! Collectives. They use the core's own buffers and messages, and so no work arrays.
+//! Collectives. They go the [direct](super::direct) way or the core's, and need no work arrays.
 
 use std::ffi::c_int;
 
@@ -6,6 +6,7 @@ use gasline_core::Rank;
 use gasline_core::extension::{Call, Extension, Name, Scan, Unbounded, Varying};
 use gasline_core::raw::{self, AtomicType, Event, Team, UserOperator};
 
+use super::direct::Shared;
 use super::job::Pe;
 use super::rma::{Side, Strided, copy_blocks};
 use super::team::TeamHandle;
@@ -16,10 +17,10 @@ use crate::recording::{Inside, Kind};
 use crate::strict;
 
 /// One of a team's members, in a collective call.
-struct Member {
-    pe: &'static Pe,
-    team: &'static Team,
-    site: Site,
+pub struct Member {
+    pub pe: &'static Pe,
+    pub team: &'static Team,
+    pub site: Site,
     _inside: Inside,
 }
 
@@ -44,9 +45,14 @@ impl Member {
         bytes_of(self.site, len, self.team.size() as usize)
     }
 
+    pub fn barrier(&self) {
+        let runtime = self.pe.runtime;
+        runtime.collectives().barrier_blocking(self.team, runtime.waiter()).or_fail(self.site);
+    }
+
     /// Starts a collective, and waits for it. Returns the status of success.
     #[inline(always)]
-    fn run(&self, start: impl FnOnce(&mut Event) -> gasline_core::Result<()>) -> c_int {
+    pub fn run(&self, start: impl FnOnce(&mut Event) -> gasline_core::Result<()>) -> c_int {
         let mut done = Event::new();
         start(&mut done).or_fail(self.site);
         self.pe.runtime.wait(&done).or_fail(self.site);
@@ -100,7 +106,12 @@ extern "C" fn gaslinei_shmem_broadcast(
     // A root's source is not written, even as its destination.
     let is_spared = !writes_root && team.rank() == root as Rank;
     let buffers = (if is_spared { source.cast_mut() } else { destination }, source);
-    // SAFETY: the program has the buffers.
+    if let Some(shared) = member.shared(destination, len).filter(|it| it.suits_broadcast(len)) {
+        // SAFETY: the program has the buffers.
+        unsafe { shared.broadcast(root as Rank, buffers.0, source, len) };
+        return 0;
+    }
+    // SAFETY: as above.
     member.run(|done| unsafe { pe.runtime.broadcast(team, root as Rank, buffers, len, done) })
 }
 
@@ -118,6 +129,13 @@ extern "C" fn gaslinei_shmem_collect(
     let source = source.get(bytes_of(site, count, size));
     member.check(destination, source.len());
     member.check(source.as_ptr(), source.len());
+    let collect = |shared: Shared<'_>| {
+        // SAFETY: the program has the source.
+        unsafe { shared.collect(source.as_ptr(), source.len()) }
+    };
+    if member.shared(destination, 0).is_some_and(collect) {
+        return 0;
+    }
     let varying =
         Varying { collectives: runtime.collectives(), team: member.team, waiter: runtime.waiter() };
     // SAFETY: the program has room for all the blocks.
@@ -138,6 +156,11 @@ extern "C" fn gaslinei_shmem_fcollect(
     let len = bytes_of(site, count, size);
     member.check(destination, member.each(len));
     member.check(source, len);
+    if let Some(shared) = member.shared(destination, member.each(len)) {
+        // SAFETY: the program has the source.
+        unsafe { shared.exchange(source, 0, len) };
+        return 0;
+    }
     // SAFETY: the program has the buffers.
     member.run(|done| unsafe {
         member.pe.runtime.allgather(member.team, (destination, source), len, done)
@@ -172,7 +195,12 @@ extern "C" fn gaslinei_shmem_alltoall(team: TeamHandle, strided: &Strided, site:
         && is_dense(source)
         && (destination.lowest.abs_diff(source.lowest) >= total)
     {
-        return exchange((destination.first, source.first.cast_const()));
+        let Some(shared) = member.shared(destination.first, total) else {
+            return exchange((destination.first, source.first.cast_const()));
+        };
+        // SAFETY: the program has the source.
+        unsafe { shared.exchange(source.first, len, len) };
+        return 0;
     }
     let mut packed = vec![0u8; 2 * total];
     let dense = |first| Side { first, stride: size as isize, lowest: first as usize, span: total };
@@ -242,6 +270,14 @@ extern "C" fn gaslinei_shmem_reduce(
     member.check(destination, len);
     member.check(source, len);
     let raw = reduction.raw().or_fail(site);
+    if matches!(reduction.extent, Extent::All)
+        && Shared::suits_reduction(len)
+        && let Some((result, source)) =
+            member.shared(destination, len).zip(member.shared(source, len))
+    {
+        result.reduce(source, len, &raw);
+        return 0;
+    }
     let buffers = (destination, source);
     // SAFETY: the program has the buffers.
     unsafe {

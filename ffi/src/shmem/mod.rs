@@ -7,6 +7,7 @@
 mod atomic;
 mod collective;
 mod context;
+mod direct;
 mod handles;
 mod heap;
 mod job;

@@ -17,7 +17,7 @@ use super::job::Pe;
 use super::team::TeamHandle;
 use super::{Site, settings};
 use crate::error::fail;
-use crate::strict;
+use crate::{recording, strict};
 
 /// A segment of this size starts on a multiple of it.
 const LEAST_ALIGNMENT: usize = 2 << 20;
@@ -51,6 +51,8 @@ pub struct Space {
     /// The other parts of the executable, which are the same on every PE.
     constants: Vec<Range<usize>>,
     is_one_program: bool,
+    /// Whether every PE maps all that its neighbours have, and none is having its calls looked at.
+    pub may_go_direct: bool,
 }
 
 /// Some symmetric bytes of one PE.
@@ -159,11 +161,21 @@ impl Space {
         let is_one_program = offers.iter().all(|[.., layout]| *layout == mine[2]);
 
         let (heap, alignment) = attach_heap(runtime, wanted, most)?;
-        let mut space =
-            Self { runtime, areas: vec![heap], alignment, constants: Vec::new(), is_one_program };
+        let mut space = Self {
+            runtime,
+            areas: vec![heap],
+            alignment,
+            constants: Vec::new(),
+            is_one_program,
+            may_go_direct: false,
+        };
         if is_one_program {
             space.add_executable(parts)?;
         }
+        let is_mapped = |rank: &Rank| space.areas.iter().all(|area| area.mapped(*rank) != 0);
+        let mine = runtime.neighbours().iter().all(is_mapped) && !recording::is_observed();
+        space.may_go_direct =
+            !runtime.allgather_values(runtime.world(), &[u8::from(mine)])?.contains(&0);
         Ok(space)
     }
 

@@ -256,13 +256,8 @@ impl Reduction {
     /// # Safety
     /// Each has `len` bytes of whole elements. `out` is one of the inputs or apart from both.
     #[inline]
-    pub(super) unsafe fn combine(
-        &self,
-        out: *mut u8,
-        left: *const u8,
-        right: *const u8,
-        len: usize,
-    ) {
+    #[doc(hidden)]
+    pub unsafe fn combine(&self, out: *mut u8, left: *const u8, right: *const u8, len: usize) {
         let (operator, data) = match self.operator {
             Operator::BuiltIn(kernel) => {
                 // SAFETY: the caller's promise. A built-in element is 4 or 8 bytes.

@@ -43,7 +43,8 @@ CASE(reductions) {
   for (int i = 0; i < MANY; i++) CHECK(many[i] == pes * (i + I));
 }
 
-/* On a team, or if that is invalid on the active set of the even PEs. */
+/* On a team, or if that is invalid on the active set of the even PEs. As programs often do, it uses
+ * one destination again with no barrier between. */
 static void exchange(shmem_team_t team, int64_t *source, int64_t *dest, size_t len) {
   static long sync[SHMEM_SYNC_SIZE];
   const int rank = team ? shmem_team_my_pe(team) : me / 2, size = team ? shmem_team_n_pes(team) : (pes + 1) / 2;
@@ -66,13 +67,13 @@ static void exchange(shmem_team_t team, int64_t *source, int64_t *dest, size_t l
 }
 
 CASE(exchanges) {
-  enum { LONGEST = 20000 };
+  enum { LONGEST = 140000 };
   static int total, work[SHMEM_REDUCE_MIN_WRKDATA_SIZE];
   static long sync[SHMEM_SYNC_SIZE];
   int64_t *source = shmem_malloc(3 * MOST * LONGEST * 8), *dest = shmem_malloc(3 * MOST * LONGEST * 8);
   shmem_team_t reversed;
   CHECK(!shmem_team_split_strided(SHMEM_TEAM_WORLD, pes - 1, -1, pes, NULL, 0, &reversed));
-  for (size_t len = 1; len <= LONGEST; len *= 27) {
+  for (size_t len = 1; len <= LONGEST; len *= 51) {
     exchange(SHMEM_TEAM_WORLD, source, dest, len);
     exchange(reversed, source, dest, len);
     exchange(SHMEM_TEAM_SHARED, source, dest, len);
