@@ -11,13 +11,14 @@ use crate::c_library;
 use crate::install::{PATHS, PREFIX, STRICT, job, pkg_config, run, source};
 
 /// The cases that one run can make in turn.
-const CASES: [&str; 16] = [
+const CASES: [&str; 17] = [
     "typed_copies",
     "sizes",
     "blocks_and_constants",
     "atomics",
     "fences",
     "signals",
+    "late_quiet",
     "waits",
     "reductions",
     "exchanges",
@@ -81,6 +82,7 @@ fn every_family_works_on_every_path() {
 fn they_work_when_every_call_is_observed_and_with_no_progress_thread() {
     passes(job(3, PATHS[2], &PROGRAM).flags(["--strict"]), &CASES);
     passes(job(3, PATHS[2], &PROGRAM).flags(["--progress", "off"]), &CASES);
+    passes(job(3, PATHS[2], &PROGRAM).env("GASLINE_TUNING", "unawaited=1"), &CASES);
     passes(job(2, PATHS[1], &PROGRAM).env("GASLINE_CHANNELS", "3"), &["threads"]);
 }
 

@@ -296,7 +296,7 @@ impl Devices {
                         &target,
                         atomic,
                         std::ptr::null_mut(),
-                        done,
+                        Some(done),
                         WhenFull::Queue,
                     )?;
                 }

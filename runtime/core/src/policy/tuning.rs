@@ -111,6 +111,9 @@ knobs! {
     PROBATION = 4;
     /// No more messages than this are held, so that their handlers run while the next are packed.
     MOST_HELD = 1024;
+    /// After this many writes on a context with no wait for them, its small ones ask for no acknowledgement,
+    /// which would delay their target as long as its own answer does. The next wait then takes a round trip.
+    UNAWAITED = 64;
     /// The most polls that a client may make after each operation, and be taken for one that sends a
     /// stream. With more it is waiting for an answer.
     POLLS_IN_STREAM = 4;

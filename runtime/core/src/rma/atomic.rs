@@ -112,7 +112,7 @@ impl Rma {
                         &target,
                         atomic,
                         fetched,
-                        completion.done,
+                        Some(completion.done),
                         when_full,
                     )?;
                 }

@@ -4,23 +4,28 @@
 //! each peer is in order. So a write that follows a fence goes on that stream, for as long as anything
 //! before the fence is incomplete. It waits only where the stream cannot give the order: behind RDMA
 //! that messages may overtake, or if it must itself go by the adapter.
+//!
+//! A program that signals with flags may never wait for its writes. They then go unacknowledged, until
+//! a wait asks each of their peers once.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, fence};
 
 use gasline_conduit::Atomic;
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::shape::Shape;
 use super::{AtomicDomain, Rma, Signal, Transfer};
-use crate::Result;
 use crate::event::{Awaited, Completion, Event, Local, Mode, WhenFull};
 use crate::hot_lock::{Guard, HotLock};
 use crate::layout::{Block, Direction, Piece, Run, Strided};
 use crate::memory::{Location, apply_atomic};
+use crate::policy::tuning::UNAWAITED;
 use crate::thread::Thread;
 use crate::transport::Place;
-use crate::transport::net::{MAX_COPIED, Means, RemoteCompletion, Target};
+use crate::transport::net::{MAX_COPIED, Means, RemoteCompletion, Target, Tracking};
+use crate::{Rank, Result};
 
 /// What a write needs in order to follow earlier ones to its peer, from the least to the most.
 #[derive(Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +47,9 @@ struct State {
     latest: Event,
     /// Those before. They are kept apart so that its wait ends though other threads go on sending.
     earlier: SmallVec<[Event; 2]>,
+    /// The writes since then, and the peers of those that hold no event.
+    unawaited: u64,
+    unacknowledged: FxHashSet<Rank>,
     /// For the writes before the last fence, and for all.
     fenced: Need,
     unfenced: Need,
@@ -73,11 +81,10 @@ pub enum Return {
 /// What decides the ways that a write may take.
 #[derive(Clone, Copy)]
 enum Write {
-    /// Data in pieces of this size.
-    Data(usize),
-    /// The same, and then a signal.
+    Put(usize),
     Signalled(usize),
-    Atomic,
+    Strided(usize),
+    Atomic { fetches: bool },
 }
 
 impl RmaContext {
@@ -89,7 +96,10 @@ impl RmaContext {
     #[inline]
     fn lock(&self) -> Guard<'_, State> {
         let mut state = self.state.lock();
-        if state.latest.is_done() && state.earlier.iter().all(Event::is_done) {
+        if state.unacknowledged.is_empty()
+            && state.latest.is_done()
+            && state.earlier.iter().all(Event::is_done)
+        {
             state.earlier.clear();
             state.channel = None;
             state.fenced = Need::Nothing;
@@ -97,6 +107,13 @@ impl RmaContext {
             state.has_near_write = false;
             self.is_busy.store(false, Release);
         }
+        state
+    }
+
+    #[inline]
+    fn lock_for_use(&self) -> Guard<'_, State> {
+        let state = self.lock();
+        self.is_busy.store(true, Release);
         state
     }
 
@@ -109,6 +126,11 @@ impl RmaContext {
     }
 
     fn wait_for_all(&self, mut state: Guard<'_, State>) {
+        let State { channel, latest, unawaited, unacknowledged, .. } = &mut *state;
+        *unawaited = 0;
+        for rank in unacknowledged.drain() {
+            self.rma.transport.net.follow_transfers(rank, channel.expect("they have one"), latest);
+        }
         if !state.latest.is_done() {
             let latest = std::mem::take(&mut state.latest);
             state.earlier.retain(|event| !event.is_done());
@@ -136,26 +158,30 @@ impl RmaContext {
         fence(Release);
     }
 
-    /// Chooses the way for a write, and has `start` begin it with the context's event.
+    /// Chooses the way for a write, and has `start` begin it with the context's event. One that is
+    /// given none must copy its source.
     #[inline(always)]
     fn write(
         &self,
         mut target: Target,
         write: Write,
-        start: impl FnOnce(&Target, &mut Event) -> Result<()>,
+        start: impl FnOnce(&Target, Option<&mut Event>) -> Result<()>,
     ) -> Result<()> {
         let net = &self.rma.transport.net;
-        let is_native = matches!(write, Write::Atomic) && target.means == Means::Rdma;
-        let is_large =
-            matches!(write, Write::Data(len) | Write::Signalled(len) if len > MAX_COPIED);
+        let is_native = matches!(write, Write::Atomic { .. }) && target.means == Means::Rdma;
+        let (is_large, needs_event) = match write {
+            Write::Put(len) | Write::Signalled(len) => (len > MAX_COPIED, len > MAX_COPIED),
+            Write::Strided(len) => (len > MAX_COPIED, true),
+            Write::Atomic { fetches } => (false, fetches),
+        };
         let suits_stream = target.means == Means::Messages || !(is_native || is_large);
-        let mut state = self.lock();
+        let mut state = self.lock_for_use();
         if self.rma.transport.topology.neighbour(target.rank).is_some() {
             state.has_near_write = true;
         } else {
             if state.fenced == Need::Completion || (state.fenced > Need::Nothing && !suits_stream) {
                 self.wait_for_all(state);
-                state = self.lock();
+                state = self.lock_for_use();
             }
             if !is_native {
                 target.channel = *state.channel.get_or_insert(target.channel);
@@ -174,29 +200,36 @@ impl RmaContext {
                 _ if suits_stream && net.orders_messages_after_puts => Need::Posting,
                 _ => Need::Completion,
             });
+            state.unawaited += 1;
+            if state.unawaited > UNAWAITED.get() && !needs_event && target.means == Means::Messages
+            {
+                state.unacknowledged.insert(target.rank);
+                return start(&target, None);
+            }
         }
-        self.is_busy.store(true, Release);
-        start(&target, &mut state.latest)
+        start(&target, Some(&mut state.latest))
     }
 
-    /// Has `start` begin a put of `len` bytes, and waits for its source with the lock free.
+    /// Starts a contiguous put, which `then` follows, and waits for its source with the lock free.
     #[inline(always)]
-    fn write_from(
+    unsafe fn put_far(
         &self,
         target: Target,
-        write: Write,
-        len: usize,
+        run: Run,
+        then: Option<RemoteCompletion>,
         returns: Return,
-        start: impl FnOnce(&Target, Completion<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut source_read = Awaited::new(self.rma.waiter);
-        let local = match returns {
-            Return::AtOnce => Local::WithRemote,
-            Return::WhenFree if len <= MAX_COPIED => Local::Now,
-            Return::WhenFree => Local::Event(&mut source_read.0),
-        };
+        let Rma { transport, waiter, .. } = *self.rma;
+        let len = run.len();
+        let write = if then.is_some() { Write::Signalled(len) } else { Write::Put(len) };
+        let mut source_read = Awaited::new(waiter);
         self.write(target, write, |target, done| {
-            start(target, Completion { done, local, mode: Mode::Wait })
+            let waits = returns == Return::WhenFree;
+            let copy = done.is_none() || (waits && transport.net.prefers_copy(target, len));
+            let tracking = Tracking { done, local: waits.then_some(&mut source_read.0), copy };
+            // SAFETY: the caller's promise.
+            unsafe { transport.net.put(target, Some(run), then, tracking, WhenFull::Wait(waiter)) }
+                .map(drop)
         })
     }
 
@@ -216,15 +249,7 @@ impl RmaContext {
             match self.rma.transport.place("put", to, range, None)? {
                 Place::Mapped(remote) => Direction::Put.copy(source, remote, len),
                 Place::Far(target) => {
-                    return self.write_from(
-                        target,
-                        Write::Data(len),
-                        len,
-                        returns,
-                        |target, it| {
-                            self.rma.contiguous_far(Direction::Put, target, source, len, it)
-                        },
-                    );
+                    return self.put_far(target, Run::contiguous(source, 0, len), None, returns);
                 }
             }
         }
@@ -253,25 +278,9 @@ impl RmaContext {
         // SAFETY: both remote ranges are checked, and the caller vouches for the rest.
         unsafe {
             if let (Place::Far(target), Place::Far(Target { region, offset, .. })) = places {
-                let len = range.len;
-                let run = Some(Run::contiguous(source.cast_mut(), 0, len));
-                let then = Some(RemoteCompletion::Signal { region, offset, atomic });
-                return self.write_from(
-                    target,
-                    Write::Signalled(len),
-                    len,
-                    returns,
-                    |target, it| {
-                        self.rma.start_runs(
-                            Direction::Put,
-                            target,
-                            run,
-                            then,
-                            len <= MAX_COPIED,
-                            it,
-                        )
-                    },
-                );
+                let run = Run::contiguous(source.cast_mut(), 0, range.len);
+                let then = RemoteCompletion::Signal { region, offset, atomic };
+                return self.put_far(target, run, Some(then), returns);
             }
             self.put(to, range, source, returns)?;
             self.fence();
@@ -297,9 +306,7 @@ impl RmaContext {
         if returns == Return::WhenFree {
             return start(&mut Awaited::new(self.rma.waiter).0);
         }
-        let mut state = self.lock();
-        self.is_busy.store(true, Release);
-        start(&mut state.latest)
+        start(&mut self.lock_for_use().latest)
     }
 
     /// A strided get that returns when its data is here.
@@ -321,19 +328,18 @@ impl RmaContext {
         let transfer = Transfer::put("strided put", to);
         let mut block = Block::new();
         block.set(transfer.call, strided)?;
-        let len = block.len();
         // SAFETY: the extent is checked, and the caller vouches for the local side.
         unsafe {
             match self.rma.transport.place(transfer.call, to, block.extent(), None)? {
                 Place::Mapped(start) => Shape::copy(&mut block, Direction::Put, start),
                 Place::Far(target) => {
-                    return self.write_from(
-                        target,
-                        Write::Data(len),
-                        len,
-                        Return::WhenFree,
-                        |to, it| self.rma.move_far(transfer, to, &block, None, it).map(drop),
-                    );
+                    let mut source_read = Awaited::new(self.rma.waiter);
+                    return self.write(target, Write::Strided(block.len()), |target, done| {
+                        let done = done.expect("such a write has an event");
+                        let local = Local::Event(&mut source_read.0);
+                        let completion = Completion { done, local, mode: Mode::Wait };
+                        self.rma.move_far(transfer, target, &block, None, completion).map(drop)
+                    });
                 }
             }
         }
@@ -363,12 +369,16 @@ impl RmaContext {
             Place::Far(target) => {
                 let mut answered = Awaited::new(waiter);
                 let waits = returns == Return::WhenFree && !fetched.is_null();
-                self.write(target, Write::Atomic, |target, latest| {
-                    let done = if waits { &mut answered.0 } else { latest };
-                    let net = &self.rma.transport.net;
-                    // SAFETY: as above.
-                    unsafe { net.atomic(target, atomic, fetched, done, WhenFull::Wait(waiter)) }
-                })
+                self.write(
+                    target,
+                    Write::Atomic { fetches: !fetched.is_null() },
+                    |target, latest| {
+                        let done = if waits { Some(&mut answered.0) } else { latest };
+                        let net = &self.rma.transport.net;
+                        // SAFETY: as above.
+                        unsafe { net.atomic(target, atomic, fetched, done, WhenFull::Wait(waiter)) }
+                    },
+                )
             }
         }
     }

@@ -193,6 +193,19 @@ CASE(waits) {
   WAITS(unsigned short, _ushort, )
 }
 
+/* Writes that nothing waits for go unacknowledged, and a late quiet must still complete them. */
+CASE(late_quiet) {
+  static long boxes[MOST][300], told;
+  for (long round = 1; round <= 20; round++) {
+    for (int i = 0; i < 300; i++) shmem_p(&boxes[me][i], round, i % 2 ? next : previous);
+    shmem_quiet();
+    shmem_atomic_inc(&told, 0);
+    while (shmem_atomic_fetch(&told, 0) < round * pes) usleep(10);
+    CHECK(boxes[previous][299] == round && boxes[next][298] == round);
+    shmem_sync_all();
+  }
+}
+
 /* PE 1 is stopped meanwhile, so a call that waited for it would never return. */
 CASE(stopped_peer) {
   static long process, words[100], other;

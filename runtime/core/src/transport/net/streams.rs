@@ -372,11 +372,15 @@ impl Streams {
     pub fn fence(&mut self, done: &mut Event) {
         for rank in 0..self.peers.len() {
             if self.peers[rank].as_mut().is_some_and(|peer| std::mem::take(&mut peer.needs_fence)) {
-                let (peer, pool) = self.peer(rank as Rank);
-                peer.expect_acknowledgement(Some(done));
-                peer.outbox.pack(pool, Queue::Transfers, Op::Nothing, true, &[]);
+                self.follow_transfers(rank as Rank, done);
             }
         }
+    }
+
+    pub fn follow_transfers(&mut self, rank: Rank, done: &mut Event) {
+        let (peer, pool) = self.peer(rank);
+        peer.expect_acknowledgement(Some(done));
+        peer.outbox.pack(pool, Queue::Transfers, Op::Nothing, true, &[]);
     }
 
     fn repay(&mut self, rank: Rank, class: Class, cost: i64) {

@@ -332,17 +332,24 @@ impl Net {
         Ok(())
     }
 
+    /// Holds `done` until `rank` has served all the transfers that are on its stream.
+    pub fn follow_transfers(&self, rank: Rank, channel: usize, done: &mut Event) {
+        let mut link = self.channels[channel].lock();
+        link.streams.follow_transfers(rank, done);
+        self.launch(link, rank, channel, Some(Traffic::Transfers));
+    }
+
     /// By the adapter if `target` is to be reached by RDMA.
     ///
     /// # Safety
-    /// The word is in bounds and aligned, and `fetched` null or writable until `done` is done.
+    /// The word is in bounds and aligned, and `fetched` null, or else writable until `done` is done.
     #[inline(never)]
     pub unsafe fn atomic(
         &self,
         target: &Target,
         atomic: Atomic,
         fetched: *mut u8,
-        done: &mut Event,
+        done: Option<&mut Event>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
         let mut link = self.admit(target.rank, target.channel, TRANSFER, when_full)?;
@@ -350,9 +357,9 @@ impl Net {
         // SAFETY: the caller's promise.
         unsafe {
             if target.means == Means::Rdma {
-                link.streams.start_rdma(Verb::Atomic(atomic), target, word, None, Some(done));
+                link.streams.start_rdma(Verb::Atomic(atomic), target, word, None, done);
             } else {
-                link.streams.atomic(target, word, atomic, Some(done));
+                link.streams.atomic(target, word, atomic, done);
             }
         }
         self.launch(link, target.rank, target.channel, Some(Traffic::Transfers));
