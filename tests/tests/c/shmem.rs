@@ -168,6 +168,10 @@ fn the_wrappers_build_cpp_and_old_c_and_oshrun_starts_them() {
     let oshrun = Job::bare(PREFIX.join("bin/oshrun")).args(["-np", "3"]).arg(&program);
     oshrun.run().succeeded().printed("sum 6", 3);
 
+    let hello = PREFIX.join("shmem-hello");
+    run(wrapper("oshcc").arg(source("ffi/examples/shmem-hello.c")).arg("-o").arg(&hello));
+    Job::new(4, hello).run().succeeded().printed("PE 0 of 4 heard from PE 3", 1);
+
     let scratch = Scratch::default();
     let text = "#define max 1\n#define uint unsigned\n#include <mpp/shmem.h>\n#include <shmemx.h>\n\
                 int main(void) { static long x = 1; start_pes(0); shmem_wait(&x, 0); return 0; }\n";
