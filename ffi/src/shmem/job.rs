@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
+use gasline_core::Progress;
 use gasline_core::extension::{Extension, lock};
 use gasline_core::raw::{Interface, Runtime};
 
@@ -43,6 +44,9 @@ pub struct Pe {
     pub teams: Teams,
     pub contexts: Contexts,
     pub domains: Domains,
+    /// Whether only its own calls can serve other PEs. Then even those on neighbours poll, since a
+    /// program may spin on them.
+    pub must_poll: bool,
 }
 
 impl Pe {
@@ -79,6 +83,7 @@ impl Pe {
         describe(runtime, &space);
         Self {
             runtime,
+            must_poll: runtime.progress_mode() == Progress::Off && !space.is_all_mapped(),
             blocks: Blocks::new(space.heap_len()).into(),
             space,
             teams: Teams::new(runtime).or_fail(site),

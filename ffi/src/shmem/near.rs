@@ -52,10 +52,10 @@ static TABLE: Table = Table {
     is_all_near: AtomicBool::new(false),
 };
 
-/// Lets C do what it can, unless something is looking on.
-pub fn open(Pe { runtime, space, domains, .. }: &Pe) {
+/// Lets C do what it can, unless something is looking on or every call must poll.
+pub fn open(Pe { runtime, space, domains, must_poll, .. }: &Pe) {
     static PEERS: OnceLock<Box<[Peer]>> = OnceLock::new();
-    if recording::is_observed() {
+    if recording::is_observed() || *must_poll {
         return;
     }
     let peer = |rank| Peer {
@@ -69,8 +69,7 @@ pub fn open(Pe { runtime, space, domains, .. }: &Pe) {
         bounds.base.store(area.start, Relaxed);
         bounds.limit.store(area.len - (LARGEST - 1), Relaxed);
     }
-    let is_mapped = |rank| space.areas.iter().all(|area| area.mapped(rank) != 0);
-    TABLE.is_all_near.store((0..pes).all(is_mapped), Relaxed);
+    TABLE.is_all_near.store(space.is_all_mapped(), Relaxed);
     TABLE.atomic_pes.store(if domains.uses_adapter() { 0 } else { pes }, Release);
     TABLE.pes.store(pes, Release);
 }

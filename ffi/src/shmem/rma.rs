@@ -26,6 +26,9 @@ impl Access {
     pub fn begin(site: Site, kind: Kind, context: ContextHandle, target: c_int) -> Self {
         let _inside = site.enter(kind);
         let pe = Pe::get(site);
+        if pe.must_poll {
+            pe.runtime.poll().or_fail(site);
+        }
         let context = pe.contexts.get(context, site);
         Self { pe, context, rank: context.job_rank(site, target), _inside }
     }

@@ -196,6 +196,11 @@ impl Space {
         Ok(())
     }
 
+    /// Whether every PE's memory is mapped here.
+    pub fn is_all_mapped(&self) -> bool {
+        self.areas.iter().all(|area| area.starts.iter().all(|start| start.local != 0))
+    }
+
     pub fn heap(&self) -> &Area {
         &self.areas[0]
     }

@@ -16,7 +16,7 @@ fn each_header_stands_alone_as_c99_and_as_cxx11() {
     let files: Vec<_> = (names.filter(|name| name.ends_with(".h")))
         .map(|name| scratch.file(&format!("{name}.c"), format!("#include <{name}>\nint unused;\n")))
         .collect();
-    assert_eq!(files.len(), 11);
+    assert_eq!(files.len(), 14);
     for (compiler, language) in [("cc", ["-xc", "-std=c99"]), ("c++", ["-xc++", "-std=c++11"])] {
         let mut command = Command::new(compiler);
         command.args(language).args(STRICT).args(["-pedantic", "-Wshadow", "-fsyntax-only", "-I"]);
