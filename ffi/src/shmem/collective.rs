@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use gasline_core::Rank;
 use gasline_core::extension::{Call, Extension, Name, Scan, Unbounded, Varying};
-use gasline_core::raw::{self, AtomicType, Event, Team, UserOperator};
+use gasline_core::raw::{self, AtomicOp, AtomicType, Event, Team, UserOperator};
 
 use super::direct::Shared;
 use super::job::Pe;
@@ -26,7 +26,7 @@ pub struct Member {
 
 impl Member {
     #[inline(always)]
-    fn enter(team: TeamHandle, site: Site) -> Self {
+    pub fn enter(team: TeamHandle, site: Site) -> Self {
         let _inside = site.enter(Kind::Collective);
         let pe = Pe::get(site);
         Self { pe, team: pe.teams.get(team, site), site, _inside }
@@ -45,14 +45,28 @@ impl Member {
         bytes_of(self.site, len, self.team.size() as usize)
     }
 
+    /// It completes no operation.
+    #[inline(always)]
     pub fn barrier(&self) {
         let runtime = self.pe.runtime;
         runtime.collectives().barrier_blocking(self.team, runtime.waiter()).or_fail(self.site);
     }
 
+    /// A barrier that also combines the members' `words`.
+    #[inline(always)]
+    pub fn combine(&self, words: &mut [u64; 3], op: AtomicOp) {
+        let count = words.len();
+        let at = words.as_mut_ptr().cast();
+        let reduction = raw::Reduction::built_in(AtomicType::U64, op).or_fail(self.site);
+        // SAFETY: the buffer has that many words, and outlasts the wait.
+        self.run(|done| unsafe {
+            self.pe.runtime.allreduce(self.team, (at, at), count, reduction, done)
+        });
+    }
+
     /// Starts a collective, and waits for it. Returns the status of success.
     #[inline(always)]
-    pub fn run(&self, start: impl FnOnce(&mut Event) -> gasline_core::Result<()>) -> c_int {
+    fn run(&self, start: impl FnOnce(&mut Event) -> gasline_core::Result<()>) -> c_int {
         let mut done = Event::new();
         start(&mut done).or_fail(self.site);
         self.pe.runtime.wait(&done).or_fail(self.site);
@@ -60,23 +74,13 @@ impl Member {
     }
 }
 
-impl Pe {
-    /// It completes no operation.
-    #[inline(always)]
-    pub fn barrier(&self, team: TeamHandle, site: Site) {
-        let team = self.teams.get(team, site);
-        self.runtime.collectives().barrier_blocking(team, self.runtime.waiter()).or_fail(site);
-    }
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn gaslinei_shmem_barrier(team: TeamHandle, quiets: bool, site: Site) -> c_int {
-    let _inside = site.enter(Kind::Collective);
-    let pe = Pe::get(site);
+    let member = Member::enter(team, site);
     if quiets {
-        pe.contexts.default.complete();
+        member.pe.contexts.default.complete();
     }
-    pe.barrier(team, site);
+    member.barrier();
     0
 }
 

@@ -8,11 +8,10 @@
 use std::mem::MaybeUninit;
 
 use gasline_core::Rank;
-use gasline_core::raw::{AtomicOp, AtomicType, Reduction, copy};
+use gasline_core::raw::{AtomicOp, Reduction, copy};
 
 use super::collective::Member;
 use super::space::Area;
-use crate::error::OrFail;
 
 /// Each member writes to every other, so in a larger team the core's trees move fewer cache lines.
 const MOST_MEMBERS: Rank = 8;
@@ -68,13 +67,7 @@ impl Shared<'_> {
     /// A barrier that gives every member all that any has put in `words`, which is otherwise zero.
     #[inline(always)]
     fn merge(self, words: &mut [u64; IN_BARRIER / 8]) {
-        let Member { pe, team, site, .. } = *self.member;
-        let count = words.len();
-        let at = words.as_mut_ptr().cast();
-        let either = Reduction::built_in(AtomicType::U64, AtomicOp::Or).or_fail(site);
-        // SAFETY: the buffer has that many words.
-        self.member
-            .run(|done| unsafe { pe.runtime.allreduce(team, (at, at), count, either, done) });
+        self.member.combine(words, AtomicOp::Or);
     }
 
     /// For a result of `total` bytes that fits a barrier, of which this member has `len` at `offset`.

@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::sync::Once;
 
 use gasline_core::extension::{Heap, lock};
-use gasline_core::raw::{AtomicOp, AtomicType, Event, Reduction, copy};
+use gasline_core::raw::{AtomicOp, copy};
 
+use super::collective::Member;
 use super::job::Pe;
 use super::team::TeamHandle;
 use super::{Site, settings};
-use crate::error::{OrFail, fail, say};
-use crate::recording::Kind;
+use crate::error::{fail, say};
 use crate::strict;
 
 /// The blocks that are allocated, as offsets.
@@ -63,21 +63,14 @@ impl Blocks {
     }
 }
 
-impl Pe {
+impl Member {
     /// A barrier, which returns the largest `len` that any PE has given. `detail` must be the same on all.
-    fn agree(&self, site: Site, len: usize, detail: usize) -> usize {
-        self.contexts.default.quiet();
-        let mut words = [len, detail, !detail];
-        let at = words.as_mut_ptr().cast();
-        let greatest = Reduction::built_in(AtomicType::U64, AtomicOp::Max).or_fail(site);
-        let mut done = Event::new();
-        // SAFETY: the buffer has that many words, and outlasts the wait.
-        unsafe {
-            self.runtime.allreduce(self.runtime.world(), (at, at), words.len(), greatest, &mut done)
-        }
-        .or_fail(site);
-        self.runtime.wait(&done).or_fail(site);
-        let [most, high, low] = words;
+    fn agree(&self, len: usize, detail: usize) -> usize {
+        let site = self.site;
+        self.pe.contexts.default.quiet();
+        let mut words = [len, detail, !detail].map(|word| word as u64);
+        self.combine(&mut words, AtomicOp::Max);
+        let [most, high, low] = words.map(|word| word as usize);
         if high != !low {
             fail(
                 site,
@@ -94,7 +87,9 @@ impl Pe {
         }
         most
     }
+}
 
+impl Pe {
     fn address(&self, offset: usize) -> *mut u8 {
         (self.space.heap().start + offset) as *mut u8
     }
@@ -135,9 +130,9 @@ extern "C" fn gaslinei_shmem_allocate(
     if count == 0 || size == 0 {
         return std::ptr::null_mut();
     }
-    let _inside = site.enter(Kind::Collective);
+    let member = Member::enter(TeamHandle::WORLD, site);
     // Odd, so that it matches no block that is being freed.
-    let len = pe.agree(site, count.saturating_mul(size), alignment << 1 | 1);
+    let len = member.agree(count.saturating_mul(size), alignment << 1 | 1);
     if !alignment.is_power_of_two() || alignment > pe.space.alignment {
         let most = pe.space.alignment;
         return pe.refuse(site, || {
@@ -155,7 +150,7 @@ extern "C" fn gaslinei_shmem_allocate(
     if zeroed && used > 0 {
         // SAFETY: the block is in the heap, and no PE has its address until the barrier.
         unsafe { pe.address(offset).write_bytes(0, used) };
-        pe.barrier(TeamHandle::WORLD, site);
+        member.barrier();
     }
     pe.address(offset).cast()
 }
@@ -171,7 +166,7 @@ extern "C" fn gaslinei_shmem_reallocate(address: usize, len: usize, site: Site) 
         };
     }
     let pe = Pe::get(site);
-    let _inside = site.enter(Kind::Collective);
+    let member = Member::enter(TeamHandle::WORLD, site);
     let offset = address.wrapping_sub(pe.space.heap().start);
     let Some(old) = lock(&pe.blocks).live.get(&offset).cloned() else {
         fail(
@@ -181,7 +176,7 @@ extern "C" fn gaslinei_shmem_reallocate(address: usize, len: usize, site: Site) 
             ),
         )
     };
-    let len = pe.agree(site, len, offset);
+    let len = member.agree(len, offset);
     let mut blocks = lock(&pe.blocks);
     if len == 0 {
         blocks.give_back(offset);
@@ -195,6 +190,6 @@ extern "C" fn gaslinei_shmem_reallocate(address: usize, len: usize, site: Site) 
     drop(blocks);
     // SAFETY: the new block is the larger, and no PE uses either between the barriers.
     unsafe { copy(pe.address(moved), pe.address(offset), old.len) };
-    pe.barrier(TeamHandle::WORLD, site);
+    member.barrier();
     pe.address(moved).cast()
 }

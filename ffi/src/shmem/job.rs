@@ -14,6 +14,7 @@ use gasline_core::extension::{Extension, lock};
 use gasline_core::raw::{Interface, Runtime};
 
 use super::atomic::Domains;
+use super::collective::Member;
 use super::context::Contexts;
 use super::heap::Blocks;
 use super::space::{self, Space};
@@ -21,7 +22,6 @@ use super::team::{TeamHandle, Teams};
 use super::{Site, near, settings};
 use crate::abi::{Out, QuietFloats};
 use crate::error::{OrFail, fail, say};
-use crate::recording::Kind;
 use crate::{c, client, sanitizer};
 
 static PE: OnceLock<Pe> = OnceLock::new();
@@ -142,13 +142,13 @@ extern "C" fn gaslinei_shmem_init(requested: c_int, provided: Out<c_int>, site: 
 extern "C" fn gaslinei_shmem_finalize(site: Site) {
     // Programs and their exit handlers often both call it.
     let Some(pe) = PE.get().filter(|_| IS_ACTIVE.load(Acquire)) else { return };
-    let _inside = site.enter(Kind::Collective);
+    let member = Member::enter(TeamHandle::WORLD, site);
     let is_last = DEPTH.fetch_sub(1, Relaxed) == 1;
     if is_last {
         pe.contexts.destroy_where(|_| true);
     }
     pe.contexts.default.quiet();
-    pe.barrier(TeamHandle::WORLD, site);
+    member.barrier();
     if is_last {
         IS_ACTIVE.store(false, Release);
         THREAD_LEVEL.store(c::SHMEM_THREAD_SINGLE, Relaxed);

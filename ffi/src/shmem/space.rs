@@ -60,8 +60,6 @@ pub struct Space {
 pub struct Remote {
     pub at: Location,
     pub range: Piece,
-    /// Null unless they are mapped here.
-    pub near: *mut u8,
 }
 
 /// # Safety
@@ -130,12 +128,8 @@ impl Area {
 
     #[inline(always)]
     pub fn on(&self, rank: Rank, offset: usize, len: usize) -> Remote {
-        let Start { remote, local } = self.starts[rank as usize];
-        Remote {
-            at: Location { rank, endpoint: self.endpoint },
-            range: Piece { address: remote + offset, len },
-            near: if local == 0 { std::ptr::null_mut() } else { (local + offset) as *mut u8 },
-        }
+        let address = self.starts[rank as usize].remote + offset;
+        Remote { at: Location { rank, endpoint: self.endpoint }, range: Piece { address, len } }
     }
 }
 
@@ -337,7 +331,9 @@ extern "C" fn gaslinei_shmem_pointer(
     let pe = Pe::get(site);
     let rank = pe.teams.find(team, site).and_then(|team| team.job_rank(rank as Rank));
     let near = |rank| match pe.space.area_of(address, 1) {
-        Some((area, offset)) => Some(area.on(rank, offset, 1).near),
+        Some((area, offset)) => {
+            (area.mapped(rank) != 0).then(|| (area.mapped(rank) + offset) as *mut u8)
+        }
         None => pe.space.is_constant(address, 1).then_some(address as *mut u8),
     };
     rank.and_then(near).unwrap_or_default().cast()
