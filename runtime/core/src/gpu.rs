@@ -136,6 +136,8 @@ pub(crate) struct Gpu {
     pub device: Device,
     pub context: Context,
     idle: Mutex<Vec<Stream>>,
+    /// A second handle to the first stream, for when the device has no room for another.
+    shared: OnceLock<Stream>,
     /// Set once streams or kernels here may wait for the runtime. It then calls the driver only on the
     /// program's threads and the service's own.
     pub service: OnceLock<Service>,
@@ -162,6 +164,7 @@ impl Gpu {
             device,
             context,
             idle: Mutex::default(),
+            shared: OnceLock::new(),
             service,
             users: 0.into(),
             starting,
@@ -198,11 +201,22 @@ impl Gpu {
         self.users.load(SeqCst) != 0
     }
 
-    /// A stream with nothing on it, so that no transfer waits for another.
+    /// A stream with nothing on it, so that no transfer waits for another. But a stream takes device
+    /// memory, and a program may have taken all of that. Transfers then share one.
     pub fn lease(self: &Arc<Self>) -> gasline_cuda::Result<Lease> {
         let idle = lock(&self.idle).pop();
-        let stream = idle.map_or_else(|| self.context.enter()?.create_urgent_stream(), Ok)?;
-        Ok(Lease { gpu: Arc::clone(self), stream: Some(stream) })
+        let own = match idle.map_or_else(|| self.create_stream(), Ok) {
+            Err(error) if error.is_out_of_memory() && self.shared.get().is_some() => None,
+            stream => Some(stream?),
+        };
+        Ok(Lease { gpu: Arc::clone(self), own })
+    }
+
+    fn create_stream(&self) -> gasline_cuda::Result<Stream> {
+        let stream = self.context.enter()?.create_urgent_stream()?;
+        // SAFETY: no stream is destroyed before `self` is.
+        self.shared.get_or_init(|| unsafe { Stream::from_raw(stream.as_raw()) });
+        Ok(stream)
     }
 }
 
@@ -215,15 +229,15 @@ impl Drop for Gpu {
     }
 }
 
-/// The sole use of a stream, which is idle when this is dropped.
+/// The use of a stream, whose work for this holder is done when this is dropped.
 pub(crate) struct Lease {
     pub gpu: Arc<Gpu>,
-    stream: Option<Stream>,
+    own: Option<Stream>,
 }
 
 impl Lease {
     pub fn stream(&self) -> &Stream {
-        self.stream.as_ref().expect("only dropping takes the stream")
+        self.own.as_ref().or(self.gpu.shared.get()).expect("a lease has one or the other")
     }
 
     /// Starts to copy the second span of each pair to the first. After an error none is running.
@@ -255,6 +269,6 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        lock(&self.gpu.idle).extend(self.stream.take());
+        lock(&self.gpu.idle).extend(self.own.take());
     }
 }

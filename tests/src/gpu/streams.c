@@ -98,6 +98,7 @@ int cuCtxGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, 
 int cuStreamCreateWithPriority(struct stream **stream, unsigned non_blocking, int priority) {
   IN_CONTEXT;
   REQUIRE(non_blocking && priority >= -1 && priority <= 0, INVALID_VALUE);
+  if (CAPACITY - allocated < 2 << 20) return OUT_OF_MEMORY; /* A real stream takes device memory too. */
   *stream = calloc(1, sizeof **stream);
   return (*stream)->context = CURRENT, streams++, 0;
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Barrier;
 
-use gasline::raw::{Atomic, AtomicOp, AtomicType, Location, Runtime};
+use gasline::raw::{Atomic, AtomicOp, AtomicType, Completion, Event, Location, Runtime};
 use gasline::{Device, DeviceClass, Error};
 use gasline_cuda::Driver;
 
@@ -211,7 +211,15 @@ pub fn exhaustion() {
         refused(runtime.create_device_segment(device(), 2 << 20), "out of memory");
     }
     barrier(runtime);
-    round_trip(runtime, gpu.of(runtime, next(runtime)), 1);
+    // Each of these would like a stream of its own, for which there is no room.
+    let (sent, mut events) = (random(0, LEN), vec![Event::new(); 8]);
+    let (at, address) = gpu.of(runtime, next(runtime));
+    for done in &mut events {
+        // SAFETY: the segment has this size, and `sent` outlives the events.
+        unsafe { runtime.put(at, address, sent.as_ptr(), LEN, Completion::new(done)) }.unwrap();
+    }
+    events.iter().for_each(|done| runtime.wait(done).unwrap());
+    round_trip(runtime, (at, address), 1);
     barrier(runtime);
     // SAFETY: no rank has heard of them.
     hoard.into_iter().for_each(|segment| unsafe { runtime.destroy_segment(segment) });
