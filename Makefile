@@ -42,6 +42,7 @@ lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) check --workspace --locked
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
+	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --workspace --lib --no-deps --locked
 
 check:
 	@for tool in cc pkg-config; do command -v $$tool >/dev/null || \

@@ -1,4 +1,4 @@
-//! The GASNet-EX C API and [OpenSHMEM](shmem), translated onto [`gasline_core::raw`].
+//! The GASNet-EX C API and OpenSHMEM, translated onto [`gasline_core::raw`].
 //!
 //! The headers in `include` declare every function here, and the GASNet-EX specification says what
 //! their callers owe. A pointer from C arrives as a reference where it must be valid, as an

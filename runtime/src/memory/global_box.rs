@@ -66,7 +66,7 @@ impl Order {
 ///
 /// The elements are freed when the first handle is dropped, unless it is [leaked](Self::leak), or
 /// when any handle calls [`free`](Self::free). Opening the address then gives
-/// [`Error::StaleAddress`]. Handles that are open keep the memory from being reused.
+/// [`variant@Error::StaleAddress`]. Handles that are open keep the memory from being reused.
 ///
 /// ```
 /// gasline::run(|world| {
@@ -119,7 +119,7 @@ impl Team {
     }
 
     /// A handle to the [`GlobalBox`] that holds `address`, for a round trip to its owner. An address
-    /// that is null, freed or of another type gives [`Error::StaleAddress`].
+    /// that is null, freed or of another type gives [`variant@Error::StaleAddress`].
     #[track_caller]
     pub fn open<T: Element>(&self, address: GlobalAddress) -> Result<GlobalBox<T>> {
         let _call = profile::call("open", Kind::BlockingCall);
@@ -277,7 +277,7 @@ impl<T: Element> GlobalBox<T> {
     }
 
     /// Frees the elements, once this handle's transfers are complete. When it returns, their address
-    /// is stale on every rank. A second free gives [`Error::StaleAddress`].
+    /// is stale on every rank. A second free gives [`variant@Error::StaleAddress`].
     #[track_caller]
     pub fn free(mut self) -> Result<()> {
         let team = &self.allocation.team;

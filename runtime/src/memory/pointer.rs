@@ -76,7 +76,7 @@ pub struct GlobalSlice<'a, T> {
 ///
 /// # Errors
 /// One that is null, or whose memory has been freed, is refused with
-/// [`Error::StaleAddress`](crate::Error::StaleAddress).
+/// [`Error::StaleAddress`](variant@crate::Error::StaleAddress).
 #[repr(C)]
 #[derive(
     Debug,

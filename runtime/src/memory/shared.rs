@@ -133,7 +133,7 @@ impl<T: Element> Shared<T> {
     }
 
     /// The pointer that an address stands for. An address from another allocation, such as one
-    /// that has been freed, gives [`Error::StaleAddress`].
+    /// that has been freed, gives [`variant@Error::StaleAddress`].
     #[track_caller]
     pub fn resolve(&self, address: GlobalAddress) -> Result<GlobalPtr<'_, T>> {
         let rank =

@@ -12,8 +12,8 @@ use crate::messages::recording::Caller;
 use crate::messages::route::Route;
 use crate::{Rank, Result};
 
-/// A sender to a [`Handler`](crate::Handler) or an [`Aggregator`], which holds messages back until
-/// there are enough for a rank. A flush or a drop sends the rest, and so do
+/// A sender to a [`Handler`](crate::Handler) or an [`Aggregator`](crate::Aggregator), which holds
+/// messages back until there are enough for a rank. A flush or a drop sends the rest, and so do
 /// [`quiesce`](crate::Team::quiesce) and the end of the job, on whatever thread they are.
 ///
 /// A clone is another sender, with buffers of its own: give one to each thread.
