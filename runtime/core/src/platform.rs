@@ -8,9 +8,16 @@ use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, ppoll};
+use nix::time::ClockId;
 
 /// A time since start-up, or a span of time, in nanoseconds.
 pub type Nanos = u64;
+
+/// The time since the host started, on which its ranks agree.
+pub(crate) fn host_time() -> Nanos {
+    let time = ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock");
+    Duration::from(time).as_nanos() as Nanos
+}
 
 #[doc(hidden)]
 pub trait Platform: Sync {

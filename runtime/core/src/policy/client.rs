@@ -14,6 +14,7 @@
 use std::cell::Cell;
 
 use super::cpu::Processor;
+use super::pause::FirstPause;
 use super::tuning::{
     ABSENCE, BYTES_PER_REQUEST, NETWORK_POLL, POLLS_IN_STREAM, QUIET_STRIDE, REQUESTS_PER_POLL,
     RETRY, SPIN_POLLS, STEPS_BEHIND, WAKE,
@@ -73,9 +74,7 @@ pub struct Client {
     /// The polls until it next looks at its quiet channels.
     stride: Cell<u32>,
     visits: Cell<u32>,
-    /// Its effort when it began its last wait, and the spin hints with which it did.
-    began: Cell<u32>,
-    first_hints: Cell<u32>,
+    pub first_pause: FirstPause,
     /// When its loop of polls last ended a round.
     last_round: Cell<Nanos>,
     /// The value that it last saw in the rank's sentinel, and the polls for which it may trust that.
@@ -104,8 +103,7 @@ impl Client {
             effort: Cell::new(0),
             next_tick: Cell::new(0),
             last_tick: Cell::new(0),
-            began: Cell::new(0),
-            first_hints: Cell::new(0),
+            first_pause: FirstPause::new(),
             visits: Cell::new(0),
             is_new_period: Cell::new(false),
             polls_rarely: Cell::new(true),
@@ -178,19 +176,6 @@ impl Client {
             self.stride.update(|stride| stride.saturating_sub(1));
             if cost == PollCost::Cheap { Reach::Own } else { Reach::Busy }
         }
-    }
-
-    /// The spin hints, at `most`, for which to pause as a wait begins. How soon a neighbour can answer
-    /// depends on where its core is, so this follows the length of the last waits.
-    #[inline]
-    pub fn first_hints(&self, most: u32) -> u32 {
-        let polls = self.effort().wrapping_sub(self.began.replace(self.effort()));
-        self.first_hints.update(|hints| match polls {
-            0 | 1 => hints.saturating_sub(1),
-            2 => hints,
-            _ => most.min(hints + 1),
-        });
-        self.first_hints.get()
     }
 
     /// It has found work, or begun a new wait.

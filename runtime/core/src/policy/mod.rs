@@ -6,6 +6,7 @@
 //! | [`cpu`] | Does another thread want this processor? |
 //! | [`client`] | What is this thread of the program doing, and so how much need its poll do? |
 //! | [`wait`] | Should a thread that has found nothing spin, yield or sleep? |
+//! | [`pause`] | How soon should a wait first look for its answer? |
 //! | [`standby`] | Should the progress thread work, stand by or sleep? |
 //! | [`packing`] | Should a small operation leave now, or wait for the next? |
 //! | [`tuning`] | The constants of them all |
@@ -13,6 +14,7 @@
 mod client;
 mod cpu;
 mod packing;
+mod pause;
 mod standby;
 pub mod tuning;
 mod wait;

@@ -15,7 +15,7 @@ use super::poll::Scope;
 use crate::Result;
 use crate::collective::Team;
 use crate::event::{Event, Mode, Waiter};
-use crate::platform::{Nanos, unpark_all};
+use crate::platform::{Nanos, host_time, unpark_all};
 use crate::policy::tuning::{
     FIRST_PAUSE, MOST_HINTS, POLLS_PER_QUESTION, RETRY, SHORT_SPIN, SPIN_POLLS, WAKE,
 };
@@ -189,7 +189,8 @@ impl ProgressEngine {
         if wait.begin(client) {
             // What it is for may be a neighbour's put, which no poll would count as work.
             client.note_busy();
-            (0..client.first_hints(self.most_first_hints)).for_each(|_| std::hint::spin_loop());
+            let hints = client.first_pause.hints(self.most_first_hints, host_time);
+            (0..hints).for_each(|_| std::hint::spin_loop());
         } else {
             std::hint::spin_loop();
         }
