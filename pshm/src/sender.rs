@@ -70,6 +70,12 @@ struct Room {
     record: *mut u8,
 }
 
+struct InLane {
+    mailbox: &'static Mailbox,
+    writer: LaneWriter<'static>,
+    record: *mut u8,
+}
+
 enum Ring {
     Lane(LaneWriter<'static>),
     Inbox(Claim<'static>),
@@ -141,15 +147,18 @@ impl Sender {
         len: usize,
         fill: impl FnOnce(*mut u8),
     ) -> bool {
-        // With a branch for each ring, the way to a lane tests nothing twice.
-        if let Some(room) = self.room_in_lane(neighbour, class, len) {
-            self.slot(room, neighbour, class, len).send(fill);
+        // This way makes no `Slot`. Code that would drop one in a panic would keep it out of registers.
+        if let Some(InLane { mailbox, writer, record }) = self.room_in_lane(neighbour, class, len) {
+            fill(record);
+            self.commit_to_lane(writer, class, len, len);
+            self.wake(mailbox, neighbour, class);
             return true;
         }
         std::hint::cold_path();
         let Some(claim) = self.claim_in_inbox(neighbour, class, len) else { return false };
         let room = self.room_in_inbox(neighbour, claim);
-        self.slot(room, neighbour, class, len).send(fill);
+        fill(room.record);
+        self.slot(room, neighbour, class, len).commit(len);
         true
     }
 
@@ -158,7 +167,9 @@ impl Sender {
     #[inline(always)]
     pub fn reserve(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'_>> {
         let room = match self.room_in_lane(neighbour, class, len) {
-            Some(room) => room,
+            Some(InLane { mailbox, writer, record }) => {
+                Room { mailbox, ring: Ring::Lane(writer), record }
+            }
             None if len <= lane::MAX_RECORD => return None,
             None => {
                 let claim = self.inbox(neighbour, class, len).lend(len)?;
@@ -177,12 +188,12 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn room_in_lane(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Room> {
+    fn room_in_lane(&mut self, neighbour: usize, class: Class, len: usize) -> Option<InLane> {
         let is_streaming = self.is_streaming(class);
         let route = &mut self.routes[neighbour][class as usize];
         let mut writer = route.writer(self.lane_flag)?;
         let record = writer.reserve(len, is_streaming)?;
-        Some(Room { mailbox: route.mailbox, record, ring: Ring::Lane(writer) })
+        Some(InLane { mailbox: route.mailbox, writer, record })
     }
 
     #[inline]
@@ -256,6 +267,28 @@ impl Sender {
         }
     }
 
+    /// Publishes the first `len` of the `reserved` bytes.
+    #[inline(always)]
+    fn commit_to_lane(
+        &mut self,
+        mut writer: LaneWriter<'_>,
+        class: Class,
+        len: usize,
+        reserved: usize,
+    ) {
+        let may_open = class == Class::Request && reserved <= MAX_IN_PLACE_REPLY;
+        if !(may_open && self.try_commit_open(&mut writer, len)) {
+            writer.commit(len, reserved, self.is_streaming(class));
+        }
+    }
+
+    #[inline(always)]
+    fn wake(&self, mailbox: &Mailbox, neighbour: usize, class: Class) {
+        if mailbox.armed.take(Reasons::of(class)) {
+            self.neighbourhood.ring(neighbour);
+        }
+    }
+
     /// Publishes a request of one line as an open one, if its thread has been making round trips.
     /// Returns false if it has done nothing.
     #[inline(always)]
@@ -309,32 +342,18 @@ impl Slot<'_> {
         self.room.record
     }
 
-    #[inline(always)]
-    fn send(self, fill: impl FnOnce(*mut u8)) {
-        fill(self.record());
-        let len = self.len;
-        self.commit(len);
-    }
-
     /// Sends the first `len` bytes.
     #[inline(always)]
     pub fn commit(self, len: usize) {
         assert!(len <= self.len, "a record is longer than its slot");
         let Self { sender, room: Room { ring, mailbox, .. }, neighbour, class, .. } = self;
         match ring {
-            Ring::Lane(mut writer) => {
-                let may_open = class == Class::Request && self.len <= MAX_IN_PLACE_REPLY;
-                if !(may_open && sender.try_commit_open(&mut writer, len)) {
-                    writer.commit(len, self.len, sender.is_streaming(class));
-                }
-            }
+            Ring::Lane(writer) => sender.commit_to_lane(writer, class, len, self.len),
             Ring::Inbox(claim) => {
                 claim.commit(len);
                 sender.count_towards_lane(neighbour, class, len);
             }
         }
-        if mailbox.armed.take(Reasons::of(class)) {
-            sender.neighbourhood.ring(neighbour);
-        }
+        sender.wake(mailbox, neighbour, class);
     }
 }

@@ -294,8 +294,7 @@ impl Devices {
                     let target = Target { means: Means::Messages, ..target };
                     transport.net.atomic(
                         &target,
-                        atomic,
-                        std::ptr::null_mut(),
+                        (atomic, std::ptr::null_mut()),
                         Some(done),
                         WhenFull::Queue,
                     )?;

@@ -147,14 +147,16 @@ fn total(pieces: impl Pieces) -> usize {
 #[inline(always)]
 fn total_within(range: Piece, pieces: impl Pieces) -> Option<usize> {
     let mut total = 0usize;
-    let mut signs = 0;
+    // Two words, so that a loop that is not vectorised has no long chain of dependencies.
+    let (mut starts, mut ends) = (0, 0);
     for Piece { address, len } in pieces {
         let offset = address.wrapping_sub(range.address);
         let end = offset.wrapping_add(len);
-        signs |= offset | len | end | range.len.wrapping_sub(end);
+        starts |= offset | len;
+        ends |= end | range.len.wrapping_sub(end);
         total = total.wrapping_add(len);
     }
-    (signs as isize >= 0).then_some(total)
+    ((starts | ends) as isize >= 0).then_some(total)
 }
 
 /// The least range that holds the `remote` pieces, which must have `len` bytes in all.

@@ -110,8 +110,7 @@ impl Rma {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
                     self.transport.net.atomic(
                         &target,
-                        atomic,
-                        fetched,
+                        (atomic, fetched),
                         Some(completion.done),
                         when_full,
                     )?;

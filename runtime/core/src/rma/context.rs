@@ -376,7 +376,9 @@ impl RmaContext {
                         let done = if waits { Some(&mut answered.0) } else { latest };
                         let net = &self.rma.transport.net;
                         // SAFETY: as above.
-                        unsafe { net.atomic(target, atomic, fetched, done, WhenFull::Wait(waiter)) }
+                        unsafe {
+                            net.atomic(target, (atomic, fetched), done, WhenFull::Wait(waiter))
+                        }
                     },
                 )
             }

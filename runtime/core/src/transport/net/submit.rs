@@ -341,14 +341,15 @@ impl Net {
 
     /// By the adapter if `target` is to be reached by RDMA.
     ///
+    /// The pair is a copy, so the caller's own `Atomic` stays in registers on its way to a neighbour.
+    ///
     /// # Safety
     /// The word is in bounds and aligned, and `fetched` null, or else writable until `done` is done.
     #[inline(never)]
     pub unsafe fn atomic(
         &self,
         target: &Target,
-        atomic: Atomic,
-        fetched: *mut u8,
+        (atomic, fetched): (Atomic, *mut u8),
         done: Option<&mut Event>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
