@@ -53,9 +53,10 @@ impl Pool {
     }
 
     /// Makes a buffer that [`suits`](Self::suits) one of those that are out, and leaves an empty one
-    /// in its place.
+    /// in its place. That is of the same class: a smaller one would be grown and brought back, and
+    /// the large ones would pile up here.
     pub fn exchange(&mut self, buffer: &mut Vec<u8>) -> Vec<u8> {
-        let empty = self.take(buffer.len());
+        let empty = self.take(SMALLEST << class(buffer.capacity()));
         self.lent = self.lent - empty.capacity() + buffer.capacity();
         std::mem::replace(buffer, empty)
     }
@@ -74,4 +75,16 @@ impl Pool {
 
 fn class(size: usize) -> usize {
     (size / SMALLEST).ilog2() as usize
+}
+
+#[test]
+fn exchanges_leave_no_more_spare_buffers_than_were_out_at_once() {
+    let (mut pool, mut buffer) = (Pool::new(16 << 20), Vec::new());
+    for _ in 0..100 {
+        buffer.reserve(64 << 10);
+        buffer.resize(20 << 10, 0);
+        let sent = pool.exchange(&mut buffer);
+        pool.give(sent);
+    }
+    assert_eq!((pool.lent, pool.spare), (0, 64 << 10));
 }
