@@ -64,15 +64,9 @@ pub struct Slot<'a> {
     class: Class,
 }
 
-struct Room {
+struct Room<R = Ring> {
     mailbox: &'static Mailbox,
-    ring: Ring,
-    record: *mut u8,
-}
-
-struct InLane {
-    mailbox: &'static Mailbox,
-    writer: LaneWriter<'static>,
+    ring: R,
     record: *mut u8,
 }
 
@@ -148,9 +142,9 @@ impl Sender {
         fill: impl FnOnce(*mut u8),
     ) -> bool {
         // This way makes no `Slot`. Code that would drop one in a panic would keep it out of registers.
-        if let Some(InLane { mailbox, writer, record }) = self.room_in_lane(neighbour, class, len) {
+        if let Some(Room { mailbox, ring, record }) = self.room_in_lane(neighbour, class, len) {
             fill(record);
-            self.commit_to_lane(writer, class, len, len);
+            self.commit_to_lane(ring, class, len, len);
             self.wake(mailbox, neighbour, class);
             return true;
         }
@@ -167,8 +161,8 @@ impl Sender {
     #[inline(always)]
     pub fn reserve(&mut self, neighbour: usize, class: Class, len: usize) -> Option<Slot<'_>> {
         let room = match self.room_in_lane(neighbour, class, len) {
-            Some(InLane { mailbox, writer, record }) => {
-                Room { mailbox, ring: Ring::Lane(writer), record }
+            Some(Room { mailbox, ring, record }) => {
+                Room { mailbox, ring: Ring::Lane(ring), record }
             }
             None if len <= lane::MAX_RECORD => return None,
             None => {
@@ -188,12 +182,17 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn room_in_lane(&mut self, neighbour: usize, class: Class, len: usize) -> Option<InLane> {
+    fn room_in_lane(
+        &mut self,
+        neighbour: usize,
+        class: Class,
+        len: usize,
+    ) -> Option<Room<LaneWriter<'static>>> {
         let is_streaming = self.is_streaming(class);
         let route = &mut self.routes[neighbour][class as usize];
         let mut writer = route.writer(self.lane_flag)?;
         let record = writer.reserve(len, is_streaming)?;
-        Some(InLane { mailbox: route.mailbox, writer, record })
+        Some(Room { mailbox: route.mailbox, ring: writer, record })
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use crate::event::{Completion, Event, Local, Waiter, WhenFull};
 use crate::layout::{Direction, Pair, Piece, Run, Span, pairs};
 use crate::memory::{Location, Region, SegmentView};
 use crate::transport::Place;
-use crate::transport::net::{Means, Target, Tracking};
+use crate::transport::net::{AtomicRequest, Means, Target, Tracking};
 use crate::transport::record::OwnedRecord;
 use crate::{Error, Result};
 
@@ -294,7 +294,7 @@ impl Devices {
                     let target = Target { means: Means::Messages, ..target };
                     transport.net.atomic(
                         &target,
-                        (atomic, std::ptr::null_mut()),
+                        AtomicRequest { atomic, fetched: std::ptr::null_mut() },
                         Some(done),
                         WhenFull::Queue,
                     )?;

@@ -460,13 +460,13 @@ impl Regions {
             let view = *views.get(rank as usize)?;
             return Some(Found { region: 0, view, offset: 0, is_on_device: false });
         }
-        // If the call returned a `Found`, that of the way above would go through memory too.
-        let (region, view, is_on_device) = self.lookup_named(rank, id)?;
+        // If the call's `Found` were passed on whole, that of the way above would go through memory too.
+        let Found { region, view, is_on_device, .. } = self.lookup_named(rank, id)?;
         Some(Found { region, view, offset: 0, is_on_device })
     }
 
     #[inline(never)]
-    fn lookup_named(&self, rank: Rank, id: RegionId) -> Option<(RegionId, SegmentView, bool)> {
+    fn lookup_named(&self, rank: Rank, id: RegionId) -> Option<Found> {
         self.read(|entries| {
             let name = if id < FIRST_WINDOW { id & ENDPOINT } else { id };
             let is_meant = |found: &&Named| id == name || id == found.id;
@@ -474,7 +474,8 @@ impl Regions {
             if matches!(&region.backing, Backing::Neighbour(shared) if !shared.is_alive()) {
                 return None;
             }
-            Some((*id, region.view, region.device().is_some()))
+            let is_on_device = region.device().is_some();
+            Some(Found { region: *id, view: region.view, offset: 0, is_on_device })
         })
     }
 

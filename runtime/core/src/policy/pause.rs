@@ -9,19 +9,8 @@
 
 use std::cell::Cell;
 
+use super::tuning::{PAUSE_MARGIN, PAUSE_SLOT, SLOTS_PER_TRIAL, WAITS_PER_BATCH};
 use crate::platform::Nanos;
-
-/// The waits that are timed together, so that reading the clock costs little.
-const BATCH: u32 = 64;
-
-/// The length of a trial: several batches of round trips between neighbours.
-const SLOT: Nanos = 1 << 16;
-
-/// One slot in this many is a trial.
-const SLOTS_PER_TRIAL: Nanos = 32;
-
-/// Another pause must save this part of the time, so that noise does not choose.
-const MARGIN: Nanos = 32;
 
 pub struct FirstPause {
     waits: Cell<u32>,
@@ -51,7 +40,7 @@ impl FirstPause {
     #[inline]
     pub fn hints(&self, most: u32, now: impl FnOnce() -> Nanos) -> u32 {
         self.waits.update(|waits| waits.wrapping_add(1));
-        if self.waits.get().is_multiple_of(BATCH) {
+        if self.waits.get().is_multiple_of(WAITS_PER_BATCH) {
             self.end_batch(most, now());
         }
         self.hints.get()
@@ -61,13 +50,13 @@ impl FirstPause {
     fn end_batch(&self, most: u32, now: Nanos) {
         let began = self.began.replace(now);
         self.quickest.update(|quickest| quickest.min(now - began));
-        let slot = now / SLOT;
-        if slot == began / SLOT {
+        let slot = now / PAUSE_SLOT;
+        if slot == began / PAUSE_SLOT {
             return;
         }
         let quickest = self.quickest.replace(Nanos::MAX);
         let before = self.before.replace(quickest);
-        if quickest < before - before / MARGIN {
+        if quickest < before - before / PAUSE_MARGIN {
             self.best.set(self.hints.get());
         }
         self.hints.set(match slot % SLOTS_PER_TRIAL {
@@ -88,7 +77,7 @@ mod tests {
             ranks[1].waits.set(offset);
             let mut now = 0;
             for latency in [2, 6, 0, 3] {
-                let end = now + 10 * SLOTS_PER_TRIAL * SLOT;
+                let end = now + 10 * SLOTS_PER_TRIAL * PAUSE_SLOT;
                 while now < end {
                     let [a, b] = ranks.each_ref().map(|rank| rank.hints(8, || now));
                     let delay = if a.min(b) < latency { 40 } else { 0 };

@@ -32,6 +32,18 @@ const MILLISECOND: u64 = 1000 * MICROSECOND;
 /// The most spin hints in a pause. Where a hint does nothing, no number of them would make one.
 pub const MOST_HINTS: u32 = 16;
 
+/// A first pause is timed over this many waits, so that reading the clock costs little.
+pub const WAITS_PER_BATCH: u32 = 64;
+
+/// How long one first pause is used: for several batches of round trips between neighbours.
+pub const PAUSE_SLOT: u64 = 1 << 16;
+
+/// One slot in this many tries another first pause.
+pub const SLOTS_PER_TRIAL: u64 = 32;
+
+/// Another first pause must save this part of the time, so that noise does not choose.
+pub const PAUSE_MARGIN: u64 = 32;
+
 /// To ask which members a barrier waits for takes a lock, so one answer serves this many polls.
 pub const POLLS_PER_QUESTION: u32 = 8;
 

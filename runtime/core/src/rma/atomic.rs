@@ -8,7 +8,7 @@ use crate::layout::Piece;
 use crate::memory::{Found, Location, apply_atomic};
 use crate::thread::Thread;
 use crate::transport::Place;
-use crate::transport::net::{Means, Target};
+use crate::transport::net::{AtomicRequest, Means, Target};
 use crate::{Error, Result};
 
 /// A type and a set of operations, for which one mechanism is chosen: the adapter's atomics or the
@@ -110,7 +110,7 @@ impl Rma {
                     let when_full = WhenFull::new(completion.mode, self.waiter);
                     self.transport.net.atomic(
                         &target,
-                        (atomic, fetched),
+                        AtomicRequest { atomic, fetched },
                         Some(completion.done),
                         when_full,
                     )?;

@@ -24,7 +24,7 @@ use crate::memory::{Location, apply_atomic};
 use crate::policy::tuning::UNAWAITED;
 use crate::thread::Thread;
 use crate::transport::Place;
-use crate::transport::net::{MAX_COPIED, Means, RemoteCompletion, Target, Tracking};
+use crate::transport::net::{AtomicRequest, MAX_COPIED, Means, RemoteCompletion, Target, Tracking};
 use crate::{Rank, Result};
 
 /// What a write needs in order to follow earlier ones to its peer, from the least to the most.
@@ -375,10 +375,9 @@ impl RmaContext {
                     |target, latest| {
                         let done = if waits { Some(&mut answered.0) } else { latest };
                         let net = &self.rma.transport.net;
+                        let request = AtomicRequest { atomic, fetched };
                         // SAFETY: as above.
-                        unsafe {
-                            net.atomic(target, (atomic, fetched), done, WhenFull::Wait(waiter))
-                        }
+                        unsafe { net.atomic(target, request, done, WhenFull::Wait(waiter)) }
                     },
                 )
             }

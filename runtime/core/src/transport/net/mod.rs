@@ -50,6 +50,7 @@ use self::registration::Registrations;
 pub(crate) use self::remainder::Rest;
 pub(crate) use self::scattered::Scattered;
 pub(crate) use self::streams::{RemoteCompletion, Tracking};
+pub(crate) use self::submit::AtomicRequest;
 use super::Doorbell;
 use crate::Rank;
 use crate::hot_lock::HotLock;

@@ -101,6 +101,13 @@ impl Streams {
     }
 }
 
+/// An atomic, and where the old value goes. It holds a copy, so the caller's own `Atomic` stays in
+/// registers on its way to a neighbour.
+pub(crate) struct AtomicRequest {
+    pub atomic: Atomic,
+    pub fetched: *mut u8,
+}
+
 impl Net {
     /// Takes the lock once there is room for an operation to `rank`.
     #[inline(always)]
@@ -341,15 +348,13 @@ impl Net {
 
     /// By the adapter if `target` is to be reached by RDMA.
     ///
-    /// The pair is a copy, so the caller's own `Atomic` stays in registers on its way to a neighbour.
-    ///
     /// # Safety
     /// The word is in bounds and aligned, and `fetched` null, or else writable until `done` is done.
     #[inline(never)]
     pub unsafe fn atomic(
         &self,
         target: &Target,
-        (atomic, fetched): (Atomic, *mut u8),
+        AtomicRequest { atomic, fetched }: AtomicRequest,
         done: Option<&mut Event>,
         when_full: WhenFull<'_>,
     ) -> Result<()> {
