@@ -456,8 +456,13 @@ impl Regions {
     /// A whole region. An endpoint's number alone finds its latest segment.
     #[inline(always)]
     pub fn lookup(&self, rank: Rank, id: RegionId) -> Option<Found> {
-        if let (0, Some(views)) = (id, self.attached.get()) {
-            let view = *views.get(rank as usize)?;
+        self.lookup_with(self.attached(), rank, id)
+    }
+
+    /// The same for a caller that has the table of [`attached`](Self::attached) segments at hand.
+    #[inline(always)]
+    pub fn lookup_with(&self, attached: &[SegmentView], rank: Rank, id: RegionId) -> Option<Found> {
+        if let (0, Some(&view)) = (id, attached.get(rank as usize)) {
             return Some(Found { region: 0, view, offset: 0, is_on_device: false });
         }
         // If the call's `Found` were passed on whole, that of the way above would go through memory too.

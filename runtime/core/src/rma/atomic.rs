@@ -134,7 +134,7 @@ impl Rma {
         }
         check_alignment("atomic", address, ty)?;
         let range = Piece { address, len: ty.size() };
-        Ok(match self.transport.place("atomic", at, range, domain.native.then_some(0))? {
+        Ok(match self.place("atomic", at, range, domain.native.then_some(0))? {
             _ if domain.native => Place::Far(self.through_adapter(at, range)?),
             Place::Far(target) => Place::Far(Target { means: Means::Messages, ..target }),
             mapped => mapped,

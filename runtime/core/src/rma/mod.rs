@@ -6,6 +6,7 @@ mod scattered;
 mod shape;
 
 use std::ffi::c_void;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 
@@ -23,7 +24,7 @@ use crate::am::ActiveMessages;
 use crate::device::{Devices, StreamWork};
 use crate::event::{Completion, Local, Mode, Waiter, WhenFull};
 use crate::layout::{Direction, MAX_PACKED_ELEMENT, Piece, Run};
-use crate::memory::Location;
+use crate::memory::{Location, SegmentView};
 use crate::thread::Thread;
 use crate::transport::net::{MAX_SHARED, RemoteCompletion, Target, Tracking};
 use crate::transport::{Place, Transport};
@@ -76,6 +77,9 @@ pub(crate) struct Rma {
     pub am: &'static ActiveMessages,
     pub devices: &'static Devices,
     pub waiter: &'static dyn Waiter,
+    /// The transport's table of attached segments, two loads nearer. A processor may hold back every
+    /// load until the address of an earlier store is known, so each load on the way to it delays a put.
+    pub attached: OnceLock<&'static [SegmentView]>,
 }
 
 /// What every kind of put and get has.
@@ -110,6 +114,19 @@ fn fence_after(direction: Direction) {
 }
 
 impl Rma {
+    #[inline(always)]
+    fn place(
+        &self,
+        call: &'static str,
+        at: Location,
+        range: Piece,
+        channel: Option<usize>,
+    ) -> Result<Place> {
+        let attached =
+            self.attached.get().copied().unwrap_or_else(|| self.transport.regions.attached());
+        self.transport.place_with(attached, call, at, range, channel)
+    }
+
     /// Starts a contiguous transfer between any kinds of memory.
     #[inline(never)]
     pub unsafe fn contiguous(
@@ -165,7 +182,7 @@ impl Rma {
         }
         // SAFETY: the remote range is checked, and the caller vouches for the local one.
         unsafe {
-            match self.transport.place(call, at, range, None)? {
+            match self.place(call, at, range, None)? {
                 Place::Mapped(remote) => direction.copy(local, remote, range.len),
                 Place::Far(target) => {
                     return self.contiguous_far(direction, &target, local, range.len, completion);

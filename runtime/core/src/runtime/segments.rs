@@ -31,7 +31,9 @@ impl Runtime {
         prepare: impl FnOnce(SegmentView),
     ) -> Result<SegmentView> {
         Thread::client("attach")?;
-        self.segments.attach(&self.world, len, prepare)
+        let own = self.segments.attach(&self.world, len, prepare)?;
+        self.rma.attached.get_or_init(|| self.attached_segments());
+        Ok(own)
     }
 
     /// Collective, in place of [`attach`](Self::attach): makes all of each rank's memory the segment of

@@ -59,7 +59,7 @@ pub(crate) fn assemble(
         world: Team::world(transport.topology),
         transport,
         am,
-        rma: Rma { transport, am, devices, waiter },
+        rma: Rma { transport, am, devices, waiter, attached: Default::default() },
         collectives,
         segments: Segments {
             transport,

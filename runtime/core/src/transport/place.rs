@@ -3,7 +3,7 @@
 use super::Transport;
 use super::net::{Means, Target};
 use crate::layout::Piece;
-use crate::memory::{Location, RegionId};
+use crate::memory::{Location, RegionId, SegmentView};
 use crate::{Error, Rank, Result};
 
 /// Where the bytes of a checked range are.
@@ -22,7 +22,20 @@ impl Transport {
         range: Piece,
         channel: Option<usize>,
     ) -> Result<Place> {
-        if let Some(found) = self.regions.lookup(at.rank, at.endpoint.into())
+        self.place_with(self.regions.attached(), call, at, range, channel)
+    }
+
+    /// The same for a caller that has the table of attached segments at hand.
+    #[inline(always)]
+    pub fn place_with(
+        &'static self,
+        attached: &[SegmentView],
+        call: &'static str,
+        at: Location,
+        range: Piece,
+        channel: Option<usize>,
+    ) -> Result<Place> {
+        if let Some(found) = self.regions.lookup_with(attached, at.rank, at.endpoint.into())
             && let Some(offset) = found.view.offset_of(range.address, range.len)
             && !found.is_on_device
         {
