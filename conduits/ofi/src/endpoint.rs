@@ -154,7 +154,7 @@ impl Endpoint {
             try_port(port)?;
             Rc::get_mut(&mut info).expect("no endpoint has it").set_port(port);
             let opened = Self::create(domain, &info, depth, ranks);
-            // Another rank may have come between, and providers report that in different ways.
+            // Another program may have come between, and providers report that in different ways.
             opened.as_ref().map_or_else(|_| try_port(port), |_| Ok(())).map(|()| opened)
         });
         opened.map_err(|cause| Error::Local(format!("cannot open an endpoint on {ip}: {cause}")))?

@@ -5,6 +5,9 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixDatagram};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::socket::{
@@ -14,6 +17,9 @@ use nix::sys::socket::{
 
 use crate::ports;
 
+/// How long a search waits for the [claims](claim) of others, one of which may have been stopped.
+const PATIENCE: Duration = Duration::from_secs(10);
+
 /// Calls `open` with ports of `GASLINE_PORTS` until one is not in use. If that is unset, the port
 /// is 0, which leaves the choice to the kernel.
 pub fn with_free_port<T>(mut open: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
@@ -21,6 +27,12 @@ pub fn with_free_port<T>(mut open: impl FnMut(u16) -> io::Result<T>) -> io::Resu
         Some(range) => search(range, open),
         None => open(0),
     }
+}
+
+/// Keeps other searches from `port` until it is dropped. Taking a port has several steps, so two that
+/// try at once can both fail, and leave it free. Like the port, the name belongs to the network namespace.
+fn claim(port: u16) -> io::Result<UnixDatagram> {
+    UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(format!("gasline-port-{port}"))?)
 }
 
 fn search<T>(
@@ -32,14 +44,25 @@ fn search<T>(
     let first = range.start();
     let last = range.end();
     let mut trouble = "are all in use; widen the range";
-    for port in range.clone().cycle().skip(start).take(range.len()) {
-        match open(port) {
-            Err(cause) if cause.kind() == ErrorKind::AddrInUse => {}
-            Err(cause) if cause.kind() == ErrorKind::PermissionDenied && port < 1024 => {
-                trouble = "are in use or reserved for root; choose ports from 1024";
+    let mut untried = Vec::from_iter(range.clone().cycle().skip(start).take(range.len()));
+    let deadline = Instant::now() + PATIENCE;
+    while !untried.is_empty() {
+        for port in std::mem::take(&mut untried) {
+            let claim = claim(port);
+            let is_contested = claim.as_ref().is_err_and(|it| it.kind() == ErrorKind::AddrInUse);
+            if is_contested && Instant::now() < deadline {
+                untried.push(port);
+                continue;
             }
-            outcome => return outcome,
+            match open(port) {
+                Err(cause) if cause.kind() == ErrorKind::AddrInUse => {}
+                Err(cause) if cause.kind() == ErrorKind::PermissionDenied && port < 1024 => {
+                    trouble = "are in use or reserved for root; choose ports from 1024";
+                }
+                outcome => return outcome,
+            }
         }
+        std::thread::sleep(Duration::from_millis(1));
     }
     let text = format!("the ports of GASLINE_PORTS={first}-{last} {trouble}");
     Err(io::Error::new(ErrorKind::AddrInUse, text))
@@ -117,6 +140,9 @@ pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::SeqCst;
+
     use super::*;
 
     #[test]
@@ -125,6 +151,24 @@ mod tests {
             let open = |port| (port == free).then_some(port).ok_or(ErrorKind::AddrInUse.into());
             assert_eq!(search(65530..=65535, open).unwrap(), free);
         }
+    }
+
+    #[test]
+    fn a_port_that_another_search_is_trying_is_tried_afterwards() {
+        let is_being_tried = AtomicBool::new(false);
+        let second = || search(65520..=65520, |_| Ok(is_being_tried.load(SeqCst)));
+        std::thread::scope(|scope| {
+            let mut other = None;
+            let first = search(65520..=65520, |_| {
+                is_being_tried.store(true, SeqCst);
+                other = Some(scope.spawn(second));
+                std::thread::sleep(Duration::from_millis(200));
+                is_being_tried.store(false, SeqCst);
+                Err::<(), _>(ErrorKind::AddrInUse.into())
+            });
+            assert!(first.is_err());
+            assert!(!other.unwrap().join().unwrap().unwrap());
+        });
     }
 
     #[test]

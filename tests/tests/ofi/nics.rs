@@ -2,10 +2,10 @@
 
 use gasline_tests::{Job, program};
 
-use crate::PROVIDERS;
 use crate::cluster::Cluster;
 use crate::cluster::Network;
 use crate::jobs::{on, refused};
+use crate::{PROVIDERS, c_library};
 
 const INTERFACES: [&str; 3] = ["eth0", "eth1", "eth2"];
 
@@ -69,4 +69,37 @@ fn listening_sockets_keep_to_the_range_of_ports() {
     let job = job.flags(["--no-pshm"]).env("GASLINE_PORTS", "20000-20002");
     let job = job.offline();
     refused(job.run(), &["GASLINE_PORTS=20000-20002", "widen the range"]);
+}
+
+/// Pauses after each step of taking a port, as a rank does that loses its processor there.
+const SLOW_PORTS: &str = r"
+#include <errno.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+static int after_a_pause(int status) {
+    int cause = errno;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    usleep(now.tv_nsec / 100 % 100 * 200);
+    errno = cause;
+    return status;
+}
+int bind(int socket, const void *address, unsigned len) {
+    return after_a_pause(syscall(SYS_bind, socket, address, len));
+}
+int listen(int socket, int backlog) { return after_a_pause(syscall(SYS_listen, socket, backlog)); }
+";
+
+#[test]
+fn ranks_that_try_a_port_at_once_need_none_to_spare() {
+    let slow = format!("LD_PRELOAD={}", c_library::build("slow.so", SLOW_PORTS, &[]).display());
+    let case = |provider| {
+        for _ in 0..4 {
+            let job = on(provider, Job::new(8, "env")).flags(["--no-pshm"]).arg(&slow);
+            let job = job.arg(program("network-ranks")).arg("sparse");
+            job.env("GASLINE_PORTS", "20000-20023").offline().run().succeeded();
+        }
+    };
+    std::thread::scope(|scope| PROVIDERS.map(|provider| _ = scope.spawn(move || case(provider))));
 }
