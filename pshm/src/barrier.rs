@@ -23,7 +23,7 @@ pub const OPEN_ROUNDS: usize = 8;
 /// Twice that, so that all have finished with a round's entries before any can write them again.
 const ROUNDS: usize = 2 * OPEN_ROUNDS;
 
-const PLACES: usize = if cfg!(test) { 2 } else { 256 };
+pub(crate) const PLACES: usize = if cfg!(test) { 2 } else { 256 };
 const ENTRIES: usize = if cfg!(test) { PLACES * ROUNDS * 4 } else { 32_000 };
 
 /// One member's arrival in one round. One thread at a time writes it, and any may read it.
@@ -142,6 +142,8 @@ fn closed_by(group: u64) -> u64 {
 
 /// One member's hold on its group's place.
 pub struct SharedBarrier {
+    /// The number of the place.
+    pub(crate) index: usize,
     place: &'static Place,
     entries: &'static [Entry],
     member: Member,
@@ -166,7 +168,7 @@ impl Barriers {
             _ => order.find(|index| self.places[*index].try_claim(member))?,
         };
         let entries = &self.entries[index * size..][..ROUNDS * stride(member.of)];
-        Some(SharedBarrier { place: &self.places[index], entries, member })
+        Some(SharedBarrier { index, place: &self.places[index], entries, member })
     }
 }
 
@@ -179,7 +181,7 @@ impl SharedBarrier {
 
     /// For a member that has finished its last round. The last to leave gives the place back.
     pub fn leave(self) {
-        let Self { place, entries, member } = self;
+        let Self { place, entries, member, .. } = self;
         if place.leavers.fetch_add(1, AcqRel) as usize + 1 == member.of {
             entries.iter().for_each(|entry| entry.mark.store(0, Relaxed));
             place.leavers.store(0, Relaxed);

@@ -12,7 +12,7 @@
 //! | `lane`, `inbox`, `line` | the two kinds of ring |
 //! | `in_place` | a reply that is written over its request |
 //! | `lease`, `fence` | passing a lane from one thread to another |
-//! | `doorbell`, `barrier`, `copy` | waking a rank; barriers that carry a value; a copy that tolerates races |
+//! | `doorbell`, `barrier`, `parcels`, `copy` | waking a rank; barriers that carry a value, or more; a copy that tolerates races |
 //! | `process`, `core_file`, `statics` | a neighbour's private memory; what a core file holds; sharing global variables |
 
 mod barrier;
@@ -31,6 +31,7 @@ mod memory;
 mod models;
 mod neighbourhood;
 mod padded;
+mod parcels;
 mod process;
 mod reader;
 mod sender;
@@ -50,6 +51,7 @@ pub use memory::{
 };
 pub use neighbourhood::{Address, Invitation, Neighbourhood};
 pub use padded::CachePadded;
+pub use parcels::Parcels;
 pub use process::Process;
 pub use reader::Mark;
 pub use sender::{Sender, Slot};

@@ -30,6 +30,7 @@ use crate::lease::{Applicant, Contender, Flag, Leased, Ticket};
 use crate::line::{Record, prefetch_for_write};
 use crate::mailbox::{Class, FLAGS, MAILBOX_BYTES, Mailbox, PauseBit, Workspace};
 use crate::memory::{Mapping, nameless_file, pool_file, populate, prefer_node};
+use crate::parcels::Parcels;
 use crate::reader::{Mark, Reader};
 
 /// A random number that names a rank's sockets on its host.
@@ -67,6 +68,7 @@ impl Invitation {
             let mut files = vec![
                 nameless_file("gasline-queues")?,
                 nameless_file("gasline-collectives")?,
+                nameless_file("gasline-parcels")?,
                 nameless_file("gasline-segments")?,
             ];
             // A kernel may have no hugetlbfs.
@@ -83,17 +85,21 @@ impl Invitation {
         } else {
             take(&connect(addresses[0])?)?
         };
-        let pool = files.split_off(3).pop();
-        let [queues, workspaces, segments] = files.try_into().expect("there are at least three");
-        // SAFETY: both types are valid when zeroed, and change only through atomics and cells.
+        let pool = files.split_off(4).pop();
+        let [queues, workspaces, parcels, segments] =
+            files.try_into().expect("there are at least four");
+        // SAFETY: these types are valid when zeroed, and change only through atomics and cells.
         let mailboxes: &[Mailbox] = unsafe { map_each(&queues, addresses.len()) }?;
         // SAFETY: as above.
         let workspaces = unsafe { map_each(&workspaces, addresses.len()) }?;
+        // SAFETY: as above.
+        let parcels = unsafe { map_each(&parcels, addresses.len()) }?;
         let can_fence = fence::register(Scope::Process);
         Ok(Neighbourhood {
             own: &mailboxes[index],
             mailboxes,
             workspaces,
+            parcels,
             readers: Class::ALL.map(|_| Reader::new(can_fence)),
             watches_used: AtomicUsize::new(0),
             flags_claimed: (0..FLAGS / 2).map(|_| AtomicBool::new(false)).collect(),
@@ -142,7 +148,7 @@ fn give(mut stream: UnixStream, files: &[File]) -> io::Result<()> {
 }
 
 fn take(stream: &UnixStream) -> io::Result<Vec<File>> {
-    let mut space = nix::cmsg_space!([RawFd; 4]);
+    let mut space = nix::cmsg_space!([RawFd; 5]);
     loop {
         let mut byte = [0];
         let mut buffers = [IoSliceMut::new(&mut byte)];
@@ -167,6 +173,7 @@ pub struct Neighbourhood {
     own: &'static Mailbox,
     mailboxes: &'static [Mailbox],
     workspaces: &'static [Workspace],
+    parcels: &'static [Parcels],
     readers: [Reader; 3],
     /// How many of the watches have ever had a sender. Only those are polled.
     watches_used: AtomicUsize,
@@ -213,6 +220,11 @@ impl Neighbourhood {
     /// The barriers of the groups whose first member is `neighbour`.
     pub fn barriers(&self, neighbour: usize) -> &'static Barriers {
         &self.workspaces[neighbour].barriers
+    }
+
+    /// The parcels of those groups.
+    pub fn parcels(&self, neighbour: usize) -> &'static Parcels {
+        &self.parcels[neighbour]
     }
 
     /// The [`STAGING_BYTES`](crate::STAGING_BYTES) that only `neighbour` writes.

@@ -1,4 +1,5 @@
-//! Collectives. They go the [direct](super::direct) way or the core's, and need no work arrays.
+//! Collectives. They need no work arrays. Among a [few](super::few) neighbours, short ones take one meeting and
+//! long ones go the [direct](super::direct) way. The rest are the core's.
 
 use std::ffi::c_int;
 
@@ -6,7 +7,6 @@ use gasline_core::Rank;
 use gasline_core::extension::{Call, Extension, Name, Scan, Unbounded, Varying};
 use gasline_core::raw::{self, AtomicOp, AtomicType, Event, Team, UserOperator};
 
-use super::direct::Shared;
 use super::job::Pe;
 use super::rma::{Side, Strided, copy_blocks};
 use super::team::TeamHandle;
@@ -40,6 +40,12 @@ impl Member {
         }
     }
 
+    /// Refuses null buffers, as the core's collectives do.
+    #[inline(always)]
+    fn require(&self, call: Call, buffers: [*const u8; 2]) {
+        call.check_buffers(&buffers, 1).or_fail(self.site);
+    }
+
     /// The bytes of a block of `len` from each member.
     fn each(&self, len: usize) -> usize {
         bytes_of(self.site, len, self.team.size() as usize)
@@ -53,7 +59,6 @@ impl Member {
     }
 
     /// A barrier that also combines the members' `words`.
-    #[inline(always)]
     pub fn combine(&self, words: &mut [u64; 3], op: AtomicOp) {
         let count = words.len();
         let at = words.as_mut_ptr().cast();
@@ -104,19 +109,30 @@ extern "C" fn gaslinei_shmem_broadcast(
             format_args!("PE_root is {root}; give its number among the members, from 0 to {last}"),
         );
     }
+    let root = root as Rank;
     let len = bytes_of(site, count, size);
     member.check(destination, len);
     member.check(source, len);
     // A root's source is not written, even as its destination.
-    let is_spared = !writes_root && team.rank() == root as Rank;
+    let is_spared = !writes_root && team.rank() == root;
     let buffers = (if is_spared { source.cast_mut() } else { destination }, source);
-    if let Some(shared) = member.shared(destination, len).filter(|it| it.suits_broadcast(len)) {
-        // SAFETY: the program has the buffers.
-        unsafe { shared.broadcast(root as Rank, buffers.0, source, len) };
-        return 0;
+    if let Some(few) = member.few() {
+        let call = Call::checked(Name::Broadcast, team, root, size, count).or_fail(site);
+        if few.fits(len) {
+            let read = if team.rank() == root { source } else { destination };
+            member.require(call, [buffers.0, read]);
+            // SAFETY: the program has the buffers.
+            unsafe { few.broadcast(call, root, buffers.0, source) };
+            return 0;
+        }
+        if let Some(shared) = few.shared(destination, len).filter(|it| it.suits_broadcast(len)) {
+            // SAFETY: as above.
+            unsafe { shared.broadcast(call, root, buffers.0, source) };
+            return 0;
+        }
     }
     // SAFETY: as above.
-    member.run(|done| unsafe { pe.runtime.broadcast(team, root as Rank, buffers, len, done) })
+    member.run(|done| unsafe { pe.runtime.broadcast(team, root, buffers, len, done) })
 }
 
 #[unsafe(no_mangle)]
@@ -133,16 +149,17 @@ extern "C" fn gaslinei_shmem_collect(
     let source = source.get(bytes_of(site, count, size));
     member.check(destination, source.len());
     member.check(source.as_ptr(), source.len());
-    let collect = |shared: Shared<'_>| {
-        // SAFETY: the program has the source.
-        unsafe { shared.collect(source.as_ptr(), source.len()) }
-    };
-    if member.shared(destination, 0).is_some_and(collect) {
-        return 0;
+    if let Some(few) = member.few() {
+        // SAFETY: the program has room for all the blocks.
+        let Err(lengths) = (unsafe { few.collect(destination, source) }) else { return 0 };
+        if let Some(shared) = few.shared(destination, 0) {
+            shared.collect(source, lengths);
+            return 0;
+        }
     }
     let varying =
         Varying { collectives: runtime.collectives(), team: member.team, waiter: runtime.waiter() };
-    // SAFETY: the program has room for all the blocks.
+    // SAFETY: as above.
     varying.allgather(source, &mut unsafe { Unbounded::new(destination) }).or_fail(site);
     0
 }
@@ -158,12 +175,22 @@ extern "C" fn gaslinei_shmem_fcollect(
 ) -> c_int {
     let member = Member::enter(team, site);
     let len = bytes_of(site, count, size);
-    member.check(destination, member.each(len));
+    let total = member.each(len);
+    member.check(destination, total);
     member.check(source, len);
-    if let Some(shared) = member.shared(destination, member.each(len)) {
-        // SAFETY: the program has the source.
-        unsafe { shared.exchange(source, 0, len) };
-        return 0;
+    if let Some(few) = member.few() {
+        let call = Call::of_blocks(Name::Allgather, member.team, 0, len).or_fail(site);
+        member.require(call, [destination, source]);
+        if few.fits(len) {
+            // SAFETY: the program has the buffers.
+            unsafe { few.exchange(call, destination, source, 0) };
+            return 0;
+        }
+        if let Some(shared) = few.shared(destination, total) {
+            // SAFETY: as above.
+            unsafe { shared.exchange(call, source, 0) };
+            return 0;
+        }
     }
     // SAFETY: the program has the buffers.
     member.run(|done| unsafe {
@@ -178,10 +205,17 @@ extern "C" fn gaslinei_shmem_alltoall(team: TeamHandle, strided: &Strided, site:
     let &Strided { count, size, .. } = strided;
     let len = bytes_of(site, count, size);
     let total = member.each(len);
-    let exchange = |buffers| {
-        let call = Call::of_blocks(Name::AllToAll, member.team, 0, len).or_fail(site);
+    let call = Call::of_blocks(Name::AllToAll, member.team, 0, len).or_fail(site);
+    let few = member.few();
+    let exchange = |buffers: (*mut u8, *const u8)| {
+        if let Some(few) = few.filter(|few| few.fits(total)) {
+            member.require(call, [buffers.0, buffers.1]);
+            // SAFETY: each buffer has a block for each member.
+            unsafe { few.exchange(call, buffers.0, buffers.1, len) };
+            return 0;
+        }
         let collectives = member.pe.runtime.collectives();
-        // SAFETY: each buffer has a block for each member.
+        // SAFETY: as above.
         member.run(|done| unsafe {
             collectives
                 .start(member.team, call, None, done, |plan| plan.all_to_all_equal(buffers, len))
@@ -199,11 +233,12 @@ extern "C" fn gaslinei_shmem_alltoall(team: TeamHandle, strided: &Strided, site:
         && is_dense(source)
         && (destination.lowest.abs_diff(source.lowest) >= total)
     {
-        let Some(shared) = member.shared(destination.first, total) else {
+        let long = few.filter(|few| !few.fits(total));
+        let Some(shared) = long.and_then(|few| few.shared(destination.first, total)) else {
             return exchange((destination.first, source.first.cast_const()));
         };
         // SAFETY: the program has the source.
-        unsafe { shared.exchange(source.first, len, len) };
+        unsafe { shared.exchange(call, source.first, len) };
         return 0;
     }
     let mut packed = vec![0u8; 2 * total];
@@ -274,35 +309,39 @@ extern "C" fn gaslinei_shmem_reduce(
     member.check(destination, len);
     member.check(source, len);
     let raw = reduction.raw().or_fail(site);
-    if matches!(reduction.extent, Extent::All)
-        && Shared::suits_reduction(len)
-        && let Some((result, source)) =
-            member.shared(destination, len).zip(member.shared(source, len))
-    {
-        result.reduce(source, len, &raw);
-        return 0;
-    }
+    let (name, members) = match reduction.extent {
+        Extent::All => (Name::Allreduce, team.size()),
+        Extent::Inclusive => (Name::Scan, team.rank() + 1),
+        Extent::Exclusive => (Name::ExclusiveScan, team.rank()),
+    };
+    let call = Call::reducing(name, team, 0, count, &raw).or_fail(site);
+    member.require(call, [destination, source]);
     let buffers = (destination, source);
+    let few = member.few();
     // SAFETY: the program has the buffers.
     unsafe {
-        match reduction.extent {
-            Extent::All => member.run(|done| pe.runtime.allreduce(team, buffers, count, raw, done)),
-            Extent::Inclusive => {
-                member.run(|done| pe.runtime.scan(team, buffers, count, raw, done))
-            }
-            Extent::Exclusive => {
-                let call = Call::reducing(Name::ExclusiveScan, team, 0, count, &raw).or_fail(site);
-                member.run(|done| {
+        if let Some(few) = few.filter(|few| few.fits(len)) {
+            few.reduce(call, buffers, members, &raw);
+        } else if let Some(few) = few.filter(|_| name == Name::Allreduce)
+            && let Some((result, source)) =
+                few.shared(destination, len).zip(few.shared(source, len))
+        {
+            result.reduce(call, source, &raw);
+        } else {
+            member.run(|done| match reduction.extent {
+                Extent::All => pe.runtime.allreduce(team, buffers, count, raw, done),
+                Extent::Inclusive => pe.runtime.scan(team, buffers, count, raw, done),
+                Extent::Exclusive => {
                     pe.runtime.collectives().start(team, call, Some(raw), done, |plan| {
                         plan.scan(destination, source, size, count, Scan::Exclusive)
                     })
-                });
-                // Only sums are scanned, and the sum of nothing is all zero bits in every type.
-                if team.rank() == 0 && len > 0 {
-                    destination.write_bytes(0, len);
                 }
-                0
-            }
+            });
+        }
+        // Only sums are scanned, and the sum of nothing is all zero bits in every type.
+        if members == 0 && len > 0 {
+            destination.write_bytes(0, len);
         }
     }
+    0
 }

@@ -8,6 +8,7 @@ mod atomic;
 mod collective;
 mod context;
 mod direct;
+mod few;
 mod handles;
 mod heap;
 mod job;

@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicU32;
 use std::task::Waker;
 
 use gasline_boot::Settings;
-pub use gasline_pshm::{Reasons, statics};
+pub use gasline_pshm::{Reasons, Spaced, statics};
 
 pub use crate::am::reserve_handlers;
 pub use crate::collective::{
-    Call, Collectives, Joined, Label, Landing, Name, Scan, Signature, Turn, Unbounded, Varying,
-    combine_each, make_room,
+    Call, Collectives, Joined, Label, Landing, Meeting, Name, Scan, Signature, Turn, Unbounded,
+    Varying, combine_each, make_room,
 };
 pub use crate::control::{Calls, Response};
 pub use crate::device::device_path;

@@ -11,7 +11,7 @@ use crate::c_library;
 use crate::install::{PATHS, PREFIX, STRICT, job, pkg_config, run, source};
 
 /// The cases that one run can make in turn.
-const CASES: [&str; 17] = [
+const CASES: [&str; 18] = [
     "typed_copies",
     "sizes",
     "blocks_and_constants",
@@ -22,6 +22,7 @@ const CASES: [&str; 17] = [
     "waits",
     "reductions",
     "exchanges",
+    "short_collectives",
     "teams",
     "exclusion",
     "pointers",
@@ -233,11 +234,32 @@ fn a_mistake_ends_the_job_with_its_line_and_its_cause() {
         ("bad_free", "not a block of the symmetric heap"),
         ("unheld_lock", "does not hold the lock"),
         ("held_lock", "holds the lock already"),
+        ("null_source", "no 8 bytes of memory at 0x0"),
     ] {
         is_refused(PATHS[0], case, cause);
     }
     Job::bare(&*PROGRAM).arg("too_early").run().exited(1).said(&["call shmem_init first"]);
     job(3, PATHS[2], &PROGRAM).arg("leaves").run().exited(42).printed("last words", 1);
+}
+
+#[test]
+fn collectives_that_differ_between_neighbours_end_the_job() {
+    for (case, causes) in [
+        ("other_root", ["broadcast of 64 bytes with root 0", "with root 1"]),
+        ("other_long_root", ["broadcast of 8192 bytes with root 0", "with root 1"]),
+        ("other_count", ["allgather of 256 bytes", "allgather of 512 bytes"]),
+        ("other_long_count", ["allreduce of 8192 bytes", "allreduce of 16384 bytes"]),
+        ("threads_on_one_team", ["two threads", "a team of its own"]),
+    ] {
+        job(2, PATHS[0], &PROGRAM).arg(case).run().exited(1).said(&causes);
+    }
+}
+
+#[test]
+fn short_collectives_work_in_every_team_of_a_few_neighbours() {
+    for ranks in 2..=8 {
+        passes(job(ranks, PATHS[0], &PROGRAM), &["short_collectives"]);
+    }
 }
 
 #[test]

@@ -114,6 +114,7 @@ impl Call {
         Self { packed: self.packed | u64::from(operator) << 8, ..self }
     }
 
+    #[inline]
     pub fn of_blocks(name: Name, team: &Team, root: Rank, block: usize) -> Result<Self> {
         Self::checked(name, team, root, block, team.size() as usize)
             .map(|_| Self::new(name, root, block))
@@ -142,6 +143,12 @@ impl Call {
     pub(super) fn signed(self, signature: Signature) -> Self {
         let signature = if self.is(Name::Agreement) { Signature::COMPOUND } else { signature };
         Self { signature: signature.0, ..self }
+    }
+
+    /// A step of this call, which must not match the whole of one.
+    #[inline]
+    pub fn step(self) -> Self {
+        self.signed(Signature::COMPOUND)
     }
 
     /// Whether its program may know it by another name.
@@ -177,10 +184,13 @@ impl Call {
         self.packed as u16 == other.packed as u16 && self.signature == other.signature
     }
 
-    /// Tells apart the calls that have no root and fewer than 256 bytes. It is never zero.
+    /// Tells apart the calls that have no root and fewer than 256 bytes, and nearly always any others. It is
+    /// never zero.
     #[inline]
     pub fn fingerprint(&self) -> u32 {
-        (self.packed as u32 ^ self.signature.rotate_right(8)) | 1 << 31
+        const SCRAMBLE: u64 = 0x9e37_79b9_7f4a_7c15;
+        let rest = (self.packed >> 24 | u64::from(self.root) << 40).wrapping_mul(SCRAMBLE) >> 32;
+        (self.packed as u32 & 0xff_ffff ^ self.signature.rotate_right(8) ^ rest as u32) | 1 << 31
     }
 
     #[inline]

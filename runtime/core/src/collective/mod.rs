@@ -7,6 +7,7 @@
 mod call;
 mod engine;
 mod landing;
+mod meeting;
 mod messages;
 mod mismatch;
 mod operation;
@@ -30,6 +31,7 @@ use bytemuck::Pod;
 pub use self::call::{Call, Name};
 pub use self::engine::Collectives;
 pub use self::landing::{Joined, Landing, Unbounded, make_room};
+pub use self::meeting::Meeting;
 pub(crate) use self::order::Requests;
 pub(crate) use self::plan::Blocks;
 use self::plan::Plan;
@@ -55,7 +57,7 @@ impl Collectives {
         let call = Call::BARRIER;
         if self.has_shm_barrier(team) {
             let delivered = self.order.await_delivery(team, requests);
-            self.start_shared(team, &mut Round::new(call, None, delivered), done);
+            self.start_shared(team, &mut Round::new(call, None, delivered), |_, _| Ok(()), done);
         } else {
             // SAFETY: a barrier has no buffers.
             unsafe { self.start_after(requests, team, call, None, done, |plan| plan.barrier()) };
@@ -83,7 +85,7 @@ impl Collectives {
             let mut round = Round::new(call, Some(reduction), delivered);
             // SAFETY: the caller's promise.
             unsafe { round.set_buffers(destination, source) };
-            self.start_shared(team, &mut round, done);
+            self.start_shared(team, &mut round, |_, _| Ok(()), done);
         } else {
             let size = reduction.size();
             let plan = move |plan: &mut Plan<'_>| plan.allreduce(destination, source, size, count);

@@ -16,11 +16,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use gasline_pshm::Entry;
 use rustc_hash::FxHashMap;
 
-use self::run::Run;
-pub use self::run::{Crossing, MAX_SHARED, Round};
+pub use self::run::{Crossing, MAX_SHARED, Round, Run};
 use super::call::Call;
 use super::messages::{Header, Key};
-use super::mismatch::History;
+use super::mismatch::{History, Outcome};
 use super::order::Order;
 use super::team::Team;
 use super::wording::Title;
@@ -92,10 +91,17 @@ impl ShmBarriers {
 
     /// Starts a round on a team that has a place. If it is left unfinished, it holds `done`.
     #[inline(always)]
-    pub fn enter(&mut self, round: &mut Round, done: &mut Event, awaited: &Awaited) {
+    pub fn enter(
+        &mut self,
+        round: &mut Round,
+        prepare: impl FnOnce(&Run, &mut Round) -> Outcome<()>,
+        done: &mut Event,
+        awaited: &Awaited,
+    ) -> Outcome<()> {
         let team = round.header.team;
         let run = self.runs.get_mut(&team).expect("the team has claimed its place");
         let was_idle = run.is_idle();
+        prepare(run, round)?;
         run.enter(round, done, &mut self.crossings);
         if !run.is_idle() {
             self.active.extend(was_idle.then_some(team));
@@ -104,6 +110,7 @@ impl ShmBarriers {
             self.active.retain(|other| *other != team);
             self.show(awaited);
         }
+        Ok(())
     }
 
     /// Advances every unfinished run. Returns whether a round finished.

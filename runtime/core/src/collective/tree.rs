@@ -45,6 +45,12 @@ pub struct Place {
 }
 
 impl Place {
+    /// Whether the team is one run, so small that each member can hear from every other.
+    #[inline]
+    pub fn is_flat(&self) -> bool {
+        self.run.len() == self.size as usize && self.run.len() <= NEAR
+    }
+
     /// The place of a run's first member among the others, with each named by `job_rank`.
     pub fn above_runs(&self, job_rank: impl Fn(Rank) -> Rank) -> Self {
         let alone = |span: &Span| job_rank(span.start)..job_rank(span.start) + 1;

@@ -2,6 +2,7 @@
 
 use super::large_collectives::joining;
 use super::*;
+use crate::extension::{Call, Extension, Name};
 use crate::raw::{Event, Team};
 
 /// Starts several of each at once, and checks them.
@@ -33,6 +34,35 @@ fn any_team_meets_in_shared_memory_on_one_host_or_several() {
             [world, &half, world].into_iter().for_each(|team| meet(node, team));
             assert_eq!(node.counted_on("pshm", "messages"), before);
         });
+    }
+}
+
+#[test]
+fn what_a_meeting_shows_lasts_until_the_next_however_late_it_is_read() {
+    for (seed, ranks) in (0..).zip(2..=8) {
+        Job { seed, pshm_size: ranks, ..Job::new(ranks, MODES[seed as usize % 3]) }.run(
+            move |node| {
+                let runtime = node.runtime;
+                let meeting = runtime.collectives().meeting(runtime.world()).unwrap();
+                let lengths = [24, 24, 25, meeting.room(), 0, 100, 100, 100].repeat(3);
+                for (round, len) in (0..).zip(lengths) {
+                    let byte = |rank| (8 * round + rank) as u8;
+                    let call = Call::new(Name::Allgather, 0, len);
+                    // SAFETY: the bytes fit, and this is the only collective.
+                    let all = unsafe {
+                        let fill = |own: *mut u8| own.write_bytes(byte(node.rank), len);
+                        meeting.share(call, len, fill, runtime.waiter()).unwrap()
+                    };
+                    node.compute(u64::from(node.rank == round / 2 % ranks) * MS);
+                    for rank in 0..ranks {
+                        // SAFETY: no member writes them until this one has entered the next meeting.
+                        let shown =
+                            unsafe { std::slice::from_raw_parts(all.at(rank as usize), len) };
+                        assert_eq!(shown, vec![byte(rank); len]);
+                    }
+                }
+            },
+        );
     }
 }
 

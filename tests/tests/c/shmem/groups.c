@@ -86,6 +86,44 @@ CASE(exchanges) {
   CHECK(total == pes - 1 && sync[0] == SHMEM_SYNC_VALUE);
 }
 
+/* Byte `at` of what `pe` gives in a call of `len` bytes. */
+static unsigned char given(int pe, size_t len, size_t at) { return pe * 37 + len * 11 + at * 3 + at / 251; }
+
+/* Neighbours send these in different ways on each side of several lengths. No barrier parts the calls. */
+CASE(short_collectives) {
+  enum { LONGEST = 1100 };
+  static unsigned char source[MOST * LONGEST], dest[MOST * LONGEST + 1];
+  const shmem_team_t world = SHMEM_TEAM_WORLD;
+  for (size_t len = 0; len <= LONGEST; len += len < 40 || (len + 9) % 128 < 10 ? 1 : 128 - (len + 9) % 128) {
+    const int root = len % pes;
+    size_t at = 0;
+    for (size_t i = 0; i < pes * len; i++) source[i] = given(me, len, i);
+    memset(dest, 0xee, sizeof dest);
+    shmem_broadcastmem(world, dest, source, len, root);
+    for (size_t i = 0; i <= len; i++) CHECK(dest[i] == (i < len ? given(root, len, i) : 0xee));
+    shmem_fcollectmem(world, dest, source, len);
+    for (size_t i = 0; i < pes * len; i++) CHECK(dest[i] == given(i / len, len, i % len));
+    shmem_alltoallmem(world, dest, source, len);
+    for (size_t i = 0; i < pes * len; i++) CHECK(dest[i] == given(i / len, len, me * len + i % len));
+    shmem_collectmem(world, dest, source, me == root ? len : len / 3);
+    for (int pe = 0; pe < pes; pe++)
+      for (size_t i = 0; i < (pe == root ? len : len / 3); i++) CHECK(dest[at++] == given(pe, len, i));
+    shmem_uchar_sum_inscan(world, dest, source, len);
+    shmem_uchar_sum_exscan(world, dest + len, source, pes > 1 ? len : 0);
+    shmem_uchar_sum_reduce(world, source, source, len);
+    for (size_t i = 0; i < len; i++) {
+      unsigned char sum = 0;
+      for (int pe = 0; pe < pes; pe++) {
+        CHECK(pe != me || pes == 1 || dest[len + i] == sum);
+        sum += given(pe, len, i);
+        CHECK(pe != me || dest[i] == sum);
+      }
+      CHECK(source[i] == sum);
+    }
+    CHECK(dest[pes * len] == 0xee);
+  }
+}
+
 CASE(teams) {
   static int box;
   shmem_team_config_t config = {3}, found = {0};

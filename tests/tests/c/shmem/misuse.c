@@ -1,4 +1,6 @@
 /* Mistakes, each of which ends the job. */
+#include <pthread.h>
+
 #include "cases.h"
 
 static long word, words[8];
@@ -48,6 +50,25 @@ MISTAKE(unheld_lock, shmem_clear_lock(&word))
 MISTAKE(held_lock, shmem_set_lock(&word), shmem_set_lock(&word))
 MISTAKE(endless, shmem_long_wait_until(&word, SHMEM_CMP_EQ, 1))
 MISTAKE(leaves, printf("last words"), shmem_global_exit(42))
+MISTAKE(null_source, shmem_long_fcollect(SHMEM_TEAM_WORLD, words, NULL, 1))
+
+static long many[4][4096];
+CASE(other_root) { shmem_long_broadcast(SHMEM_TEAM_WORLD, many[0], many[2], 8, me); }
+CASE(other_long_root) { shmem_long_broadcast(SHMEM_TEAM_WORLD, many[0], many[2], 1024, me); }
+CASE(other_count) { shmem_long_fcollect(SHMEM_TEAM_WORLD, many[0], many[2], 32 << me); }
+CASE(other_long_count) { shmem_long_sum_reduce(SHMEM_TEAM_WORLD, many[0], many[2], 1024 << me); }
+
+static void *gather(void *unused) {
+  shmem_long_fcollect(SHMEM_TEAM_WORLD, many[0], many[2], 8);
+  return unused;
+}
+
+CASE(threads_on_one_team) {
+  pthread_t other;
+  if (me > 0) shmem_long_wait_until(&word, SHMEM_CMP_NE, 0);
+  CHECK(!pthread_create(&other, NULL, gather, NULL));
+  gather(NULL);
+}
 
 /* These are found by --strict. */
 MISTAKE(overrun, shmem_long_put(block + 4, words, 5, next))

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{Collectives, Table, span};
 use crate::collective::mismatch::Outcome;
 use crate::collective::operation::Operation;
-use crate::collective::shm_barrier::{Crossing, Round};
+use crate::collective::shm_barrier::{Crossing, Round, Run};
 use crate::collective::team::Team;
 use crate::event::Event;
 use crate::sync::lock;
@@ -55,12 +55,14 @@ impl Collectives {
         lock(&self.dropped).drain(..).for_each(|team| table.shm_barriers.free(team));
     }
 
-    /// For a team that [has one](Self::has_shm_barrier).
+    /// For a team that [has one](Self::has_shm_barrier). `prepare` runs under the lock, just before the round
+    /// is entered.
     #[inline(always)]
     pub(in crate::collective) fn start_shared(
         &'static self,
         team: &Team,
         round: &mut Round,
+        prepare: impl FnOnce(&Run, &mut Round) -> Outcome<()>,
         done: &mut Event,
     ) {
         self.locked(
@@ -82,7 +84,7 @@ impl Collectives {
                     }
                     outcome?;
                 }
-                table.shm_barriers.enter(round, done, &self.awaited);
+                table.shm_barriers.enter(round, prepare, done, &self.awaited)?;
                 if table.shm_barriers.crossings.is_empty() {
                     return Ok(());
                 }

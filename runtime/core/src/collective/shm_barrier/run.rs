@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-use gasline_pshm::{Class, Entry, Member, OPEN_ROUNDS, Reasons, SharedBarrier, Value, copy};
+use gasline_pshm::{
+    Class, Entry, Member, OPEN_ROUNDS, Parcels, Reasons, SharedBarrier, Spaced, Value, copy,
+};
 
 use crate::Rank;
 use crate::collective::call::Call;
@@ -14,7 +16,7 @@ use crate::collective::mismatch::History;
 use crate::collective::order::Order;
 use crate::collective::reduction::Reduction;
 use crate::collective::team::{Members, Team};
-use crate::collective::tree::{NEAR, Place};
+use crate::collective::tree::Place;
 use crate::collective::wording::{self, Title};
 use crate::diagnostics::Timing;
 use crate::event::{Event, Pending};
@@ -141,7 +143,7 @@ impl Round {
 
     #[inline(always)]
     fn finish(&mut self, result: Operand) {
-        let len = self.header.call.bytes();
+        let len = if self.reduction.is_some() { self.header.call.bytes() } else { 0 };
         // SAFETY: the call's destination has its bytes, and is ours until `done` is dropped.
         unsafe { copy(self.destination as *mut u8, (&raw const result).cast(), len) };
         self.phase = Phase::Finished;
@@ -152,6 +154,7 @@ impl Round {
 pub struct Run {
     order: &'static Order,
     barrier: SharedBarrier,
+    parcels: &'static Parcels,
     team: Members,
     /// Each member's rank in the job and place in the neighbourhood.
     members: Box<[(Rank, usize)]>,
@@ -188,8 +191,9 @@ impl Run {
         Some(Self {
             order,
             barrier: pshm.barriers(members[0].1).claim(member, pshm.size())?,
+            parcels: pshm.parcels(members[0].1),
             team: team.members.clone(),
-            is_flat: is_whole && members.len() <= NEAR,
+            is_flat: place.is_flat(),
             above: (index == 0 && !is_whole).then(|| place.above_runs(job_rank).into()),
             members,
             index,
@@ -208,6 +212,18 @@ impl Run {
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.rounds.is_empty()
+    }
+
+    /// For an idle run: where this member is to put `len` bytes before it enters `round`, and where all
+    /// the members' will then be. A few bytes travel in the entries.
+    #[inline(always)]
+    pub fn parcels(&self, round: &mut Round, len: usize, size: usize) -> (*mut u8, Spaced) {
+        if len <= MAX_SHARED {
+            let values = Spaced::packed(self.entries(0)[0].value_address(), size_of::<Entry>());
+            return ((&raw mut round.operand).cast(), values);
+        }
+        let all = self.parcels.round(&self.barrier, self.first, size);
+        (all.at(self.index), all)
     }
 
     #[inline(always)]
