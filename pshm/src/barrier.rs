@@ -56,7 +56,7 @@ impl Entry {
         self.mark.load(SeqCst) == mark
     }
 
-    /// For a member that has seen the mark, and has not finished the round.
+    /// For a member that has seen the mark, and has yet to open the round that is [`OPEN_ROUNDS`] later.
     #[inline(always)]
     pub fn value(&self) -> Value {
         self.value.each_ref().map(|word| word.load(Relaxed))

@@ -29,10 +29,10 @@ impl Parcels {
         (SET as u32 / members as u32) as usize / LINE_PAIR * LINE_PAIR
     }
 
-    /// The members' parcels of `size` bytes, for the round of `barrier` with this number.
+    /// The members' parcels, `stride` bytes apart, for the round of `barrier` with this number.
     #[inline(always)]
-    pub fn round(&self, barrier: &SharedBarrier, number: u32, size: usize) -> Spaced {
+    pub fn round(&self, barrier: &SharedBarrier, number: u32, stride: usize) -> Spaced {
         let set = 2 * barrier.index + number as usize % 2;
-        Spaced::packed(self.0.get().cast::<u8>().wrapping_add(set * SET), size)
+        Spaced::packed(self.0.get().cast::<u8>().wrapping_add(set * SET), stride)
     }
 }

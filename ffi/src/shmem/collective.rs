@@ -7,6 +7,7 @@ use gasline_core::Rank;
 use gasline_core::extension::{Call, Extension, Name, Scan, Unbounded, Varying};
 use gasline_core::raw::{self, AtomicOp, AtomicType, Event, Team, UserOperator};
 
+use super::few::Few;
 use super::job::Pe;
 use super::rma::{Side, Strided, copy_blocks};
 use super::team::TeamHandle;
@@ -43,7 +44,9 @@ impl Member {
     /// Refuses null buffers, as the core's collectives do.
     #[inline(always)]
     fn require(&self, call: Call, buffers: [*const u8; 2]) {
-        call.check_buffers(&buffers, 1).or_fail(self.site);
+        if buffers.contains(&std::ptr::null()) {
+            call.check_buffers(&buffers, 1).or_fail(self.site);
+        }
     }
 
     /// The bytes of a block of `len` from each member.
@@ -116,11 +119,10 @@ extern "C" fn gaslinei_shmem_broadcast(
     // A root's source is not written, even as its destination.
     let is_spared = !writes_root && team.rank() == root;
     let buffers = (if is_spared { source.cast_mut() } else { destination }, source);
-    if let Some(few) = member.few() {
+    if let Some(few) = member.few().map(Few::with_one_writer) {
         let call = Call::checked(Name::Broadcast, team, root, size, count).or_fail(site);
+        member.require(call, [buffers.0, if team.rank() == root { source } else { destination }]);
         if few.fits(len) {
-            let read = if team.rank() == root { source } else { destination };
-            member.require(call, [buffers.0, read]);
             // SAFETY: the program has the buffers.
             unsafe { few.broadcast(call, root, buffers.0, source) };
             return 0;
@@ -152,14 +154,15 @@ extern "C" fn gaslinei_shmem_collect(
     if let Some(few) = member.few() {
         // SAFETY: the program has room for all the blocks.
         let Err(lengths) = (unsafe { few.collect(destination, source) }) else { return 0 };
-        if let Some(shared) = few.shared(destination, 0) {
-            shared.collect(source, lengths);
+        if let Some(shared) = few.shared(destination, lengths.total) {
+            // SAFETY: this member's block lies within the total.
+            unsafe { shared.deal(lengths.before, source.as_ptr(), 0, source.len()) };
             return 0;
         }
     }
     let varying =
         Varying { collectives: runtime.collectives(), team: member.team, waiter: runtime.waiter() };
-    // SAFETY: as above.
+    // SAFETY: the program has room for all the blocks.
     varying.allgather(source, &mut unsafe { Unbounded::new(destination) }).or_fail(site);
     0
 }
@@ -206,10 +209,10 @@ extern "C" fn gaslinei_shmem_alltoall(team: TeamHandle, strided: &Strided, site:
     let len = bytes_of(site, count, size);
     let total = member.each(len);
     let call = Call::of_blocks(Name::AllToAll, member.team, 0, len).or_fail(site);
+    member.require(call, [strided.destination, strided.source]);
     let few = member.few();
     let exchange = |buffers: (*mut u8, *const u8)| {
         if let Some(few) = few.filter(|few| few.fits(total)) {
-            member.require(call, [buffers.0, buffers.1]);
             // SAFETY: each buffer has a block for each member.
             unsafe { few.exchange(call, buffers.0, buffers.1, len) };
             return 0;

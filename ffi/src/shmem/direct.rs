@@ -5,14 +5,11 @@
 //! has a destination ready everywhere before any member calls. But programs forget that, and would
 //! lose a result that they were still reading. Every member comes to the same choice of way.
 
-use std::mem::MaybeUninit;
-
 use gasline_core::Rank;
 use gasline_core::extension::Call;
 use gasline_core::raw::{Reduction, copy};
 
-use super::collective::Member;
-use super::few::{Few, Lengths, fold};
+use super::few::{Few, fold};
 use super::space::Area;
 
 /// What a root may copy in all, beyond its first copy. With more, its members had better fetch it.
@@ -37,9 +34,7 @@ impl<'a> Few<'a> {
     /// The buffer of `len` bytes at `address`, if this call can go the direct way with it.
     #[inline(always)]
     pub fn shared(self, address: *const u8, len: usize) -> Option<Shared<'a>> {
-        let space = &self.member.pe.space;
-        let (area, offset) =
-            space.area_of(address as usize, len).filter(|_| space.may_go_direct)?;
+        let (area, offset) = self.member.pe.space.area_of(address as usize, len)?;
         Some(Shared { few: self, area, offset })
     }
 }
@@ -53,6 +48,12 @@ impl Shared<'_> {
         (self.area.mapped(rank) + self.offset) as *mut u8
     }
 
+    /// Returns once every member has done its writes.
+    #[inline(never)]
+    fn leave(self) {
+        self.few.member.barrier();
+    }
+
     /// The members from the next on, so that they do not all write to one at once.
     #[inline(always)]
     fn in_turn(self) -> impl Iterator<Item = Rank> {
@@ -63,12 +64,12 @@ impl Shared<'_> {
     /// Gives each member `len` bytes at `offset`, from `source` and `step` further for each rank. All have
     /// entered the call.
     #[inline(always)]
-    unsafe fn deal(self, offset: usize, source: *const u8, step: usize, len: usize) {
+    pub unsafe fn deal(self, offset: usize, source: *const u8, step: usize, len: usize) {
         for rank in self.in_turn() {
             // SAFETY: the caller's promise, and no other member writes that part.
             unsafe { copy(self.on(rank).add(offset), source.add(rank as usize * step), len) };
         }
-        self.few.leave();
+        self.leave();
     }
 
     /// Gives each member a block from this one. With a `step` of 0, all get the same.
@@ -97,15 +98,7 @@ impl Shared<'_> {
                 }
             }
         }
-        self.few.leave();
-    }
-
-    /// For members that have told each other their `lengths`.
-    pub fn collect(self, source: &[u8], lengths: Lengths) {
-        let Member { pe, site, .. } = *self.few.member;
-        pe.symmetric(site, self.area.start + self.offset, lengths.total);
-        // SAFETY: the buffer has room for all the blocks.
-        unsafe { self.deal(lengths.before, source.as_ptr(), 0, source.len()) };
+        self.leave();
     }
 
     /// Each member reduces a slice of every member's source, and writes the result to all.
@@ -115,18 +108,23 @@ impl Shared<'_> {
         let share = len.div_ceil(team.size() as usize).next_multiple_of(LINE);
         let start = len.min(team.rank() as usize * share);
         let end = len.min(start + share);
-        let mut block = MaybeUninit::<[u128; BLOCK / size_of::<u128>()]>::uninit();
-        let out = block.as_mut_ptr().cast::<u8>();
+        let own = self.on(team.rank());
+        // A result is built where it belongs, unless that is an operand.
+        let is_in_place = own.addr().abs_diff(source.on(team.rank()).addr()) < len;
+        let room = if is_in_place { BLOCK.min(share) } else { 0 };
+        let mut spare = Vec::<u128>::with_capacity(room / size_of::<u128>());
         self.few.enter(call);
         for at in (start..end).step_by(BLOCK) {
             let len = BLOCK.min(end - at);
             // SAFETY: between the barriers only this member uses this slice of any source or result. The
             // size of every type divides a line's.
             unsafe {
+                let out = if is_in_place { spare.as_mut_ptr().cast() } else { own.add(at) };
                 fold(reduction, out, len, team.size(), |rank| source.on(rank).add(at));
-                self.in_turn().for_each(|rank| copy(self.on(rank).add(at), out, len));
+                let results = self.in_turn().map(|rank| self.on(rank).add(at));
+                results.filter(|to| *to != out).for_each(|to| copy(to, out, len));
             }
         }
-        self.few.leave();
+        self.leave();
     }
 }

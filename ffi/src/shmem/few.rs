@@ -18,6 +18,7 @@ pub struct Few<'a> {
 impl Member {
     #[inline(always)]
     pub fn few(&self) -> Option<Few<'_>> {
+        self.pe.space.may_go_direct.then_some(())?;
         let meeting = self.pe.runtime.collectives().meeting(self.team)?;
         Some(Few { member: self, meeting })
     }
@@ -34,6 +35,11 @@ pub struct Lengths {
 /// Each `unsafe` method needs buffers that have the bytes of its call, and a source that [fits](Self::fits).
 impl Few<'_> {
     #[inline(always)]
+    pub fn with_one_writer(self) -> Self {
+        Self { meeting: self.meeting.with_one_writer(), ..self }
+    }
+
+    #[inline(always)]
     pub fn fits(self, len: usize) -> bool {
         len <= self.meeting.room()
     }
@@ -46,17 +52,11 @@ impl Few<'_> {
         unsafe { self.meeting.share(call, len, fill, pe.runtime.waiter()) }.or_fail(site)
     }
 
-    /// Returns once every member has entered `call`, which will take further steps.
+    /// Returns once every member has entered `call`, and has chosen the [direct](super::direct) way.
     #[inline(always)]
     pub fn enter(self, call: Call) {
         // SAFETY: there are no bytes.
-        unsafe { self.share(call.step(), 0, &|_| ()) };
-    }
-
-    /// Returns once every member has taken those steps.
-    #[inline(always)]
-    pub fn leave(self) {
-        self.enter(Call::BARRIER);
+        unsafe { self.share(call.on_symmetric_buffers(), 0, &|_| ()) };
     }
 
     #[inline(always)]
@@ -96,8 +96,8 @@ impl Few<'_> {
     /// This source need not fit. If any member's does not, no data moves, and the lengths are returned.
     pub unsafe fn collect(self, destination: *mut u8, source: &[u8]) -> Result<(), Lengths> {
         const HEAD: usize = size_of::<usize>();
-        let Member { team, site, .. } = *self.member;
-        let call = Call::varying::<u8>(Name::Allgather, team, 0).or_fail(site).step();
+        let Member { pe, team, site, .. } = *self.member;
+        let call = Call::varying::<u8>(Name::Allgather, team, 0).or_fail(site);
         let fits = |len| self.fits(HEAD + len);
         // SAFETY: the caller's promise, and a parcel is aligned and has room for what fits.
         unsafe {
@@ -110,9 +110,12 @@ impl Few<'_> {
                 );
             });
             let lengths = (0..team.size() as usize).map(|rank| all.at(rank).cast::<usize>().read());
+            let total = lengths.clone().sum();
+            if pe.space.area_of(destination.addr(), 0).is_some() {
+                pe.symmetric(site, destination.addr(), total);
+            }
             if !lengths.clone().all(fits) {
-                let before = lengths.clone().take(team.rank() as usize).sum();
-                return Err(Lengths { before, total: lengths.sum() });
+                return Err(Lengths { before: lengths.take(team.rank() as usize).sum(), total });
             }
             let mut to = destination;
             for (rank, len) in lengths.enumerate() {
@@ -141,7 +144,7 @@ impl Few<'_> {
     }
 }
 
-/// Combines the `operand`s of the first so many `members` in rank order, into `out`.
+/// Combines the `operand`s of the first so many `members` into `out`, from the left as a loop would.
 ///
 /// # Safety
 /// Each has `len` bytes of whole elements, and `out` is apart from the operands.
@@ -153,16 +156,14 @@ pub unsafe fn fold(
     members: Rank,
     operand: impl Fn(Rank) -> *mut u8,
 ) {
-    let Some(last) = members.checked_sub(1) else { return };
-    // It goes from the right, since that is the side that a program's operator overwrites.
-    let mut total = operand(last);
+    let mut total = operand(0);
     // SAFETY: the caller's promise.
     unsafe {
-        if last == 0 {
+        if members == 1 {
             copy(out, total, len);
         }
-        for rank in (0..last).rev() {
-            reduction.combine(out, operand(rank), total, len);
+        for rank in 1..members {
+            reduction.combine(out, total, operand(rank), len);
             total = out;
         }
     }

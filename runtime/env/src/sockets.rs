@@ -21,7 +21,7 @@ use crate::ports;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Calls `open` with ports of `GASLINE_PORTS` until one is not in use. If that is unset, the port
-/// is 0, which leaves the choice to the kernel.
+/// is 0, which leaves the choice to the kernel. It waits only if others are trying every port that is left.
 pub fn with_free_port<T>(mut open: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
     match ports().map_err(io::Error::other)? {
         Some(range) => search(range, open),

@@ -249,6 +249,7 @@ fn collectives_that_differ_between_neighbours_end_the_job() {
         ("other_long_root", ["broadcast of 8192 bytes with root 0", "with root 1"]),
         ("other_count", ["allgather of 256 bytes", "allgather of 512 bytes"]),
         ("other_long_count", ["allreduce of 8192 bytes", "allreduce of 16384 bytes"]),
+        ("other_memory", ["allgather of 8192 bytes on symmetric buffers", "mismatched"]),
         ("threads_on_one_team", ["two threads", "a team of its own"]),
     ] {
         job(2, PATHS[0], &PROGRAM).arg(case).run().exited(1).said(&causes);
@@ -256,9 +257,16 @@ fn collectives_that_differ_between_neighbours_end_the_job() {
 }
 
 #[test]
+fn a_collect_that_runs_past_the_heap_ends_the_job() {
+    let job = job(2, PATHS[0], &PROGRAM).env("SHMEM_SYMMETRIC_SIZE", "1M");
+    let ended = job.arg("collect_past_the_end").run();
+    ended.exited(1).check(ended.stderr.contains("run 8 past the end"), "gave no cause");
+}
+
+#[test]
 fn short_collectives_work_in_every_team_of_a_few_neighbours() {
     for ranks in 2..=8 {
-        passes(job(ranks, PATHS[0], &PROGRAM), &["short_collectives"]);
+        passes(job(ranks, PATHS[0], &PROGRAM), &["short_collectives", "sums_as_a_loop_would"]);
     }
 }
 

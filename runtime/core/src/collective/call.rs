@@ -145,10 +145,10 @@ impl Call {
         Self { signature: signature.0, ..self }
     }
 
-    /// A step of this call, which must not match the whole of one.
+    /// This call, for a member that will write the others' buffers itself. It matches only the same.
     #[inline]
-    pub fn step(self) -> Self {
-        self.signed(Signature::COMPOUND)
+    pub fn on_symmetric_buffers(self) -> Self {
+        self.signed(Signature::SYMMETRIC)
     }
 
     /// Whether its program may know it by another name.
@@ -218,6 +218,9 @@ impl fmt::Display for Call {
         }
         if self.packed as u8 >= Name::Broadcast as u8 {
             write!(out, " with root {}", self.root)?;
+        }
+        if self.signature == Signature::SYMMETRIC.0 {
+            out.write_str(" on symmetric buffers")?;
         }
         Ok(())
     }

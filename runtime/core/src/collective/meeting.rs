@@ -22,22 +22,28 @@ pub struct Meeting<'a> {
     collectives: &'static Collectives,
     team: &'a Team,
     room: usize,
+    /// From one member's parcel to the next.
+    stride: usize,
 }
 
 impl Collectives {
     /// Every member gets the same answer.
     #[inline(always)]
     pub fn meeting<'a>(&'static self, team: &'a Team) -> Option<Meeting<'a>> {
-        let can_meet = team.place.is_flat() && self.has_shm_barrier(team);
-        can_meet.then(|| Meeting {
-            collectives: self,
-            team,
-            room: Parcels::size(team.size() as usize),
+        (team.place.is_small_run() && self.has_shm_barrier(team)).then(|| {
+            let room = Parcels::size(team.size() as usize);
+            Meeting { collectives: self, team, room, stride: room }
         })
     }
 }
 
 impl Meeting<'_> {
+    /// For a call in which only one member writes, and so has the room of all.
+    #[inline(always)]
+    pub fn with_one_writer(self) -> Self {
+        Self { room: Parcels::size(1), stride: 0, ..self }
+    }
+
     /// The most bytes that a member can show.
     #[inline(always)]
     pub fn room(self) -> usize {
@@ -70,7 +76,7 @@ impl Meeting<'_> {
                     return Err(Mismatch::Worded(TWO_THREADS.into()).into());
                 }
                 let own;
-                (own, all) = run.parcels(round, len, self.room);
+                (own, all) = run.parcels(round, len, self.stride);
                 fill(own);
                 Ok(())
             },

@@ -1,4 +1,4 @@
-//! Barriers and small allreduces, done through shared memory among a team's *run* of neighbours.
+//! Barriers, small allreduces and meetings, done through shared memory among a team's *run* of neighbours.
 //!
 //! Each member writes its value in its entry. If the run is a whole team of a few members, each reads
 //! them all. Otherwise its first member does, acts for the run across the network, and writes the

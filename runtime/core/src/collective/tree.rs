@@ -47,7 +47,7 @@ pub struct Place {
 impl Place {
     /// Whether the team is one run, so small that each member can hear from every other.
     #[inline]
-    pub fn is_flat(&self) -> bool {
+    pub fn is_small_run(&self) -> bool {
         self.run.len() == self.size as usize && self.run.len() <= NEAR
     }
 

@@ -42,6 +42,8 @@ impl Signature {
     pub const NONE: Self = Self(0);
     /// That of a call such as `quiesce`, whose steps must not match the program's own collectives.
     pub const COMPOUND: Self = Self(1);
+    /// That of a call whose members write each other's buffers themselves.
+    pub(super) const SYMMETRIC: Self = Self(4);
 
     /// That of a collective on `T`s. A name is the same in every build, as a `TypeId` is not.
     #[inline]

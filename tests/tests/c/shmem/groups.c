@@ -91,7 +91,7 @@ static unsigned char given(int pe, size_t len, size_t at) { return pe * 37 + len
 
 /* Neighbours send these in different ways on each side of several lengths. No barrier parts the calls. */
 CASE(short_collectives) {
-  enum { LONGEST = 1100 };
+  enum { LONGEST = 2100 };
   static unsigned char source[MOST * LONGEST], dest[MOST * LONGEST + 1];
   const shmem_team_t world = SHMEM_TEAM_WORLD;
   for (size_t len = 0; len <= LONGEST; len += len < 40 || (len + 9) % 128 < 10 ? 1 : 128 - (len + 9) % 128) {
@@ -121,6 +121,16 @@ CASE(short_collectives) {
       CHECK(source[i] == sum);
     }
     CHECK(dest[pes * len] == 0xee);
+  }
+}
+
+/* Among a few neighbours only. Added from the right, the small parts would not be lost. */
+CASE(sums_as_a_loop_would) {
+  static double parts[4000], sums[4000];
+  for (size_t i = 0; i < COUNT(parts); i++) parts[i] = me ? 1 : 0x1p53;
+  for (size_t count = 1; count <= COUNT(parts); count *= 7) {
+    shmem_sum_reduce(SHMEM_TEAM_WORLD, sums, parts, count);
+    for (size_t i = 0; i < count; i++) CHECK(sums[i] == 0x1p53);
   }
 }
 

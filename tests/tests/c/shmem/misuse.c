@@ -57,6 +57,8 @@ CASE(other_root) { shmem_long_broadcast(SHMEM_TEAM_WORLD, many[0], many[2], 8, m
 CASE(other_long_root) { shmem_long_broadcast(SHMEM_TEAM_WORLD, many[0], many[2], 1024, me); }
 CASE(other_count) { shmem_long_fcollect(SHMEM_TEAM_WORLD, many[0], many[2], 32 << me); }
 CASE(other_long_count) { shmem_long_sum_reduce(SHMEM_TEAM_WORLD, many[0], many[2], 1024 << me); }
+CASE(other_memory) { shmem_long_fcollect(SHMEM_TEAM_WORLD, me ? many[0] : malloc(sizeof many), many[2], 1024); }
+CASE(collect_past_the_end) { shmem_collectmem(SHMEM_TEAM_WORLD, (char *)shmem_malloc(1 << 20) + (1 << 20) - 8, words, 8); }
 
 static void *gather(void *unused) {
   shmem_long_fcollect(SHMEM_TEAM_WORLD, many[0], many[2], 8);

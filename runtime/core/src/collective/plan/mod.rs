@@ -14,7 +14,7 @@ use std::ops::RangeInclusive;
 
 pub use self::blocks::{Blocks, MAX_BUNDLED};
 pub use self::partial::Scan;
-use super::tree::{NEAR, Place, Span};
+use super::tree::{Place, Span};
 use crate::Rank;
 
 /// Large buffers go through the tree in pieces, which overlap in time and bound the scratch space.
@@ -212,8 +212,7 @@ impl<'a> Plan<'a> {
     pub fn broadcast(&mut self, root: Rank, destination: *mut u8, source: *const u8, len: usize) {
         let place = self.place;
         // A few neighbours all read the root's buffer, and it sends two others no more than slices.
-        let is_small_team =
-            place.size <= 3 || (place.run.len() == place.size as usize && place.run.len() <= NEAR);
+        let is_small_team = place.size <= 3 || place.is_small_run();
         if len > SLICE_BROADCAST_ABOVE && !is_small_team {
             self.by_slices(Some(root), destination, source, 1, len);
         } else {

@@ -49,7 +49,7 @@ enum Phase {
     Finished,
 }
 
-/// One barrier or small allreduce. It is large, so it is moved only if it has to wait.
+/// One barrier, small allreduce or meeting. It is large, so it is moved only if it has to wait.
 #[derive(Default)]
 pub struct Round {
     pub header: Header,
@@ -193,7 +193,7 @@ impl Run {
             barrier: pshm.barriers(members[0].1).claim(member, pshm.size())?,
             parcels: pshm.parcels(members[0].1),
             team: team.members.clone(),
-            is_flat: place.is_flat(),
+            is_flat: place.is_small_run(),
             above: (index == 0 && !is_whole).then(|| place.above_runs(job_rank).into()),
             members,
             index,
@@ -217,12 +217,12 @@ impl Run {
     /// For an idle run: where this member is to put `len` bytes before it enters `round`, and where all
     /// the members' will then be. A few bytes travel in the entries.
     #[inline(always)]
-    pub fn parcels(&self, round: &mut Round, len: usize, size: usize) -> (*mut u8, Spaced) {
+    pub fn parcels(&self, round: &mut Round, len: usize, stride: usize) -> (*mut u8, Spaced) {
         if len <= MAX_SHARED {
             let values = Spaced::packed(self.entries(0)[0].value_address(), size_of::<Entry>());
             return ((&raw mut round.operand).cast(), values);
         }
-        let all = self.parcels.round(&self.barrier, self.first, size);
+        let all = self.parcels.round(&self.barrier, self.first, stride);
         (all.at(self.index), all)
     }
 
