@@ -43,13 +43,14 @@ impl Domains {
 /// Ends the job unless a word is aligned.
 #[inline(always)]
 pub fn check_aligned(site: Site, address: usize, size: usize) {
+    #[cold]
+    #[inline(never)]
+    fn misaligned(site: Site, address: usize, size: usize) -> ! {
+        let cause = format!("address {address:#x} is not aligned to {size} bytes");
+        fail(site, cause + "; give a variable of the call's type")
+    }
     if address & (size - 1) != 0 {
-        fail(
-            site,
-            format_args!(
-                "address {address:#x} is not aligned to {size} bytes; give a variable of the call's type"
-            ),
-        );
+        misaligned(site, address, size);
     }
 }
 

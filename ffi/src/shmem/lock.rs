@@ -67,6 +67,17 @@ impl Lock {
         Self { pe, site, area, offset, home, node }
     }
 
+    /// Does `work` out of line. The lock is found again there, since to pass it would put it on the stack,
+    /// and an atomic instruction waits for those stores even when the call is not made.
+    #[inline(always)]
+    fn aside<T>(self, work: impl FnOnce(Self) -> T) -> T {
+        #[inline(never)]
+        fn run<T>(address: usize, site: Site, work: impl FnOnce(Lock) -> T) -> T {
+            work(Lock::at(address, site))
+        }
+        run(self.node.as_ptr().addr() - NODE, self.site, work)
+    }
+
     /// Changes a half on `rank`. It returns the old value, unless it need not wait for that.
     #[inline(always)]
     fn apply(
@@ -84,7 +95,7 @@ impl Lock {
             comparand: comparand.into(),
         };
         match self.area.mapped(rank) {
-            0 => self.apply_far(rank, half, atomic, returns),
+            0 => self.aside(move |it| it.apply_far(rank, half, atomic, returns)),
             // SAFETY: the word is checked.
             start => unsafe {
                 apply_atomic((start + self.offset + half) as *mut u8, atomic) as u32
@@ -92,7 +103,6 @@ impl Lock {
         }
     }
 
-    #[inline(never)]
     fn apply_far(self, rank: Rank, half: usize, atomic: Atomic, returns: Return) -> u32 {
         let word = self.area.on(rank, self.offset + half, size_of::<u32>());
         let mut old = 0;
@@ -127,7 +137,7 @@ impl Lock {
     fn open(self) -> Option<u32> {
         let old = self.node.load(Relaxed);
         if old & !TURN != 0 {
-            return self.check_in_use(old);
+            return self.aside(move |it| it.check_in_use(old));
         }
         let turn = old ^ TURN;
         match has_threads() {
@@ -155,17 +165,17 @@ impl Lock {
     fn last_in(self, tail: u32) -> Option<Rank> {
         pe_in(tail).inspect(|rank| {
             if *rank >= self.pe.runtime.world().size() {
-                self.not_a_lock();
+                self.aside(|it| it.not_a_lock());
             }
         })
     }
 
     #[inline(always)]
     fn set(self) {
-        let name = self.open().unwrap_or_else(|| self.open_after_other_threads());
+        let name = self.open().unwrap_or_else(|| self.aside(Self::open_after_other_threads));
         let tail = self.apply(self.home, TAIL, AtomicOp::Set, [0, name], Return::WhenFree);
         if let Some(before) = self.last_in(tail) {
-            self.follow(before, tail & TURN | OPEN);
+            self.aside(move |it| it.follow(before, tail & TURN | OPEN));
         }
     }
 
@@ -187,7 +197,6 @@ impl Lock {
     }
 
     /// Waits for the PE `before`, if its node is still `open`.
-    #[inline(never)]
     fn follow(self, before: Rank, open: u32) {
         let mut expected = open;
         loop {
@@ -236,12 +245,11 @@ impl Lock {
         // A neighbour's answer takes no time. If it is that nobody has asked, nobody looks at the node.
         let may_ask = pe_in(node).is_none() && self.area.mapped(self.home) != 0;
         if !may_ask || self.swap_if(self.home, TAIL, name, 0) != name {
-            self.leave(name);
+            self.aside(move |it| it.leave(name));
         }
         self.node.store(turn, Release);
     }
 
-    #[inline(never)]
     fn leave(self, name: u32) {
         match self.last_in(self.node.swap(name & TURN | LEAVING, AcqRel)) {
             Some(next) => {
